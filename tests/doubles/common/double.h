@@ -1,0 +1,109 @@
+/* What the libcuda double exports besides CUDA: controls for tests, and services for the
+ * libgdrapi double. README.md describes every knob and counter. */
+#ifndef DOUBLE_H
+#define DOUBLE_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+
+#define KIB (UINT64_C(1) << 10)
+#define MIB (UINT64_C(1) << 20)
+#define GIB (UINT64_C(1) << 30)
+#define GPU_PAGE (64 * KIB)
+#define MAX_GPUS 8
+
+static inline uint64_t round_down(uint64_t value, uint64_t unit) {
+    return value - value % unit;
+}
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return round_down(value + unit - 1, unit);
+}
+
+static inline pthread_mutex_t *guard_acquire(pthread_mutex_t *mutex) {
+    pthread_mutex_lock(mutex);
+    return mutex;
+}
+
+static inline void guard_release(pthread_mutex_t *const *mutex) {
+    pthread_mutex_unlock(*mutex);
+}
+
+/* Holds a mutex until the end of the block. The order is: libgdrapi, driver, function table. */
+#define HOLD(mutex)                                                                                \
+    pthread_mutex_t *guard __attribute__((cleanup(guard_release), unused)) = guard_acquire(mutex)
+
+enum knob {
+    KNOB_COUNT_VIOLATIONS,
+    KNOB_GPUS,
+    KNOB_NO_DEVICE,
+    KNOB_GEFORCE,
+    KNOB_DRIVER_VERSION,
+    KNOB_MEMORY_BYTES,
+    KNOB_NO_POOLS,
+    KNOB_NO_VMM,
+    KNOB_NO_DMA_BUF_EXPORT,
+    KNOB_HOST_LOCK_LIMIT,
+    KNOB_KERNEL_SPINNING,
+    KNOB_LAZY_BLOCKING_COPIES,
+    KNOB_PIN_LIMIT,
+    KNOB_TENANT_BYTES,
+    KNOB_GDR_OPEN_FAILS,
+    KNOB_GDR_DMA_BUF,
+    KNOB_RACE_MICROS,
+    KNOB_END
+};
+
+enum counter {
+    COUNT_VIOLATIONS,
+    COUNT_ALLOCATIONS,
+    COUNT_DEVICE_BYTES,
+    COUNT_HANDLES,
+    COUNT_RESERVATIONS,
+    COUNT_SEGMENTS,
+    COUNT_STREAMS,
+    COUNT_EVENTS,
+    COUNT_PENDING,
+    COUNT_HOST_LOCKED_BYTES,
+    COUNT_GDR_CONNECTIONS,
+    COUNT_PINS,
+    COUNT_MAPPINGS,
+    COUNT_PINNED_BYTES,
+    COUNT_PEAK_PINNED_BYTES,
+    COUNT_REFUSED_PINS,
+    COUNT_RETAINS, /* one for each GPU */
+    COUNT_TOTAL_RETAINS = COUNT_RETAINS + MAX_GPUS,
+    COUNT_END = COUNT_TOTAL_RETAINS + MAX_GPUS
+};
+
+/* For tests. Both return -1 for an unknown name. */
+EXPORT int double_set(const char *name, long value);
+EXPORT long double_count(const char *name);
+
+EXPORT long double_knob(enum knob knob);
+/* Returns the new value. */
+EXPORT long double_add(enum counter counter, long delta);
+/* Counts a call, and returns the code that it must fail with, or 0. */
+EXPORT int double_call(const char *function, int default_code);
+EXPORT void double_violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Zeroed memory. Aborts where there is none. */
+EXPORT void *double_new(size_t size);
+
+/* Whole pages of GPU memory that hold BAR1 space, and where their bytes are. */
+struct pin {
+    uint64_t start, size;
+    int fd;
+    uint64_t fd_offset;
+};
+
+/* Pins the pages that a range touches. Returns 0, EINVAL or ENOMEM. */
+EXPORT int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin);
+EXPORT void double_unpin(struct pin *pin);
+EXPORT bool double_pin_was_freed(const struct pin *pin);
+
+#endif

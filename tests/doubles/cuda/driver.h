@@ -1,0 +1,171 @@
+/* The parts of the libcuda double, as they see each other. `driver_lock` guards all of it. */
+#ifndef DRIVER_H
+#define DRIVER_H
+
+#include "../common/ranges.h"
+
+typedef int CUresult;
+typedef uint64_t CUdeviceptr;
+/* Contexts, streams and events are pointers to the caller, and plain numbers here. */
+typedef uint64_t CUcontext;
+typedef uint64_t CUstream;
+typedef uint64_t CUevent;
+
+enum {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    OPERATING_SYSTEM = 304,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    CONTEXT_IS_DESTROYED = 709,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
+    NOT_SUPPORTED = 801,
+    UNKNOWN = 999
+};
+
+#define GRANULARITY (2 * MIB)
+
+#define TRY(expression)                                                                            \
+    do {                                                                                           \
+        CUresult tried = (expression);                                                             \
+        if (tried != SUCCESS)                                                                      \
+            return tried;                                                                          \
+    } while (0)
+
+#define REQUIRE(condition, code) TRY((condition) ? SUCCESS : (code))
+
+/* entry.c */
+
+enum needs { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT };
+extern pthread_mutex_t driver_lock;
+CUresult enter(const char *function, enum needs needs);
+
+/* Opens every CUDA call: locks, counts, injects a failure and checks what the call needs. */
+#define ENTER(needs)                                                                               \
+    HOLD(&driver_lock);                                                                            \
+    TRY(enter(__func__, needs))
+
+/* control.c */
+
+extern pthread_mutex_t functions_lock;
+
+/* device.c. A `gpu` numbers all GPUs; an ordinal numbers the visible ones. */
+
+bool devices_ready(void);
+CUresult gpu_of_ordinal(int ordinal, int *gpu);
+int ordinal_of_gpu(int gpu);
+
+/* context.c */
+
+CUresult context_check_current(void);
+int current_gpu(void);
+CUcontext context_of_gpu(int gpu);
+
+/* memory.c: physical memory, and device addresses. */
+
+struct memory {
+    int gpu, references;
+    uint64_t size, fd_offset;
+    bool rdma_capable, exportable;
+    uint64_t handle; /* from cuMemCreate, with `retains` references of the caller's */
+    int retains;
+};
+
+extern int memory_fd;
+CUresult memory_init(void);
+CUresult memory_create(int gpu, uint64_t size, struct memory **memory);
+void memory_release(struct memory *memory);
+uint64_t memory_free_bytes(int gpu);
+uint64_t address_space_limit(void);
+CUresult addresses_take(uint64_t size, uint64_t align, CUdeviceptr *start);
+void addresses_give_back(CUdeviceptr start, uint64_t size);
+bool is_device_address(uint64_t address);
+CUresult new_descriptor(const char *name, uint64_t size, int *fd);
+CUresult new_host_pages(size_t size, void **pages);
+
+/* allocation.c: everything that a pointer can point into. */
+
+enum kind { KIND_DEVICE, KIND_POOL, KIND_SEGMENT, KIND_MANAGED, KIND_HOST, KIND_REGISTERED };
+enum { ACCESS_READ = 1, ACCESS_READ_WRITE = 3 };
+
+struct allocation {
+    enum kind kind;
+    int gpu, access;
+    uint64_t start, size, buffer_id;
+    struct memory *memory; /* null where the CPU can use the address itself */
+    uint64_t fd_offset;
+    bool sync_memops;
+};
+
+extern struct ranges allocations;
+struct allocation *allocation_add(enum kind kind, int gpu, uint64_t start, uint64_t size);
+void allocation_remove(struct allocation *allocation);
+struct allocation *allocation_at(uint64_t address);
+/* The allocation of this kind that begins at `start`. A violation, and null, if there is none. */
+struct allocation *allocation_to_free(const char *function, uint64_t start, enum kind kind);
+/* An allocation whose pages include the whole range, or null. */
+const struct allocation *allocation_with_pages(uint64_t start, uint64_t size, uint64_t page);
+/* Whether one allocation, or adjoining VMM segments, hold the range with this access. */
+bool allocations_cover(uint64_t start, uint64_t size, int access);
+bool allocation_is_host(const struct allocation *allocation);
+bool allocation_is_rdma_capable(const struct allocation *allocation);
+
+/* vmm.c */
+
+const struct range *reservation_at(CUdeviceptr address);
+
+/* pins.c */
+
+void pins_check_freed(uint64_t start, uint64_t size);
+void pins_check_context_destroyed(int gpu);
+
+/* queue.c: work that is submitted and has not happened yet. */
+
+#define DEFAULT_STREAM 1
+
+/* A point in a stream: all that was submitted to it up to `sequence`. */
+struct mark {
+    CUstream stream;
+    int gpu;
+    bool blocking;      /* ordered with the default stream */
+    bool behind_kernel; /* reached only when the spinning kernel ends */
+    uint64_t sequence;
+};
+
+struct work {
+    void (*run)(const struct work *work);
+    uint64_t dst, src, size;
+    unsigned char value;
+    void *staged; /* freed once the work has run */
+    struct mark after;
+};
+
+uint64_t queue_now(void);
+void queue_submit(struct mark stream, struct work work);
+bool queue_reached(struct mark mark);
+bool queue_touches(uint64_t start, uint64_t size);
+void queue_run_until(struct mark mark);
+/* Runs all work of one GPU, or of every GPU for -1. */
+void queue_run_all(int gpu);
+/* These two also block the caller, which is a violation where the kernel would never let go. */
+void wait_for_mark(const char *function, struct mark mark);
+void wait_for_gpu(const char *function, int gpu);
+
+/* stream.c */
+
+/* The present end of a stream. */
+CUresult stream_end(CUstream handle, struct mark *mark);
+CUresult query_mark(struct mark mark);
+
+/* event.c */
+
+CUresult event_mark(CUevent handle, struct mark *mark);
+
+#endif

@@ -1,0 +1,31 @@
+/* What every CUDA call does first, and what a fork does to the driver. */
+#include "driver.h"
+
+pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+static bool forked_after_init;
+
+CUresult enter(const char *function, enum needs needs) {
+    TRY(double_call(function, UNKNOWN));
+    REQUIRE(!forked_after_init, NOT_INITIALIZED);
+    REQUIRE(needs == NEEDS_NOTHING || devices_ready(), NOT_INITIALIZED);
+    return needs == NEEDS_CONTEXT ? context_check_current() : SUCCESS;
+}
+
+static void before_fork(void) {
+    pthread_mutex_lock(&driver_lock);
+    pthread_mutex_lock(&functions_lock);
+}
+
+static void after_fork(void) {
+    pthread_mutex_unlock(&functions_lock);
+    pthread_mutex_unlock(&driver_lock);
+}
+
+static void after_fork_in_child(void) {
+    forked_after_init = devices_ready();
+    after_fork();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
