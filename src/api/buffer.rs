@@ -1,0 +1,202 @@
+//! A range of GPU memory, and the copies to and from it.
+
+use std::{fmt, ops::RangeBounds, sync::Arc, time::Duration};
+
+use super::{
+    cursor::Cursor,
+    lease::{Lease, Leases},
+};
+use crate::{
+    backend::Backend,
+    device::Memory,
+    error::Result,
+    process::Local,
+    range,
+    transfer::{Data, Route, Session, Target},
+};
+
+/// GPU memory of any size and alignment. Every method works from any thread.
+///
+/// Dropping it undoes its slots and frees what it owns, once its leases and swaps have gone too.
+/// That waits for no kernel, so keep the buffer until your kernels have finished with it.
+///
+/// # Errors of a copy
+///
+/// A range out of bounds is refused before any byte moves, and an empty one succeeds. A copy that
+/// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
+/// for lack of a window, of BAR1 or of budget.
+pub struct Buffer {
+    pub(crate) target: Local<Arc<Target>>,
+}
+
+impl Buffer {
+    pub(super) fn new(session: &Arc<Session>, memory: Memory, ours: bool) -> Self {
+        Self { target: Local::new(Arc::new(Target::new(session.clone(), memory, ours))) }
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> u64 {
+        range::len(&self.target.range)
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The device address of its first byte, for kernels and CUDA calls.
+    #[doc(alias = "CUdeviceptr")]
+    pub fn device_ptr(&self) -> u64 {
+        self.target.range.start
+    }
+
+    /// The back end that maps it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over.
+    pub fn backend(&self) -> Result<Backend> {
+        Ok(self.target.door()?.backend)
+    }
+
+    #[inline]
+    fn copy(&self, offset: u64, data: Data) -> Result<()> {
+        let target = self.target.get()?;
+        target.copy(target.session.settings.route, offset, data).map(drop)
+    }
+
+    /// Copies `bytes` to the GPU.
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy).
+    #[doc(alias = "gdr_copy_to_mapping")]
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.copy(offset, Data::Write(bytes))
+    }
+
+    /// Fills `out` from the GPU.
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy).
+    #[doc(alias = "gdr_copy_from_mapping")]
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.copy(offset, Data::Read(out))
+    }
+
+    /// Sets every byte of a range.
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy).
+    #[doc(alias = "memset")]
+    pub fn fill(&self, range: impl RangeBounds<u64>, byte: u8) -> Result<()> {
+        let span = range::resolve("fill", &self.target.range, range)?;
+        self.copy(span.start - self.device_ptr(), Data::Fill { byte, len: range::len(&span) })
+    }
+
+    /// [`write_at`](Self::write_at) by a given route. Returns [`Route::Window`] if every byte went
+    /// through BAR1, and else [`Route::Engine`].
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy).
+    pub fn write_via(&self, route: Route, offset: u64, bytes: &[u8]) -> Result<Route> {
+        self.target.get()?.copy(route, offset, Data::Write(bytes))
+    }
+
+    /// [`read_at`](Self::read_at) by a given route. Returns the route that ran, as
+    /// [`write_via`](Self::write_via) does.
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy).
+    pub fn read_via(&self, route: Route, offset: u64, out: &mut [u8]) -> Result<Route> {
+        self.target.get()?.copy(route, offset, Data::Read(out))
+    }
+
+    /// Writes many ranges, each an offset and its bytes, as if in order. Those in resident slots
+    /// share one fence, and those that go by the engine share one wait.
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy). Progress counts through the ranges in order.
+    pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
+        let target = self.target.get()?;
+        let total =
+            target.check_batch("write", ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())))?;
+        target.copy_batch(total, ranges.iter().map(|(offset, bytes)| (*offset, Data::Write(bytes))))
+    }
+
+    /// Reads many ranges, each an offset and where its bytes go.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write_batch`](Self::write_batch).
+    pub fn read_batch(&self, ranges: &mut [(u64, &mut [u8])]) -> Result<()> {
+        let target = self.target.get()?;
+        let total = target.check_batch("read", ranges.iter().map(|(offset, out)| (*offset, out.len())))?;
+        target.copy_batch(total, ranges.iter_mut().map(|(offset, out)| (*offset, Data::Read(out))))
+    }
+
+    /// Copies a range of `source` to `offset`, within the GPU, and waits for that.
+    ///
+    /// # Errors
+    ///
+    /// Either range is out of bounds, the two overlap, or `source` is on another GPU.
+    pub fn copy_from(&self, offset: u64, source: &Self, range: impl RangeBounds<u64>) -> Result<()> {
+        let source = source.target.get()?;
+        self.target.get()?.copy_from(offset, source, &range::resolve("copy", &source.range, range)?)
+    }
+
+    /// Returns once every finished write, from any thread, is visible to running kernels and NICs.
+    ///
+    /// # Errors
+    ///
+    /// Adopted memory has been freed.
+    pub fn flush(&self) -> Result<()> {
+        self.target.get()?.flush()
+    }
+
+    /// A `Read + Write + Seek` position in the buffer, starting at 0.
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor::new(&self.target)
+    }
+
+    /// Keeps a range resident until the lease is dropped. If other leases leave no room, it waits
+    /// up to the [timeout](crate::GpuBuilder::timeout).
+    ///
+    /// # Errors
+    ///
+    /// The range is out of bounds or longer than [`Gpu::max_lease_len`](crate::Gpu::max_lease_len);
+    /// the buffer has no window; BAR1 is full; or the wait ran out.
+    #[doc(alias = "gdr_pin_buffer", alias = "gdr_map")]
+    pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
+        Lease::new(self.target.get()?, range, self.target.session.settings.patience)
+    }
+
+    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1.
+    ///
+    /// # Errors
+    ///
+    /// As for `lease`.
+    pub fn try_lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
+        Lease::new(self.target.get()?, range, Duration::ZERO)
+    }
+
+    /// Leases a range of any length piece by piece, mapping the next pieces in the background.
+    /// Drop each piece before long: those that are kept count against the budget.
+    ///
+    /// An error, such as a range out of bounds, is the last item.
+    pub fn leases(&self, range: impl RangeBounds<u64>) -> Leases<'_> {
+        Leases::new(&self.target, range)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = format_args!("{:#x}", self.target.range.start);
+        f.debug_struct("Buffer").field("device_ptr", &address).field("len", &self.len()).finish()
+    }
+}

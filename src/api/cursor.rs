@@ -1,0 +1,175 @@
+//! `std::io` over a buffer.
+
+use std::{
+    fmt,
+    io::{self, Read, Seek, SeekFrom, Write},
+    sync::Arc,
+};
+
+use crate::{
+    error::{Error, Result},
+    process::Local,
+    range,
+    transfer::{Data, Route, Target},
+};
+
+/// The most that is read ahead. Reads of half this go straight to the caller's memory.
+const BATCH: u64 = 1 << 20;
+/// How long a sequential run must be before slots are made ahead of it.
+const STREAM: u64 = 256 << 10;
+
+/// A position in a [`Buffer`](crate::Buffer), for `Read`, `Write` and `Seek`.
+///
+/// Writes are not buffered, and `flush` is [`Buffer::flush`](crate::Buffer::flush). A write at
+/// the end is an error. A run of small reads is served from up to 1 MiB read ahead, which any
+/// write through this library discards. After a kernel's writes, seek or call
+/// [`Buffer::wait_for`](crate::Buffer::wait_for) to discard it.
+pub struct Cursor<'a> {
+    target: &'a Local<Arc<Target>>,
+    position: u64,
+    /// Where the present sequential run began.
+    run_start: u64,
+    /// Where the run must get to before more slots are asked for.
+    next_hint: u64,
+    /// Bytes read ahead from `ahead_from`, and the buffer's version then.
+    ahead: Vec<u8>,
+    ahead_from: u64,
+    version: u64,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(target: &'a Local<Arc<Target>>) -> Self {
+        Self { target, position: 0, run_start: 0, next_hint: 0, ahead: Vec::new(), ahead_from: 0, version: 0 }
+    }
+
+    fn left(&self) -> u64 {
+        range::len(&self.target.range).saturating_sub(self.position)
+    }
+
+    /// Copies at the position. A copy that fails midway counts as a short one.
+    fn copy(&mut self, data: Data) -> Result<usize> {
+        let (target, len) = (self.target.get()?, data.len());
+        let route = target.session.settings.route;
+        if route == Route::Window
+            || (route == Route::Auto && !data.is_read() && target.suits_window(false, len))
+        {
+            self.map_ahead(len);
+        }
+        match target.copy(route, self.position, data) {
+            Ok(_) => Ok(len as usize),
+            Err(Error::Partial { done, .. }) => Ok(done as usize),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Has slots made for as far ahead as the run has come so far.
+    fn map_ahead(&mut self, len: u64) {
+        let (run, Ok(door)) = (self.position - self.run_start, self.target.door()) else { return };
+        if run < STREAM || self.position < self.next_hint || len > self.left() {
+            return;
+        }
+        let (window, whole) = (&self.target.shared().window, &self.target.range);
+        self.next_hint = self.position + (run / 2).min(window.budget() / 16).min(8 << 20);
+        let at = whole.start + self.position;
+        window.read_ahead(
+            &door.region,
+            at,
+            &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)),
+        );
+    }
+
+    /// What was read ahead of the position, if it still holds.
+    fn ready(&self) -> &[u8] {
+        let skip = self
+            .position
+            .checked_sub(self.ahead_from)
+            .filter(|_| self.target.is_unchanged_since(self.version));
+        skip.and_then(|skip| self.ahead.get(skip as usize..)).unwrap_or_default()
+    }
+
+    /// Reads ahead about as far as the run has come, unless a lease could write there unseen.
+    fn refill(&mut self, wanted: u64) -> Result<()> {
+        let target = self.target.get()?;
+        // After a change, start small again: the writer may be taking turns with us.
+        let earned = if target.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
+        let len = earned.max(4 * wanted).clamp(512, BATCH).min(self.left());
+        self.ahead.clear();
+        self.version = target.watch();
+        let at = target.range.start + self.position;
+        if target.may_change_unseen(&(at..at + len)) {
+            return Ok(());
+        }
+        let mut ahead = std::mem::take(&mut self.ahead);
+        ahead.resize(len as usize, 0);
+        let read = self.copy(Data::Read(&mut ahead))?;
+        ahead.truncate(read);
+        (self.ahead, self.ahead_from) = (ahead, self.position);
+        Ok(())
+    }
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.target.get()?;
+        let len = self.left().min(out.len() as u64) as usize;
+        if len == 0 {
+            return Ok(0);
+        }
+        if self.ready().is_empty() && self.position > self.run_start && (len as u64) < BATCH / 2 {
+            self.refill(len as u64)?;
+        }
+        let read = match self.ready().read(&mut out[..len])? {
+            0 => self.copy(Data::Read(&mut out[..len]))?,
+            read => read,
+        };
+        self.position += read as u64;
+        Ok(read)
+    }
+}
+
+impl Write for Cursor<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        // With no room at all, the whole write goes on, to be refused with its figures.
+        let len = if self.left() == 0 { bytes.len() } else { self.left().min(bytes.len() as u64) as usize };
+        let written = self.copy(Data::Write(&bytes[..len]))?;
+        self.position += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(self.target.get()?.flush()?)
+    }
+}
+
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::End(delta) => range::len(&self.target.range).checked_add_signed(delta),
+            SeekFrom::Current(delta) => self.position.checked_add_signed(delta),
+        };
+        let outside = || {
+            Error::invalid(
+                "seek",
+                format!("{to:?} from {} leads before the start or overflows", self.position),
+            )
+        };
+        self.position = position.ok_or_else(outside)?;
+        (self.run_start, self.next_hint) = (self.position, 0);
+        self.ahead.clear();
+        Ok(self.position)
+    }
+
+    fn stream_position(&mut self) -> io::Result<u64> {
+        Ok(self.position)
+    }
+}
+
+impl fmt::Debug for Cursor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cursor").field("position", &self.position).finish_non_exhaustive()
+    }
+}

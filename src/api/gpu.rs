@@ -1,0 +1,305 @@
+//! Opening a GPU, and getting buffers from it.
+
+use std::{fmt, sync::Arc, thread, time::Duration};
+
+use super::{buffer::Buffer, swap::HostBuffer};
+use crate::{
+    backend::Backend,
+    device::{Memory, sim::Sim},
+    error::{Error, Result},
+    process::Local,
+    stats::{Bar1, Stats},
+    transfer::{Hardware, Route, Session, Settings, Shared, WindowSettings},
+};
+
+/// With the caller, sixteen threads: more add nothing once the link is full.
+const DEFAULT_THREADS: usize = 15;
+const MAX_THREADS: usize = 256;
+
+/// Sets up a [`Gpu`]. Every setting is optional.
+#[derive(Clone)]
+#[must_use]
+pub struct GpuBuilder {
+    hardware: Hardware,
+    window: WindowSettings,
+    threads: Option<usize>,
+    settings: Settings,
+}
+
+impl GpuBuilder {
+    /// The GPU's CUDA number, which follows `CUDA_VISIBLE_DEVICES`. The default is 0.
+    pub fn device(mut self, index: u32) -> Self {
+        self.hardware = Hardware::Real(index);
+        self
+    }
+
+    /// Opens a simulated GPU in place of a real one.
+    pub fn sim(mut self, sim: &Sim) -> Self {
+        self.hardware = Hardware::Simulated(sim.0.clone());
+        self
+    }
+
+    /// The most BAR1 that this process may hold on the GPU, rounded down to whole pages.
+    ///
+    /// The default is what can be pinned while 64 MiB, or a sixteenth of a larger BAR1, stays
+    /// free; or half of what is free, if little is. A budget that the driver cannot give is no
+    /// error: the window uses what there is.
+    pub fn budget(mut self, bytes: u64) -> Self {
+        self.window.budget = Some(bytes);
+        self
+    }
+
+    /// Gives an unleased slot back once it has gone unused for between half this time and all of
+    /// it; `None` keeps it. The default is a second where BAR1 is smaller than the GPU's memory,
+    /// and `None` elsewhere.
+    pub fn idle_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.window.idle_timeout = Some(timeout);
+        self
+    }
+
+    /// Maps with this back end alone. By default each buffer gets the first that takes its memory.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.settings.backend = Some(backend);
+        self
+    }
+
+    /// The route of copies that do not name one. The default is [`Route::Auto`].
+    pub fn route(mut self, route: Route) -> Self {
+        self.settings.route = route;
+        self
+    }
+
+    /// The most worker threads that help a caller with a large copy: up to 256, and by default one
+    /// fewer than the CPUs that the process may use, at most 15. They start when first needed.
+    ///
+    /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
+    /// slots back.
+    pub fn threads(mut self, workers: usize) -> Self {
+        self.threads = Some(workers);
+        self
+    }
+
+    /// How long a lease or a window copy waits for other leases to be dropped. The default is five
+    /// seconds. For a full BAR1 it waits this long too, but two seconds at most.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.patience = timeout;
+        self
+    }
+
+    /// With `false`, the engine route locks no host memory, and is as slow as `cuMemcpy`.
+    pub fn page_locking(mut self, allowed: bool) -> Self {
+        self.settings.page_locking = allowed;
+        self
+    }
+
+    /// The longest write that [`Route::Auto`] sends through a resident slot. By default this
+    /// follows the costs seen, between 16 and 512 KiB.
+    pub fn write_crossover(mut self, bytes: u64) -> Self {
+        self.settings.write_crossover = Some(bytes);
+        self
+    }
+
+    /// The longest read that [`Route::Auto`] takes from a resident slot. By default this follows
+    /// the costs seen, between 1 and 512 KiB.
+    pub fn read_crossover(mut self, bytes: u64) -> Self {
+        self.settings.read_crossover = Some(bytes);
+        self
+    }
+
+    /// On which recent small copy to a page [`Route::Auto`] maps that page: 1 is the first. By
+    /// default it is when the copies have cost as much as a slot does.
+    pub fn map_after(mut self, copies: u32) -> Self {
+        self.settings.map_after = Some(copies);
+        self
+    }
+
+    /// Opens the GPU. It takes a reference to that GPU's primary context and touches no other.
+    ///
+    /// A process has one window on each GPU. If the GPU is open already, the new handle shares its
+    /// budget and idle timeout, and has the other settings to itself.
+    ///
+    /// # Errors
+    ///
+    /// There is no such GPU; the budget is under one page; the named back end does not open; or
+    /// the budget or idle timeout differs from that of a handle that is open.
+    pub fn open(mut self) -> Result<Gpu> {
+        let spare_cpus =
+            || thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1).min(DEFAULT_THREADS);
+        self.settings.threads = self.threads.unwrap_or_else(spare_cpus);
+        if self.settings.threads > MAX_THREADS {
+            return Err(Error::invalid(
+                "thread count",
+                format!("{} is more than {MAX_THREADS}", self.settings.threads),
+            ));
+        }
+        if self.window.idle_timeout.flatten().is_some_and(|timeout| timeout < Duration::from_millis(1)) {
+            return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
+        }
+        let shared = Shared::open(&self.hardware, self.window)?;
+        if let Some(wanted) = self.settings.backend {
+            let status = shared.backends.status().find(|(backend, _)| *backend == wanted);
+            let status = status.map_or(
+                Err(format!("it does not serve this device ({})", shared.device.info().name)),
+                |(_, status)| status,
+            );
+            status
+                .map_err(|reason| Error::invalid("back end", format!("{wanted} cannot be used: {reason}")))?;
+        }
+        if self.threads != Some(0) {
+            shared.start_upkeep();
+        }
+        Ok(Gpu { session: Local::new(Arc::new(Session { shared, settings: self.settings })) })
+    }
+}
+
+impl fmt::Debug for GpuBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuBuilder")
+            .field("window", &self.window)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}
+
+/// An open GPU. Clones are handles to the same one, and its buffers keep it open.
+///
+/// Between open and close, nothing here waits for a kernel unless you name its stream. Closing, by
+/// [`close`](Self::close) or the last drop, frees page-locked memory, and that waits for them all.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) session: Local<Arc<Session>>,
+}
+
+impl Gpu {
+    /// Starts from the defaults: GPU 0, and a budget that leaves others some BAR1.
+    pub fn builder() -> GpuBuilder {
+        let settings = Settings {
+            route: Route::Auto,
+            backend: None,
+            threads: 0,
+            patience: Duration::from_secs(5),
+            page_locking: true,
+            write_crossover: None,
+            read_crossover: None,
+            map_after: None,
+        };
+        GpuBuilder { hardware: Hardware::Real(0), window: WindowSettings::default(), threads: None, settings }
+    }
+
+    /// Allocates a buffer that every back end can map, with unspecified contents. A real GPU
+    /// rounds the memory up to 2 MiB.
+    ///
+    /// # Errors
+    ///
+    /// The GPU has too little memory, or the process too little address space.
+    #[doc(alias = "cudaMalloc")]
+    pub fn alloc(&self, len: u64) -> Result<Buffer> {
+        let session = self.session.get()?;
+        session.shared.staging.reap();
+        let memory = if len == 0 { Ok(Memory::empty()) } else { session.shared.device.clone().alloc(len) };
+        Ok(Buffer::new(session, memory.map_err(|error| session.shared.annotate(error))?, true))
+    }
+
+    /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
+    /// virtual-memory reservation.
+    ///
+    /// A window on `cudaMalloc` memory needs gdrcopy, and pool memory has none; [`Route::Auto`]
+    /// copies either way. [`Buffer::backend`] tells which case this is.
+    ///
+    /// # Errors
+    ///
+    /// The range is host or managed memory, another GPU's, or runs past its allocation.
+    ///
+    /// # Safety
+    ///
+    /// You must have the right to read and write the memory. It must not be freed during a call on
+    /// the buffer, or while a lease or swap of it lives. Calls made after it has been freed fail
+    /// with [`Error::Freed`].
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
+        Ok(Buffer::new(self.session.get()?, self.describe(device_ptr, len)?, false))
+    }
+
+    pub(super) fn describe(&self, address: u64, len: u64) -> Result<Memory> {
+        let overflow = || Error::NotDeviceMemory { address, len, reason: "the range overflows".into() };
+        let range = address..address.checked_add(len).ok_or_else(overflow)?;
+        if len == 0 {
+            return Ok(Memory::empty());
+        }
+        Ok(Memory { segments: self.session.get()?.shared.device.describe(&range)?, range, owner: None })
+    }
+
+    /// Allocates zeroed, page-locked host memory, which the engine reaches with no staging.
+    ///
+    /// # Errors
+    ///
+    /// The memory cannot be page-locked.
+    #[doc(alias = "cudaMallocHost")]
+    pub fn alloc_host(&self, len: usize) -> Result<HostBuffer> {
+        HostBuffer::new(self.session.get()?, len)
+    }
+
+    /// The card's name.
+    pub fn name(&self) -> &str {
+        &self.session.shared.device.info().name
+    }
+
+    /// Whether this is a [`Sim`].
+    pub fn is_simulated(&self) -> bool {
+        self.session.shared.device.info().simulated
+    }
+
+    /// The unit in which BAR1 is spent: 64 KiB in an aperture of up to 256 MiB, else 2 MiB.
+    pub fn page_size(&self) -> u64 {
+        self.session.shared.window.page()
+    }
+
+    /// The longest range that one lease can hold: about three quarters of the budget.
+    ///
+    /// In a budget of under four pages this is one page, and a lease must lie within a page.
+    pub fn max_lease_len(&self) -> u64 {
+        self.session.shared.window.max_lease_len()
+    }
+
+    /// The aperture now, if the driver tells.
+    pub fn bar1(&self) -> Option<Bar1> {
+        self.session.get().ok()?.shared.device.bar1()
+    }
+
+    /// What this process holds and has done on the GPU. All zero in a forked child.
+    pub fn stats(&self) -> Stats {
+        self.session.get().map_or_else(|_| Stats::default(), |session| session.shared.stats())
+    }
+
+    /// Gives every unleased slot back to the driver now.
+    pub fn trim(&self) {
+        if let Ok(session) = self.session.get() {
+            session.shared.window.trim();
+            session.shared.staging.reap();
+        }
+    }
+
+    /// Drops this handle, and reports what a plain drop can only log.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUse`] if clones or buffers of this handle live; the GPU then closes with the last
+    /// of them. Otherwise the first teardown step that failed since open, in any drop.
+    #[doc(alias = "gdr_close")]
+    pub fn close(self) -> Result<()> {
+        let session = Arc::try_unwrap(self.session.into_inner()?).map_err(|session| Error::InUse {
+            operation: "close the GPU",
+            count: Arc::strong_count(&session) - 1,
+            users: "buffers or handles",
+        })?;
+        let teardown = session.shared.device.teardown().clone();
+        drop(session);
+        teardown.take()
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gpu").field("name", &self.name()).finish_non_exhaustive()
+    }
+}

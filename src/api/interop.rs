@@ -1,0 +1,117 @@
+//! cudarc's slices, streams and kernel arguments.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+};
+
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, LaunchArgs, PushKernelArg};
+
+use super::{buffer::Buffer, gpu::Gpu, swap::Stream};
+use crate::{
+    device::Device,
+    error::{Error, Rejected, Result},
+    process::lock,
+};
+
+impl<'a> From<&'a CudaStream> for Stream<'a> {
+    fn from(stream: &'a CudaStream) -> Self {
+        // SAFETY: the borrow keeps the stream alive.
+        unsafe { Self::from_raw(stream.cu_stream().cast()) }
+    }
+}
+
+impl<'a> From<&'a Arc<CudaStream>> for Stream<'a> {
+    fn from(stream: &'a Arc<CudaStream>) -> Self {
+        Self::from(&**stream)
+    }
+}
+
+/// Passes the buffer's device pointer. cudarc does not track this use, so keep the buffer until the
+/// kernel has ended, and call [`Buffer::wait_for`] before you read what it wrote.
+// SAFETY: the argument is a `u64` that lives in the buffer, which outlives the launch arguments.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Buffer> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b Buffer) -> &mut Self {
+        self.arg(&buffer.target.range.start)
+    }
+}
+
+/// An adopted slice. cudarc makes its context current in every call, its drop included.
+struct Adopted<T> {
+    slice: Mutex<Option<CudaSlice<T>>>,
+    device: Arc<dyn Device>,
+}
+
+impl<T> Drop for Adopted<T> {
+    fn drop(&mut self) {
+        self.device.shielded(&mut || *lock(&self.slice) = None);
+    }
+}
+
+impl Gpu {
+    /// Takes a cudarc slice, after waiting for the work that uses it and for its stream.
+    /// [`Buffer::into_slice`] gives it back.
+    ///
+    /// cudarc allocates from a stream-ordered pool, which as a rule has no window. Copies then take
+    /// the engine, and a lease says why it cannot be had. For a window, use [`Gpu::alloc`].
+    ///
+    /// # Errors
+    ///
+    /// The slice is not this GPU's device memory, or its work failed. It comes back with the error.
+    pub fn adopt<T: 'static>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
+        let described = self.session.get().and_then(|session| {
+            let (stream, mut settled) = (slice.stream().clone(), Ok(0));
+            session.shared.device.shielded(&mut || {
+                let address = slice.device_ptr_mut(&stream).0;
+                settled = stream.synchronize().map(|()| address);
+            });
+            let address = settled
+                .map_err(|error| Error::call("waiting for the slice's stream", io::Error::other(error)))?;
+            self.describe(address, slice.num_bytes() as u64)
+        });
+        match described {
+            Ok(mut memory) => {
+                let device = self.session.shared.device.clone();
+                memory.owner = Some(Box::new(Adopted { slice: Mutex::new(Some(slice)), device }));
+                Ok(Buffer::new(&self.session, memory, false))
+            }
+            Err(error) => Err(Rejected { error, value: slice }),
+        }
+    }
+}
+
+impl Buffer {
+    /// Gives back the slice that [`Gpu::adopt`] took, with every write flushed and no slot left.
+    ///
+    /// # Errors
+    ///
+    /// The buffer did not come from a slice of `T`, or a lease, swap or NIC range of it lives. It
+    /// comes back with the error.
+    pub fn into_slice<T: 'static>(self) -> Result<CudaSlice<T>, Rejected<Self>> {
+        let taken = self.target.get().and_then(|target| {
+            let wrong = || {
+                Error::invalid(
+                    "conversion",
+                    format!("the buffer was not adopted from a CudaSlice<{}>", std::any::type_name::<T>()),
+                )
+            };
+            let adopted = target
+                .memory
+                .owner
+                .as_ref()
+                .and_then(|owner| owner.downcast_ref::<Adopted<T>>())
+                .ok_or_else(wrong)?;
+            if let count @ 1.. = Arc::strong_count(target) - 1 {
+                return Err(Error::InUse {
+                    operation: "give the slice back",
+                    count,
+                    users: "leases, swaps or NIC ranges",
+                });
+            }
+            target.admit(&target.range)?;
+            lock(&adopted.slice).take().ok_or_else(wrong)
+        });
+        taken.map_err(|error| Rejected { error, value: self })
+    }
+}

@@ -1,0 +1,11 @@
+//! The public handles. Each checks its arguments and that it is not in a forked child.
+
+pub(crate) mod buffer;
+pub(crate) mod cursor;
+pub(crate) mod gpu;
+pub mod instruments;
+#[cfg(feature = "cudarc")]
+mod interop;
+pub(crate) mod lease;
+pub mod nic;
+pub(crate) mod swap;

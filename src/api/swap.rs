@@ -1,0 +1,241 @@
+//! The caller's CUDA streams: waiting for one, and copying in order with its work.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::c_void,
+    fmt,
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use super::buffer::Buffer;
+use crate::{
+    device::{Event, HostBlock, Op, RawStream},
+    error::{Rejected, Result},
+    process::Local,
+    range,
+    transfer::{Flight, Session, Target},
+};
+
+/// A borrowed CUDA stream of the GPU's primary context. With the `cudarc` feature, a
+/// `&CudaStream` or `&Arc<CudaStream>` converts to it.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream<'a> {
+    raw: RawStream,
+    _owner: PhantomData<&'a ()>,
+}
+
+impl Stream<'_> {
+    /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on it.
+    pub const DEFAULT: Self = Self { raw: 0, _owner: PhantomData };
+
+    /// Borrows a `CUstream` or `cudaStream_t`.
+    ///
+    /// # Safety
+    ///
+    /// The stream must not be destroyed while this value is in use.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
+        Self { raw: stream.expose_provenance(), _owner: PhantomData }
+    }
+}
+
+struct Locked {
+    /// `None` if the buffer is empty.
+    block: Option<HostBlock>,
+    len: usize,
+    session: Arc<Session>,
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take() {
+            self.session.shared.staging.recycle(block);
+        }
+    }
+}
+
+/// Page-locked host memory, used as a byte slice. From [`Gpu::alloc_host`](crate::Gpu::alloc_host).
+///
+/// Freeing such memory waits for every kernel on the GPU. So a dropped buffer is kept for the next
+/// `alloc_host` of about its size, until the GPU closes; [`free`](Self::free) does not keep it.
+/// In a forked child it is empty.
+pub struct HostBuffer {
+    locked: Local<Locked>,
+}
+
+impl HostBuffer {
+    pub(super) fn new(session: &Arc<Session>, len: usize) -> Result<Self> {
+        let block = (len > 0).then(|| session.shared.staging.block(len)).transpose()?;
+        let mut buffer = Self { locked: Local::new(Locked { block, len, session: session.clone() }) };
+        buffer.fill(0);
+        Ok(buffer)
+    }
+
+    /// Returns the memory to the system now, which waits for every kernel on the GPU.
+    pub fn free(self) {
+        if let Ok(mut locked) = self.locked.into_inner() {
+            locked.block = None;
+        }
+    }
+}
+
+impl Deref for HostBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let block = self.locked.get().ok().and_then(|locked| locked.block.as_ref());
+        block.map_or(&[], |block| &block.bytes()[..self.locked.len])
+    }
+}
+
+impl DerefMut for HostBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let len = self.len();
+        self.locked.block.as_mut().filter(|_| len > 0).map_or(&mut [], |block| &mut block.bytes_mut()[..len])
+    }
+}
+
+impl fmt::Debug for HostBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostBuffer").field("len", &self.len()).finish()
+    }
+}
+
+struct Swapping {
+    done: Arc<Event>,
+    host: HostBuffer,
+    target: Arc<Target>,
+}
+
+impl Drop for Swapping {
+    fn drop(&mut self) {
+        if let Some(block) = self.host.locked.block.take() {
+            let flight = Flight { done: self.done.clone(), host: block, _memory: self.target.memory.clone() };
+            self.target.shared().staging.abandon(flight);
+        }
+    }
+}
+
+/// A copy that is queued on a stream. It owns the host buffer, and keeps the device memory alive,
+/// until the copy has ended. Dropping it neither waits nor cancels the copy.
+#[must_use = "wait for the swap to get its host buffer back"]
+pub struct Swap {
+    swapping: Local<Swapping>,
+}
+
+impl Swap {
+    /// Whether the copy has ended.
+    ///
+    /// # Errors
+    ///
+    /// The stream's work failed.
+    pub fn is_done(&self) -> Result<bool> {
+        self.swapping.get()?.done.is_done()
+    }
+
+    /// Waits for the copy, and gives the host buffer back.
+    ///
+    /// # Errors
+    ///
+    /// The stream's work failed. The swap comes back with the error.
+    pub fn wait(mut self) -> Result<HostBuffer, Rejected<Self>> {
+        if let Err(error) = self.swapping.get().and_then(|swapping| swapping.done.wait()) {
+            return Err(Rejected { error, value: self });
+        }
+        self.swapping.target.track_swap(None);
+        let Locked { block, len, session } = &mut *self.swapping.host.locked;
+        Ok(HostBuffer {
+            locked: Local::new(Locked { block: block.take(), len: *len, session: session.clone() }),
+        })
+    }
+}
+
+impl fmt::Debug for Swap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Swap").finish_non_exhaustive()
+    }
+}
+
+impl Buffer {
+    /// Waits for the work queued on `stream` so far. After it, reads, leases and NICs see what that
+    /// work wrote, and writes cannot disturb it.
+    ///
+    /// # Errors
+    ///
+    /// The stream's work failed.
+    #[doc(alias = "synchronize")]
+    pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
+        let target = self.target.get()?;
+        // SAFETY: a `Stream` is live for its lifetime.
+        let waited = unsafe { target.shared().device.wait_stream(stream.into().raw) };
+        target.note_change();
+        waited
+    }
+
+    /// Queues a copy of all of `host` to `offset`, in order with the stream's other work.
+    ///
+    /// Later copies and new leases of that range wait for it; leases that exist already do not.
+    /// Swaps on different streams are not ordered with each other.
+    ///
+    /// # Errors
+    ///
+    /// The range is out of bounds, or CUDA refuses. The host buffer comes back with the error.
+    pub fn swap_in<'a>(
+        &self,
+        offset: u64,
+        host: HostBuffer,
+        stream: impl Into<Stream<'a>>,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        self.swap("swap in", offset, host, stream.into(), |host| Op::Write(host))
+    }
+
+    /// Queues a copy from `offset` that fills `host`. Otherwise as [`swap_in`](Self::swap_in).
+    ///
+    /// # Errors
+    ///
+    /// As for `swap_in`.
+    pub fn swap_out<'a>(
+        &self,
+        offset: u64,
+        host: HostBuffer,
+        stream: impl Into<Stream<'a>>,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        self.swap("swap out", offset, host, stream.into(), Op::Read)
+    }
+
+    fn swap(
+        &self,
+        verb: &'static str,
+        offset: u64,
+        host: HostBuffer,
+        stream: Stream,
+        op: fn(*mut u8) -> Op,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        let queue = || {
+            let (target, len) = (self.target.get()?, host.locked.get()?.len as u64);
+            let (span, device) = (range::locate(verb, &target.range, offset, len)?, &target.shared().device);
+            target.check_live(&span)?;
+            let done = Arc::new(Event::new(device)?);
+            // SAFETY: the stream is live. The swap takes the host block and shares the device memory
+            // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
+            // copy is waited for here.
+            unsafe {
+                let submit =
+                    |block: &HostBlock| device.submit(stream.raw, op(block.as_ptr()), span.start, len);
+                host.locked.block.as_ref().map_or(Ok(()), submit)?;
+                done.record(stream.raw).inspect_err(|_| _ = device.wait_stream(stream.raw))?;
+            }
+            target.shared().engine_bytes.fetch_add(len, Relaxed);
+            target.track_swap(Some((span, done.clone())));
+            target.note_change();
+            Ok(done)
+        };
+        match queue() {
+            Ok(done) => {
+                Ok(Swap { swapping: Local::new(Swapping { done, host, target: Arc::clone(&self.target) }) })
+            }
+            Err(error) => Err(Rejected { error, value: host }),
+        }
+    }
+}

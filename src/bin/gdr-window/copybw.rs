@@ -1,0 +1,242 @@
+//! `copybw`: bulk bandwidth through the sliding window, beside the plain ways and the limits.
+
+use std::{ops::DerefMut, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use gdr_window::{GIB, MIB, Route, instruments::BareSlot};
+use indicatif::ProgressBar;
+use serde::Serialize;
+
+use crate::{
+    baseline,
+    options::BenchOptions,
+    pattern::{Pattern, host_memory, pieces},
+    report::{self, Direction, size, spread},
+    rig::Rig,
+};
+
+/// The most host memory used: several times any CPU cache, so that it is always cold. It is
+/// written over and over along a larger buffer, and is no power of two, so that an offset which
+/// wrapped would show.
+const HOST: u64 = 2 * GIB + 2 * MIB;
+/// The most that a read through BAR1 on one thread covers.
+const SLOW_READ: u64 = 220 * MIB;
+/// The most page-locked memory used.
+const PINNED: u64 = 256 * MIB;
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    direction: Direction,
+    bytes: u64,
+    gb_per_s: f64,
+    min: f64,
+    max: f64,
+}
+
+struct Bench<'a> {
+    rig: &'a Rig,
+    runs: usize,
+    rows: Vec<Row>,
+    /// What the row at hand writes. Each has its own, so that it cannot pass on older bytes.
+    pattern: Pattern,
+    progress: ProgressBar,
+}
+
+impl Bench<'_> {
+    /// Times `run`, which moves `bytes`. A sliding row starts each run with nothing mapped.
+    fn time(
+        &mut self,
+        name: &'static str,
+        direction: Direction,
+        bytes: u64,
+        slides: bool,
+        mut run: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.progress.set_message(name);
+        let rate = |_| {
+            if slides {
+                self.rig.gpu.trim();
+            }
+            let started = Instant::now();
+            run().with_context(|| format!("the {name} row failed"))?;
+            let seconds = started.elapsed().as_secs_f64();
+            self.progress.inc(1);
+            Ok(bytes as f64 / seconds / 1e9)
+        };
+        let [min, gb_per_s, max] = spread((0..self.runs).map(rate).collect::<Result<_>>()?);
+        self.rows.push(Row { name, direction, bytes, gb_per_s, min, max });
+        Ok(())
+    }
+
+    fn renew(&mut self, host: &mut [u8]) {
+        self.pattern.0 += 1;
+        self.pattern.fill(0, host);
+    }
+
+    /// Times writing `host` over and over along the first `bytes` of the range, and checks them.
+    fn write(
+        &mut self,
+        name: &'static str,
+        host: &mut [u8],
+        bytes: u64,
+        write: impl Fn(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.renew(host);
+        let rig = self.rig;
+        let laps =
+            || pieces(bytes, host.len() as u64).map(|lap| (rig.offset + lap.start, lap.end - lap.start));
+        self.time(name, Direction::Write, bytes, true, || {
+            laps().try_for_each(|(offset, len)| write(offset, &host[..len as usize]))?;
+            Ok(rig.buffer.flush()?)
+        })?;
+        laps()
+            .try_for_each(|(offset, len)| rig.check(offset, len, self.pattern, 0))
+            .with_context(|| format!("the {name} row wrote wrong bytes"))
+    }
+
+    /// Times reading back the start of what the last row wrote from `position` on, and checks it.
+    fn read(
+        &mut self,
+        name: &'static str,
+        out: &mut [u8],
+        position: u64,
+        slides: bool,
+        read: impl Fn(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let offset = self.rig.offset;
+        out.fill(0);
+        self.time(name, Direction::Read, out.len() as u64, slides, || read(offset, out))?;
+        self.pattern.check(position, out).with_context(|| format!("the {name} row read wrong bytes"))
+    }
+
+    fn route(&mut self, name: &'static str, route: Route, host: &mut [u8]) -> Result<()> {
+        let buffer = &self.rig.buffer;
+        self.write(name, host, self.rig.size, |offset, bytes| {
+            Ok(buffer.write_via(route, offset, bytes).map(drop)?)
+        })?;
+        self.read(name, host, 0, true, |offset, out| Ok(buffer.read_via(route, offset, out).map(drop)?))
+    }
+
+    fn naive(&mut self, host: &mut [u8]) -> Result<()> {
+        let (rig, len) = (self.rig, host.len() as u64);
+        self.write("naive", host, len, |offset, bytes| baseline::naive_write(rig, offset, bytes))?;
+        self.read("naive", &mut host[..len.min(SLOW_READ) as usize], 0, true, |offset, out| {
+            baseline::naive_read(rig, offset, out)
+        })
+    }
+
+    /// Times writing all of `host`, `len` bytes at a time, to the same mapped and written place.
+    /// Returns the position of what stays there.
+    fn overwrite(
+        &mut self,
+        name: &'static str,
+        host: &mut [u8],
+        len: usize,
+        write: impl Fn(&[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        write(&host[..len])?;
+        self.renew(host);
+        let bytes = host.len() - host.len() % len;
+        self.time(name, Direction::Write, bytes as u64, false, || {
+            host.chunks_exact(len).try_for_each(&write)
+        })?;
+        let last = (bytes - len) as u64;
+        self.rig
+            .check(self.rig.offset, len as u64, self.pattern, last)
+            .with_context(|| format!("the {name} row wrote wrong bytes"))?;
+        Ok(last)
+    }
+
+    fn resident(&mut self, host: &mut [u8]) -> Result<()> {
+        let (Rig { buffer, gpu, offset, .. }, len) =
+            (self.rig, self.rig.windowful().min(host.len() as u64) as usize);
+        gpu.trim();
+        let last = self.overwrite("resident", host, len, |bytes| {
+            buffer.write_via(Route::Window, *offset, bytes)?;
+            Ok(buffer.flush()?)
+        })?;
+        self.read("resident", &mut host[..len], last, false, |offset, out| {
+            Ok(buffer.read_via(Route::Window, offset, out).map(drop)?)
+        })?;
+        gpu.trim();
+
+        let slot = BareSlot::new(buffer, *offset, len as u64)?;
+        let ours: fn(&BareSlot, &[u8]) = |slot, bytes| slot.write(bytes);
+        for (name, write) in [("resident-1", ours), ("plain-1", baseline::write)] {
+            self.overwrite(name, host, len, |bytes| {
+                write(&slot, bytes);
+                slot.flush();
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn cuda(&mut self, name: &'static str, mut host: impl DerefMut<Target = [u8]>, bytes: u64) -> Result<()> {
+        let Rig { witness, buffer, .. } = self.rig;
+        self.write(name, &mut host, bytes, |offset, bytes| witness.write(buffer, offset, bytes))?;
+        self.read(name, &mut host, 0, false, |offset, out| witness.read(buffer, offset, out))
+    }
+}
+
+fn render(rows: &[Row]) -> String {
+    let find = |name, direction| rows.iter().find(|row| row.name == name && row.direction == direction);
+    let cells = |row: Option<&Row>| match row {
+        Some(row) => {
+            [format!("{:.2}", row.gb_per_s), format!("{:.2}-{:.2}", row.min, row.max), size(row.bytes)]
+        }
+        None => Default::default(),
+    };
+    let lines = rows.iter().filter(|row| row.direction == Direction::Write).map(|row| {
+        [row.name.to_owned()]
+            .into_iter()
+            .chain(cells(Some(row)))
+            .chain(cells(find(row.name, Direction::Read)))
+            .collect()
+    });
+    let mut text =
+        report::table(&["", "write GB/s", "range", "over", "read GB/s", "range", "over"], lines) + "\n";
+    for (ours, theirs) in
+        [("window", "naive"), ("window", "resident"), ("auto", "cuda-pageable"), ("auto", "cuda-pinned")]
+    {
+        let ratio = |direction| Some(find(ours, direction)?.gb_per_s / find(theirs, direction)?.gb_per_s);
+        if let (Some(write), Some(read)) = (ratio(Direction::Write), ratio(Direction::Read)) {
+            text += &format!("\n{ours} / {theirs}: {write:.2} writing, {read:.2} reading");
+        }
+    }
+    text
+}
+
+pub fn run(options: &BenchOptions) -> Result<()> {
+    let rig = Rig::new(options)?;
+    let real = rig.witness.context().is_some();
+    let (runs, rows) = if real { (5, 14) } else { (3, 10) };
+    let len = rig.size.min(HOST);
+    let mut host = host_memory(len)?;
+    let mut bench = Bench {
+        rig: &rig,
+        runs,
+        rows: Vec::new(),
+        pattern: Pattern(0),
+        progress: report::progress((runs * rows) as u64)?,
+    };
+
+    bench.route("window", Route::Window, &mut host)?;
+    rig.gpu.trim();
+    let slid = rig.gpu.stats();
+    ensure!(slid.engine_bytes == 0, "the window rows used the copy engine");
+    bench.naive(&mut host)?;
+    bench.resident(&mut host)?;
+    bench.route("auto", Route::Auto, &mut host)?;
+    if real {
+        bench.cuda("cuda-pageable", host, len)?;
+        match rig.gpu.alloc_host(len.min(PINNED) as usize) {
+            Ok(pinned) => bench.cuda("cuda-pinned", pinned, len)?,
+            Err(error) => bench.progress.suspend(|| eprintln!("note: no cuda-pinned rows: {error}")),
+        }
+    }
+    let Bench { rows, progress, .. } = bench;
+    drop(progress);
+    rig.finish(slid, &rows, &render(&rows))
+}

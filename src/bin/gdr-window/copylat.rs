@@ -1,0 +1,200 @@
+//! `copylat`: the time of one copy by its size, for each route.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use gdr_window::{MIB, Route};
+use serde::Serialize;
+
+use crate::{
+    options::{BadUsage, BenchOptions},
+    pattern::{Pattern, host_memory},
+    report::{self, Direction, size, spread},
+    rig::Rig,
+};
+
+const LARGEST: u64 = 128 * MIB;
+const LARGEST_BY_WINDOW: u64 = 2 * MIB;
+const ROUNDS: usize = 15;
+/// A sample is the mean of a burst of copies, so that the clock's own cost does not count.
+const BURST: u64 = 128;
+const BURST_BYTES: u64 = 4 * MIB;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Window,
+    WindowFlushed,
+    Auto,
+    AutoCold,
+    CudaPageable,
+}
+
+impl Way {
+    const ALL: [Self; 5] =
+        [Self::Window, Self::WindowFlushed, Self::Auto, Self::AutoCold, Self::CudaPageable];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Window => "window",
+            Self::WindowFlushed => "window-flushed",
+            Self::Auto => "auto",
+            Self::AutoCold => "auto-cold",
+            Self::CudaPageable => "cuda-pageable",
+        }
+    }
+
+    fn applies(self, rig: &Rig, direction: Direction, bytes: u64) -> bool {
+        let resident = bytes <= LARGEST_BY_WINDOW.min(rig.windowful());
+        match self {
+            Self::Window => resident,
+            Self::WindowFlushed => resident && direction == Direction::Write,
+            Self::Auto | Self::AutoCold => true,
+            Self::CudaPageable => rig.witness.context().is_some(),
+        }
+    }
+
+    #[inline]
+    fn copy(self, rig: &Rig, direction: Direction, offset: u64, host: &mut [u8]) -> Result<()> {
+        let (buffer, route) = (
+            &rig.buffer,
+            if matches!(self, Self::Auto | Self::AutoCold) { Route::Auto } else { Route::Window },
+        );
+        match (self, direction) {
+            (Self::CudaPageable, Direction::Write) => rig.witness.write(buffer, offset, host)?,
+            (Self::CudaPageable, Direction::Read) => rig.witness.read(buffer, offset, host)?,
+            (_, Direction::Write) => _ = buffer.write_via(route, offset, host)?,
+            (_, Direction::Read) => _ = buffer.read_via(route, offset, host)?,
+        }
+        if self == Self::WindowFlushed {
+            buffer.flush()?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    direction: Direction,
+    bytes: u64,
+    micros: f64,
+}
+
+struct Bench<'a> {
+    rig: &'a Rig,
+    pattern: Pattern,
+    /// How many cold places have been used.
+    scattered: u64,
+}
+
+impl Bench<'_> {
+    /// Where a burst goes: one place for each way, or for `auto-cold` a new place for each copy.
+    fn places(&mut self, way: Way, bytes: u64) -> Vec<u64> {
+        let stride = bytes.next_multiple_of(4096);
+        let count = (self.rig.size - bytes) / stride + 1;
+        let place = |_| {
+            // Steps of the golden ratio spread evenly, and keep away from recent places.
+            self.scattered += 1;
+            let fraction = match way {
+                Way::AutoCold => (self.scattered as f64 * 0.618_033_988_749_895).fract(),
+                Way::Window | Way::WindowFlushed => 0.0,
+                Way::Auto | Way::CudaPageable => 0.5,
+            };
+            self.rig.offset + (fraction * count as f64) as u64 * stride
+        };
+        (0..(BURST_BYTES / bytes).clamp(1, BURST)).map(place).collect()
+    }
+
+    /// Times one burst in microseconds a copy, and checks its bytes by the witness.
+    fn sample(&mut self, way: Way, direction: Direction, host: &mut [u8]) -> Result<f64> {
+        let (rig, bytes) = (self.rig, host.len() as u64);
+        let places = self.places(way, bytes);
+        let mut distinct = places.clone();
+        distinct.dedup();
+        self.pattern.0 += 1;
+        self.pattern.fill(0, host);
+        if direction == Direction::Read {
+            distinct.iter().try_for_each(|&offset| rig.witness.write(&rig.buffer, offset, host))?;
+            host.fill(0);
+        }
+        if way != Way::AutoCold && bytes <= LARGEST_BY_WINDOW {
+            way.copy(rig, direction, places[0], host)?;
+        }
+        let started = Instant::now();
+        places.iter().try_for_each(|&offset| way.copy(rig, direction, offset, host))?;
+        let micros = started.elapsed().as_secs_f64() * 1e6 / places.len() as f64;
+        match direction {
+            Direction::Write => {
+                distinct.iter().try_for_each(|&offset| rig.check(offset, bytes, self.pattern, 0))
+            }
+            Direction::Read => self.pattern.check(0, host),
+        }?;
+        Ok(micros)
+    }
+}
+
+fn render(rows: &[Row], sizes: &[u64]) -> String {
+    let tables =
+        [(Direction::Write, "write, µs"), (Direction::Read, "read, µs")].map(|(direction, title)| {
+            let rows: Vec<_> = rows.iter().filter(|row| row.direction == direction).collect();
+            let names: Vec<_> = Way::ALL
+                .map(Way::name)
+                .into_iter()
+                .filter(|&name| rows.iter().any(|row| row.name == name))
+                .collect();
+            let lines = sizes.iter().map(|&bytes| {
+                let micros = |&name| {
+                    rows.iter()
+                        .find(|row| row.name == name && row.bytes == bytes)
+                        .map(|row| format!("{:.2}", row.micros))
+                };
+                [size(bytes)]
+                    .into_iter()
+                    .chain(names.iter().map(|name| micros(name).unwrap_or_default()))
+                    .collect()
+            });
+            report::table(&[&[title], &names[..]].concat(), lines)
+        });
+    tables.join("\n\n")
+}
+
+pub fn run(options: &BenchOptions) -> Result<()> {
+    let sizes: Vec<_> =
+        (1..).map(|power| 1 << (3 * power)).take_while(|&bytes| bytes <= LARGEST.min(options.size)).collect();
+    let largest = *sizes.last().ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
+    let rig = Rig::new(options)?;
+    if rig.size < 4 * rig.gpu.stats().budget {
+        eprintln!("note: --size is not far larger than the window, so auto-cold will not stay cold");
+    }
+    let mut host = host_memory(largest)?;
+    let mut bench = Bench { rig: &rig, pattern: Pattern(0), scattered: 0 };
+    let (progress, mut rows) = (report::progress((2 * sizes.len() * ROUNDS) as u64)?, Vec::new());
+    for &bytes in &sizes {
+        progress.set_message(size(bytes));
+        for direction in [Direction::Write, Direction::Read] {
+            let mut ways: Vec<_> = Way::ALL
+                .into_iter()
+                .filter(|way| way.applies(&rig, direction, bytes))
+                .map(|way| (way, Vec::new()))
+                .collect();
+            for _ in 0..ROUNDS {
+                for (way, samples) in &mut ways {
+                    let sample = bench.sample(*way, direction, &mut host[..bytes as usize]);
+                    samples.push(
+                        sample.with_context(|| format!("the {} row failed at {bytes} bytes", way.name()))?,
+                    );
+                }
+                progress.inc(1);
+            }
+            rows.extend(ways.into_iter().map(|(way, samples)| Row {
+                name: way.name(),
+                direction,
+                bytes,
+                micros: spread(samples)[1],
+            }));
+        }
+    }
+    drop(progress);
+    let stats = rig.gpu.stats();
+    rig.finish(stats, &rows, &render(&rows, &sizes))
+}

@@ -1,0 +1,51 @@
+//! The `gdr-window` command.
+#![deny(unsafe_code)]
+
+mod apiperf;
+mod baseline;
+mod copybw;
+mod copylat;
+mod options;
+mod pattern;
+mod report;
+mod rig;
+mod witness;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+/// Reach a GPU buffer of any size through a small BAR1.
+///
+/// Sizes take binary units in any letter case: 220M, 220MB and "220 mib" are equal, and 1.5G works.
+/// Exit status: 0 done, 1 failed, 2 bad usage.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure bulk copies through a sliding window, beside the plain ways to do them
+    Copybw(options::BenchOptions),
+    /// Measure the time of one copy, from 8 bytes to 128 MiB, by each route
+    Copylat(options::BenchOptions),
+    /// Measure the cost of making, first writing and undoing a slot, by its size
+    Apiperf(options::BenchOptions),
+}
+
+fn main() -> ExitCode {
+    let done = match Cli::parse().command {
+        Command::Copybw(options) => copybw::run(&options),
+        Command::Copylat(options) => copylat::run(&options),
+        Command::Apiperf(options) => apiperf::run(&options),
+    };
+    let Err(error) = done else { return ExitCode::SUCCESS };
+    _ = writeln!(io::stderr(), "error: {error:#}");
+    ExitCode::from(if options::is_bad_usage(&error) { 2 } else { 1 })
+}

@@ -1,0 +1,131 @@
+//! The flags that commands share, and opening the GPU that they name.
+
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::Args;
+use gdr_window::{Backend, Error, Gpu, GpuBuilder, MIB, sim::Sim};
+
+/// What an RTX A4000 can pin. With no `--window`, commands use no more, so they slide on any card.
+const SMALL_WINDOW: u64 = 220 * MIB;
+
+/// Flags that make no sense together. The exit status is 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadUsage(pub String);
+
+pub fn is_bad_usage(error: &anyhow::Error) -> bool {
+    error.is::<BadUsage>() || matches!(error.downcast_ref(), Some(Error::BudgetTooSmall { .. }))
+}
+
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+    parsed.map_err(|error| format!("{error}; give a size such as 4096, 220M or 1.5G"))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Device {
+    Real(u32),
+    Sim,
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.trim().eq_ignore_ascii_case("sim") {
+            return Ok(Self::Sim);
+        }
+        text.trim().parse().map(Self::Real).map_err(|_| "give a GPU's number, such as 0, or sim")
+    }
+}
+
+#[derive(Args)]
+pub struct GpuOptions {
+    /// The GPU's number, or "sim" [default: 0, or sim on a machine with no NVIDIA GPU]
+    #[arg(short, long, value_name = "N|sim")]
+    pub device: Option<Device>,
+    /// The BAR1 budget [default: what leaves headroom, at most 220M]
+    #[arg(long, visible_alias = "budget", value_name = "SIZE", value_parser = parse_size)]
+    pub window: Option<u64>,
+    /// Map with this back end alone: gdrcopy, driver or sim
+    #[arg(long, value_name = "NAME")]
+    pub backend: Option<Backend>,
+    /// Worker threads beside the main one [default: one fewer than the CPUs, at most 15]
+    #[arg(long, value_name = "N", value_parser = |text: &str| text.trim().parse::<u8>())]
+    pub threads: Option<u8>,
+}
+
+/// An open GPU, and the simulator behind it if it is simulated.
+pub struct Opened {
+    pub gpu: Gpu,
+    pub sim: Option<Sim>,
+    /// The CUDA number of a real GPU.
+    pub index: u32,
+}
+
+impl GpuOptions {
+    pub fn open(&self) -> Result<Opened> {
+        self.open_with(Gpu::builder())
+    }
+
+    /// Opens the GPU with these flags on top of `builder`.
+    pub fn open_with(&self, builder: GpuBuilder) -> Result<Opened> {
+        let device = match (self.device, self.backend) {
+            (Some(Device::Real(_)), Some(Backend::Sim))
+            | (Some(Device::Sim), Some(Backend::Gdrcopy | Backend::Driver)) => {
+                return Err(BadUsage("--backend sim and --device sim go only with each other".into()).into());
+            }
+            (None, Some(Backend::Sim)) => Device::Sim,
+            (device, _) => device.unwrap_or(Device::Real(0)),
+        };
+        match self.open_device(device, builder.clone()) {
+            Err(error @ Error::NoGpu { .. }) if self.device.is_none() && self.backend.is_none() => {
+                eprintln!("note: using a simulated GPU (sim), so every figure is simulated: {error}");
+                Ok(self.open_device(Device::Sim, builder)?)
+            }
+            opened => Ok(opened?),
+        }
+    }
+
+    fn open_device(&self, device: Device, mut builder: GpuBuilder) -> Result<Opened, Error> {
+        let (sim, index) = match device {
+            Device::Real(index) => (None, index),
+            Device::Sim => (Some(Sim::new()?), 0),
+        };
+        builder = match &sim {
+            Some(sim) => builder.sim(sim),
+            None => builder.device(index),
+        };
+        if let Some(backend) = self.backend {
+            builder = builder.backend(backend);
+        }
+        if let Some(threads) = self.threads {
+            builder = builder.threads(threads.into());
+        }
+        if let Some(window) = self.window {
+            builder = builder.budget(window);
+        }
+        let mut gpu = builder.clone().open()?;
+        if self.window.is_none() && gpu.stats().budget > SMALL_WINDOW {
+            gpu.close()?;
+            gpu = builder.budget(SMALL_WINDOW).open()?;
+        }
+        Ok(Opened { gpu, sim, index })
+    }
+}
+
+#[derive(Args)]
+pub struct BenchOptions {
+    #[command(flatten)]
+    pub gpu: GpuOptions,
+    /// How many bytes of the buffer to cover
+    #[arg(short, long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
+    pub size: u64,
+    /// How far into the buffer those bytes start
+    #[arg(short, long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    pub offset: u64,
+    /// Print one JSON object in place of the table
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,43 @@
+//! Results on standard output, and progress on standard error.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Write,
+    Read,
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// The least, the median and the greatest of some samples.
+pub fn spread(mut samples: Vec<f64>) -> [f64; 3] {
+    samples.sort_by(f64::total_cmp);
+    [samples[0], samples[samples.len() / 2], samples[samples.len() - 1]]
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+/// A table whose columns after the first are figures.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt()
+}
+
+/// A bar of `steps`, drawn only on a terminal and cleared when dropped.
+pub fn progress(steps: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
+    Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
+}

@@ -1,0 +1,150 @@
+//! What the benchmarks share: a buffer with guard bytes around the range, and the report's head.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use gdr_window::{Buffer, Gpu, Stats};
+use serde::Serialize;
+
+use crate::{
+    options::{BadUsage, BenchOptions},
+    pattern::{Pattern, pieces},
+    report::{self, size},
+    witness::Witness,
+};
+
+/// Bytes on either side of the range that must not change.
+const GUARD: u64 = 4096;
+const GUARD_PATTERN: Pattern = Pattern(u64::MAX);
+/// How much is read back at a time to be checked.
+const CHECK_PIECE: u64 = 8 << 20;
+
+#[derive(Serialize)]
+struct Report<'a, R> {
+    device: &'a str,
+    simulated: bool,
+    backend: String,
+    size: u64,
+    offset: u64,
+    window: u64,
+    peak_mapped: u64,
+    maps: u64,
+    unmaps: u64,
+    /// A run that finds a wrong byte fails, and prints no report.
+    verified: bool,
+    results: &'a [R],
+}
+
+pub struct Rig {
+    pub buffer: Buffer,
+    pub gpu: Gpu,
+    pub witness: Witness,
+    pub offset: u64,
+    pub size: u64,
+    json: bool,
+}
+
+impl Rig {
+    pub fn new(options: &BenchOptions) -> Result<Self> {
+        let &BenchOptions { size, offset, json, .. } = options;
+        if size == 0 {
+            return Err(BadUsage("--size must be at least one byte".into()).into());
+        }
+        let len = size.checked_add(offset).and_then(|end| end.checked_add(GUARD));
+        let len =
+            len.ok_or_else(|| BadUsage(format!("--offset {offset} and --size {size} overflow 64 bits")))?;
+        let opened = options.gpu.open()?;
+        let buffer = opened
+            .gpu
+            .alloc(len)
+            .with_context(|| format!("no buffer for --offset, --size and {GUARD} guard bytes"))?;
+        buffer.backend()?;
+        let rig = Self { witness: Witness::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json };
+        for (start, len) in rig.guards() {
+            let mut bytes = vec![0; len as usize];
+            GUARD_PATTERN.fill(start, &mut bytes);
+            rig.witness.write(&rig.buffer, start, &bytes)?;
+        }
+        Ok(rig)
+    }
+
+    fn guards(&self) -> impl Iterator<Item = (u64, u64)> {
+        let before = self.offset.min(GUARD);
+        [(self.offset - before, before), (self.offset + self.size, GUARD)]
+            .into_iter()
+            .filter(|(_, len)| *len > 0)
+    }
+
+    /// The most of the range, from its start, that can be mapped at once.
+    pub fn windowful(&self) -> u64 {
+        let lead = (self.buffer.device_ptr() + self.offset) % self.gpu.page_size();
+        (self.gpu.stats().limit - lead).min(self.size)
+    }
+
+    /// Checks by the witness that `len` bytes at `offset` in the buffer are `pattern` from `position`.
+    pub fn check(&self, offset: u64, len: u64, pattern: Pattern, position: u64) -> Result<()> {
+        let mut bytes = vec![0; len.min(CHECK_PIECE) as usize];
+        for piece in pieces(len, CHECK_PIECE) {
+            let bytes = &mut bytes[..(piece.end - piece.start) as usize];
+            self.witness.read(&self.buffer, offset + piece.start, bytes)?;
+            pattern
+                .check(position + piece.start, bytes)
+                .with_context(|| format!("wrong data after buffer offset {}", offset + piece.start))?;
+        }
+        Ok(())
+    }
+
+    /// Checks the guards, prints the report, and closes the GPU. `slid` has the window's counters.
+    pub fn finish<R: Serialize>(self, slid: Stats, results: &[R], text: &str) -> Result<()> {
+        for (start, len) in self.guards() {
+            self.check(start, len, GUARD_PATTERN, start).context("a byte beside the range changed")?;
+        }
+        let report = Report {
+            device: self.gpu.name(),
+            simulated: self.gpu.is_simulated(),
+            backend: self.buffer.backend()?.to_string(),
+            size: self.size,
+            offset: self.offset,
+            window: slid.budget,
+            peak_mapped: slid.peak_mapped,
+            maps: slid.maps,
+            unmaps: slid.unmaps,
+            verified: true,
+            results,
+        };
+        if self.gpu.stats().page_lock_failures > 0 {
+            eprintln!(
+                "note: page-locking host memory failed, so the engine used smaller staging chunks or none"
+            );
+        }
+        if self.json { report::print_json(&report) } else { report.print(text) }?;
+        drop(self.buffer);
+        Ok(self.gpu.close()?)
+    }
+}
+
+impl<R> Report<'_, R> {
+    fn print(&self, text: &str) -> Result<()> {
+        let mut out = io::stdout();
+        if self.simulated {
+            writeln!(out, "Simulated figures: they time this machine's memory, and no GPU.")?;
+        }
+        writeln!(out, "{}, {} back end", self.device, self.backend)?;
+        writeln!(
+            out,
+            "{} at offset {} through a {} window\n\n{text}\n",
+            size(self.size),
+            self.offset,
+            size(self.window)
+        )?;
+        let checker = if self.simulated { "the simulator's own reads" } else { "cuMemcpy" };
+        writeln!(
+            out,
+            "Peak {} mapped, {} maps, {} unmaps. Verified against {checker}.",
+            size(self.peak_mapped),
+            self.maps,
+            self.unmaps
+        )?;
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! 64-bit Arm: aligned pairs only, since the driver may map BAR1 as device memory.
+
+use std::arch::asm;
+
+use super::Routine;
+
+unsafe fn write(dst: *mut u8, src: *const u8, len: usize) {
+    for at in (0..len).step_by(32) {
+        // SAFETY: by the contract of `Lines` both sides are in range and the destination is
+        // aligned. The source is ordinary memory, which allows unaligned loads.
+        unsafe {
+            asm!("ldp {a:q}, {b:q}, [{src}]", "stnp {a:q}, {b:q}, [{dst}]",
+                dst = in(reg) dst.add(at), src = in(reg) src.add(at),
+                a = out(vreg) _, b = out(vreg) _, options(nostack, preserves_flags));
+        }
+    }
+}
+
+unsafe fn read(dst: *mut u8, src: *const u8, len: usize) {
+    for at in (0..len).step_by(32) {
+        // SAFETY: as in `write`, with the source aligned.
+        unsafe {
+            asm!("ldnp {a:q}, {b:q}, [{src}]", "stp {a:q}, {b:q}, [{dst}]",
+                dst = in(reg) dst.add(at), src = in(reg) src.add(at),
+                a = out(vreg) _, b = out(vreg) _, options(nostack, preserves_flags));
+        }
+    }
+}
+
+pub(super) static ROUTINES: [Routine; 1] = [Routine { name: "neon", supported: || true, write, read }];
+
+/// # Safety
+///
+/// `to` must be aligned to `width` (1, 2, 4 or 8) and writable for that many bytes.
+#[inline]
+pub(super) unsafe fn store(to: *mut u8, width: usize, value: u64) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            8 => asm!("str {}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
+            4 => asm!("str {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
+            2 => asm!("strh {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
+            _ => asm!("strb {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
+        }
+    }
+}
+
+/// # Safety
+///
+/// `from` must be aligned to `width` (1, 2, 4 or 8) and readable for that many bytes.
+#[inline]
+pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
+    let value;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            8 => asm!("ldr {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            4 => asm!("ldr {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            2 => asm!("ldrh {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            _ => asm!("ldrb {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+        }
+    }
+    value
+}
+
+/// Arm has no store that writes nothing, so pages are not primed.
+///
+/// # Safety
+///
+/// None is needed; the signature matches x86-64's.
+#[inline]
+pub(super) unsafe fn dirty(_page: *mut u8) {}
+
+/// Completes this thread's stores, as seen by the whole system.
+#[inline]
+pub(crate) fn store_fence() {
+    // SAFETY: a barrier has no preconditions.
+    unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
+}
+
+/// Completes this thread's loads before anything later.
+#[inline]
+pub(super) fn load_fence() {
+    // SAFETY: a barrier has no preconditions.
+    unsafe { asm!("dsb ld", options(nostack, preserves_flags)) }
+}
+
+/// Orders all earlier accesses before all later ones.
+#[inline]
+pub(crate) fn full_fence() {
+    // SAFETY: a barrier has no preconditions.
+    unsafe { asm!("dsb sy", options(nostack, preserves_flags)) }
+}

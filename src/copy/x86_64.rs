@@ -1,0 +1,162 @@
+//! x86-64: streaming stores and loads in three widths.
+
+use std::arch::{
+    asm,
+    x86_64::{_MM_HINT_T1, _mm_prefetch},
+};
+
+use super::{LINE, PAGE, Routine};
+
+/// Pages that a write walks side by side. The hardware prefetcher stops at each page's end, so
+/// one page at a time leaves a core waiting for its source.
+const LANES: usize = 4;
+
+/// Defines a [`Routine`] from the instructions that move one line from `{src}` to `{dst}`.
+macro_rules! routine {
+    ($feature:tt, $class:ident, write [$($write:literal),+], read [$($read:literal),+], end $end:literal) => {{
+        #[target_feature(enable = $feature)]
+        unsafe fn write(dst: *mut u8, src: *const u8, len: usize) {
+            const BLOCK: usize = LANES * PAGE;
+            let line = |at: usize| {
+                // SAFETY: `at` is a line's offset below `len`, so by the contract of `Lines` both
+                // lines are in range and the destination is aligned.
+                unsafe {
+                    asm!($($write),+, dst = in(reg) dst.add(at), src = in(reg) src.add(at),
+                        v = out($class) _, options(nostack, preserves_flags))
+                }
+            };
+            let blocks = len - len % BLOCK;
+            for block in (0..blocks).step_by(BLOCK) {
+                for at in (block..block + PAGE).step_by(LINE) {
+                    for lane in 0..LANES {
+                        let at = at + lane * PAGE;
+                        _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + BLOCK).cast());
+                        line(at);
+                    }
+                }
+            }
+            (blocks..len).step_by(LINE).for_each(line);
+            // SAFETY: only vector registers change, and they are declared clobbered.
+            unsafe { asm!($end, clobber_abi("C"), options(nostack, nomem, preserves_flags)) }
+        }
+
+        #[target_feature(enable = $feature)]
+        unsafe fn read(dst: *mut u8, src: *const u8, len: usize) {
+            for at in (0..len).step_by(LINE) {
+                // SAFETY: as in `write`, with the source aligned.
+                unsafe {
+                    asm!($($read),+, dst = in(reg) dst.add(at), src = in(reg) src.add(at),
+                        v = out($class) _, options(nostack, preserves_flags))
+                }
+            }
+            // SAFETY: as in `write`.
+            unsafe { asm!($end, clobber_abi("C"), options(nostack, nomem, preserves_flags)) }
+        }
+
+        Routine { name: $feature, supported: || is_x86_feature_detected!($feature), write, read }
+    }};
+}
+
+pub(super) static ROUTINES: [Routine; 3] = [
+    routine!("avx512f", zmm_reg,
+        write ["vmovdqu64 {v}, [{src}]", "vmovntdq [{dst}], {v}"],
+        read ["vmovntdqa {v}, [{src}]", "vmovdqu64 [{dst}], {v}"],
+        end "vzeroupper"),
+    routine!("avx2", ymm_reg,
+        write [
+            "vmovdqu {v}, [{src}]", "vmovntdq [{dst}], {v}",
+            "vmovdqu {v}, [{src} + 32]", "vmovntdq [{dst} + 32], {v}"
+        ],
+        read [
+            "vmovntdqa {v}, [{src}]", "vmovdqu [{dst}], {v}",
+            "vmovntdqa {v}, [{src} + 32]", "vmovdqu [{dst} + 32], {v}"
+        ],
+        end "vzeroupper"),
+    routine!("sse4.1", xmm_reg,
+        write [
+            "movdqu {v}, [{src}]", "movntdq [{dst}], {v}",
+            "movdqu {v}, [{src} + 16]", "movntdq [{dst} + 16], {v}",
+            "movdqu {v}, [{src} + 32]", "movntdq [{dst} + 32], {v}",
+            "movdqu {v}, [{src} + 48]", "movntdq [{dst} + 48], {v}"
+        ],
+        read [
+            "movntdqa {v}, [{src}]", "movdqu [{dst}], {v}",
+            "movntdqa {v}, [{src} + 16]", "movdqu [{dst} + 16], {v}",
+            "movntdqa {v}, [{src} + 32]", "movdqu [{dst} + 32], {v}",
+            "movntdqa {v}, [{src} + 48]", "movdqu [{dst} + 48], {v}"
+        ],
+        end ""),
+];
+
+/// # Safety
+///
+/// `to` must be aligned to `width` (1, 2, 4 or 8) and writable for that many bytes.
+#[inline]
+pub(super) unsafe fn store(to: *mut u8, width: usize, value: u64) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            8 => asm!("mov [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
+            4 => asm!("mov [{}], {:e}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
+            2 => asm!("mov [{}], {:x}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
+            _ => asm!("mov [{}], {:l}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
+        }
+    }
+}
+
+/// # Safety
+///
+/// `from` must be aligned to `width` (1, 2, 4 or 8) and readable for that many bytes.
+#[inline]
+pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
+    let value;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            8 => asm!("mov {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            4 => asm!("mov {:e}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            2 => {
+                asm!("movzx {}, word ptr [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+            _ => {
+                asm!("movzx {}, byte ptr [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+        }
+    }
+    value
+}
+
+/// Marks a page dirty without sending anything over the bus. `maskmovdqu` with an empty mask
+/// translates its address as a store; the AVX masked stores and `prefetchw` do not.
+///
+/// # Safety
+///
+/// `page` must be writable for 16 bytes.
+#[inline]
+pub(super) unsafe fn dirty(page: *mut u8) {
+    // SAFETY: the caller's promise. The mask selects no byte.
+    unsafe {
+        asm!("pxor {v}, {v}", "maskmovdqu {v}, {v}", v = out(xmm_reg) _, in("rdi") page, options(nostack, preserves_flags));
+    }
+}
+
+/// Sends this thread's combined stores on their way before any later store.
+#[inline]
+pub(crate) fn store_fence() {
+    // SAFETY: a fence has no preconditions.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) }
+}
+
+/// Completes this thread's loads before anything later.
+#[inline]
+pub(super) fn load_fence() {
+    // SAFETY: a fence has no preconditions.
+    unsafe { asm!("lfence", options(nostack, preserves_flags)) }
+}
+
+/// Orders all earlier accesses before all later ones, streaming loads included.
+#[inline]
+pub(crate) fn full_fence() {
+    // SAFETY: a fence has no preconditions.
+    unsafe { asm!("mfence", options(nostack, preserves_flags)) }
+}

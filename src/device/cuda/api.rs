@@ -1,0 +1,188 @@
+//! The CUDA driver calls that we use, with plain integer types.
+//!
+//! cudarc's own bindings panic on a missing library or symbol, return an enum that a newer
+//! driver's codes do not fit, and change shape with the application's version feature.
+
+use std::{
+    error::Error as _,
+    ffi::{CStr, c_char, c_void},
+    io,
+    sync::OnceLock,
+};
+
+use libloading::Library;
+
+use crate::{
+    error::{Error, Result},
+    process::address_space_error,
+};
+
+pub(super) const OUT_OF_MEMORY: i32 = 2;
+const STUB_LIBRARY: i32 = 34;
+const NO_DEVICE: i32 = 100;
+pub(super) const NOT_READY: i32 = 600;
+
+/// `CUmemLocation`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Location {
+    pub(super) kind: u32,
+    pub(super) id: i32,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub(super) struct AllocationProperties {
+    pub(super) kind: u32,
+    pub(super) handle_types: u32,
+    pub(super) location: Location,
+    pub(super) win32_metadata: usize,
+    pub(super) compression: u8,
+    pub(super) rdma_capable: u8,
+    pub(super) reserved: [u8; 6],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct Access {
+    pub(super) location: Location,
+    pub(super) flags: u32,
+}
+
+/// A call that did not return success.
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub(super) call: &'static str,
+    pub(super) code: i32,
+}
+
+impl Failure {
+    pub(super) fn cause(self) -> String {
+        let mut name = std::ptr::null();
+        if let Some(Ok(api)) = API.get() {
+            // SAFETY: the call stores a pointer to a static string, or a null one.
+            _ = unsafe { api.cuGetErrorName(self.code, &mut name) };
+        }
+        // SAFETY: as above.
+        let name = if name.is_null() { c"unknown" } else { unsafe { CStr::from_ptr(name) } };
+        format!("CUDA error {} ({})", self.code, name.to_string_lossy())
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let limited =
+            (failure.code == OUT_OF_MEMORY).then(|| address_space_error(format!("call {}", failure.call)));
+        limited.flatten().unwrap_or_else(|| Self::call(failure.call, io::Error::other(failure.cause())))
+    }
+}
+
+macro_rules! api {
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub(super) struct Api {
+            $($name: unsafe extern "C" fn($($type),*) -> i32,)*
+        }
+
+        #[allow(non_snake_case)]
+        impl Api {
+            fn resolve(library: &'static Library) -> Result<Self, &'static str> {
+                // SAFETY: each type is that of the function in CUDA 12, and the library stays loaded.
+                Ok(Self { $($name: *unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }.map_err(|_| stringify!($name))?,)* })
+            }
+
+            $(
+                #[inline]
+                pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Failure> {
+                    // SAFETY: the caller keeps the CUDA function's contract.
+                    match unsafe { (self.$name)($($argument),*) } {
+                        0 => Ok(()),
+                        code => Err(Failure { call: stringify!($name), code }),
+                    }
+                }
+            )*
+        }
+    };
+}
+
+api! {
+    cuInit(flags: u32);
+    cuGetErrorName(code: i32, name: &mut *const c_char);
+    cuDriverGetVersion(version: &mut i32);
+    cuDeviceGetCount(count: &mut i32);
+    cuDeviceGet(device: &mut i32, ordinal: i32);
+    cuDeviceGetName(name: *mut u8, len: i32, device: i32);
+    cuDeviceGetPCIBusId(id: *mut u8, len: i32, device: i32);
+    cuDeviceTotalMem_v2(bytes: &mut u64, device: i32);
+    cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
+    cuDevicePrimaryCtxRetain(context: &mut usize, device: i32);
+    cuDevicePrimaryCtxRelease_v2(device: i32);
+    cuCtxGetCurrent(context: &mut usize);
+    cuCtxPushCurrent_v2(context: usize);
+    cuCtxPopCurrent_v2(context: &mut usize);
+    cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
+    cuMemGetAllocationGranularity(bytes: &mut u64, properties: &AllocationProperties, option: u32);
+    cuMemCreate(handle: &mut u64, len: u64, properties: &AllocationProperties, flags: u64);
+    cuMemRelease(handle: u64);
+    cuMemAddressReserve(address: &mut u64, len: u64, alignment: u64, hint: u64, flags: u64);
+    cuMemAddressFree(address: u64, len: u64);
+    cuMemMap(address: u64, len: u64, offset: u64, handle: u64, flags: u64);
+    cuMemUnmap(address: u64, len: u64);
+    cuMemSetAccess(address: u64, len: u64, access: &Access, count: usize);
+    cuMemRetainAllocationHandle(handle: &mut u64, address: u64);
+    cuMemExportToShareableHandle(fd: &mut i32, handle: u64, kind: u32, flags: u64);
+    cuMemGetHandleForAddressRange(fd: &mut i32, address: u64, len: u64, kind: u32, flags: u64);
+    cuMemGetAddressRange_v2(base: &mut u64, len: &mut u64, address: u64);
+    cuPointerGetAttribute(value: &mut u64, attribute: u32, address: u64);
+    cuPointerSetAttribute(value: &u32, attribute: u32, address: u64);
+    cuMemHostAlloc(start: &mut *mut c_void, len: usize, flags: u32);
+    cuMemFreeHost(start: usize);
+    cuStreamCreate(stream: &mut usize, flags: u32);
+    cuStreamSynchronize(stream: usize);
+    cuStreamDestroy_v2(stream: usize);
+    cuEventCreate(event: &mut usize, flags: u32);
+    cuEventRecord(event: usize, stream: usize);
+    cuEventQuery(event: usize);
+    cuEventSynchronize(event: usize);
+    cuEventDestroy_v2(event: usize);
+    cuMemcpyHtoDAsync_v2(dst: u64, src: *const u8, len: u64, stream: usize);
+    cuMemcpyDtoHAsync_v2(dst: *mut u8, src: u64, len: u64, stream: usize);
+    cuMemcpyDtoDAsync_v2(dst: u64, src: u64, len: u64, stream: usize);
+    cuMemsetD8Async(dst: u64, byte: u8, len: u64, stream: usize);
+    cuFlushGPUDirectRDMAWrites(target: u32, scope: u32);
+}
+
+enum Unusable {
+    NoLibrary(String),
+    NoSymbol(&'static str),
+}
+
+static API: OnceLock<Result<Api, Unusable>> = OnceLock::new();
+
+impl Api {
+    /// Loads and initialises CUDA, which makes no context. The library is never unloaded.
+    pub(super) fn get() -> Result<&'static Self> {
+        let loaded = API.get_or_init(|| {
+            // SAFETY: libcuda's initialisers have no preconditions.
+            let library = unsafe { Library::new("libcuda.so.1") }
+                .map_err(|error| Unusable::NoLibrary(error.source().unwrap_or(&error).to_string()))?;
+            Self::resolve(Box::leak(Box::new(library))).map_err(Unusable::NoSymbol)
+        });
+        let api = loaded.as_ref().map_err(|unusable| match unusable {
+            Unusable::NoLibrary(reason) => Error::NoGpu { reason: reason.clone() },
+            Unusable::NoSymbol(call) => Error::Call {
+                call,
+                cause: io::Error::other("libcuda.so.1 has no such function"),
+                remedy: "install NVIDIA driver 525 or later",
+            },
+        })?;
+        // SAFETY: it may be called any number of times, from any thread.
+        match unsafe { api.cuInit(0) } {
+            Ok(()) => Ok(api),
+            Err(failure) if matches!(failure.code, NO_DEVICE | STUB_LIBRARY) => {
+                Err(Error::NoGpu { reason: failure.cause() })
+            }
+            Err(failure) => Err(failure.into()),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What CUDA tells about a GPU without making a context on it.
+
+use std::ffi::CStr;
+
+use super::api::{Api, Failure};
+use crate::error::{Error, Result};
+
+/// The `CUdevice_attribute` values that we ask for.
+#[derive(Clone, Copy)]
+pub(crate) enum Attribute {
+    VirtualMemory = 102,
+    PosixHandles = 103,
+    RdmaWithVirtualMemory = 110,
+    Rdma = 116,
+    FlushOptions = 117,
+    PeerWriteOrdering = 118,
+    DmaBuf = 124,
+}
+
+/// A visible GPU.
+pub(crate) struct Identity {
+    pub(super) api: &'static Api,
+    pub(super) handle: i32,
+    /// Its number under `CUDA_VISIBLE_DEVICES`.
+    pub(crate) index: u32,
+    pub(crate) name: String,
+    /// Its PCI address, such as `0000:3B:00.0`, by which the kernel driver knows it.
+    pub(crate) pci: String,
+    pub(crate) memory: u64,
+    /// The newest CUDA that the driver serves, such as 12040.
+    pub(crate) cuda_version: u32,
+}
+
+fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), Failure>) -> Result<String> {
+    let mut bytes = [0; 256];
+    fill(bytes.as_mut_ptr(), 255)?;
+    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+impl Identity {
+    /// How many GPUs are visible; never zero.
+    pub(crate) fn count() -> Result<u32> {
+        let mut count = 0;
+        // SAFETY: CUDA is initialised, and the call only stores the count.
+        unsafe { Api::get()?.cuDeviceGetCount(&mut count) }?;
+        if count > 0 { Ok(count as u32) } else { Err(Error::NoGpu { reason: "CUDA sees no device".into() }) }
+    }
+
+    pub(crate) fn of(index: u32) -> Result<Self> {
+        let (api, count) = (Api::get()?, Self::count()?);
+        if index >= count {
+            return Err(Error::NoSuchGpu { index, count });
+        }
+        let (mut handle, mut memory, mut version) = (0, 0, 0);
+        // SAFETY: CUDA is initialised, and each call stores no more than its output can hold.
+        unsafe {
+            api.cuDeviceGet(&mut handle, index as i32)?;
+            api.cuDeviceTotalMem_v2(&mut memory, handle)?;
+            api.cuDriverGetVersion(&mut version)?;
+            let name = text(|bytes, len| api.cuDeviceGetName(bytes, len, handle))?;
+            let pci = text(|bytes, len| api.cuDeviceGetPCIBusId(bytes, len, handle))?;
+            Ok(Self { api, handle, index, name, pci, memory, cuda_version: version as u32 })
+        }
+    }
+
+    /// An attribute's value, or zero if the driver does not know it.
+    pub(crate) fn attribute(&self, attribute: Attribute) -> i32 {
+        let mut value = 0;
+        // SAFETY: the call only stores the value.
+        unsafe { self.api.cuDeviceGetAttribute(&mut value, attribute as u32, self.handle) }
+            .map_or(0, |()| value)
+    }
+}

@@ -1,0 +1,235 @@
+//! A real GPU, through its primary context.
+
+mod api;
+mod identity;
+mod memory;
+
+use std::{
+    io,
+    ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+pub(crate) use self::identity::{Attribute, Identity};
+use self::{
+    api::{Api, Failure, NOT_READY},
+    memory::{HOST_MEMORY, Pointer},
+};
+use super::{Device, HostBlock, Info, Memory, Op, RawEvent, RawStream, Segment, rm::Rm};
+use crate::{
+    error::{Error, Result},
+    process::{Teardown, address_space_error},
+    range,
+    stats::Bar1,
+};
+
+const NON_BLOCKING: u32 = 1;
+const NO_TIMING: u32 = 2;
+const DMA_BUF: u32 = 1;
+/// The scope of ordering, or of a flush, that covers kernels on the GPU that owns the memory.
+const TO_OWNER: i32 = 100;
+const HOST_CAN_FLUSH: i32 = 1;
+
+pub(crate) struct Cuda {
+    pub(crate) identity: Identity,
+    /// The kernel driver, or why it cannot be reached.
+    pub(crate) rm: Result<Arc<Rm>, String>,
+    info: Info,
+    context: usize,
+    teardown: Arc<Teardown>,
+}
+
+impl Cuda {
+    pub(crate) fn open(identity: Identity) -> Result<Arc<Self>> {
+        let mut context = 0;
+        // SAFETY: the handle is a device's, and `Drop` releases the reference.
+        unsafe { identity.api.cuDevicePrimaryCtxRetain(&mut context, identity.handle) }?;
+        let teardown = Arc::<Teardown>::default();
+        let rm = Rm::open(&identity.pci, identity.cuda_version, teardown.clone()).map(Arc::new);
+        let page = Rm::page(rm.as_deref().ok());
+        let info = Info { name: identity.name.clone(), memory: identity.memory, page, simulated: false };
+        Ok(Arc::new(Self { identity, rm, info, context, teardown }))
+    }
+
+    /// Runs `work` with our context pushed, and then pops whatever is on top.
+    fn pushed<T>(&self, work: impl FnOnce() -> T) -> Result<T, Failure> {
+        let api = self.identity.api;
+        // SAFETY: we hold a reference to the context.
+        unsafe { api.cuCtxPushCurrent_v2(self.context) }?;
+        let result = work();
+        // SAFETY: this undoes the push.
+        self.teardown.note(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
+        Ok(result)
+    }
+
+    /// Makes CUDA calls with our context current, and leaves the thread's context as it was.
+    #[inline]
+    fn call(&self, calls: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<(), Failure> {
+        let (api, mut current) = (self.identity.api, 0);
+        // SAFETY: the call only stores the context.
+        unsafe { api.cuCtxGetCurrent(&mut current) }?;
+        if current == self.context { calls(api) } else { self.pushed(|| calls(api))? }
+    }
+
+    /// A teardown step, whose failure must not stop the next one.
+    fn undo(&self, step: impl FnOnce(&Api) -> Result<(), Failure>) {
+        self.teardown.note(self.call(step).map_err(Error::from));
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // SAFETY: this is the reference that `open` took. All that used it held an `Arc` of us.
+        let released = unsafe { self.identity.api.cuDevicePrimaryCtxRelease_v2(self.identity.handle) };
+        self.teardown.note(released.map_err(Error::from));
+    }
+}
+
+struct LockedHost(Arc<Cuda>, usize);
+
+impl Drop for LockedHost {
+    fn drop(&mut self) {
+        // SAFETY: the address is from `cuMemHostAlloc`, and its block is being dropped.
+        self.0.undo(|api| unsafe { api.cuMemFreeHost(self.1) });
+    }
+}
+
+impl Device for Cuda {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn teardown(&self) -> &Arc<Teardown> {
+        &self.teardown
+    }
+
+    fn bar1(&self) -> Option<Bar1> {
+        self.rm.as_ref().ok()?.bar1()
+    }
+
+    fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
+        self.allocate(len)
+    }
+
+    fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        let segments = self.segments(range)?;
+        segments.iter().for_each(|segment| self.sync_memops(segment.range.start));
+        Ok(segments)
+    }
+
+    fn allocation_id(&self, address: u64) -> Option<u64> {
+        self.pointer(Pointer::BufferId, address)
+    }
+
+    #[cfg(feature = "cudarc")]
+    fn shielded(&self, work: &mut dyn FnMut()) {
+        if self.pushed(&mut *work).is_err() {
+            work();
+        }
+    }
+
+    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock> {
+        let mut start = std::ptr::null_mut();
+        let refuse = |cause| Error::PageLock { requested: len as u64, cause };
+        // SAFETY: the call only stores the new block's address.
+        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|failure| {
+            let limited = address_space_error("map it".into());
+            refuse(limited.map_or_else(|| failure.cause(), |limit| format!("{}: {limit}", failure.cause())))
+        })?;
+        let start =
+            NonNull::new(start.cast::<u8>()).ok_or_else(|| refuse("CUDA gave a null pointer".into()))?;
+        Ok(HostBlock { start, len, _owner: Box::new(LockedHost(self, start.as_ptr().expose_provenance())) })
+    }
+
+    fn is_page_locked(&self, host: &[u8]) -> bool {
+        let first = host.as_ptr() as u64;
+        self.pointer(Pointer::MemoryType, first) == Some(HOST_MEMORY)
+            && self.allocation_id(first) == self.allocation_id(first + host.len().saturating_sub(1) as u64)
+    }
+
+    fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd> {
+        if self.identity.attribute(Attribute::DmaBuf) == 0 {
+            let reason = "this GPU or driver cannot export a dma-buf, which needs the open kernel module";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+        }
+        let mut fd = -1;
+        // SAFETY: CUDA checks the range, and this handle type is a descriptor.
+        self.call(|api| unsafe {
+            api.cuMemGetHandleForAddressRange(&mut fd, range.start, range::len(range), DMA_BUF, 0)
+        })
+        .map_err(|failure| io::Error::other(format!("{}: {}", failure.call, failure.cause())))?;
+        // SAFETY: the export gave us a new descriptor.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+
+    fn flush_peer_writes(&self) -> Result<bool> {
+        if self.identity.attribute(Attribute::PeerWriteOrdering) >= TO_OWNER {
+            return Ok(true);
+        }
+        if self.identity.attribute(Attribute::FlushOptions) & HOST_CAN_FLUSH == 0 {
+            return Ok(false);
+        }
+        // SAFETY: the call takes no pointer. Target 0 is the current context.
+        self.call(|api| unsafe { api.cuFlushGPUDirectRDMAWrites(0, TO_OWNER as u32) })?;
+        Ok(true)
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let mut stream = 0;
+        // SAFETY: the call only stores the new stream.
+        self.call(|api| unsafe { api.cuStreamCreate(&mut stream, NON_BLOCKING) })?;
+        Ok(stream)
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let mut event = 0;
+        // SAFETY: the call only stores the new event.
+        self.call(|api| unsafe { api.cuEventCreate(&mut event, NO_TIMING) })?;
+        Ok(event)
+    }
+
+    unsafe fn submit(&self, stream: RawStream, op: Op, address: u64, len: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.call(|api| unsafe {
+            match op {
+                Op::Write(src) => api.cuMemcpyHtoDAsync_v2(address, src, len, stream),
+                Op::Read(dst) => api.cuMemcpyDtoHAsync_v2(dst, address, len, stream),
+                Op::Fill(byte) => api.cuMemsetD8Async(address, byte, len, stream),
+                Op::CopyFrom(src) => api.cuMemcpyDtoDAsync_v2(address, src, len, stream),
+            }
+        })?)
+    }
+
+    unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.call(|api| unsafe { api.cuStreamSynchronize(stream) })?)
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.call(|api| unsafe { api.cuStreamDestroy_v2(stream) })?)
+    }
+
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.call(|api| unsafe { api.cuEventRecord(event, stream) })?)
+    }
+
+    unsafe fn poll_event(&self, event: RawEvent, wait: bool) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        let poll =
+            |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
+        match self.call(poll) {
+            Ok(()) => Ok(true),
+            Err(Failure { code: NOT_READY, .. }) => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.call(|api| unsafe { api.cuEventDestroy_v2(event) })?)
+    }
+}

@@ -1,0 +1,155 @@
+//! A GPU as the layers above need it: memory, a copy engine, and the size of its aperture.
+#![allow(unsafe_code)]
+
+pub(crate) mod cuda;
+mod queue;
+pub(crate) mod rm;
+pub(crate) mod sim;
+
+use std::{any::Any, io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
+
+pub(crate) use self::queue::{Event, Queue};
+use crate::{error::Result, process::Teardown, stats::Bar1};
+
+/// What does not change about a GPU.
+pub(crate) struct Info {
+    pub(crate) name: String,
+    pub(crate) memory: u64,
+    /// The unit in which it spends BAR1.
+    pub(crate) page: u64,
+    pub(crate) simulated: bool,
+}
+
+/// The part of a range that lies in one allocation is one segment.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    /// The whole allocation, which may reach beyond the range.
+    pub(crate) range: Range<u64>,
+    /// Differs from that of any allocation made later at the same address.
+    pub(crate) id: u64,
+    /// Whether the driver says that it can be pinned for a peer device.
+    pub(crate) pinnable: bool,
+}
+
+/// A range of device memory.
+pub(crate) struct Memory {
+    pub(crate) range: Range<u64>,
+    pub(crate) segments: Vec<Segment>,
+    /// Frees the memory when dropped. `None` if the caller keeps it alive.
+    pub(crate) owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Memory {
+    pub(crate) fn empty() -> Self {
+        Self { range: 0..0, segments: Vec::new(), owner: Some(Box::new(())) }
+    }
+
+    /// The index of the first segment that ends after `at`.
+    pub(crate) fn segment_index(segments: &[Segment], at: u64) -> usize {
+        segments.partition_point(|segment| segment.range.end <= at)
+    }
+}
+
+/// Page-locked host memory. Dropping it may wait for every kernel on the GPU, and hold up other
+/// threads' CUDA calls meanwhile.
+pub(crate) struct HostBlock {
+    start: NonNull<u8>,
+    len: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+// SAFETY: the block is plain memory that this value alone owns, like a `Box<[u8]>`.
+unsafe impl Send for HostBlock {}
+// SAFETY: as above.
+unsafe impl Sync for HostBlock {}
+
+impl HostBlock {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the owner keeps `len` initialised bytes there. Whoever gives the pointer to the
+        // copy engine promises not to come here until that copy has ended.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `&mut self` makes the access exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+}
+
+/// Work for the copy engine on `len` bytes at a device address.
+#[derive(Clone, Copy)]
+pub(crate) enum Op {
+    Write(*const u8),
+    Read(*mut u8),
+    Fill(u8),
+    CopyFrom(u64),
+}
+
+/// A `CUstream`. Zero is the default stream.
+pub(crate) type RawStream = usize;
+/// A `CUevent`.
+pub(crate) type RawEvent = usize;
+
+/// A real or simulated GPU. Every call works from any thread, and leaves its context as it was.
+pub(crate) trait Device: Send + Sync {
+    fn info(&self) -> &Info;
+    fn teardown(&self) -> &Arc<Teardown>;
+    fn bar1(&self) -> Option<Bar1>;
+
+    /// Allocates at least one byte of memory that every back end can map.
+    fn alloc(self: Arc<Self>, len: u64) -> Result<Memory>;
+    /// Checks that a range, not empty, is this GPU's device memory, and readies it for pinning.
+    fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
+    /// The [`Segment::id`] of what is at an address now.
+    fn allocation_id(&self, address: u64) -> Option<u64>;
+    /// Runs foreign code that may change the thread's current context.
+    #[cfg(feature = "cudarc")]
+    fn shielded(&self, work: &mut dyn FnMut());
+
+    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock>;
+    fn is_page_locked(&self, host: &[u8]) -> bool;
+
+    fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd>;
+    /// Makes a NIC's completed writes visible to kernels. `false` if only a read can do that.
+    fn flush_peer_writes(&self) -> Result<bool>;
+
+    /// A stream that does not synchronise with the default stream.
+    fn create_stream(&self) -> Result<RawStream>;
+    fn create_event(&self) -> Result<RawEvent>;
+
+    /// # Safety
+    ///
+    /// The stream must be live. Both sides of the copy must stay valid until it has ended, and no
+    /// Rust reference may conflict with the host side meanwhile.
+    unsafe fn submit(&self, stream: RawStream, op: Op, address: u64, len: u64) -> Result<()>;
+    /// # Safety
+    ///
+    /// The stream must be live.
+    unsafe fn wait_stream(&self, stream: RawStream) -> Result<()>;
+    /// # Safety
+    ///
+    /// The stream must be from `create_stream`, and not be used again.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// # Safety
+    ///
+    /// The event and the stream must be live.
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Whether the event has happened, after waiting for it if `wait` is set.
+    ///
+    /// # Safety
+    ///
+    /// The event must be live.
+    unsafe fn poll_event(&self, event: RawEvent, wait: bool) -> Result<bool>;
+    /// # Safety
+    ///
+    /// The event must be from `create_event`, and not be used again.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+}

@@ -1,0 +1,90 @@
+//! Owned streams and events.
+
+use std::sync::Arc;
+
+use super::{Device, Op, RawEvent, RawStream};
+use crate::error::Result;
+
+/// A stream of our own, which never waits for the caller's kernels.
+pub(crate) struct Queue {
+    device: Arc<dyn Device>,
+    raw: RawStream,
+}
+
+impl Queue {
+    pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
+        Ok(Self { raw: device.create_stream()?, device: device.clone() })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Device::submit`], apart from the stream.
+    pub(crate) unsafe fn submit(&self, op: Op, address: u64, len: u64) -> Result<()> {
+        // SAFETY: we own the stream, and the caller answers for the memory.
+        unsafe { self.device.submit(self.raw, op, address, len) }
+    }
+
+    /// Does one copy and waits for it.
+    ///
+    /// # Safety
+    ///
+    /// Both sides of the copy must be valid for the length of the call.
+    pub(crate) unsafe fn run(&self, op: Op, address: u64, len: u64) -> Result<()> {
+        // SAFETY: the copy has ended on return, since the wait happens whatever `submit` said.
+        unsafe { self.submit(op, address, len) }.and(self.wait())
+    }
+
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: we own the stream.
+        unsafe { event.record(self.raw) }
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        // SAFETY: we own the stream.
+        unsafe { self.device.wait_stream(self.raw) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: we own the stream, and this is its last use.
+        self.device.teardown().note(unsafe { self.device.destroy_stream(self.raw) });
+    }
+}
+
+/// A point in a stream.
+pub(crate) struct Event {
+    device: Arc<dyn Device>,
+    raw: RawEvent,
+}
+
+impl Event {
+    pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
+        Ok(Self { raw: device.create_event()?, device: device.clone() })
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be live.
+    pub(crate) unsafe fn record(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: we own the event, and the caller answers for the stream.
+        unsafe { self.device.record(self.raw, stream) }
+    }
+
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        // SAFETY: we own the event.
+        unsafe { self.device.poll_event(self.raw, false) }
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        // SAFETY: we own the event.
+        unsafe { self.device.poll_event(self.raw, true) }.map(drop)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we own the event, and this is its last use.
+        self.device.teardown().note(unsafe { self.device.destroy_event(self.raw) });
+    }
+}

@@ -1,0 +1,305 @@
+//! A client of the stock kernel driver: BAR1's figures, and BAR1 space for our own allocations.
+
+mod abi;
+
+use std::{
+    ffi::CStr,
+    fmt,
+    fs::File,
+    io,
+    ops::Range,
+    os::fd::{AsRawFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use crate::{error::Error, process::Teardown, range, stats::Bar1};
+
+const OLDEST_BRANCH: u32 = 525;
+/// The CUDA version that came with that branch.
+const OLDEST_CUDA: u32 = 12000;
+
+/// Our handles for the device and its subdevice. Imported memory is numbered after them.
+const DEVICE: u32 = 1;
+const SUBDEVICE: u32 = 2;
+
+/// A failed call: the ioctl's own error, or RM's status.
+pub(crate) struct Fault {
+    call: &'static str,
+    cause: Result<u32, io::Error>,
+}
+
+impl Fault {
+    /// Whether it means that BAR1 has no room.
+    pub(crate) fn is_full(&self) -> bool {
+        matches!(self.cause, Ok(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Ok(status) => write!(f, "{} gave driver status {status:#x}", self.call),
+            Err(error) => write!(f, "{} failed: {error}", self.call),
+        }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        let status = |status| io::Error::other(format!("driver status {status:#x}"));
+        Self::call(fault.call, fault.cause.map_or_else(|error| error, status))
+    }
+}
+
+impl From<Fault> for String {
+    fn from(fault: Fault) -> Self {
+        fault.to_string()
+    }
+}
+
+/// # Safety
+///
+/// As for [`abi::ioctl`].
+unsafe fn escape<T: abi::Escape>(
+    control: &File,
+    call: &'static str,
+    parameters: T,
+    status: fn(&T) -> u32,
+) -> Result<T, Fault> {
+    // SAFETY: the caller's promise.
+    let reply =
+        unsafe { abi::ioctl(control, parameters) }.map_err(|error| Fault { call, cause: Err(error) })?;
+    match status(&reply) {
+        0 => Ok(reply),
+        status => Err(Fault { call, cause: Ok(status) }),
+    }
+}
+
+fn open(path: &str) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
+}
+
+fn open_or_advise(path: &str) -> Result<File, String> {
+    open(path)
+        .map_err(|error| format!("cannot open {path}: {error}; give this user or container access to it"))
+}
+
+/// Domain, bus and slot from `0000:3B:00.0`.
+fn parse_pci(address: &str) -> Option<[u32; 3]> {
+    let mut fields = address.split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
+    Some([fields.next()??, fields.next()??, fields.next()??])
+}
+
+/// The driver's branch. Those up to 525 do not tell, but their CUDA version does.
+fn branch(control: &File, cuda_version: u32) -> Result<u32, String> {
+    let query = abi::Version { command: b'2'.into(), ..Default::default() };
+    // SAFETY: there is no pointer.
+    let reply = unsafe { escape(control, "the version query", query, |_| 0) }?;
+    let version = CStr::from_bytes_until_nul(reply.text.as_flattened()).unwrap_or_default().to_string_lossy();
+    let told = version.split('.').next().and_then(|branch| branch.parse().ok());
+    told.or((cuda_version >= OLDEST_CUDA).then_some(OLDEST_BRANCH))
+        .filter(|&branch| branch >= OLDEST_BRANCH)
+        .ok_or_else(|| format!("the driver is older than branch {OLDEST_BRANCH}; update it"))
+}
+
+pub(crate) struct Rm {
+    control: File,
+    /// RM lets a process use only the GPUs whose node it has open.
+    _node: File,
+    node_path: String,
+    pub(crate) branch: u32,
+    client: u32,
+    next_handle: AtomicU32,
+    teardown: Arc<Teardown>,
+}
+
+impl Rm {
+    /// Finds the GPU by PCI address: its CUDA number, minor number and RM instance all differ.
+    pub(crate) fn open(pci: &str, cuda_version: u32, teardown: Arc<Teardown>) -> Result<Self, String> {
+        let control = open_or_advise("/dev/nvidiactl")?;
+        let branch = branch(&control, cuda_version)?;
+        // SAFETY: there is no pointer.
+        let cards = unsafe { escape(&control, "the list of cards", abi::Cards::default(), |_| 0) }?.cards;
+        let is_ours = |card: &&abi::Card| {
+            card.valid != 0 && parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()])
+        };
+        let card =
+            cards.iter().find(is_ours).ok_or_else(|| format!("the kernel driver lists no GPU at {pci}"))?;
+        let node_path = format!("/dev/nvidia{}", card.minor);
+        let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
+        let mut rm = Self { control, _node, node_path, branch, client: 0, next_handle, teardown };
+
+        rm.client = rm.alloc(0, 0, abi::ROOT_CLIENT, None)?;
+        let mut id = [card.gpu_id, 0, 0, 0, 0, 0, 0, 0];
+        rm.control(rm.client, "GET_ID_INFO", abi::GET_ID_INFO, &mut id)?;
+        let mut parameters = [0; 14];
+        (parameters[0], parameters[1]) = (id[2], rm.client);
+        rm.alloc(rm.client, DEVICE, abi::DEVICE, Some(parameters))?;
+        rm.alloc(DEVICE, SUBDEVICE, abi::SUBDEVICE, Some([0; 14]))?;
+        Ok(rm)
+    }
+
+    fn alloc(
+        &self,
+        parent: u32,
+        object: u32,
+        class: u32,
+        mut words: Option<[u32; 14]>,
+    ) -> Result<u32, Fault> {
+        let parameters = words.as_mut().map_or(0, |words| words.as_mut_ptr().expose_provenance() as u64);
+        let request =
+            abi::Alloc { client: self.client, parent, object, class, parameters, ..Default::default() };
+        // SAFETY: none of our classes has more than 56 bytes of parameters.
+        Ok(unsafe { escape(&self.control, "RM_ALLOC", request, |reply| reply.size | reply.status) }?.object)
+    }
+
+    fn control(&self, object: u32, call: &'static str, command: u32, words: &mut [u32]) -> Result<(), Fault> {
+        let (parameters, size) = (words.as_mut_ptr().expose_provenance() as u64, size_of_val(words) as u32);
+        let request =
+            abi::Control { client: self.client, object, command, parameters, size, ..Default::default() };
+        // SAFETY: RM touches `size` bytes there, and our controls hold no further pointers.
+        unsafe { escape(&self.control, call, request, |reply| reply.status) }.map(drop)
+    }
+
+    fn free(&self, parent: u32, object: u32) {
+        let request = abi::Free { client: self.client, parent, object, status: 0 };
+        // SAFETY: there is no pointer.
+        let freed = unsafe { escape(&self.control, "RM_FREE", request, |reply| reply.status) };
+        self.teardown.note(freed.map(drop).map_err(Error::from));
+    }
+
+    /// The aperture over all processes. `None` if RM does not tell, or the GPU has no BAR1.
+    pub(crate) fn bar1(&self) -> Option<Bar1> {
+        // RM refuses a wrong size, so those of the known branches can be tried in turn.
+        let words = abi::FB_INFO_PAIRS.into_iter().find_map(|pairs| {
+            let mut words = vec![0; 1 + 2 * pairs];
+            (words[0], words[1], words[3]) = (2, abi::BAR1_KIB, abi::BAR1_FREE_KIB);
+            self.control(SUBDEVICE, "FB_GET_INFO", abi::FB_GET_INFO, &mut words).ok().map(|()| words)
+        })?;
+        (words[2] > 0).then(|| Bar1::new(u64::from(words[2]) << 10, u64::from(words[4]) << 10))
+    }
+
+    /// The unit in which BAR1 is spent. The driver uses 64 KiB pages only in an aperture of up to
+    /// 256 MiB; in a larger one the smallest window takes a 2 MiB page.
+    pub(crate) fn page(rm: Option<&Self>) -> u64 {
+        if rm.and_then(Self::bar1).is_some_and(|bar1| bar1.total > Bar1::A4000.total) {
+            2 << 20
+        } else {
+            64 << 10
+        }
+    }
+
+    /// Takes a reference to the allocation that CUDA exported as `fd`.
+    pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<Imported, String> {
+        let fd = fd.as_raw_fd() as u32;
+        let (words, count_at) = if self.branch < 545 { (19, 2) } else { (20, 3) };
+        let mut info = vec![0; words];
+        info[0] = fd;
+        self.control(self.client, "GET_EXPORT_OBJECT_INFO", abi::GET_EXPORT_OBJECT_INFO, &mut info)?;
+        if info[count_at] & 0xFFFF != 1 {
+            return Err("CUDA exported the allocation in several pieces".into());
+        }
+        let handle = self.next_handle.fetch_add(1, Relaxed);
+        let import = |parent| {
+            let mut words = [0; abi::IMPORT_WORDS];
+            (words[0], words[1], words[2], words[abi::IMPORT_WORDS - 1]) = (fd, parent, handle, 1);
+            self.control(self.client, "IMPORT_OBJECTS", abi::IMPORT_OBJECTS, &mut words)?;
+            Ok((Imported { rm: self.clone(), parent, handle }, words[abi::IMPORT_TYPES] & 0xFF))
+        };
+        let (imported, kind) = match import(DEVICE) {
+            Err(Fault { cause: Ok(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
+            first => first,
+        }?;
+        if kind == abi::VIDEO_MEMORY {
+            Ok(imported)
+        } else {
+            Err("the allocation is not video memory".into())
+        }
+    }
+
+    /// A new descriptor of the GPU's node. Each takes one map call in its life.
+    pub(crate) fn open_node(&self) -> io::Result<File> {
+        open(&self.node_path)
+    }
+}
+
+impl Drop for Rm {
+    /// Closing the control file would free the client too, but a forked child may have a copy.
+    fn drop(&mut self) {
+        if self.client != 0 {
+            self.free(0, self.client);
+        }
+    }
+}
+
+/// RM's reference to one allocation. It keeps the memory from being returned.
+pub(crate) struct Imported {
+    rm: Arc<Rm>,
+    parent: u32,
+    handle: u32,
+}
+
+impl Imported {
+    /// Takes BAR1 space for `offsets`, after which `node` can be mapped at file offset 0.
+    pub(crate) fn pin(
+        self: &Arc<Self>,
+        offsets: &Range<u64>,
+        node: &File,
+        read_only: bool,
+    ) -> Result<Aperture, Fault> {
+        let request = abi::Map {
+            client: self.rm.client,
+            device: SUBDEVICE,
+            memory: self.handle,
+            offset: offsets.start,
+            len: range::len(offsets),
+            flags: read_only.into(),
+            fd: node.as_raw_fd(),
+            ..Default::default()
+        };
+        // SAFETY: there is no pointer.
+        let reply = unsafe { escape(&self.rm.control, "RM_MAP_MEMORY", request, |reply| reply.status) }?;
+        Ok(Aperture { memory: self.clone(), token: reply.token })
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        self.rm.free(self.parent, self.handle);
+    }
+}
+
+/// BAR1 space. RM does not remove CPU page table entries, so any CPU mapping must go first: one
+/// left behind would reach whatever is put there next.
+pub(crate) struct Aperture {
+    memory: Arc<Imported>,
+    token: u64,
+}
+
+impl Drop for Aperture {
+    fn drop(&mut self) {
+        let Imported { rm, handle, .. } = &*self.memory;
+        let request = abi::Unmap {
+            client: rm.client,
+            device: SUBDEVICE,
+            memory: *handle,
+            token: self.token,
+            ..Default::default()
+        };
+        // SAFETY: there is no pointer.
+        let unmapped = unsafe { escape(&rm.control, "RM_UNMAP_MEMORY", request, |reply| reply.status) };
+        rm.teardown.note(unmapped.map(drop).map_err(Error::from));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn pci_addresses_are_hexadecimal() {
+        assert_eq!(super::parse_pci("00000001:3B:0a.0"), Some([1, 0x3B, 10]));
+        assert_eq!(super::parse_pci("3B:00"), None);
+    }
+}

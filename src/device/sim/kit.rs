@@ -1,0 +1,219 @@
+//! The public face of the simulator.
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use super::{Simulator, seat::Seat};
+use crate::{
+    error::{Error, Result},
+    process::lock,
+    stats::Bar1,
+};
+
+/// A call into the simulated driver, which can be delayed or made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Call {
+    /// Allocating device memory.
+    Alloc,
+    /// Freeing it.
+    Free,
+    /// Taking BAR1 space.
+    Pin,
+    /// Mapping a pin for the CPU.
+    Map,
+    /// Undoing `Map`.
+    Unmap,
+    /// Undoing `Pin`.
+    Unpin,
+    /// One piece of work for the copy engine.
+    Copy,
+    /// Page-locking host memory.
+    PageLock,
+}
+
+/// What a simulated GPU holds. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Device memory, in whole pages.
+    pub allocated: u64,
+    /// BAR1 space.
+    pub pinned: u64,
+    /// The highest that `pinned` has been.
+    pub peak_pinned: u64,
+    /// Live pins.
+    pub pins: u64,
+    /// Live CPU mappings.
+    pub mappings: u64,
+    /// Page-locked host memory.
+    pub page_locked: u64,
+}
+
+/// Sets up a [`Sim`]. The defaults are those of an RTX A4000.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SimBuilder {
+    pub(super) memory: u64,
+    pub(super) pinnable: u64,
+    pub(super) page: u64,
+    pub(super) can_pin: bool,
+    shared: Option<PathBuf>,
+}
+
+impl SimBuilder {
+    /// The most device memory, and the largest aperture, that can be simulated.
+    const MAX: u64 = 1 << 42;
+
+    /// Device memory: 16 GiB by default, and at most 4 TiB. Only what is used takes host memory.
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: bytes, ..self }
+    }
+
+    /// How much can be pinned: 220 MiB by default. BAR1 is 36 MiB larger.
+    pub fn pinnable(self, bytes: u64) -> Self {
+        Self { pinnable: bytes, ..self }
+    }
+
+    /// The GPU's page size: a power of two from 64 KiB, the default, to 2 MiB.
+    pub fn page_size(self, bytes: u64) -> Self {
+        Self { page: bytes, ..self }
+    }
+
+    /// With `false`, the GPU cannot pin at all, like a GeForce card.
+    pub fn can_pin(self, can_pin: bool) -> Self {
+        Self { can_pin, ..self }
+    }
+
+    /// Shares the aperture with up to 31 other simulators, in any process, that name this file.
+    /// The file is created if need be, and nothing is written to it.
+    pub fn shared_aperture(self, path: impl Into<PathBuf>) -> Self {
+        Self { shared: Some(path.into()), ..self }
+    }
+
+    /// Makes the simulated GPU.
+    ///
+    /// # Errors
+    ///
+    /// A setting is out of range, or the system gives no memory file.
+    pub fn build(self) -> Result<Sim> {
+        if !self.page.is_power_of_two() || !(64 << 10..=2 << 20).contains(&self.page) {
+            return Err(Error::invalid(
+                "page size",
+                format!("{} is not a power of two from 64 KiB to 2 MiB", self.page),
+            ));
+        }
+        if self.memory < self.page || self.memory.max(self.pinnable) > Self::MAX {
+            let reason = format!(
+                "{} bytes of memory with {} pinnable; the range is one page to 4 TiB",
+                self.memory, self.pinnable
+            );
+            return Err(Error::invalid("simulator size", reason));
+        }
+        let seat = self.shared.as_deref().map(Seat::take).transpose().map_err(|cause| Error::Call {
+            call: "sharing the simulated aperture",
+            cause,
+            remedy: "name a file that this user can write",
+        })?;
+        Ok(Sim(Arc::new(Simulator::new(self, seat)?)))
+    }
+}
+
+/// A simulated GPU with a small BAR1, for testing without hardware.
+///
+/// Its memory is a sparse file that is really mapped and unmapped, so a use after eviction faults.
+/// Clones are handles to the same GPU. Its speed says nothing about a real one's.
+///
+/// ```
+/// use gdr_window::{Gpu, Route, sim::Sim};
+///
+/// let sim = Sim::new()?;
+/// let gpu = Gpu::builder().sim(&sim).route(Route::Window).open()?;
+/// let buffer = gpu.alloc(1 << 30)?;
+/// sim.set_tenant(219 << 20); // another program takes nearly all of BAR1
+/// buffer.fill(0..8 << 20, 7)?;
+/// assert!(sim.counts().peak_pinned <= 1 << 20);
+/// # Ok::<(), gdr_window::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Sim(pub(crate) Arc<Simulator>);
+
+impl Sim {
+    /// A simulated RTX A4000.
+    ///
+    /// # Errors
+    ///
+    /// The system gives no memory file.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from an RTX A4000.
+    pub fn builder() -> SimBuilder {
+        SimBuilder {
+            memory: 16 << 30,
+            pinnable: Bar1::A4000.pinnable,
+            page: 64 << 10,
+            can_pin: true,
+            shared: None,
+        }
+    }
+
+    /// What it holds now.
+    pub fn counts(&self) -> Counts {
+        lock(&self.0.state).counts
+    }
+
+    /// How often a call has been made, successfully or not.
+    pub fn calls(&self, call: Call) -> u64 {
+        lock(&self.0.state).script(call).made
+    }
+
+    /// Lets another program hold this much BAR1. Our pins stay; new ones must fit beside it.
+    pub fn set_tenant(&self, bytes: u64) {
+        lock(&self.0.state).tenant = bytes;
+    }
+
+    /// Fragments the aperture, so that no pin larger than this succeeds. `None` mends it.
+    pub fn set_largest_pin(&self, bytes: Option<u64>) {
+        lock(&self.0.state).largest_pin = bytes;
+    }
+
+    /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps and their undoing take
+    /// turns, as under the real driver's lock.
+    pub fn set_delay(&self, call: Call, fixed: Duration, per_mib: Duration) {
+        lock(&self.0.state).script(call).delay = (fixed, per_mib);
+    }
+
+    /// After `skip` more of these calls, fails the next `times` with an I/O error. This replaces
+    /// any earlier plan for the call. A failed undoing call still releases what it held.
+    pub fn fail(&self, call: Call, skip: u64, times: u64) {
+        let mut state = lock(&self.0.state);
+        let script = state.script(call);
+        let first = script.made.saturating_add(skip);
+        script.failing = first..first.saturating_add(times);
+    }
+
+    /// Reads device memory as a kernel would, past any window.
+    ///
+    /// # Errors
+    ///
+    /// The range is not inside one allocation.
+    pub fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
+        self.0.read(address, out)
+    }
+
+    /// Writes device memory as a kernel would, past any window.
+    ///
+    /// # Errors
+    ///
+    /// The range is not inside one allocation.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.0.write(address, bytes)
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sim").field(&self.0.settings).finish()
+    }
+}

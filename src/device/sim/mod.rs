@@ -1,0 +1,378 @@
+//! A simulated GPU: a sparse memory file, and the books of a small aperture.
+
+mod kit;
+mod seat;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io,
+    ops::Range,
+    os::{fd::OwnedFd, unix::fs::FileExt},
+    ptr::NonNull,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use memmap2::{MmapOptions, MmapRaw};
+use range_alloc::RangeAllocator;
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+
+pub use self::kit::{Call, Counts, Sim, SimBuilder};
+use self::seat::Seat;
+use super::{Device, HostBlock, Info, Memory, Op, RawEvent, RawStream, Segment};
+use crate::{
+    error::{Error, Result},
+    process::{Teardown, lock},
+    range,
+    stats::Bar1,
+};
+
+/// The device address of the file's first byte. No host pointer is this high.
+const BASE: u64 = 1 << 60;
+/// The piece in which the simulated engine fills and copies.
+const ENGINE_PIECE: u64 = 1 << 20;
+
+/// What one kind of call has done and is to do.
+#[derive(Default)]
+struct Script {
+    made: u64,
+    failing: Range<u64>,
+    delay: (Duration, Duration),
+}
+
+struct State {
+    counts: Counts,
+    addresses: RangeAllocator<u64>,
+    allocations: BTreeMap<u64, Segment>,
+    last_id: u64,
+    tenant: u64,
+    largest_pin: Option<u64>,
+    scripts: HashMap<Call, Script>,
+}
+
+impl State {
+    fn script(&mut self, call: Call) -> &mut Script {
+        self.scripts.entry(call).or_default()
+    }
+
+    fn allocation(&self, address: u64) -> Option<&Segment> {
+        let (_, segment) = self.allocations.range(..=address).next_back()?;
+        segment.range.contains(&address).then_some(segment)
+    }
+}
+
+pub(crate) struct Simulator {
+    settings: SimBuilder,
+    info: Info,
+    file: File,
+    seat: Option<Seat>,
+    state: Mutex<State>,
+    /// Held through the delays of pins, maps and their undoing.
+    driver: Mutex<()>,
+    teardown: Arc<Teardown>,
+}
+
+impl Simulator {
+    fn new(settings: SimBuilder, seat: Option<Seat>) -> Result<Self> {
+        // Spare addresses keep fragmentation from looking like a lack of memory.
+        let addresses = 4 * settings.memory;
+        let file = File::from(
+            memfd_create("gdr-window-sim", MemfdFlags::CLOEXEC)
+                .map_err(|errno| Error::call("memfd_create", errno))?,
+        );
+        file.set_len(addresses).map_err(|error| Error::call("sizing the simulated memory", error))?;
+        let is_a4000 =
+            (settings.memory, settings.pinnable, settings.can_pin) == (16 << 30, Bar1::A4000.pinnable, true);
+        let name = if is_a4000 { "simulated RTX A4000" } else { "simulated GPU" }.into();
+        let state = State {
+            counts: Counts::default(),
+            addresses: RangeAllocator::new(BASE..BASE + addresses),
+            allocations: BTreeMap::new(),
+            last_id: 0,
+            tenant: 0,
+            largest_pin: None,
+            scripts: HashMap::new(),
+        };
+        let info = Info { name, memory: settings.memory, page: settings.page, simulated: true };
+        Ok(Self {
+            settings,
+            info,
+            file,
+            seat,
+            state: Mutex::new(state),
+            driver: Mutex::new(()),
+            teardown: Arc::default(),
+        })
+    }
+
+    pub(crate) fn can_pin(&self) -> bool {
+        self.settings.can_pin
+    }
+
+    /// The file and offset that hold a device address.
+    pub(crate) fn backing(&self, address: u64) -> (&File, u64) {
+        (&self.file, address - BASE)
+    }
+
+    /// Counts a call on `bytes`, and delays or fails it as scripted.
+    fn enter(&self, call: Call, bytes: u64) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        let script = state.script(call);
+        let fails = script.failing.contains(&script.made);
+        script.made += 1;
+        let (fixed, per_mib) = script.delay;
+        drop(state);
+        let scaled = Duration::try_from_secs_f64(per_mib.as_secs_f64() * bytes as f64 / f64::from(1 << 20));
+        let delay = fixed.saturating_add(scaled.unwrap_or(Duration::MAX));
+        if !delay.is_zero() {
+            let _turn =
+                matches!(call, Call::Pin | Call::Map | Call::Unmap | Call::Unpin).then(|| lock(&self.driver));
+            std::thread::sleep(delay);
+        }
+        if fails { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+    }
+
+    fn undo(&self, name: &'static str, call: Call, bytes: u64) {
+        self.teardown.note(self.enter(call, bytes).map_err(|error| Error::call(name, error)));
+    }
+
+    fn containing(&self, address: u64, len: u64) -> Result<Segment> {
+        let refuse = |reason| Error::NotDeviceMemory { address, len, reason };
+        let segment = lock(&self.state).allocation(address).cloned();
+        let segment = segment.ok_or_else(|| {
+            refuse("the simulator does not know it, so it is a host pointer or has been freed".into())
+        })?;
+        match segment.range.end - address {
+            left if left < len => Err(refuse(format!("its allocation ends after {left} bytes"))),
+            _ => Ok(segment),
+        }
+    }
+
+    fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
+        self.containing(address, out.len() as u64)?;
+        self.file
+            .read_exact_at(out, address - BASE)
+            .map_err(|error| Error::call("reading simulated memory", error))
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.containing(address, bytes.len() as u64)?;
+        self.file
+            .write_all_at(bytes, address - BASE)
+            .map_err(|error| Error::call("writing simulated memory", error))
+    }
+
+    /// Takes aperture space for whole pages of one allocation. A full aperture gives `ENOMEM`.
+    pub(crate) fn pin(self: &Arc<Self>, range: Range<u64>) -> io::Result<Pin> {
+        let len = range::len(&range);
+        self.enter(Call::Pin, len)?;
+        if range::cover(&range, self.info.page) != range || self.containing(range.start, len).is_err() {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        }
+        let mut state = lock(&self.state);
+        let (pinned, capacity) =
+            (state.counts.pinned + len, self.settings.pinnable.saturating_sub(state.tenant));
+        let fits = pinned <= capacity && state.largest_pin.is_none_or(|largest| len <= largest);
+        if !fits || !self.seat.as_ref().map_or(Ok(true), |seat| seat.grow(pinned, capacity))? {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        let counts = &mut state.counts;
+        (counts.pinned, counts.peak_pinned, counts.pins) =
+            (pinned, counts.peak_pinned.max(pinned), counts.pins + 1);
+        Ok(Pin { sim: self.clone(), range })
+    }
+
+    /// Writes `len` bytes at `address`, asking `source` for each piece by its offset.
+    fn write_pieces(
+        &self,
+        address: u64,
+        len: u64,
+        source: impl Fn(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut piece = vec![0; len.min(ENGINE_PIECE) as usize];
+        (0..len).step_by(ENGINE_PIECE as usize).try_for_each(|at| {
+            let piece = &mut piece[..(len - at).min(ENGINE_PIECE) as usize];
+            source(at, piece).and_then(|()| self.write(address + at, piece))
+        })
+    }
+}
+
+/// Simulated BAR1 space.
+pub(crate) struct Pin {
+    sim: Arc<Simulator>,
+    range: Range<u64>,
+}
+
+impl Pin {
+    /// Accounts for a CPU mapping of this pin.
+    pub(crate) fn count_mapping(self) -> io::Result<MappedPin> {
+        self.sim.enter(Call::Map, range::len(&self.range))?;
+        lock(&self.sim.state).counts.mappings += 1;
+        Ok(MappedPin(self))
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let len = range::len(&self.range);
+        self.sim.undo("the simulated unpin", Call::Unpin, len);
+        let mut state = lock(&self.sim.state);
+        state.counts.pinned -= len;
+        state.counts.pins -= 1;
+        if let Some(seat) = &self.sim.seat {
+            self.sim
+                .teardown
+                .note(seat.shrink(state.counts.pinned).map_err(|error| Error::call("fcntl", error)));
+        }
+    }
+}
+
+pub(crate) struct MappedPin(Pin);
+
+impl Drop for MappedPin {
+    fn drop(&mut self) {
+        self.0.sim.undo("the simulated unmap", Call::Unmap, range::len(&self.0.range));
+        lock(&self.0.sim.state).counts.mappings -= 1;
+    }
+}
+
+struct Allocation(Arc<Simulator>, Range<u64>);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let (Self(sim, range), hole) = (&*self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        sim.undo("the simulated free", Call::Free, range::len(range));
+        let punched = fallocate(&sim.file, hole, range.start - BASE, range::len(range));
+        sim.teardown.note(punched.map_err(|errno| Error::call("fallocate", errno)));
+        let mut state = lock(&sim.state);
+        state.allocations.remove(&range.start);
+        state.addresses.free_range(range.clone());
+        state.counts.allocated -= range::len(range);
+    }
+}
+
+struct LockedHost(Arc<Simulator>, MmapRaw);
+
+impl Drop for LockedHost {
+    fn drop(&mut self) {
+        lock(&self.0.state).counts.page_locked -= self.1.len() as u64;
+    }
+}
+
+/// The engine does its work at once, so streams and events have nothing to track.
+impl Device for Simulator {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn teardown(&self) -> &Arc<Teardown> {
+        &self.teardown
+    }
+
+    fn bar1(&self) -> Option<Bar1> {
+        let state = lock(&self.state);
+        let used =
+            state.tenant.saturating_add(state.counts.pinned + self.seat.as_ref().map_or(0, Seat::others));
+        let total = self.settings.pinnable + Bar1::A4000.total - Bar1::A4000.pinnable;
+        Some(Bar1::new(total, (self.settings.pinnable + Bar1::RESERVED).saturating_sub(used)))
+    }
+
+    fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
+        self.enter(Call::Alloc, len).map_err(|error| Error::call("the simulated allocation", error))?;
+        let mut state = lock(&self.state);
+        let (total, free) = (self.info.memory, self.info.memory - state.counts.allocated);
+        let pages = len.checked_next_multiple_of(self.info.page).filter(|&pages| pages <= free);
+        let Some(whole) = pages.and_then(|pages| state.addresses.allocate_range(pages).ok()) else {
+            return Err(Error::OutOfMemory { requested: len, free, total, stats: Box::default() });
+        };
+        state.last_id += 1;
+        state.counts.allocated += range::len(&whole);
+        let segment = Segment { range: whole.clone(), id: state.last_id, pinnable: self.settings.can_pin };
+        state.allocations.insert(whole.start, segment.clone());
+        drop(state);
+        Ok(Memory {
+            range: whole.start..whole.start + len,
+            segments: vec![segment],
+            owner: Some(Box::new(Allocation(self, whole))),
+        })
+    }
+
+    fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        Ok(vec![self.containing(range.start, range::len(range))?])
+    }
+
+    fn allocation_id(&self, address: u64) -> Option<u64> {
+        lock(&self.state).allocation(address).map(|segment| segment.id)
+    }
+
+    #[cfg(feature = "cudarc")]
+    fn shielded(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
+    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock> {
+        let refuse = |error: io::Error| Error::PageLock { requested: len as u64, cause: error.to_string() };
+        self.enter(Call::PageLock, len as u64).map_err(refuse)?;
+        let map = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(refuse)?);
+        let start =
+            NonNull::new(map.as_mut_ptr()).ok_or_else(|| refuse(io::ErrorKind::OutOfMemory.into()))?;
+        lock(&self.state).counts.page_locked += len as u64;
+        Ok(HostBlock { start, len, _owner: Box::new(LockedHost(self, map)) })
+    }
+
+    fn is_page_locked(&self, _: &[u8]) -> bool {
+        false
+    }
+
+    fn export_dma_buf(&self, _: &Range<u64>) -> io::Result<OwnedFd> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "a simulated GPU has no dma-buf"))
+    }
+
+    fn flush_peer_writes(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        Ok(0)
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        Ok(0)
+    }
+
+    unsafe fn submit(&self, _: RawStream, op: Op, address: u64, len: u64) -> Result<()> {
+        self.enter(Call::Copy, len).map_err(|error| Error::call("the simulated copy", error))?;
+        match op {
+            // SAFETY: the caller promises that the host side is valid and free of conflicts.
+            Op::Write(src) => self.write(address, unsafe { std::slice::from_raw_parts(src, len as usize) }),
+            // SAFETY: as above.
+            Op::Read(dst) => self.read(address, unsafe { std::slice::from_raw_parts_mut(dst, len as usize) }),
+            Op::Fill(byte) => self.write_pieces(address, len, |_, piece| {
+                piece.fill(byte);
+                Ok(())
+            }),
+            Op::CopyFrom(src) => self.write_pieces(address, len, |at, piece| self.read(src + at, piece)),
+        }
+    }
+
+    unsafe fn wait_stream(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn destroy_stream(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn record(&self, _: RawEvent, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn poll_event(&self, _: RawEvent, _: bool) -> Result<bool> {
+        Ok(true)
+    }
+
+    unsafe fn destroy_event(&self, _: RawEvent) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,344 @@
+//! The library's errors.
+
+use std::{fmt, io, time::Duration};
+
+use crate::stats::{Bar1, Stats, size};
+
+/// The result of a call into this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message gives the figures, the cause and a remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A range does not fit what it was applied to. No byte has moved.
+    #[error(
+        "cannot {operation} {len} bytes at offset {offset}: there are only {size} bytes; check the offset and length"
+    )]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// What was asked.
+        operation: &'static str,
+        /// Where the range starts.
+        offset: u64,
+        /// Its length.
+        len: u64,
+        /// The length of the buffer, lease or view.
+        size: u64,
+    },
+
+    /// A single load or store would not be naturally aligned.
+    #[error(
+        "cannot access a {width}-byte word at offset {offset}: its device address {address:#x} must be a multiple of {width}"
+    )]
+    #[non_exhaustive]
+    Misaligned {
+        /// The offset that was given.
+        offset: u64,
+        /// The device address at that offset.
+        address: u64,
+        /// The word's size in bytes.
+        width: u64,
+    },
+
+    /// An argument or a setting makes no sense.
+    #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The argument or setting.
+        what: &'static str,
+        /// What is wrong, and what would be right.
+        reason: String,
+    },
+
+    /// The budget holds no GPU page.
+    #[error("a budget of {budget} bytes is less than one GPU page; give at least {page} bytes ({})", size(*.page))]
+    #[non_exhaustive]
+    BudgetTooSmall {
+        /// The budget that was given.
+        budget: u64,
+        /// This GPU's BAR1 page size.
+        page: u64,
+    },
+
+    /// The machine has no NVIDIA driver, or no visible GPU.
+    #[error(
+        "no NVIDIA GPU can be used: {reason}; install the driver, check CUDA_VISIBLE_DEVICES, and start a container with `--gpus all`"
+    )]
+    #[non_exhaustive]
+    NoGpu {
+        /// What the loader or CUDA said.
+        reason: String,
+    },
+
+    /// There are GPUs, but not this one.
+    #[error(
+        "cannot open GPU {index}: CUDA sees {count}, numbered from 0; check the number and CUDA_VISIBLE_DEVICES"
+    )]
+    #[non_exhaustive]
+    NoSuchGpu {
+        /// The number that was given.
+        index: u32,
+        /// How many GPUs are visible.
+        count: u32,
+    },
+
+    /// The GPU has too little free memory.
+    #[error("cannot allocate {requested} bytes ({}): the GPU has {} free of {}; {} [{stats}]", size(*.requested), size(*.free), size(*.total), memory_remedy(*.requested, *.free, *.total, .stats))]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The bytes asked for.
+        requested: u64,
+        /// The GPU's free memory.
+        free: u64,
+        /// All its memory.
+        total: u64,
+        /// What this process holds.
+        stats: Box<Stats>,
+    },
+
+    /// The process ran into its address-space limit. GPU memory is not the cause.
+    #[error("cannot {operation}: the process's address space is limited to {} (`ulimit -v {}`), and CUDA counts device addresses against it; raise the limit or use a smaller buffer", size(*.limit), .limit / 1024)]
+    #[non_exhaustive]
+    AddressSpace {
+        /// What was tried, with its size.
+        operation: String,
+        /// `RLIMIT_AS` in bytes.
+        limit: u64,
+    },
+
+    /// Host memory could not be page-locked. GPU memory is not the cause.
+    #[error(
+        "page-locking {requested} bytes of host memory failed ({cause}); ask for less, or use ordinary memory, which `read_at` and `write_at` take at any size"
+    )]
+    #[non_exhaustive]
+    PageLock {
+        /// The bytes asked for.
+        requested: u64,
+        /// What the driver said.
+        cause: String,
+    },
+
+    /// The range is not plain device memory of this GPU.
+    #[error(
+        "cannot adopt {len} bytes at {address:#x}: {reason}; pass device memory of this GPU, from `Gpu::alloc`, cudaMalloc or cuMemCreate"
+    )]
+    #[non_exhaustive]
+    NotDeviceMemory {
+        /// The pointer that was given.
+        address: u64,
+        /// The length that was given.
+        len: u64,
+        /// What is there instead.
+        reason: String,
+    },
+
+    /// Adopted memory was freed while its buffer lived.
+    #[error(
+        "the memory adopted at {address:#x} has been freed; drop a buffer before freeing its memory, and adopt a new allocation anew"
+    )]
+    #[non_exhaustive]
+    Freed {
+        /// The start of the allocation.
+        address: u64,
+    },
+
+    /// No back end can map this memory. The `auto` and `engine` routes still copy.
+    #[error(
+        "this memory cannot be mapped through BAR1 ({reasons}); allocate with `Gpu::alloc`, or copy with the auto route, which needs no window"
+    )]
+    #[non_exhaustive]
+    NoWindow {
+        /// Why each back end was passed over.
+        reasons: String,
+    },
+
+    /// The driver gave no space, even after every unleased slot was undone.
+    #[error("cannot pin {requested} bytes: {cause}; {} [{stats}]", bar_remedy(.bar1, .stats))]
+    #[non_exhaustive]
+    BarFull {
+        /// The smallest slot that would have served.
+        requested: u64,
+        /// The refusal, in the driver's words.
+        cause: String,
+        /// The aperture at that moment, if the driver tells.
+        bar1: Option<Bar1>,
+        /// What this process holds.
+        stats: Box<Stats>,
+    },
+
+    /// Live leases stand in the way.
+    #[error(
+        "cannot map {requested} bytes after waiting {waited:.1?}: {reason}; drop a lease or raise the budget [{stats}]"
+    )]
+    #[non_exhaustive]
+    Leased {
+        /// The bytes asked for.
+        requested: u64,
+        /// How long the call waited for a lease to be dropped.
+        waited: Duration,
+        /// How the leases are in the way.
+        reason: &'static str,
+        /// What this process holds.
+        stats: Box<Stats>,
+    },
+
+    /// One lease cannot be this long.
+    #[error(
+        "cannot lease {len} bytes at once: the most here is {max}; take the range piece by piece with `leases`, or raise the budget"
+    )]
+    #[non_exhaustive]
+    LeaseTooLong {
+        /// The length asked for.
+        len: u64,
+        /// The longest lease that can start there.
+        max: u64,
+    },
+
+    /// Something else still uses what was to be closed or given back.
+    #[error("cannot {operation}: it is still used by {count} {users}; drop them first")]
+    #[non_exhaustive]
+    InUse {
+        /// What was asked.
+        operation: &'static str,
+        /// How many users there are.
+        count: usize,
+        /// What they are.
+        users: &'static str,
+    },
+
+    /// A call into CUDA, the driver, gdrcopy, a registrar or the system failed.
+    #[error("{call} failed: {cause}; {remedy}")]
+    #[non_exhaustive]
+    Call {
+        /// The call.
+        call: &'static str,
+        /// Its error.
+        cause: io::Error,
+        /// What to try.
+        remedy: &'static str,
+    },
+
+    /// A transfer failed after some of it was done.
+    #[error("only the first {done} of {len} bytes are known to be copied: {cause}")]
+    #[non_exhaustive]
+    Partial {
+        /// This many bytes from the start are done. Later bytes may or may not be.
+        done: u64,
+        /// The length of the transfer.
+        len: u64,
+        /// What stopped it.
+        cause: Box<Error>,
+    },
+
+    /// The handle was inherited through `fork`.
+    #[error(
+        "this handle belongs to the parent process: GPU mappings do not survive fork; exec, or open the GPU only after forking"
+    )]
+    Forked,
+}
+
+impl Error {
+    pub(crate) fn call(call: &'static str, cause: impl Into<io::Error>) -> Self {
+        let remedy = "run `gdr-window doctor` to check the machine";
+        Self::Call { call, cause: cause.into(), remedy }
+    }
+
+    pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { what, reason: reason.into() }
+    }
+
+    /// The cause alone, of an error that may also say how far a transfer came.
+    pub(crate) fn without_progress(self) -> Self {
+        if let Self::Partial { cause, .. } = self { *cause } else { self }
+    }
+
+    /// Restates a failure as that of a `len`-byte transfer with `done` bytes before it.
+    pub(crate) fn after(self, done: u64, len: u64) -> Self {
+        match self {
+            Self::Partial { done: more, cause, .. } => Self::Partial { done: done + more, len, cause },
+            cause if done == 0 => cause,
+            cause => Self::Partial { done, len, cause: Box::new(cause) },
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::OutOfBounds { .. } | Error::Misaligned { .. } | Error::Invalid { .. } => {
+                io::ErrorKind::InvalidInput
+            }
+            Error::NoWindow { .. } => io::ErrorKind::Unsupported,
+            Error::Leased { .. } => io::ErrorKind::ResourceBusy,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// The driver's own allocations and a context or two. More than this is someone else's.
+const OVERHEAD_MEMORY: u64 = 1 << 30;
+/// The BAR1 that the driver maps for its own channels.
+const OVERHEAD_BAR1: u64 = 16 << 20;
+
+fn memory_remedy(requested: u64, free: u64, total: u64, stats: &Stats) -> String {
+    let others = total.saturating_sub(free).saturating_sub(stats.allocated);
+    if requested > total {
+        "ask for a buffer that fits the GPU".into()
+    } else if others > OVERHEAD_MEMORY {
+        format!(
+            "other processes or libraries hold {}: stop them (see `gdr-window doctor`) or ask for less",
+            size(others)
+        )
+    } else {
+        "drop a buffer or ask for less".into()
+    }
+}
+
+fn bar_remedy(bar1: &Option<Bar1>, stats: &Stats) -> String {
+    let Some(bar1) = bar1 else {
+        return "drop leases, or stop other users of BAR1".into();
+    };
+    let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
+    let remedy = if bar1.pinnable > OVERHEAD_BAR1 {
+        ", so it is fragmented or another limit applies: check `ulimit -l` and `ulimit -n`".into()
+    } else if others > OVERHEAD_BAR1 {
+        format!(
+            ", and other processes hold {}: stop them (see `gdr-window doctor`) or enable Resizable BAR",
+            size(others)
+        )
+    } else {
+        ": drop leases or enable Resizable BAR".into()
+    };
+    format!("BAR1 has {} pinnable of {}{remedy}", size(bar1.pinnable), size(bar1.total))
+}
+
+/// An error from a call that took a value, together with that value, so that nothing is lost.
+#[non_exhaustive]
+pub struct Rejected<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// What it was given.
+    pub value: T,
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.error)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}

@@ -1,0 +1,138 @@
+//! Many scattered ranges in one call: one fence for those in resident slots, and one wait for
+//! those that go by the engine.
+
+use std::ops::Range;
+
+use super::{
+    Data, Route, Target,
+    engine::{BULK, Errands},
+    mapped,
+};
+use crate::{
+    copy::{full_fence, store_fence},
+    error::Result,
+    range,
+    window::Hold,
+};
+
+/// Slots that a batch holds at once. Taking or dropping a hold drains the write-combining
+/// buffers, as a fence does, so holds are kept for later ranges.
+const HELD: usize = 32;
+
+struct Batch<'t, 'd> {
+    target: &'t Target,
+    route: Route,
+    holds: [Option<Hold<'t>>; HELD],
+    held: usize,
+    errands: Errands<'t, 'd>,
+}
+
+impl<'d> Batch<'_, 'd> {
+    /// Fences what went through the window, and lets its slots go.
+    fn release(&mut self) {
+        if self.held > 0 {
+            store_fence();
+            self.holds[..self.held].fill_with(|| None);
+            self.held = 0;
+        }
+    }
+
+    /// Holds a resident slot with all of `span` in it, and returns its place among the holds.
+    fn find(&mut self, span: &Range<u64>) -> Option<usize> {
+        let covers = |hold: &Hold| range::intersect(&hold.place().range, span) == *span;
+        let known = self.holds[..self.held].iter().rposition(|hold| hold.as_ref().is_some_and(covers));
+        known.or_else(|| {
+            let hold =
+                self.target.shared().window.hit(self.target.region()?, span.start, span).filter(covers)?;
+            if self.held == HELD {
+                self.release();
+            }
+            self.holds[self.held] = Some(hold);
+            self.held += 1;
+            Some(self.held - 1)
+        })
+    }
+
+    fn copy(&mut self, span: &Range<u64>, data: Data<'d>) -> Result<()> {
+        let (target, read, len) = (self.target, data.is_read(), data.len());
+        let small = self.route != Route::Engine && target.suits_window(read, len);
+        if small
+            && self.errands.touches(span)
+            && target.region().is_some_and(|region| region.is_resident(span.start))
+        {
+            self.release();
+            self.errands.finish()?;
+            full_fence();
+        }
+        if small
+            && !self.errands.touches(span)
+            && let Some(index) = self.find(span)
+            && let Some(hold) = &self.holds[index]
+        {
+            data.copy_unfenced(mapped::held(hold, span));
+            return Ok(());
+        }
+        self.release();
+        if self.route == Route::Window || len >= BULK {
+            self.errands.finish()?;
+            return target.copy_span(self.route, span, data).map(drop);
+        }
+        // This range goes by the engine, but later ones may find the slot.
+        if let Some(region) = target.region().filter(|region| small && !region.is_resident(span.start)) {
+            target.map_if_warm(region, span.start, span);
+        }
+        self.errands.push(span.start, data)
+    }
+}
+
+impl Target {
+    /// Checks the offsets and lengths of a batch before any byte moves, and returns their total.
+    pub(crate) fn check_batch(
+        &self,
+        verb: &'static str,
+        mut ranges: impl Iterator<Item = (u64, usize)>,
+    ) -> Result<u64> {
+        ranges.try_fold(0, |total, (offset, len)| {
+            self.admit(&range::locate(verb, &self.range, offset, len as u64)?)?;
+            Ok(total + len as u64)
+        })
+    }
+
+    /// Copies ranges that `check_batch` has passed, with the effect of doing so in order.
+    pub(crate) fn copy_batch<'d>(
+        &self,
+        total: u64,
+        items: impl Iterator<Item = (u64, Data<'d>)>,
+    ) -> Result<()> {
+        let route = self.session.settings.route;
+        let mut batch = Batch {
+            target: self,
+            route,
+            holds: [const { None }; HELD],
+            held: 0,
+            errands: Errands::new(&self.session),
+        };
+        let (mut seen, mut done, mut written) = (0, 0, None);
+        full_fence();
+        let mut items = items.filter(|(_, data)| data.len() > 0);
+        let copied: Result<()> = items.try_for_each(|(offset, data)| {
+            let span = range::locate(data.verb(), &self.range, offset, data.len())?;
+            written = (!data.is_read()).then_some(span.start);
+            let in_order = batch.errands.is_empty();
+            // What a failing range did counts only if nothing before it is still in doubt.
+            batch
+                .copy(&span, data)
+                .map_err(|error| if in_order { error } else { error.without_progress() })?;
+            seen += range::len(&span);
+            if batch.errands.is_empty() {
+                done = seen;
+            }
+            Ok(())
+        });
+        batch.release();
+        let copied = copied.and_then(|()| batch.errands.finish());
+        drop(batch);
+        written.inspect(|&at| self.note_write(at));
+        copied.map_err(|error| self.shared().annotate(error.after(done, total)))
+    }
+}

@@ -1,0 +1,63 @@
+//! Moving bytes: the two routes, the choice between them, and the threads that share the work.
+
+mod auto;
+mod batch;
+mod data;
+mod engine;
+pub(crate) mod mapped;
+mod shared;
+mod sliding;
+mod staging;
+mod target;
+mod workers;
+
+use std::{fmt, time::Duration};
+
+pub(crate) use self::{
+    data::Data,
+    shared::{Hardware, Shared, WindowSettings},
+    staging::Flight,
+    target::{Session, Target, cpu_layout, seams},
+};
+use crate::backend::Backend;
+
+/// How a copy travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Route {
+    /// Whichever is faster for this size, direction and place. Works on any device memory.
+    #[default]
+    Auto,
+    /// CPU loads and stores through BAR1. It never falls back to the engine.
+    Window,
+    /// The GPU's copy engine, on streams of our own.
+    Engine,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Window => "window",
+            Self::Engine => "engine",
+        })
+    }
+}
+
+/// The settings that each handle to a GPU has for itself.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) route: Route,
+    pub(crate) backend: Option<Backend>,
+    /// Worker threads, beside the caller's.
+    pub(crate) threads: usize,
+    pub(crate) patience: Duration,
+    pub(crate) page_locking: bool,
+    pub(crate) write_crossover: Option<u64>,
+    pub(crate) read_crossover: Option<u64>,
+    pub(crate) map_after: Option<u32>,
+}
+
+pub(crate) fn tune(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}

@@ -1,0 +1,199 @@
+//! What every handle to one GPU in this process shares.
+
+use std::{
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{
+    auto::Costs,
+    staging::Staging,
+    workers::{STACK, Workers},
+};
+use crate::{
+    backend::Backends,
+    device::{
+        Device,
+        cuda::{Cuda, Identity},
+        sim::Simulator,
+    },
+    error::{Error, Result},
+    process::{Origin, lock},
+    range::floor,
+    stats::{Bar1, Stats, size},
+    window::{Config, Window},
+};
+
+/// A cap on slots whatever their size: each takes a mapping or a NIC's key.
+const MAX_SLOTS: u64 = 4096;
+/// How long an unused slot stays on a small BAR, where other programs need the space.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Which GPU to open.
+#[derive(Clone)]
+pub(crate) enum Hardware {
+    Real(u32),
+    Simulated(Arc<Simulator>),
+}
+
+/// The settings that belong to the window, and so to the first handle that opens a GPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WindowSettings {
+    pub(crate) budget: Option<u64>,
+    pub(crate) idle_timeout: Option<Option<Duration>>,
+}
+
+impl WindowSettings {
+    /// The budget in whole pages. An aperture that cannot be read is taken to be a small one.
+    pub(crate) fn budget(&self, page: u64, bar1: Option<Bar1>) -> Result<u64> {
+        match self.budget {
+            Some(budget) if budget < page => Err(Error::BudgetTooSmall { budget, page }),
+            // No aperture comes near the cap, which keeps sums of addresses and sizes from overflowing.
+            Some(budget) => Ok(floor(budget.min(1 << 56), page)),
+            None => Ok(floor(bar1.unwrap_or(Bar1::A4000).spare(), page).max(page)),
+        }
+    }
+}
+
+/// Fields drop in order: threads and staging, then back ends, then the device.
+pub(crate) struct Shared {
+    pub(super) workers: Workers,
+    pub(crate) staging: Staging,
+    pub(crate) window: Arc<Window>,
+    pub(crate) backends: Backends,
+    pub(crate) device: Arc<dyn Device>,
+    pub(super) costs: Costs,
+    pub(super) allocated: AtomicU64,
+    pub(crate) engine_bytes: AtomicU64,
+    idle_timeout: Option<Duration>,
+    upkeep: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// The open GPUs, by CUDA number or by the simulator's address.
+type Open = Vec<((bool, usize), Origin, Weak<Shared>)>;
+static OPEN: Mutex<Open> = Mutex::new(Vec::new());
+
+impl Shared {
+    /// Opens a GPU, or joins those who have it open, so that the process has one budget there.
+    pub(crate) fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
+        let key = match hardware {
+            Hardware::Real(index) => (false, *index as usize),
+            Hardware::Simulated(sim) => (true, Arc::as_ptr(sim).addr()),
+        };
+        let (mut open, here) = (lock(&OPEN), Origin::here());
+        open.retain(|(_, origin, shared)| *origin == here && shared.strong_count() > 0);
+        if let Some(shared) = open.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.2.upgrade()) {
+            drop(open);
+            return shared.check_agrees(settings).map(|()| shared);
+        }
+        let shared = Arc::new(Self::new(hardware, settings)?);
+        open.push((key, here, Arc::downgrade(&shared)));
+        Ok(shared)
+    }
+
+    fn check_agrees(&self, settings: WindowSettings) -> Result<()> {
+        let budget = self.window.budget();
+        if settings.budget.is_some() && settings.budget(self.window.page(), None)? != budget {
+            let reason = format!(
+                "this process has the GPU open with a budget of {}; give that, or none",
+                size(budget)
+            );
+            return Err(Error::invalid("budget", reason));
+        }
+        if settings.idle_timeout.is_some_and(|timeout| timeout != self.idle_timeout) {
+            let reason = format!(
+                "this process has the GPU open with {:?}; give that, or do not set one",
+                self.idle_timeout
+            );
+            return Err(Error::invalid("idle timeout", reason));
+        }
+        Ok(())
+    }
+
+    fn new(hardware: &Hardware, settings: WindowSettings) -> Result<Self> {
+        let (backends, device): (_, Arc<dyn Device>) = match hardware {
+            Hardware::Real(index) => {
+                let cuda = Cuda::open(Identity::of(*index)?)?;
+                (Backends::real(&cuda), cuda)
+            }
+            Hardware::Simulated(sim) => (Backends::simulated(sim), sim.clone()),
+        };
+        let (page, bar1) = (device.info().page, device.bar1());
+        let small = bar1.is_none_or(|bar1| bar1.total < device.info().memory);
+        let idle_timeout = settings.idle_timeout.unwrap_or(small.then_some(IDLE_TIMEOUT));
+        // gdrcopy's dma-buf mode holds a descriptor for each slot.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let probed = device.clone();
+        let window = Window::new(Config {
+            page,
+            budget: settings.budget(page, bar1)?,
+            max_slots: (descriptors / 2).clamp(1, MAX_SLOTS) as usize,
+            idle_timeout,
+            keep_headroom: settings.budget.is_none(),
+            bar1: Box::new(move || probed.bar1()),
+        });
+        Ok(Self {
+            workers: Workers::new(),
+            staging: Staging::new(device.clone()),
+            window: Arc::new(window),
+            backends,
+            device,
+            costs: Costs::new(),
+            allocated: AtomicU64::new(0),
+            engine_bytes: AtomicU64::new(0),
+            idle_timeout,
+            upkeep: Mutex::new(None),
+        })
+    }
+
+    /// Starts the thread that reads ahead and gives idle slots back, unless it runs already.
+    pub(crate) fn start_upkeep(&self) {
+        let (mut upkeep, window) = (lock(&self.upkeep), self.window.clone());
+        if upkeep.is_none() {
+            let started = thread::Builder::new()
+                .name("gdr-upkeep".into())
+                .stack_size(4 * STACK)
+                .spawn(move || window.serve());
+            *upkeep =
+                started.inspect_err(|error| tracing::warn!(%error, "fallback: no read-ahead thread")).ok();
+        }
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.window.stats();
+        (stats.allocated, stats.engine_bytes) =
+            (self.allocated.load(Relaxed), self.engine_bytes.load(Relaxed));
+        self.staging.report(&mut stats);
+        stats
+    }
+
+    /// Completes the statistics in an error from a layer that knows only some of them.
+    #[cold]
+    pub(crate) fn annotate(&self, mut error: Error) -> Error {
+        let inner = if let Error::Partial { cause, .. } = &mut error { cause } else { &mut error };
+        if let Error::OutOfMemory { stats, .. } | Error::BarFull { stats, .. } | Error::Leased { stats, .. } =
+            inner
+        {
+            **stats = self.stats();
+        }
+        error
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.window.stop();
+        // A registrar's guard that owned the last handle would bring the upkeep thread itself here.
+        if let Some(upkeep) =
+            lock(&self.upkeep).take().filter(|upkeep| upkeep.thread().id() != thread::current().id())
+        {
+            _ = upkeep.join();
+        }
+    }
+}

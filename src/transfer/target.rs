@@ -1,0 +1,327 @@
+//! A buffer as transfers see it: its checks, its order, and the choice of route.
+
+use std::{
+    cell::Cell,
+    ops::Range,
+    sync::{
+        Arc, Mutex,
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+        },
+    },
+    time::{Duration, Instant},
+};
+
+use super::{
+    Data, Route, Settings, Shared,
+    auto::{READ_CROSSOVER, WRITE_CROSSOVER},
+    mapped,
+};
+use crate::{
+    backend::{Access, Backend, Source},
+    device::{Event, Memory},
+    error::{Error, Result},
+    process::lock,
+    range,
+    window::{Hold, Kind, Layout, Region},
+};
+
+thread_local! {
+    /// Where this thread last wrote through a window: a slot that `flush` can find without a lock.
+    static LAST_WRITE: Cell<u64> = const { Cell::new(0) };
+}
+
+/// One opening of a GPU.
+pub(crate) struct Session {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) settings: Settings,
+}
+
+/// How the CPU reaches a buffer.
+pub(crate) struct Door {
+    pub(crate) backend: Backend,
+    pub(crate) region: Arc<Region>,
+    pub(crate) source: Arc<dyn Source>,
+}
+
+/// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
+pub(crate) struct Target {
+    /// Or why no back end maps the buffer.
+    door: Result<Door, String>,
+    /// Copies on callers' streams that may not have ended, and whether there are any.
+    swaps: Mutex<Vec<(Range<u64>, Arc<Event>)>>,
+    swapping: AtomicBool,
+    /// Odd while a cursor holds bytes read ahead. A change then makes it even.
+    version: AtomicU64,
+    /// How many ranges of it are open to a NIC.
+    pub(crate) nic_users: AtomicU64,
+    /// The bytes that count as allocated by us.
+    allocated: u64,
+    pub(crate) range: Range<u64>,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) session: Arc<Session>,
+}
+
+impl Target {
+    pub(crate) fn new(session: Arc<Session>, memory: Memory, ours: bool) -> Self {
+        let shared = &session.shared;
+        let attached = shared.backends.attach(&memory.segments, session.settings.backend, Access::ReadWrite);
+        let door = attached.map(|(backend, source)| {
+            let region = shared.window.add_region(cpu_layout(&memory, shared.window.page()), source.clone());
+            Door { backend, region, source }
+        });
+        if let Err(reasons) = &door {
+            tracing::info!(
+                address = memory.range.start,
+                reasons,
+                "fallback: no window, so auto uses the engine"
+            );
+        }
+        let allocated = if ours { range::len(&memory.range) } else { 0 };
+        shared.allocated.fetch_add(allocated, Relaxed);
+        let (range, memory) = (memory.range.clone(), Arc::new(memory));
+        Self {
+            door,
+            swaps: Mutex::default(),
+            swapping: false.into(),
+            version: 0.into(),
+            nic_users: 0.into(),
+            allocated,
+            range,
+            memory,
+            session,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.session.shared
+    }
+
+    #[inline]
+    pub(crate) fn door(&self) -> Result<&Door> {
+        self.door.as_ref().map_err(|reasons| Error::NoWindow { reasons: reasons.clone() })
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> Option<&Arc<Region>> {
+        self.door.as_ref().ok().map(|door| &door.region)
+    }
+
+    /// Checks that adopted memory is still what was adopted.
+    #[inline]
+    pub(crate) fn check_live(&self, span: &Range<u64>) -> Result<()> {
+        if self.memory.owner.is_some() {
+            return Ok(());
+        }
+        let segments = &self.memory.segments[Memory::segment_index(&self.memory.segments, span.start)..];
+        let mut touched = segments.iter().take_while(|segment| segment.range.start < span.end);
+        let freed = touched
+            .find(|segment| self.shared().device.allocation_id(segment.range.start) != Some(segment.id));
+        freed.map_or(Ok(()), |segment| Err(Error::Freed { address: segment.range.start }))
+    }
+
+    /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
+    #[inline]
+    pub(crate) fn admit(&self, span: &Range<u64>) -> Result<()> {
+        self.check_live(span)?;
+        if self.swapping.load(Acquire) { self.await_swaps(span) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn await_swaps(&self, span: &Range<u64>) -> Result<()> {
+        let overlaps = |range: &Range<u64>| !range::intersect(range, span).is_empty();
+        let earlier: Vec<_> = lock(&self.swaps)
+            .iter()
+            .filter(|(range, _)| overlaps(range))
+            .map(|(_, done)| done.clone())
+            .collect();
+        earlier.iter().try_for_each(|done| done.wait())?;
+        self.track_swap(None);
+        Ok(())
+    }
+
+    /// Forgets the swaps that have ended, and remembers a new one.
+    pub(crate) fn track_swap(&self, new: Option<(Range<u64>, Arc<Event>)>) {
+        let mut swaps = lock(&self.swaps);
+        swaps.retain(|(_, done)| !done.is_done().unwrap_or(false));
+        swaps.extend(new);
+        self.swapping.store(!swaps.is_empty(), Release);
+    }
+
+    /// Tells cursors that what they read ahead may be stale.
+    #[inline]
+    pub(crate) fn note_change(&self) {
+        let version = self.version.load(SeqCst);
+        if version % 2 == 1 {
+            _ = self.version.compare_exchange(version, version + 1, SeqCst, Relaxed);
+        }
+    }
+
+    /// A version that holds until the next change.
+    pub(crate) fn watch(&self) -> u64 {
+        self.version.fetch_or(1, SeqCst) | 1
+    }
+
+    #[inline]
+    pub(crate) fn is_unchanged_since(&self, version: u64) -> bool {
+        self.version.load(SeqCst) == version
+    }
+
+    /// Whether a CPU lease or a NIC could write to `span` without a call to `note_change`.
+    pub(crate) fn may_change_unseen(&self, span: &Range<u64>) -> bool {
+        self.nic_users.load(SeqCst) > 0
+            || self.region().is_some_and(|region| self.shared().window.is_leased(region, span))
+    }
+
+    /// Copies at an offset, and says which route did it.
+    #[inline]
+    pub(crate) fn copy(&self, route: Route, offset: u64, data: Data) -> Result<Route> {
+        let span = range::locate(data.verb(), &self.range, offset, data.len())?;
+        if span.is_empty() {
+            return Ok(if route == Route::Window { route } else { Route::Engine });
+        }
+        self.admit(&span)?;
+        let writes = !data.is_read();
+        let copied = self.copy_span(route, &span, data);
+        if writes {
+            self.note_write(span.start);
+        }
+        copied.map_err(|error| self.shared().annotate(error))
+    }
+
+    #[inline]
+    pub(super) fn note_write(&self, at: u64) {
+        LAST_WRITE.set(at);
+        self.note_change();
+    }
+
+    #[inline]
+    pub(super) fn copy_span(&self, route: Route, span: &Range<u64>, data: Data) -> Result<Route> {
+        match route {
+            Route::Auto => self.copy_auto(span, data),
+            Route::Window => self.session.slide(&self.door()?.region, span, data).map(|()| route),
+            Route::Engine => self.session.by_engine(span.start, data).map(|()| route),
+        }
+    }
+
+    /// Whether a resident slot would beat the engine at this copy.
+    #[inline]
+    pub(crate) fn suits_window(&self, read: bool, len: u64) -> bool {
+        let settings = &self.session.settings;
+        let (set, bounds) = if read {
+            (settings.read_crossover, READ_CROSSOVER)
+        } else {
+            (settings.write_crossover, WRITE_CROSSOVER)
+        };
+        match set {
+            Some(crossover) => len <= crossover,
+            None => len <= bounds.start || len <= self.shared().costs.crossover(read),
+        }
+    }
+
+    #[inline]
+    fn copy_auto(&self, span: &Range<u64>, mut data: Data) -> Result<Route> {
+        let (shared, read, len) = (self.shared(), data.is_read(), data.len());
+        let mut at = span.start;
+        if let Some(region) = self.region().filter(|_| self.suits_window(read, len)) {
+            let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
+            while let Some(hold) =
+                shared.window.hit(region, at, span).or_else(|| self.map_if_warm(region, at, span))
+            {
+                let memory = mapped::held(&hold, &(at..span.end));
+                let bytes = memory.len() as u64;
+                let started = (bytes >= timed_from).then(Instant::now);
+                data.take(bytes).copy(memory);
+                if let Some(started) = started {
+                    shared.costs.saw_window(read, bytes, started.elapsed());
+                }
+                at += bytes;
+                if at == span.end {
+                    return Ok(Route::Window);
+                }
+            }
+        }
+        let started = Instant::now();
+        self.session.by_engine(at, data).map_err(|error| error.after(at - span.start, len))?;
+        shared.costs.saw_engine(span.end - at, started.elapsed());
+        Ok(Route::Engine)
+    }
+
+    /// Makes the slot at `at` if its page is in repeated use, or a stream has just run into it.
+    /// It never waits for a lease or for space: the engine is always there.
+    #[cold]
+    pub(super) fn map_if_warm(&self, region: &Arc<Region>, at: u64, span: &Range<u64>) -> Option<Hold<'_>> {
+        let Shared { window, costs, .. } = self.shared();
+        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
+        let uses = costs.warm(&(at..span.end), window.page(), memory);
+        let needed =
+            self.session.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
+        let streaming = at.is_multiple_of(window.page())
+            && LAST_WRITE.get() < at
+            && at - LAST_WRITE.get() <= range::len(span)
+            && region.is_resident(at - 1);
+        if uses < needed && !streaming {
+            return None;
+        }
+        costs.cool(at, window.page());
+        let held = window.hold(region, at, span, Duration::ZERO);
+        held.inspect_err(|error| tracing::debug!(%error, "fallback: no slot, so auto uses the engine")).ok()
+    }
+
+    /// Copies from another buffer of the same GPU.
+    pub(crate) fn copy_from(&self, offset: u64, source: &Self, from: &Range<u64>) -> Result<()> {
+        let to = range::locate("copy", &self.range, offset, range::len(from))?;
+        if !Arc::ptr_eq(&self.session.shared, &source.session.shared) {
+            return Err(Error::invalid("source", "it is on another GPU; copy through host memory"));
+        }
+        if !range::intersect(&to, from).is_empty() {
+            return Err(Error::invalid("source", "it overlaps the destination; copy through another buffer"));
+        }
+        if to.is_empty() {
+            return Ok(());
+        }
+        self.admit(&to).and_then(|()| source.admit(from))?;
+        let copied = self.session.within_device(to.start, from.start, range::len(from));
+        self.note_change();
+        copied
+    }
+
+    /// Returns once every finished write has reached the GPU. One read through any slot pushes
+    /// them all; with no slot resident, each was flushed when it was undone.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        let (window, last) = (&self.shared().window, LAST_WRITE.get());
+        let Some(region) = self.region() else { return Ok(()) };
+        if let Some(hold) = window.peek(region, last).or_else(|| window.hold_any(region)) {
+            let part = range::intersect(&self.range, &hold.place().range);
+            self.check_live(&part)?;
+            mapped::held(&hold, &part).flush();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        if let Some(region) = self.region() {
+            self.shared().window.remove_region(region);
+        }
+        self.shared().allocated.fetch_sub(self.allocated, Relaxed);
+    }
+}
+
+/// The seams between allocations, which no slot may cross.
+pub(crate) fn seams(memory: &Memory) -> Vec<u64> {
+    memory.segments.iter().skip(1).map(|segment| segment.range.start).collect()
+}
+
+/// A page that the buffer only partly covers may hold another adopted buffer too. It gets a slot
+/// of its own, since a pin that overlaps a longer one keeps all of that one mapped.
+pub(crate) fn cpu_layout(memory: &Memory, page: u64) -> Layout {
+    let Range { start, end } = memory.range;
+    let mut cuts = seams(memory);
+    cuts.extend([start.next_multiple_of(page), range::floor(end, page)]);
+    Layout { kind: Kind::Cpu, range: start..end, cuts, cached: true }
+}

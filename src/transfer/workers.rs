@@ -1,0 +1,113 @@
+//! Threads that help a caller with its transfer, and sleep otherwise.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    thread::{self, JoinHandle},
+};
+
+use crossbeam::channel::{Receiver, Sender, bounded};
+
+use crate::process::lock;
+
+/// Invitations that may wait for a busy worker. Beyond that, callers work with fewer helpers.
+const BACKLOG: usize = 256;
+/// Small, since stacks count against `ulimit -v`.
+pub(super) const STACK: usize = 512 << 10;
+
+type Work<'a> = &'a (dyn Fn() + Sync);
+
+struct JobState {
+    /// `None` once the caller has finished: a worker that comes late has nothing to do.
+    work: Option<Work<'static>>,
+    running: usize,
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+struct Job {
+    state: Mutex<JobState>,
+    idle: Condvar,
+}
+
+impl Job {
+    fn help(&self) {
+        let mut state = lock(&self.state);
+        let Some(work) = state.work else { return };
+        state.running += 1;
+        drop(state);
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        let mut state = lock(&self.state);
+        state.running -= 1;
+        state.panic = outcome.err().or(state.panic.take());
+        if state.running == 0 {
+            self.idle.notify_one();
+        }
+    }
+}
+
+pub(super) struct Workers {
+    invitations: Sender<Option<Arc<Job>>>,
+    inbox: Receiver<Option<Arc<Job>>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Workers {
+    pub(super) fn new() -> Self {
+        let (invitations, inbox) = bounded(BACKLOG);
+        Self { invitations, inbox, threads: Mutex::default() }
+    }
+
+    /// Starts threads until there are `wanted`, or the system refuses. Returns how many to use.
+    fn hire(&self, wanted: usize) -> usize {
+        let mut threads = lock(&self.threads);
+        while threads.len() < wanted {
+            let inbox = self.inbox.clone();
+            let serve = move || inbox.iter().map_while(|job| job).for_each(|job| job.help());
+            match thread::Builder::new().name("gdr-copy".into()).stack_size(STACK).spawn(serve) {
+                Ok(thread) => threads.push(thread),
+                Err(error) => {
+                    tracing::warn!(%error, threads = threads.len(), "fallback: fewer worker threads");
+                    break;
+                }
+            }
+        }
+        threads.len().min(wanted)
+    }
+
+    /// Runs `work` here and on up to `helpers` other threads. It must finish the job by itself if
+    /// no helper comes.
+    pub(super) fn run(&self, helpers: usize, work: Work) {
+        if helpers == 0 {
+            return work();
+        }
+        // SAFETY: workers reach the reference only through the job, and use it only while they are
+        // counted as running. Below, even after a panic, it is withdrawn and they are waited for.
+        let erased = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
+        let state = Mutex::new(JobState { work: Some(erased), running: 0, panic: None });
+        let job = Arc::new(Job { state, idle: Condvar::new() });
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for _ in 0..self.hire(helpers) {
+                _ = self.invitations.try_send(Some(job.clone()));
+            }
+            work();
+        }));
+        let mut state = lock(&job.state);
+        state.work = None;
+        let mut state =
+            job.idle.wait_while(state, |state| state.running > 0).unwrap_or_else(PoisonError::into_inner);
+        // Only foreign code, such as a tracing subscriber, can have panicked. The caller gets it.
+        if let Some(panic) = outcome.err().or(state.panic.take()) {
+            resume_unwind(panic);
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        let threads = std::mem::take(&mut *lock(&self.threads));
+        threads.iter().for_each(|_| _ = self.invitations.send(None));
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
