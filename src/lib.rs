@@ -72,6 +72,14 @@ mod transfer;
 
 mod api;
 
+pub mod pool;
+pub mod probe;
+#[cfg(feature = "rdma")]
+pub mod rdma;
+
+#[cfg(feature = "capi")]
+mod capi;
+
 #[cfg(feature = "cudarc")]
 pub use cudarc;
 

@@ -13,6 +13,8 @@ mod budget;
 mod cells;
 mod lease;
 mod miss;
+#[cfg(all(test, gdr_loom))]
+mod model;
 mod plan;
 mod policy;
 mod region;

@@ -5,10 +5,14 @@ mod apiperf;
 mod baseline;
 mod copybw;
 mod copylat;
+mod doctor;
 mod options;
 mod pattern;
 mod report;
 mod rig;
+mod selftest;
+mod soak;
+mod stream;
 mod witness;
 
 use std::{
@@ -37,6 +41,16 @@ enum Command {
     Copylat(options::BenchOptions),
     /// Measure the cost of making, first writing and undoing a slot, by its size
     Apiperf(options::BenchOptions),
+    /// Say what works on this machine, why the rest does not, and what to do about it
+    Doctor(doctor::Options),
+    /// Run the conformance suite on a GPU, for each back end that opens
+    Selftest(selftest::Options),
+    /// Check random copies and leases from many threads under a tiny budget
+    Soak(soak::Options),
+    /// Receive into a device buffer over RDMA
+    Recv(stream::RecvOptions),
+    /// Send a file or a test pattern from a device buffer over RDMA
+    Send(stream::SendOptions),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +58,11 @@ fn main() -> ExitCode {
         Command::Copybw(options) => copybw::run(&options),
         Command::Copylat(options) => copylat::run(&options),
         Command::Apiperf(options) => apiperf::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Selftest(options) => selftest::run(&options),
+        Command::Soak(options) => soak::run(&options),
+        Command::Recv(options) => stream::recv(&options),
+        Command::Send(options) => stream::send(&options),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
     _ = writeln!(io::stderr(), "error: {error:#}");
