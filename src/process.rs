@@ -4,6 +4,7 @@
 use std::{
     mem::ManuallyDrop,
     ops::{Deref, DerefMut},
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Mutex, MutexGuard, Once, PoisonError,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -98,6 +99,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Emits a `tracing` event. A subscriber is user code: call this with no lock held. Its panic is
+/// kept in, since it may come in a drop, on one of our threads, or while others wait for a slot.
+#[inline]
+pub(crate) fn report(event: impl FnOnce()) {
+    _ = catch_unwind(AssertUnwindSafe(event));
+}
+
 /// Blames a failure to get memory on `ulimit -v`, if there is such a limit.
 pub(crate) fn address_space_error(operation: String) -> Option<Error> {
     getrlimit(Resource::As).current.map(|limit| Error::AddressSpace { operation, limit })
@@ -110,7 +118,7 @@ pub(crate) struct Teardown(Mutex<Option<Error>>);
 impl Teardown {
     pub(crate) fn note(&self, result: Result<()>) {
         if let Err(error) = result {
-            tracing::warn!(%error, "teardown step failed");
+            report(|| tracing::warn!(%error, "teardown step failed"));
             lock(&self.0).get_or_insert(error);
         }
     }

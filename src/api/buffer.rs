@@ -56,7 +56,7 @@ impl Buffer {
     ///
     /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over.
     pub fn backend(&self) -> Result<Backend> {
-        Ok(self.target.door()?.backend)
+        Ok(self.target.get()?.door()?.backend)
     }
 
     #[inline]

@@ -88,8 +88,9 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads ahead about as far as the run has come, unless a lease could write there unseen.
-    fn refill(&mut self, wanted: u64) -> Result<()> {
-        let target = self.target.get()?;
+    /// A failure is left to the read itself, since it may lie beyond what was asked for.
+    fn refill(&mut self, wanted: u64) {
+        let target = self.target;
         // After a change, start small again: the writer may be taking turns with us.
         let earned = if target.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
         let len = earned.max(4 * wanted).clamp(512, BATCH).min(self.left());
@@ -97,14 +98,13 @@ impl<'a> Cursor<'a> {
         self.version = target.watch();
         let at = target.range.start + self.position;
         if target.may_change_unseen(&(at..at + len)) {
-            return Ok(());
+            return;
         }
         let mut ahead = std::mem::take(&mut self.ahead);
         ahead.resize(len as usize, 0);
-        let read = self.copy(Data::Read(&mut ahead))?;
+        let read = self.copy(Data::Read(&mut ahead)).unwrap_or(0);
         ahead.truncate(read);
         (self.ahead, self.ahead_from) = (ahead, self.position);
-        Ok(())
     }
 }
 
@@ -116,7 +116,7 @@ impl Read for Cursor<'_> {
             return Ok(0);
         }
         if self.ready().is_empty() && self.position > self.run_start && (len as u64) < BATCH / 2 {
-            self.refill(len as u64)?;
+            self.refill(len as u64);
         }
         let read = match self.ready().read(&mut out[..len])? {
             0 => self.copy(Data::Read(&mut out[..len]))?,

@@ -135,6 +135,9 @@ impl GpuBuilder {
         if self.window.idle_timeout.flatten().is_some_and(|timeout| timeout < Duration::from_millis(1)) {
             return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
         }
+        if let Hardware::Simulated(sim) = &self.hardware {
+            sim.origin.check()?;
+        }
         let shared = Shared::open(&self.hardware, self.window)?;
         if let Some(wanted) = self.settings.backend {
             let status = shared.backends.status().find(|(backend, _)| *backend == wanted);
@@ -213,8 +216,8 @@ impl Gpu {
     /// # Safety
     ///
     /// You must have the right to read and write the memory. It must not be freed during a call on
-    /// the buffer, or while a lease or swap of it lives. Calls made after it has been freed fail
-    /// with [`Error::Freed`].
+    /// the buffer, while a lease of it lives, or until a swap's copy has ended. Calls made after it
+    /// has been freed fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
         Ok(Buffer::new(self.session.get()?, self.describe(device_ptr, len)?, false))

@@ -46,8 +46,9 @@ impl<'a> BareSlot<'a> {
 
     /// Makes `write` and `read` use the routine of this name, if there is one.
     #[must_use]
-    pub fn with_routine(self, name: &str) -> Self {
-        Self { routine: Routine::available().find(|routine| routine.name == name), ..self }
+    pub fn with_routine(mut self, name: &str) -> Self {
+        self.routine = Routine::available().find(|routine| routine.name == name);
+        self
     }
 
     fn memory(&self) -> Span<'_> {
@@ -94,6 +95,11 @@ impl<'a> BareSlot<'a> {
         // SAFETY: the handle is mapped, and `len` bytes fit on both sides.
         self.slot.gdrcopy().is_some_and(|(api, handle)| unsafe { api.gdr_copy_from_mapping(handle, out.as_mut_ptr().cast(), self.as_mut_ptr().cast(), len) } == 0)
     }
+}
+
+/// Having a `Drop` makes the borrow last until the slot is undone, so that the memory outlives it.
+impl Drop for BareSlot<'_> {
+    fn drop(&mut self) {}
 }
 
 /// Reads through read-only slots that slide within the budget, and undoes them afterwards. The

@@ -58,9 +58,18 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// The slice is not this GPU's device memory, or its work failed. It comes back with the error.
+    /// The slice is not this GPU's device memory, its work failed, or some bytes are not a valid `T`,
+    /// as with `bool`. It comes back with the error.
     pub fn adopt<T: 'static>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
         let described = self.session.get().and_then(|session| {
+            // `Option<T>` is no larger than `T` only if some bit pattern is not a `T`.
+            if size_of::<Option<T>>() == size_of::<T>() {
+                let name = std::any::type_name::<T>();
+                let reason = format!(
+                    "a buffer takes any bytes, but not all are a valid {name}; use a slice of integers"
+                );
+                return Err(Error::invalid("element type", reason));
+            }
             let (stream, mut settled) = (slice.stream().clone(), Ok(0));
             session.shared.device.shielded(&mut || {
                 let address = slice.device_ptr_mut(&stream).0;

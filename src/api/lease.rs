@@ -178,7 +178,10 @@ impl Lease {
     #[inline]
     pub fn flush(&self) -> Result<()> {
         let held = self.held.get()?;
-        held.pieces(held.span.clone()).take(1).for_each(Span::flush);
+        match held.pieces(held.span.clone()).next() {
+            Some(piece) => piece.flush(),
+            None => held.target.flush()?,
+        }
         Ok(())
     }
 

@@ -213,8 +213,10 @@ impl Source for NicSource {
         let backing = self.simulated.as_ref().map(|source| source.make(pages.clone())).transpose()?;
         let address = backing.as_ref().map_or(span.start, |slot| slot.token().reach(span.start));
         let piece = Piece { device: &*self.device, span, address };
-        let registered = contain("the registrar", || self.registrar.register(&piece))?;
-        let registration = registered.map_err(|cause| self.refusal(cause, range::len(&pages)))?;
+        // Its error is the user's too, with its own `Display` and `Drop`.
+        let register =
+            || self.registrar.register(&piece).map_err(|cause| self.refusal(cause, range::len(&pages)));
+        let registration = contain("the registrar", register)??;
         self.has_worked.store(true, Relaxed);
         let token = Token { keys: registration.keys, ..Token::new(piece.span.start, registration.address) };
         Ok(Box::new(NicSlot {

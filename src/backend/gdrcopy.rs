@@ -27,8 +27,13 @@ use crate::{
 /// libgdrapi edits lists and process-wide counters without a lock of its own.
 static CALLS: Mutex<()> = Mutex::new(());
 
-/// What CUDA calls out-of-memory. The dma-buf mode passes CUDA's codes on among its errnos.
+// The dma-buf mode passes CUDA's codes on among its errnos.
+const CUDA_INVALID_VALUE: i32 = 1;
 const CUDA_OUT_OF_MEMORY: i32 = 2;
+/// An export says this when the process has no descriptor left.
+const CUDA_OPERATING_SYSTEM: i32 = 304;
+/// Above every errno, the kernel's own included.
+const CUDA_HIGH_CODES: i32 = 600;
 
 /// An open connection. Every pin holds an `Arc` of it, so it closes after the last.
 struct Gdr {
@@ -44,15 +49,15 @@ unsafe impl Send for Gdr {}
 // SAFETY: as above.
 unsafe impl Sync for Gdr {}
 
-/// `gdr_open` does not say why it failed, so this looks at the device node.
-fn why_closed() -> String {
-    match File::options().read(true).write(true).open("/dev/gdrdrv") {
+/// `gdr_open` does not say why it failed, so this goes by what opening the device node gave.
+fn why_closed(node: io::Result<()>) -> String {
+    match node {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             "there is no /dev/gdrdrv; load the gdrdrv module, and give a container `--device /dev/gdrdrv`"
                 .into()
         }
         Err(error) => format!("cannot open /dev/gdrdrv: {error}; give this user read and write permission"),
-        Ok(_) => {
+        Ok(()) => {
             "gdr_open failed though /dev/gdrdrv opens; install a library and a module of the same version"
                 .into()
         }
@@ -68,7 +73,7 @@ pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, String> {
     // SAFETY: `load` checked the symbol, and it has no preconditions.
     let handle = unsafe { api.gdr_open() };
     if handle.is_null() {
-        return Err(why_closed());
+        return Err(why_closed(File::options().read(true).write(true).open("/dev/gdrdrv").map(drop)));
     }
     let mut dma_buf = 0;
     if api.gdr_get_attribute.is_ok() {
@@ -84,6 +89,10 @@ impl Gdr {
         match call(&self.api) {
             0 => Ok(()),
             CUDA_OUT_OF_MEMORY if self.dma_buf => Err(io::Error::from_raw_os_error(libc::ENOMEM)),
+            CUDA_OPERATING_SYSTEM if self.dma_buf => Err(io::Error::from_raw_os_error(libc::EMFILE)),
+            code @ (CUDA_INVALID_VALUE | CUDA_HIGH_CODES..) if self.dma_buf => {
+                Err(io::Error::other(format!("CUDA error {code}")))
+            }
             code => Err(io::Error::from_raw_os_error(code)),
         }
     }
@@ -194,5 +203,19 @@ impl Drop for Mapped {
         }
         // SAFETY: the address and length are those of this pin's mapping, which has no user left.
         gdr.undo("gdr_unmap", |api| unsafe { api.gdr_unmap(gdr.handle, *handle, host, len) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind::{NotFound, PermissionDenied};
+
+    use super::why_closed;
+
+    #[test]
+    fn a_missing_node_and_a_forbidden_one_have_their_own_remedies() {
+        assert!(why_closed(Err(NotFound.into())).contains("--device /dev/gdrdrv"));
+        assert!(why_closed(Err(PermissionDenied.into())).contains("read and write permission"));
+        assert!(why_closed(Ok(())).contains("same version"));
     }
 }

@@ -13,6 +13,7 @@ use self::proof::Proven;
 use crate::{
     device::{Device, Segment, cuda::Cuda, sim::Simulator},
     error::Error,
+    process::report,
 };
 
 /// A way to map GPU memory for the CPU.
@@ -153,7 +154,7 @@ impl Backends {
             match mapper.clone().and_then(|mapper| mapper.attach(segments, access)) {
                 Ok(source) => return Ok((*backend, source)),
                 Err(reason) => {
-                    tracing::debug!(%backend, reason, "fallback: back end passed over");
+                    report(|| tracing::debug!(%backend, reason, "fallback: back end passed over"));
                     reasons.push(format!("{backend}: {reason}"));
                 }
             }

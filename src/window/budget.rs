@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use super::region::Kind;
 use crate::range::floor;
 
-/// How long a shrunken window waits before it looks at the free space again.
-pub(super) const REGROW_AFTER: Duration = Duration::from_millis(200);
+/// How long a shrunken window waits before it looks at the free space again. A model must not
+/// depend on the clock, so there it never does.
+pub(super) const REGROW_AFTER: Duration =
+    if cfg!(all(test, gdr_loom)) { Duration::from_secs(3600) } else { Duration::from_millis(200) };
 
 /// Past this size a stream's slots get no cheaper for each byte.
 const STREAM_SLOT: u64 = 32 << 20;
@@ -102,13 +104,13 @@ impl Budget {
         self.leased_pages.total() * self.page
     }
 
-    /// How many more bytes leases of this kind may hold. A first lease is measured against the
-    /// budget, so that the driver decides and not a limit that may be out of date.
-    pub(super) fn lease_room(&self, kind: Kind) -> u64 {
+    /// How many more bytes leases of this kind may hold. A lone lease, which has `claimed` bytes
+    /// so far, is measured against the budget, so that the driver decides and not a stale limit.
+    pub(super) fn lease_room(&self, kind: Kind, claimed: u64) -> u64 {
         if self.leased_slots.room(kind, self.max_slots) == 0 {
             return 0;
         }
-        let whole = if self.leased() == 0 { self.bytes } else { self.limit };
+        let whole = if self.leased() <= claimed { self.bytes } else { self.limit };
         self.leased_pages.room(kind, whole / self.page) * self.page
     }
 
@@ -123,9 +125,10 @@ impl Budget {
     }
 
     /// The driver had no room for `refused` bytes, for the `nth` time in one request. The first
-    /// refusals show how much there is; later ones give back half each, so that they end soon.
-    pub(super) fn shrink(&mut self, refused: u64, nth: u32, now: Instant) {
-        let keep = if nth > 2 && refused == self.page { self.held / 2 } else { self.held };
+    /// refusals show how much there is. Later ones, of the `least` that would do, give back half
+    /// each, so that they end soon.
+    pub(super) fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
+        let keep = if nth > 2 && least { self.held / 2 } else { self.held };
         self.limit = self.limit.min(self.pages(keep.max(refused / 2)));
         if nth > 1 {
             self.largest = self.largest.min(self.pages(refused / 2));
@@ -160,9 +163,9 @@ mod tests {
     #[test]
     fn leases_leave_room_for_the_other_kind_and_for_copies() {
         let mut budget = Budget::new(64, 1, 64);
-        assert_eq!(budget.lease_room(Kind::Cpu), 48);
+        assert_eq!(budget.lease_room(Kind::Cpu, 0), 48);
         budget.charge_lease(Kind::Cpu, 48);
-        assert_eq!((budget.lease_room(Kind::Cpu), budget.lease_room(Kind::Nic)), (0, 8));
+        assert_eq!((budget.lease_room(Kind::Cpu, 0), budget.lease_room(Kind::Nic, 0)), (0, 8));
         assert_eq!([1, 2, 3].map(lease_shares), [(1, 1), (1, 2), (1, 2)]);
     }
 
@@ -170,7 +173,7 @@ mod tests {
     fn a_refusal_shrinks_to_what_is_held_until_free_space_is_read_again() {
         let (mut budget, now) = (Budget::new(64, 1, 64), Instant::now());
         budget.held = 24;
-        budget.shrink(8, 1, now);
+        budget.shrink(8, false, 1, now);
         assert_eq!((budget.limit, budget.stream_slot(0)), (24, 3));
         assert!(!budget.claim_regrow(now));
         assert!(budget.claim_regrow(now + REGROW_AFTER));

@@ -6,7 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Window, budget, cells::Place, plan::Purpose, region::Region};
+use super::{
+    Window, budget,
+    cells::Place,
+    miss::LAST_TRIES,
+    plan::{Purpose, Request},
+    region::Region,
+    sync,
+};
 use crate::{
     error::{Error, Result},
     range::{self, cover},
@@ -53,19 +60,34 @@ impl Window {
         if len > max { Err(Error::LeaseTooLong { len, max }) } else { Ok(()) }
     }
 
-    fn claim(
-        self: &Arc<Self>,
-        region: &Arc<Region>,
-        purpose: Purpose,
-        need: Range<u64>,
-        span: &Range<u64>,
-        patience: Duration,
-    ) -> Result<Claim> {
-        let (table, cell) = self.obtain(self.request(region, purpose, &need, span), patience)?;
+    fn claim(self: &Arc<Self>, request: Request, span: &Range<u64>, patience: Duration) -> Result<Claim> {
+        let at = request.need.start.max(span.start);
+        let (table, cell) = self.obtain(request, patience)?;
         let place = self.cells.place(cell);
         drop(table);
-        self.note_use(cell, &place, need.start, span);
+        self.note_use(cell, &place, at, span);
         Ok(Claim { window: self.clone(), cell, place })
+    }
+
+    /// Claims the slots of a range in order. A failure says whether it came after the first.
+    ///
+    /// Two leases that each waited with a part in hand could block each other. So only the first
+    /// slot waits, and it waits until the budget has room for all of them.
+    fn claim_all(
+        self: &Arc<Self>,
+        region: &Arc<Region>,
+        range: &Range<u64>,
+        mut patience: Duration,
+    ) -> Result<Vec<Claim>, (Error, bool)> {
+        let (mut claims, mut at, mut claimed) = (Vec::new(), range.start, 0);
+        while at < range.end {
+            let request = Request { claimed, ..self.request(region, Purpose::Lease, &(at..at + 1), range) };
+            let claim = self.claim(request, range, patience).map_err(|error| (error, claimed > 0))?;
+            claimed += range::len(&claim.place.range);
+            (at, patience) = (claim.place.range.end, Duration::ZERO);
+            claims.push(claim);
+        }
+        Ok(claims)
     }
 
     /// Leases a range in as many slots as it takes, in order.
@@ -76,26 +98,32 @@ impl Window {
         patience: Duration,
     ) -> Result<Vec<Claim>> {
         self.check_lease(range, u64::MAX)?;
-        let started = Instant::now();
-        let (mut claims, mut at) = (Vec::new(), range.start);
-        while at < range.end {
-            // Two leases that each waited with a part in hand could block each other. So only the
-            // first slot waits, and it waits until there is room for all of them.
-            let left = patience.saturating_sub(started.elapsed());
-            let wait = if claims.is_empty() { left } else { Duration::ZERO };
-            match self.claim(region, Purpose::Lease, at..at + 1, range, wait) {
-                Ok(claim) => {
-                    at = claim.place.range.end;
-                    claims.push(claim);
+        let (started, mut cleared, mut refusals) = (Instant::now(), false, 0);
+        let left = || patience.saturating_sub(started.elapsed());
+        loop {
+            let pause = match self.claim_all(region, range, left()) {
+                Ok(claims) => return Ok(claims),
+                // Small slots in the range may have used up the count, where one large slot fits.
+                Err((Error::Leased { .. }, true)) if !cleared => {
+                    let mut table = self.lock();
+                    let slots = table.overlapping(region, range).map(|(cell, _)| cell).collect();
+                    let victims = table.condemn_all(&self.cells, slots);
+                    drop(self.undo(table, victims));
+                    cleared = true;
+                    continue;
                 }
-                Err(Error::Leased { .. }) if wait < left => {
-                    (claims, at) = (Vec::new(), range.start);
-                    std::thread::sleep(left.min(Duration::from_millis(1)));
+                Err((Error::Leased { .. }, true)) if !left().is_zero() => 1,
+                Err((Error::BarFull { .. }, true)) if !left().is_zero() && refusals < LAST_TRIES => {
+                    refusals += 1;
+                    1 << (refusals - 1)
                 }
-                Err(error) => return Err(error),
-            }
+                Err((Error::Leased { requested, reason, stats, .. }, _)) => {
+                    return Err(Error::Leased { requested, waited: started.elapsed(), reason, stats });
+                }
+                Err((error, _)) => return Err(error),
+            };
+            sync::sleep(left().min(Duration::from_millis(pause)));
         }
-        Ok(claims)
     }
 
     /// Leases a range, which must not be empty, as one slot.
@@ -106,7 +134,7 @@ impl Window {
         patience: Duration,
     ) -> Result<Claim> {
         self.check_lease(range, region.segment(range.start).end)?;
-        self.claim(region, Purpose::Lease, range.clone(), range, patience)
+        self.claim(self.request(region, Purpose::Lease, range, range), range, patience)
     }
 
     /// Leases the slot with `at`, for a stream over `span`, and has the next ones made meanwhile.
@@ -117,7 +145,7 @@ impl Window {
         span: &Range<u64>,
         patience: Duration,
     ) -> Result<Claim> {
-        let claim = self.claim(region, Purpose::Piece, at..at + 1, span, patience)?;
+        let claim = self.claim(self.request(region, Purpose::Piece, &(at..at + 1), span), span, patience)?;
         self.read_ahead(region, claim.place.range.end, span);
         Ok(claim)
     }

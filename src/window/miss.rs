@@ -11,19 +11,20 @@ use super::{
     budget::REGROW_AFTER,
     plan::{Purpose, Request, Step},
     region::Region,
-    sync::{MutexGuard, atomic::Ordering::Relaxed},
+    sync::{self, MutexGuard, atomic::Ordering::Relaxed},
     table::{Table, Victim},
 };
 use crate::{
     backend::Refusal,
     error::{Error, Result},
+    process::report,
     range::{self, cover, floor},
 };
 
 /// How often to ask again when the driver refuses the least that would do and nothing is left to
 /// evict. The pauses double from a millisecond, so they add up to two seconds: long enough for
 /// another process to give its idle slots back.
-const LAST_TRIES: u32 = 11;
+pub(super) const LAST_TRIES: u32 = 11;
 /// A bound on one request's refusals of any kind, should other threads keep refilling the window.
 const MAX_REFUSALS: u32 = 256;
 
@@ -52,7 +53,8 @@ impl Window {
         span: &Range<u64>,
     ) -> Request<'a> {
         let page = self.page();
-        Request { region, purpose, need: cover(need, page), span: cover(span, page), ceiling: self.budget() }
+        let (need, span) = (cover(need, page), cover(span, page));
+        Request { region, purpose, need, span, ceiling: self.budget(), claimed: 0 }
     }
 
     /// Returns, with the lock held, the cell of a resident slot that serves the request. A request
@@ -117,8 +119,10 @@ impl Window {
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
         };
         if made.is_ok() {
-            tracing::debug!(address = extent.start, bytes, ahead, kind = ?request.region.kind, "map");
             self.note_cost(bytes, started.elapsed());
+            report(
+                || tracing::debug!(address = extent.start, bytes, ahead, kind = ?request.region.kind, "map"),
+            );
         }
         let mut table = self.lock();
         let had_none = table.queues.is_empty();
@@ -159,7 +163,7 @@ impl Window {
         for Victim { cell, slot } in victims {
             let range = self.cells.place(cell).range;
             drop(slot);
-            tracing::debug!(address = range.start, bytes = range::len(&range), "evict");
+            report(|| tracing::debug!(address = range.start, bytes = range::len(&range), "evict"));
         }
         let mut table = self.lock();
         table.counts.unmaps += cells.len() as u64;
@@ -172,14 +176,15 @@ impl Window {
         &'a self,
         mut table: Guard<'a>,
         refused: u64,
+        least: bool,
         nth: u32,
         cause: &str,
     ) -> Guard<'a> {
         table.counts.refusals += 1;
-        table.budget.shrink(refused, nth, Instant::now());
+        table.budget.shrink(refused, least, nth, Instant::now());
         let limit = table.budget.limit;
         drop(table);
-        tracing::info!(refused, limit, cause, "shrink");
+        report(|| tracing::info!(refused, limit, cause, "shrink"));
         self.lock()
     }
 
@@ -197,7 +202,7 @@ impl Window {
         effort.refusals += 1;
         effort.last_tries += u32::from(hopeless);
         request.ceiling = floor(refused / 2, self.page());
-        let table = self.shrink(table, refused, effort.refusals, &cause);
+        let table = self.shrink(table, refused, refused == requested, effort.refusals, &cause);
         let exhausted = hopeless && (effort.last_tries > LAST_TRIES || effort.time_left().is_zero());
         if exhausted || effort.refusals > MAX_REFUSALS {
             let stats = Box::new(table.stats(&self.cells));
@@ -208,7 +213,7 @@ impl Window {
             return Ok(table);
         }
         drop(table);
-        std::thread::sleep(effort.time_left().min(Duration::from_millis(1 << (effort.last_tries - 1))));
+        sync::sleep(effort.time_left().min(Duration::from_millis(1 << (effort.last_tries - 1))));
         Ok(self.lock())
     }
 
@@ -239,14 +244,8 @@ impl Window {
             return table;
         }
         drop(table);
-        self.regrow()
-    }
-
-    /// Reads the free space, and sets the limit by it.
-    pub(super) fn regrow(&self) -> Guard<'_> {
-        let spare = (self.config.bar1)()
-            .map(|bar1| if self.config.keep_headroom { bar1.spare() } else { bar1.pinnable });
-        tracing::debug!(spare, "regrow");
+        let spare = self.config.spare();
+        report(|| tracing::debug!(spare, "regrow"));
         let mut table = self.lock();
         table.budget.regrow(spare);
         table

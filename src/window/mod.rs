@@ -66,6 +66,13 @@ pub(crate) struct Config {
     pub(crate) bar1: Box<dyn Fn() -> Option<Bar1> + Send + Sync>,
 }
 
+impl Config {
+    /// How much more the driver could give now, if it tells.
+    fn spare(&self) -> Option<u64> {
+        (self.bar1)().map(|bar1| if self.keep_headroom { bar1.spare() } else { bar1.pinnable })
+    }
+}
+
 pub(crate) struct Window {
     config: Config,
     cells: Cells,
@@ -106,18 +113,17 @@ impl Drop for Hold<'_> {
 
 impl Window {
     pub(crate) fn new(config: Config) -> Self {
-        let budget = Budget::new(config.budget, config.page, config.max_slots);
+        let mut budget = Budget::new(config.budget, config.page, config.max_slots);
+        budget.regrow(config.spare());
         let cells = config.max_slots.min((config.budget / config.page) as usize);
-        let window = Self {
+        Self {
             cells: Cells::new(cells),
             table: Mutex::new(Table::new(budget, cells)),
             changed: Condvar::new(),
             chores: Condvar::new(),
             slot_cost: AtomicU64::new(0),
             config,
-        };
-        drop(window.regrow());
-        window
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Table> {

@@ -36,6 +36,8 @@ pub(super) struct Request<'a> {
     pub(super) span: Range<u64>,
     /// The largest slot to ask for. Each refusal halves it.
     pub(super) ceiling: u64,
+    /// The bytes of the slots that this lease has already.
+    pub(super) claimed: u64,
 }
 
 pub(super) enum Step {
@@ -57,7 +59,7 @@ const OVERLAP: &str = "the range must be one slot, and a live lease holds part o
 
 impl Table {
     pub(super) fn plan(&mut self, cells: &Cells, request: &Request) -> Step {
-        let room = self.budget.lease_room(request.region.kind);
+        let room = self.budget.lease_room(request.region.kind, request.claimed);
         let Some(slack) = room.checked_sub(self.lease_cost(request)) else {
             return Step::Blocked(NO_SHARE);
         };

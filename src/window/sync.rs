@@ -16,6 +16,14 @@ pub(super) fn store_then_load() {
     atomic::fence(atomic::Ordering::SeqCst);
 }
 
+/// Pauses before trying again. Under loom, that is to let the other threads run.
+pub(super) fn sleep(_time: std::time::Duration) {
+    #[cfg(all(test, gdr_loom))]
+    loom::thread::yield_now();
+    #[cfg(not(all(test, gdr_loom)))]
+    std::thread::sleep(_time);
+}
+
 /// This thread's shard.
 #[inline]
 pub(super) fn shard() -> usize {

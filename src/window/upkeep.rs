@@ -121,7 +121,7 @@ impl Window {
                 // The stream will meet a lasting failure itself, and report it.
                 table.ahead.retain(|wish| wish.region.id != region.id);
                 match refusal {
-                    Refusal::Full(cause) => self.shrink(table, range::len(&extent), 1, &cause),
+                    Refusal::Full(cause) => self.shrink(table, range::len(&extent), false, 1, &cause),
                     Refusal::Failed(_) => table,
                 }
             }

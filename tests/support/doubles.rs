@@ -63,7 +63,7 @@ impl Setup {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Doubles {
-    setup: Setup,
+    setup: Option<Setup>,
     knobs: Vec<String>,
     variables: Vec<(String, String)>,
     time_limit: c_uint,
@@ -72,8 +72,13 @@ pub struct Doubles {
 impl Doubles {
     /// One GPU like an RTX A4000, with every knob at its default.
     pub fn new(setup: Setup) -> Self {
+        Self { setup: Some(setup), ..Self::none() }
+    }
+
+    /// No doubles, for a test that only needs a process of its own.
+    pub fn none() -> Self {
         Self {
-            setup,
+            setup: None,
             knobs: Vec::new(),
             variables: Vec::new(),
             time_limit: 300,
@@ -100,11 +105,13 @@ impl Doubles {
 
     /// Makes any program run against the doubles.
     pub fn apply<'c>(&self, command: &'c mut Command) -> &'c mut Command {
-        command
-            .env("LD_LIBRARY_PATH", self.setup.library_path())
-            .env("DOUBLE_KNOBS", self.knobs.join(","))
-            .env_remove("CUDA_VISIBLE_DEVICES")
-            .envs(self.variables.iter().cloned())
+        if let Some(setup) = self.setup {
+            command
+                .env("LD_LIBRARY_PATH", setup.library_path())
+                .env("DOUBLE_KNOBS", self.knobs.join(","))
+                .env_remove("CUDA_VISIBLE_DEVICES");
+        }
+        command.envs(self.variables.iter().cloned())
     }
 
     /// Runs `body` in a child process, and panics unless it returns there.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     device::{Memory, Segment},
     error::{Error, Result},
-    process::address_space_error,
+    process::{address_space_error, report},
     range,
     stats::size,
 };
@@ -174,7 +174,8 @@ impl Cuda {
             if !(base..base + len).contains(&at) {
                 return Err(ends());
             }
-            let id = attribute(Pointer::BufferId).unwrap_or(0);
+            let id =
+                attribute(Pointer::BufferId).ok_or_else(|| refuse("CUDA gives it no buffer ID".into()))?;
             segments.push(Segment {
                 range: base..base + len,
                 id,
@@ -192,7 +193,7 @@ impl Cuda {
         let set =
             self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
         if let Err(failure) = set {
-            tracing::debug!(address, code = failure.code, "SYNC_MEMOPS does not apply");
+            report(|| tracing::debug!(address, code = failure.code, "SYNC_MEMOPS does not apply"));
         }
     }
 
@@ -203,10 +204,13 @@ impl Cuda {
         work: impl FnOnce(u64) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let mut handle = 0;
-        // SAFETY: the reference that is taken is released once, after its use.
-        self.call(|api| unsafe {
-            api.cuMemRetainAllocationHandle(&mut handle, address)?;
-            work(handle).and(api.cuMemRelease(handle))
+        self.call(|api| {
+            // SAFETY: the call only stores the handle.
+            unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
+            let done = work(handle);
+            // SAFETY: this is the reference just taken, and its use is over.
+            self.teardown.note(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            done
         })
     }
 

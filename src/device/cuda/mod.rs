@@ -73,6 +73,12 @@ impl Cuda {
         if current == self.context { calls(api) } else { self.pushed(|| calls(api))? }
     }
 
+    /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go of
+    /// their memory, so it is made once more. Failing twice means that the context's work is dead.
+    fn settle(&self, wait: impl Fn(&Api) -> Result<(), Failure>) -> Result<(), Failure> {
+        self.call(&wait).inspect_err(|_| _ = self.call(&wait))
+    }
+
     /// A teardown step, whose failure must not stop the next one.
     fn undo(&self, step: impl FnOnce(&Api) -> Result<(), Failure>) {
         self.teardown.note(self.call(step).map_err(Error::from));
@@ -204,7 +210,7 @@ impl Device for Cuda {
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        Ok(self.call(|api| unsafe { api.cuStreamSynchronize(stream) })?)
+        Ok(self.settle(|api| unsafe { api.cuStreamSynchronize(stream) })?)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -221,7 +227,7 @@ impl Device for Cuda {
         // SAFETY: the caller's promise.
         let poll =
             |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
-        match self.call(poll) {
+        match if wait { self.settle(poll) } else { self.call(poll) } {
             Ok(()) => Ok(true),
             Err(Failure { code: NOT_READY, .. }) => Ok(false),
             Err(failure) => Err(failure.into()),

@@ -121,7 +121,8 @@ impl SimBuilder {
 /// A simulated GPU with a small BAR1, for testing without hardware.
 ///
 /// Its memory is a sparse file that is really mapped and unmapped, so a use after eviction faults.
-/// Clones are handles to the same GPU. Its speed says nothing about a real one's.
+/// Clones are handles to the same GPU. Its speed says nothing about a real one's. A forked child
+/// cannot open, read or write an inherited one.
 ///
 /// ```
 /// use gdr_window::{Gpu, Route, sim::Sim};
@@ -199,7 +200,7 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
-        self.0.read(address, out)
+        self.0.origin.check().and_then(|()| self.0.read(address, out))
     }
 
     /// Writes device memory as a kernel would, past any window.
@@ -208,7 +209,7 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.0.write(address, bytes)
+        self.0.origin.check().and_then(|()| self.0.write(address, bytes))
     }
 }
 

@@ -23,7 +23,7 @@ use self::seat::Seat;
 use super::{Device, HostBlock, Info, Memory, Op, RawEvent, RawStream, Segment};
 use crate::{
     error::{Error, Result},
-    process::{Teardown, lock},
+    process::{Origin, Teardown, lock},
     range,
     stats::Bar1,
 };
@@ -63,6 +63,8 @@ impl State {
 }
 
 pub(crate) struct Simulator {
+    /// A forked child has the same file but its own copy of the books, so it must keep out.
+    pub(crate) origin: Origin,
     settings: SimBuilder,
     info: Info,
     file: File,
@@ -96,6 +98,7 @@ impl Simulator {
         };
         let info = Info { name, memory: settings.memory, page: settings.page, simulated: true };
         Ok(Self {
+            origin: Origin::here(),
             settings,
             info,
             file,
@@ -220,11 +223,9 @@ impl Drop for Pin {
         let mut state = lock(&self.sim.state);
         state.counts.pinned -= len;
         state.counts.pins -= 1;
-        if let Some(seat) = &self.sim.seat {
-            self.sim
-                .teardown
-                .note(seat.shrink(state.counts.pinned).map_err(|error| Error::call("fcntl", error)));
-        }
+        let shrunk = self.sim.seat.as_ref().map_or(Ok(()), |seat| seat.shrink(state.counts.pinned));
+        drop(state);
+        self.sim.teardown.note(shrunk.map_err(|error| Error::call("fcntl", error)));
     }
 }
 
