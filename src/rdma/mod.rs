@@ -1,1 +1,71 @@
-//! Not built yet.
+//! Streams device buffers of any size over RDMA, with only a few slots registered at a time.
+//!
+//! A [`Receiver`] grants registered slots of its buffer, and a [`Sender`] writes into them from
+//! slots of its own. Each side slides within its own budget. One connection carries any number of
+//! transfers, one after another.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use gdr_window::{GIB, Gpu, rdma::Options};
+//!
+//! let gpu = Gpu::builder().open()?;
+//! let buffer = gpu.alloc(8 * GIB)?;
+//! let address = "192.0.2.1:7471".parse()?;
+//!
+//! // On the machine that has this address:
+//! let mut receiver = Options::new().listen(&gpu, address)?.accept(Duration::from_secs(60))?;
+//! receiver.receive(&buffer, ..)?; // kernels see the bytes once it returns
+//!
+//! // On the other:
+//! let report = Options::new().connect(&gpu, address)?.send(&buffer, ..)?;
+//! println!("{} bytes by {}", report.len, report.path);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! For a queue pair of your own, use [`Verbs`] with [`Buffer::register`](crate::Buffer::register),
+//! or a [`Ring`].
+//!
+//! # Failures
+//!
+//! A transfer that fails once it has begun gives [`Error::Transfer`], with the count of bytes known
+//! to be delivered, and ends the connection. By then the queue pair has been stopped, and after it
+//! every registration undone. An error from before that point, such as a range out of bounds,
+//! leaves the connection as it was.
+//!
+//! Peers are not authenticated and nothing is encrypted, as is usual for RDMA.
+
+// From the bottom layer up. Only `verbs` and `options` know sideway.
+mod error;
+mod wire;
+
+mod link;
+mod nic;
+mod ring;
+mod supply;
+
+mod protocol;
+
+mod endpoint;
+mod receiver;
+mod sender;
+
+mod verbs;
+
+mod options;
+
+#[cfg(test)]
+mod tests;
+
+pub use sideway;
+
+pub use self::{
+    endpoint::{Mode, Report},
+    error::{Error, Result},
+    nic::Path,
+    options::{Listener, Options},
+    protocol::Offer,
+    receiver::{Incoming, Receiver},
+    ring::Ring,
+    sender::{Outgoing, Sender},
+    verbs::{Access, Verbs},
+};

@@ -1,0 +1,145 @@
+//! What a sender and a receiver share: the choice of path, and the order of teardown.
+
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{
+    error::{Error, Result},
+    link::Link,
+    nic::{Nic, Path},
+    protocol::{Peer, Progress},
+    ring::Ring,
+    supply::{Role, Supply},
+    wire::Farewell,
+};
+use crate::{Buffer, Gpu, nic::NicRange};
+
+/// How one side lets its NIC reach its buffers. The two sides of a connection need not agree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// `Direct` for each buffer whose first slot can be registered, and `Staged` for the others.
+    #[default]
+    Auto,
+    /// Slide a window of registrations over the buffer, or fail.
+    Direct,
+    /// Go through a [`Ring`] that is registered once. It suits many small transfers, since a
+    /// direct transfer registers its range anew.
+    Staged,
+}
+
+/// A finished transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Its length in bytes.
+    pub len: u64,
+    /// The sender's [tag](super::Outgoing::tag).
+    pub tag: u64,
+    /// How the bytes travelled on this side. It means nothing for an empty transfer.
+    pub path: Path,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) mode: Mode,
+    pub(super) ring_len: u64,
+    pub(super) timeout: Duration,
+}
+
+/// A transfer's range, ready for the NIC.
+pub(super) enum Plan<'a> {
+    /// Registered for this transfer alone.
+    Direct(NicRange),
+    /// Registered by the caller.
+    Borrowed(&'a NicRange),
+    Staged(&'a Buffer, Range<u64>),
+}
+
+/// Fields drop in order, so the link stops before the ring is undone.
+pub(super) struct Endpoint {
+    pub(super) peer: Peer,
+    ring: Option<Ring>,
+    pub(super) nic: Arc<dyn Nic>,
+    gpu: Gpu,
+    settings: Settings,
+    /// Whether it was the peer that ended the connection, and in good order.
+    closed: bool,
+}
+
+impl Endpoint {
+    pub(super) fn new(link: Box<dyn Link>, nic: Arc<dyn Nic>, gpu: &Gpu, settings: Settings) -> Result<Self> {
+        let peer = Peer::greet(link, settings.timeout)?;
+        Ok(Self { peer, ring: None, nic, gpu: gpu.clone(), settings, closed: false })
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        if self.peer.is_open() { Ok(()) } else { Err(if self.closed { Error::Closed } else { Error::Ended }) }
+    }
+
+    /// Ends the connection because of `error`.
+    pub(super) fn fail(&mut self, error: Error) -> Error {
+        self.peer.end(Farewell::after(&error));
+        self.ring = None;
+        self.closed = matches!(error, Error::Closed);
+        error
+    }
+
+    /// Chooses the path for a checked range. The peer has no part in it, so a failure is harmless.
+    pub(super) fn plan<'a>(&mut self, buffer: &'a Buffer, range: Range<u64>) -> Result<Plan<'a>> {
+        let nic_is_blind = self.ring.as_ref().is_some_and(|ring| ring.path() == Path::HostRing);
+        if self.settings.mode != Mode::Staged && !nic_is_blind {
+            // The first slot stays cached, and the next ones are registered meanwhile.
+            let opened = buffer.register(range.clone(), self.nic.clone());
+            match opened.and_then(|opened| opened.leases(..).next().transpose().map(drop).map(|()| opened)) {
+                Ok(opened) => return Ok(Plan::Direct(opened)),
+                Err(
+                    error @ (crate::Error::Call { .. }
+                    | crate::Error::NoWindow { .. }
+                    | crate::Error::BarFull { .. }),
+                ) if self.settings.mode == Mode::Auto => {
+                    tracing::info!(%error, "fallback: the transfer is staged")
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if self.ring.is_none() {
+            self.ring = Some(Ring::fitting(&self.gpu, self.settings.ring_len, self.nic.clone())?);
+        }
+        Ok(Plan::Staged(buffer, range))
+    }
+
+    /// Runs one side of a transfer. When it returns, the plan's own registrations are undone; and
+    /// if it failed, the link was stopped before them.
+    pub(super) fn run(
+        &mut self,
+        role: Role,
+        plan: Plan,
+        progress: &mut Progress,
+        side: impl FnOnce(&mut Peer, &mut Supply, &mut Progress) -> Result<()>,
+    ) -> Result<Path> {
+        let (ring_path, mut supply) = match (&plan, &mut self.ring) {
+            (Plan::Direct(opened), _) => (None, Supply::direct(role, opened)),
+            (Plan::Borrowed(opened), _) => (None, Supply::direct(role, opened)),
+            (Plan::Staged(buffer, range), Some(ring)) => {
+                (Some(ring.path()), Supply::staged(role, ring, buffer, range.clone()))
+            }
+            (Plan::Staged(..), None) => return Err(Error::Ended),
+        };
+        // A callback's panic, too, must stop the link before the supply's leases drop.
+        let outcome = catch_unwind(AssertUnwindSafe(|| side(&mut self.peer, &mut supply, progress)));
+        match &outcome {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => self.peer.end(Farewell::after(error)),
+            Err(_) => self.peer.end(Some(Farewell::Cancelled)),
+        }
+        drop(supply);
+        let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        outcome.map_err(|cause| self.fail(progress.failure(cause)))?;
+        Ok(ring_path.or(self.nic.latest_path()).unwrap_or(Path::Pointer))
+    }
+}

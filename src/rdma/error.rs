@@ -1,0 +1,158 @@
+//! What can go wrong on a connection.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+/// The result of an RDMA call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message gives the figures, the cause and a remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The machine has no RDMA device, or lacks the libraries.
+    #[error(
+        "no RDMA device can be used ({cause}); install rdma-core (libibverbs, librdmacm and a provider), load rdma_ucm, check `rdma link`, and give a container /dev/infiniband"
+    )]
+    #[non_exhaustive]
+    NoDevice {
+        /// What librdmacm said.
+        cause: io::Error,
+    },
+
+    /// The address cannot be listened on.
+    #[error(
+        "cannot listen on {address}: {cause}; give a free port and an address of one of this machine's RDMA devices (see `rdma link`)"
+    )]
+    #[non_exhaustive]
+    Listen {
+        /// The address that was given.
+        address: SocketAddr,
+        /// What librdmacm said.
+        cause: io::Error,
+    },
+
+    /// No connection came about.
+    #[error(
+        "cannot connect to {address}: {reason}; start the receiver first, and give the address that it listens on"
+    )]
+    #[non_exhaustive]
+    Connect {
+        /// The address that was given.
+        address: SocketAddr,
+        /// The step that failed.
+        reason: String,
+    },
+
+    /// The peer did nothing for too long.
+    #[error("waited {waited:.1?} for {awaited}; check the peer, or allow more time")]
+    #[non_exhaustive]
+    TimedOut {
+        /// What did not come.
+        awaited: &'static str,
+        /// For how long.
+        waited: Duration,
+    },
+
+    /// The peer closed the connection in good order.
+    #[error("the peer has closed the connection; see its messages, and connect anew")]
+    Closed,
+
+    /// The peer went without a word.
+    #[error("the peer has gone: its process ended or the link was lost; restart it, and connect anew")]
+    Disconnected,
+
+    /// The peer said that it has given up.
+    #[error("the peer gave up: {reason}; see its messages")]
+    #[non_exhaustive]
+    PeerFailed {
+        /// The kind of failure that it named.
+        reason: &'static str,
+    },
+
+    /// The peer speaks another version of the wire protocol.
+    #[error("the peer speaks protocol version {theirs}, and this side {ours}; run the same release on both")]
+    #[non_exhaustive]
+    Version {
+        /// This side's version.
+        ours: u16,
+        /// The peer's.
+        theirs: u16,
+    },
+
+    /// The two sides named ranges of different lengths.
+    #[error("the sender offers {offered} bytes, but the receiver expects {expected}; give both one size")]
+    #[non_exhaustive]
+    SizeMismatch {
+        /// The length of the sender's range.
+        offered: u64,
+        /// The length of the receiver's.
+        expected: u64,
+    },
+
+    /// The peer sent a message that is malformed, out of range or out of turn.
+    #[error("the peer broke the wire protocol: {reason}; check that it is a gdr-window sender or receiver")]
+    #[non_exhaustive]
+    Protocol {
+        /// What was wrong with it.
+        reason: String,
+    },
+
+    /// The NIC completed a work request in error.
+    #[error("a work request completed with status {status}: {meaning}")]
+    #[non_exhaustive]
+    Completion {
+        /// The `ibv_wc_status`.
+        status: u32,
+        /// What that means here, and what to check.
+        meaning: &'static str,
+    },
+
+    /// A call into libibverbs or librdmacm failed.
+    #[error("{call} failed: {cause}; check `ulimit -l`, and run `gdr-window doctor`")]
+    #[non_exhaustive]
+    Call {
+        /// The call.
+        call: &'static str,
+        /// Its error.
+        cause: io::Error,
+    },
+
+    /// The caller's own callback stopped the transfer.
+    #[error("the transfer's callback failed: {cause}")]
+    #[non_exhaustive]
+    Callback {
+        /// What it returned.
+        cause: io::Error,
+    },
+
+    /// An earlier failure has ended this connection.
+    #[error("this connection has ended after an earlier failure; connect anew")]
+    Ended,
+
+    /// A failure of the buffer, the window or a registration, or a bad argument.
+    #[error(transparent)]
+    Gpu(#[from] crate::Error),
+
+    /// A transfer failed after it had begun. The connection has ended.
+    #[error("only the first {delivered} of {len} bytes are known to be delivered: {cause}")]
+    #[non_exhaustive]
+    Transfer {
+        /// This many bytes from the start are in the receiver's buffer. Later ones may or may not be.
+        delivered: u64,
+        /// The length of the transfer.
+        len: u64,
+        /// What stopped it.
+        cause: Box<Error>,
+    },
+}
+
+impl Error {
+    /// What stopped a [`Transfer`](Self::Transfer); or any other error itself.
+    pub fn reason(&self) -> &Self {
+        if let Self::Transfer { cause, .. } = self { cause } else { self }
+    }
+
+    pub(super) fn protocol(reason: impl Into<String>) -> Self {
+        Self::Protocol { reason: reason.into() }
+    }
+}

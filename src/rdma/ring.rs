@@ -1,0 +1,207 @@
+//! A little memory that stays registered, with the copy engine between it and any buffer.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt, io,
+    ops::{Range, RangeBounds},
+    ptr, slice,
+    sync::Arc,
+};
+
+use super::nic::{Nic, Path};
+use crate::{
+    Buffer, Error, Gpu, HostBuffer, KIB, Result, Route,
+    nic::{NicLease, NicRange, Registrar},
+    process::Local,
+    range,
+};
+
+/// No ring is shrunk below this.
+pub(super) const MIN_LEN: u64 = 16 * KIB;
+
+/// Fields drop in order, so the registration is undone before the memory is freed.
+enum Memory {
+    Gpu { _lease: NicLease, opened: NicRange, buffer: Buffer },
+    Host { _guard: Box<dyn Send>, _buffer: HostBuffer },
+}
+
+/// A staging area that is registered once, for memory that a NIC cannot reach, or where
+/// registration is slow. The copy engine moves bytes between it and any buffer of its GPU.
+///
+/// A sender that does not speak our protocol, such as an FPGA, needs only its
+/// [`address`](Self::address) and [`rkey`](Self::rkey). Which part holds what, and when a part is
+/// free again, is between you and that sender. The ring starts zeroed.
+///
+/// It is a lease, so [the contract](crate::nic#safety-of-posted-work) holds: keep it until the work
+/// that uses it has completed, or its queue pair has been stopped.
+///
+/// ```no_run
+/// # use std::sync::Arc;
+/// # use gdr_window::{Buffer, Gpu, MIB, rdma::{Ring, Verbs}};
+/// # fn demo(gpu: &Gpu, verbs: Arc<Verbs>, frames: &Buffer) -> gdr_window::Result<()> {
+/// let mut ring = Ring::new(gpu, 8 * MIB, verbs)?;
+/// // Give `ring.address()` and `ring.rkey()` to the sensor. When its first MiB has landed:
+/// ring.unload(0..MIB, frames, 0)?;
+/// # Ok(()) }
+/// ```
+pub struct Ring {
+    memory: Local<Memory>,
+    address: u64,
+    len: u64,
+    lkey: u32,
+    rkey: u32,
+}
+
+impl Ring {
+    /// The best ring that `nic` can have, of at most `len` bytes.
+    pub(super) fn fitting(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
+        let len_in_gpu = len.min(gpu.max_lease_len() / 2);
+        halving(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
+            tracing::info!(%error, "fallback: the ring is in host memory");
+            // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
+            let register = |address, len| unsafe { nic.register_host(address, len) };
+            halving(len, |len| Self::in_host(gpu, len, register))
+        })
+    }
+
+    /// A ring of `len` bytes in GPU memory, on any registrar. It counts against the budget.
+    ///
+    /// # Errors
+    ///
+    /// `len` is zero or more than [`Gpu::max_lease_len`]; leases or a full BAR1 leave no room; or
+    /// the registrar fails.
+    pub fn in_gpu(gpu: &Gpu, len: u64, registrar: Arc<dyn Registrar>) -> Result<Self> {
+        let buffer = gpu.alloc(check_len(len)?)?;
+        let opened = buffer.register(.., registrar)?;
+        buffer.fill(.., 0)?;
+        let lease = opened.try_lease(..)?;
+        let (address, lkey, rkey) = (lease.address(), lease.lkey(), lease.rkey());
+        Ok(Self {
+            memory: Local::new(Memory::Gpu { _lease: lease, opened, buffer }),
+            address,
+            len,
+            lkey,
+            rkey,
+        })
+    }
+
+    /// A ring of `len` bytes in page-locked host memory, on any transport. It takes no BAR1.
+    ///
+    /// `register` gets the memory's address and length. It returns the lkey, the rkey, and a guard
+    /// whose drop undoes the registration.
+    ///
+    /// # Errors
+    ///
+    /// `len` is zero; the memory cannot be page-locked; or `register` fails.
+    pub fn in_host<G: Send + 'static>(
+        gpu: &Gpu,
+        len: u64,
+        register: impl FnOnce(u64, u64) -> io::Result<(u32, u32, G)>,
+    ) -> Result<Self> {
+        let mut buffer = gpu.alloc_host(check_len(len)? as usize)?;
+        let address = buffer.as_mut_ptr().expose_provenance() as u64;
+        let (lkey, rkey, guard) = register(address, len).map_err(|cause| Error::Call {
+            call: "registering the ring's host memory with the NIC",
+            cause,
+            remedy: "raise `ulimit -l`, or use a smaller ring",
+        })?;
+        let memory = Local::new(Memory::Host { _guard: Box::new(guard), _buffer: buffer });
+        Ok(Self { memory, address, len, lkey, rkey })
+    }
+
+    /// What work requests call its first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The key for local work requests.
+    pub fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
+    /// The key for a peer. It opens the ring and nothing else.
+    pub fn rkey(&self) -> u32 {
+        self.rkey
+    }
+
+    /// [`Path::GpuRing`] or [`Path::HostRing`].
+    pub fn path(&self) -> Path {
+        match *self.memory {
+            Memory::Gpu { .. } => Path::GpuRing,
+            Memory::Host { .. } => Path::HostRing,
+        }
+    }
+
+    /// Copies a range of `source` to `offset` in the ring. The NIC sees it once this returns.
+    ///
+    /// # Errors
+    ///
+    /// Either range is out of bounds, `source` is on another GPU, or CUDA fails.
+    pub fn load(&mut self, offset: u64, source: &Buffer, range: impl RangeBounds<u64>) -> Result<()> {
+        let from = range::resolve("copy", &(0..source.len()), range)?;
+        let part = range::locate("copy", &(0..self.len), offset, range::len(&from))?;
+        match self.memory.get()? {
+            Memory::Gpu { buffer, .. } => buffer.copy_from(offset, source, from),
+            Memory::Host { .. } => {
+                source.read_via(Route::Engine, from.start, self.host_part(&part)).map(drop)
+            }
+        }
+    }
+
+    /// Copies a range of the ring, in which a NIC's writes have completed, to `offset` in
+    /// `target`. Kernels see it once this returns, and the NIC may fill that range again.
+    ///
+    /// # Errors
+    ///
+    /// Either range is out of bounds, `target` is on another GPU, or CUDA fails.
+    pub fn unload(&mut self, range: impl RangeBounds<u64>, target: &Buffer, offset: u64) -> Result<()> {
+        let part = range::resolve("copy", &(0..self.len), range)?;
+        match self.memory.get()? {
+            Memory::Gpu { opened, buffer, .. } => {
+                opened.flush().and_then(|()| target.copy_from(offset, buffer, part))
+            }
+            Memory::Host { .. } => target.write_via(Route::Engine, offset, self.host_part(&part)).map(drop),
+        }
+    }
+
+    /// A checked part of a ring in host memory. The NIC may be at work in the rest, so no
+    /// reference to the whole is ever made.
+    fn host_part(&mut self, part: &Range<u64>) -> &mut [u8] {
+        let start = ptr::with_exposed_provenance_mut((self.address + part.start) as usize);
+        // SAFETY: the part lies in the `HostBuffer` that `self` owns and never borrows, and
+        // `&mut self` keeps other threads out. The slice goes only to the copy engine, so a peer
+        // that writes out of turn gives unspecified bytes and nothing worse.
+        unsafe { slice::from_raw_parts_mut(start, range::len(part) as usize) }
+    }
+}
+
+fn check_len(len: u64) -> Result<u64> {
+    if len == 0 { Err(Error::invalid("ring length", "a ring needs at least one byte")) } else { Ok(len) }
+}
+
+/// Asks for half as much while the trouble is a lack of room.
+fn halving(mut len: u64, make: impl Fn(u64) -> Result<Ring>) -> Result<Ring> {
+    let is_short = |error: &Error| match error {
+        Error::BarFull { .. } | Error::Leased { .. } | Error::PageLock { .. } => true,
+        Error::Call { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,
+        _ => false,
+    };
+    loop {
+        match make(len) {
+            Err(error) if is_short(&error) && len / 2 >= MIN_LEN => len /= 2,
+            made => return made,
+        }
+    }
+}
+
+impl fmt::Debug for Ring {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ring").field("path", &self.path()).field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,124 @@
+//! A transfer's range as a series of registered parts, of which only a few are held at a time.
+
+use std::{collections::VecDeque, ops::Range};
+
+use super::ring::Ring;
+use crate::{
+    Buffer, Error, Result,
+    nic::{NicLease, NicLeases, NicRange},
+    range,
+};
+
+/// How many parts are held. Slots are an eighth of the budget, so this leaves room for the three
+/// that are registered ahead and one that is being undone.
+const DEPTH: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Send,
+    Receive,
+}
+
+/// Registered bytes that stand for `offset..offset + len` of the transfer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Part {
+    pub(super) offset: u64,
+    pub(super) len: u64,
+    pub(super) address: u64,
+    pub(super) lkey: u32,
+    pub(super) rkey: u32,
+}
+
+impl Part {
+    pub(super) fn end(&self) -> u64 {
+        self.offset + self.len
+    }
+}
+
+enum Store<'a> {
+    /// The buffer's own slots.
+    Direct { opened: &'a NicRange, walk: NicLeases<'a>, leases: VecDeque<NicLease> },
+    /// The ring's quarters in turn.
+    Staged { ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>, taken: u64 },
+}
+
+pub(super) struct Supply<'a> {
+    role: Role,
+    store: Store<'a>,
+    held: VecDeque<Part>,
+}
+
+impl<'a> Supply<'a> {
+    pub(super) fn direct(role: Role, opened: &'a NicRange) -> Self {
+        let store = Store::Direct { opened, walk: opened.leases(..), leases: VecDeque::new() };
+        Self { role, store, held: VecDeque::new() }
+    }
+
+    pub(super) fn staged(role: Role, ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>) -> Self {
+        Self { role, store: Store::Staged { ring, buffer, range, taken: 0 }, held: VecDeque::new() }
+    }
+
+    pub(super) fn oldest(&self) -> Option<Part> {
+        self.held.front().copied()
+    }
+
+    /// The next part; or `None` at the end, or if one must be retired first.
+    ///
+    /// It waits for room only while it holds nothing. So it never waits for itself, however far
+    /// the window has shrunk.
+    pub(super) fn take(&mut self) -> Result<Option<Part>> {
+        if self.held.len() == DEPTH {
+            return Ok(None);
+        }
+        let part = match &mut self.store {
+            Store::Direct { walk, leases, .. } => {
+                let lease = match if leases.is_empty() { walk.next() } else { walk.try_next() } {
+                    None => return Ok(None),
+                    Some(Err(Error::Leased { .. } | Error::BarFull { .. })) if !leases.is_empty() => {
+                        return Ok(None);
+                    }
+                    Some(lease) => lease?,
+                };
+                let (offset, len, address) = (lease.offset(), lease.len(), lease.address());
+                let part = Part { offset, len, address, lkey: lease.lkey(), rkey: lease.rkey() };
+                leases.push_back(lease);
+                part
+            }
+            Store::Staged { ring, buffer, range, taken } => {
+                let quarter = range::floor(ring.len() / DEPTH as u64, 256);
+                let (offset, len) = (*taken, quarter.min(range::len(range) - *taken));
+                if len == 0 {
+                    return Ok(None);
+                }
+                let place = offset % (quarter * DEPTH as u64);
+                if self.role == Role::Send {
+                    ring.load(place, buffer, range.start + offset..range.start + offset + len)?;
+                }
+                *taken += len;
+                Part { offset, len, address: ring.address() + place, lkey: ring.lkey(), rkey: ring.rkey() }
+            }
+        };
+        self.held.push_back(part);
+        Ok(Some(part))
+    }
+
+    /// Lets go of the oldest part, whose writes have completed. What was received is then in the
+    /// buffer, and visible to kernels.
+    pub(super) fn retire(&mut self) -> Result<()> {
+        let Some(part) = self.held.pop_front() else { return Ok(()) };
+        match &mut self.store {
+            Store::Direct { opened, leases, .. } => {
+                if self.role == Role::Receive {
+                    opened.flush()?;
+                }
+                leases.pop_front();
+            }
+            Store::Staged { ring, buffer, range, .. } if self.role == Role::Receive => {
+                let place = part.address - ring.address();
+                ring.unload(place..place + part.len, buffer, range.start + part.offset)?;
+            }
+            Store::Staged { .. } => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! The registered memory in which control messages are sent and received.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+use sideway::ibverbs::{AccessFlags, memory_region::MemoryRegion, protection_domain::ProtectionDomain};
+
+use super::failed;
+use crate::rdma::{error::Result, wire::MAX_LEN};
+
+/// How many messages fit each way. A peer that keeps to the protocol needs about half.
+pub(super) const CELLS: usize = 64;
+
+type Cell = [u8; MAX_LEN];
+
+/// `CELLS` cells to receive in, and then as many to send from. No peer has a key to them.
+pub(super) struct Mailbox {
+    /// Fields drop in order, so this is undone before the memory is unmapped.
+    region: Arc<MemoryRegion>,
+    memory: MmapRaw,
+}
+
+impl Mailbox {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Result<Self> {
+        let memory = MmapRaw::from(MmapMut::map_anon(2 * CELLS * MAX_LEN).map_err(failed("mmap"))?);
+        // SAFETY: the mapping outlives the region, and no reference to it is ever made.
+        let region = unsafe { domain.reg_mr(memory.as_ptr().addr(), memory.len(), AccessFlags::LocalWrite) };
+        Ok(Self { region: region.map_err(failed("registering the control messages"))?, memory })
+    }
+
+    pub(super) fn lkey(&self) -> u32 {
+        self.region.lkey()
+    }
+
+    fn cell(&self, index: usize) -> *mut Cell {
+        self.memory.as_mut_ptr().cast::<Cell>().wrapping_add(index % (2 * CELLS))
+    }
+
+    pub(super) fn address(&self, index: usize) -> u64 {
+        self.cell(index).addr() as u64
+    }
+
+    pub(super) fn read(&self, index: usize) -> Cell {
+        // SAFETY: the cell is inside the mapping, and any bytes are a `Cell`.
+        unsafe { self.cell(index).read_volatile() }
+    }
+
+    pub(super) fn write(&mut self, index: usize, message: &[u8]) {
+        let mut cell = [0; MAX_LEN];
+        cell[..message.len()].copy_from_slice(message);
+        // SAFETY: the cell is inside the mapping, and `&mut self` keeps other threads out.
+        unsafe { self.cell(index).write_volatile(cell) }
+    }
+}
