@@ -24,7 +24,7 @@ use crate::{
         sim::Simulator,
     },
     error::{Error, Result},
-    process::{Origin, lock},
+    process::{Origin, lock, report},
     range::floor,
     stats::{Bar1, Stats, size},
     window::{Config, Window},
@@ -122,7 +122,11 @@ impl Shared {
                 let cuda = Cuda::open(Identity::of(*index)?)?;
                 (Backends::real(&cuda), cuda)
             }
-            Hardware::Simulated(sim) => (Backends::simulated(sim), sim.clone()),
+            Hardware::Simulated(sim) => {
+                // A simulator outlives its openings, and an earlier one's failure is not ours.
+                _ = sim.teardown().take();
+                (Backends::simulated(sim), sim.clone())
+            }
         };
         let (page, bar1) = (device.info().page, device.bar1());
         let small = bar1.is_none_or(|bar1| bar1.total < device.info().memory);
@@ -160,8 +164,13 @@ impl Shared {
                 .name("gdr-upkeep".into())
                 .stack_size(4 * STACK)
                 .spawn(move || window.serve());
-            *upkeep =
-                started.inspect_err(|error| tracing::warn!(%error, "fallback: no read-ahead thread")).ok();
+            match started {
+                Ok(thread) => *upkeep = Some(thread),
+                Err(error) => {
+                    drop(upkeep);
+                    report(|| tracing::warn!(%error, "fallback: no read-ahead thread"));
+                }
+            }
         }
     }
 
@@ -169,7 +178,7 @@ impl Shared {
         let mut stats = self.window.stats();
         (stats.allocated, stats.engine_bytes) =
             (self.allocated.load(Relaxed), self.engine_bytes.load(Relaxed));
-        self.staging.report(&mut stats);
+        self.staging.count(&mut stats);
         stats
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use crate::{
     device::{Device, Event, HostBlock, Memory, Queue},
     error::Result,
-    process::lock,
+    process::{lock, report},
     stats::Stats,
 };
 
@@ -69,7 +69,7 @@ impl Staging {
         Self { device, pool: Mutex::default(), flights: Mutex::default() }
     }
 
-    pub(super) fn report(&self, stats: &mut Stats) {
+    pub(super) fn count(&self, stats: &mut Stats) {
         let pool = lock(&self.pool);
         (stats.staging, stats.page_lock_failures) = (pool.ring_bytes, pool.failures.into());
     }
@@ -113,7 +113,7 @@ impl Staging {
                 Err(error) => {
                     pool.failures += 1;
                     drop(pool);
-                    tracing::warn!(%error, chunk, "fallback: smaller staging chunks, or none");
+                    report(|| tracing::warn!(%error, chunk, "fallback: smaller staging chunks, or none"));
                 }
             }
         }
@@ -142,8 +142,13 @@ impl Staging {
     }
 
     pub(crate) fn abandon(&self, flight: Flight) {
-        lock(&self.flights).push(flight);
-        self.reap();
+        let mut flights = lock(&self.flights);
+        flights.push(flight);
+        // Asking after every flight on each new one would make a long queue quadratic.
+        if flights.len().is_power_of_two() {
+            drop(flights);
+            self.reap();
+        }
     }
 
     /// Lets go of what finished flights own.
@@ -156,6 +161,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        lock(&self.flights).iter().for_each(|flight| self.device.teardown().note(flight.done.wait()));
+        let flights = std::mem::take(&mut *lock(&self.flights));
+        flights.iter().for_each(|flight| self.device.teardown().note(flight.done.wait()));
     }
 }

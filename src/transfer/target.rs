@@ -22,7 +22,7 @@ use crate::{
     backend::{Access, Backend, Source},
     device::{Event, Memory},
     error::{Error, Result},
-    process::lock,
+    process::{lock, report},
     range,
     window::{Hold, Kind, Layout, Region},
 };
@@ -72,11 +72,7 @@ impl Target {
             Door { backend, region, source }
         });
         if let Err(reasons) = &door {
-            tracing::info!(
-                address = memory.range.start,
-                reasons,
-                "fallback: no window, so auto uses the engine"
-            );
+            report(|| tracing::info!(address = memory.range.start, reasons, "fallback: no window"));
         }
         let allocated = if ours { range::len(&memory.range) } else { 0 };
         shared.allocated.fetch_add(allocated, Relaxed);
@@ -145,7 +141,10 @@ impl Target {
     /// Forgets the swaps that have ended, and remembers a new one.
     pub(crate) fn track_swap(&self, new: Option<(Range<u64>, Arc<Event>)>) {
         let mut swaps = lock(&self.swaps);
-        swaps.retain(|(_, done)| !done.is_done().unwrap_or(false));
+        // Asking after every swap on each new one would make a long queue quadratic.
+        if new.is_none() || swaps.len().is_power_of_two() {
+            swaps.retain(|(_, done)| !done.is_done().unwrap_or(false));
+        }
         swaps.extend(new);
         self.swapping.store(!swaps.is_empty(), Release);
     }
@@ -169,9 +168,10 @@ impl Target {
         self.version.load(SeqCst) == version
     }
 
-    /// Whether a CPU lease or a NIC could write to `span` without a call to `note_change`.
+    /// Whether a CPU lease, a swap or a NIC could write to `span` without a call to `note_change`.
     pub(crate) fn may_change_unseen(&self, span: &Range<u64>) -> bool {
         self.nic_users.load(SeqCst) > 0
+            || self.swapping.load(Acquire)
             || self.region().is_some_and(|region| self.shared().window.is_leased(region, span))
     }
 
@@ -267,7 +267,10 @@ impl Target {
         }
         costs.cool(at, window.page());
         let held = window.hold(region, at, span, Duration::ZERO);
-        held.inspect_err(|error| tracing::debug!(%error, "fallback: no slot, so auto uses the engine")).ok()
+        held.inspect_err(|error| {
+            report(|| tracing::debug!(%error, "fallback: no slot, so auto uses the engine"))
+        })
+        .ok()
     }
 
     /// Copies from another buffer of the same GPU.
@@ -309,6 +312,7 @@ impl Drop for Target {
             self.shared().window.remove_region(region);
         }
         self.shared().allocated.fetch_sub(self.allocated, Relaxed);
+        self.shared().staging.reap();
     }
 }
 

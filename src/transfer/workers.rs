@@ -10,7 +10,7 @@ use std::{
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
-use crate::process::lock;
+use crate::process::{lock, report};
 
 /// Invitations that may wait for a busy worker. Beyond that, callers work with fewer helpers.
 const BACKLOG: usize = 256;
@@ -68,12 +68,14 @@ impl Workers {
             match thread::Builder::new().name("gdr-copy".into()).stack_size(STACK).spawn(serve) {
                 Ok(thread) => threads.push(thread),
                 Err(error) => {
-                    tracing::warn!(%error, threads = threads.len(), "fallback: fewer worker threads");
-                    break;
+                    let hired = threads.len();
+                    drop(threads);
+                    report(|| tracing::warn!(%error, hired, "fallback: fewer worker threads"));
+                    return hired;
                 }
             }
         }
-        threads.len().min(wanted)
+        wanted
     }
 
     /// Runs `work` here and on up to `helpers` other threads. It must finish the job by itself if
@@ -97,7 +99,7 @@ impl Workers {
         state.work = None;
         let mut state =
             job.idle.wait_while(state, |state| state.running > 0).unwrap_or_else(PoisonError::into_inner);
-        // Only foreign code, such as a tracing subscriber, can have panicked. The caller gets it.
+        // A panic would be a bug of ours, and must not pass for a finished transfer.
         if let Some(panic) = outcome.err().or(state.panic.take()) {
             resume_unwind(panic);
         }
