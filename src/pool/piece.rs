@@ -1,0 +1,242 @@
+//! One small buffer of a pool, and its guards.
+
+use std::{
+    array, fmt, io,
+    ops::{Deref, Range, RangeBounds},
+    sync::{Arc, Mutex},
+};
+
+use super::{
+    Error,
+    heap::{Heap, Place},
+};
+use crate::{
+    Buffer, Lease, Result,
+    process::{Local, lock},
+    range,
+};
+
+const GUARD: usize = 512;
+
+/// What the guard at an address holds. No byte is 0 or 0xff, and no two neighbours are equal, so
+/// that a stray fill shows.
+fn pattern(address: u64) -> [u8; GUARD] {
+    array::from_fn(|index| 1 + ((address + index as u64) % 251) as u8)
+}
+
+/// A taken range, which goes back to the heap on drop.
+struct Taken {
+    place: Place,
+    len: u64,
+    /// Whether there are guards that the drop must check.
+    guarded: bool,
+    heap: Arc<Mutex<Heap>>,
+}
+
+impl Taken {
+    /// The piece's offsets in its buffer.
+    fn span(&self) -> Range<u64> {
+        self.place.offset..self.place.offset + self.len
+    }
+
+    /// The offsets of the two guards in the buffer.
+    fn guards(&self) -> [u64; 2] {
+        [self.place.offset - GUARD as u64, self.span().end]
+    }
+
+    fn failed(&self, cause: crate::Error) -> Error {
+        Error::Gpu { cause, usage: lock(&self.heap).usage }
+    }
+
+    fn prepare(&mut self, guarded: bool) -> Result<()> {
+        let buffer = &self.place.buffer;
+        buffer.fill(self.span(), 0)?;
+        if guarded {
+            self.guards()
+                .into_iter()
+                .try_for_each(|at| buffer.write_at(at, &pattern(buffer.device_ptr() + at)))?;
+        }
+        self.guarded = guarded;
+        Ok(())
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        if !self.guarded {
+            return Ok(());
+        }
+        let Place { buffer, offset: start, .. } = &self.place;
+        let mut damaged = Vec::new();
+        for at in self.guards() {
+            let mut found = [0; GUARD];
+            buffer.read_at(at, &mut found).map_err(|cause| self.failed(cause))?;
+            let pairs = found.into_iter().zip(pattern(buffer.device_ptr() + at));
+            damaged
+                .extend((at..).zip(pairs).filter(|(_, (found, wanted))| found != wanted).map(|(at, _)| at));
+        }
+        damaged.first().map_or(Ok(()), |&first| {
+            Err(Error::Overrun {
+                address: buffer.device_ptr() + start,
+                len: self.len,
+                offset: first.cast_signed() - start.cast_signed(),
+                damaged: damaged.len() as u64,
+                usage: lock(&self.heap).usage,
+            })
+        })
+    }
+
+    /// Checks the guards for the last time.
+    fn retire(&mut self) -> Result<(), Error> {
+        let checked = self.check();
+        self.guarded = false;
+        if let Err(Error::Overrun { .. }) = checked {
+            lock(&self.heap).usage.overruns += 1;
+        }
+        checked
+    }
+}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        let checked = self.retire().map_err(|error| crate::Error::Call {
+            call: "checking the guards of a dropped piece",
+            cause: io::Error::other(error),
+            remedy: "free pieces with `Piece::free` to learn of this at once",
+        });
+        self.place.buffer.target.shared().device.teardown().note(checked);
+        lock(&self.heap).give_back(&self.place);
+    }
+}
+
+/// A small buffer from a [`Pool`](super::Pool). Offsets count from the piece's start.
+///
+/// Dropping it frees it, once its leases have gone too. That waits for no kernel or NIC, so keep
+/// it until they have finished with it. Damaged guards that a drop finds are counted in
+/// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
+pub struct Piece {
+    taken: Local<Arc<Taken>>,
+}
+
+impl Piece {
+    pub(super) fn new(heap: &Arc<Mutex<Heap>>, len: u64, guarded: bool) -> Result<Self, Error> {
+        let place = lock(heap).take(len, if guarded { GUARD as u64 } else { 0 })?;
+        let mut taken = Taken { place, len, guarded: false, heap: heap.clone() };
+        taken.prepare(guarded).map_err(|cause| taken.failed(cause))?;
+        Ok(Self { taken: Local::new(Arc::new(taken)) })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> u64 {
+        self.taken.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The device address of its first byte, for kernels and CUDA calls.
+    pub fn device_ptr(&self) -> u64 {
+        self.buffer().device_ptr() + self.offset()
+    }
+
+    /// The buffer that it shares with other pieces, for [`Buffer::flush`], [`Buffer::wait_for`]
+    /// and [`Buffer::register`]. The piece starts at [`offset`](Self::offset) in it.
+    pub fn buffer(&self) -> &Buffer {
+        self.shared_buffer()
+    }
+
+    pub(crate) fn shared_buffer(&self) -> &Arc<Buffer> {
+        &self.taken.place.buffer
+    }
+
+    /// Where it starts in its [`buffer`](Self::buffer).
+    pub fn offset(&self) -> u64 {
+        self.taken.place.offset
+    }
+
+    /// Copies `bytes` to the GPU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Buffer::write_at`], within the piece.
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let span = range::locate("write", &self.taken.span(), offset, bytes.len() as u64)?;
+        self.buffer().write_at(span.start, bytes)
+    }
+
+    /// Fills `out` from the GPU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Buffer::read_at`], within the piece.
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let span = range::locate("read", &self.taken.span(), offset, out.len() as u64)?;
+        self.buffer().read_at(span.start, out)
+    }
+
+    /// Keeps a range resident until the lease is dropped. Pieces in one GPU page share a slot.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Buffer::lease`], within the piece.
+    pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<PieceLease> {
+        let lease = self.buffer().lease(range::resolve("lease", &self.taken.span(), range)?)?;
+        Ok(PieceLease { lease, _taken: self.taken.clone() })
+    }
+
+    /// Checks the guards, if it has any. It sees what a read would: wait for your kernels first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Overrun`], or the guards cannot be read.
+    pub fn check(&self) -> Result<(), Error> {
+        self.taken.get().map_err(Error::without_usage)?.check()
+    }
+
+    /// Frees it, and reports what a plain drop can only log.
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check); the piece is freed all the same. If leases of it live, the
+    /// cause is [`InUse`](crate::Error::InUse), and it is checked and freed with the last of them.
+    pub fn free(self) -> Result<(), Error> {
+        let taken = Arc::try_unwrap(self.taken.into_inner().map_err(Error::without_usage)?);
+        let in_use = |taken: Arc<Taken>| {
+            let count = Arc::strong_count(&taken) - 1;
+            taken.failed(crate::Error::InUse { operation: "free the piece", count, users: "leases" })
+        };
+        taken.map_err(in_use)?.retire()
+    }
+}
+
+impl fmt::Debug for Piece {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = self.device_ptr();
+        f.debug_struct("Piece")
+            .field("device_ptr", &format_args!("{address:#x}"))
+            .field("len", &self.len())
+            .finish()
+    }
+}
+
+/// A [`Lease`] that also keeps its [`Piece`] from being handed out again. Its
+/// [`offset`](Lease::offset) counts from the start of [`Piece::buffer`].
+pub struct PieceLease {
+    lease: Lease,
+    _taken: Local<Arc<Taken>>,
+}
+
+impl Deref for PieceLease {
+    type Target = Lease;
+
+    #[inline]
+    fn deref(&self) -> &Lease {
+        &self.lease
+    }
+}
+
+impl fmt::Debug for PieceLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.lease.fmt(f)
+    }
+}
