@@ -1,0 +1,31 @@
+# Builds and installs the C library. Rust users need only cargo.
+#
+#     make install [PREFIX=/usr/local] [LIBDIR=PREFIX/lib] [DESTDIR=] [FEATURES=rdma]
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+PROFILE = release
+FEATURES =
+
+version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+soname := libgdr_window.so.$(firstword $(subst ., ,$(version)))
+built := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
+lib := $(DESTDIR)$(LIBDIR)
+
+.PHONY: all install
+
+all:
+	$(CARGO) rustc --package gdr-window --lib --crate-type cdylib,staticlib --profile $(PROFILE) \
+		--no-default-features --features "capi $(FEATURES)" --target-dir "$(CARGO_TARGET_DIR)"
+
+# Under sudo there is often no cargo, and then this installs what `make` built.
+install: $(if $(shell command -v $(CARGO)),all)
+	install -D -m 755 "$(built)/libgdr_window.so" "$(lib)/libgdr_window.so.$(version)"
+	ln -sf libgdr_window.so.$(version) "$(lib)/$(soname)"
+	ln -sf $(soname) "$(lib)/libgdr_window.so"
+	install -m 644 "$(built)/libgdr_window.a" "$(lib)"
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/gdr_window.h
+	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(version)|' \
+		include/gdr_window.pc.in | install -D -m 644 /dev/stdin "$(lib)/pkgconfig/gdr_window.pc"

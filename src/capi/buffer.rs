@@ -1,0 +1,170 @@
+//! Buffers, and the copies to and from them.
+
+use std::{ffi::c_void, mem::MaybeUninit, sync::Arc};
+
+use super::{
+    arguments::{create, destination, give, release, required, source, span},
+    gpu::{
+        self, GDRW_BACKEND_DRIVER, GDRW_BACKEND_GDRCOPY, GDRW_BACKEND_SIM, gdrw_backend, gdrw_gpu,
+        gdrw_route, gpu_of,
+    },
+    status::{Result, gdrw_status, run},
+};
+use crate::{Backend, Buffer, Stream};
+
+/// GPU memory of any size and alignment.
+pub struct gdrw_buffer(pub(super) Arc<Buffer>);
+
+#[inline]
+pub(super) fn buffer_of(handle: Option<&gdrw_buffer>) -> Result<&Arc<Buffer>> {
+    Ok(&required("buffer", handle)?.0)
+}
+
+/// Allocates a buffer that every back end can map, with unspecified contents. A real GPU rounds the
+/// memory up to 2 MiB.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_gpu_alloc(
+    gpu: Option<&gdrw_gpu>,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
+) -> gdrw_status {
+    create(out, || Ok(gdrw_buffer(gpu_of(gpu)?.alloc(len)?.into())))
+}
+
+/// Adopts device memory, which stays yours. Do not free it during a call on the buffer, or while a
+/// lease of it lives; later calls give `GDRW_ERROR_FREED`. A window on `cudaMalloc` memory needs
+/// gdrcopy, and `GDRW_ROUTE_AUTO` copies with or without one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_gpu_adopt_raw(
+    gpu: Option<&gdrw_gpu>,
+    device_ptr: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
+) -> gdrw_status {
+    // SAFETY: the comment above passes the contract on.
+    create(out, || Ok(gdrw_buffer(unsafe { gpu_of(gpu)?.adopt_raw(device_ptr, len) }?.into())))
+}
+
+/// Undoes the buffer's slots and frees what it owns, once its leases have gone too. It waits for no
+/// kernel, so keep the buffer until yours have finished with it.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_drop(buffer: Option<Box<gdrw_buffer>>) {
+    release(buffer);
+}
+
+/// Its length in bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_len(
+    buffer: Option<&gdrw_buffer>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, || Ok(buffer_of(buffer)?.len()))
+}
+
+/// The device address of its first byte, for kernels and CUDA calls.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_device_ptr(
+    buffer: Option<&gdrw_buffer>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, || Ok(buffer_of(buffer)?.device_ptr()))
+}
+
+/// The back end that maps it. With `GDRW_ERROR_NO_WINDOW`, the text says why each was passed over.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_backend(
+    buffer: Option<&gdrw_buffer>,
+    out: Option<&mut MaybeUninit<gdrw_backend>>,
+) -> gdrw_status {
+    give(out, || {
+        Ok(match buffer_of(buffer)?.backend()? {
+            Backend::Gdrcopy => GDRW_BACKEND_GDRCOPY,
+            Backend::Driver => GDRW_BACKEND_DRIVER,
+            Backend::Sim => GDRW_BACKEND_SIM,
+        })
+    })
+}
+
+/// Copies to the GPU. A kernel launched afterwards sees the bytes, and so does any read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_write_at(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    bytes: *const c_void,
+    len: usize,
+) -> gdrw_status {
+    // SAFETY: the caller passes the length of its memory.
+    run(|| Ok(buffer_of(buffer)?.write_at(offset, unsafe { source(bytes, len) }?)?))
+}
+
+/// Copies from the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_read_at(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    out: *mut c_void,
+    len: usize,
+) -> gdrw_status {
+    // SAFETY: the caller passes the length of its memory.
+    run(|| Ok(buffer_of(buffer)?.read_at(offset, unsafe { destination(out, len) }?)?))
+}
+
+/// `gdrw_buffer_write_at` by a given route.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_write_via(
+    buffer: Option<&gdrw_buffer>,
+    route: gdrw_route,
+    offset: u64,
+    bytes: *const c_void,
+    len: usize,
+) -> gdrw_status {
+    run(|| {
+        // SAFETY: the caller passes the length of its memory.
+        buffer_of(buffer)?.write_via(gpu::route(route)?, offset, unsafe { source(bytes, len) }?)?;
+        Ok(())
+    })
+}
+
+/// `gdrw_buffer_read_at` by a given route.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_read_via(
+    buffer: Option<&gdrw_buffer>,
+    route: gdrw_route,
+    offset: u64,
+    out: *mut c_void,
+    len: usize,
+) -> gdrw_status {
+    run(|| {
+        // SAFETY: the caller passes the length of its memory.
+        buffer_of(buffer)?.read_via(gpu::route(route)?, offset, unsafe { destination(out, len) }?)?;
+        Ok(())
+    })
+}
+
+/// Sets every byte of a range.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_fill(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    byte: u8,
+) -> gdrw_status {
+    run(|| Ok(buffer_of(buffer)?.fill(span(offset, len)?, byte)?))
+}
+
+/// Returns once every finished write, from any thread, is visible to running kernels and NICs.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_flush(buffer: Option<&gdrw_buffer>) -> gdrw_status {
+    run(|| Ok(buffer_of(buffer)?.flush()?))
+}
+
+/// Waits for the work queued so far on a `CUstream` or `cudaStream_t`; null is the default stream.
+/// After it, reads, leases and NICs see what that work wrote, and writes cannot disturb it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_wait_for(
+    buffer: Option<&gdrw_buffer>,
+    stream: *mut c_void,
+) -> gdrw_status {
+    // SAFETY: the caller's stream lives during the call.
+    run(|| Ok(buffer_of(buffer)?.wait_for(unsafe { Stream::from_raw(stream) })?))
+}

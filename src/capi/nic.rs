@@ -1,0 +1,313 @@
+//! NIC leases, over the caller's callbacks.
+
+use std::{
+    ffi::{c_int, c_void},
+    io,
+    mem::MaybeUninit,
+    os::fd::IntoRawFd,
+    ptr,
+    sync::Arc,
+};
+
+use super::{
+    arguments::{Growable, create, create_some, give, release, required, span},
+    buffer::{buffer_of, gdrw_buffer},
+    gpu::flag,
+    status::{Result, gdrw_status, run},
+};
+use crate::{
+    Error,
+    nic::{NicLease, NicLeases, NicRange, Piece, Registrar, Registration},
+};
+
+/// What a registrar is asked to register. It lasts until the callback returns.
+pub struct gdrw_nic_piece<'a>(&'a Piece<'a>);
+
+/// A registered piece. The library makes this struct, and the registrar fills it.
+#[repr(C)]
+pub struct gdrw_registration {
+    /// What work requests call the piece's first byte. It starts as the piece's address.
+    pub address: u64,
+    /// The key for local work requests.
+    pub lkey: u32,
+    /// The key for a peer.
+    pub rkey: u32,
+    /// What `deregister_piece` is given, such as the `struct ibv_mr *`.
+    pub guard: *mut c_void,
+}
+
+/// Registers pieces of GPU memory with a NIC. The callbacks run on any thread, the library's own
+/// included, and on several at once. They must not throw, or call the GPU's buffers or leases.
+#[repr(C)]
+pub struct gdrw_registrar {
+    /// Passed to the callbacks. It must last until the range, its walks and its leases are dropped.
+    pub context: *mut c_void,
+    /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
+    /// simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
+    /// makes the window shrink and try again; so do `EFAULT` and `EINVAL` if BAR1 may be the cause.
+    pub register_piece: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            piece: *const gdrw_nic_piece,
+            address: u64,
+            len: u64,
+            out: *mut gdrw_registration,
+        ) -> c_int,
+    >,
+    /// Undoes one successful `register_piece`.
+    pub deregister_piece: Option<unsafe extern "C" fn(context: *mut c_void, guard: *mut c_void)>,
+    /// 1 if your transport has a registration cache of its own: each registration then lasts just as
+    /// long as its leases.
+    pub uncacheable: u32,
+    /// Leave it zero.
+    pub reserved: u32,
+}
+
+// SAFETY: it is integers and nullable pointers, which the first size accounts for in full.
+unsafe impl Growable for gdrw_registrar {
+    const FIRST_SIZE: usize = 32;
+}
+
+/// A checked `gdrw_registrar`.
+struct Callbacks {
+    context: *mut c_void,
+    register:
+        unsafe extern "C" fn(*mut c_void, *const gdrw_nic_piece, u64, u64, *mut gdrw_registration) -> c_int,
+    deregister: unsafe extern "C" fn(*mut c_void, *mut c_void),
+    cacheable: bool,
+}
+
+// SAFETY: the caller promises that the callbacks take their context on any threads at once.
+unsafe impl Send for Callbacks {}
+// SAFETY: as above.
+unsafe impl Sync for Callbacks {}
+
+struct Guard {
+    deregister: unsafe extern "C" fn(*mut c_void, *mut c_void),
+    context: *mut c_void,
+    guard: *mut c_void,
+}
+
+// SAFETY: as for `Callbacks`.
+unsafe impl Send for Guard {}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // SAFETY: this undoes one registration, once, and the context outlasts every registration.
+        unsafe { (self.deregister)(self.context, self.guard) }
+    }
+}
+
+impl Registrar for Callbacks {
+    fn register(&self, piece: &Piece) -> io::Result<Registration> {
+        let &Self { context, register, deregister, .. } = self;
+        let mut made =
+            gdrw_registration { address: piece.address(), lkey: 0, rkey: 0, guard: ptr::null_mut() };
+        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range.
+        match unsafe { register(context, &gdrw_nic_piece(piece), piece.address(), piece.len(), &mut made) } {
+            0 => Ok(Registration::new(
+                made.address,
+                made.lkey,
+                made.rkey,
+                Guard { deregister, context, guard: made.guard },
+            )),
+            errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+        }
+    }
+
+    fn is_cacheable(&self) -> bool {
+        self.cacheable
+    }
+}
+
+fn callbacks(registrar: &gdrw_registrar) -> Result<Arc<Callbacks>> {
+    if registrar.reserved != 0 {
+        return Err(Error::invalid("registrar", "its reserved field is not zero").into());
+    }
+    Ok(Arc::new(Callbacks {
+        context: registrar.context,
+        register: required("register_piece", registrar.register_piece)?,
+        deregister: required("deregister_piece", registrar.deregister_piece)?,
+        cacheable: !flag("uncacheable", registrar.uncacheable)?,
+    }))
+}
+
+/// Exports the piece's pages for `ibv_reg_dmabuf_mr`: a descriptor, and the piece's offset in it.
+/// Close the descriptor once it is registered.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_piece_dma_buf(
+    piece: Option<&gdrw_nic_piece>,
+    out_fd: Option<&mut MaybeUninit<c_int>>,
+    out_offset: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out_fd, || {
+        let out_offset = required("out_offset", out_offset)?;
+        let (fd, offset) = required("piece", piece)?.0.dma_buf().map_err(|cause| Error::Call {
+            call: "exporting a dma-buf",
+            cause,
+            remedy: "register the piece's address instead",
+        })?;
+        out_offset.write(offset);
+        Ok(fd.into_raw_fd())
+    })
+}
+
+/// A range of a buffer that is open to one registrar. Offsets count from the range's start.
+pub struct gdrw_nic_range(Arc<NicRange>);
+
+/// Keeps a range registered. Keep it until all work that uses its address has completed, a peer's
+/// included, or the queue pair has been stopped. CPU writes made before it was taken are visible to
+/// the NIC; for later ones, call `gdrw_buffer_flush` before you post.
+pub struct gdrw_nic_lease(NicLease);
+
+/// Opens a range to a NIC. Nothing is registered until it is leased, and nothing outside it ever.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_register(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    registrar: *const gdrw_registrar,
+    registrar_size: usize,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_range>>,
+) -> gdrw_status {
+    create(out, || {
+        // SAFETY: the caller passes the struct's size.
+        let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
+        Ok(gdrw_nic_range(buffer_of(buffer)?.register(span(offset, len)?, registrar)?.into()))
+    })
+}
+
+/// Deregisters all of the range, once its walks and leases have gone too.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_range_drop(range: Option<Box<gdrw_nic_range>>) {
+    release(range);
+}
+
+/// Makes a NIC's completed writes visible to kernels. A completion alone does not.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_range_flush(range: Option<&gdrw_nic_range>) -> gdrw_status {
+    run(|| Ok(required("range", range)?.0.flush()?))
+}
+
+/// Keeps bytes registered as one piece. If other leases are in the way, it waits up to `timeout_ms`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_range_lease(
+    range: Option<&gdrw_nic_range>,
+    offset: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
+) -> gdrw_status {
+    create(out, || Ok(gdrw_nic_lease(required("range", range)?.0.lease(span(offset, len)?)?)))
+}
+
+/// `gdrw_nic_range_lease` that waits neither for other leases nor for BAR1.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_range_try_lease(
+    range: Option<&gdrw_nic_range>,
+    offset: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
+) -> gdrw_status {
+    create(out, || Ok(gdrw_nic_lease(required("range", range)?.0.try_lease(span(offset, len)?)?)))
+}
+
+/// Lets the registration be undone.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_drop(lease: Option<Box<gdrw_nic_lease>>) {
+    release(lease);
+}
+
+/// Where it starts in its `gdrw_nic_range`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_offset(
+    lease: Option<&gdrw_nic_lease>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, || Ok(required("lease", lease)?.0.offset()))
+}
+
+/// Its length in bytes, which is never zero.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_len(
+    lease: Option<&gdrw_nic_lease>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, || Ok(required("lease", lease)?.0.len()))
+}
+
+/// What work requests call its first byte.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_address(
+    lease: Option<&gdrw_nic_lease>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, || Ok(required("lease", lease)?.0.address()))
+}
+
+/// The key for local work requests.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_lkey(
+    lease: Option<&gdrw_nic_lease>,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> gdrw_status {
+    give(out, || Ok(required("lease", lease)?.0.lkey()))
+}
+
+/// The key for a peer. It opens the lease's whole slot, but nothing outside the `gdrw_nic_range`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_lease_rkey(
+    lease: Option<&gdrw_nic_lease>,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> gdrw_status {
+    give(out, || Ok(required("lease", lease)?.0.rkey()))
+}
+
+/// A walk over a range of any length, which registers the next pieces in the background. For one
+/// thread at a time.
+pub struct gdrw_nic_leases {
+    /// It borrows the range, and so is dropped first.
+    walk: NicLeases<'static>,
+    _range: Arc<NicRange>,
+}
+
+/// Starts a walk. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_range_leases(
+    range: Option<&gdrw_nic_range>,
+    offset: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_leases>>,
+) -> gdrw_status {
+    create(out, || {
+        let range = &required("range", range)?.0;
+        // SAFETY: the handle keeps the range in place for longer than the walk, whose leases do
+        // not borrow it.
+        let walk = unsafe { &*Arc::as_ptr(range) }.leases(span(offset, len)?);
+        Ok(gdrw_nic_leases { walk, _range: range.clone() })
+    })
+}
+
+/// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the walk.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_leases_next(
+    leases: Option<&mut gdrw_nic_leases>,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
+) -> gdrw_status {
+    create_some(out, || Ok(required("leases", leases)?.walk.next().transpose()?.map(gdrw_nic_lease)))
+}
+
+/// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
+/// that would wait. Those do not end the walk: reap a completion, drop its lease, and call again.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_leases_try_next(
+    leases: Option<&mut gdrw_nic_leases>,
+    out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
+) -> gdrw_status {
+    create_some(out, || Ok(required("leases", leases)?.walk.try_next().transpose()?.map(gdrw_nic_lease)))
+}
+
+/// Ends the walk. The leases that it gave stay.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_leases_drop(leases: Option<Box<gdrw_nic_leases>>) {
+    release(leases);
+}

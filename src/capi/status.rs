@@ -1,0 +1,187 @@
+//! Turning errors and panics into a code and a text.
+
+use std::{
+    cell::RefCell,
+    ffi::{CString, c_char},
+    fmt::Display,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use crate::{Error, pool};
+
+/// `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
+pub type gdrw_status = i32;
+
+/// Success.
+pub const GDRW_OK: gdrw_status = 0;
+/// An argument is null or makes no sense.
+pub const GDRW_ERROR_INVALID: gdrw_status = 1;
+/// A range does not fit what it was applied to. No byte has moved.
+pub const GDRW_ERROR_OUT_OF_BOUNDS: gdrw_status = 2;
+/// A single load or store would not be naturally aligned.
+pub const GDRW_ERROR_MISALIGNED: gdrw_status = 3;
+/// The budget holds no GPU page.
+pub const GDRW_ERROR_BUDGET_TOO_SMALL: gdrw_status = 4;
+/// The machine has no NVIDIA driver, or no visible GPU.
+pub const GDRW_ERROR_NO_GPU: gdrw_status = 5;
+/// There are GPUs, but not this one.
+pub const GDRW_ERROR_NO_SUCH_GPU: gdrw_status = 6;
+/// The GPU has too little free memory.
+pub const GDRW_ERROR_OUT_OF_MEMORY: gdrw_status = 7;
+/// The process ran into `ulimit -v`.
+pub const GDRW_ERROR_ADDRESS_SPACE: gdrw_status = 8;
+/// Host memory could not be page-locked.
+pub const GDRW_ERROR_PAGE_LOCK: gdrw_status = 9;
+/// The range is not plain device memory of this GPU.
+pub const GDRW_ERROR_NOT_DEVICE_MEMORY: gdrw_status = 10;
+/// Adopted memory was freed while its buffer lived.
+pub const GDRW_ERROR_FREED: gdrw_status = 11;
+/// No back end can map this memory. The auto and engine routes still copy.
+pub const GDRW_ERROR_NO_WINDOW: gdrw_status = 12;
+/// The driver gave no BAR1 space, even after every unleased slot was undone.
+pub const GDRW_ERROR_BAR_FULL: gdrw_status = 13;
+/// Live leases stand in the way.
+pub const GDRW_ERROR_LEASED: gdrw_status = 14;
+/// One lease cannot be this long.
+pub const GDRW_ERROR_LEASE_TOO_LONG: gdrw_status = 15;
+/// Something else still uses what was to be closed or freed.
+pub const GDRW_ERROR_IN_USE: gdrw_status = 16;
+/// A call into CUDA, the driver, gdrcopy, a registrar or the system failed.
+pub const GDRW_ERROR_CALL: gdrw_status = 17;
+/// The handle was inherited through `fork`.
+pub const GDRW_ERROR_FORKED: gdrw_status = 18;
+/// A pool's cap leaves no room.
+pub const GDRW_ERROR_POOL_FULL: gdrw_status = 19;
+/// Something wrote to a piece's guards.
+pub const GDRW_ERROR_OVERRUN: gdrw_status = 20;
+/// This build of the library lacks the function, or the field that was set.
+pub const GDRW_ERROR_UNSUPPORTED: gdrw_status = 21;
+/// A bug in the library.
+pub const GDRW_ERROR_INTERNAL: gdrw_status = 22;
+
+/// An error as C sees it.
+#[derive(Default)]
+pub(super) struct Failure {
+    status: gdrw_status,
+    text: CString,
+    done: u64,
+}
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    pub(super) fn new(status: gdrw_status, text: impl Display) -> Self {
+        Self {
+            status,
+            text: CString::new(text.to_string().replace('\0', "\\0")).unwrap_or_default(),
+            done: 0,
+        }
+    }
+
+    pub(super) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Error::invalid(what, reason).into()
+    }
+}
+
+pub(super) fn code(error: &Error) -> gdrw_status {
+    match error {
+        Error::Invalid { .. } => GDRW_ERROR_INVALID,
+        Error::OutOfBounds { .. } => GDRW_ERROR_OUT_OF_BOUNDS,
+        Error::Misaligned { .. } => GDRW_ERROR_MISALIGNED,
+        Error::BudgetTooSmall { .. } => GDRW_ERROR_BUDGET_TOO_SMALL,
+        Error::NoGpu { .. } => GDRW_ERROR_NO_GPU,
+        Error::NoSuchGpu { .. } => GDRW_ERROR_NO_SUCH_GPU,
+        Error::OutOfMemory { .. } => GDRW_ERROR_OUT_OF_MEMORY,
+        Error::AddressSpace { .. } => GDRW_ERROR_ADDRESS_SPACE,
+        Error::PageLock { .. } => GDRW_ERROR_PAGE_LOCK,
+        Error::NotDeviceMemory { .. } => GDRW_ERROR_NOT_DEVICE_MEMORY,
+        Error::Freed { .. } => GDRW_ERROR_FREED,
+        Error::NoWindow { .. } => GDRW_ERROR_NO_WINDOW,
+        Error::BarFull { .. } => GDRW_ERROR_BAR_FULL,
+        Error::Leased { .. } => GDRW_ERROR_LEASED,
+        Error::LeaseTooLong { .. } => GDRW_ERROR_LEASE_TOO_LONG,
+        Error::InUse { .. } => GDRW_ERROR_IN_USE,
+        Error::Call { .. } => GDRW_ERROR_CALL,
+        Error::Forked => GDRW_ERROR_FORKED,
+        Error::Partial { cause, .. } => code(cause),
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let done = if let Error::Partial { done, .. } = error { done } else { 0 };
+        Self { done, ..Self::new(code(&error), error) }
+    }
+}
+
+impl From<pool::Error> for Failure {
+    fn from(error: pool::Error) -> Self {
+        let status = match &error {
+            pool::Error::Full { .. } => GDRW_ERROR_POOL_FULL,
+            pool::Error::Overrun { .. } => GDRW_ERROR_OVERRUN,
+            pool::Error::Gpu { cause, .. } => code(cause),
+        };
+        Self::new(status, error)
+    }
+}
+
+thread_local! {
+    static LAST: RefCell<Failure> = RefCell::default();
+}
+
+/// Runs the body of a C function. No panic gets out, and a failure becomes the thread's last.
+#[inline]
+pub(super) fn run(body: impl FnOnce() -> Result<()>) -> gdrw_status {
+    let failure = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return GDRW_OK,
+        Ok(Err(failure)) => failure,
+        Err(_) => Failure::new(GDRW_ERROR_INTERNAL, "gdr-window panicked; report this as a bug"),
+    };
+    let status = failure.status;
+    // A thread that is exiting may have lost its storage already.
+    _ = LAST.try_with(|last| last.replace(failure));
+    status
+}
+
+/// The figures, cause and remedy of this thread's last failure, or "" if it has had none. Never
+/// null. The text lasts until the thread's next failure or its end.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_last_error() -> *const c_char {
+    LAST.try_with(|last| last.borrow().text.as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// If this thread's last failure stopped a copy midway, how many bytes from its start are known to
+/// be copied. Otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_last_error_done() -> u64 {
+    LAST.try_with(|last| last.borrow().done).unwrap_or(0)
+}
+
+/// The version of the library that is loaded, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn last_text() -> String {
+        LAST.with_borrow(|last| last.text.to_string_lossy().into_owned())
+    }
+
+    #[test]
+    fn a_panic_becomes_a_code() {
+        assert_eq!(run(|| panic!("a bug")), GDRW_ERROR_INTERNAL);
+        assert!(last_text().contains("panicked"));
+    }
+
+    #[test]
+    fn a_partial_copy_has_the_code_of_its_cause_and_its_progress() {
+        assert_eq!(run(|| Err(Error::Freed { address: 1 }.after(70, 100).into())), GDRW_ERROR_FREED);
+        assert_eq!(gdrw_last_error_done(), 70);
+        assert_eq!(run(|| Err(Failure::invalid("name", "a\0b"))), GDRW_ERROR_INVALID);
+        assert_eq!((gdrw_last_error_done(), last_text()), (0, r"invalid name: a\0b".into()));
+    }
+}

@@ -1,0 +1,73 @@
+//! Allocation hooks for PyTorch.
+//!
+//! They open no window, so they set no budget, and work before or after `gdrw_gpu_open`.
+#![allow(unused_variables, reason = "PyTorch fixes the parameters, and the header shows their names")]
+
+use std::{
+    collections::BTreeMap,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::{Arc, Mutex},
+};
+
+use super::status::{Failure, Result, run};
+use crate::{
+    device::{
+        Device, Memory,
+        cuda::{Cuda, Identity},
+    },
+    process::{Local, lock},
+};
+
+struct Block {
+    memory: Memory,
+    cuda: Arc<Cuda>,
+}
+
+/// What the hooks have allocated, by device address.
+static BLOCKS: Mutex<BTreeMap<u64, Local<Block>>> = Mutex::new(BTreeMap::new());
+
+fn allocate(len: u64, device: c_int) -> Result<u64> {
+    let index =
+        u32::try_from(device).map_err(|_| Failure::invalid("device", format!("{device} is negative")))?;
+    let open = lock(&BLOCKS)
+        .values()
+        .filter_map(|block| block.get().ok())
+        .find_map(|block| (block.cuda.identity.index == index).then(|| block.cuda.clone()));
+    let cuda = open.map_or_else(|| Cuda::open(Identity::of(index)?), Ok)?;
+    let block = Block { memory: cuda.clone().alloc(len)?, cuda };
+    let address = block.memory.range.start;
+    lock(&BLOCKS).insert(address, Local::new(block));
+    Ok(address)
+}
+
+/// The allocation hook of a `torch.cuda.memory.CUDAPluggableAllocator`. It gives memory that every
+/// back end can map, and needs no open handle. Returns null on failure, or if `size` is zero.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_torch_alloc(size: usize, device: c_int, stream: *mut c_void) -> *mut c_void {
+    let mut address = 0;
+    if size > 0 {
+        run(|| allocate(size as u64, device).map(|allocated| address = allocated));
+    }
+    ptr::without_provenance_mut(address as usize)
+}
+
+/// The matching free hook. It first waits for `stream`, since PyTorch frees blocks that queued
+/// kernels still use. Null does nothing, and an unknown pointer only sets the last error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_torch_free(
+    pointer: *mut c_void,
+    size: usize,
+    device: c_int,
+    stream: *mut c_void,
+) {
+    if pointer.is_null() {
+        return;
+    }
+    run(|| {
+        let unknown = || Failure::invalid("pointer", format!("{pointer:p} is not from gdrw_torch_alloc"));
+        let block = lock(&BLOCKS).remove(&(pointer.addr() as u64)).ok_or_else(unknown)?.into_inner()?;
+        // SAFETY: the caller's stream lives during the call.
+        Ok(unsafe { block.cuda.wait_stream(stream.expose_provenance()) }?)
+    });
+}
