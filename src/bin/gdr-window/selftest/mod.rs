@@ -1,6 +1,218 @@
-//! Not built yet.
-#[derive(clap::Args)]
-pub struct Options {}
-pub fn run(_: &Options) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+//! `selftest`: the conformance suite, run for each back end that opens.
+
+mod adoption;
+mod aperture;
+mod bench;
+mod copies;
+mod foreign;
+mod kernels;
+mod leases;
+mod running;
+
+use std::{
+    io::{self, Write},
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use gdr_window::{Backend, MIB};
+use serde::Serialize;
+
+pub use self::bench::same;
+use self::bench::{Bench, Skip};
+use crate::{
+    options::{BadUsage, Device, GpuOptions},
+    report::{self, size},
+    witness::Witness,
+};
+
+/// Small enough for a desktop's share of a 256 MiB BAR1, and eight of the largest pages.
+const DEFAULT_BUDGET: u64 = 16 * MIB;
+/// Sliding takes four budgets of host and GPU memory.
+const MAX_BUDGET: u64 = 256 * MIB;
+/// A lease over a page edge needs this many.
+const MIN_PAGES: u64 = 4;
+
+/// Says what it saw hold, or fails, or gives [`Skip`].
+type Check = fn(&Bench) -> Result<String>;
+
+const CHECKS: &[(&str, Check)] = &[
+    ("odd-ranges", copies::odd_ranges),
+    ("page-edges", copies::page_edges),
+    ("bad-ranges", copies::bad_ranges),
+    ("past-4-gib", copies::past_4_gib),
+    ("routes", copies::routes),
+    ("mixed-routes", copies::mixed_routes),
+    ("fill", copies::fill),
+    ("batches", copies::batches),
+    ("cursor", copies::cursor),
+    ("copy-from", copies::copy_from),
+    ("swaps", copies::swaps),
+    ("lease", leases::copies),
+    ("lease-words", leases::words),
+    ("lease-stays", leases::stays),
+    ("lease-iterator", leases::iterator),
+    ("adopt-part", adoption::part),
+    ("adopt-vmm", adoption::vmm),
+    ("adopt-segments", adoption::segments),
+    ("adopt-cudamalloc", adoption::malloc),
+    ("adopt-pool", adoption::pool),
+    ("adopt-slice", adoption::slice),
+    ("refuse-host", adoption::host),
+    ("refuse-managed", adoption::managed),
+    ("freed-memory", adoption::freed),
+    ("kernel-reads-window", running::kernel_reads_window),
+    ("window-reads-kernel", running::window_reads_kernel),
+    ("polling-kernel", running::round_trips),
+    ("swap-behind-kernel", running::swap_behind_kernel),
+    ("beside-spinning-kernel", running::beside_spinning_kernel),
+    ("sliding", aperture::sliding),
+    ("driver-count", aperture::driver_count),
+    ("trim", aperture::trim),
+];
+
+#[derive(Args)]
+#[command(mut_arg("window", |arg| arg.help("The BAR1 budget, from four GPU pages to 256M [default: 16M]")))]
+pub struct Options {
+    #[command(flatten)]
+    gpu: GpuOptions,
+    /// Print one JSON object in place of the list
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Passed,
+    Failed,
+    Skipped,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    backend: String,
+    status: Status,
+    /// What held, what went wrong, or why the check does not apply.
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    device: String,
+    simulated: bool,
+    /// The first back end that opened, which is the one that buffers get.
+    backend: Option<String>,
+    window: u64,
+    page_size: u64,
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+    results: Vec<Row>,
+}
+
+impl Report {
+    fn add(&mut self, name: &'static str, backend: Backend, outcome: Result<String>) {
+        let (status, count) = match &outcome {
+            Ok(_) => (Status::Passed, &mut self.passed),
+            Err(error) if error.is::<Skip>() => (Status::Skipped, &mut self.skipped),
+            Err(_) => (Status::Failed, &mut self.failed),
+        };
+        *count += 1;
+        let detail = outcome.unwrap_or_else(|error| format!("{error:#}"));
+        self.results.push(Row { name, backend: backend.to_string(), status, detail });
+    }
+
+    fn print(&self) -> Result<()> {
+        let mut out = io::stdout().lock();
+        if self.simulated {
+            writeln!(out, "Simulated: these checks ran on no GPU.")?;
+        }
+        let Self { version, device, window, page_size, passed, failed, skipped, .. } = self;
+        writeln!(
+            out,
+            "gdr-window {version} on {device}: {} budget, {} pages",
+            size(*window),
+            size(*page_size)
+        )?;
+        for rows in self.results.chunk_by(|one, next| one.backend == next.backend) {
+            writeln!(out, "\n{} back end", rows[0].backend)?;
+            for Row { name, status, detail, .. } in rows {
+                let status = match status {
+                    Status::Passed => "ok",
+                    Status::Failed => "FAILED",
+                    Status::Skipped => "skipped",
+                };
+                writeln!(out, "  {status:<7}  {name:<22}  {detail}")?;
+            }
+        }
+        Ok(writeln!(out, "\n{passed} passed, {failed} failed, {skipped} skipped")?)
+    }
+}
+
+/// Each check opens the GPU afresh, so it meets the cold paths, and a failure spoils no other.
+fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
+    let bench = Bench::open(options)?;
+    let detail = catch_unwind(AssertUnwindSafe(|| check(&bench)))
+        .map_err(|_| anyhow!("it panicked; the message is on standard error"))??;
+    bench.close().map(|()| detail)
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let opened = options.gpu.open()?;
+    // This keeps the context alive between the checks.
+    let _witness = Witness::new(&opened)?;
+    let (page_size, simulated) = (opened.gpu.page_size(), opened.gpu.is_simulated());
+    let (given, least) = (opened.gpu.stats().budget, MIN_PAGES * page_size);
+    let window = if options.gpu.window.is_some() { given } else { given.clamp(least, DEFAULT_BUDGET) };
+    if !(least..=MAX_BUDGET).contains(&window) {
+        let range = format!("from {} to {}", size(least), size(MAX_BUDGET));
+        return Err(BadUsage(format!("selftest needs a --window {range} on this GPU")).into());
+    }
+    let mut report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        device: opened.gpu.name().into(),
+        simulated,
+        backend: None,
+        window,
+        page_size,
+        passed: 0,
+        failed: 0,
+        skipped: 0,
+        results: Vec::new(),
+    };
+    let (device, backends) = match options.gpu.backend {
+        _ if simulated => (Device::Sim, vec![Backend::Sim]),
+        Some(only) => (Device::Real(opened.index), vec![only]),
+        None => (Device::Real(opened.index), vec![Backend::Gdrcopy, Backend::Driver]),
+    };
+    opened.gpu.close()?;
+
+    for backend in backends {
+        let options =
+            GpuOptions { device: Some(device), window: Some(window), backend: Some(backend), ..options.gpu };
+        if let Err(error) = options.open() {
+            let is_absent = matches!(error.downcast_ref(), Some(gdr_window::Error::Invalid { .. }));
+            report.add("open", backend, Err(if is_absent { Skip(error.to_string()).into() } else { error }));
+            continue;
+        }
+        report.backend.get_or_insert_with(|| backend.to_string());
+        let progress = report::progress(CHECKS.len() as u64)?;
+        for &(name, check) in progress.wrap_iter(CHECKS.iter()) {
+            progress.set_message(format!("{backend}: {name}"));
+            report.add(name, backend, run_check(&options, check));
+        }
+    }
+
+    if options.json { report::print_json(&report) } else { report.print() }?;
+    ensure!(report.backend.is_some(), "no back end opens, so nothing was checked; run `gdr-window doctor`");
+    ensure!(
+        report.failed == 0,
+        "{} checks failed; put this output and that of `gdr-window doctor` in a bug report",
+        report.failed
+    );
+    Ok(())
 }

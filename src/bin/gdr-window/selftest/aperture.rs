@@ -1,0 +1,122 @@
+//! Checks of how much BAR1 is held, by our count and by the driver's.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gdr_window::{Backend, Gpu, MIB, Route, instruments::read_through_read_only_slots};
+
+use super::bench::{Bench, skip};
+use crate::{pattern::host_memory, report::size};
+
+/// Other programs move the driver's count too. A fault of ours would show every time.
+const ATTEMPTS: usize = 3;
+/// How long to watch for those programs.
+const QUIET: Duration = Duration::from_millis(500);
+/// Reading the count takes the driver's lock, which making a slot needs too.
+const SAMPLE_EVERY: Duration = Duration::from_micros(100);
+
+fn far_larger(bench: &Bench) -> u64 {
+    (4 * bench.budget).max(128 * MIB)
+}
+
+pub fn sliding(bench: &Bench) -> Result<String> {
+    let buffer = bench.large_buffer(far_larger(bench))?;
+    let mut mirror = bench.mirror(&buffer)?;
+    mirror.round_trip(Route::Window, 3, buffer.len() - 8)?;
+    let stats = bench.gpu.stats();
+    ensure!(stats.evictions > 0 && stats.engine_bytes == 0, "the window did not slide: {stats}");
+    Ok(format!(
+        "{} each way, peak {} mapped, {} maps",
+        size(buffer.len()),
+        size(stats.peak_mapped),
+        stats.maps
+    ))
+}
+
+/// The driver's count of free BAR1 around and during some work.
+struct Watched {
+    before: u64,
+    least: u64,
+    most: u64,
+    after: u64,
+}
+
+fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched> {
+    let free = || gpu.bar1().map(|bar1| bar1.free).context("the driver stopped telling BAR1's figures");
+    let before = free()?;
+    let (mut least, mut most) = (before, before);
+    thread::scope(|scope| {
+        let worker = scope.spawn(work);
+        while !worker.is_finished() {
+            let now = free()?;
+            (least, most) = (least.min(now), most.max(now));
+            thread::sleep(SAMPLE_EVERY);
+        }
+        worker.join().map_err(|_| anyhow!("the watched thread panicked"))?
+    })?;
+    Ok(Watched { before, least, most, after: free()? })
+}
+
+pub fn driver_count(bench: &Bench) -> Result<String> {
+    let gpu = &bench.gpu;
+    let Some(bar1) = gpu.bar1() else { return skip("the driver does not tell how much BAR1 is free") };
+    let buffer = bench.large_buffer(far_larger(bench))?;
+    let (pattern, mut host) = (bench.pattern(), host_memory(buffer.len())?);
+    pattern.fill(0, &mut host);
+    bench.witness.write(&buffer, 0, &host)?;
+    // gdrcopy has no read-only slots, and a driver that keeps all memory mapped counts no others.
+    let read_only = bench.backend != Backend::Gdrcopy;
+
+    let mut figures = String::new();
+    for _ in 0..ATTEMPTS {
+        host.fill(0);
+        let Watched { before, least, after, .. } = watch(gpu, || {
+            if read_only {
+                read_through_read_only_slots(&buffer, 0, &mut host)?;
+            } else {
+                buffer.read_via(Route::Window, 0, &mut host)?;
+                gpu.trim();
+            }
+            Ok(())
+        })?;
+        pattern.check(0, &host)?;
+        let fell = before - least;
+        figures = format!(
+            "free BAR1 went from {} to {} and then {} KiB over {}: it fell by {} of a {} budget",
+            before >> 10,
+            least >> 10,
+            after >> 10,
+            size(buffer.len()),
+            size(fell),
+            size(bench.budget),
+        );
+        if fell > 0 && fell <= bench.budget && after == before {
+            return Ok(figures);
+        }
+        if fell == 0 && !read_only && bar1.total >= bench.cuda()?.total_mem()? as u64 {
+            return skip("this driver keeps all memory mapped, so gdrcopy's pins take no BAR1");
+        }
+    }
+    let idle = watch(gpu, || {
+        thread::sleep(QUIET);
+        Ok(())
+    })?;
+    if idle.least != idle.most {
+        return skip(format!("other programs keep changing the count; {figures}"));
+    }
+    bail!("{figures}, {ATTEMPTS} times running, with no other program seen to change it")
+}
+
+pub fn trim(bench: &Bench) -> Result<String> {
+    let (gpu, buffer) = (&bench.gpu, bench.gpu.alloc(2 * bench.page)?);
+    let mut mirror = bench.mirror(&buffer)?;
+    mirror.round_trip(Route::Window, 0, buffer.len())?;
+    ensure!(gpu.stats().mapped > 0, "no slot stayed resident: {}", gpu.stats());
+    gpu.trim();
+    ensure!((gpu.stats().mapped, gpu.stats().slots) == (0, 0), "trim left slots: {}", gpu.stats());
+    mirror.verify()?;
+    mirror.round_trip(Route::Window, 1, bench.page)?;
+    drop(buffer);
+    ensure!(gpu.stats().mapped == 0, "a dropped buffer left slots: {}", gpu.stats());
+    Ok("nothing is pinned after a trim, or after a buffer is dropped".into())
+}

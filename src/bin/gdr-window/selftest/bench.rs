@@ -1,0 +1,198 @@
+//! What every check works with: an open GPU, the witness, and a host copy of device bytes.
+
+use std::{cell::Cell, fmt::Debug, ops::Range, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::CudaContext;
+use gdr_window::{Backend, Buffer, Error, Gpu, Route};
+
+use crate::{options::GpuOptions, pattern::Pattern, report::size, witness::Witness};
+
+pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
+/// How far on either side of a write the witness looks at once.
+const MARGIN: u64 = 256;
+
+/// Why a check does not apply.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skip(pub String);
+
+pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Skip(reason.into()).into())
+}
+
+/// Checks that a call failed, and with the right kind of error.
+pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, is_right: fn(&Error) -> bool) -> Result<()> {
+    match result {
+        Err(error) if is_right(&error) => Ok(()),
+        Err(error) => bail!("{what} gave the wrong error: {error}"),
+        Ok(value) => bail!("{what} was not refused, and gave {value:?}"),
+    }
+}
+
+/// Checks that bytes from `offset` in a buffer are the expected ones.
+pub fn same(offset: u64, bytes: &[u8], expected: &[u8]) -> Result<()> {
+    if bytes == expected {
+        return Ok(());
+    }
+    let wrong = bytes.iter().zip(expected).zip(offset..).find(|((byte, expected), _)| byte != expected);
+    let ((byte, expected), at) = wrong.context("the lengths differ")?;
+    bail!("byte {at} is {byte:#04x}, not {expected:#04x}")
+}
+
+pub struct Bench<'a> {
+    pub gpu: Gpu,
+    pub witness: Witness,
+    pub backend: Backend,
+    pub page: u64,
+    pub budget: u64,
+    options: &'a GpuOptions,
+    seed: Cell<u64>,
+}
+
+impl<'a> Bench<'a> {
+    pub fn open(options: &'a GpuOptions) -> Result<Self> {
+        // An idle timeout would hide a slot that is not given back.
+        let opened = options.open_with(Gpu::builder().idle_timeout(None))?;
+        Ok(Self {
+            witness: Witness::new(&opened)?,
+            backend: options.backend.context("a check needs a named back end")?,
+            page: opened.gpu.page_size(),
+            budget: opened.gpu.stats().budget,
+            gpu: opened.gpu,
+            options,
+            seed: Cell::new(0),
+        })
+    }
+
+    /// What must hold after every check: the budget was kept, nothing is left, and teardown works.
+    pub fn close(self) -> Result<()> {
+        let stats = self.gpu.stats();
+        ensure!(stats.peak_mapped <= self.budget, "the budget was exceeded: {stats}");
+        ensure!(stats.mapped == 0 && stats.maps == stats.unmaps, "slots outlived their buffers: {stats}");
+        self.gpu.close()?;
+        if let Witness::Sim(sim) = &self.witness {
+            let counts = sim.counts();
+            let left = counts.pins + counts.mappings + counts.allocated + counts.page_locked;
+            ensure!(left == 0 && counts.peak_pinned <= self.budget, "the simulator counts {counts:?}");
+        }
+        Ok(())
+    }
+
+    /// A second handle to the same GPU, with this route for the calls that name none.
+    pub fn routed(&self, route: Route) -> Result<Gpu> {
+        let builder = Gpu::builder().backend(self.backend).route(route);
+        let builder = self.options.threads.into_iter().fold(builder, |all, count| all.threads(count.into()));
+        let builder = match &self.witness {
+            Witness::Sim(sim) => builder.sim(sim),
+            Witness::Cuda(context) => builder.device(context.ordinal() as u32),
+        };
+        Ok(builder.open()?)
+    }
+
+    /// The context of a real GPU. A check that asks is skipped on the simulator.
+    pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
+        self.witness.context().map_or_else(|| skip("the simulator has no CUDA"), Ok)
+    }
+
+    /// A buffer that leaves other programs half of the GPU's free memory, or else a skip.
+    pub fn large_buffer(&self, len: u64) -> Result<Buffer> {
+        if let Some(context) = self.witness.context() {
+            let free = context.mem_get_info()?.0 as u64;
+            if len > free / 2 {
+                return skip(format!("{} is over half of the {} of free memory", size(len), size(free)));
+            }
+        }
+        match self.gpu.alloc(len) {
+            Err(error @ Error::AddressSpace { .. }) => skip(error.to_string()),
+            buffer => Ok(buffer?),
+        }
+    }
+
+    /// A pattern that this check has not used yet.
+    pub fn pattern(&self) -> Pattern {
+        self.seed.set(self.seed.get() + 1);
+        Pattern(self.seed.get())
+    }
+
+    pub fn fresh(&self, len: u64) -> Vec<u8> {
+        let mut bytes = vec![0; len as usize];
+        self.pattern().fill(0, &mut bytes);
+        bytes
+    }
+
+    /// Reads by the witness.
+    pub fn seen(&self, buffer: &Buffer, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.witness.read(buffer, range.start, &mut bytes).map(|()| bytes)
+    }
+
+    /// Fills a buffer by the witness, and keeps a copy.
+    pub fn mirror<'b>(&'b self, buffer: &'b Buffer) -> Result<Mirror<'b>> {
+        self.mirror_part(buffer, 0..buffer.len())
+    }
+
+    pub fn mirror_part<'b>(&'b self, buffer: &'b Buffer, part: Range<u64>) -> Result<Mirror<'b>> {
+        let bytes = self.fresh(part.end - part.start);
+        self.witness.write(buffer, part.start, &bytes)?;
+        Ok(Mirror { bench: self, buffer, part, bytes })
+    }
+}
+
+/// What a part of a buffer should hold. Offsets are the buffer's.
+pub struct Mirror<'a> {
+    bench: &'a Bench<'a>,
+    buffer: &'a Buffer,
+    part: Range<u64>,
+    bytes: Vec<u8>,
+}
+
+impl Mirror<'_> {
+    /// The bytes that should be there.
+    pub fn at(&mut self, offset: u64, len: u64) -> &mut [u8] {
+        &mut self.bytes[(offset - self.part.start) as usize..][..len as usize]
+    }
+
+    /// New bytes, which the caller is to write there.
+    pub fn change(&mut self, offset: u64, len: u64) -> &[u8] {
+        let (pattern, bytes) = (self.bench.pattern(), self.at(offset, len));
+        pattern.fill(offset, bytes);
+        bytes
+    }
+
+    /// Writes new bytes by the witness.
+    pub fn plant(&mut self, offset: u64, len: u64) -> Result<()> {
+        let (bench, buffer) = (self.bench, self.buffer);
+        bench.witness.write(buffer, offset, self.change(offset, len))
+    }
+
+    /// Checks bytes that the library read.
+    pub fn expect(&mut self, offset: u64, read: &[u8]) -> Result<()> {
+        same(offset, read, self.at(offset, read.len() as u64))
+    }
+
+    fn verify_range(&mut self, range: Range<u64>) -> Result<()> {
+        let seen = self.bench.seen(self.buffer, range.clone())?;
+        self.expect(range.start, &seen).context("the witness sees wrong data")
+    }
+
+    /// Checks every byte by the witness.
+    pub fn verify(&mut self) -> Result<()> {
+        self.verify_range(self.part.clone())
+    }
+
+    /// Writes by `route` for the witness to read, and reads by `route` what the witness wrote.
+    pub fn round_trip(&mut self, route: Route, offset: u64, len: u64) -> Result<()> {
+        let (buffer, mut out) = (self.buffer, vec![0; len as usize]);
+        let mut both_ways = || {
+            let wrote = buffer.write_via(route, offset, self.change(offset, len))?;
+            let start = offset.saturating_sub(MARGIN).max(self.part.start);
+            self.verify_range(start..self.part.end.min(offset + len + MARGIN))?;
+            self.plant(offset, len)?;
+            let read = buffer.read_via(route, offset, &mut out)?;
+            ensure!(route == Route::Auto || [wrote, read] == [route; 2], "they went by {wrote} and {read}");
+            self.expect(offset, &out).context("the read gave wrong data")
+        };
+        both_ways().with_context(|| format!("{len} bytes at offset {offset} by {route}"))
+    }
+}

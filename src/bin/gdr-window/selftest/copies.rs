@@ -1,0 +1,209 @@
+//! Checks of the calls that copy.
+
+use std::io::{Read, Seek, SeekFrom, Write};
+
+use anyhow::{Context, Result, ensure};
+use gdr_window::{Error, GIB, KIB, MIB, Route, Stream};
+
+use super::{
+    bench::{Bench, ROUTES, refused},
+    foreign,
+};
+use crate::report::size;
+
+/// Long enough for worker threads and staging rings, and several of the largest pages.
+pub const BULK: u64 = 5 * MIB + 4099;
+
+pub fn odd_ranges(bench: &Bench) -> Result<String> {
+    let buffer = bench.gpu.alloc(64 * KIB + 77)?;
+    let mut mirror = bench.mirror(&buffer)?;
+    let offsets = [0, 1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 63, 4095];
+    let lengths = [1, 2, 3, 4, 7, 8, 9, 16, 31, 63, 64, 65, 255, 1021, 4097, 20_011];
+    for len in lengths {
+        for offset in offsets.into_iter().chain([buffer.len() - len]) {
+            mirror.round_trip(Route::Window, offset, len)?;
+        }
+    }
+    mirror.verify()?;
+    Ok(format!("{} lengths at {} offsets, neighbours unchanged", lengths.len(), offsets.len() + 1))
+}
+
+pub fn page_edges(bench: &Bench) -> Result<String> {
+    let (page, buffer) = (bench.page, bench.gpu.alloc(3 * bench.page + 1)?);
+    let mut mirror = bench.mirror(&buffer)?;
+    let ranges = [(page - 1, 2), (page - 1, 1), (page, 1), (page, page), (page - 3, page + 6), (3 * page, 1)];
+    for (offset, len) in ranges.into_iter().chain([(64 * KIB - 1, 2)]) {
+        bench.gpu.trim();
+        mirror.round_trip(Route::Window, offset, len)?;
+    }
+    mirror.verify()?;
+    Ok(format!("up to, over and from the edges of {} pages", size(page)))
+}
+
+pub fn bad_ranges(bench: &Bench) -> Result<String> {
+    let buffer = bench.gpu.alloc(1000)?;
+    let mut mirror = bench.mirror(&buffer)?;
+    let outside = |error: &Error| matches!(error, Error::OutOfBounds { .. });
+    for route in ROUTES {
+        for offset in [993, 1001, u64::MAX - 3] {
+            refused("a write out of bounds", buffer.write_via(route, offset, &[0; 8]), outside)?;
+            refused("a read out of bounds", buffer.read_via(route, offset, &mut [0; 8]), outside)?;
+        }
+        buffer.write_via(route, 1000, &[])?;
+    }
+    refused("a fill out of bounds", buffer.fill(0..1001, 0), outside)?;
+    refused("a lease out of bounds", buffer.lease(999..1001), outside)?;
+    refused("a batch out of bounds", buffer.write_batch(&[(0, &[0; 8]), (999, &[0; 8])]), outside)?;
+    mirror.verify()?;
+    Ok("refused before any byte moved; empty ranges succeed".into())
+}
+
+pub fn past_4_gib(bench: &Bench) -> Result<String> {
+    let buffer = bench.large_buffer(4 * GIB + MIB)?;
+    // An offset that is cut to 32 bits lands here.
+    let mut low = bench.mirror_part(&buffer, 0..MIB)?;
+    let mut high = bench.mirror_part(&buffer, 4 * GIB - MIB..buffer.len())?;
+    for route in ROUTES {
+        high.round_trip(route, 4 * GIB - 70_001, 140_003)?;
+        high.round_trip(route, buffer.len() - 4099, 4099)?;
+    }
+    buffer.lease(4 * GIB + 5..4 * GIB + 105)?.write_at(0, high.change(4 * GIB + 5, 100))?;
+    high.verify()?;
+    low.verify()?;
+    Ok("every route and a lease, over and past the 4 GiB mark".into())
+}
+
+pub fn routes(bench: &Bench) -> Result<String> {
+    let buffer = bench.gpu.alloc(BULK + 1000)?;
+    let mut mirror = bench.mirror(&buffer)?;
+    for route in ROUTES {
+        for len in [8, 4 * KIB + 1, 100_003, 700_001, BULK] {
+            mirror.round_trip(route, 13, len)?;
+        }
+    }
+    let mut locked = bench.gpu.alloc_host(BULK as usize)?;
+    locked.copy_from_slice(mirror.change(7, BULK));
+    buffer.write_via(Route::Engine, 7, &locked)?;
+    mirror.verify()?;
+    buffer.read_via(Route::Engine, 501, &mut locked)?;
+    mirror.expect(501, &locked)?;
+    Ok(format!("window, engine and auto from 8 bytes to {}; page-locked memory too", size(BULK)))
+}
+
+/// No witness, flush or wait comes between the calls, so only the library orders them.
+pub fn mixed_routes(bench: &Bench) -> Result<String> {
+    const ROUNDS: u64 = 20;
+    let buffer = bench.gpu.alloc(MIB)?;
+    let mut mirror = bench.mirror(&buffer)?;
+    for (round, len) in (0..ROUNDS).zip([8, 300, 5000, 70_000].into_iter().cycle()) {
+        let mut out = vec![0; len as usize + 2];
+        for (first, second, reader) in (0..27).map(|n| (ROUTES[n % 3], ROUTES[n / 3 % 3], ROUTES[n / 9])) {
+            buffer.write_via(first, round, mirror.change(round, len))?;
+            buffer.write_via(second, round + 2, mirror.change(round + 2, len))?;
+            buffer.read_via(reader, round, &mut out)?;
+            mirror
+                .expect(round, &out)
+                .with_context(|| format!("{first}, {second}, then read by {reader}"))?;
+        }
+    }
+    mirror.verify()?;
+    Ok(format!("two overlapping writes and a read, by all 27 choices of route, {ROUNDS} times"))
+}
+
+pub fn fill(bench: &Bench) -> Result<String> {
+    for route in ROUTES {
+        let buffer = bench.routed(route)?.alloc(BULK + 1000)?;
+        let mut mirror = bench.mirror(&buffer)?;
+        for (offset, len, byte) in [(501, BULK, 0xA5), (3, 1, 0), (bench.page - 7, 77, 0xFF)] {
+            buffer.fill(offset..offset + len, byte)?;
+            mirror.at(offset, len).fill(byte);
+        }
+        mirror.verify().with_context(|| format!("by {route}"))?;
+    }
+    Ok("short and long ranges by every route".into())
+}
+
+pub fn batches(bench: &Bench) -> Result<String> {
+    // Scattered ranges, then one that overwrites several of them.
+    let mut ranges: Vec<_> = (0..60).map(|n| (n * 1_000_003 % (BULK - 3000), 1 + n * 47)).collect();
+    ranges.push((1, 300_001));
+    for route in ROUTES {
+        let buffer = bench.routed(route)?.alloc(BULK)?;
+        let mut mirror = bench.mirror(&buffer)?;
+        // With one slot resident, an automatic batch takes both routes.
+        let _resident = buffer.lease(0..1)?;
+        let mut parts: Vec<_> =
+            ranges.iter().map(|&(at, len)| (at, mirror.change(at, len).to_vec())).collect();
+        buffer.write_batch(&parts.iter().map(|(at, bytes)| (*at, &bytes[..])).collect::<Vec<_>>())?;
+        mirror.verify().with_context(|| format!("written by {route}"))?;
+        mirror.plant(0, BULK)?;
+        buffer.read_batch(&mut parts.iter_mut().map(|(at, out)| (*at, &mut out[..])).collect::<Vec<_>>())?;
+        let read = parts.iter().try_for_each(|(at, out)| mirror.expect(*at, out));
+        read.with_context(|| format!("read by {route}"))?;
+    }
+    Ok(format!("{} ranges, some overlapping, by every route", ranges.len()))
+}
+
+pub fn cursor(bench: &Bench) -> Result<String> {
+    const STEP: usize = 10_007;
+    for route in ROUTES {
+        let buffer = bench.routed(route)?.alloc(BULK)?;
+        let (mut mirror, mut cursor) = (bench.mirror(&buffer)?, buffer.cursor());
+        cursor.seek(SeekFrom::Start(5))?;
+        mirror.change(5, BULK - 5).chunks(STEP).try_for_each(|piece| cursor.write_all(piece))?;
+        ensure!(cursor.write(&[0]).is_err(), "a write at the end succeeded");
+        cursor.flush()?;
+        mirror.verify().with_context(|| format!("written by {route}"))?;
+
+        let (mut out, start) = (vec![0; MIB as usize], cursor.seek(SeekFrom::End(-(MIB as i64)))?);
+        for (piece, at) in out.chunks_mut(STEP).zip((start..).step_by(STEP)) {
+            // What the cursor has read ahead must not hide this.
+            if at % 8 == 0 {
+                buffer.write_at(at, mirror.change(at, 3))?;
+            }
+            cursor.read_exact(piece)?;
+        }
+        mirror.expect(start, &out).with_context(|| format!("read by {route}"))?;
+        ensure!(cursor.read(&mut out)? == 0, "a read at the end gave bytes");
+    }
+    Ok("sequential writes, seeks, and reads between other writes, by every route".into())
+}
+
+pub fn copy_from(bench: &Bench) -> Result<String> {
+    let (source, target) = (bench.gpu.alloc(BULK + 10)?, bench.gpu.alloc(BULK + 100)?);
+    let (mut from, mut to) = (bench.mirror(&source)?, bench.mirror(&target)?);
+    source.write_via(Route::Window, 3, from.change(3, BULK))?;
+    target.copy_from(41, &source, 3..3 + BULK)?;
+    to.at(41, BULK).copy_from_slice(from.at(3, BULK));
+    let mut last = [0; 100];
+    target.read_via(Route::Window, BULK, &mut last)?;
+    to.expect(BULK, &last)?;
+    let overlap = target.copy_from(0, &target, 5..105);
+    refused("a copy onto itself", overlap, |error| matches!(error, Error::Invalid { .. }))?;
+    from.verify()?;
+    to.verify()?;
+    Ok("in order with window writes before it and window reads after it".into())
+}
+
+pub fn swaps(bench: &Bench) -> Result<String> {
+    let owned = bench.witness.context().map(|context| context.new_stream()).transpose()?;
+    let stream = owned.as_ref().map_or(Stream::DEFAULT, Stream::from);
+    let buffer = bench.gpu.alloc(BULK + 100)?;
+    let mut mirror = bench.mirror(&buffer)?;
+    let (mut up, down) = (bench.gpu.alloc_host(BULK as usize)?, bench.gpu.alloc_host(BULK as usize)?);
+    up.copy_from_slice(mirror.change(9, BULK));
+
+    let swap_in = buffer.swap_in(9, up, stream).map_err(Error::from)?;
+    if let Some(stream) = &owned {
+        foreign::queue_fill(stream, &buffer, 1000..9000, 0x5A)?;
+        mirror.at(1000, 8000).fill(0x5A);
+    }
+    let swap_out = buffer.swap_out(50, down, stream).map_err(Error::from)?;
+    let mut last = [0; 100];
+    buffer.read_via(Route::Window, BULK - 50, &mut last)?;
+    mirror.expect(BULK - 50, &last).context("a window read overtook a swap")?;
+    mirror.expect(50, &swap_out.wait().map_err(Error::from)?).context("swapped out")?;
+    ensure!(swap_in.is_done()?, "a swap has not ended, though a later one on its stream has");
+    mirror.verify()?;
+    Ok("in, then out, in order with their stream and with a window read".into())
+}

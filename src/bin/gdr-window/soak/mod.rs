@@ -1,0 +1,276 @@
+//! `soak`: random, checked operations from many threads, under a tiny budget that is contested.
+
+mod worker;
+
+use std::{
+    fs,
+    io::{self, Write},
+    num::NonZeroU64,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use gdr_window::{Buffer, Gpu, KIB, MIB, instruments::BareSlot};
+use serde::Serialize;
+
+use self::worker::{BUFFERS, Dice, LANE, Worker};
+use crate::{
+    options::{GpuOptions, Opened},
+    report::{self, size},
+    witness::Witness,
+};
+
+const THREADS: u64 = 16;
+const BUDGET: u64 = 4 * MIB;
+/// How long the tenant stays, or stays away.
+const TENANCY: Duration = Duration::from_millis(50);
+/// What the allocator may keep for sixteen threads that have freed it.
+const ALLOCATOR_SLACK: u64 = 16 * MIB;
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.filter(|seconds| !seconds.is_zero()).ok_or("give a number of seconds above 0, such as 60")
+}
+
+#[derive(Args)]
+#[command(mut_arg("window", |arg| arg.help("The BAR1 budget [default: 4M]")))]
+pub struct Options {
+    #[command(flatten)]
+    gpu: GpuOptions,
+    /// How many operations to check
+    #[arg(long, value_name = "N", default_value = "1000000", value_parser = |text: &str| text.trim().parse::<NonZeroU64>())]
+    operations: NonZeroU64,
+    /// Run for this long instead
+    #[arg(long, value_name = "N", conflicts_with = "operations", value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+    /// Chooses each thread's operations. How the threads interleave still varies
+    #[arg(long, value_name = "N", default_value = "1", value_parser = |text: &str| text.trim().parse::<u64>())]
+    seed: u64,
+    /// Print one JSON object in place of the summary
+    #[arg(long)]
+    json: bool,
+}
+
+/// Another user of BAR1, outside our budget.
+struct Tenant<'a> {
+    opened: &'a Opened,
+    dice: Dice,
+    memory: &'a Buffer,
+    slot: Option<BareSlot<'a>>,
+    present: bool,
+    visits: u64,
+}
+
+impl Tenant<'_> {
+    /// On the simulator it leaves less than the budget, down to four pages. A real BAR1 must never
+    /// fill, so there it takes a few MiB, and only while plenty is free.
+    fn come_or_go(&mut self) -> Result<()> {
+        let Opened { gpu, sim, .. } = self.opened;
+        self.present = !self.present;
+        if let Some(sim) = sim {
+            sim.set_tenant(0);
+            let space = gpu.bar1().map_or(0, |bar1| bar1.pinnable) + sim.counts().pinned;
+            let left = (4 + self.dice.below(32)) * gpu.page_size();
+            sim.set_tenant(if self.present { space.saturating_sub(left) } else { 0 });
+            self.visits += u64::from(self.present);
+        } else if self.present && gpu.bar1().is_none_or(|bar1| bar1.pinnable > 64 * MIB) {
+            self.slot = Some(BareSlot::new(self.memory, 0, self.memory.len()).context("the tenant's slot")?);
+            self.visits += 1;
+        } else {
+            self.slot = None;
+        }
+        Ok(())
+    }
+}
+
+/// How far the run has come.
+struct Clock<'a> {
+    options: &'a Options,
+    started: Instant,
+    operations: AtomicU64,
+    failed: AtomicBool,
+}
+
+impl Clock<'_> {
+    fn percent(&self, operations: u64) -> u64 {
+        match self.options.seconds {
+            Some(seconds) => (100.0 * self.started.elapsed().div_duration_f64(seconds)) as u64,
+            None => (100 * u128::from(operations) / u128::from(self.options.operations.get())) as u64,
+        }
+    }
+
+    /// Counts one more operation, unless the run has come to `percent` or has failed.
+    fn admit(&self, percent: u64) -> bool {
+        let next = |done| (self.percent(done) < percent).then_some(done + 1);
+        !self.failed.load(Relaxed) && self.operations.fetch_update(Relaxed, Relaxed, next).is_ok()
+    }
+}
+
+/// Runs the workers until `percent` of the run, with the tenant on this thread.
+fn phase(workers: &mut [Worker], tenant: &mut Tenant, clock: &Clock, percent: u64) -> Result<()> {
+    let (opened, progress) = (tenant.opened, report::progress(100)?);
+    let work = |worker: &mut Worker| {
+        let witness = Witness::new(opened)?;
+        while clock.admit(percent) {
+            worker.step(&witness)?;
+        }
+        worker.verify(&witness)
+    };
+    let stop = |_: &anyhow::Error| clock.failed.store(true, Relaxed);
+    thread::scope(|scope| {
+        let spawn = |worker| thread::Builder::new().spawn_scoped(scope, || work(worker).inspect_err(stop));
+        let threads = workers.iter_mut().map(spawn).collect::<io::Result<Vec<_>>>();
+        let threads = threads.context("cannot start the threads; check `ulimit -u`").inspect_err(stop)?;
+        while !threads.iter().all(|thread| thread.is_finished()) {
+            tenant.come_or_go().inspect_err(stop)?;
+            progress.set_position(clock.percent(clock.operations.load(Relaxed)));
+            thread::sleep(TENANCY);
+        }
+        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
+    })?;
+    if tenant.present { tenant.come_or_go() } else { Ok(()) }
+}
+
+/// What the process holds while no operation runs and no slot is resident.
+#[derive(Clone, Copy, Serialize)]
+struct Footprint {
+    /// Resident anonymous memory, which leaves out the simulated GPU's.
+    memory: u64,
+    /// The library's staging rings. They fill when first needed, up to a fixed size.
+    staging: u64,
+    descriptors: usize,
+}
+
+impl Footprint {
+    fn read(gpu: &Gpu) -> Result<Self> {
+        gpu.trim();
+        let stats = gpu.stats();
+        ensure!(stats.mapped == 0, "slots are left after a trim: {stats}");
+        let status = fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+        let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        let kib: u64 = field.context("/proc/self/status has no RssAnon")?.trim().parse()?;
+        Ok(Self {
+            memory: kib * KIB,
+            staging: stats.staging,
+            descriptors: fs::read_dir("/proc/self/fd")?.count(),
+        })
+    }
+
+    fn check_against(self, before: Self) -> Result<()> {
+        let (opened, grown) =
+            (self.descriptors.saturating_sub(before.descriptors), self.memory.saturating_sub(before.memory));
+        ensure!(opened == 0, "{opened} more descriptors are open than after the warm-up");
+        let allowed = ALLOCATOR_SLACK + self.staging.saturating_sub(before.staging);
+        ensure!(
+            grown <= allowed,
+            "memory grew by {} after the warm-up; {} is allowed",
+            size(grown),
+            size(allowed)
+        );
+        Ok(())
+    }
+}
+
+/// A run that finds a wrong byte fails, and prints no report.
+#[derive(Serialize)]
+struct Report<'a> {
+    device: &'a str,
+    simulated: bool,
+    backend: String,
+    seed: u64,
+    operations: u64,
+    seconds: f64,
+    window: u64,
+    peak_mapped: u64,
+    maps: u64,
+    unmaps: u64,
+    refusals: u64,
+    tenant_visits: u64,
+    verified: bool,
+    /// After the first fifth of the run.
+    warm: Footprint,
+    end: Footprint,
+}
+
+impl Report<'_> {
+    fn print(&self) -> Result<()> {
+        let Self {
+            device, backend, seed, operations, seconds, maps, refusals, tenant_visits, warm, end, ..
+        } = self;
+        let label = if self.simulated { "Simulated: this ran on no GPU.\n" } else { "" };
+        let [window, peak, from, to] = [self.window, self.peak_mapped, warm.memory, end.memory].map(size);
+        Ok(writeln!(
+            io::stdout(),
+            "{label}{device}, {backend} back end: {THREADS} threads, {BUFFERS} buffers, {window} budget, seed {seed}\n\
+             {operations} operations in {seconds:.1} s, with no wrong byte\n\
+             Peak {peak} mapped, {maps} maps, {refusals} refusals, {tenant_visits} visits of the tenant\n\
+             Since the warm-up: memory {from} to {to}, descriptors {} to {}",
+            warm.descriptors,
+            end.descriptors,
+        )?)
+    }
+}
+
+fn soak(options: &Options, opened: &Opened) -> Result<()> {
+    let (gpu, witness) = (&opened.gpu, Witness::new(opened)?);
+    let buffers = (0..BUFFERS).map(|_| gpu.alloc(THREADS * LANE)).collect::<Result<Vec<_>, _>>()?;
+    let (backend, memory) = (buffers[0].backend()?, gpu.alloc(BUDGET)?);
+    let workers = (0..THREADS).map(|number| Worker::new(gpu, &buffers, &witness, options.seed, number));
+    let mut workers = workers.collect::<Result<Vec<_>>>()?;
+    let dice = Dice::new(options.seed);
+    let mut tenant = Tenant { opened, dice, memory: &memory, slot: None, present: false, visits: 0 };
+    let clock = Clock { options, started: Instant::now(), operations: 0.into(), failed: false.into() };
+
+    let mut run_to = |percent| {
+        phase(&mut workers, &mut tenant, &clock, percent)
+            .with_context(|| format!("with seed {}", options.seed))?;
+        Footprint::read(gpu)
+    };
+    let (warm, end, stats) = (run_to(20)?, run_to(100)?, gpu.stats());
+    let peak_mapped = stats.peak_mapped.max(opened.sim.as_ref().map_or(0, |sim| sim.counts().peak_pinned));
+    let report = Report {
+        device: gpu.name(),
+        simulated: gpu.is_simulated(),
+        backend: backend.to_string(),
+        seed: options.seed,
+        operations: clock.operations.load(Relaxed),
+        seconds: clock.started.elapsed().as_secs_f64(),
+        window: stats.budget,
+        peak_mapped,
+        maps: stats.maps,
+        unmaps: stats.unmaps,
+        refusals: stats.refusals,
+        tenant_visits: tenant.visits,
+        verified: true,
+        warm,
+        end,
+    };
+    if options.json { report::print_json(&report) } else { report.print() }?;
+    ensure!(peak_mapped <= stats.budget, "the budget was exceeded: {stats}");
+    end.check_against(warm)
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let opened = GpuOptions { window: options.gpu.window.or(Some(BUDGET)), ..options.gpu }.open()?;
+    soak(options, &opened)?;
+    Ok(opened.gpu.close()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growth_fails_unless_it_is_slack_or_staging() {
+        let warm = Footprint { memory: 100 * MIB, staging: 0, descriptors: 9 };
+        let check = |mib, staging, descriptors| {
+            Footprint { memory: mib * MIB, staging, descriptors }.check_against(warm)
+        };
+        assert!(check(90, 0, 8).is_ok() && check(116, 0, 9).is_ok() && check(120, 4 * MIB, 9).is_ok());
+        assert!(check(117, 0, 9).unwrap_err().to_string().contains("memory grew by 17.0 MiB"));
+        assert!(check(100, 0, 10).unwrap_err().to_string().contains("1 more descriptors"));
+    }
+}

@@ -1,0 +1,130 @@
+//! Runs `gdr-window selftest`, the one conformance suite, against each back end, and a short soak.
+#![cfg(feature = "cli")]
+
+#[path = "support/doubles.rs"]
+mod doubles;
+
+use std::process::{Command, Output};
+
+use doubles::{Doubles, Setup};
+use serde_json::Value;
+
+/// What a driver that loads no kernels, and tells nothing of BAR1, cannot show.
+const BEYOND_THE_DOUBLES: [&str; 6] = [
+    "kernel-reads-window",
+    "window-reads-kernel",
+    "polling-kernel",
+    "swap-behind-kernel",
+    "beside-spinning-kernel",
+    "driver-count",
+];
+
+fn command(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gdr-window"));
+    command.args(arguments.split(' '));
+    command
+}
+
+#[track_caller]
+fn report(command: &mut Command, status: i32) -> Value {
+    let Output { status: ended, stdout, stderr } = command.output().unwrap();
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    assert_eq!(ended.code(), Some(status), "{stdout}\n{stderr}");
+    serde_json::from_str(&stdout).unwrap()
+}
+
+/// The names of a back end's rows that have a status. Checks the counts, and that each row says why.
+fn names<'a>(report: &'a Value, backend: &str, status: &str) -> Vec<&'a str> {
+    let rows = report["results"].as_array().unwrap().iter().filter(|row| row["status"] == status);
+    assert_eq!(report[status], rows.clone().count());
+    assert!(rows.clone().all(|row| row["detail"].as_str().is_some_and(|detail| !detail.is_empty())));
+    rows.filter(|row| row["backend"] == backend).map(|row| row["name"].as_str().unwrap()).collect()
+}
+
+fn gdrcopy_conforms(doubles: Doubles) {
+    let report = report(doubles.apply(&mut command("selftest -d 0 --backend gdrcopy --json")), 0);
+    assert_eq!((&report["backend"], &report["simulated"]), (&"gdrcopy".into(), &false.into()));
+    assert_eq!(names(&report, "gdrcopy", "skipped"), BEYOND_THE_DOUBLES);
+    assert!(names(&report, "gdrcopy", "passed").contains(&"adopt-cudamalloc"));
+}
+
+#[test]
+fn sim_conforms_and_skips_only_what_needs_cuda() {
+    let report = report(&mut command("selftest -d sim --json"), 0);
+    assert_eq!((&report["backend"], &report["simulated"]), (&"sim".into(), &true.into()));
+    let adoption = ["vmm", "segments", "cudamalloc", "pool", "slice"].map(|kind| format!("adopt-{kind}"));
+    let need_cuda: Vec<_> = adoption.iter().map(String::as_str).chain(["refuse-managed"]).collect();
+    assert_eq!(names(&report, "sim", "skipped"), [&need_cuda, &BEYOND_THE_DOUBLES[..5]].concat());
+    assert!(names(&report, "sim", "passed").contains(&"driver-count"));
+}
+
+#[test]
+fn gdrcopy_2_3_conforms() {
+    gdrcopy_conforms(Doubles::new(Setup::Gdrapi23));
+}
+
+#[test]
+fn gdrcopy_2_6_conforms() {
+    gdrcopy_conforms(Doubles::new(Setup::Gdrapi26).knob("lazy_blocking_copies", 1));
+}
+
+#[test]
+fn gdrcopy_2_6_conforms_in_dma_buf_mode() {
+    gdrcopy_conforms(Doubles::new(Setup::Gdrapi26).knob("gdr_dma_buf", 1));
+}
+
+#[test]
+fn a_failed_check_fails_the_run_and_a_small_card_skips_the_large_buffers() {
+    let doubles =
+        Doubles::new(Setup::Gdrapi26).knob("memory_bytes", 200 << 20).knob("fail.cuMemcpyDtoDAsync_v2", 1);
+    let report = report(doubles.apply(&mut command("selftest --window 256K --json")), 1);
+    assert_eq!(names(&report, "gdrcopy", "failed"), ["copy-from"]);
+    assert!(names(&report, "gdrcopy", "skipped").contains(&"past-4-gib"));
+    assert_eq!(names(&report, "driver", "skipped"), ["open"]);
+}
+
+#[test]
+fn a_gpu_on_which_nothing_opens_does_not_pass() {
+    let doubles = Doubles::new(Setup::Gdrapi26).knob("geforce", 1);
+    let report = report(doubles.apply(&mut command("selftest --json")), 1);
+    assert_eq!(
+        (&report["backend"], &report["passed"], &report["skipped"]),
+        (&Value::Null, &0.into(), &2.into())
+    );
+}
+
+#[test]
+fn bad_usage_is_refused() {
+    for arguments in [
+        "selftest -d sim --window 64K",
+        "selftest -d sim --window 1G",
+        "soak -d sim --operations 0",
+        "soak -d sim --seconds nan",
+        "soak -d sim --seconds 1 --operations 5",
+    ] {
+        let output = command(arguments).output().unwrap();
+        assert!(output.status.code() == Some(2) && output.stdout.is_empty(), "{arguments}: {output:?}");
+    }
+}
+
+#[test]
+fn a_soak_on_sim_outlasts_its_tenant() {
+    let report = report(&mut command("soak -d sim --operations 20000 --seed 7 --json"), 0);
+    assert_eq!((&report["operations"], &report["window"]), (&20_000.into(), &(4 << 20).into()));
+    assert!(report["refusals"].as_u64() > Some(0) && report["maps"] == report["unmaps"], "{report}");
+}
+
+#[test]
+fn a_soak_keeps_to_the_rules_of_gdrcopy() {
+    let doubles = Doubles::new(Setup::Gdrapi26);
+    let report = report(doubles.apply(&mut command("soak -d 0 --operations 2000 --json")), 0);
+    assert!(report["backend"] == "gdrcopy" && report["tenant_visits"].as_u64() > Some(0), "{report}");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_real_gpu_conforms() {
+    let report = report(&mut command("selftest -d 0 --json"), 0);
+    let passed = names(&report, report["backend"].as_str().unwrap(), "passed");
+    assert!(BEYOND_THE_DOUBLES[..5].iter().all(|check| passed.contains(check)), "{report}");
+}
