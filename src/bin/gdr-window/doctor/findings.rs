@@ -1,0 +1,164 @@
+//! What the probes found, as plain data that is also the JSON. Sizes are in bytes.
+
+use std::{env, fmt::Display};
+
+use anyhow::Result;
+use gdr_window::{
+    probe::{Card, Host},
+    sim::Sim,
+};
+use serde::Serialize;
+
+use super::users::{Monitor, Usage};
+use crate::options::Device;
+
+/// Whether one thing works.
+#[derive(Serialize)]
+pub struct Verdict {
+    pub name: String,
+    pub works: bool,
+    /// What was found, or why it does not work.
+    pub detail: String,
+}
+
+impl Verdict {
+    pub fn new(name: impl Display, found: Result<impl Display, impl Display>) -> Self {
+        let works = found.is_ok();
+        let detail = found.map_or_else(|reason| reason.to_string(), |found| found.to_string());
+        Self { name: name.to_string(), works, detail }
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Aperture {
+    pub total: u64,
+    pub free: u64,
+    pub pinnable: u64,
+}
+
+#[derive(Default, Serialize)]
+pub struct GpuFindings {
+    pub index: Option<u32>,
+    pub name: String,
+    pub pci: Option<String>,
+    pub numa_node: Option<u32>,
+    pub memory: u64,
+    pub bar1: Option<Aperture>,
+    /// Why `bar1` is missing.
+    pub bar1_error: Option<String>,
+    pub largest_bar1: Option<u64>,
+    pub page_size: u64,
+    pub default_budget: u64,
+    /// Missing if this GPU was not asked for, since trying them takes a context.
+    pub backends: Option<Vec<Verdict>>,
+    pub rdma_paths: Vec<Verdict>,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl GpuFindings {
+    fn new(card: Card, host: &Host, usage: Usage, try_backends: bool) -> Self {
+        let backends = try_backends.then(|| match card.backends() {
+            Ok(backends) => backends
+                .into_iter()
+                .map(|(backend, works)| Verdict::new(backend, works.map(|()| "mapped a page")))
+                .collect(),
+            Err(error) => ["gdrcopy", "driver"].map(|name| Verdict::new(name, Err::<&str, _>(&error))).into(),
+        });
+        let (dma_buf, peermem) = (card.dma_buf(host), card.peermem(host));
+        let paths = [
+            ("dma-buf", dma_buf.clone()),
+            ("pointer", peermem.clone()),
+            ("gpu-ring", dma_buf.or(peermem).map_err(|_| "it needs dma-buf or pointer".into())),
+            ("host-ring", host.rdma.clone().map(drop)),
+        ];
+        let present = "its parts are there; no NIC was tried";
+        Self {
+            rdma_paths: paths.map(|(name, works)| Verdict::new(name, works.map(|()| present))).into(),
+            index: card.index,
+            name: card.name,
+            pci: card.pci,
+            numa_node: card.numa_node,
+            memory: card.memory,
+            bar1: card.bar1.as_ref().ok().map(|bar1| Aperture {
+                total: bar1.total,
+                free: bar1.free,
+                pinnable: bar1.pinnable,
+            }),
+            bar1_error: card.bar1.err(),
+            largest_bar1: card.largest_bar1,
+            page_size: card.page_size,
+            default_budget: card.default_budget,
+            backends,
+            usage,
+        }
+    }
+}
+
+/// A limit of `None` is no limit.
+#[derive(Default, Serialize)]
+pub struct Limits {
+    pub address_space: Option<u64>,
+    pub locked_memory: Option<u64>,
+    pub open_files: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Findings {
+    pub version: &'static str,
+    pub simulated: bool,
+    pub kernel: Option<String>,
+    pub driver_version: Option<String>,
+    pub container: bool,
+    pub cuda_visible_devices: Option<String>,
+    pub mps_pipe: Option<String>,
+    pub limits: Limits,
+    pub cuda: Verdict,
+    pub gdrcopy: Verdict,
+    pub rdma: Verdict,
+    pub gpus: Vec<GpuFindings>,
+}
+
+impl Findings {
+    pub fn gather(device: Option<Device>) -> Result<Self> {
+        let (host, simulated) = (Host::read(), device == Some(Device::Sim));
+        let cards = match device {
+            Some(Device::Real(index)) => Ok(vec![Card::of(index)?]),
+            Some(Device::Sim) => Ok(vec![Card::simulated(&Sim::new()?)]),
+            None => Card::all(),
+        };
+        let cuda = cards.as_ref().map(|cards| match cards.iter().find_map(|card| card.cuda_version) {
+            Some(version) => format!("the driver serves CUDA {}.{}", version / 1000, version % 1000 / 10),
+            None => "simulated".into(),
+        });
+        let cuda = Verdict::new("cuda", cuda);
+        let monitor = Monitor::default();
+        let gpus = cards.into_iter().flatten().enumerate().map(|(place, card)| {
+            // Read first, so that our own context is in none of the figures.
+            let usage =
+                card.pci.as_deref().map_or_else(|| Usage::idle(card.memory), |pci| monitor.usage(pci));
+            GpuFindings::new(card, &host, usage, place == 0)
+        });
+        Ok(Self {
+            gpus: gpus.collect(),
+            version: env!("CARGO_PKG_VERSION"),
+            simulated,
+            kernel: host.kernel,
+            driver_version: host.driver_version.or_else(|| monitor.driver_version()),
+            container: host.container,
+            cuda_visible_devices: env::var_os("CUDA_VISIBLE_DEVICES").map(|list| list.display().to_string()),
+            mps_pipe: host.mps_pipe.map(|pipe| pipe.display().to_string()),
+            limits: Limits {
+                address_space: host.address_space_limit,
+                locked_memory: host.locked_memory_limit,
+                open_files: host.open_files_limit,
+            },
+            cuda,
+            gdrcopy: Verdict::new(
+                "gdrcopy",
+                host.gdrcopy.map(|(major, minor)| format!("libgdrapi {major}.{minor} loads")),
+            ),
+            rdma: Verdict::new("rdma", host.rdma.map(|devices| devices.join(", "))),
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! The process and the machine around the GPUs.
+#![allow(unsafe_code)]
+
+use std::{
+    env,
+    error::Error as _,
+    fs::{self, File},
+    mem,
+    path::{Path, PathBuf},
+};
+
+use libloading::Library;
+use rustix::process::{Resource, getrlimit};
+
+use super::read_line;
+
+/// What was found about this process and its machine. A limit of `None` is no limit.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Host {
+    /// The Linux release.
+    pub kernel: Option<String>,
+    /// The version of NVIDIA's kernel module, if it is loaded.
+    pub driver_version: Option<String>,
+    /// `ulimit -v` in bytes. CUDA counts device addresses against it.
+    pub address_space_limit: Option<u64>,
+    /// `ulimit -l` in bytes. Host memory that is registered with a NIC counts against it.
+    pub locked_memory_limit: Option<u64>,
+    /// `ulimit -n`. The window keeps to half as many slots.
+    pub open_files_limit: Option<u64>,
+    /// Whether the process seems to be in a container.
+    pub container: bool,
+    /// The control pipe of an MPS daemon, if there is one where CUDA would look.
+    pub mps_pipe: Option<PathBuf>,
+    /// The major and minor version of libgdrapi, or why it does not load.
+    pub gdrcopy: Result<(u32, u32), String>,
+    /// The names of the RDMA devices, or why none can be used.
+    pub rdma: Result<Vec<String>, String>,
+    /// Whether nvidia-peermem, or the older nv_peer_mem, is loaded.
+    pub peermem_loaded: bool,
+}
+
+fn gdrcopy_version() -> Result<(u32, u32), String> {
+    let api = gdrcopy_sys::load()
+        .map_err(|error| format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH"))?;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: `load` checked the symbol, and the call only stores the two numbers.
+    unsafe { api.gdr_runtime_get_version(&raw mut major, &raw mut minor) };
+    Ok((major as u32, minor as u32))
+}
+
+fn load_rdma_libraries() -> Result<(), String> {
+    ["libibverbs.so.1", "librdmacm.so.1"].into_iter().try_for_each(|name| {
+        // SAFETY: rdma-core's initialisers have no preconditions. It is never unloaded.
+        unsafe { Library::new(name) }
+            .map(mem::forget)
+            .map_err(|error| format!("{}; install rdma-core", error.source().unwrap_or(&error)))
+    })
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+    names.sort();
+    names
+}
+
+/// The RDMA devices of the machine whose file system starts at `root`.
+fn rdma_devices(root: &Path) -> Result<Vec<String>, String> {
+    let (devices, folder) = (names_in(&root.join("sys/class/infiniband")), root.join("dev/infiniband"));
+    if devices.is_empty() {
+        return Err("there is no RDMA device in /sys/class/infiniband; load the NIC's driver".into());
+    }
+    let nodes = names_in(&folder);
+    let opened = nodes.iter().filter(|node| node.starts_with("uverbs"));
+    match opened.map(|node| File::options().read(true).write(true).open(folder.join(node))).reduce(Result::or)
+    {
+        None => {
+            Err("there is no /dev/infiniband/uverbs*; load ib_uverbs, and give a container /dev/infiniband"
+                .into())
+        }
+        Some(Err(error)) => {
+            Err(format!("cannot open /dev/infiniband/uverbs*: {error}; give this user access"))
+        }
+        Some(Ok(_)) if !nodes.iter().any(|node| node == "rdma_cm") => {
+            Err("there is no /dev/infiniband/rdma_cm; load rdma_ucm, and give a container /dev/infiniband"
+                .into())
+        }
+        Some(Ok(_)) => Ok(devices),
+    }
+}
+
+impl Host {
+    /// Looks at the process's limits, at sysfs and at the libraries that load. It needs no GPU.
+    pub fn read() -> Self {
+        let exists = |path: &&str| Path::new(path).exists();
+        let mps = env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
+        Self {
+            kernel: read_line("/proc/sys/kernel/osrelease"),
+            driver_version: read_line("/sys/module/nvidia/version"),
+            address_space_limit: getrlimit(Resource::As).current,
+            locked_memory_limit: getrlimit(Resource::Memlock).current,
+            open_files_limit: getrlimit(Resource::Nofile).current,
+            container: ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(exists)
+                || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|name| env::var_os(name).is_some()),
+            mps_pipe: Some(Path::new(&mps).join("control")).filter(|pipe| pipe.exists()),
+            gdrcopy: gdrcopy_version(),
+            rdma: rdma_devices(Path::new("/")).and_then(|devices| load_rdma_libraries().map(|()| devices)),
+            peermem_loaded: ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(exists),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_missing_part_of_rdma_has_its_own_reason() {
+        let root = tempfile::tempdir().unwrap();
+        let (path, reason) = (|path| root.path().join(path), || rdma_devices(root.path()).unwrap_err());
+        assert!(reason().contains("no RDMA device"));
+        fs::create_dir_all(path("sys/class/infiniband/mlx5_0")).unwrap();
+        assert!(reason().contains("ib_uverbs"));
+        // Not even root can open a folder for writing.
+        fs::create_dir_all(path("dev/infiniband/uverbs0")).unwrap();
+        assert!(reason().contains("give this user access"));
+        File::create(path("dev/infiniband/uverbs1")).unwrap();
+        assert!(reason().contains("rdma_ucm"));
+        File::create(path("dev/infiniband/rdma_cm")).unwrap();
+        assert_eq!(rdma_devices(root.path()).unwrap(), ["mlx5_0"]);
+    }
+}
