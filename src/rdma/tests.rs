@@ -1,1 +1,0 @@
-//! Both ends over a fabric in memory.

@@ -1,0 +1,153 @@
+//! One end, and a script that breaks the protocol.
+
+use super::*;
+use crate::{
+    MIB,
+    rdma::{
+        Error, Report, Result,
+        wire::{Farewell, Grant, MAX_GRANTS},
+    },
+};
+
+const BRIEF: Duration = Duration::from_millis(30);
+const OFFER: Message = Message::Offer { len: MIB, tag: 0 };
+
+/// A host that cuts its transfer into pages, and soon tires of waiting.
+fn host(mode: Mode) -> Host {
+    let mut host = Host::new(mode, 8, 0, MIB);
+    host.settings.timeout = BRIEF;
+    host
+}
+
+fn grant(offset: u64, len: u64) -> Message {
+    Message::Grant(Grant { offset, len, address: 0x1000, rkey: 1 })
+}
+
+/// Checks the error, what the peer was told, and that nothing is left.
+#[track_caller]
+fn check(host: &Host, peer: &Cable, outcome: Result<Report>, words: &str, farewell: Option<Farewell>) {
+    let error = outcome.unwrap_err();
+    assert!(error.to_string().contains(words), "{error}");
+    let said =
+        peer.heard().pop().and_then(|last| if let Message::Bye(said) = last { Some(said) } else { None });
+    assert_eq!(said, farewell, "{error}");
+    host.check_released();
+}
+
+#[test]
+fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
+    let broken = Some(Farewell::Protocol);
+    let mismatch = Some(Farewell::SizeMismatch { offered: u64::MAX, expected: MIB });
+    let scripts: [(&[Message], &str, _); 9] = [
+        (&[Message::Hello], "Hello out of turn", broken),
+        (&[Message::Wrote { end: 1 }], "out of turn", broken),
+        (&[Message::Offer { len: u64::MAX, tag: 0 }], "offers 18446744073709551615 bytes", mismatch),
+        (&[OFFER, OFFER], "out of turn", broken),
+        (&[OFFER, grant(0, 1)], "out of turn", broken),
+        (&[OFFER, Message::Wrote { end: 0 }], "first 0 of 1048576 bytes", broken),
+        (&[OFFER, Message::Wrote { end: MIB }], "it wrote up to byte 1048576, but", broken),
+        (&[OFFER, Message::Bye(Farewell::Failed)], "the peer gave up", None),
+        (&[OFFER], "for the sender's data", Some(Farewell::TimedOut)),
+    ];
+    for (script, words, farewell) in scripts {
+        for host in [host(Mode::Direct), host(Mode::Staged)] {
+            let (endpoint, mut peer) = host.scripted();
+            let mut receiver = Receiver::new(endpoint);
+            script.iter().for_each(|&message| peer.send(message));
+            check(&host, &peer, receiver.receive(&host.buffer, 0..MIB), words, farewell);
+            assert!(matches!(receiver.offer(), Err(Error::Ended)));
+        }
+    }
+}
+
+#[test]
+fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
+    let broken = Some(Farewell::Protocol);
+    let wraps = Message::Grant(Grant { offset: 0, len: 2, address: u64::MAX, rkey: 1 });
+    let flood: Vec<_> = (0..=MAX_GRANTS as u64).map(|offset| grant(offset, 1)).collect();
+    // After a grant that passes, the farewell is behind a write that the far NIC refuses.
+    let scripts: [(&[Message], &str, _); 12] = [
+        (&[OFFER], "out of turn", broken),
+        (&[grant(1, 1)], "starts at byte 1, not at 0", broken),
+        (&[grant(0, 0)], "does not fit", broken),
+        (&[grant(0, MIB + 1)], "does not fit", broken),
+        (&[wraps], "wraps round", broken),
+        (&[Message::Delivered { end: MIB }], "first 0 of 1048576 bytes", broken),
+        (&[], "for the receiver to take the transfer", Some(Farewell::TimedOut)),
+        (&[grant(0, 8), grant(8, u64::MAX)], "does not fit", None),
+        (&[grant(0, 8), grant(0, 8)], "starts at byte 0, not at 8", None),
+        (&[grant(0, MIB), Message::Delivered { end: MIB }], "not the next grant's end", None),
+        (&flood, "more than 16 grants", None),
+        (&[grant(0, 8)], "completed with status 10", None),
+    ];
+    for (script, words, farewell) in scripts {
+        for host in [host(Mode::Direct), host(Mode::Staged)] {
+            let (endpoint, mut peer) = host.scripted();
+            let mut sender = Sender::new(endpoint);
+            script.iter().for_each(|&message| peer.send(message));
+            check(&host, &peer, sender.send(&host.buffer, 0..MIB), words, farewell);
+            assert!(matches!(sender.send(&host.buffer, ..), Err(Error::Ended)));
+        }
+    }
+}
+
+#[test]
+fn a_greeting_must_come_and_be_of_this_version() {
+    let greetings: [(Option<&[u8]>, &str, _); 4] = [
+        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 1", Farewell::Protocol),
+        (Some(b"\x1b[2JGET / HTTP/1.1"), "does not begin with", Farewell::Protocol),
+        (Some(&OFFER.encode()), "out of turn", Farewell::Protocol),
+        (None, "for the peer's greeting", Farewell::TimedOut),
+    ];
+    for (greeting, words, farewell) in greetings {
+        let host = host(Mode::Auto);
+        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default());
+        greeting.inspect(|bytes| peer.say(bytes));
+        let error = host.endpoint(ours).err().unwrap().to_string();
+        assert!(error.contains(words) && !error.contains(char::is_control), "{error}");
+        assert_eq!(peer.heard(), [Message::Hello, Message::Bye(farewell)]);
+    }
+}
+
+#[test]
+fn a_peer_that_goes_midway_leaves_the_count_of_what_was_delivered() {
+    let host = host(Mode::Direct);
+    let (endpoint, mut peer) = host.scripted();
+    [OFFER, Message::Wrote { end: PAGE }, Message::Wrote { end: 2 * PAGE }]
+        .into_iter()
+        .for_each(|message| peer.send(message));
+    peer.stop();
+    let outcome = Receiver::new(endpoint).receive(&host.buffer, 0..MIB);
+    check(
+        &host,
+        &peer,
+        outcome,
+        "first 131072 of 1048576 bytes are known to be delivered: the peer has gone",
+        None,
+    );
+}
+
+#[test]
+fn a_receiver_can_wait_again_and_grants_only_its_range_and_only_meanwhile() {
+    let mut host = Host::new(Mode::Direct, 64, 1000, 5000);
+    host.settings.timeout = BRIEF;
+    let (endpoint, mut peer) = host.scripted();
+    let mut receiver = Receiver::new(endpoint);
+    assert!(matches!(receiver.receive(&host.buffer, 1000..6000), Err(Error::TimedOut { .. })));
+    assert_eq!((peer.heard(), host.nic.registered()), (vec![Message::Hello], 0));
+
+    [Message::Offer { len: 5000, tag: 0 }, Message::Wrote { end: 5000 }]
+        .into_iter()
+        .for_each(|message| peer.send(message));
+    let mut key = 0;
+    let how = crate::rdma::Incoming::new().on_delivery(|_| {
+        let [Message::Grant(Grant { offset: 0, len: 5000, address, rkey })] = peer.heard()[..] else {
+            panic!()
+        };
+        assert_eq!((host.nic.reach(rkey), host.nic.registered()), (Some(address..address + 5000), 5000));
+        key = rkey;
+        Ok(())
+    });
+    receiver.receive_with(&host.buffer, 1000..6000, how).unwrap();
+    assert_eq!((peer.heard(), host.nic.reach(key)), (vec![Message::Delivered { end: 5000 }], None));
+}

@@ -1,0 +1,99 @@
+//! The protocol, the supplies and the order of teardown, over a fabric in memory.
+
+mod fabric;
+mod faults;
+mod transfers;
+
+use std::{ops::Range, sync::Arc, thread, time::Duration};
+
+use self::fabric::{Cable, FakeNic};
+use super::{
+    Mode, Receiver, Sender,
+    endpoint::{Endpoint, Settings},
+    link::Link,
+    wire::Message,
+};
+use crate::{Buffer, Gpu, GpuBuilder, KIB, sim::Sim};
+
+const PAGE: u64 = 64 * KIB;
+const PATIENT: Duration = Duration::from_secs(60);
+const MARK: u8 = 0xEE;
+
+fn pattern(len: u64) -> Vec<u8> {
+    (1..=len).map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
+}
+
+/// One machine: a GPU, a NIC, and a marked buffer with a range in it.
+struct Host {
+    sim: Sim,
+    gpu: Gpu,
+    nic: Arc<FakeNic>,
+    buffer: Buffer,
+    range: Range<u64>,
+    settings: Settings,
+}
+
+impl Host {
+    fn new(mode: Mode, pages: u64, offset: u64, len: u64) -> Self {
+        Self::on(&Sim::new().unwrap(), Gpu::builder().budget(pages * PAGE), mode, offset, len)
+    }
+
+    fn on(sim: &Sim, builder: GpuBuilder, mode: Mode, offset: u64, len: u64) -> Self {
+        let gpu = builder.sim(sim).timeout(PATIENT).open().unwrap();
+        let buffer = gpu.alloc(offset + len + 100).unwrap();
+        sim.write(buffer.device_ptr(), &vec![MARK; buffer.len() as usize]).unwrap();
+        let settings = Settings { mode, ring_len: 100 * KIB, timeout: PATIENT };
+        Self { sim: sim.clone(), gpu, nic: Arc::default(), buffer, range: offset..offset + len, settings }
+    }
+
+    fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    fn filled(self) -> Self {
+        self.sim.write(self.buffer.device_ptr() + self.range.start, &pattern(self.len())).unwrap();
+        self
+    }
+
+    fn contents(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.buffer.len() as usize];
+        self.sim.read(self.buffer.device_ptr(), &mut bytes).unwrap();
+        bytes
+    }
+
+    #[track_caller]
+    fn check_arrived(&self) {
+        let expected = [vec![MARK; self.range.start as usize], pattern(self.len()), vec![MARK; 100]];
+        assert!(self.contents() == expected.concat());
+    }
+
+    #[track_caller]
+    fn check_released(&self) {
+        assert_eq!((self.nic.registered(), self.nic.undone_in_use()), (0, 0));
+        assert!(self.sim.counts().peak_pinned <= self.gpu.stats().budget);
+    }
+
+    fn endpoint(&self, cable: Cable) -> super::Result<Endpoint> {
+        Endpoint::new(Box::new(cable), self.nic.clone(), &self.gpu, self.settings)
+    }
+
+    /// An endpoint, and the other end of its cable for the test to speak into.
+    fn scripted(&self) -> (Endpoint, Cable) {
+        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default());
+        theirs.send(Message::Hello);
+        (self.endpoint(ours).unwrap(), theirs)
+    }
+}
+
+fn connect(source: &Host, target: &Host) -> (Sender, Receiver) {
+    let (near, far) = Cable::pair(&source.nic, &target.nic);
+    let (near, far) = together(|| source.endpoint(near), || target.endpoint(far));
+    (Sender::new(near.unwrap()), Receiver::new(far.unwrap()))
+}
+
+fn together<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
+    thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        (first.join().unwrap(), second)
+    })
+}

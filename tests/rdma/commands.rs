@@ -1,0 +1,154 @@
+//! `gdr-window send` and `gdr-window recv`, as a user runs them.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Read},
+    path::Path,
+    process::{Command, Output, Stdio},
+};
+
+use gdr_window::{MIB, rdma::Outgoing};
+use serde_json::Value;
+
+use crate::rig::{Process, Side, address, bytes, options};
+
+fn command(folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gdr-window"));
+    command.args(line.split_whitespace()).args(["-d", "sim"]).current_dir(folder);
+    command
+}
+
+/// Runs `recv` with some flags, and `sender` once it listens.
+fn receive<T>(folder: &Path, port: u16, flags: &str, sender: impl FnOnce() -> T) -> (Output, T) {
+    let mut command = command(folder, &format!("recv {} --timeout 120 {flags}", address(port)));
+    let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
+    let (mut notes, mut first) = (BufReader::new(process.0.stderr.take().unwrap()), String::new());
+    notes.read_line(&mut first).unwrap();
+    assert_eq!(first.trim(), format!("listening on {}", address(port)));
+    let (sent, mut stdout, mut stderr) = (sender(), Vec::new(), Vec::new());
+    notes.read_to_end(&mut stderr).unwrap();
+    process.0.stdout.take().unwrap().read_to_end(&mut stdout).unwrap();
+    (Output { status: process.0.wait().unwrap(), stdout, stderr }, sent)
+}
+
+fn exchange(folder: &Path, port: u16, recv_flags: &str, send_flags: &str) -> [Output; 2] {
+    let send =
+        || command(folder, &format!("send {} --timeout 120 {send_flags}", address(port))).output().unwrap();
+    receive(folder, port, recv_flags, send).into()
+}
+
+#[track_caller]
+fn results(output: &Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout.clone()).unwrap()
+}
+
+#[track_caller]
+fn expect_failure(output: &Output, status: i32, words: &str) {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(status) && stderr.contains(words) && output.stdout.is_empty(),
+        "{stderr}"
+    );
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn a_file_and_a_pattern_arrive() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, content) = (folder.path(), bytes(0..9 * MIB + 5));
+    fs::write(folder.join("in"), &content).unwrap();
+    let outputs =
+        exchange(folder, 7521, "--output out --window 6M -o 3 --json", "--input in --mode Staged --json");
+    let [received, sent] = outputs.map(|output| serde_json::from_str::<Value>(&results(&output)).unwrap());
+    assert!(fs::read(folder.join("out")).unwrap() == content);
+    assert_eq!((&received["path"], &sent["path"]), (&"pointer".into(), &"gpu-ring".into()));
+    assert_eq!((&received["verified"], &received["crc32"]), (&true.into(), &sent["crc32"]));
+    assert!(received["peak_mapped"].as_u64().unwrap() <= 6 * MIB);
+
+    let [received, sent] = exchange(folder, 7522, "", "-s 5M -o 77").map(|output| results(&output));
+    assert!(
+        received.contains("equal to the sender's") && sent.contains("GB/s (simulated)"),
+        "{received}{sent}"
+    );
+
+    fs::write(folder.join("in"), "").unwrap();
+    exchange(folder, 7523, "--output out", "--input in").iter().map(results).for_each(drop);
+    assert_eq!(fs::read(folder.join("out")).unwrap(), b"");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn a_failure_leaves_the_output_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("out"), "precious").unwrap();
+    for output in exchange(folder, 7524, "--output out -s 1M", "-s 2M") {
+        expect_failure(&output, 1, "offers 2097152 bytes, but the receiver expects 1048576");
+    }
+    let [received, sent] = exchange(folder, 7525, "--output out --max-size 1M", "-s 2M");
+    expect_failure(&received, 1, "raise --max-size");
+    expect_failure(&sent, 1, "the peer has closed the connection");
+
+    let (received, _) = receive(folder, 7526, "--output out", || {
+        let (side, wrong_checksum) =
+            (Side::new(MIB, 0, 100), Outgoing::new().tag(u64::from_be_bytes(*b"FILE1234")));
+        options()
+            .connect(&side.gpu, address(7526))
+            .unwrap()
+            .send_with(&side.buffer, 0..100, wrong_checksum)
+            .unwrap()
+    });
+    expect_failure(&received, 1, "but the sender's had 31323334");
+    assert_eq!(fs::read_to_string(folder.join("out")).unwrap(), "precious");
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 1);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn recv_listens_on_its_address_alone() {
+    let (folder, port) = (Path::new("."), address(7527).port());
+    let second =
+        |verb| Command::new("ip").args(["addr", verb, "192.0.2.2/24", "dev", "rd0"]).status().unwrap();
+    assert!(second("add").success());
+    let (received, [astray, sent]) = receive(folder, port, "", || {
+        [2, 1].map(|host| command(folder, &format!("send 192.0.2.{host}:{port} -s 1K")).output().unwrap())
+    });
+    assert!(second("del").success());
+    expect_failure(&astray, 1, "nothing listens there");
+    assert!(results(&received).starts_with("received 1.0 KiB") && results(&sent).starts_with("sent 1.0 KiB"));
+    expect_failure(
+        &command(folder, "recv 192.0.2.2").output().unwrap(),
+        1,
+        "cannot listen on 192.0.2.2:7471",
+    );
+}
+
+#[test]
+fn bad_input_is_named_before_any_device_is_needed() {
+    let folder = tempfile::tempdir().unwrap();
+    for (line, status, words) in [
+        ("recv", 2, "IP[:PORT]"),
+        ("recv 127.0.0.1:0", 2, "a port from 1"),
+        ("recv 127.0.0.1 --timeout 0", 2, "number of seconds"),
+        ("recv 127.0.0.1 --mode fast", 2, "staged"),
+        ("recv 127.0.0.1 -s 15E -o 15E", 2, "add up to more"),
+        ("recv 127.0.0.1 --output missing/file", 1, "cannot write \"missing/file\""),
+        ("send 127.0.0.1 --input missing", 1, "cannot read \"missing\""),
+        ("send 127.0.0.1 --input .", 1, "not a regular file"),
+        ("send 127.0.0.1 --input missing -s 1M", 2, "cannot be used with"),
+    ] {
+        expect_failure(&command(folder.path(), line).output().unwrap(), status, words);
+    }
+}
+
+#[test]
+fn a_lone_receiver_says_what_it_lacks() {
+    let output = command(Path::new("."), "recv 127.0.0.1:7528 --wait 0.1").output().unwrap();
+    let has_rdma = Path::new("/dev/infiniband/rdma_cm").exists();
+    expect_failure(
+        &output,
+        1,
+        if has_rdma { "for a sender to connect" } else { "no RDMA device can be used" },
+    );
+}
