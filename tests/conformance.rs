@@ -98,11 +98,13 @@ fn bad_usage_is_refused() {
     for arguments in [
         "selftest -d sim --window 64K",
         "selftest -d sim --window 1G",
+        "selftest -d 0 --window 220M",
+        "soak -d 0 --window 220M",
         "soak -d sim --operations 0",
         "soak -d sim --seconds nan",
         "soak -d sim --seconds 1 --operations 5",
     ] {
-        let output = command(arguments).output().unwrap();
+        let output = Doubles::new(Setup::Gdrapi26).apply(&mut command(arguments)).output().unwrap();
         assert!(output.status.code() == Some(2) && output.stdout.is_empty(), "{arguments}: {output:?}");
     }
 }

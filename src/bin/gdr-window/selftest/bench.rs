@@ -196,3 +196,28 @@ impl Mirror<'_> {
         both_ways().with_context(|| format!("{len} bytes at offset {offset} by {route}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn a_stray_byte_and_a_leaked_lease_are_found() {
+        let flags =
+            GpuOptions::augment_args(Command::new("test")).get_matches_from(["test", "--backend=sim"]);
+        let options = GpuOptions::from_arg_matches(&flags).unwrap();
+        let bench = Bench::open(&options).unwrap();
+        let buffer = bench.gpu.alloc(1000).unwrap();
+        let mut mirror = bench.mirror(&buffer).unwrap();
+        mirror.round_trip(Route::Window, 100, 10).unwrap();
+        buffer.write_at(110, &[!mirror.at(110, 1)[0]]).unwrap();
+        let error = mirror.round_trip(Route::Window, 100, 10).unwrap_err();
+        assert!(format!("{error:#}").contains("byte 110 "), "{error:#}");
+
+        std::mem::forget(buffer.lease(..).unwrap());
+        drop(buffer);
+        assert!(bench.close().unwrap_err().to_string().contains("slots outlived"));
+    }
+}

@@ -16,13 +16,13 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use gdr_window::{Backend, MIB};
+use gdr_window::{Backend, MIB, probe::Card};
 use serde::Serialize;
 
 pub use self::bench::same;
 use self::bench::{Bench, Skip};
 use crate::{
-    options::{BadUsage, Device, GpuOptions},
+    options::{BadUsage, Device, GpuOptions, Opened},
     report::{self, size},
     witness::Witness,
 };
@@ -161,8 +161,19 @@ fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
     bench.close().map(|()| detail)
 }
 
+/// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
+pub fn check_headroom(options: &GpuOptions, opened: &Opened) -> Result<()> {
+    if options.window.is_some() && opened.sim.is_none() {
+        let most = Card::of(opened.index)?.default_budget;
+        let reason = format!("a full BAR1 can lock up a desktop; give a --window of at most {}", size(most));
+        ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
+    }
+    Ok(())
+}
+
 pub fn run(options: &Options) -> Result<()> {
     let opened = options.gpu.open()?;
+    check_headroom(&options.gpu, &opened)?;
     // This keeps the context alive between the checks.
     let _witness = Witness::new(&opened)?;
     let (page_size, simulated) = (opened.gpu.page_size(), opened.gpu.is_simulated());

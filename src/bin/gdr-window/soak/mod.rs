@@ -20,6 +20,7 @@ use self::worker::{BUFFERS, Dice, LANE, Worker};
 use crate::{
     options::{GpuOptions, Opened},
     report::{self, size},
+    selftest::check_headroom,
     witness::Witness,
 };
 
@@ -255,6 +256,7 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
 
 pub fn run(options: &Options) -> Result<()> {
     let opened = GpuOptions { window: options.gpu.window.or(Some(BUDGET)), ..options.gpu }.open()?;
+    check_headroom(&options.gpu, &opened)?;
     soak(options, &opened)?;
     Ok(opened.gpu.close()?)
 }
