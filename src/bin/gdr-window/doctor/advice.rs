@@ -101,11 +101,11 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
     if !backends.iter().any(|backend| backend.works) {
         say("no-window", "No back end maps this GPU, so leases and the window route fail. Mend one of the reasons given; the auto and engine routes need no window.".into());
     } else if gdrcopy.is_some_and(|gdrcopy| !gdrcopy.works) {
-        let flag = if container { ", and start the container with `--device /dev/gdrdrv`" } else { "" };
+        let flag = if container { ", and give the container `--device /dev/gdrdrv`" } else { "" };
         say(
             "gdrcopy",
             format!(
-                "Buffers from `Gpu::alloc` have a window. Adopted cudaMalloc memory has none, and copies by the engine; for that, a card with GPUDirect RDMA needs gdrcopy 2.3 or later installed{flag}."
+                "Buffers from `Gpu::alloc` have a window. Adopted cudaMalloc memory has none, and copies by the engine. To map it on a card with GPUDirect RDMA, install gdrcopy 2.3 or later{flag}."
             ),
         );
     }
