@@ -32,6 +32,9 @@ typedef struct gdrw_lease gdrw_lease;
 // at a time.
 typedef struct gdrw_leases gdrw_leases;
 
+// Waits for senders. For one thread at a time.
+typedef struct gdrw_listener gdrw_listener;
+
 // Keeps a range registered. Keep it until all work that uses its address has completed, a peer's
 // included, or the queue pair has been stopped. CPU writes made before it was taken are visible to
 // the NIC; for later ones, call `gdrw_buffer_flush` before you post.
@@ -52,6 +55,12 @@ typedef struct gdrw_piece gdrw_piece;
 
 // Packs flags, doorbells and descriptors into a few shared buffers.
 typedef struct gdrw_pool gdrw_pool;
+
+// The receiving end of a connection. For one thread at a time.
+typedef struct gdrw_receiver gdrw_receiver;
+
+// The sending end of a connection. For one thread at a time.
+typedef struct gdrw_sender gdrw_sender;
 
 // `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 typedef int32_t gdrw_status;
@@ -180,6 +189,34 @@ typedef struct {
     uint64_t overruns;
 } gdrw_usage;
 
+// How one side lets its NIC reach its buffers: a `GDRW_MODE_` value. The sides need not agree.
+typedef uint32_t gdrw_mode;
+
+// The settings of one side of a connection. In every field, zero is the default.
+typedef struct {
+    // How the NIC reaches this side's buffers.
+    gdrw_mode mode;
+    // How long the peer may be silent while this side waits for it. The default is 30,000.
+    uint32_t timeout_ms;
+    // The most that the staged mode's ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
+    uint64_t ring_len;
+} gdrw_rdma_options;
+
+// How the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
+typedef uint32_t gdrw_path;
+
+// A finished transfer.
+typedef struct {
+    // Its length in bytes.
+    uint64_t len;
+    // The sender's tag.
+    uint64_t tag;
+    // How the bytes travelled on this side.
+    gdrw_path path;
+    // Zero.
+    uint32_t reserved;
+} gdrw_report;
+
 // Success.
 #define GDRW_OK 0
 
@@ -249,6 +286,42 @@ typedef struct {
 // A bug in the library.
 #define GDRW_ERROR_INTERNAL 22
 
+// The machine has no RDMA device, or lacks its libraries.
+#define GDRW_ERROR_NO_RDMA_DEVICE 23
+
+// The address cannot be listened on.
+#define GDRW_ERROR_LISTEN 24
+
+// No connection came about.
+#define GDRW_ERROR_CONNECT 25
+
+// The peer did nothing for too long.
+#define GDRW_ERROR_TIMED_OUT 26
+
+// The peer closed the connection in good order.
+#define GDRW_ERROR_CLOSED 27
+
+// The peer went without a word.
+#define GDRW_ERROR_DISCONNECTED 28
+
+// The peer said that it has given up.
+#define GDRW_ERROR_PEER_FAILED 29
+
+// The peer speaks another version of the wire protocol.
+#define GDRW_ERROR_VERSION 30
+
+// The two sides named ranges of different lengths.
+#define GDRW_ERROR_SIZE_MISMATCH 31
+
+// The peer sent a message that is malformed, out of range or out of turn.
+#define GDRW_ERROR_PROTOCOL 32
+
+// The NIC completed a work request in error.
+#define GDRW_ERROR_COMPLETION 33
+
+// An earlier failure has ended this connection.
+#define GDRW_ERROR_ENDED 34
+
 // Whichever is faster for this size, direction and place. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
 
@@ -270,6 +343,27 @@ typedef struct {
 // The simulator.
 #define GDRW_BACKEND_SIM 3
 
+// Direct for each buffer whose first slot can be registered, and staged for the others.
+#define GDRW_MODE_AUTO 0
+
+// Slide a window of registrations over the buffer, or fail.
+#define GDRW_MODE_DIRECT 1
+
+// Go through a ring that is registered once. It suits many small transfers.
+#define GDRW_MODE_STAGED 2
+
+// Directly, with one dma-buf for each slot.
+#define GDRW_PATH_DMA_BUF 1
+
+// Directly, with each slot registered by its pointer: nvidia-peermem, or a simulated GPU.
+#define GDRW_PATH_POINTER 2
+
+// Through a ring in GPU memory.
+#define GDRW_PATH_GPU_RING 3
+
+// Through a ring in page-locked host memory.
+#define GDRW_PATH_HOST_RING 4
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -278,8 +372,8 @@ extern "C" {
 // null. The text lasts until the thread's next failure or its end.
 const char *gdrw_last_error(void);
 
-// If this thread's last failure stopped a copy midway, how many bytes from its start are known to
-// be copied. Otherwise 0.
+// If this thread's last failure stopped a copy or a transfer midway, how many bytes from its start
+// are known to have arrived. Otherwise 0.
 uint64_t gdrw_last_error_done(void);
 
 // The version of the library that is loaded, such as "0.1.0".
@@ -520,6 +614,60 @@ gdrw_status gdrw_piece_check(const gdrw_piece *piece);
 // Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of it
 // live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage.
 gdrw_status gdrw_piece_free(gdrw_piece *piece);
+
+// Connects to a listener at a numeric address, such as "192.0.2.1:7471" or "[2001:db8::1]:7471",
+// to send from buffers of `gpu`. Null `options` are all zero. In a library built without RDMA, this
+// and the other calls on connections give `GDRW_ERROR_UNSUPPORTED`.
+gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
+                              const char *address,
+                              const gdrw_rdma_options *options,
+                              size_t options_size,
+                              gdrw_sender **out);
+
+// Sends a range of any length, and returns once the receiver's kernels can see all of it. Yours
+// must have finished writing it: see `gdrw_buffer_wait_for`. `tag` is any number for the receiver,
+// and `out` may be null. A transfer that fails once it has begun ends the connection.
+gdrw_status gdrw_sender_send(gdrw_sender *sender,
+                             const gdrw_buffer *buffer,
+                             uint64_t offset,
+                             uint64_t len,
+                             uint64_t tag,
+                             gdrw_report *out,
+                             size_t out_size);
+
+// Closes the connection.
+void gdrw_sender_drop(gdrw_sender *sender);
+
+// Listens on an address of one of this machine's RDMA devices, to receive into buffers of `gpu`.
+// Peers are not authenticated. The arguments are as for `gdrw_rdma_connect`.
+gdrw_status gdrw_rdma_listen(const gdrw_gpu *gpu,
+                             const char *address,
+                             const gdrw_rdma_options *options,
+                             size_t options_size,
+                             gdrw_listener **out);
+
+// Waits up to `timeout_ms` for a sender. The listener can be used again after any error.
+gdrw_status gdrw_listener_accept(gdrw_listener *listener, uint32_t timeout_ms, gdrw_receiver **out);
+
+// Stops listening. Its receivers stay.
+void gdrw_listener_drop(gdrw_listener *listener);
+
+// Waits for the sender's next transfer, and gives its length and tag without taking it. The length
+// is the peer's word: check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
+// more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
+gdrw_status gdrw_receiver_offer(gdrw_receiver *receiver, uint64_t *out_len, uint64_t *out_tag);
+
+// Receives the next transfer into a range of exactly its length, and returns once kernels can see
+// all of it. `out` may be null. A transfer that fails once it has begun ends the connection.
+gdrw_status gdrw_receiver_receive(gdrw_receiver *receiver,
+                                  const gdrw_buffer *buffer,
+                                  uint64_t offset,
+                                  uint64_t len,
+                                  gdrw_report *out,
+                                  size_t out_size);
+
+// Closes the connection.
+void gdrw_receiver_drop(gdrw_receiver *receiver);
 
 // The allocation hook of a `torch.cuda.memory.CUDAPluggableAllocator`. It gives memory that every
 // back end can map, and needs no open handle. Returns null on failure, or if `size` is zero.

@@ -13,4 +13,5 @@ mod buffer;
 mod lease;
 mod nic;
 mod pool;
+mod rdma;
 mod torch;

@@ -1,4 +1,5 @@
 //! Turning errors and panics into a code and a text.
+#![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "every build has the same codes"))]
 
 use std::{
     cell::RefCell,
@@ -58,6 +59,30 @@ pub const GDRW_ERROR_OVERRUN: gdrw_status = 20;
 pub const GDRW_ERROR_UNSUPPORTED: gdrw_status = 21;
 /// A bug in the library.
 pub const GDRW_ERROR_INTERNAL: gdrw_status = 22;
+/// The machine has no RDMA device, or lacks its libraries.
+pub const GDRW_ERROR_NO_RDMA_DEVICE: gdrw_status = 23;
+/// The address cannot be listened on.
+pub const GDRW_ERROR_LISTEN: gdrw_status = 24;
+/// No connection came about.
+pub const GDRW_ERROR_CONNECT: gdrw_status = 25;
+/// The peer did nothing for too long.
+pub const GDRW_ERROR_TIMED_OUT: gdrw_status = 26;
+/// The peer closed the connection in good order.
+pub const GDRW_ERROR_CLOSED: gdrw_status = 27;
+/// The peer went without a word.
+pub const GDRW_ERROR_DISCONNECTED: gdrw_status = 28;
+/// The peer said that it has given up.
+pub const GDRW_ERROR_PEER_FAILED: gdrw_status = 29;
+/// The peer speaks another version of the wire protocol.
+pub const GDRW_ERROR_VERSION: gdrw_status = 30;
+/// The two sides named ranges of different lengths.
+pub const GDRW_ERROR_SIZE_MISMATCH: gdrw_status = 31;
+/// The peer sent a message that is malformed, out of range or out of turn.
+pub const GDRW_ERROR_PROTOCOL: gdrw_status = 32;
+/// The NIC completed a work request in error.
+pub const GDRW_ERROR_COMPLETION: gdrw_status = 33;
+/// An earlier failure has ended this connection.
+pub const GDRW_ERROR_ENDED: gdrw_status = 34;
 
 /// An error as C sees it.
 #[derive(Default)]
@@ -83,7 +108,7 @@ impl Failure {
     }
 }
 
-pub(super) fn code(error: &Error) -> gdrw_status {
+fn code(error: &Error) -> gdrw_status {
     match error {
         Error::Invalid { .. } => GDRW_ERROR_INVALID,
         Error::OutOfBounds { .. } => GDRW_ERROR_OUT_OF_BOUNDS,
@@ -125,6 +150,31 @@ impl From<pool::Error> for Failure {
     }
 }
 
+#[cfg(feature = "rdma")]
+impl From<crate::rdma::Error> for Failure {
+    fn from(error: crate::rdma::Error) -> Self {
+        use crate::rdma::Error::*;
+        let status = match error.reason() {
+            NoDevice { .. } => GDRW_ERROR_NO_RDMA_DEVICE,
+            Listen { .. } => GDRW_ERROR_LISTEN,
+            Connect { .. } => GDRW_ERROR_CONNECT,
+            TimedOut { .. } => GDRW_ERROR_TIMED_OUT,
+            Closed => GDRW_ERROR_CLOSED,
+            Disconnected => GDRW_ERROR_DISCONNECTED,
+            PeerFailed { .. } => GDRW_ERROR_PEER_FAILED,
+            Version { .. } => GDRW_ERROR_VERSION,
+            SizeMismatch { .. } => GDRW_ERROR_SIZE_MISMATCH,
+            Protocol { .. } => GDRW_ERROR_PROTOCOL,
+            Completion { .. } => GDRW_ERROR_COMPLETION,
+            Ended => GDRW_ERROR_ENDED,
+            Call { .. } | Callback { .. } | Transfer { .. } => GDRW_ERROR_CALL,
+            Gpu(cause) => code(cause),
+        };
+        let done = if let Transfer { delivered, .. } = error { delivered } else { 0 };
+        Self { done, ..Self::new(status, error) }
+    }
+}
+
 thread_local! {
     static LAST: RefCell<Failure> = RefCell::default();
 }
@@ -150,8 +200,8 @@ pub extern "C" fn gdrw_last_error() -> *const c_char {
     LAST.try_with(|last| last.borrow().text.as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// If this thread's last failure stopped a copy midway, how many bytes from its start are known to
-/// be copied. Otherwise 0.
+/// If this thread's last failure stopped a copy or a transfer midway, how many bytes from its start
+/// are known to have arrived. Otherwise 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_last_error_done() -> u64 {
     LAST.try_with(|last| last.borrow().done).unwrap_or(0)

@@ -66,11 +66,17 @@ template <class T> T only_results() {
     return T{};
 }
 
+bool is_refusal(gdrw_status status) {
+    const char *words = status == GDRW_ERROR_UNSUPPORTED ? "built without RDMA" : "null pointer";
+    return (status == GDRW_ERROR_INVALID || status == GDRW_ERROR_UNSUPPORTED) &&
+           strstr(gdrw_last_error(), words);
+}
+
 template <class... Args> void refuses_null(gdrw_status (*call)(Args...)) {
-    FAILS(call(Args{}...), INVALID, "null pointer");
+    CHECK(is_refusal(call(Args{}...)));
     // Null options are valid, so with somewhere for its result that call would open a real GPU.
     if constexpr (!std::is_same_v<decltype(call), decltype(&gdrw_gpu_open)>)
-        FAILS(call(only_results<Args>()...), INVALID, "null pointer");
+        CHECK(is_refusal(call(only_results<Args>()...)));
 }
 
 // The others have no code to give, and must only return.
