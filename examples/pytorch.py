@@ -85,10 +85,9 @@ def compare(what: str, ours: Callable[[], object], theirs: Callable[[], object])
     print(f"{what}: {our_time:.2f} us against {their_time:.2f}, {their_time / our_time:.1f}x")
 
 
-def main() -> None:
+def demonstrate(pool: torch.cuda.MemPool) -> None:
     """Fill a tensor, read a kernel's result, and time small copies."""
     host = torch.arange(4096 * MIB // 8)
-    pool = torch.cuda.MemPool(hooks.allocator())
     with torch.cuda.use_mem_pool(pool):
         tensor = torch.zeros_like(host, device="cuda")
 
@@ -116,4 +115,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    mappable = torch.cuda.MemPool(hooks.allocator())
+    demonstrate(mappable)
+    del mappable  # after its tensors, and before the hooks

@@ -7,6 +7,7 @@ Run it again with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
 import ctypes as ct
 import gc
 import unittest
+from types import SimpleNamespace
 
 import torch
 from pytorch import (
@@ -44,24 +45,26 @@ def zeros(length: int) -> torch.Tensor:
     return torch.zeros(length, dtype=torch.uint8, device="cuda")
 
 
-def release_cache() -> None:
-    """Make PyTorch free what no tensor uses."""
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 class Checks(unittest.TestCase):
     """Each check has the GPU open, and closes it without a teardown error."""
 
     def setUp(self) -> None:
-        release_cache()
         self.gpu = self.enterContext(opened(BUDGET))
+        self.pools: list[torch.cuda.MemPool] = []
+        self.addCleanup(self.release_memory)
 
-    def mappable(self, length: int) -> tuple[torch.cuda.MemPool, torch.Tensor]:
-        """Make a tensor with the hooks, in a pool of its own."""
-        pool = torch.cuda.MemPool(hooks.allocator())
-        with torch.cuda.use_mem_pool(pool):
-            return pool, zeros(length)
+    def release_memory(self) -> None:
+        """Make PyTorch free what no tensor uses."""
+        gc.collect()
+        self.pools.clear()
+        torch.cuda.empty_cache()
+
+    def mappable(self, length: int) -> torch.Tensor:
+        """Make zero bytes with the hooks."""
+        if not self.pools:
+            self.pools.append(torch.cuda.MemPool(hooks.allocator()))
+        with torch.cuda.use_mem_pool(self.pools[0]):
+            return zeros(length)
 
     def assert_window_round_trip(self, whole: torch.Tensor) -> None:
         """Write and read all but the ends of `whole`, which must stay zero."""
@@ -77,16 +80,13 @@ class Checks(unittest.TestCase):
         self.assertFalse(whole[:3].any() or whole[-5:].any())
 
     def test_a_large_tensor_slides_within_the_budget(self) -> None:
-        _pool, tensor = self.mappable(500 * MIB)
-        self.assert_window_round_trip(tensor)
+        self.assert_window_round_trip(self.mappable(500 * MIB))
         stats = (U64 * 17)()
         gpu_stats(self.gpu, stats, ct.sizeof(stats))
         self.assertTrue(0 < stats[PEAK_MAPPED] <= BUDGET)
 
     def test_small_tensors_in_one_block_leave_each_other_alone(self) -> None:
-        pool, first = self.mappable(40)
-        with torch.cuda.use_mem_pool(pool):
-            second = zeros(40)
+        first, second = self.mappable(40), self.mappable(40)
         self.assertEqual(second.data_ptr() - first.data_ptr(), 512)
         with adopted(self.gpu, first) as buffer:
             write_via(buffer, ROUTE_WINDOW, 0, b"\7" * 40, 40)
@@ -109,35 +109,48 @@ class Checks(unittest.TestCase):
             print(f"\nan ordinary tensor has no window: {refusal}")
 
     def test_a_freed_tensor_is_refused_even_if_its_address_is_reused(self) -> None:
-        for hooked in (True, False):
-            with self.subTest(hooked=hooked):
-                pool, tensor = self.mappable(64 * MIB) if hooked else (None, zeros(64 * MIB))
+        for make in (self.mappable, zeros):
+            with self.subTest(make.__name__):
+                tensor = make(64 * MIB)
                 torch.cuda.synchronize()
                 buffer, address = PTR(), tensor.data_ptr()
                 adopt_raw(self.gpu, address, tensor.nbytes, ct.byref(buffer))
                 self.addCleanup(lib.gdrw_buffer_drop, buffer)
                 for _ in range(1000):  # enough for auto to map the page, if it can
                     write_at(buffer, 0, b"old", 3)
-                del tensor, pool
-                release_cache()
+                del tensor
+                self.release_memory()
                 self.assertRaisesRegex(RuntimeError, "been freed", write_at, buffer, 0, b"new", 3)
-                pool, tensor = self.mappable(64 * MIB) if hooked else (None, zeros(64 * MIB))
-                print(f"\nhooked: {hooked}, address reused: {tensor.data_ptr() == address}")
+                tensor = make(64 * MIB)
+                print(f"\n{make.__name__}: address reused: {tensor.data_ptr() == address}")
                 self.assertRaisesRegex(RuntimeError, "been freed", write_at, buffer, 0, b"new", 3)
                 self.assertFalse(tensor.any())
-                del tensor, pool
-                release_cache()
+                del tensor
+                self.release_memory()
 
     def test_the_free_hook_waits_for_queued_kernels_and_returns_the_memory(self) -> None:
         with torch.cuda.stream(torch.cuda.Stream()):
-            pool, tensor = self.mappable(1024 * MIB)
+            tensor = self.mappable(1024 * MIB)
             for _ in range(200):
                 tensor.add_(1)
             free = torch.cuda.mem_get_info()[0]
-            del tensor, pool
-            release_cache()
+            del tensor
+            self.release_memory()
         torch.cuda.synchronize()
         self.assertGreaterEqual(torch.cuda.mem_get_info()[0] - free, 1000 * MIB)
+
+    def test_a_kernel_that_overruns_a_piece_is_found_out(self) -> None:
+        pool, piece, address = PTR(), PTR(), U64()
+        bind("gpu_pool", PTR, PTR, SIZE, PTR)(self.gpu, None, 0, ct.byref(pool))
+        self.addCleanup(lib.gdrw_pool_drop, pool)
+        bind("pool_alloc_guarded", PTR, U64, PTR)(pool, 1001, ct.byref(piece))
+        bind("piece_device_ptr", PTR, PTR)(piece, ct.byref(address))
+        layout = {"shape": (1002,), "typestr": "|u1", "data": (address.value, False), "version": 2}
+        too_long = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device="cuda")
+        self.assertEqual(too_long[:-1].add_(1).sum(), 1001)
+        bind("piece_check", PTR)(piece)
+        self.assertFalse(too_long.zero_().any())
+        self.assertRaisesRegex(RuntimeError, "at offset 1001", bind("piece_free", PTR), piece)
 
     def test_a_host_tensor_is_refused(self) -> None:
         for tensor in (noise(64), noise(64).pin_memory()):
