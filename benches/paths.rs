@@ -3,6 +3,8 @@
 //! `cargo bench --bench paths` uses the simulator, where only our own overhead means anything.
 //! `GDR_WINDOW_DEVICE=0` uses that GPU.
 
+#![allow(missing_docs, reason = "criterion's macros define public functions")]
+
 mod common;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};

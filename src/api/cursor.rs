@@ -50,9 +50,7 @@ impl<'a> Cursor<'a> {
     fn copy(&mut self, data: Data) -> Result<usize> {
         let (target, len) = (self.target.get()?, data.len());
         let route = target.session.settings.route;
-        if route == Route::Window
-            || (route == Route::Auto && !data.is_read() && target.suits_window(false, len))
-        {
+        if route == Route::Window || (route == Route::Auto && !data.is_read() && target.suits_stream(len)) {
             self.map_ahead(len);
         }
         match target.copy(route, self.position, data) {

@@ -110,7 +110,7 @@ pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]
     let attached = shared.backends.attach(&target.memory.segments, None, Access::ReadOnly);
     let (_, source) = attached.map_err(|reasons| Error::NoWindow { reasons })?;
     let region = shared.window.add_region(cpu_layout(&target.memory, shared.window.page()), source);
-    let read = target.session.slide(&region, &span, Data::Read(out));
+    let read = target.session.slide(&region, &span, Data::Read(out), target.session.settings.patience);
     shared.window.remove_region(&region);
     read
 }

@@ -1,8 +1,13 @@
 //! A slot that is a file mapping over a pin, as `driver` and `sim` make.
 
-use std::{fs::File, io, ops::Range};
-
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::fd::AsRawFd,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use super::{Access, Refusal, Slot, Token};
 use crate::{copy::Span, error::Error, process::address_space_error, range};
@@ -26,11 +31,36 @@ pub(super) unsafe fn flush(host: u64) {
     unsafe { Span::new(host, 1) }.flush();
 }
 
-/// Its fields drop in order, so the CPU's mapping goes before the pin.
+/// Where the next mapping of `len` bytes should go, or zero for anywhere.
+///
+/// The first store to each page of a fresh mapping makes the CPU set that page's dirty bit, and
+/// cores that do so contend for every level of page table that their addresses share. Side by
+/// side, sixteen threads each take five times as long over it as one does. A cache line of the top
+/// level covers 4 TiB, so slots that far apart share nothing, and a stream's slots take turns
+/// among sixteen such zones. It is only a hint: the kernel passes over an address that is in use.
+fn next_address(len: usize) -> usize {
+    const ZONE: usize = 4 << 40;
+    const ZONES: usize = 16;
+    /// The zones lie above CUDA's low reservations and below a program's own image and heap.
+    const FIRST_ZONE: usize = 2;
+    /// Places in each zone, so that a slot which stays does not block its successors.
+    const PLACES: usize = 4096;
+    /// Smaller slots do not repay the page tables of a place of their own.
+    const WORTHWHILE: usize = 1 << 20;
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+
+    if len < WORTHWHILE {
+        return 0;
+    }
+    let turn = TURN.fetch_add(1, Relaxed);
+    (FIRST_ZONE + turn % ZONES) * ZONE + turn / ZONES % PLACES * (ZONE / PLACES)
+}
+
+/// `Drop` runs before the fields drop, so the CPU's mapping goes before the pin.
 struct Mapping<P> {
-    map: MmapRaw,
+    host: usize,
+    addresses: Range<u64>,
     _pin: P,
-    device: u64,
 }
 
 /// Maps `addresses`, which `pin` has put at `offset` in `file`. On failure the pin is dropped.
@@ -41,36 +71,42 @@ pub(super) fn map<P: Send + 'static>(
     file: &File,
     offset: u64,
 ) -> Result<Box<dyn Slot>, Refusal> {
-    let mut options = MmapOptions::new();
-    options.len(range::len(addresses) as usize).offset(offset);
-    let map = match access {
-        Access::ReadWrite => options.map_raw(file),
-        Access::ReadOnly => options.map_raw_read_only(file),
-    };
-    let map = map.map_err(|error| match (refusal("mmap", error), address_space_error("map it".into())) {
-        (Refusal::Full(cause), Some(limit)) => Refusal::Full(format!("{cause}: {limit}")),
-        (refusal, _) => refusal,
-    })?;
-    // The driver lets children inherit the mapping, which would outlive our unmap.
-    map.advise(Advice::DontFork).map_err(|error| refusal("madvise", error))?;
-    Ok(Box::new(Mapping { map, _pin: pin, device: addresses.start }))
-}
-
-impl<P> Mapping<P> {
-    fn host(&self) -> u64 {
-        self.map.as_ptr().expose_provenance() as u64
+    let len = range::len(addresses) as usize;
+    let protection = libc::PROT_READ | if access == Access::ReadWrite { libc::PROT_WRITE } else { 0 };
+    let hint = ptr::without_provenance_mut(next_address(len));
+    // SAFETY: without `MAP_FIXED`, a new mapping replaces nothing.
+    let host =
+        unsafe { libc::mmap(hint, len, protection, libc::MAP_SHARED, file.as_raw_fd(), offset as i64) };
+    if host == libc::MAP_FAILED {
+        return Err(
+            match (refusal("mmap", io::Error::last_os_error()), address_space_error("map it".into())) {
+                (Refusal::Full(cause), Some(limit)) => Refusal::Full(format!("{cause}: {limit}")),
+                (refusal, _) => refusal,
+            },
+        );
     }
+    let mapping = Mapping { host: host.expose_provenance(), addresses: addresses.clone(), _pin: pin };
+    // The driver lets children inherit the mapping, which would outlive our unmap.
+    // SAFETY: this is exactly the new mapping, and the advice changes no byte.
+    if unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) } != 0 {
+        return Err(refusal("madvise", io::Error::last_os_error()));
+    }
+    Ok(Box::new(mapping))
 }
 
 impl<P: Send> Slot for Mapping<P> {
     fn token(&self) -> Token {
-        Token::new(self.device, self.host())
+        Token::new(self.addresses.start, self.host as u64)
     }
 }
 
 impl<P> Drop for Mapping<P> {
     fn drop(&mut self) {
-        // SAFETY: `map` is dropped only after this.
-        unsafe { flush(self.host()) }
+        // SAFETY: we own the mapping, and the window undoes a slot only when it has no user.
+        // Unmapping a whole mapping cannot fail.
+        unsafe {
+            flush(self.host as u64);
+            libc::munmap(ptr::with_exposed_provenance_mut(self.host), range::len(&self.addresses) as usize);
+        }
     }
 }

@@ -63,14 +63,6 @@ pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
     value
 }
 
-/// Arm has no store that writes nothing, so pages are not primed.
-///
-/// # Safety
-///
-/// None is needed; the signature matches x86-64's.
-#[inline]
-pub(super) unsafe fn dirty(_page: *mut u8) {}
-
 /// Completes this thread's stores, as seen by the whole system.
 #[inline]
 pub(crate) fn store_fence() {

@@ -207,16 +207,4 @@ impl Span<'_> {
         self.load(1);
         arch::load_fence();
     }
-
-    /// Readies the pages of the first `len` bytes for writing, and changes no byte.
-    ///
-    /// The first store to a page of a fresh mapping stops the core while it sets the page's dirty
-    /// bit. Amid streaming stores that also drains the write-combining buffers.
-    pub(crate) fn prime(self, len: usize) {
-        let end = self.address + len.min(self.len);
-        for page in (self.address.next_multiple_of(PAGE)..end.saturating_sub(LINE)).step_by(PAGE) {
-            // SAFETY: the page's first line is in the span.
-            unsafe { arch::dirty(std::ptr::with_exposed_provenance_mut(page)) }
-        }
-    }
 }

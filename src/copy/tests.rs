@@ -67,11 +67,6 @@ fn fill_covers_exactly_its_bytes() {
 }
 
 #[test]
-fn priming_changes_no_byte() {
-    assert_holds(&with_span(3, 5 * PAGE, |span| span.prime(5 * PAGE)), 0, &[]);
-}
-
-#[test]
 fn accesses_stop_at_the_end_of_the_span() {
     let memory = with_span(8, 5, |span| {
         span.write(&[1; 100]);

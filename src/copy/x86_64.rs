@@ -7,35 +7,27 @@ use std::arch::{
 
 use super::{LINE, PAGE, Routine};
 
-/// Pages that a write walks side by side. The hardware prefetcher stops at each page's end, so
-/// one page at a time leaves a core waiting for its source.
-const LANES: usize = 4;
+/// How far ahead a write fetches its source. The hardware prefetcher stops at each page's end,
+/// which leaves a core waiting. Walking several pages side by side is no faster than this on a
+/// Xeon, and less than half as fast on an EPYC.
+const AHEAD: usize = 4 * PAGE;
 
 /// Defines a [`Routine`] from the instructions that move one line from `{src}` to `{dst}`.
 macro_rules! routine {
     ($feature:tt, $class:ident, write [$($write:literal),+], read [$($read:literal),+], end $end:literal) => {{
         #[target_feature(enable = $feature)]
         unsafe fn write(dst: *mut u8, src: *const u8, len: usize) {
-            const BLOCK: usize = LANES * PAGE;
-            let line = |at: usize| {
+            for at in (0..len).step_by(LINE) {
+                if at + AHEAD < len {
+                    _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + AHEAD).cast());
+                }
                 // SAFETY: `at` is a line's offset below `len`, so by the contract of `Lines` both
                 // lines are in range and the destination is aligned.
                 unsafe {
                     asm!($($write),+, dst = in(reg) dst.add(at), src = in(reg) src.add(at),
                         v = out($class) _, options(nostack, preserves_flags))
                 }
-            };
-            let blocks = len - len % BLOCK;
-            for block in (0..blocks).step_by(BLOCK) {
-                for at in (block..block + PAGE).step_by(LINE) {
-                    for lane in 0..LANES {
-                        let at = at + lane * PAGE;
-                        _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + BLOCK).cast());
-                        line(at);
-                    }
-                }
             }
-            (blocks..len).step_by(LINE).for_each(line);
             // SAFETY: only vector registers change, and they are declared clobbered.
             unsafe { asm!($end, clobber_abi("C"), options(nostack, nomem, preserves_flags)) }
         }
@@ -124,20 +116,6 @@ pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
         }
     }
     value
-}
-
-/// Marks a page dirty without sending anything over the bus. `maskmovdqu` with an empty mask
-/// translates its address as a store; the AVX masked stores and `prefetchw` do not.
-///
-/// # Safety
-///
-/// `page` must be writable for 16 bytes.
-#[inline]
-pub(super) unsafe fn dirty(page: *mut u8) {
-    // SAFETY: the caller's promise. The mask selects no byte.
-    unsafe {
-        asm!("pxor {v}, {v}", "maskmovdqu {v}, {v}", v = out(xmm_reg) _, in("rdi") page, options(nostack, preserves_flags));
-    }
 }
 
 /// Sends this thread's combined stores on their way before any later store.

@@ -1,162 +1,134 @@
-//! The auto route's judgement, from the costs seen on this GPU.
+//! The auto route.
 //!
 //! A resident slot beats the engine up to a crossover size. A slot that is not resident costs as
-//! much as many engine copies, so it is made only once that many have gone to its page.
+//! much as many engine copies, so it is made only once that many have gone to its page. Nothing
+//! here waits for a lease or for space: the engine is always there.
 
 use std::{
     ops::Range,
-    sync::{
-        Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use crate::process::lock;
+use super::{
+    Data, Route, Shared, Target,
+    costs::{READ_CROSSOVER, SEQUENTIAL, WRITE_CROSSOVER},
+    mapped,
+    target::last_write,
+};
+use crate::{
+    error::{Error, Result},
+    process::report,
+    range,
+    window::{Hold, Region},
+};
 
-/// The bounds of the crossovers. Up to the first, a resident slot wins on any card and nothing is
-/// timed; past the second, the engine's threads win.
-pub(super) const WRITE_CROSSOVER: Range<u64> = 16 << 10..512 << 10;
-pub(super) const READ_CROSSOVER: Range<u64> = 1 << 10..512 << 10;
+/// How many threads make a resident write faster before the engine's own threads catch up.
+const USEFUL_THREADS: u64 = 8;
 
-/// Engine copies up to this size show its latency, and those of sixteen times it show its rate.
-const LATENCY_BOUND: u64 = 4 << 10;
-/// Pages whose use is tracked at one time.
-const TRACKED: usize = 4096;
-
-/// A running median. It moves a sixteenth of itself towards each sample, so outliers count little.
-struct Estimate(AtomicU64);
-
-impl Estimate {
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    fn sample(&self, value: u64) {
-        let old = self.get();
-        self.0.store(value.clamp(old - old / 16, old + old / 16 + 1).max(1), Relaxed);
-    }
+fn note_fallback(error: &Error) {
+    report(|| tracing::debug!(%error, "fallback: no slot, so auto uses the engine"));
 }
 
-fn picos_per_byte(time: Duration, bytes: u64) -> u64 {
-    time.as_nanos() as u64 * 1000 / bytes
-}
-
-#[derive(Clone, Copy, Default)]
-struct Warmth {
-    page: u64,
-    uses: u64,
-    last: u64,
-}
-
-/// Recent small copies that found no slot.
-struct Heat {
-    pages: Vec<Warmth>,
-    clock: u64,
-    /// Where the last one ended, and how many have followed each other so.
-    next: u64,
-    streak: u64,
-}
-
-pub(super) struct Costs {
-    engine_nanos: Estimate,
-    /// Picoseconds for each byte.
-    engine_rate: Estimate,
-    write_rate: Estimate,
-    read_rate: Estimate,
-    heat: Mutex<Heat>,
-}
-
-impl Costs {
-    /// Starts from an H100's figures.
-    pub(super) fn new() -> Self {
-        let [engine_nanos, engine_rate, write_rate, read_rate] =
-            [7000, 90, 90, 1200].map(|prior| Estimate(prior.into()));
-        let heat = Mutex::new(Heat { pages: vec![Warmth::default(); TRACKED], clock: 0, next: 0, streak: 0 });
-        Self { engine_nanos, engine_rate, write_rate, read_rate, heat }
-    }
-
-    pub(super) fn saw_engine(&self, bytes: u64, time: Duration) {
-        if bytes <= LATENCY_BOUND {
-            self.engine_nanos.sample(time.as_nanos() as u64);
-        } else if (16 * LATENCY_BOUND..=WRITE_CROSSOVER.end).contains(&bytes) {
-            let moving = time.saturating_sub(Duration::from_nanos(self.engine_nanos.get()));
-            self.engine_rate.sample(picos_per_byte(moving, bytes));
+impl Target {
+    /// Whether a resident slot would beat the engine at this copy.
+    #[inline]
+    pub(super) fn suits_window(&self, read: bool, len: u64) -> bool {
+        let (settings, shared) = (&self.session.settings, self.shared());
+        let (set, bounds) = if read {
+            (settings.read_crossover, READ_CROSSOVER)
+        } else {
+            (settings.write_crossover, WRITE_CROSSOVER)
+        };
+        if let Some(crossover) = set {
+            return len <= crossover;
         }
+        len <= bounds.start
+            || match shared.costs.crossover(read) {
+                // One thread keeps up with the engine, so several do at several times the size.
+                crossover if !read && crossover == bounds.end => {
+                    let threads = USEFUL_THREADS.min(settings.threads as u64 + 1);
+                    len <= crossover.max((threads * crossover).min(shared.window.budget() / 4))
+                }
+                crossover => len <= crossover,
+            }
     }
 
-    pub(super) fn saw_window(&self, read: bool, bytes: u64, time: Duration) {
-        if read { &self.read_rate } else { &self.write_rate }.sample(picos_per_byte(time, bytes));
+    /// Whether a long run of such writes is faster through slots that are each used once.
+    pub(crate) fn suits_stream(&self, len: u64) -> bool {
+        len <= SEQUENTIAL && self.suits_window(false, len)
     }
 
-    /// The size up to which a resident slot beats the engine.
-    pub(super) fn crossover(&self, read: bool) -> u64 {
-        let (rate, bounds) =
-            if read { (&self.read_rate, READ_CROSSOVER) } else { (&self.write_rate, WRITE_CROSSOVER) };
-        let slower_by = rate.get().saturating_sub(self.engine_rate.get()).max(1);
-        (self.engine_nanos.get() * 1000 / slower_by).clamp(bounds.start, bounds.end)
-    }
-
-    /// After how many engine copies a slot that costs `slot` would have paid for itself.
-    pub(super) fn break_even(&self, slot: Duration) -> u64 {
-        if slot.is_zero() { 8 } else { (slot.as_nanos() as u64 / self.engine_nanos.get()).clamp(4, 4096) }
-    }
-
-    /// Records a small copy that found no slot. Returns how often its page has been used lately,
-    /// or how long its sequential run is. A page that is not used again within `memory` such
-    /// copies starts afresh, since its slot would have been evicted too.
-    pub(super) fn warm(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
-        let heat = &mut *lock(&self.heat);
-        heat.clock += 1;
-        heat.streak = if span.start == heat.next { heat.streak + 1 } else { 1 };
-        heat.next = span.end;
-        let page = span.start / page;
-        let warmth = &mut heat.pages[page as usize % TRACKED];
-        let recent = warmth.page == page && heat.clock - warmth.last <= memory;
-        *warmth = Warmth { page, uses: if recent { warmth.uses + 1 } else { 1 }, last: heat.clock };
-        warmth.uses.max(heat.streak)
-    }
-
-    /// Forgets a page's uses, once a slot has been tried for it.
-    pub(super) fn cool(&self, at: u64, page: u64) {
-        let mut heat = lock(&self.heat);
-        (heat.streak, heat.pages[(at / page) as usize % TRACKED].uses) = (0, 0);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MICRO: Duration = Duration::from_micros(1);
-
-    #[test]
-    fn crossovers_follow_the_costs_seen() {
-        let costs = Costs::new();
-        assert_eq!((costs.crossover(false), costs.crossover(true)), (512 << 10, 6306));
-        for _ in 0..200 {
-            costs.saw_engine(8, 20 * MICRO);
-            costs.saw_window(false, 100_000, 50 * MICRO);
+    pub(super) fn copy_auto(&self, span: &Range<u64>, mut data: Data) -> Result<Route> {
+        let mut at = span.start;
+        if let Some(region) = self.region().filter(|_| self.suits_window(data.is_read(), data.len())) {
+            at = if data.len() > WRITE_CROSSOVER.end {
+                self.slide_if_warm(region, span, &mut data)
+            } else {
+                self.copy_while_warm(region, span, &mut data)
+            };
         }
-        assert_eq!((costs.crossover(false), costs.crossover(true)), (48_780, 18_018));
+        if at == span.end {
+            return Ok(Route::Window);
+        }
+        let started = Instant::now();
+        self.session.by_engine(at, data).map_err(|error| error.after(at - span.start, range::len(span)))?;
+        self.shared().costs.saw_engine(span.end - at, started.elapsed());
+        Ok(Route::Engine)
     }
 
-    #[test]
-    fn one_outlier_moves_little() {
-        let costs = Costs::new();
-        costs.saw_window(true, 4096, Duration::from_secs(1));
-        assert!(costs.crossover(true) > 5800);
+    /// Copies on this thread as far as slots are resident or worth making, and says how far.
+    fn copy_while_warm(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut Data) -> u64 {
+        let (shared, read, mut at) = (self.shared(), data.is_read(), span.start);
+        let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
+        while at < span.end
+            && let Some(hold) =
+                shared.window.hit(region, at, span).or_else(|| self.map_if_warm(region, at, span))
+        {
+            let memory = mapped::held(&hold, &(at..span.end));
+            let bytes = memory.len() as u64;
+            let started = (bytes >= timed_from).then(Instant::now);
+            data.take(bytes).copy(memory);
+            if let Some(started) = started {
+                shared.costs.saw_window(read, bytes, started.elapsed());
+            }
+            at += bytes;
+        }
+        at
     }
 
-    #[test]
-    fn dearer_slots_need_more_uses() {
-        assert_eq!([45, 2031].map(|micros| Costs::new().break_even(micros * MICRO)), [6, 290]);
+    /// The same with worker threads, for all of the span or none of it.
+    fn slide_if_warm(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut Data) -> u64 {
+        let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
+        let slide =
+            || self.session.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(note_fallback);
+        let slid = (resident || self.is_warm(region, span)).then(slide);
+        if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
     }
 
-    #[test]
-    fn a_page_stays_warm_only_while_it_is_used_often() {
-        let costs = Costs::new();
-        let touch = |page: u64| costs.warm(&(page * 100..page * 100 + 8), 100, 2);
-        assert_eq!([1, 2, 1, 1, 3, 4, 1].map(touch), [1, 1, 2, 3, 1, 1, 1]);
+    /// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
+    /// small writes has just run off the end of a slot into it.
+    fn is_warm(&self, region: &Region, span: &Range<u64>) -> bool {
+        let Shared { window, costs, .. } = self.shared();
+        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
+        let needed =
+            self.session.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
+        let streaming = span.start.is_multiple_of(window.page())
+            && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
+            && range::len(span) <= SEQUENTIAL
+            && region.is_resident(span.start - 1);
+        let warm = costs.warm(span, window.page(), memory) >= needed || streaming;
+        if warm {
+            costs.cool(span.start, window.page());
+        }
+        warm
+    }
+
+    /// Makes the slot at `at`, for a copy over `span`, if that is worth it.
+    #[cold]
+    pub(super) fn map_if_warm(&self, region: &Arc<Region>, at: u64, span: &Range<u64>) -> Option<Hold<'_>> {
+        let hold =
+            || self.shared().window.hold(region, at, span, Duration::ZERO).inspect_err(note_fallback).ok();
+        self.is_warm(region, &(at..span.end)).then(hold)?
     }
 }

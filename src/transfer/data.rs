@@ -63,6 +63,14 @@ impl Data<'_> {
         }
     }
 
+    pub(super) fn reborrow(&mut self) -> Data<'_> {
+        match self {
+            Self::Write(bytes) => Data::Write(bytes),
+            Self::Read(bytes) => Data::Read(bytes),
+            &mut Self::Fill { byte, len } => Data::Fill { byte, len },
+        }
+    }
+
     pub(super) fn op(&mut self) -> Op {
         match self {
             Self::Write(bytes) => Op::Write(bytes.as_ptr()),

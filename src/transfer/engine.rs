@@ -9,6 +9,7 @@ use super::{
     staging::{CHUNK, Lane, RINGS, Ring},
 };
 use crate::{
+    copy::Span,
     device::{Op, Queue},
     error::{Error, Result},
 };
@@ -130,12 +131,13 @@ impl<'d> Relay<'_, 'd> {
         let (chunk, len) = (self.ring.chunk(half), data.len());
         let op = match self.flying[half].insert((at, data)) {
             (_, Data::Write(bytes)) => {
-                if super::tune("NT", 0) == 1 {
-                    // SAFETY: x
-                    unsafe { crate::copy::Span::new(chunk as u64, len) }.write(bytes);
-                    crate::copy::store_fence();
-                } else {
+                // The engine reads slowly from a core's own cache. A full chunk pushes itself out of
+                // that; a smaller one is streamed past it.
+                if bytes.len() < CHUNK {
                     // SAFETY: the chunk is at least this long, and the engine is not using it.
+                    Data::Write(bytes).copy(unsafe { Span::new(chunk.expose_provenance() as u64, len) });
+                } else {
+                    // SAFETY: as above.
                     unsafe { std::slice::from_raw_parts_mut(chunk, bytes.len()) }.copy_from_slice(bytes);
                 }
                 Op::Write(chunk)
@@ -171,18 +173,17 @@ impl Session {
     /// Copies a checked range, and waits until it is done.
     pub(super) fn by_engine(&self, at: u64, data: Data) -> Result<()> {
         let len = data.len();
-        let pageable = len >= super::tune("BULK", BULK)
-            && data.host().is_some_and(|host| !self.shared.device.is_page_locked(host));
+        let pageable =
+            len >= BULK && data.host().is_some_and(|host| !self.shared.device.is_page_locked(host));
         if !pageable {
             let mut errands = Errands::new(self);
             return errands.push(at, data).and_then(|()| errands.finish());
         }
         self.shared.engine_bytes.fetch_add(len, Relaxed);
         let (staging, locking) = (&self.shared.staging, self.settings.page_locking);
-        let most = if locking { super::tune("RINGS", RINGS as u64) as usize } else { 1 };
-        let least = super::tune("LEAST", LEAST_CHUNK);
-        let threads = (len / least).min(most.min(self.settings.threads + 1) as u64);
-        let size = (len / threads / 2).next_power_of_two().clamp(least, super::tune("ECHUNK", CHUNK as u64));
+        let most = if locking { RINGS } else { 1 };
+        let threads = (len / LEAST_CHUNK).min(most.min(self.settings.threads + 1) as u64);
+        let size = (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64);
         let chunks = Chunks::new(at, data);
         self.shared.workers.run(threads as usize - 1, &|| {
             // A thread that gets no ring leaves the work to those that did, or to the loop below.

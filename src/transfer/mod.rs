@@ -2,6 +2,7 @@
 
 mod auto;
 mod batch;
+mod costs;
 mod data;
 mod engine;
 pub(crate) mod mapped;
@@ -56,8 +57,4 @@ pub(crate) struct Settings {
     pub(crate) write_crossover: Option<u64>,
     pub(crate) read_crossover: Option<u64>,
     pub(crate) map_after: Option<u32>,
-}
-
-pub(crate) fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }

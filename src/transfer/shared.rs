@@ -12,7 +12,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::{
-    auto::Costs,
+    costs::Costs,
     staging::Staging,
     workers::{STACK, Workers},
 };

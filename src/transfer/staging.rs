@@ -99,8 +99,8 @@ impl Staging {
     fn ring(&self) -> Result<Option<Ring>> {
         loop {
             let mut pool = lock(&self.pool);
-            let chunk = (super::tune("ECHUNK", CHUNK as u64) as usize) >> (2 * pool.failures.min(8));
-            if pool.rings == super::tune("RINGS", RINGS as u64) as usize || chunk < SMALLEST_CHUNK {
+            let chunk = CHUNK >> (2 * pool.failures.min(8));
+            if pool.rings == RINGS || chunk < SMALLEST_CHUNK {
                 return Ok(None);
             }
             let events = [Event::new(&self.device)?, Event::new(&self.device)?];

@@ -1,4 +1,4 @@
-//! A buffer as transfers see it: its checks, its order, and the choice of route.
+//! A buffer as transfers see it: its checks, and the order of its copies.
 
 use std::{
     cell::Cell,
@@ -10,14 +10,9 @@ use std::{
             Ordering::{Acquire, Relaxed, Release, SeqCst},
         },
     },
-    time::{Duration, Instant},
 };
 
-use super::{
-    Data, Route, Settings, Shared,
-    auto::{READ_CROSSOVER, WRITE_CROSSOVER},
-    mapped,
-};
+use super::{Data, Route, Settings, Shared, costs::READ_CROSSOVER, mapped};
 use crate::{
     backend::{Access, Backend, Source},
     device::{Event, Memory},
@@ -30,6 +25,10 @@ use crate::{
 thread_local! {
     /// Where this thread last wrote through a window: a slot that `flush` can find without a lock.
     static LAST_WRITE: Cell<u64> = const { Cell::new(0) };
+}
+
+pub(super) fn last_write() -> u64 {
+    LAST_WRITE.get()
 }
 
 /// One opening of a GPU.
@@ -184,11 +183,27 @@ impl Target {
         }
         self.admit(&span)?;
         let writes = !data.is_read();
-        let copied = self.copy_span(route, &span, data);
+        let copied = match self.quick_hit(route, &span, !writes) {
+            Some(hold) => {
+                data.copy(mapped::held(&hold, &span));
+                Ok(Route::Window)
+            }
+            None => self.copy_span(route, &span, data).map_err(|error| self.shared().annotate(error)),
+        };
         if writes {
             self.note_write(span.start);
         }
-        copied.map_err(|error| self.shared().annotate(error))
+        copied
+    }
+
+    /// The shortest path, for a few bytes within one resident page.
+    #[inline]
+    fn quick_hit(&self, route: Route, span: &Range<u64>, read: bool) -> Option<Hold<'_>> {
+        let (window, len) = (&self.shared().window, range::len(span));
+        let tiny = len < READ_CROSSOVER.start && (span.start ^ (span.end - 1)) < window.page();
+        let wanted =
+            tiny && (route == Route::Window || (route == Route::Auto && self.suits_window(read, len)));
+        window.hit(self.region().filter(|_| wanted)?, span.start, span)
     }
 
     #[inline]
@@ -197,80 +212,16 @@ impl Target {
         self.note_change();
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn copy_span(&self, route: Route, span: &Range<u64>, data: Data) -> Result<Route> {
         match route {
             Route::Auto => self.copy_auto(span, data),
-            Route::Window => self.session.slide(&self.door()?.region, span, data).map(|()| route),
+            Route::Window => self
+                .session
+                .slide(&self.door()?.region, span, data, self.session.settings.patience)
+                .map(|()| route),
             Route::Engine => self.session.by_engine(span.start, data).map(|()| route),
         }
-    }
-
-    /// Whether a resident slot would beat the engine at this copy.
-    #[inline]
-    pub(crate) fn suits_window(&self, read: bool, len: u64) -> bool {
-        let settings = &self.session.settings;
-        let (set, bounds) = if read {
-            (settings.read_crossover, READ_CROSSOVER)
-        } else {
-            (settings.write_crossover, WRITE_CROSSOVER)
-        };
-        match set {
-            Some(crossover) => len <= crossover,
-            None => len <= bounds.start || len <= self.shared().costs.crossover(read),
-        }
-    }
-
-    #[inline]
-    fn copy_auto(&self, span: &Range<u64>, mut data: Data) -> Result<Route> {
-        let (shared, read, len) = (self.shared(), data.is_read(), data.len());
-        let mut at = span.start;
-        if let Some(region) = self.region().filter(|_| self.suits_window(read, len)) {
-            let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
-            while let Some(hold) =
-                shared.window.hit(region, at, span).or_else(|| self.map_if_warm(region, at, span))
-            {
-                let memory = mapped::held(&hold, &(at..span.end));
-                let bytes = memory.len() as u64;
-                let started = (bytes >= timed_from).then(Instant::now);
-                data.take(bytes).copy(memory);
-                if let Some(started) = started {
-                    shared.costs.saw_window(read, bytes, started.elapsed());
-                }
-                at += bytes;
-                if at == span.end {
-                    return Ok(Route::Window);
-                }
-            }
-        }
-        let started = Instant::now();
-        self.session.by_engine(at, data).map_err(|error| error.after(at - span.start, len))?;
-        shared.costs.saw_engine(span.end - at, started.elapsed());
-        Ok(Route::Engine)
-    }
-
-    /// Makes the slot at `at` if its page is in repeated use, or a stream has just run into it.
-    /// It never waits for a lease or for space: the engine is always there.
-    #[cold]
-    pub(super) fn map_if_warm(&self, region: &Arc<Region>, at: u64, span: &Range<u64>) -> Option<Hold<'_>> {
-        let Shared { window, costs, .. } = self.shared();
-        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
-        let uses = costs.warm(&(at..span.end), window.page(), memory);
-        let needed =
-            self.session.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
-        let streaming = at.is_multiple_of(window.page())
-            && LAST_WRITE.get() < at
-            && at - LAST_WRITE.get() <= range::len(span)
-            && region.is_resident(at - 1);
-        if uses < needed && !streaming {
-            return None;
-        }
-        costs.cool(at, window.page());
-        let held = window.hold(region, at, span, Duration::ZERO);
-        held.inspect_err(|error| {
-            report(|| tracing::debug!(%error, "fallback: no slot, so auto uses the engine"))
-        })
-        .ok()
     }
 
     /// Copies from another buffer of the same GPU.

@@ -16,6 +16,17 @@ pub(super) const REGROW_AFTER: Duration =
 /// Past this size a stream's slots get no cheaper for each byte.
 const STREAM_SLOT: u64 = 32 << 20;
 
+/// The size of a CPU stream's slots where they are quick to make. Threads that write to one fresh
+/// slot slow each other down, so it is as small as one upkeep thread can keep up with.
+pub(crate) const QUICK_SLOT: u64 = 4 << 20;
+
+/// The slot that is worth making where one takes this long: one that takes a few times as
+/// long to fill at the speed of the link.
+pub(super) fn slot_worth(making: Duration) -> u64 {
+    let bytes = (making.as_micros().min(1 << 20) as u64 * (128 << 10)).clamp(QUICK_SLOT, STREAM_SLOT);
+    1 << bytes.ilog2()
+}
+
 /// Of `whole` pages or slots, how many the leases of one kind, and of both, may hold. Each kind
 /// leaves an eighth to the other, and together they leave an eighth to copies.
 fn lease_shares(whole: u64) -> (u64, u64) {
@@ -94,7 +105,7 @@ impl Budget {
         share.next_power_of_two().clamp(self.page, self.largest)
     }
 
-    /// The size of a stream's slots: eight of them fit beside the slots in steady use.
+    /// The most for a stream's slot: eight of them fit beside the slots in steady use.
     pub(super) fn stream_slot(&self, steady: u64) -> u64 {
         let space = self.limit.saturating_sub(steady).max(self.limit / 4);
         self.pages((space / 8).min(STREAM_SLOT).min(self.largest)).max(self.grain())

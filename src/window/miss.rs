@@ -118,8 +118,9 @@ impl Window {
             Some(source) => source.make(extent.clone()),
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
         };
+        let took = started.elapsed();
         if made.is_ok() {
-            self.note_cost(bytes, started.elapsed());
+            self.note_cost(bytes, took);
             report(
                 || tracing::debug!(address = extent.start, bytes, ahead, kind = ?request.region.kind, "map"),
             );
@@ -128,6 +129,7 @@ impl Window {
         let had_none = table.queues.is_empty();
         let made = match made {
             Ok(slot) => {
+                table.note_making(request.region, took);
                 table.install(&self.cells, cell, slot, ahead);
                 Ok(())
             }

@@ -39,6 +39,7 @@ use self::{
     table::{Table, Tenant},
 };
 pub(crate) use self::{
+    budget::QUICK_SLOT,
     cells::Place,
     lease::Claim,
     region::{Kind, Layout, Region},
@@ -163,7 +164,7 @@ impl Window {
         table.last_region += 1;
         let region = Region::new(table.last_region, layout, self.page());
         table.budget.demand += range::len(&region.range);
-        table.tenants.insert(region.id, Tenant { source, front: 0..0 });
+        table.tenants.insert(region.id, Tenant { source, front: 0..0, making: Duration::ZERO });
         Arc::new(region)
     }
 

@@ -113,7 +113,7 @@ impl Table {
     /// The slot that the request would like, among its neighbours.
     fn extent(&self, request: &Request) -> Range<u64> {
         let at = request.need.start;
-        let slot = self.budget.stream_slot(self.queues.steady_bytes());
+        let slot = self.stream_slot(request.region);
         // Streams cut on a grid, so that threads and read-ahead agree on the slots.
         let grid = at - (at - floor(request.region.range.start, self.budget.grain())) % slot;
         let on_grid = |span: &Range<u64>| intersect(&(grid..grid + slot), span);

@@ -4,13 +4,14 @@ use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     ops::Range,
     sync::Arc,
+    time::Duration,
 };
 
 use super::{
-    budget::Budget,
+    budget::{Budget, slot_worth},
     cells::{Cells, Place},
     policy::Queues,
-    region::Region,
+    region::{Kind, Region},
 };
 use crate::{
     backend::{Slot, Source},
@@ -44,6 +45,8 @@ pub(super) struct Tenant {
     pub(super) source: Arc<dyn Source>,
     /// The last slot made, by which a run of small accesses is seen to be sequential.
     pub(super) front: Range<u64>,
+    /// How long its slots take to make. It follows a fall at once, and a rise by doubling.
+    pub(super) making: Duration,
 }
 
 /// A wish that `wanted` become resident in the background, for a stream over `span`.
@@ -96,6 +99,19 @@ impl Table {
             slots: self.entries.len() as u64,
             hits: cells.hits(),
             ..self.counts
+        }
+    }
+
+    /// The size of the slots of a stream over `region`.
+    pub(super) fn stream_slot(&self, region: &Region) -> u64 {
+        let most = self.budget.stream_slot(self.queues.steady_bytes());
+        let tenant = self.tenants.get(&region.id).filter(|_| region.kind == Kind::Cpu);
+        tenant.map_or(most, |tenant| most.min(slot_worth(tenant.making).max(self.budget.grain())))
+    }
+
+    pub(super) fn note_making(&mut self, region: &Region, took: Duration) {
+        if let Some(tenant) = self.tenants.get_mut(&region.id) {
+            tenant.making = if tenant.making.is_zero() { took } else { took.min(2 * tenant.making) };
         }
     }
 

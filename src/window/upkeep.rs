@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{backend::Refusal, range};
 
-/// How many slots are made ahead of a stream.
+/// How far ahead of a stream slots are made, in slots of the largest size that it may have.
 const DEPTH: u64 = 3;
 /// How many streams are served at once. Read-ahead is a hint, so the oldest is dropped.
 const MAX_STREAMS: usize = 16;

@@ -1,0 +1,163 @@
+//! What copies have cost on this GPU, and which pages they went to: the auto route's evidence.
+
+use std::{
+    ops::Range,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use crate::process::lock;
+
+/// The bounds of one thread's crossovers. Up to the first, a resident slot wins on any card.
+pub(super) const WRITE_CROSSOVER: Range<u64> = 16 << 10..512 << 10;
+pub(super) const READ_CROSSOVER: Range<u64> = 1 << 10..512 << 10;
+
+/// Copies up to this size are faster through a slot even on the first store to its pages, so a
+/// sequential run of them counts as repeated use.
+pub(super) const SEQUENTIAL: u64 = 64 << 10;
+
+/// Engine copies up to this size show its latency, and those of sixteen times it show its rate.
+const LATENCY_BOUND: u64 = 4 << 10;
+/// Pages whose use is tracked at one time.
+const TRACKED: usize = 4096;
+
+/// A running median. It moves a sixteenth of itself towards each sample, so outliers count little.
+struct Estimate(AtomicU64);
+
+impl Estimate {
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    fn sample(&self, value: u64) {
+        let old = self.get();
+        self.0.store(value.clamp(old - old / 16, old + old / 16 + 1).max(1), Relaxed);
+    }
+}
+
+fn picos_per_byte(time: Duration, bytes: u64) -> u64 {
+    time.as_nanos() as u64 * 1000 / bytes
+}
+
+#[derive(Clone, Copy, Default)]
+struct Warmth {
+    page: u64,
+    uses: u64,
+    last: u64,
+}
+
+/// Recent small copies that found no slot.
+struct Heat {
+    pages: Vec<Warmth>,
+    clock: u64,
+    /// Where the last one ended, and how many have followed each other so.
+    next: u64,
+    streak: u64,
+}
+
+pub(super) struct Costs {
+    engine_nanos: Estimate,
+    /// Picoseconds for each byte.
+    engine_rate: Estimate,
+    write_rate: Estimate,
+    read_rate: Estimate,
+    heat: Mutex<Heat>,
+}
+
+impl Costs {
+    /// Starts from an H100's figures.
+    pub(super) fn new() -> Self {
+        let [engine_nanos, engine_rate, write_rate, read_rate] =
+            [7000, 90, 90, 1200].map(|prior| Estimate(prior.into()));
+        let heat = Mutex::new(Heat { pages: vec![Warmth::default(); TRACKED], clock: 0, next: 0, streak: 0 });
+        Self { engine_nanos, engine_rate, write_rate, read_rate, heat }
+    }
+
+    pub(super) fn saw_engine(&self, bytes: u64, time: Duration) {
+        if bytes <= LATENCY_BOUND {
+            self.engine_nanos.sample(time.as_nanos() as u64);
+        } else if (16 * LATENCY_BOUND..=WRITE_CROSSOVER.end).contains(&bytes) {
+            let moving = time.saturating_sub(Duration::from_nanos(self.engine_nanos.get()));
+            self.engine_rate.sample(picos_per_byte(moving, bytes));
+        }
+    }
+
+    pub(super) fn saw_window(&self, read: bool, bytes: u64, time: Duration) {
+        if read { &self.read_rate } else { &self.write_rate }.sample(picos_per_byte(time, bytes));
+    }
+
+    /// The size up to which a resident slot beats the engine.
+    pub(super) fn crossover(&self, read: bool) -> u64 {
+        let (rate, bounds) =
+            if read { (&self.read_rate, READ_CROSSOVER) } else { (&self.write_rate, WRITE_CROSSOVER) };
+        let slower_by = rate.get().saturating_sub(self.engine_rate.get()).max(1);
+        (self.engine_nanos.get() * 1000 / slower_by).clamp(bounds.start, bounds.end)
+    }
+
+    /// After how many engine copies a slot that costs `slot` would have paid for itself.
+    pub(super) fn break_even(&self, slot: Duration) -> u64 {
+        if slot.is_zero() { 8 } else { (slot.as_nanos() as u64 / self.engine_nanos.get()).clamp(4, 4096) }
+    }
+
+    /// Records a small copy that found no slot. Returns how often its page has been used lately,
+    /// or how long its sequential run is. A page that is not used again within `memory` pages
+    /// of such copies starts afresh, since its slot would have been evicted too.
+    pub(super) fn warm(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
+        let heat = &mut *lock(&self.heat);
+        let len = span.end - span.start;
+        heat.clock += len.div_ceil(page);
+        heat.streak = if span.start == heat.next && len <= SEQUENTIAL { heat.streak + 1 } else { 1 };
+        heat.next = span.end;
+        let page = span.start / page;
+        let warmth = &mut heat.pages[page as usize % TRACKED];
+        let recent = warmth.page == page && heat.clock - warmth.last <= memory;
+        *warmth = Warmth { page, uses: if recent { warmth.uses + 1 } else { 1 }, last: heat.clock };
+        warmth.uses.max(heat.streak)
+    }
+
+    /// Forgets a page's uses, once a slot has been tried for it.
+    pub(super) fn cool(&self, at: u64, page: u64) {
+        let mut heat = lock(&self.heat);
+        (heat.streak, heat.pages[(at / page) as usize % TRACKED].uses) = (0, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MICRO: Duration = Duration::from_micros(1);
+
+    #[test]
+    fn crossovers_follow_the_costs_seen() {
+        let costs = Costs::new();
+        assert_eq!((costs.crossover(false), costs.crossover(true)), (512 << 10, 6306));
+        for _ in 0..200 {
+            costs.saw_engine(8, 20 * MICRO);
+            costs.saw_window(false, 100_000, 50 * MICRO);
+        }
+        assert_eq!((costs.crossover(false), costs.crossover(true)), (48_780, 18_018));
+    }
+
+    #[test]
+    fn one_outlier_moves_little() {
+        let costs = Costs::new();
+        costs.saw_window(true, 4096, Duration::from_secs(1));
+        assert!(costs.crossover(true) > 5800);
+    }
+
+    #[test]
+    fn dearer_slots_need_more_uses() {
+        assert_eq!([45, 2031].map(|micros| Costs::new().break_even(micros * MICRO)), [6, 290]);
+    }
+
+    #[test]
+    fn a_page_stays_warm_only_while_it_is_used_often() {
+        let costs = Costs::new();
+        let touch = |page: u64| costs.warm(&(page * 100..page * 100 + 8), 100, 2);
+        assert_eq!([1, 2, 1, 1, 3, 4, 1].map(touch), [1, 1, 2, 3, 1, 1, 1]);
+    }
+}
