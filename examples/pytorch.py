@@ -30,7 +30,8 @@ class Options(ct.Structure):
 def bind(name: str, *argtypes: type) -> Callable[..., None]:
     """Wrap the C function `gdrw_<name>`, so that it raises its error text."""
     function = lib[f"gdrw_{name}"]
-    function.argtypes = argtypes
+    if argtypes:
+        function.argtypes = argtypes
 
     def checked(*args: object) -> None:
         if function(*args):
@@ -82,7 +83,7 @@ def micros(action: Callable[[], object]) -> float:
 def compare(what: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
     """Print two timings and their ratio."""
     our_time, their_time = micros(ours), micros(theirs)
-    print(f"{what}: {our_time:.2f} us against {their_time:.2f}, {their_time / our_time:.1f}x")
+    print(f"{what}: {our_time:.2f} and {their_time:.2f} us, {their_time / our_time:.1f}x")
 
 
 def demonstrate(pool: torch.cuda.MemPool) -> None:
@@ -102,10 +103,15 @@ def demonstrate(pool: torch.cuda.MemPool) -> None:
         assert torch.equal(host, torch.arange(0, -len(host), -1))
         print("The window reads what a PyTorch kernel wrote")
 
-        cell, word = tensor[:1], torch.tensor([42])
-        at = word.data_ptr()
-        compare("8-byte write, copy_", lambda: write_at(buffer, 0, at, 8), lambda: cell.copy_(word))
-        compare("8-byte read, item", lambda: read_at(buffer, 0, at, 8), cell.item)
+        # Converting arguments costs more than the copy, so these calls take ready-made ones.
+        write, read = bind("buffer_write_at"), bind("buffer_read_at")
+        cell, word, value = tensor[:1], torch.tensor([7]), U64(42)
+        args = (buffer, U64(0), ct.byref(value), SIZE(8))
+        compare("8-byte write against copy_", lambda: write(*args), lambda: cell.copy_(word))
+        compare("8-byte read against item", lambda: read(*args), cell.item)
+        assert value.value == 7
+        write_at(buffer, 0, ct.byref(U64(42)), 8)
+        assert cell.item() == 42
 
         ordinary = torch.zeros(1000, dtype=torch.int64, device="cuda")
         with adopted(gpu, ordinary) as other:
