@@ -77,12 +77,7 @@ impl Doubles {
 
     /// No doubles, for a test that only needs a process of its own.
     pub fn none() -> Self {
-        Self {
-            setup: None,
-            knobs: Vec::new(),
-            variables: Vec::new(),
-            time_limit: 300,
-        }
+        Self { setup: None, knobs: Vec::new(), variables: Vec::new(), time_limit: 300 }
     }
 
     /// Sets a knob from the start of the process.
@@ -124,11 +119,7 @@ impl Doubles {
             return;
         };
         let finished = String::from_utf8_lossy(&child.stdout).contains(FINISHED);
-        assert!(
-            child.status.success() && finished,
-            "{}",
-            self.report("failed", &child)
-        );
+        assert!(child.status.success() && finished, "{}", self.report("failed", &child));
     }
 
     /// Runs `body` like [`Self::run`], and panics unless the child dies with `message` on its
@@ -140,11 +131,7 @@ impl Doubles {
         };
         let said = String::from_utf8_lossy(&child.stderr).contains(message);
         let complaint = format!("did not die with {message:?}");
-        assert!(
-            child.status.code().is_none() && said,
-            "{}",
-            self.report(&complaint, &child)
-        );
+        assert!(child.status.code().is_none() && said, "{}", self.report(&complaint, &child));
     }
 
     /// Returns the child's output in the parent, and `None` in a child.
@@ -167,26 +154,14 @@ impl Doubles {
         let thread = thread::current();
         let test = thread.name().expect("called on the test's own thread");
         let child = self
-            .apply(&mut Command::new(
-                env::current_exe().expect("the test binary has a path"),
-            ))
-            .args([
-                test,
-                "--exact",
-                "--include-ignored",
-                "--nocapture",
-                "--test-threads=1",
-            ])
+            .apply(&mut Command::new(env::current_exe().expect("the test binary has a path")))
+            .args([test, "--exact", "--include-ignored", "--nocapture", "--test-threads=1"])
             .env(CHILD_VARIABLE, run)
             .stdin(Stdio::null())
             .output()
             .expect("the test binary starts");
         let started = String::from_utf8_lossy(&child.stdout).contains(STARTED);
-        assert!(
-            started,
-            "{}",
-            self.report(&format!("did not run `{test}`"), &child)
-        );
+        assert!(started, "{}", self.report(&format!("did not run `{test}`"), &child));
         Some(child)
     }
 
@@ -206,9 +181,8 @@ pub fn set(name: &str, value: i64) {
     type Set = unsafe extern "C" fn(*const c_char, c_long) -> c_int;
     let c_name = CString::new(name).expect("a name has no NUL");
     // SAFETY: `double.h` declares the function with this type, and it only reads the string.
-    let result = unsafe {
-        mem::transmute::<*mut c_void, Set>(control(c"double_set"))(c_name.as_ptr(), value)
-    };
+    let result =
+        unsafe { mem::transmute::<*mut c_void, Set>(control(c"double_set"))(c_name.as_ptr(), value) };
     assert_eq!(result, 0, "the doubles have no knob `{name}`");
 }
 
@@ -218,11 +192,8 @@ pub fn count(name: &str) -> u64 {
     type Count = unsafe extern "C" fn(*const c_char) -> c_long;
     let c_name = CString::new(name).expect("a name has no NUL");
     // SAFETY: `double.h` declares the function with this type, and it only reads the string.
-    let result =
-        unsafe { mem::transmute::<*mut c_void, Count>(control(c"double_count"))(c_name.as_ptr()) };
-    let Ok(value) = u64::try_from(result) else {
-        panic!("the doubles have no counter `{name}`")
-    };
+    let result = unsafe { mem::transmute::<*mut c_void, Count>(control(c"double_count"))(c_name.as_ptr()) };
+    let Ok(value) = u64::try_from(result) else { panic!("the doubles have no counter `{name}`") };
     value
 }
 
@@ -234,9 +205,8 @@ pub fn fail(function: &str, nth: i64, code: i64) {
     set(&format!("fail.{function}"), nth);
 }
 
-/// Panics if the process still holds anything of either double, or has broken a rule.
-#[track_caller]
-pub fn assert_clean() {
+/// What the process still holds of either double, and its broken rules, by counter.
+pub fn left() -> Vec<(String, u64)> {
     let names = [
         "violations",
         "allocations",
@@ -251,27 +221,21 @@ pub fn assert_clean() {
         "pins",
         "mappings",
     ];
-    let left: Vec<_> = (names.map(String::from).into_iter())
-        .chain((0..8).map(|gpu| format!("retains.{gpu}")))
-        .map(|name| (count(&name), name))
-        .filter(|(value, _)| *value > 0)
-        .map(|(value, name)| format!("{name} = {value}"))
-        .collect();
-    assert!(
-        left.is_empty(),
-        "the doubles are not clean: {}",
-        left.join(", ")
-    );
+    let names = names.map(String::from).into_iter().chain((0..8).map(|gpu| format!("retains.{gpu}")));
+    names.map(|name| (name.clone(), count(&name))).filter(|(_, value)| *value > 0).collect()
+}
+
+/// Panics if anything is [`left`].
+#[track_caller]
+pub fn assert_clean() {
+    assert_eq!(left(), [], "the doubles are not clean");
 }
 
 /// Finds one of the libcuda double's control functions. The library is never unloaded.
 #[track_caller]
 fn control(name: &CStr) -> *mut c_void {
     const RTLD_NOW: c_int = 2;
-    assert!(
-        env::var_os(CHILD_VARIABLE).is_some(),
-        "only a test body can control the doubles"
-    );
+    assert!(env::var_os(CHILD_VARIABLE).is_some(), "only a test body can control the doubles");
     // SAFETY: the name is a C string. In a child it is the double, which any process may load.
     let library = unsafe { dlopen(c"libcuda.so.1".as_ptr(), RTLD_NOW) };
     assert!(!library.is_null(), "the libcuda double does not load");
@@ -304,9 +268,7 @@ fn built() -> &'static Path {
         let mut hasher = DefaultHasher::new();
         FLAGS.hash(&mut hasher);
         for file in ["common", "cuda", "gdrapi"].into_iter().flat_map(sources) {
-            fs::read(file)
-                .expect("the source is readable")
-                .hash(&mut hasher);
+            fs::read(file).expect("the source is readable").hash(&mut hasher);
         }
         let parent = Path::new(env!("CARGO_TARGET_TMPDIR")).join("doubles");
         let folder = parent.join(format!("{:016x}", hasher.finish()));
@@ -317,12 +279,7 @@ fn built() -> &'static Path {
         // One process builds while the others wait. The folder appears whole or not at all.
         fs::create_dir_all(&parent).expect("the target folder is writable");
         let lock = File::create(parent.join("lock")).expect("the target folder is writable");
-        assert_eq!(
-            flock(lock.as_raw_fd(), LOCK_EX),
-            0,
-            "cannot lock {}",
-            parent.display()
-        );
+        assert_eq!(flock(lock.as_raw_fd(), LOCK_EX), 0, "cannot lock {}", parent.display());
         if !folder.exists() {
             let partial = parent.join("partial");
             build(&partial);
@@ -336,24 +293,11 @@ fn build(folder: &Path) {
     if folder.exists() {
         fs::remove_dir_all(folder).expect("an interrupted build can be removed");
     }
-    let libcuda = compile(
-        "cuda",
-        &folder.join("cuda"),
-        "libcuda.so.1",
-        &["-ldl".into()],
-    );
+    let libcuda = compile("cuda", &folder.join("cuda"), "libcuda.so.1", &["-ldl".into()]);
     symlink("libcuda.so.1", folder.join("cuda/libcuda.so")).expect("the link is new");
     for minor in [3, 6] {
-        let extra = [
-            format!("-DGDRAPI_MINOR={minor}").into(),
-            libcuda.clone().into(),
-        ];
-        compile(
-            "gdrapi",
-            &folder.join(format!("gdrapi-2.{minor}")),
-            "libgdrapi.so.2",
-            &extra,
-        );
+        let extra = [format!("-DGDRAPI_MINOR={minor}").into(), libcuda.clone().into()];
+        compile("gdrapi", &folder.join(format!("gdrapi-2.{minor}")), "libgdrapi.so.2", &extra);
     }
 }
 
@@ -376,13 +320,9 @@ fn compile(part: &str, folder: &Path, soname: &str, extra: &[OsString]) -> PathB
 }
 
 fn sources(part: &str) -> Vec<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/doubles")
-        .join(part);
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doubles").join(part);
     let entries = fs::read_dir(folder).expect("the doubles' sources are in the package");
-    let mut files: Vec<_> = entries
-        .map(|entry| entry.expect("a readable folder").path())
-        .collect();
+    let mut files: Vec<_> = entries.map(|entry| entry.expect("a readable folder").path()).collect();
     files.sort();
     files
 }

@@ -1,0 +1,94 @@
+//! Kinds of memory, bad input, and swaps.
+
+use gdr_window::{Error, Gpu, MIB, Route, Stream, sim::Sim};
+
+use crate::{
+    cleanly, gdrcopy,
+    support::{
+        cuda::{Context, Plain, adopt},
+        doubles::{self, Doubles, Setup, count},
+        kit::{refused, round_trip, windowed},
+        rows,
+    },
+};
+
+rows! { gdrcopy().knob("lazy_blocking_copies", 1) =>
+    a_tensor_in_the_middle_of_a_block,
+    a_range_over_several_segments,
+    a_cursor_reads_up_to_a_freed_segment,
+    virtual_memory_refuses_sync_memops,
+    a_blocking_copy_has_landed_when_it_returns,
+    pool_memory_goes_by_the_engine,
+    managed_and_host_pointers_are_refused_by_name,
+    sizes_and_numbers_out_of_range_are_refused,
+    swaps_keep_their_stream_s_order,
+    #[cfg(feature = "cudarc")]
+    a_cudarc_slice_is_adopted_and_given_back,
+}
+
+#[test]
+fn memory_freed_and_a_new_allocation_made_at_the_same_address() {
+    for body in [rows::plain_memory_freed_and_allocated_again, rows::a_segment_freed_and_mapped_again] {
+        // The one broken rule is the test's own: it frees memory that has a slot.
+        gdrcopy().knob("count_violations", 1).run(|| {
+            body();
+            assert_eq!((count("violations"), count("pins")), (1, 0));
+        });
+    }
+}
+
+#[test]
+fn plain_memory_without_gdrcopy_goes_by_the_engine() {
+    cleanly(Doubles::new(Setup::CudaOnly), rows::two_small_allocations_in_one_page);
+}
+
+#[test]
+fn a_buffer_dropped_while_its_slots_are_cached() {
+    let sim = Sim::new().unwrap();
+    let gpu = windowed(&sim).budget(2 * MIB).open().unwrap();
+    let buffer = gpu.alloc(64 * MIB).unwrap();
+    buffer.fill(..4 * MIB, 1).unwrap();
+    // This leaves read-ahead at work.
+    buffer.leases(8 * MIB..).next().unwrap().unwrap();
+    assert!(sim.counts().pinned > 0);
+    drop(buffer);
+    assert_eq!((sim.counts().pinned, sim.counts().allocated, gpu.stats().mapped), (0, 0, 0));
+}
+
+#[test]
+fn another_gpu_s_memory_is_refused() {
+    cleanly(gdrcopy().knob("gpus", 2), || {
+        let (_context, gpu) = (Context::of(1), Gpu::builder().open().unwrap());
+        refused(adopt(&gpu, Plain::new(64).0, 64), &["belongs to GPU 1, not GPU 0"]);
+    });
+}
+
+#[test]
+fn a_dropped_swap_keeps_both_sides_until_its_copy_ends() {
+    // The double runs a copy only when it is waited for, and aborts if its memory went first.
+    cleanly(gdrcopy(), || {
+        let gpu = Gpu::builder().open().unwrap();
+        let buffer = gpu.alloc(MIB).unwrap();
+        doubles::set("kernel_spinning", 1);
+        let swap = buffer.swap_out(0, gpu.alloc_host(4096).unwrap(), Stream::DEFAULT).unwrap();
+        assert!(!swap.is_done().unwrap());
+        drop((swap, buffer));
+        gpu.trim();
+        assert!(count("pending") > 0 && count("device_bytes") > 0);
+        doubles::set("kernel_spinning", 0);
+        gpu.trim();
+        assert_eq!((count("pending"), count("device_bytes")), (0, 0));
+        gpu.close().unwrap();
+    });
+}
+
+#[test]
+fn a_wait_that_fails_leaves_no_copy_running() {
+    cleanly(gdrcopy(), || {
+        let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
+        doubles::fail("cuStreamSynchronize", 1, 999);
+        assert!(matches!(buffer.write_via(Route::Engine, 0, &[1; 64]), Err(Error::Call { .. })));
+        assert_eq!(count("pending"), 0);
+        round_trip(&buffer, Route::Engine, 0, 64);
+    });
+}

@@ -1,0 +1,89 @@
+//! The order of teardown, and what happens when a step of it fails.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use gdr_window::{
+    Error, Gpu, MIB, Route,
+    sim::{Call, Counts, Sim},
+};
+
+use crate::{
+    cleanly, gdrcopy,
+    support::{
+        doubles::{self, count},
+        kit::{refused, round_trip, windowed},
+        rows,
+    },
+};
+
+// The double aborts on a close with a pin left, an unpin under a mapping, and a free under a pin.
+
+#[test]
+fn gdr_close_waits_for_the_last_lease() {
+    cleanly(gdrcopy(), || {
+        let gpu = Gpu::builder().open().unwrap();
+        let lease = gpu.alloc(MIB).unwrap().lease(0..8).unwrap();
+        assert!(matches!(gpu.close(), Err(Error::InUse { count: 1, .. })));
+        lease.store_u64(0, 7).unwrap();
+        assert_eq!((lease.load_u64(0).unwrap(), count("calls.gdr_close")), (7, 0));
+    });
+}
+
+#[test]
+fn gdr_close_comes_last_in_unwinding() {
+    cleanly(gdrcopy(), || {
+        let unwound = catch_unwind(AssertUnwindSafe(|| {
+            let mut leases = Vec::new();
+            let buffer = Gpu::builder().open().unwrap().alloc(512 * MIB).unwrap();
+            leases.extend(buffer.leases(..).take(2).map(Result::unwrap));
+            panic!("with {} leases and read-ahead under way", leases.len());
+        }));
+        assert!(unwound.is_err() && count("calls.gdr_close") == 1);
+    });
+}
+
+#[test]
+fn gdr_close_never_comes_after_mem_forget() {
+    gdrcopy().run(|| {
+        rows::forgotten_leases_and_swaps_keep_what_they_use();
+        assert_eq!((count("mappings"), count("calls.gdr_close")), (1, 0));
+    });
+}
+
+#[test]
+fn a_failed_step_stops_no_later_one_and_close_returns_it() {
+    // Each call, and what its failure may leave behind.
+    let steps: [(&str, &[&str]); 7] = [
+        ("gdr_unmap", &["mappings"]),
+        ("gdr_unpin_buffer", &[]),
+        ("cuMemAddressFree", &["reservations"]),
+        ("cuMemRelease", &["handles", "device_bytes"]),
+        ("cuMemFreeHost", &["host_locked_bytes"]),
+        ("cuStreamDestroy_v2", &["streams"]),
+        ("gdr_close", &["gdr_connections"]),
+    ];
+    for (call, kept) in steps {
+        gdrcopy().run(|| {
+            let gpu = Gpu::builder().threads(0).open().unwrap();
+            let buffer = gpu.alloc(4 * MIB).unwrap();
+            round_trip(&buffer, Route::Window, 0, 4 * MIB);
+            doubles::fail(call, 1, 5);
+            drop(buffer);
+            refused(gpu.close(), &[call]);
+            let left = doubles::left();
+            assert!(left.iter().all(|(name, _)| kept.contains(&name.as_str())), "{call} left {left:?}");
+        });
+    }
+}
+
+#[test]
+fn close_returns_the_first_of_many_failures() {
+    let sim = Sim::new().unwrap();
+    let gpu = windowed(&sim).open().unwrap();
+    let buffer = gpu.alloc(MIB).unwrap();
+    buffer.fill(.., 1).unwrap();
+    [Call::Unmap, Call::Unpin, Call::Free].into_iter().for_each(|call| sim.fail(call, 0, u64::MAX));
+    drop(buffer);
+    refused(gpu.close(), &["simulated unmap"]);
+    assert!(matches!(sim.counts(), Counts { allocated: 0, pins: 0, mappings: 0, .. }));
+}

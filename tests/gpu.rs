@@ -1,0 +1,44 @@
+//! The field faults that need CUDA, on a real GPU: `cargo test --test gpu -- --ignored`.
+//!
+//! `field_faults` runs the same bodies against the doubles.
+
+mod support {
+    pub mod cuda;
+    pub mod doubles;
+    pub mod kit;
+    pub mod rows;
+}
+
+/// Each gets a process of its own, so that no budget, limit or context carries over.
+macro_rules! on_a_gpu {
+    ($($(#[$attribute:meta])* $name:ident,)*) => {$(
+        #[test]
+        #[ignore = "needs an NVIDIA GPU that can pin"]
+        $(#[$attribute])*
+        fn $name() {
+            support::doubles::Doubles::none().time_limit(60).run(support::rows::$name);
+        }
+    )*};
+}
+
+on_a_gpu! {
+    two_small_allocations_in_one_page,
+    plain_memory_freed_and_allocated_again,
+    a_segment_freed_and_mapped_again,
+    a_cursor_reads_up_to_a_freed_segment,
+    a_tensor_in_the_middle_of_a_block,
+    a_range_over_several_segments,
+    virtual_memory_refuses_sync_memops,
+    a_blocking_copy_has_landed_when_it_returns,
+    pool_memory_goes_by_the_engine,
+    managed_and_host_pointers_are_refused_by_name,
+    sizes_and_numbers_out_of_range_are_refused,
+    a_forked_child_fails_and_undoes_nothing,
+    a_large_copy_with_page_locking_off,
+    an_address_space_limit_of_16_gib,
+    threads_without_a_context_are_left_without_one,
+    swaps_keep_their_stream_s_order,
+    forgotten_leases_and_swaps_keep_what_they_use,
+    #[cfg(feature = "cudarc")]
+    a_cudarc_slice_is_adopted_and_given_back,
+}
