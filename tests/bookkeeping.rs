@@ -64,7 +64,12 @@ fn a_hit_allocates_nothing() {
 /// Walks over `count` buffers on this thread alone. Returns the slots made, the bytes allocated on
 /// the way, and those held at the end. The cost of opening the GPU, which is fixed, is left out.
 fn walk(count: usize, len: u64) -> [u64; 3] {
-    let gpu = windowed(&Sim::builder().memory(200 * GIB).build().unwrap()).threads(0).open().unwrap();
+    // In a budget this small, the size of a slot does not follow the time that it takes to make.
+    let gpu = windowed(&Sim::builder().memory(40 * GIB).build().unwrap())
+        .budget(32 * MIB)
+        .threads(0)
+        .open()
+        .unwrap();
     let before = HEAP.get();
     let buffers: Vec<_> = (0..count).map(|_| gpu.alloc(len).unwrap()).collect();
     buffers.iter().flat_map(|buffer| buffer.leases(..)).for_each(|lease| drop(lease.unwrap()));
@@ -75,7 +80,7 @@ fn walk(count: usize, len: u64) -> [u64; 3] {
 #[test]
 fn bookkeeping_grows_no_faster_than_the_job() {
     for (usual, tenfold) in
-        [(walk(1, 16 * GIB), walk(1, 160 * GIB)), (walk(100, 64 * MIB), walk(1000, 64 * MIB))]
+        [(walk(1, 4 * GIB), walk(1, 40 * GIB)), (walk(100, 16 * MIB), walk(1000, 16 * MIB))]
     {
         println!("maps, bytes allocated and bytes held: {usual:?}, and at ten times {tenfold:?}");
         // Tables that double in size can be a little ahead.

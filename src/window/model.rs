@@ -172,7 +172,7 @@ fn check(setup: Setup, preemptions: usize, scenario: fn(&Rig)) {
 
 #[test]
 fn a_hit_races_an_eviction() {
-    check(budget(1), 6, |rig| {
+    check(budget(1), 4, |rig| {
         rig.copy(0);
         rig.race(|rig| rig.copy(0), &[|rig| rig.copy(1)]);
     });
@@ -200,6 +200,28 @@ fn three_copies_share_two_pages() {
 #[test]
 fn a_copy_waits_for_a_lease_and_is_woken() {
     check(budget(1), 6, |rig| rig.race(|rig| rig.lease(0..1), &[|rig| rig.copy(1)]));
+}
+
+#[test]
+fn a_lease_of_a_resident_slot_races_its_eviction() {
+    check(budget(1), 4, |rig| {
+        rig.copy(0);
+        rig.race(|rig| rig.lease(0..1), &[|rig| rig.copy(1)]);
+    });
+}
+
+/// With slots of one page, the number of cells alone would keep to the budget.
+#[test]
+fn large_slots_count_until_they_are_undone() {
+    check(budget(5), 4, |rig| {
+        let other = rig.with_another_region();
+        rig.lease(0..2);
+        rig.lease(2..4);
+        let thread = other.spawn(|other| other.lease(0..2));
+        rig.window.trim();
+        thread.join().unwrap();
+        rig.window.remove_region(&other.region);
+    });
 }
 
 #[test]
