@@ -110,8 +110,7 @@ pub(crate) trait Device: Send + Sync {
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;
-    /// Runs foreign code that may change the thread's current context.
-    #[cfg(feature = "cudarc")]
+    /// Runs `work` with our context current. The caller's comes back even if `work` changes it.
     fn shielded(&self, work: &mut dyn FnMut());
 
     fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock>;

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     copy::Span,
     device::{Op, Queue},
-    error::{Error, Result},
+    error::Result,
 };
 
 /// From this size, threads and rings beat the driver's own staging of pageable memory.
@@ -144,7 +144,7 @@ impl<'d> Relay<'_, 'd> {
             }
             _ => Op::Read(chunk),
         };
-        // SAFETY: the chunk is not touched again before `land`, and `relay` leaves the stream idle.
+        // SAFETY: the chunk is not touched again before `land`, and `relay` leaves the ring idle.
         unsafe { self.queue.submit(op, at, len) }?;
         self.queue.record(&self.ring.events[half])
     }
@@ -160,7 +160,7 @@ impl<'d> Relay<'_, 'd> {
     }
 }
 
-/// Takes chunks through a ring until none is left, and leaves the stream idle.
+/// Takes chunks through a ring until none is left, and leaves the ring idle.
 fn relay(queue: &Queue, ring: &Ring, chunks: &Chunks, size: u64) {
     let mut relay = Relay { queue, ring, flying: [None, None] };
     if let Err(error) = relay.run(chunks, size.min(ring.chunk_len() as u64)) {
@@ -185,38 +185,34 @@ impl Session {
         let threads = (len / LEAST_CHUNK).min(most.min(self.settings.threads + 1) as u64);
         let size = (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64);
         let chunks = Chunks::new(at, data);
+        // The engine is a few percent faster on one stream than on one for each thread.
+        let common = staging.lane(false)?;
         self.shared.workers.run(threads as usize - 1, &|| {
             // A thread that gets no ring leaves the work to those that did, or to the loop below.
             let Ok(lane) = staging.lane(locking) else { return };
             if let Some(ring) = &lane.ring {
-                relay(&lane.queue, ring, &chunks, size);
+                // With the context current throughout, the calls need not each push it.
+                self.shared.device.shielded(&mut || relay(&common.queue, ring, &chunks, size));
             }
             staging.give_back(lane);
         });
         while let Some((at, mut chunk)) = chunks.next(UNSTAGED_CHUNK) {
             // SAFETY: the chunk is borrowed for the length of the call.
-            if let Err(error) = unsafe { self.run_op(chunk.op(), at, chunk.len()) } {
+            if let Err(error) = unsafe { common.queue.run(chunk.op(), at, chunk.len()) } {
                 chunks.fail(at, error);
             }
         }
+        staging.give_back(common);
         chunks.finish()
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Queue::run`].
-    unsafe fn run_op(&self, op: Op, at: u64, len: u64) -> Result<(), Error> {
-        let lane = self.shared.staging.lane(false)?;
-        // SAFETY: the caller's promise.
-        let done = unsafe { lane.queue.run(op, at, len) };
-        self.shared.staging.give_back(lane);
-        done
     }
 
     /// Copies between two checked ranges of device memory that do not overlap.
     pub(super) fn within_device(&self, to: u64, from: u64, len: u64) -> Result<()> {
         self.shared.engine_bytes.fetch_add(len, Relaxed);
+        let lane = self.shared.staging.lane(false)?;
         // SAFETY: no host memory takes part.
-        unsafe { self.run_op(Op::CopyFrom(from), to, len) }
+        let done = unsafe { lane.queue.run(Op::CopyFrom(from), to, len) };
+        self.shared.staging.give_back(lane);
+        done
     }
 }

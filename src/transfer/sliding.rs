@@ -18,6 +18,8 @@ use crate::{
 /// writer does best with a slot to itself.
 const WRITE_CHUNK: (u64, u64) = (256 << 10, QUICK_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
+/// Writers that fill the link even on fresh slots. More only crowd out the upkeep thread.
+const WRITERS: usize = 10;
 /// Chunks for each thread, so that they finish together.
 const TURNS: u64 = 4;
 
@@ -63,7 +65,9 @@ impl Session {
     ) -> Result<()> {
         let slide = Slide { window: &self.shared.window, region, span, patience };
         let (least, most) = if data.is_read() { READ_CHUNK } else { WRITE_CHUNK };
-        let threads = (data.len() / least).min(self.settings.threads as u64 + 1);
+        let threads =
+            if data.is_read() { self.settings.threads + 1 } else { WRITERS.min(self.settings.threads + 1) };
+        let threads = (data.len() / least).min(threads as u64);
         if threads < 2 {
             let done = slide.part(span.start, data);
             return done.map_err(|(at, error)| error.after(at - span.start, range::len(span)));

@@ -53,7 +53,19 @@ enum Command {
     Send(stream::SendOptions),
 }
 
+/// glibc reserves 64 MiB of addresses for each thread's heap. Under `ulimit -v`, CUDA leaves too
+/// few to spare for that.
+#[allow(unsafe_code)]
+fn share_heaps() {
+    // SAFETY: no other thread exists yet, and the setting only tunes the allocator.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2)
+    };
+}
+
 fn main() -> ExitCode {
+    share_heaps();
     let done = match Cli::parse().command {
         Command::Copybw(options) => copybw::run(&options),
         Command::Copylat(options) => copylat::run(&options),

@@ -1,14 +1,18 @@
 //! What the benchmarks share: a buffer with guard bytes around the range, and the report's head.
 
-use std::io::{self, Write};
+use std::{
+    cell::RefCell,
+    io::{self, Write},
+};
 
 use anyhow::{Context, Result};
 use gdr_window::{Buffer, Gpu, Stats};
+use memmap2::MmapMut;
 use serde::Serialize;
 
 use crate::{
     options::{BadUsage, BenchOptions},
-    pattern::{Pattern, pieces},
+    pattern::{Pattern, host_memory, pieces},
     report::{self, size},
     witness::Witness,
 };
@@ -42,6 +46,8 @@ pub struct Rig {
     pub offset: u64,
     pub size: u64,
     json: bool,
+    /// Where bytes are read back. It is had first, so that a check cannot run out of memory.
+    scratch: RefCell<MmapMut>,
 }
 
 impl Rig {
@@ -53,13 +59,14 @@ impl Rig {
         let len = size.checked_add(offset).and_then(|end| end.checked_add(GUARD));
         let len =
             len.ok_or_else(|| BadUsage(format!("--offset {offset} and --size {size} overflow 64 bits")))?;
-        let opened = options.gpu.open()?;
+        let (scratch, opened) = (host_memory(CHECK_PIECE)?.into(), options.gpu.open()?);
         let buffer = opened
             .gpu
             .alloc(len)
             .with_context(|| format!("no buffer for --offset, --size and {GUARD} guard bytes"))?;
         buffer.backend()?;
-        let rig = Self { witness: Witness::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json };
+        let rig =
+            Self { witness: Witness::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json, scratch };
         for (start, len) in rig.guards() {
             let mut bytes = vec![0; len as usize];
             GUARD_PATTERN.fill(start, &mut bytes);
@@ -83,7 +90,7 @@ impl Rig {
 
     /// Checks by the witness that `len` bytes at `offset` in the buffer are `pattern` from `position`.
     pub fn check(&self, offset: u64, len: u64, pattern: Pattern, position: u64) -> Result<()> {
-        let mut bytes = vec![0; len.min(CHECK_PIECE) as usize];
+        let mut bytes = self.scratch.borrow_mut();
         for piece in pieces(len, CHECK_PIECE) {
             let bytes = &mut bytes[..(piece.end - piece.start) as usize];
             self.witness.read(&self.buffer, offset + piece.start, bytes)?;

@@ -129,7 +129,6 @@ impl Device for Cuda {
         self.pointer(Pointer::BufferId, address)
     }
 
-    #[cfg(feature = "cudarc")]
     fn shielded(&self, work: &mut dyn FnMut()) {
         if self.pushed(&mut *work).is_err() {
             work();

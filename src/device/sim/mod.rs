@@ -307,7 +307,6 @@ impl Device for Simulator {
         lock(&self.state).allocation(address).map(|segment| segment.id)
     }
 
-    #[cfg(feature = "cudarc")]
     fn shielded(&self, work: &mut dyn FnMut()) {
         work();
     }
