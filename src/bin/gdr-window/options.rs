@@ -2,9 +2,11 @@
 
 use std::str::FromStr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use gdr_window::{Backend, Error, Gpu, GpuBuilder, MIB, sim::Sim};
+use gdr_window::{Backend, Error, Gpu, GpuBuilder, MIB, probe::Card, sim::Sim};
+
+use crate::report::size;
 
 /// What an RTX A4000 can pin. With no `--window`, commands use no more, so they slide on any card.
 const SMALL_WINDOW: u64 = 220 * MIB;
@@ -113,6 +115,16 @@ impl GpuOptions {
         }
         Ok(Opened { gpu, sim, index })
     }
+}
+
+/// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
+pub fn check_headroom(options: &GpuOptions, opened: &Opened) -> Result<()> {
+    if options.window.is_some() && opened.sim.is_none() {
+        let most = Card::of(opened.index)?.default_budget;
+        let reason = format!("a full BAR1 can lock up a desktop; give a --window of at most {}", size(most));
+        ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
+    }
+    Ok(())
 }
 
 #[derive(Args)]

@@ -51,14 +51,20 @@ impl Pattern {
         for (part, position) in bytes.chunks(4096).zip((position..).step_by(4096)) {
             let expected = &mut expected[..part.len()];
             self.fill_here(position, expected);
-            if part != expected
-                && let Some(at) = (0..part.len()).find(|&at| part[at] != expected[at])
-            {
-                bail!("byte {} is {:#04x}, not {:#04x}", position + at as u64, part[at], expected[at]);
-            }
+            same(position, part, expected)?;
         }
         Ok(())
     }
+}
+
+/// Checks that bytes from `offset` are the expected ones.
+pub fn same(offset: u64, bytes: &[u8], expected: &[u8]) -> Result<()> {
+    if bytes == expected {
+        return Ok(());
+    }
+    let wrong = bytes.iter().zip(expected).zip(offset..).find(|((byte, expected), _)| byte != expected);
+    let ((byte, expected), at) = wrong.context("the lengths differ")?;
+    bail!("byte {at} is {byte:#04x}, not {expected:#04x}")
 }
 
 /// Zeroed, pageable host memory, or an error in place of an abort.

@@ -5,10 +5,11 @@ use anyhow::{Context, Result, ensure};
 use gdr_window::{Backend, Buffer, Error, MIB, Route};
 
 use super::{
-    bench::{Bench, ROUTES, refused, same},
+    bench::{Bench, ROUTES, refused},
     copies::BULK,
     foreign::Foreign,
 };
+use crate::pattern::same;
 
 fn not_device_memory(error: &Error) -> bool {
     matches!(error, Error::NotDeviceMemory { .. })

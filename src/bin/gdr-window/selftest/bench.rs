@@ -6,7 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::CudaContext;
 use gdr_window::{Backend, Buffer, Error, Gpu, Route};
 
-use crate::{options::GpuOptions, pattern::Pattern, report::size, witness::Witness};
+use crate::{
+    options::GpuOptions,
+    pattern::{Pattern, same},
+    report::size,
+    witness::Witness,
+};
 
 pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
 /// How far on either side of a write the witness looks at once.
@@ -28,16 +33,6 @@ pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, is_right: fn(&Err
         Err(error) => bail!("{what} gave the wrong error: {error}"),
         Ok(value) => bail!("{what} was not refused, and gave {value:?}"),
     }
-}
-
-/// Checks that bytes from `offset` in a buffer are the expected ones.
-pub fn same(offset: u64, bytes: &[u8], expected: &[u8]) -> Result<()> {
-    if bytes == expected {
-        return Ok(());
-    }
-    let wrong = bytes.iter().zip(expected).zip(offset..).find(|((byte, expected), _)| byte != expected);
-    let ((byte, expected), at) = wrong.context("the lengths differ")?;
-    bail!("byte {at} is {byte:#04x}, not {expected:#04x}")
 }
 
 pub struct Bench<'a> {

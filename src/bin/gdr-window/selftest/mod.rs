@@ -16,13 +16,12 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use gdr_window::{Backend, MIB, probe::Card};
+use gdr_window::{Backend, MIB};
 use serde::Serialize;
 
-pub use self::bench::same;
 use self::bench::{Bench, Skip};
 use crate::{
-    options::{BadUsage, Device, GpuOptions, Opened},
+    options::{BadUsage, Device, GpuOptions, check_headroom},
     report::{self, size},
     witness::Witness,
 };
@@ -159,16 +158,6 @@ fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
     let detail = catch_unwind(AssertUnwindSafe(|| check(&bench)))
         .map_err(|_| anyhow!("it panicked; the message is on standard error"))??;
     bench.close().map(|()| detail)
-}
-
-/// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
-pub fn check_headroom(options: &GpuOptions, opened: &Opened) -> Result<()> {
-    if options.window.is_some() && opened.sim.is_none() {
-        let most = Card::of(opened.index)?.default_budget;
-        let reason = format!("a full BAR1 can lock up a desktop; give a --window of at most {}", size(most));
-        ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
-    }
-    Ok(())
 }
 
 pub fn run(options: &Options) -> Result<()> {

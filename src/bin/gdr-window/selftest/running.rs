@@ -6,11 +6,12 @@ use anyhow::{Context, Result, ensure};
 use gdr_window::{Error, MIB, Route};
 
 use super::{
-    bench::{Bench, ROUTES, same},
+    bench::{Bench, ROUTES},
     copies::BULK,
     foreign::Foreign,
     kernels::{Kernels, words},
 };
+use crate::pattern::same;
 use crate::report::size;
 
 /// Later rounds find the last one's bytes in the GPU's caches, and its slots resident.

@@ -18,9 +18,8 @@ use serde::Serialize;
 
 use self::worker::{BUFFERS, Dice, LANE, Worker};
 use crate::{
-    options::{GpuOptions, Opened},
+    options::{GpuOptions, Opened, check_headroom},
     report::{self, size},
-    selftest::check_headroom,
     witness::Witness,
 };
 

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
 
-use crate::{pattern::Pattern, selftest::same, witness::Witness};
+use crate::{
+    pattern::{Pattern, same},
+    witness::Witness,
+};
 
 pub const BUFFERS: usize = 8;
 /// The part of each buffer that one thread owns. It is odd, so that threads share pages and words.
