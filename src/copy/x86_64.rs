@@ -19,7 +19,9 @@ macro_rules! routine {
         unsafe fn write(dst: *mut u8, src: *const u8, len: usize) {
             for at in (0..len).step_by(LINE) {
                 if at + AHEAD < len {
-                    _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + AHEAD).cast());
+                    #[allow(unused_unsafe, reason = "it is a safe function from Rust 1.93")]
+                    // SAFETY: a prefetch of any address cannot fault.
+                    unsafe { _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + AHEAD).cast()) };
                 }
                 // SAFETY: `at` is a line's offset below `len`, so by the contract of `Lines` both
                 // lines are in range and the destination is aligned.
