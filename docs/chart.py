@@ -17,7 +17,13 @@ STYLES: dict[str, tuple[str, str]] = {
     "window": ("#d55e00", ":"),
     "window-flushed": ("#e69f00", ":"),
 }
-TICKS: dict[int, str] = {8: "8 B", 512: "512 B", 32 << 10: "32 KiB", 2 << 20: "2 MiB", 128 << 20: "128 MiB"}
+TICKS: dict[int, str] = {
+    8: "8 B",
+    512: "512 B",
+    32 << 10: "32 KiB",
+    2 << 20: "2 MiB",
+    128 << 20: "128 MiB",
+}
 
 
 def main() -> None:
@@ -30,7 +36,11 @@ def main() -> None:
     figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
     for panel, direction in zip(panels, ("write", "read"), strict=True):
         for name, (colour, line) in STYLES.items():
-            rows = [row for row in report["results"] if (row["name"], row["direction"]) == (name, direction)]
+            rows = [
+                row
+                for row in report["results"]
+                if (row["name"], row["direction"]) == (name, direction)
+            ]
             if rows:
                 sizes, times = [row["bytes"] for row in rows], [row["micros"] for row in rows]
                 panel.loglog(sizes, times, line, color=colour, marker=".", label=name)
