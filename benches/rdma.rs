@@ -23,7 +23,7 @@ use gdr_window::{
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const LEN: u64 = 128 * MIB;
+const LEN: u64 = 64 * MIB;
 /// The sender's and the receiver's. A stream's slots are an eighth of each.
 const BUDGETS: [u64; 2] = [4 * MIB, 6 * MIB];
 const ROUNDS: usize = 9;
@@ -108,7 +108,7 @@ fn ib_write_bw(address: SocketAddr, flags: &[String]) -> Result<f64> {
     let slot = BUDGETS[0] / 8;
     let command = || {
         let mut command = Command::new("ib_write_bw");
-        command.args(flags).args(["-F", "-t", "4", "-s", &slot.to_string(), "-n", &(LEN / slot).to_string()]);
+        command.args(flags).args(["-F", "-t", "3", "-s", &slot.to_string(), "-n", &(LEN / slot).to_string()]);
         command.stderr(Stdio::null());
         command
     };

@@ -37,8 +37,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const LEN: u64 = 64 * MIB;
 const PORT: u8 = 1;
-/// Writes in flight. Half of the window's eight slots stay free for registering ahead.
-const DEPTH: usize = 4;
+/// Writes in flight: as many as the window registers ahead.
+const DEPTH: usize = 3;
 
 /// Fields drop in order, so on any exit the queue pair goes before the leases that its work uses.
 struct Writer {
@@ -141,7 +141,7 @@ fn main() -> Result {
         .build()?;
     connect_to_itself(&mut pair, &nic, gid_index.parse()?)?;
 
-    let verbs = Arc::new(Verbs::new(domain, Access::Local));
+    let verbs = Arc::new(Verbs::new(domain, Access::LocalRead));
     let source = buffer.register(.., verbs.clone())?;
     Writer { pair, completions, in_flight: VecDeque::new() }.write_all(&source, &target)?;
     drop(target);

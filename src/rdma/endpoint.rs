@@ -23,6 +23,7 @@ use crate::{Buffer, Gpu, nic::NicRange};
 #[non_exhaustive]
 pub enum Mode {
     /// `Direct` for each buffer whose first slot can be registered, and `Staged` for the others.
+    /// A connection whose ring had to be in host memory stays staged.
     #[default]
     Auto,
     /// Slide a window of registrations over the buffer, or fail.

@@ -75,7 +75,7 @@ impl Options {
     pub fn connect(&self, gpu: &Gpu, address: SocketAddr) -> Result<Sender> {
         let settings = self.check(gpu, address)?;
         let queue = verbs::connect(address, settings.timeout)?;
-        endpoint(queue, Access::Local, gpu, settings).map(Sender::new)
+        endpoint(queue, Access::LocalRead, gpu, settings).map(Sender::new)
     }
 
     /// Listens on `address` alone, to receive into buffers of `gpu`. It must be an address of an

@@ -9,9 +9,11 @@ use crate::{
     range,
 };
 
-/// How many parts are held. Slots are an eighth of the budget, so this leaves room for the three
-/// that are registered ahead and one that is being undone.
-const DEPTH: usize = 4;
+/// How many parts are held: as many as the window registers ahead. Completions come in bursts, and
+/// a deeper burst would outrun those.
+const DEPTH: usize = 3;
+/// A direct sender refills without a round trip, so one slot on the wire and one queued will do.
+const SEND_DEPTH: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -38,7 +40,7 @@ impl Part {
 enum Store<'a> {
     /// The buffer's own slots.
     Direct { opened: &'a NicRange, walk: NicLeases<'a>, leases: VecDeque<NicLease> },
-    /// The ring's quarters in turn.
+    /// The ring's thirds in turn.
     Staged { ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>, taken: u64 },
 }
 
@@ -67,7 +69,8 @@ impl<'a> Supply<'a> {
     /// It waits for room only while it holds nothing. So it never waits for itself, however far
     /// the window has shrunk.
     pub(super) fn take(&mut self) -> Result<Option<Part>> {
-        if self.held.len() == DEPTH {
+        let sends_directly = self.role == Role::Send && matches!(self.store, Store::Direct { .. });
+        if self.held.len() == if sends_directly { SEND_DEPTH } else { DEPTH } {
             return Ok(None);
         }
         let part = match &mut self.store {
@@ -85,12 +88,12 @@ impl<'a> Supply<'a> {
                 part
             }
             Store::Staged { ring, buffer, range, taken } => {
-                let quarter = range::floor(ring.len() / DEPTH as u64, 256);
-                let (offset, len) = (*taken, quarter.min(range::len(range) - *taken));
+                let third = range::floor(ring.len() / DEPTH as u64, 256);
+                let (offset, len) = (*taken, third.min(range::len(range) - *taken));
                 if len == 0 {
                     return Ok(None);
                 }
-                let place = offset % (quarter * DEPTH as u64);
+                let place = offset % (third * DEPTH as u64);
                 if self.role == Role::Send {
                     ring.load(place, buffer, range.start + offset..range.start + offset + len)?;
                 }

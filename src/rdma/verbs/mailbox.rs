@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapRaw};
 use sideway::ibverbs::{AccessFlags, memory_region::MemoryRegion, protection_domain::ProtectionDomain};
 
 use super::failed;
@@ -24,6 +24,8 @@ pub(super) struct Mailbox {
 impl Mailbox {
     pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Result<Self> {
         let memory = MmapRaw::from(MmapMut::map_anon(2 * CELLS * MAX_LEN).map_err(failed("mmap"))?);
+        // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
+        memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
         let region = unsafe { domain.reg_mr(memory.as_ptr().addr(), memory.len(), AccessFlags::LocalWrite) };
         Ok(Self { region: region.map_err(failed("registering the control messages"))?, memory })

@@ -189,7 +189,7 @@ impl Queue {
                     let len = if is_message { MAX_LEN.min(done.byte_len() as usize) } else { 0 };
                     self.arrivals.push_back(Arrival::Message { cell: cell as usize, len });
                 }
-                (status, _) => self.note(Err(Error::Completion { status, meaning: meaning(status) })),
+                (status, id) => self.note(Err(Error::Completion { status, meaning: meaning(status, id) })),
             }
         }
         Ok(())
@@ -298,7 +298,7 @@ impl Drop for Queue {
 /// What follows any other error, for every request that was left.
 const FLUSHED: u32 = ibv_wc_status::IBV_WC_WR_FLUSH_ERR;
 
-fn meaning(status: u32) -> &'static str {
+fn meaning(status: u32, request: u64) -> &'static str {
     match status {
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR | ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR => {
             "the peer has gone or does not answer; check its process and the link"
@@ -306,7 +306,10 @@ fn meaning(status: u32) -> &'static str {
         ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
             "the peer's NIC refused a write to its own grant; see the peer's messages"
         }
-        ibv_wc_status::IBV_WC_LOC_LEN_ERR => "the peer sent too long a message; check that it is gdr-window",
+        // Soft-RoCE gives the second where a NIC gives the first.
+        ibv_wc_status::IBV_WC_LOC_LEN_ERR | ibv_wc_status::IBV_WC_LOC_QP_OP_ERR if request < CELLS as u64 => {
+            "the peer sent too long a message; check that it is gdr-window"
+        }
         FLUSHED => {
             "the NIC stopped the queue pair, as it does if the peer writes outside its grants; check the peer"
         }

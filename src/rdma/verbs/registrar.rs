@@ -30,8 +30,10 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// Your own work requests may write it too. A peer can do nothing.
-    Local,
+    /// Nothing more, which is enough to send from.
+    LocalRead,
+    /// Your own work requests may write it. A peer can do nothing.
+    LocalWrite,
     /// A peer may read it.
     RemoteRead,
     /// A peer, and your own work requests, may write it.
@@ -44,7 +46,8 @@ impl Access {
     /// Never relaxed ordering: a message must not overtake the writes that it announces.
     fn flags(self) -> AccessFlags {
         match self {
-            Self::Local => AccessFlags::LocalWrite,
+            Self::LocalRead => AccessFlags::none(),
+            Self::LocalWrite => AccessFlags::LocalWrite,
             Self::RemoteRead => AccessFlags::RemoteRead,
             Self::RemoteWrite => AccessFlags::LocalWrite | AccessFlags::RemoteWrite,
             Self::RemoteReadWrite => {
