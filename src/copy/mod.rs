@@ -200,10 +200,17 @@ impl Span<'_> {
     }
 
     /// Returns once this thread's stores, and all stores that other threads have fenced, have
-    /// reached the GPU: PCIe does not let a read pass earlier writes.
+    /// reached the GPU.
     #[inline]
     pub(crate) fn flush(self) {
         full_fence();
+        self.read_back();
+    }
+
+    /// Returns once the stores that have left the CPU have reached the GPU: PCIe does not let a
+    /// read pass earlier writes.
+    #[inline]
+    pub(crate) fn read_back(self) {
         self.load(1);
         arch::load_fence();
     }

@@ -14,8 +14,9 @@ use crate::{
     error::Result,
 };
 
-/// From this size, threads and rings beat the driver's own staging of pageable memory.
-pub(super) const BULK: u64 = 1 << 20;
+/// From this size, threads and rings beat the driver's own staging of pageable memory even when
+/// the threads have to be woken from a deep sleep, which takes some 200 µs.
+pub(super) const BULK: u64 = 6 << 20;
 /// The least that one thread takes of a bulk transfer.
 const LEAST_CHUNK: u64 = 256 << 10;
 /// How much is handed to the driver at a time where there is no ring.

@@ -251,7 +251,8 @@ impl Target {
         if let Some(hold) = window.peek(region, last).or_else(|| window.hold_any(region)) {
             let part = range::intersect(&self.range, &hold.place().range);
             self.check_live(&part)?;
-            mapped::held(&hold, &part).flush();
+            // Writes are fenced when they return, and taking the hold keeps this load behind that.
+            mapped::held(&hold, &part).read_back();
         }
         Ok(())
     }

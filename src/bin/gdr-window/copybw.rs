@@ -5,6 +5,7 @@ use std::{ops::DerefMut, time::Instant};
 use anyhow::{Context, Result, ensure};
 use gdr_window::{GIB, MIB, Route, instruments::BareSlot};
 use indicatif::ProgressBar;
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::{
@@ -19,6 +20,8 @@ use crate::{
 /// written over and over along a larger buffer, and is no power of two, so that an offset which
 /// wrapped would show.
 const HOST: u64 = 2 * GIB + 2 * MIB;
+/// The same under `ulimit -v`, where CUDA leaves few addresses.
+const LIMITED_HOST: u64 = 258 * MIB;
 /// The most that a read through BAR1 on one thread covers.
 const SLOW_READ: u64 = 220 * MIB;
 /// The most page-locked memory used.
@@ -212,7 +215,7 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     let rig = Rig::new(options)?;
     let real = rig.witness.context().is_some();
     let (runs, rows) = if real { (5, 14) } else { (3, 10) };
-    let len = rig.size.min(HOST);
+    let len = rig.size.min(if getrlimit(Resource::As).current.is_some() { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
         rig: &rig,
