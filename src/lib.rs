@@ -111,3 +111,8 @@ pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 /// 1,024 MiB.
 pub const GIB: u64 = 1 << 30;
+
+/// Has the README's example compiled as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -16,7 +16,7 @@ use super::{
     supply::{Role, Supply},
     wire::Farewell,
 };
-use crate::{Buffer, Gpu, nic::NicRange};
+use crate::{Buffer, Gpu, nic::NicRange, process::report};
 
 /// How one side lets its NIC reach its buffers. The two sides of a connection need not agree.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,7 +103,7 @@ impl Endpoint {
                     | crate::Error::NoWindow { .. }
                     | crate::Error::BarFull { .. }),
                 ) if self.settings.mode == Mode::Auto => {
-                    tracing::info!(%error, "fallback: the transfer is staged")
+                    report(|| tracing::info!(%error, "fallback: the transfer is staged"))
                 }
                 Err(error) => return Err(error.into()),
             }

@@ -12,7 +12,7 @@ use super::nic::{Nic, Path};
 use crate::{
     Buffer, Error, Gpu, HostBuffer, KIB, Result, Route,
     nic::{NicLease, NicRange, Registrar},
-    process::Local,
+    process::{Local, report},
     range,
 };
 
@@ -57,7 +57,7 @@ impl Ring {
     pub(super) fn fitting(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
         let len_in_gpu = len.min(gpu.max_lease_len() / 2);
         halving(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
-            tracing::info!(%error, "fallback: the ring is in host memory");
+            report(|| tracing::info!(%error, "fallback: the ring is in host memory"));
             // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
             let register = |address, len| unsafe { nic.register_host(address, len) };
             halving(len, |len| Self::in_host(gpu, len, register))

@@ -9,7 +9,7 @@ use crate::{
     range,
 };
 
-/// How many parts are held: as many as the window registers ahead. Completions come in bursts, and
+/// How many parts are held: fewer than the window registers ahead. Completions come in bursts, and
 /// a deeper burst would outrun those.
 const DEPTH: usize = 3;
 /// A direct sender refills without a round trip, so one slot on the wire and one queued will do.

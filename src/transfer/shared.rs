@@ -35,6 +35,9 @@ const MAX_SLOTS: u64 = 4096;
 /// How long an unused slot stays on a small BAR, where other programs need the space.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// With two, one slot is undone while the next is made, which matters where pins are slow.
+const UPKEEP_THREADS: usize = 2;
+
 /// Which GPU to open.
 #[derive(Clone)]
 pub(crate) enum Hardware {
@@ -72,7 +75,7 @@ pub(crate) struct Shared {
     pub(super) allocated: AtomicU64,
     pub(crate) engine_bytes: AtomicU64,
     idle_timeout: Option<Duration>,
-    upkeep: Mutex<Option<JoinHandle<()>>>,
+    upkeep: Mutex<Vec<JoinHandle<()>>>,
 }
 
 /// The open GPUs, by CUDA number or by the simulator's address.
@@ -152,25 +155,23 @@ impl Shared {
             allocated: AtomicU64::new(0),
             engine_bytes: AtomicU64::new(0),
             idle_timeout,
-            upkeep: Mutex::new(None),
+            upkeep: Mutex::default(),
         })
     }
 
-    /// Starts the thread that reads ahead and gives idle slots back, unless it runs already.
+    /// Starts the threads that read ahead and give idle slots back, unless they run already.
     pub(crate) fn start_upkeep(&self) {
-        let (mut upkeep, window) = (lock(&self.upkeep), self.window.clone());
-        if upkeep.is_none() {
-            let started = thread::Builder::new()
+        let mut upkeep = lock(&self.upkeep);
+        let started = (upkeep.len()..UPKEEP_THREADS).try_for_each(|index| {
+            let (window, builder) = (self.window.clone(), thread::Builder::new().stack_size(4 * STACK));
+            builder
                 .name("gdr-upkeep".into())
-                .stack_size(4 * STACK)
-                .spawn(move || window.serve());
-            match started {
-                Ok(thread) => *upkeep = Some(thread),
-                Err(error) => {
-                    drop(upkeep);
-                    report(|| tracing::warn!(%error, "fallback: no read-ahead thread"));
-                }
-            }
+                .spawn(move || window.serve(index == 0))
+                .map(|thread| upkeep.push(thread))
+        });
+        drop(upkeep);
+        if let Err(error) = started {
+            report(|| tracing::warn!(%error, "fallback: fewer read-ahead threads"));
         }
     }
 
@@ -198,11 +199,10 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         self.window.stop();
-        // A registrar's guard that owned the last handle would bring the upkeep thread itself here.
-        if let Some(upkeep) =
-            lock(&self.upkeep).take().filter(|upkeep| upkeep.thread().id() != thread::current().id())
-        {
-            _ = upkeep.join();
+        // A registrar's guard that owned the last handle would bring an upkeep thread itself here.
+        let upkeep = std::mem::take(&mut *lock(&self.upkeep));
+        for other in upkeep.into_iter().filter(|upkeep| upkeep.thread().id() != thread::current().id()) {
+            _ = other.join();
         }
     }
 }

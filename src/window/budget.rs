@@ -17,7 +17,7 @@ pub(super) const REGROW_AFTER: Duration =
 const STREAM_SLOT: u64 = 32 << 20;
 
 /// The size of a CPU stream's slots where they are quick to make. Threads that write to one fresh
-/// slot slow each other down, so it is as small as one upkeep thread can keep up with.
+/// slot slow each other down, so it is as small as the upkeep threads can keep up with.
 pub(crate) const QUICK_SLOT: u64 = 4 << 20;
 
 /// The slot that is worth making where one takes this long: one that takes a few times as

@@ -80,7 +80,7 @@ pub(crate) struct Window {
     table: Mutex<Table>,
     /// Signals that a slot was made or undone, or that a lease or a hold on a closed slot ended.
     changed: Condvar,
-    /// Wakes the upkeep thread.
+    /// Wakes the upkeep threads.
     chores: Condvar,
     /// What making and undoing a one-page slot has cost lately, in nanoseconds.
     slot_cost: AtomicU64,

@@ -142,7 +142,7 @@ impl Rig {
 
     /// Runs `work` beside the upkeep thread.
     fn with_upkeep(&self, work: impl FnOnce()) {
-        let upkeep = self.spawn(|rig| rig.window.serve());
+        let upkeep = self.spawn(|rig| rig.window.serve(true));
         work();
         self.window.stop();
         upkeep.join().unwrap();
@@ -292,6 +292,19 @@ fn read_ahead_races_its_stream() {
                 rig.touch(claim.place(), at);
             }
         });
+    });
+}
+
+#[test]
+fn two_upkeep_threads_share_one_wish() {
+    check(budget(1), 3, |rig| {
+        rig.copy(3);
+        let second = rig.spawn(|rig| rig.window.serve(false));
+        rig.with_upkeep(|| {
+            rig.window.read_ahead(&rig.region, 0, &(0..2));
+            rig.copy(0);
+        });
+        second.join().unwrap();
     });
 }
 

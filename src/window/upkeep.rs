@@ -16,7 +16,7 @@ use super::{
 use crate::{backend::Refusal, range};
 
 /// How far ahead of a stream slots are made, in slots of the largest size that it may have.
-const DEPTH: u64 = 3;
+const DEPTH: u64 = 4;
 /// How many streams are served at once. Read-ahead is a hint, so the oldest is dropped.
 const MAX_STREAMS: usize = 16;
 
@@ -37,13 +37,13 @@ impl Window {
         let wanted = from..span.end.min(from + DEPTH * slot);
         table.ahead.push_back(Ahead { region: region.clone(), wanted, span: span.clone() });
         drop(table);
-        self.chores.notify_one();
+        self.chores.notify_all();
     }
 
     /// Starts the idle clock if a slot has just joined an empty queue.
     pub(super) fn watch_idle(&self, had_none: bool) {
         if had_none && self.config.idle_timeout.is_some() {
-            self.chores.notify_one();
+            self.chores.notify_all();
         }
     }
 
@@ -67,14 +67,18 @@ impl Window {
         self.chores.notify_all();
     }
 
-    /// The upkeep thread. With nothing to make and no unleased slot to watch, it never wakes.
-    pub(crate) fn serve(&self) {
+    /// An upkeep thread, of which only one `sweeps` for idle slots. With nothing to make and no
+    /// unleased slot to watch, it never wakes.
+    pub(crate) fn serve(&self, sweeps: bool) {
         let mut table = self.lock();
         let mut last_sweep = Instant::now();
         while !table.stopping {
             // A slot goes after one to two periods without use.
-            let period =
-                self.config.idle_timeout.filter(|_| !table.queues.is_empty()).map(|timeout| timeout / 2);
+            let period = self
+                .config
+                .idle_timeout
+                .filter(|_| sweeps && !table.queues.is_empty())
+                .map(|timeout| timeout / 2);
             let sweep_in = period.map(|period| period.saturating_sub(last_sweep.elapsed()));
             table = match sweep_in {
                 _ if !table.ahead.is_empty() => self.step_ahead(table),
@@ -124,6 +128,11 @@ impl Window {
                     Refusal::Full(cause) => self.shrink(table, range::len(&extent), false, 1, &cause),
                     Refusal::Failed(_) => table,
                 }
+            }
+            // The space may be on its way back, by another thread's hand.
+            Step::Wait if table.in_flight > 0 => {
+                table.ahead.push_back(wish);
+                self.wait(table)
             }
             Step::Use(_) | Step::Wait | Step::Blocked(_) => table,
         }

@@ -27,6 +27,7 @@ use super::{
     failed,
     mailbox::{CELLS, Mailbox},
 };
+use crate::process::report;
 use crate::rdma::{
     error::{Error, Result},
     link::{Event, Link, MAX_WRITES, Write},
@@ -284,7 +285,7 @@ impl Link for Queue {
         _ = self.id.raw.disconnect();
         // sideway asserts that destroying succeeds, which it does not on a device that was removed.
         if catch_unwind(AssertUnwindSafe(|| drop(objects))).is_err() {
-            tracing::warn!("the queue pair could not be destroyed");
+            report(|| tracing::warn!("the queue pair could not be destroyed"));
         }
     }
 }

@@ -19,7 +19,7 @@ use sideway::ibverbs::{
 use crate::{
     Gpu,
     nic::{Piece, Registrar, Registration},
-    process::{Local, lock},
+    process::{Local, lock, report},
     rdma::{
         nic::{Nic, Path},
         ring::Ring,
@@ -119,7 +119,9 @@ impl Registrar for Verbs {
             Err(first) => match unsafe { self.by_pointer(piece.address(), piece.len()) } {
                 Ok(region) => {
                     if self.path() != Some(Path::Pointer) {
-                        tracing::info!(error = %first, "fallback: no dma-buf, so slots are registered by pointer");
+                        report(
+                            || tracing::info!(error = %first, "fallback: no dma-buf, so slots are registered by pointer"),
+                        );
                     }
                     (Path::Pointer, region)
                 }
@@ -128,7 +130,9 @@ impl Registrar for Verbs {
                     return Err(first);
                 }
                 Err(second) => {
-                    tracing::info!(dma_buf = %first, pointer = %second, "the NIC took the slot neither way");
+                    report(
+                        || tracing::info!(dma_buf = %first, pointer = %second, "the NIC took the slot neither way"),
+                    );
                     return Err(second);
                 }
             },
