@@ -88,7 +88,7 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// Where a burst goes: one place for each way, or for `auto-cold` a new place for each copy.
+    /// Where a warm-up copy and a burst go: one place for each way, or for `auto-cold` a new place for each copy.
     fn places(&mut self, way: Way, bytes: u64) -> Vec<u64> {
         let stride = bytes.next_multiple_of(4096);
         let count = (self.rig.size - bytes) / stride + 1;
@@ -102,7 +102,7 @@ impl Bench<'_> {
             };
             self.rig.offset + (fraction * count as f64) as u64 * stride
         };
-        (0..(BURST_BYTES / bytes).clamp(1, BURST)).map(place).collect()
+        (0..=(BURST_BYTES / bytes).clamp(1, BURST)).map(place).collect()
     }
 
     /// Times one burst in microseconds a copy, and checks its bytes by the witness.
@@ -117,9 +117,9 @@ impl Bench<'_> {
             distinct.iter().try_for_each(|&offset| rig.witness.write(&rig.buffer, offset, host))?;
             host.fill(0);
         }
-        if way != Way::AutoCold && bytes <= LARGEST_BY_WINDOW {
-            way.copy(rig, direction, places[0], host)?;
-        }
+        // Every way gets the same untimed copy, so that none pays for the state of the host's caches.
+        way.copy(rig, direction, places[0], host)?;
+        let places = &places[1..];
         let started = Instant::now();
         places.iter().try_for_each(|&offset| way.copy(rig, direction, offset, host))?;
         let micros = started.elapsed().as_secs_f64() * 1e6 / places.len() as f64;
