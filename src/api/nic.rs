@@ -113,6 +113,11 @@ impl Piece<'_> {
         range::len(&self.span)
     }
 
+    #[cfg(feature = "rdma")]
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.device.info().simulated
+    }
+
     /// Exports the piece's pages for `ibv_reg_dmabuf_mr`, and returns the descriptor with the
     /// piece's offset in it. The descriptor can be closed once it is registered.
     ///

@@ -20,6 +20,7 @@ use crate::{
     Gpu,
     nic::{Piece, Registrar, Registration},
     process::{Local, lock, report},
+    range,
     rdma::{
         nic::{Nic, Path},
         ring::Ring,
@@ -103,6 +104,16 @@ impl Verbs {
     }
 }
 
+/// A simulated slot is a fresh host mapping, which the kernel would fault in page by page to pin
+/// it. A GPU's memory has no such cost, and this does it in batches.
+fn prefault(piece: &Piece) {
+    let pages =
+        range::cover(&(piece.address()..piece.address() + piece.len()), rustix::param::page_size() as u64);
+    let start = std::ptr::without_provenance_mut(pages.start as usize);
+    // SAFETY: the advice changes no byte and no mapping. If it fails, pinning faults the pages in.
+    unsafe { libc::madvise(start, range::len(&pages) as usize, libc::MADV_POPULATE_READ) };
+}
+
 /// The window needs the error's number, to tell a lack of room from a fault.
 fn system_error(error: RegisterMemoryRegionError) -> io::Error {
     match error.0 {
@@ -113,6 +124,9 @@ fn system_error(error: RegisterMemoryRegionError) -> io::Error {
 
 impl Registrar for Verbs {
     fn register(&self, piece: &Piece) -> io::Result<Registration> {
+        if piece.is_simulated() {
+            prefault(piece);
+        }
         let (path, region) = match self.by_dma_buf(piece) {
             Ok(region) => (Path::DmaBuf, region),
             // SAFETY: a piece is device memory, to which no reference exists.
