@@ -26,8 +26,10 @@ use support::{
     kit::{Forked, PAGE, eventually, pattern, registrar},
 };
 
-/// Long enough for the engine's rings and for worker threads.
+/// Long enough for worker threads.
 const LEN: u64 = MIB + 256 * KIB;
+/// Long enough for the engine's rings.
+const STAGED_LEN: u64 = 6 * MIB + 256 * KIB;
 const BUDGET: u64 = 16 * PAGE;
 
 /// The process's threads, descriptors and mappings of memory files.
@@ -54,7 +56,7 @@ impl Run {
 
     /// Writes, and resumes from where a failure says that it came to.
     fn write(&mut self, buffer: &Buffer, route: Route, seed: u8) {
-        self.model = pattern(seed, LEN);
+        self.model = pattern(seed, buffer.len());
         if let Err(error) = buffer.write_via(route, 0, &self.model) {
             let done = self.failed(error);
             buffer.write_via(Route::Auto, done as u64, &self.model[done..]).unwrap();
@@ -62,7 +64,7 @@ impl Run {
     }
 
     fn read(&mut self, buffer: &Buffer, route: Route) {
-        let mut out = vec![0; LEN as usize];
+        let mut out = vec![0; self.model.len()];
         if let Err(error) = buffer.read_via(route, 0, &mut out) {
             let done = self.failed(error);
             buffer.read_via(Route::Auto, done as u64, &mut out[done..]).unwrap();
@@ -90,6 +92,12 @@ impl Run {
     }
 
     fn work(&mut self, gpu: &Gpu, nic: &Arc<dyn Registrar>) {
+        let buffer = self.persist(|| gpu.alloc(STAGED_LEN)).unwrap();
+        self.write(&buffer, Route::Engine, 3);
+        self.read(&buffer, Route::Engine);
+        assert!(gpu.stats().staging > 0 || !self.errors.is_empty(), "the rings were not used");
+        drop(buffer);
+
         let buffer = self.persist(|| gpu.alloc(LEN)).unwrap();
         self.write(&buffer, Route::Window, 1);
         self.read(&buffer, Route::Engine);
