@@ -20,10 +20,10 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// The process in which something was made.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Origin(u32);
+pub(crate) struct ForkGeneration(u32);
 
-impl Origin {
-    pub(crate) fn here() -> Self {
+impl ForkGeneration {
+    pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);
         }
@@ -41,37 +41,37 @@ impl Origin {
 
 /// A value that a forked child must neither use nor drop: its mappings, threads and driver
 /// objects are the parent's. Every public handle keeps its state in one.
-pub(crate) struct Local<T> {
+pub(crate) struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
-    origin: Origin,
+    generation: ForkGeneration,
 }
 
-impl<T> Local<T> {
+impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), origin: Origin::here() }
+        Self { value: ManuallyDrop::new(value), generation: ForkGeneration::current() }
     }
 
     /// The value, unless this is a forked child. `Deref` is for reading plain figures.
     #[inline]
     pub(crate) fn get(&self) -> Result<&T> {
-        self.origin.check().map(|()| &*self.value)
+        self.generation.check().map(|()| &*self.value)
     }
 
     pub(crate) fn into_inner(self) -> Result<T> {
-        self.origin.check()?;
+        self.generation.check()?;
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped or used again, so the value is taken once.
         Ok(unsafe { ManuallyDrop::take(&mut this.value) })
     }
 }
 
-impl<T: Clone> Clone for Local<T> {
+impl<T: Clone> Clone for ProcessLocal<T> {
     fn clone(&self) -> Self {
-        Self { value: self.value.clone(), origin: self.origin }
+        Self { value: self.value.clone(), generation: self.generation }
     }
 }
 
-impl<T> Deref for Local<T> {
+impl<T> Deref for ProcessLocal<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -79,15 +79,15 @@ impl<T> Deref for Local<T> {
     }
 }
 
-impl<T> DerefMut for Local<T> {
+impl<T> DerefMut for ProcessLocal<T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.value
     }
 }
 
-impl<T> Drop for Local<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.origin.check().is_ok() {
+        if self.generation.check().is_ok() {
             // SAFETY: this is the value's last use, and `into_inner` does not lead here.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }
@@ -113,10 +113,10 @@ pub(crate) fn address_space_error(operation: String) -> Option<Error> {
 
 /// Keeps the first failure of a teardown step for `Gpu::close`.
 #[derive(Default)]
-pub(crate) struct Teardown(Mutex<Option<Error>>);
+pub(crate) struct TeardownErrors(Mutex<Option<Error>>);
 
-impl Teardown {
-    pub(crate) fn note(&self, result: Result<()>) {
+impl TeardownErrors {
+    pub(crate) fn record(&self, result: Result<()>) {
         if let Err(error) = result {
             report(|| tracing::warn!(%error, "teardown step failed"));
             lock(&self.0).get_or_insert(error);

@@ -10,9 +10,9 @@ use crate::{
     backend::Backend,
     device::Memory,
     error::Result,
-    process::Local,
+    process::ProcessLocal,
     range,
-    transfer::{Data, Route, Session, Target},
+    transfer::{BufferState, GpuHandle, HostData, Route},
 };
 
 /// GPU memory of any size and alignment. Every method works from any thread.
@@ -26,17 +26,17 @@ use crate::{
 /// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
 /// for lack of a window, of BAR1 or of budget.
 pub struct Buffer {
-    pub(crate) target: Local<Arc<Target>>,
+    pub(crate) state: ProcessLocal<Arc<BufferState>>,
 }
 
 impl Buffer {
-    pub(super) fn new(session: &Arc<Session>, memory: Memory, ours: bool) -> Self {
-        Self { target: Local::new(Arc::new(Target::new(session.clone(), memory, ours))) }
+    pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, ours: bool) -> Self {
+        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, ours))) }
     }
 
     /// Its length in bytes.
     pub fn len(&self) -> u64 {
-        range::len(&self.target.range)
+        range::len(&self.state.range)
     }
 
     /// Whether it has no bytes.
@@ -47,7 +47,7 @@ impl Buffer {
     /// The device address of its first byte, for kernels and CUDA calls.
     #[doc(alias = "CUdeviceptr")]
     pub fn device_ptr(&self) -> u64 {
-        self.target.range.start
+        self.state.range.start
     }
 
     /// The back end that maps it.
@@ -56,13 +56,13 @@ impl Buffer {
     ///
     /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over.
     pub fn backend(&self) -> Result<Backend> {
-        Ok(self.target.get()?.door()?.backend)
+        Ok(self.state.get()?.cpu()?.backend)
     }
 
     #[inline]
-    fn copy(&self, offset: u64, data: Data) -> Result<()> {
-        let target = self.target.get()?;
-        target.copy(target.session.settings.route, offset, data).map(drop)
+    fn copy(&self, offset: u64, data: HostData) -> Result<()> {
+        let state = self.state.get()?;
+        state.copy(state.handle.settings.route, offset, data).map(drop)
     }
 
     /// Copies `bytes` to the GPU.
@@ -72,7 +72,7 @@ impl Buffer {
     /// Those [of a copy](Self#errors-of-a-copy).
     #[doc(alias = "gdr_copy_to_mapping")]
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.copy(offset, Data::Write(bytes))
+        self.copy(offset, HostData::Write(bytes))
     }
 
     /// Fills `out` from the GPU.
@@ -82,7 +82,7 @@ impl Buffer {
     /// Those [of a copy](Self#errors-of-a-copy).
     #[doc(alias = "gdr_copy_from_mapping")]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.copy(offset, Data::Read(out))
+        self.copy(offset, HostData::Read(out))
     }
 
     /// Sets every byte of a range.
@@ -92,8 +92,8 @@ impl Buffer {
     /// Those [of a copy](Self#errors-of-a-copy).
     #[doc(alias = "memset")]
     pub fn fill(&self, range: impl RangeBounds<u64>, byte: u8) -> Result<()> {
-        let span = range::resolve("fill", &self.target.range, range)?;
-        self.copy(span.start - self.device_ptr(), Data::Fill { byte, len: range::len(&span) })
+        let span = range::resolve("fill", &self.state.range, range)?;
+        self.copy(span.start - self.device_ptr(), HostData::Fill { byte, len: range::len(&span) })
     }
 
     /// [`write_at`](Self::write_at) by a given route. Returns [`Route::Window`] if every byte went
@@ -103,7 +103,7 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy).
     pub fn write_via(&self, route: Route, offset: u64, bytes: &[u8]) -> Result<Route> {
-        self.target.get()?.copy(route, offset, Data::Write(bytes))
+        self.state.get()?.copy(route, offset, HostData::Write(bytes))
     }
 
     /// [`read_at`](Self::read_at) by a given route. Returns the route that ran, as
@@ -113,7 +113,7 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy).
     pub fn read_via(&self, route: Route, offset: u64, out: &mut [u8]) -> Result<Route> {
-        self.target.get()?.copy(route, offset, Data::Read(out))
+        self.state.get()?.copy(route, offset, HostData::Read(out))
     }
 
     /// Writes many ranges, each an offset and its bytes, as if in order. Those in resident slots
@@ -123,10 +123,10 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy). Progress counts through the ranges in order.
     pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
-        let target = self.target.get()?;
+        let state = self.state.get()?;
         let total =
-            target.check_batch("write", ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())))?;
-        target.copy_batch(total, ranges.iter().map(|(offset, bytes)| (*offset, Data::Write(bytes))))
+            state.check_batch("write", ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())))?;
+        state.copy_batch(total, ranges.iter().map(|(offset, bytes)| (*offset, HostData::Write(bytes))))
     }
 
     /// Reads many ranges, each an offset and where its bytes go.
@@ -135,9 +135,9 @@ impl Buffer {
     ///
     /// As for [`write_batch`](Self::write_batch).
     pub fn read_batch(&self, ranges: &mut [(u64, &mut [u8])]) -> Result<()> {
-        let target = self.target.get()?;
-        let total = target.check_batch("read", ranges.iter().map(|(offset, out)| (*offset, out.len())))?;
-        target.copy_batch(total, ranges.iter_mut().map(|(offset, out)| (*offset, Data::Read(out))))
+        let state = self.state.get()?;
+        let total = state.check_batch("read", ranges.iter().map(|(offset, out)| (*offset, out.len())))?;
+        state.copy_batch(total, ranges.iter_mut().map(|(offset, out)| (*offset, HostData::Read(out))))
     }
 
     /// Copies a range of `source` to `offset`, within the GPU, and waits for that.
@@ -146,8 +146,8 @@ impl Buffer {
     ///
     /// Either range is out of bounds, the two overlap, or `source` is on another GPU.
     pub fn copy_from(&self, offset: u64, source: &Self, range: impl RangeBounds<u64>) -> Result<()> {
-        let source = source.target.get()?;
-        self.target.get()?.copy_from(offset, source, &range::resolve("copy", &source.range, range)?)
+        let source = source.state.get()?;
+        self.state.get()?.copy_from(offset, source, &range::resolve("copy", &source.range, range)?)
     }
 
     /// Returns once every finished write, from any thread, is visible to running kernels and NICs.
@@ -156,12 +156,12 @@ impl Buffer {
     ///
     /// Adopted memory has been freed.
     pub fn flush(&self) -> Result<()> {
-        self.target.get()?.flush()
+        self.state.get()?.flush()
     }
 
     /// A `Read + Write + Seek` position in the buffer, starting at 0.
     pub fn cursor(&self) -> Cursor<'_> {
-        Cursor::new(&self.target)
+        Cursor::new(&self.state)
     }
 
     /// Keeps a range resident until the lease is dropped. If other leases leave no room, it waits
@@ -173,7 +173,7 @@ impl Buffer {
     /// the buffer has no window; BAR1 is full; or the wait ran out.
     #[doc(alias = "gdr_pin_buffer", alias = "gdr_map")]
     pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
-        Lease::new(self.target.get()?, range, self.target.session.settings.patience)
+        Lease::new(self.state.get()?, range, self.state.handle.settings.timeout)
     }
 
     /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1.
@@ -182,7 +182,7 @@ impl Buffer {
     ///
     /// As for `lease`.
     pub fn try_lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
-        Lease::new(self.target.get()?, range, Duration::ZERO)
+        Lease::new(self.state.get()?, range, Duration::ZERO)
     }
 
     /// Leases a range of any length piece by piece, mapping the next pieces in the background.
@@ -190,13 +190,13 @@ impl Buffer {
     ///
     /// An error, such as a range out of bounds, is the last item.
     pub fn leases(&self, range: impl RangeBounds<u64>) -> Leases<'_> {
-        Leases::new(&self.target, range)
+        Leases::new(&self.state, range)
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = format_args!("{:#x}", self.target.range.start);
+        let address = format_args!("{:#x}", self.state.range.start);
         f.debug_struct("Buffer").field("device_ptr", &address).field("len", &self.len()).finish()
     }
 }

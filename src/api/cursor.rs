@@ -8,9 +8,9 @@ use std::{
 
 use crate::{
     error::{Error, Result},
-    process::Local,
+    process::ProcessLocal,
     range,
-    transfer::{Data, Route, Target},
+    transfer::{BufferState, HostData, Route},
 };
 
 /// The most that is read ahead. Reads of half this go straight to the caller's memory.
@@ -25,7 +25,7 @@ const STREAM: u64 = 256 << 10;
 /// write through this library discards. After a kernel's writes, seek or call
 /// [`Buffer::wait_for`](crate::Buffer::wait_for) to discard it.
 pub struct Cursor<'a> {
-    target: &'a Local<Arc<Target>>,
+    state: &'a ProcessLocal<Arc<BufferState>>,
     position: u64,
     /// Where the present sequential run began.
     run_start: u64,
@@ -38,22 +38,22 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(target: &'a Local<Arc<Target>>) -> Self {
-        Self { target, position: 0, run_start: 0, next_hint: 0, ahead: Vec::new(), ahead_from: 0, version: 0 }
+    pub(super) fn new(state: &'a ProcessLocal<Arc<BufferState>>) -> Self {
+        Self { state, position: 0, run_start: 0, next_hint: 0, ahead: Vec::new(), ahead_from: 0, version: 0 }
     }
 
     fn left(&self) -> u64 {
-        range::len(&self.target.range).saturating_sub(self.position)
+        range::len(&self.state.range).saturating_sub(self.position)
     }
 
     /// Copies at the position. A copy that fails midway counts as a short one.
-    fn copy(&mut self, data: Data) -> Result<usize> {
-        let (target, len) = (self.target.get()?, data.len());
-        let route = target.session.settings.route;
-        if route == Route::Window || (route == Route::Auto && !data.is_read() && target.suits_stream(len)) {
+    fn copy(&mut self, data: HostData) -> Result<usize> {
+        let (state, len) = (self.state.get()?, data.len());
+        let route = state.handle.settings.route;
+        if route == Route::Window || (route == Route::Auto && !data.is_read() && state.suits_stream(len)) {
             self.map_ahead(len);
         }
-        match target.copy(route, self.position, data) {
+        match state.copy(route, self.position, data) {
             Ok(_) => Ok(len as usize),
             Err(Error::Partial { done, .. }) => Ok(done as usize),
             Err(error) => Err(error),
@@ -62,15 +62,15 @@ impl<'a> Cursor<'a> {
 
     /// Has slots made for as far ahead as the run has come so far.
     fn map_ahead(&mut self, len: u64) {
-        let (run, Ok(door)) = (self.position - self.run_start, self.target.door()) else { return };
+        let (run, Ok(cpu)) = (self.position - self.run_start, self.state.cpu()) else { return };
         if run < STREAM || self.position < self.next_hint || len > self.left() {
             return;
         }
-        let (window, whole) = (&self.target.shared().window, &self.target.range);
+        let (window, whole) = (&self.state.gpu().window, &self.state.range);
         self.next_hint = self.position + (run / 2).min(window.budget() / 16).min(8 << 20);
         let at = whole.start + self.position;
         window.read_ahead(
-            &door.region,
+            &cpu.region,
             at,
             &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)),
         );
@@ -81,26 +81,26 @@ impl<'a> Cursor<'a> {
         let skip = self
             .position
             .checked_sub(self.ahead_from)
-            .filter(|_| self.target.is_unchanged_since(self.version));
+            .filter(|_| self.state.is_unchanged_since(self.version));
         skip.and_then(|skip| self.ahead.get(skip as usize..)).unwrap_or_default()
     }
 
     /// Reads ahead about as far as the run has come, unless a lease could write there unseen.
     /// A failure is left to the read itself, since it may lie beyond what was asked for.
     fn refill(&mut self, wanted: u64) {
-        let target = self.target;
+        let state = self.state;
         // After a change, start small again: the writer may be taking turns with us.
-        let earned = if target.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
+        let earned = if state.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
         let len = earned.max(4 * wanted).clamp(512, BATCH).min(self.left());
         self.ahead.clear();
-        self.version = target.watch();
-        let at = target.range.start + self.position;
-        if target.may_change_unseen(&(at..at + len)) {
+        self.version = state.watch();
+        let at = state.range.start + self.position;
+        if state.may_change_unseen(&(at..at + len)) {
             return;
         }
         let mut ahead = std::mem::take(&mut self.ahead);
         ahead.resize(len as usize, 0);
-        let read = self.copy(Data::Read(&mut ahead)).unwrap_or(0);
+        let read = self.copy(HostData::Read(&mut ahead)).unwrap_or(0);
         ahead.truncate(read);
         (self.ahead, self.ahead_from) = (ahead, self.position);
     }
@@ -108,7 +108,7 @@ impl<'a> Cursor<'a> {
 
 impl Read for Cursor<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.target.get()?;
+        self.state.get()?;
         let len = self.left().min(out.len() as u64) as usize;
         if len == 0 {
             return Ok(0);
@@ -117,7 +117,7 @@ impl Read for Cursor<'_> {
             self.refill(len as u64);
         }
         let read = match self.ready().read(&mut out[..len])? {
-            0 => self.copy(Data::Read(&mut out[..len]))?,
+            0 => self.copy(HostData::Read(&mut out[..len]))?,
             read => read,
         };
         self.position += read as u64;
@@ -132,13 +132,13 @@ impl Write for Cursor<'_> {
         }
         // With no room at all, the whole write goes on, to be refused with its figures.
         let len = if self.left() == 0 { bytes.len() } else { self.left().min(bytes.len() as u64) as usize };
-        let written = self.copy(Data::Write(&bytes[..len]))?;
+        let written = self.copy(HostData::Write(&bytes[..len]))?;
         self.position += written as u64;
         Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(self.target.get()?.flush()?)
+        Ok(self.state.get()?.flush()?)
     }
 }
 
@@ -146,7 +146,7 @@ impl Seek for Cursor<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::End(delta) => range::len(&self.target.range).checked_add_signed(delta),
+            SeekFrom::End(delta) => range::len(&self.state.range).checked_add_signed(delta),
             SeekFrom::Current(delta) => self.position.checked_add_signed(delta),
         };
         let outside = || {

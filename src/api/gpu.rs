@@ -7,9 +7,9 @@ use crate::{
     backend::Backend,
     device::{Memory, sim::Sim},
     error::{Error, Result},
-    process::Local,
+    process::ProcessLocal,
     stats::{Bar1, Stats},
-    transfer::{Hardware, Route, Session, Settings, Shared, WindowSettings},
+    transfer::{GpuHandle, GpuState, Hardware, Route, Settings, WindowSettings},
 };
 
 /// With the caller, sixteen threads: more add nothing once the link is full.
@@ -82,7 +82,7 @@ impl GpuBuilder {
     /// How long a lease or a window copy waits for other leases to be dropped. The default is five
     /// seconds. For a full BAR1 it waits this long too, but two seconds at most.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.settings.patience = timeout;
+        self.settings.timeout = timeout;
         self
     }
 
@@ -136,22 +136,22 @@ impl GpuBuilder {
             return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
         }
         if let Hardware::Simulated(sim) = &self.hardware {
-            sim.origin.check()?;
+            sim.generation.check()?;
         }
-        let shared = Shared::open(&self.hardware, self.window)?;
+        let gpu = GpuState::open(&self.hardware, self.window)?;
         if let Some(wanted) = self.settings.backend {
-            let status = shared.backends.status().find(|(backend, _)| *backend == wanted);
+            let status = gpu.backends.status().find(|(backend, _)| *backend == wanted);
             let status = status.map_or(
-                Err(format!("it does not serve this device ({})", shared.device.info().name)),
+                Err(format!("it does not serve this device ({})", gpu.device.info().name)),
                 |(_, status)| status,
             );
             status
                 .map_err(|reason| Error::invalid("back end", format!("{wanted} cannot be used: {reason}")))?;
         }
         if self.threads != Some(0) {
-            shared.start_upkeep();
+            gpu.start_background_threads();
         }
-        Ok(Gpu { session: Local::new(Arc::new(Session { shared, settings: self.settings })) })
+        Ok(Gpu { handle: ProcessLocal::new(Arc::new(GpuHandle { gpu, settings: self.settings })) })
     }
 }
 
@@ -170,7 +170,7 @@ impl fmt::Debug for GpuBuilder {
 /// [`close`](Self::close) or the last drop, frees page-locked memory, and that waits for them all.
 #[derive(Clone)]
 pub struct Gpu {
-    pub(crate) session: Local<Arc<Session>>,
+    pub(crate) handle: ProcessLocal<Arc<GpuHandle>>,
 }
 
 impl Gpu {
@@ -180,7 +180,7 @@ impl Gpu {
             route: Route::Auto,
             backend: None,
             threads: 0,
-            patience: Duration::from_secs(5),
+            timeout: Duration::from_secs(5),
             page_locking: true,
             write_crossover: None,
             read_crossover: None,
@@ -197,10 +197,10 @@ impl Gpu {
     /// The GPU has too little memory, or the process too little address space.
     #[doc(alias = "cudaMalloc")]
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
-        let session = self.session.get()?;
-        session.shared.staging.reap();
-        let memory = if len == 0 { Ok(Memory::empty()) } else { session.shared.device.clone().alloc(len) };
-        Ok(Buffer::new(session, memory.map_err(|error| session.shared.annotate(error))?, true))
+        let handle = self.handle.get()?;
+        handle.gpu.staging.reap();
+        let memory = if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
+        Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, true))
     }
 
     /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
@@ -220,7 +220,7 @@ impl Gpu {
     /// has been freed fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
-        Ok(Buffer::new(self.session.get()?, self.describe(device_ptr, len)?, false))
+        Ok(Buffer::new(self.handle.get()?, self.describe(device_ptr, len)?, false))
     }
 
     pub(super) fn describe(&self, address: u64, len: u64) -> Result<Memory> {
@@ -229,7 +229,7 @@ impl Gpu {
         if len == 0 {
             return Ok(Memory::empty());
         }
-        Ok(Memory { segments: self.session.get()?.shared.device.describe(&range)?, range, owner: None })
+        Ok(Memory { segments: self.handle.get()?.gpu.device.describe(&range)?, range, owner: None })
     }
 
     /// Allocates zeroed, page-locked host memory, which the engine reaches with no staging.
@@ -239,46 +239,46 @@ impl Gpu {
     /// The memory cannot be page-locked.
     #[doc(alias = "cudaMallocHost")]
     pub fn alloc_host(&self, len: usize) -> Result<HostBuffer> {
-        HostBuffer::new(self.session.get()?, len)
+        HostBuffer::new(self.handle.get()?, len)
     }
 
     /// The card's name.
     pub fn name(&self) -> &str {
-        &self.session.shared.device.info().name
+        &self.handle.gpu.device.info().name
     }
 
     /// Whether this is a [`Sim`].
     pub fn is_simulated(&self) -> bool {
-        self.session.shared.device.info().simulated
+        self.handle.gpu.device.info().simulated
     }
 
     /// The unit in which BAR1 is spent: 64 KiB in an aperture of up to 256 MiB, else 2 MiB.
     pub fn page_size(&self) -> u64 {
-        self.session.shared.window.page()
+        self.handle.gpu.window.page()
     }
 
     /// The longest range that one lease can hold: about three quarters of the budget.
     ///
     /// In a budget of under four pages this is one page, and a lease must lie within a page.
     pub fn max_lease_len(&self) -> u64 {
-        self.session.shared.window.max_lease_len()
+        self.handle.gpu.window.max_lease_len()
     }
 
     /// The aperture now, if the driver tells.
     pub fn bar1(&self) -> Option<Bar1> {
-        self.session.get().ok()?.shared.device.bar1()
+        self.handle.get().ok()?.gpu.device.bar1()
     }
 
     /// What this process holds and has done on the GPU. All zero in a forked child.
     pub fn stats(&self) -> Stats {
-        self.session.get().map_or_else(|_| Stats::default(), |session| session.shared.stats())
+        self.handle.get().map_or_else(|_| Stats::default(), |handle| handle.gpu.stats())
     }
 
     /// Gives every unleased slot back to the driver now.
     pub fn trim(&self) {
-        if let Ok(session) = self.session.get() {
-            session.shared.window.trim();
-            session.shared.staging.reap();
+        if let Ok(handle) = self.handle.get() {
+            handle.gpu.window.trim();
+            handle.gpu.staging.reap();
         }
     }
 
@@ -290,13 +290,13 @@ impl Gpu {
     /// of them. Otherwise the first teardown step that failed since open, in any drop.
     #[doc(alias = "gdr_close")]
     pub fn close(self) -> Result<()> {
-        let session = Arc::try_unwrap(self.session.into_inner()?).map_err(|session| Error::InUse {
+        let handle = Arc::try_unwrap(self.handle.into_inner()?).map_err(|handle| Error::InUse {
             operation: "close the GPU",
-            count: Arc::strong_count(&session) - 1,
+            count: Arc::strong_count(&handle) - 1,
             users: "buffers or handles",
         })?;
-        let teardown = session.shared.device.teardown().clone();
-        drop(session);
+        let teardown = handle.gpu.device.teardown().clone();
+        drop(handle);
         teardown.take()
     }
 }

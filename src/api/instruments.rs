@@ -6,11 +6,11 @@ use std::{io, marker::PhantomData, ops::Range};
 
 use super::buffer::Buffer;
 use crate::{
-    backend::{Access, Refusal, Slot},
-    copy::{Routine, Span},
+    backend::{Access, MapError, Slot},
+    copy::{Routine, VolatileSlice},
     error::{Error, Result},
     range,
-    transfer::{Data, cpu_layout},
+    transfer::{HostData, cpu_layout},
 };
 
 /// The names of the copy routines that this CPU can run, fastest first.
@@ -30,17 +30,18 @@ pub struct BareSlot<'a> {
 impl<'a> BareSlot<'a> {
     /// Maps the pages of `len` bytes at `offset`, in a buffer from `Gpu::alloc`.
     pub fn new(buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
-        let target = buffer.target.get()?;
-        let span = range::locate("map", &target.range, offset, len)?;
-        if span.is_empty() || target.memory.segments.len() != 1 {
+        let state = buffer.state.get()?;
+        let span = range::locate("map", &state.range, offset, len)?;
+        if span.is_empty() || state.memory.segments.len() != 1 {
             return Err(Error::invalid("range", "a bare slot needs bytes of one allocation"));
         }
-        let slot = target.door()?.source.make(range::cover(&span, target.shared().window.page())).map_err(
-            |refusal| match refusal {
-                Refusal::Full(cause) => Error::call("mapping a bare slot", io::Error::other(cause)),
-                Refusal::Failed(error) => error,
-            },
-        )?;
+        let slot =
+            state.cpu()?.source.make(range::cover(&span, state.gpu().window.page())).map_err(|refusal| {
+                match refusal {
+                    MapError::Full(cause) => Error::call("mapping a bare slot", io::Error::other(cause)),
+                    MapError::Failed(error) => error,
+                }
+            })?;
         Ok(Self { slot, span, routine: None, _buffer: PhantomData })
     }
 
@@ -51,9 +52,11 @@ impl<'a> BareSlot<'a> {
         self
     }
 
-    fn memory(&self) -> Span<'_> {
+    fn memory(&self) -> VolatileSlice<'_> {
         // SAFETY: the slot maps the span for as long as `self` lives.
-        let span = unsafe { Span::new(self.slot.token().reach(self.span.start), range::len(&self.span)) };
+        let span = unsafe {
+            VolatileSlice::new(self.slot.translation().translate(self.span.start), range::len(&self.span))
+        };
         self.routine.map_or(span, |routine| span.using(routine))
     }
 
@@ -69,12 +72,12 @@ impl<'a> BareSlot<'a> {
 
     /// Writes from its start with our routine, as far as fits.
     pub fn write(&self, bytes: &[u8]) {
-        Data::Write(bytes).copy(self.memory());
+        HostData::Write(bytes).copy(self.memory());
     }
 
     /// Reads from its start with our routine, as far as fits.
     pub fn read(&self, out: &mut [u8]) {
-        Data::Read(out).copy(self.memory());
+        HostData::Read(out).copy(self.memory());
     }
 
     /// Waits until writes have reached the GPU.
@@ -105,12 +108,12 @@ impl Drop for BareSlot<'_> {
 /// Reads through read-only slots that slide within the budget, and undoes them afterwards. The
 /// driver spends real BAR1 space on these even where it otherwise keeps all memory mapped.
 pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]) -> Result<()> {
-    let target = buffer.target.get()?;
-    let (span, shared) = (range::locate("read", &target.range, offset, out.len() as u64)?, target.shared());
-    let attached = shared.backends.attach(&target.memory.segments, None, Access::ReadOnly);
+    let state = buffer.state.get()?;
+    let (span, gpu) = (range::locate("read", &state.range, offset, out.len() as u64)?, state.gpu());
+    let attached = gpu.backends.attach(&state.memory.segments, None, Access::ReadOnly);
     let (_, source) = attached.map_err(|reasons| Error::NoWindow { reasons })?;
-    let region = shared.window.add_region(cpu_layout(&target.memory, shared.window.page()), source);
-    let read = target.session.slide(&region, &span, Data::Read(out), target.session.settings.patience);
-    shared.window.remove_region(&region);
+    let region = gpu.window.add_region(cpu_layout(&state.memory, gpu.window.page()), source);
+    let read = state.handle.slide(&region, &span, HostData::Read(out), state.handle.settings.timeout);
+    gpu.window.remove_region(&region);
     read
 }

@@ -33,7 +33,7 @@ impl<'a> From<&'a Arc<CudaStream>> for Stream<'a> {
 // SAFETY: the argument is a `u64` that lives in the buffer, which outlives the launch arguments.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Buffer> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b Buffer) -> &mut Self {
-        self.arg(&buffer.target.range.start)
+        self.arg(&buffer.state.range.start)
     }
 }
 
@@ -45,7 +45,7 @@ struct Adopted<T> {
 
 impl<T> Drop for Adopted<T> {
     fn drop(&mut self) {
-        self.device.shielded(&mut || *lock(&self.slice) = None);
+        self.device.with_context(&mut || *lock(&self.slice) = None);
     }
 }
 
@@ -61,7 +61,7 @@ impl Gpu {
     /// The slice is not this GPU's device memory, its work failed, or some bytes are not a valid `T`,
     /// as with `bool`. It comes back with the error.
     pub fn adopt<T: 'static>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
-        let described = self.session.get().and_then(|session| {
+        let described = self.handle.get().and_then(|handle| {
             // `Option<T>` is no larger than `T` only if some bit pattern is not a `T`.
             if size_of::<Option<T>>() == size_of::<T>() {
                 let name = std::any::type_name::<T>();
@@ -71,7 +71,7 @@ impl Gpu {
                 return Err(Error::invalid("element type", reason));
             }
             let (stream, mut settled) = (slice.stream().clone(), Ok(0));
-            session.shared.device.shielded(&mut || {
+            handle.gpu.device.with_context(&mut || {
                 let address = slice.device_ptr_mut(&stream).0;
                 settled = stream.synchronize().map(|()| address);
             });
@@ -81,9 +81,9 @@ impl Gpu {
         });
         match described {
             Ok(mut memory) => {
-                let device = self.session.shared.device.clone();
+                let device = self.handle.gpu.device.clone();
                 memory.owner = Some(Box::new(Adopted { slice: Mutex::new(Some(slice)), device }));
-                Ok(Buffer::new(&self.session, memory, false))
+                Ok(Buffer::new(&self.handle, memory, false))
             }
             Err(error) => Err(Rejected { error, value: slice }),
         }
@@ -98,27 +98,27 @@ impl Buffer {
     /// The buffer did not come from a slice of `T`, or a lease, swap or NIC range of it lives. It
     /// comes back with the error.
     pub fn into_slice<T: 'static>(self) -> Result<CudaSlice<T>, Rejected<Self>> {
-        let taken = self.target.get().and_then(|target| {
+        let taken = self.state.get().and_then(|state| {
             let wrong = || {
                 Error::invalid(
                     "conversion",
                     format!("the buffer was not adopted from a CudaSlice<{}>", std::any::type_name::<T>()),
                 )
             };
-            let adopted = target
+            let adopted = state
                 .memory
                 .owner
                 .as_ref()
                 .and_then(|owner| owner.downcast_ref::<Adopted<T>>())
                 .ok_or_else(wrong)?;
-            if let count @ 1.. = Arc::strong_count(target) - 1 {
+            if let count @ 1.. = Arc::strong_count(state) - 1 {
                 return Err(Error::InUse {
                     operation: "give the slice back",
                     count,
                     users: "leases, swaps or NIC ranges",
                 });
             }
-            target.admit(&target.range)?;
+            state.prepare(&state.range)?;
             lock(&adopted.slice).take().ok_or_else(wrong)
         });
         taken.map_err(|error| Rejected { error, value: self })

@@ -9,11 +9,11 @@ use std::{
 };
 
 use crate::{
-    copy::{Span, full_fence, store_fence},
+    copy::{VolatileSlice, full_fence, store_fence},
     error::{Error, Result},
-    process::{Local, Origin},
+    process::{ForkGeneration, ProcessLocal},
     range,
-    transfer::{Data, Target, mapped},
+    transfer::{BufferState, HostData, mapped},
     window::{Claim, Region},
 };
 
@@ -21,13 +21,13 @@ use crate::{
 struct Held {
     claims: Vec<Claim>,
     span: Range<u64>,
-    target: Arc<Target>,
+    state: Arc<BufferState>,
 }
 
 impl Held {
     /// The mapped pieces of a checked range of the lease.
     #[inline]
-    fn pieces(&self, span: Range<u64>) -> impl Iterator<Item = Span<'_>> {
+    fn pieces(&self, span: Range<u64>) -> impl Iterator<Item = VolatileSlice<'_>> {
         let first = self.claims.partition_point(|claim| claim.place().range.end <= span.start);
         self.claims[first..]
             .iter()
@@ -36,14 +36,14 @@ impl Held {
     }
 
     #[inline]
-    fn copy(&self, offset: u64, mut data: Data) -> Result<()> {
+    fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.span, offset, data.len())?;
         self.pieces(span).for_each(|piece| data.take(piece.len() as u64).copy(piece));
         Ok(())
     }
 
     #[inline]
-    fn word(&self, operation: &'static str, offset: u64, width: u64) -> Result<Span<'_>> {
+    fn word(&self, operation: &'static str, offset: u64, width: u64) -> Result<VolatileSlice<'_>> {
         let span = range::locate(operation, &self.span, offset, width)?;
         let address = span.start;
         self.pieces(span).next().filter(|_| address % width == 0).ok_or(Error::Misaligned {
@@ -64,34 +64,34 @@ impl Held {
 /// Each access fails if it is out of bounds, or is made in a forked child. A word's device address
 /// must be a multiple of its size.
 pub struct Lease {
-    held: Local<Held>,
+    held: ProcessLocal<Held>,
 }
 
 impl Lease {
     pub(super) fn new(
-        target: &Arc<Target>,
+        state: &Arc<BufferState>,
         range: impl RangeBounds<u64>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
-        let span = range::resolve("lease", &target.range, range)?;
-        let region = &target.door()?.region;
-        target.admit(&span)?;
-        let claims = target
-            .shared()
+        let span = range::resolve("lease", &state.range, range)?;
+        let region = &state.cpu()?.region;
+        state.prepare(&span)?;
+        let claims = state
+            .gpu()
             .window
-            .lease(region, &span, patience)
-            .map_err(|error| target.shared().annotate(error))?;
-        Ok(Self::holding(target, claims, span))
+            .lease(region, &span, timeout)
+            .map_err(|error| state.gpu().with_stats(error))?;
+        Ok(Self::holding(state, claims, span))
     }
 
-    fn holding(target: &Arc<Target>, claims: Vec<Claim>, span: Range<u64>) -> Self {
-        target.note_change();
-        Self { held: Local::new(Held { claims, span, target: target.clone() }) }
+    fn holding(state: &Arc<BufferState>, claims: Vec<Claim>, span: Range<u64>) -> Self {
+        state.note_change();
+        Self { held: ProcessLocal::new(Held { claims, span, state: state.clone() }) }
     }
 
     /// Where it starts in its buffer.
     pub fn offset(&self) -> u64 {
-        self.held.span.start - self.held.target.range.start
+        self.held.span.start - self.held.state.range.start
     }
 
     /// Its length in bytes.
@@ -107,14 +107,14 @@ impl Lease {
     /// Copies `bytes` to the GPU, on this thread. See [the errors](Self#errors).
     #[inline]
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.held.get()?.copy(offset, Data::Write(bytes))
+        self.held.get()?.copy(offset, HostData::Write(bytes))
     }
 
     /// Fills `out` from the GPU, on this thread. Past a few KiB,
     /// [`Buffer::read_at`](crate::Buffer::read_at) is faster. See [the errors](Self#errors).
     #[inline]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.held.get()?.copy(offset, Data::Read(out))
+        self.held.get()?.copy(offset, HostData::Read(out))
     }
 
     #[inline]
@@ -180,7 +180,7 @@ impl Lease {
         let held = self.held.get()?;
         match held.pieces(held.span.clone()).next() {
             Some(piece) => piece.flush(),
-            None => held.target.flush()?,
+            None => held.state.flush()?,
         }
         Ok(())
     }
@@ -200,12 +200,12 @@ impl Lease {
     /// # }
     /// ```
     pub fn views(&self) -> impl Iterator<Item = View<'_>> {
-        let origin = Origin::here();
+        let generation = ForkGeneration::current();
         self.held
             .get()
             .into_iter()
             .flat_map(|held| held.pieces(held.span.clone()))
-            .map(move |span| View { span, origin })
+            .map(move |span| View { span, generation })
     }
 }
 
@@ -219,8 +219,8 @@ impl fmt::Debug for Lease {
 /// so it is no slice: bytes are copied in and out.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    span: Span<'a>,
-    origin: Origin,
+    span: VolatileSlice<'a>,
+    generation: ForkGeneration,
 }
 
 impl View<'_> {
@@ -237,8 +237,8 @@ impl View<'_> {
         self.span.as_ptr()
     }
 
-    fn copy(&self, offset: u64, data: Data) -> Result<()> {
-        self.origin.check()?;
+    fn copy(&self, offset: u64, data: HostData) -> Result<()> {
+        self.generation.check()?;
         range::locate(data.verb(), &(0..self.len()), offset, data.len())?;
         data.copy(self.span.skip(offset as usize));
         Ok(())
@@ -246,12 +246,12 @@ impl View<'_> {
 
     /// As [`Lease::write_at`], from the view's start.
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.copy(offset, Data::Write(bytes))
+        self.copy(offset, HostData::Write(bytes))
     }
 
     /// As [`Lease::read_at`], from the view's start.
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.copy(offset, Data::Read(out))
+        self.copy(offset, HostData::Read(out))
     }
 }
 
@@ -282,19 +282,19 @@ impl Walk {
     pub(super) fn step<'a>(
         &mut self,
         wait: bool,
-        open: impl FnOnce() -> Result<(&'a Target, &'a Arc<Region>)>,
+        open: impl FnOnce() -> Result<(&'a BufferState, &'a Arc<Region>)>,
     ) -> Option<Result<(Claim, Range<u64>)>> {
         if self.at == self.span.end {
             return self.error.take().map(Err);
         }
         let rest = self.at..self.span.end;
-        let piece = open().and_then(|(target, region)| {
-            target.check_live(&(rest.start..rest.start + 1))?;
-            let patience = if wait { target.session.settings.patience } else { Duration::ZERO };
-            let claim = target.shared().window.lease_next(region, rest.start, &self.span, patience);
-            let claim = claim.map_err(|error| target.shared().annotate(error))?;
+        let piece = open().and_then(|(state, region)| {
+            state.check_live(&(rest.start..rest.start + 1))?;
+            let timeout = if wait { state.handle.settings.timeout } else { Duration::ZERO };
+            let claim = state.gpu().window.lease_next(region, rest.start, &self.span, timeout);
+            let claim = claim.map_err(|error| state.gpu().with_stats(error))?;
             let piece = range::intersect(&rest, &claim.place().range);
-            target.admit(&piece).map(|()| (claim, piece))
+            state.prepare(&piece).map(|()| (claim, piece))
         });
         self.at = match &piece {
             Ok((_, piece)) => piece.end,
@@ -308,13 +308,13 @@ impl Walk {
 /// The pieces of a range, each leased in turn. From [`Buffer::leases`](crate::Buffer::leases).
 #[must_use = "nothing is leased until the iterator is used"]
 pub struct Leases<'a> {
-    target: &'a Local<Arc<Target>>,
+    state: &'a ProcessLocal<Arc<BufferState>>,
     walk: Walk,
 }
 
 impl<'a> Leases<'a> {
-    pub(super) fn new(target: &'a Local<Arc<Target>>, range: impl RangeBounds<u64>) -> Self {
-        Self { target, walk: Walk::new(range::resolve("lease", &target.range, range)) }
+    pub(super) fn new(state: &'a ProcessLocal<Arc<BufferState>>, range: impl RangeBounds<u64>) -> Self {
+        Self { state, walk: Walk::new(range::resolve("lease", &state.range, range)) }
     }
 }
 
@@ -322,8 +322,8 @@ impl Iterator for Leases<'_> {
     type Item = Result<Lease>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let piece = self.walk.step(true, || Ok((self.target.get()?, &self.target.door()?.region)))?;
-        Some(piece.map(|(claim, span)| Lease::holding(self.target, vec![claim], span)))
+        let piece = self.walk.step(true, || Ok((self.state.get()?, &self.state.cpu()?.region)))?;
+        Some(piece.map(|(claim, span)| Lease::holding(self.state, vec![claim], span)))
     }
 }
 

@@ -62,12 +62,12 @@ use std::{
 
 use super::{buffer::Buffer, lease::Walk};
 use crate::{
-    backend::{Refusal, Slot, Source, Token},
+    backend::{MapError, Slot, Source, Translation},
     device::Device,
     error::{Error, Result},
-    process::{Local, Teardown},
+    process::{ProcessLocal, TeardownErrors},
     range,
-    transfer::{Data, Route, Target, seams},
+    transfer::{BufferState, HostData, Route, seams},
     window::{Claim, Kind, Layout, Region},
 };
 
@@ -167,22 +167,22 @@ fn contain<T>(call: &'static str, callback: impl FnOnce() -> T) -> Result<T> {
 }
 
 struct NicSlot {
-    token: Token,
+    translation: Translation,
     registration: Option<Registration>,
     /// On a simulated GPU, the pin and mapping that stand for the NIC's. It goes last.
     _backing: Option<Box<dyn Slot>>,
-    teardown: Arc<Teardown>,
+    teardown: Arc<TeardownErrors>,
 }
 
 impl Slot for NicSlot {
-    fn token(&self) -> Token {
-        self.token
+    fn translation(&self) -> Translation {
+        self.translation
     }
 }
 
 impl Drop for NicSlot {
     fn drop(&mut self) {
-        self.teardown.note(contain("dropping a registration's guard", || self.registration = None));
+        self.teardown.record(contain("dropping a registration's guard", || self.registration = None));
     }
 }
 
@@ -195,7 +195,7 @@ struct NicSource {
 }
 
 impl NicSource {
-    fn refusal(&self, cause: io::Error, len: u64) -> Refusal {
+    fn refusal(&self, cause: io::Error, len: u64) -> MapError {
         let full = match cause.raw_os_error() {
             // These are also what a NIC says when it cannot reach GPU memory at all.
             Some(libc::EFAULT | libc::EINVAL) => {
@@ -205,7 +205,7 @@ impl NicSource {
             _ => cause.kind() == io::ErrorKind::OutOfMemory,
         };
         if full {
-            return Refusal::Full(format!("registering with the NIC gave {cause}"));
+            return MapError::Full(format!("registering with the NIC gave {cause}"));
         }
         let remedy = "a NIC needs dma-buf support or nvidia-peermem to reach GPU memory: see `gdr-window doctor`, or stage through host memory";
         Error::Call { call: "registering with the NIC", cause, remedy }.into()
@@ -213,19 +213,22 @@ impl NicSource {
 }
 
 impl Source for NicSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let span = range::intersect(&pages, &self.span);
         let backing = self.simulated.as_ref().map(|source| source.make(pages.clone())).transpose()?;
-        let address = backing.as_ref().map_or(span.start, |slot| slot.token().reach(span.start));
+        let address = backing.as_ref().map_or(span.start, |slot| slot.translation().translate(span.start));
         let piece = Piece { device: &*self.device, span, address };
         // Its error is the user's too, with its own `Display` and `Drop`.
         let register =
             || self.registrar.register(&piece).map_err(|cause| self.refusal(cause, range::len(&pages)));
         let registration = contain("the registrar", register)??;
         self.has_worked.store(true, Relaxed);
-        let token = Token { keys: registration.keys, ..Token::new(piece.span.start, registration.address) };
+        let translation = Translation {
+            keys: registration.keys,
+            ..Translation::new(piece.span.start, registration.address)
+        };
         Ok(Box::new(NicSlot {
-            token,
+            translation,
             registration: Some(registration),
             _backing: backing,
             teardown: self.device.teardown().clone(),
@@ -236,13 +239,13 @@ impl Source for NicSource {
 struct Opened {
     region: Arc<Region>,
     span: Range<u64>,
-    target: Arc<Target>,
+    state: Arc<BufferState>,
 }
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        self.target.shared().window.remove_region(&self.region);
-        self.target.nic_users.fetch_sub(1, SeqCst);
+        self.state.gpu().window.remove_region(&self.region);
+        self.state.nic_users.fetch_sub(1, SeqCst);
     }
 }
 
@@ -257,23 +260,22 @@ impl Buffer {
     /// The range is out of bounds.
     #[doc(alias = "ibv_reg_mr")]
     pub fn register(&self, range: impl RangeBounds<u64>, registrar: Arc<dyn Registrar>) -> Result<NicRange> {
-        let target = self.target.get()?;
-        let (span, shared) = (range::resolve("register", &target.range, range)?, target.shared());
+        let state = self.state.get()?;
+        let (span, gpu) = (range::resolve("register", &state.range, range)?, state.gpu());
         let cached = contain("the registrar", || registrar.is_cacheable())?;
-        let simulated =
-            if shared.device.info().simulated { Some(target.door()?.source.clone()) } else { None };
+        let simulated = if gpu.device.info().simulated { Some(state.cpu()?.source.clone()) } else { None };
         let source = NicSource {
             registrar,
-            device: shared.device.clone(),
+            device: gpu.device.clone(),
             span: span.clone(),
             simulated,
             has_worked: false.into(),
         };
-        let layout = Layout { kind: Kind::Nic, range: span.clone(), cuts: seams(&target.memory), cached };
-        let region = shared.window.add_region(layout, Arc::new(source));
-        target.nic_users.fetch_add(1, SeqCst);
-        target.note_change();
-        Ok(NicRange { opened: Local::new(Arc::new(Opened { region, span, target: target.clone() })) })
+        let layout = Layout { kind: Kind::Nic, range: span.clone(), cuts: seams(&state.memory), cached };
+        let region = gpu.window.add_region(layout, Arc::new(source));
+        state.nic_users.fetch_add(1, SeqCst);
+        state.note_change();
+        Ok(NicRange { opened: ProcessLocal::new(Arc::new(Opened { region, span, state: state.clone() })) })
     }
 }
 
@@ -281,7 +283,7 @@ impl Buffer {
 ///
 /// It keeps the buffer alive. Once it and its leases are dropped, nothing of it is registered.
 pub struct NicRange {
-    opened: Local<Arc<Opened>>,
+    opened: ProcessLocal<Arc<Opened>>,
 }
 
 impl NicRange {
@@ -295,17 +297,15 @@ impl NicRange {
         self.len() == 0
     }
 
-    fn lease_within(&self, range: impl RangeBounds<u64>, patience: Duration) -> Result<NicLease> {
+    fn lease_within(&self, range: impl RangeBounds<u64>, timeout: Duration) -> Result<NicLease> {
         let opened = self.opened.get()?;
-        let (span, shared) = (range::resolve("lease", &opened.span, range)?, opened.target.shared());
+        let (span, gpu) = (range::resolve("lease", &opened.span, range)?, opened.state.gpu());
         if span.is_empty() {
             return Err(Error::invalid("range", "a NIC lease needs at least one byte"));
         }
-        opened.target.admit(&span)?;
-        let claim = shared
-            .window
-            .lease_whole(&opened.region, &span, patience)
-            .map_err(|error| shared.annotate(error))?;
+        opened.state.prepare(&span)?;
+        let claim =
+            gpu.window.lease_whole(&opened.region, &span, timeout).map_err(|error| gpu.with_stats(error))?;
         NicLease::new(opened, claim, span)
     }
 
@@ -318,7 +318,7 @@ impl NicRange {
     /// [`Gpu::max_lease_len`](crate::Gpu::max_lease_len) or spans two allocations; the registrar
     /// fails; or the wait ran out.
     pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<NicLease> {
-        self.lease_within(range, self.opened.target.session.settings.patience)
+        self.lease_within(range, self.opened.state.handle.settings.timeout)
     }
 
     /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1.
@@ -345,10 +345,10 @@ impl NicRange {
     /// CUDA fails.
     #[doc(alias = "cuFlushGPUDirectRDMAWrites")]
     pub fn flush(&self) -> Result<()> {
-        let Opened { target, span, .. } = &**self.opened.get()?;
-        if !target.shared().device.flush_peer_writes()? && !span.is_empty() {
+        let Opened { state, span, .. } = &**self.opened.get()?;
+        if !state.gpu().device.flush_peer_writes()? && !span.is_empty() {
             // CUDA orders peer writes before any work that is submitted after them.
-            target.copy(Route::Engine, span.start - target.range.start, Data::Read(&mut [0]))?;
+            state.copy(Route::Engine, span.start - state.range.start, HostData::Read(&mut [0]))?;
         }
         Ok(())
     }
@@ -372,13 +372,13 @@ struct Held {
 /// CPU writes made before it was taken are visible to the NIC. For later ones, call
 /// [`Buffer::flush`] before you post.
 pub struct NicLease {
-    held: Local<Held>,
+    held: ProcessLocal<Held>,
 }
 
 impl NicLease {
     fn new(opened: &Arc<Opened>, claim: Claim, span: Range<u64>) -> Result<Self> {
-        opened.target.flush()?;
-        Ok(Self { held: Local::new(Held { claim, span, opened: opened.clone() }) })
+        opened.state.flush()?;
+        Ok(Self { held: ProcessLocal::new(Held { claim, span, opened: opened.clone() }) })
     }
 
     /// Where it starts in its [`NicRange`].
@@ -394,17 +394,17 @@ impl NicLease {
 
     /// What work requests call its first byte.
     pub fn address(&self) -> u64 {
-        self.held.claim.place().token.reach(self.held.span.start)
+        self.held.claim.place().translation.translate(self.held.span.start)
     }
 
     /// The key for local work requests.
     pub fn lkey(&self) -> u32 {
-        self.held.claim.place().token.keys as u32
+        self.held.claim.place().translation.keys as u32
     }
 
     /// The key for a peer. It opens the lease's whole slot, but nothing outside the [`NicRange`].
     pub fn rkey(&self) -> u32 {
-        (self.held.claim.place().token.keys >> 32) as u32
+        (self.held.claim.place().translation.keys >> 32) as u32
     }
 }
 
@@ -420,13 +420,13 @@ impl fmt::Debug for NicLease {
 /// The pieces of a range, each leased in turn. From [`NicRange::leases`].
 #[must_use = "nothing is leased until the iterator is used"]
 pub struct NicLeases<'a> {
-    opened: &'a Local<Arc<Opened>>,
+    opened: &'a ProcessLocal<Arc<Opened>>,
     walk: Walk,
 }
 
 impl NicLeases<'_> {
     fn step(&mut self, wait: bool) -> Option<Result<NicLease>> {
-        let piece = self.walk.step(wait, || Ok((&self.opened.get()?.target, &self.opened.region)))?;
+        let piece = self.walk.step(wait, || Ok((&self.opened.get()?.state, &self.opened.region)))?;
         Some(piece.and_then(|(claim, span)| NicLease::new(self.opened, claim, span)))
     }
 

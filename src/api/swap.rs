@@ -11,11 +11,11 @@ use std::{
 
 use super::buffer::Buffer;
 use crate::{
-    device::{Event, HostBlock, Op, RawStream},
+    device::{CopyOp, Event, HostBlock, RawStream},
     error::{Rejected, Result},
-    process::Local,
+    process::ProcessLocal,
     range,
-    transfer::{Flight, Session, Target},
+    transfer::{BufferState, GpuHandle, PendingCopy},
 };
 
 /// A borrowed CUDA stream of the GPU's primary context. With the `cudarc` feature, a
@@ -40,17 +40,17 @@ impl Stream<'_> {
     }
 }
 
-struct Locked {
+struct HostBufferState {
     /// `None` if the buffer is empty.
     block: Option<HostBlock>,
     len: usize,
-    session: Arc<Session>,
+    handle: Arc<GpuHandle>,
 }
 
-impl Drop for Locked {
+impl Drop for HostBufferState {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
-            self.session.shared.staging.recycle(block);
+            self.handle.gpu.staging.recycle(block);
         }
     }
 }
@@ -61,13 +61,14 @@ impl Drop for Locked {
 /// `alloc_host` of about its size, until the GPU closes; [`free`](Self::free) does not keep it.
 /// In a forked child it is empty.
 pub struct HostBuffer {
-    locked: Local<Locked>,
+    locked: ProcessLocal<HostBufferState>,
 }
 
 impl HostBuffer {
-    pub(super) fn new(session: &Arc<Session>, len: usize) -> Result<Self> {
-        let block = (len > 0).then(|| session.shared.staging.block(len)).transpose()?;
-        let mut buffer = Self { locked: Local::new(Locked { block, len, session: session.clone() }) };
+    pub(super) fn new(handle: &Arc<GpuHandle>, len: usize) -> Result<Self> {
+        let block = (len > 0).then(|| handle.gpu.staging.block(len)).transpose()?;
+        let mut buffer =
+            Self { locked: ProcessLocal::new(HostBufferState { block, len, handle: handle.clone() }) };
         buffer.fill(0);
         Ok(buffer)
     }
@@ -102,17 +103,18 @@ impl fmt::Debug for HostBuffer {
     }
 }
 
-struct Swapping {
+struct SwapState {
     done: Arc<Event>,
     host: HostBuffer,
-    target: Arc<Target>,
+    state: Arc<BufferState>,
 }
 
-impl Drop for Swapping {
+impl Drop for SwapState {
     fn drop(&mut self) {
         if let Some(block) = self.host.locked.block.take() {
-            let flight = Flight { done: self.done.clone(), host: block, _memory: self.target.memory.clone() };
-            self.target.shared().staging.abandon(flight);
+            let flight =
+                PendingCopy { done: self.done.clone(), host: block, _memory: self.state.memory.clone() };
+            self.state.gpu().staging.abandon(flight);
         }
     }
 }
@@ -121,7 +123,7 @@ impl Drop for Swapping {
 /// until the copy has ended. Dropping it neither waits nor cancels the copy.
 #[must_use = "wait for the swap to get its host buffer back"]
 pub struct Swap {
-    swapping: Local<Swapping>,
+    swapping: ProcessLocal<SwapState>,
 }
 
 impl Swap {
@@ -143,10 +145,14 @@ impl Swap {
         if let Err(error) = self.swapping.get().and_then(|swapping| swapping.done.wait()) {
             return Err(Rejected { error, value: self });
         }
-        self.swapping.target.track_swap(None);
-        let Locked { block, len, session } = &mut *self.swapping.host.locked;
+        self.swapping.state.track_swap(None);
+        let HostBufferState { block, len, handle } = &mut *self.swapping.host.locked;
         Ok(HostBuffer {
-            locked: Local::new(Locked { block: block.take(), len: *len, session: session.clone() }),
+            locked: ProcessLocal::new(HostBufferState {
+                block: block.take(),
+                len: *len,
+                handle: handle.clone(),
+            }),
         })
     }
 }
@@ -166,10 +172,10 @@ impl Buffer {
     /// The stream's work failed.
     #[doc(alias = "synchronize")]
     pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
-        let target = self.target.get()?;
+        let state = self.state.get()?;
         // SAFETY: a `Stream` is live for its lifetime.
-        let waited = unsafe { target.shared().device.wait_stream(stream.into().raw) };
-        target.note_change();
+        let waited = unsafe { state.gpu().device.wait_stream(stream.into().raw) };
+        state.note_change();
         waited
     }
 
@@ -187,7 +193,7 @@ impl Buffer {
         host: HostBuffer,
         stream: impl Into<Stream<'a>>,
     ) -> Result<Swap, Rejected<HostBuffer>> {
-        self.swap("swap in", offset, host, stream.into(), |host| Op::Write(host))
+        self.swap("swap in", offset, host, stream.into(), |host| CopyOp::Write(host))
     }
 
     /// Queues a copy from `offset` that fills `host`. Otherwise as [`swap_in`](Self::swap_in).
@@ -201,7 +207,7 @@ impl Buffer {
         host: HostBuffer,
         stream: impl Into<Stream<'a>>,
     ) -> Result<Swap, Rejected<HostBuffer>> {
-        self.swap("swap out", offset, host, stream.into(), Op::Read)
+        self.swap("swap out", offset, host, stream.into(), CopyOp::Read)
     }
 
     fn swap(
@@ -210,12 +216,12 @@ impl Buffer {
         offset: u64,
         host: HostBuffer,
         stream: Stream,
-        op: fn(*mut u8) -> Op,
+        op: fn(*mut u8) -> CopyOp,
     ) -> Result<Swap, Rejected<HostBuffer>> {
         let queue = || {
-            let (target, len) = (self.target.get()?, host.locked.get()?.len as u64);
-            let (span, device) = (range::locate(verb, &target.range, offset, len)?, &target.shared().device);
-            target.check_live(&span)?;
+            let (state, len) = (self.state.get()?, host.locked.get()?.len as u64);
+            let (span, device) = (range::locate(verb, &state.range, offset, len)?, &state.gpu().device);
+            state.check_live(&span)?;
             let done = Arc::new(Event::new(device)?);
             // SAFETY: the stream is live. The swap takes the host block and shares the device memory
             // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
@@ -226,15 +232,15 @@ impl Buffer {
                 host.locked.block.as_ref().map_or(Ok(()), submit)?;
                 done.record(stream.raw).inspect_err(|_| _ = device.wait_stream(stream.raw))?;
             }
-            target.shared().engine_bytes.fetch_add(len, Relaxed);
-            target.track_swap(Some((span, done.clone())));
-            target.note_change();
+            state.gpu().engine_bytes.fetch_add(len, Relaxed);
+            state.track_swap(Some((span, done.clone())));
+            state.note_change();
             Ok(done)
         };
         match queue() {
-            Ok(done) => {
-                Ok(Swap { swapping: Local::new(Swapping { done, host, target: Arc::clone(&self.target) }) })
-            }
+            Ok(done) => Ok(Swap {
+                swapping: ProcessLocal::new(SwapState { done, host, state: Arc::clone(&self.state) }),
+            }),
             Err(error) => Err(Rejected { error, value: host }),
         }
     }

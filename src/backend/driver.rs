@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Access, Mapper, Refusal, Slot, Source,
+    Access, MapError, Mapper, Slot, Source,
     mapping::{self, refusal},
 };
 use crate::{
@@ -44,7 +44,7 @@ impl Mapper for Driver {
 }
 
 impl Source for DriverSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let index = Memory::segment_index(&self.segments, pages.start);
         let (segment, import) = (&self.segments[index].range, &self.imports[index]);
         let addresses = range::intersect(&pages, segment);
@@ -52,7 +52,7 @@ impl Source for DriverSource {
         // The mapping keeps the node open, so a slot holds no descriptor.
         let node = self.rm.open_node().map_err(|error| refusal("opening the GPU's device node", error))?;
         let aperture = import.pin(&offsets, &node, self.access == Access::ReadOnly).map_err(|fault| {
-            if fault.is_full() { Refusal::Full(fault.into()) } else { Error::from(fault).into() }
+            if fault.is_full() { MapError::Full(fault.into()) } else { Error::from(fault).into() }
         })?;
         mapping::map(&addresses, self.access, aperture, &node, 0)
     }

@@ -11,7 +11,7 @@ use std::{
 use gdrcopy_sys::{GPU_PAGE_SIZE, Gdrapi, gdr_attr_t, gdr_mh_t, gdr_t};
 
 use super::{
-    Access, Mapper, Refusal, Slot, Source, Token,
+    Access, MapError, Mapper, Slot, Source, Translation,
     mapping::{flush, refusal},
 };
 use crate::{
@@ -98,7 +98,7 @@ impl Gdr {
     }
 
     fn undo(&self, name: &'static str, call: impl FnOnce(&Gdrapi) -> i32) {
-        self.cuda.teardown().note(self.call(call).map_err(|error| Error::call(name, error)));
+        self.cuda.teardown().record(self.call(call).map_err(|error| Error::call(name, error)));
     }
 }
 
@@ -148,7 +148,7 @@ struct Mapped {
 }
 
 impl Source for GdrSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let segment = &self.segments[Memory::segment_index(&self.segments, pages.start)];
         let addresses = range::intersect(&pages, &range::cover(&segment.range, GPU_PAGE_SIZE));
         let (gdr, len) = (&self.gdr, range::len(&addresses) as usize);
@@ -160,7 +160,7 @@ impl Source for GdrSource {
         });
         pinned.map_err(|error| match error.raw_os_error() {
             // The driver has said that this memory can be pinned. Some versions report a full BAR1 so.
-            Some(libc::EINVAL) => Refusal::Full(format!("gdr_pin_buffer gave {error}")),
+            Some(libc::EINVAL) => MapError::Full(format!("gdr_pin_buffer gave {error}")),
             _ => refusal("gdr_pin_buffer", error),
         })?;
         let pin = Pinned { gdr: gdr.clone(), handle };
@@ -178,8 +178,8 @@ impl Source for GdrSource {
 }
 
 impl Slot for Mapped {
-    fn token(&self) -> Token {
-        Token::new(self.addresses.start, self.host as u64)
+    fn translation(&self) -> Translation {
+        Translation::new(self.addresses.start, self.host as u64)
     }
 
     fn gdrcopy(&self) -> Option<(&Gdrapi, gdr_mh_t)> {

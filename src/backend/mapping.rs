@@ -9,14 +9,14 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{Access, Refusal, Slot, Token};
-use crate::{copy::Span, error::Error, process::address_space_error, range};
+use super::{Access, MapError, Slot, Translation};
+use crate::{copy::VolatileSlice, error::Error, process::address_space_error, range};
 
 /// Sorts an error from the system or the driver. Running out of memory, mappings or descriptors
 /// is something that an eviction can mend.
-pub(super) fn refusal(call: &'static str, error: io::Error) -> Refusal {
+pub(super) fn refusal(call: &'static str, error: io::Error) -> MapError {
     match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => Refusal::Full(format!("{call} gave {error}")),
+        Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => MapError::Full(format!("{call} gave {error}")),
         _ => Error::call(call, error).into(),
     }
 }
@@ -28,7 +28,7 @@ pub(super) fn refusal(call: &'static str, error: io::Error) -> Refusal {
 /// `host` must be the start of a live mapping of device memory.
 pub(super) unsafe fn flush(host: u64) {
     // SAFETY: the caller's promise; one byte is read.
-    unsafe { Span::new(host, 1) }.flush();
+    unsafe { VolatileSlice::new(host, 1) }.flush();
 }
 
 /// Where the next mapping of `len` bytes should go, or zero for anywhere.
@@ -70,7 +70,7 @@ pub(super) fn map<P: Send + 'static>(
     pin: P,
     file: &File,
     offset: u64,
-) -> Result<Box<dyn Slot>, Refusal> {
+) -> Result<Box<dyn Slot>, MapError> {
     let len = range::len(addresses) as usize;
     let protection = libc::PROT_READ | if access == Access::ReadWrite { libc::PROT_WRITE } else { 0 };
     let hint = ptr::without_provenance_mut(next_address(len));
@@ -80,7 +80,7 @@ pub(super) fn map<P: Send + 'static>(
     if host == libc::MAP_FAILED {
         return Err(
             match (refusal("mmap", io::Error::last_os_error()), address_space_error("map it".into())) {
-                (Refusal::Full(cause), Some(limit)) => Refusal::Full(format!("{cause}: {limit}")),
+                (MapError::Full(cause), Some(limit)) => MapError::Full(format!("{cause}: {limit}")),
                 (refusal, _) => refusal,
             },
         );
@@ -95,8 +95,8 @@ pub(super) fn map<P: Send + 'static>(
 }
 
 impl<P: Send> Slot for Mapping<P> {
-    fn token(&self) -> Token {
-        Token::new(self.addresses.start, self.host as u64)
+    fn translation(&self) -> Translation {
+        Translation::new(self.addresses.start, self.host as u64)
     }
 }
 

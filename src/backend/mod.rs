@@ -4,12 +4,12 @@
 mod driver;
 mod gdrcopy;
 mod mapping;
-mod proof;
+mod self_test;
 mod sim;
 
 use std::{fmt, ops::Range, str::FromStr, sync::Arc};
 
-use self::proof::Proven;
+use self::self_test::Proven;
 use crate::{
     device::{Device, Segment, cuda::Cuda, sim::Simulator},
     error::Error,
@@ -52,28 +52,28 @@ impl FromStr for Backend {
 
 /// How to reach a slot, as plain numbers that the window can hand out without a lock.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Token {
+pub(crate) struct Translation {
     /// Added, wrapping, to a device address to give the CPU's or the NIC's address.
-    pub(crate) displacement: u64,
+    pub(crate) address_offset: u64,
     /// A NIC's lkey and rkey.
     pub(crate) keys: u64,
 }
 
-impl Token {
+impl Translation {
     /// For a slot whose byte at `device` is reached at `reached`.
     pub(crate) fn new(device: u64, reached: u64) -> Self {
-        Self { displacement: reached.wrapping_sub(device), keys: 0 }
+        Self { address_offset: reached.wrapping_sub(device), keys: 0 }
     }
 
     #[inline]
-    pub(crate) fn reach(self, device: u64) -> u64 {
-        device.wrapping_add(self.displacement)
+    pub(crate) fn translate(self, device: u64) -> u64 {
+        device.wrapping_add(self.address_offset)
     }
 }
 
 /// A mapping or a registration. Dropping it returns its BAR1 space, and must not panic.
 pub(crate) trait Slot: Send {
-    fn token(&self) -> Token;
+    fn translation(&self) -> Translation;
 
     /// The library and handle, if gdrcopy made the slot. Baselines copy with its routines.
     fn gdrcopy(&self) -> Option<(&gdrcopy_sys::Gdrapi, gdrcopy_sys::gdr_mh_t)> {
@@ -82,13 +82,13 @@ pub(crate) trait Slot: Send {
 }
 
 /// Why a slot was not made.
-pub(crate) enum Refusal {
+pub(crate) enum MapError {
     /// There is no room now, for the reason given. A smaller slot or an eviction may help.
     Full(String),
     Failed(Error),
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for MapError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -98,7 +98,7 @@ impl From<Error> for Refusal {
 pub(crate) trait Source: Send + Sync {
     /// Makes a slot for whole pages that touch one allocation. It reaches at least the buffer's
     /// bytes in those pages. Must not panic.
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal>;
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError>;
 }
 
 /// Whether slots can be written. The driver spends real BAR1 space on read-only ones even where it

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Access, Mapper, Refusal, Slot, Source,
+    Access, MapError, Mapper, Slot, Source,
     mapping::{self, refusal},
 };
 use crate::device::{Segment, sim::Simulator};
@@ -21,7 +21,7 @@ impl Mapper for Simulator {
 }
 
 impl Source for SimSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let pin = self.0.pin(pages.clone()).map_err(|error| refusal("the simulated pin", error))?;
         let pin = pin.count_mapping().map_err(|error| refusal("the simulated map", error))?;
         let (file, offset) = self.0.backing(pages.start);

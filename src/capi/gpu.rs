@@ -121,7 +121,7 @@ pub struct gdrw_gpu {
 
 pub(super) fn gpu_of(handle: Option<&gdrw_gpu>) -> Result<&Gpu> {
     let gpu = &required("gpu", handle)?.gpu;
-    gpu.session.get()?;
+    gpu.handle.get()?;
     Ok(gpu)
 }
 

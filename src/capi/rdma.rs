@@ -237,8 +237,8 @@ pub extern "C" fn gdrw_listener_accept(
     create(
         out,
         with_rdma!({
-            let patience = Duration::from_millis(timeout_ms.into());
-            Ok(gdrw_receiver(required("listener", listener)?.0.accept(patience)?))
+            let timeout = Duration::from_millis(timeout_ms.into());
+            Ok(gdrw_receiver(required("listener", listener)?.0.accept(timeout)?))
         }),
     )
 }

@@ -16,7 +16,7 @@ use crate::{
         Device, Memory,
         cuda::{Cuda, Identity},
     },
-    process::{Local, lock},
+    process::{ProcessLocal, lock},
 };
 
 struct Block {
@@ -25,7 +25,7 @@ struct Block {
 }
 
 /// What the hooks have allocated, by device address.
-static BLOCKS: Mutex<BTreeMap<u64, Local<Block>>> = Mutex::new(BTreeMap::new());
+static BLOCKS: Mutex<BTreeMap<u64, ProcessLocal<Block>>> = Mutex::new(BTreeMap::new());
 
 fn allocate(len: u64, device: c_int) -> Result<u64> {
     let index =
@@ -37,7 +37,7 @@ fn allocate(len: u64, device: c_int) -> Result<u64> {
     let cuda = open.map_or_else(|| Cuda::open(Identity::of(index)?), Ok)?;
     let block = Block { memory: cuda.clone().alloc(len)?, cuda };
     let address = block.memory.range.start;
-    lock(&BLOCKS).insert(address, Local::new(block));
+    lock(&BLOCKS).insert(address, ProcessLocal::new(block));
     Ok(address)
 }
 

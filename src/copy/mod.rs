@@ -63,14 +63,14 @@ static WORDS: Routine = Routine {
 
 /// Mapped device memory. Accesses are cut off at its end, and none of them fences.
 #[derive(Clone, Copy)]
-pub(crate) struct Span<'a> {
+pub(crate) struct VolatileSlice<'a> {
     address: usize,
     len: usize,
     routine: &'static Routine,
     _mapping: PhantomData<&'a ()>,
 }
 
-impl Span<'_> {
+impl VolatileSlice<'_> {
     /// # Safety
     ///
     /// The pages that the range touches must stay mapped for the span's lifetime, writable if the

@@ -6,12 +6,12 @@ const SIZE: usize = 12 * PAGE;
 const GUARD: u8 = 0xEE;
 
 /// Runs `access` on a span of anonymous memory, and returns all of that memory afterwards.
-fn with_span(start: usize, len: usize, access: impl FnOnce(Span)) -> Vec<u8> {
+fn with_span(start: usize, len: usize, access: impl FnOnce(VolatileSlice)) -> Vec<u8> {
     let mut memory = MmapMut::map_anon((start + len + LINE).min(SIZE)).unwrap();
     memory.fill(GUARD);
     let memory = MmapRaw::from(memory);
     // SAFETY: `memory` outlives the span and is only reached through pointers.
-    access(unsafe { Span::new((memory.as_ptr().expose_provenance() + start) as u64, len as u64) });
+    access(unsafe { VolatileSlice::new((memory.as_ptr().expose_provenance() + start) as u64, len as u64) });
     full_fence();
     // SAFETY: the span is gone, and the mapping is initialised.
     unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) }.to_vec()

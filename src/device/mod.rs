@@ -2,17 +2,17 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cuda;
-mod queue;
 pub(crate) mod rm;
 pub(crate) mod sim;
+mod stream;
 
 use std::{any::Any, io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
-pub(crate) use self::queue::{Event, Queue};
-use crate::{error::Result, process::Teardown, stats::Bar1};
+pub(crate) use self::stream::{Event, OwnedStream};
+use crate::{error::Result, process::TeardownErrors, stats::Bar1};
 
 /// What does not change about a GPU.
-pub(crate) struct Info {
+pub(crate) struct DeviceInfo {
     pub(crate) name: String,
     pub(crate) memory: u64,
     /// The unit in which it spends BAR1.
@@ -86,7 +86,7 @@ impl HostBlock {
 
 /// Work for the copy engine on `len` bytes at a device address.
 #[derive(Clone, Copy)]
-pub(crate) enum Op {
+pub(crate) enum CopyOp {
     Write(*const u8),
     Read(*mut u8),
     Fill(u8),
@@ -100,8 +100,8 @@ pub(crate) type RawEvent = usize;
 
 /// A real or simulated GPU. Every call works from any thread, and leaves its context as it was.
 pub(crate) trait Device: Send + Sync {
-    fn info(&self) -> &Info;
-    fn teardown(&self) -> &Arc<Teardown>;
+    fn info(&self) -> &DeviceInfo;
+    fn teardown(&self) -> &Arc<TeardownErrors>;
     fn bar1(&self) -> Option<Bar1>;
 
     /// Allocates at least one byte of memory that every back end can map.
@@ -111,9 +111,9 @@ pub(crate) trait Device: Send + Sync {
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;
     /// Runs `work` with our context current. The caller's comes back even if `work` changes it.
-    fn shielded(&self, work: &mut dyn FnMut());
+    fn with_context(&self, work: &mut dyn FnMut());
 
-    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock>;
+    fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock>;
     fn is_page_locked(&self, host: &[u8]) -> bool;
 
     fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd>;
@@ -128,7 +128,7 @@ pub(crate) trait Device: Send + Sync {
     ///
     /// The stream must be live. Both sides of the copy must stay valid until it has ended, and no
     /// Rust reference may conflict with the host side meanwhile.
-    unsafe fn submit(&self, stream: RawStream, op: Op, address: u64, len: u64) -> Result<()>;
+    unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()>;
     /// # Safety
     ///
     /// The stream must be live.

@@ -33,7 +33,7 @@ pub use self::{
 };
 use crate::{
     Gpu,
-    process::{Local, lock},
+    process::{ProcessLocal, lock},
 };
 
 impl Gpu {
@@ -70,7 +70,7 @@ impl PoolBuilder {
     /// The alignment is out of range, or the cap is less than it.
     pub fn build(self) -> crate::Result<Pool> {
         let Self { gpu, alignment, cap } = self;
-        gpu.session.get()?;
+        gpu.handle.get()?;
         if !alignment.is_power_of_two() || !(8..=65_536).contains(&alignment) {
             let reason = format!("{alignment} is not a power of two from 8 to 65536");
             return Err(crate::Error::invalid("alignment", reason));
@@ -79,7 +79,7 @@ impl PoolBuilder {
             let reason = format!("{cap} bytes hold no piece; give at least the alignment, {alignment}");
             return Err(crate::Error::invalid("cap", reason));
         }
-        Ok(Pool { heap: Local::new(Arc::new(Mutex::new(Heap::new(gpu, alignment, cap)))) })
+        Ok(Pool { heap: ProcessLocal::new(Arc::new(Mutex::new(Heap::new(gpu, alignment, cap)))) })
     }
 }
 
@@ -90,7 +90,7 @@ impl PoolBuilder {
 /// keeps one of 2 MiB, and frees the rest at once.
 #[derive(Clone)]
 pub struct Pool {
-    heap: Local<Arc<Mutex<Heap>>>,
+    heap: ProcessLocal<Arc<Mutex<Heap>>>,
 }
 
 impl Pool {

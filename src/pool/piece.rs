@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Buffer, Lease, Result,
-    process::{Local, lock},
+    process::{ProcessLocal, lock},
     range,
 };
 
@@ -102,7 +102,7 @@ impl Drop for Taken {
             cause: io::Error::other(error),
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
-        self.place.buffer.target.shared().device.teardown().note(checked);
+        self.place.buffer.state.gpu().device.teardown().record(checked);
         lock(&self.heap).give_back(&self.place);
     }
 }
@@ -113,7 +113,7 @@ impl Drop for Taken {
 /// it until they have finished with it. Damaged guards that a drop finds are counted in
 /// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
 pub struct Piece {
-    taken: Local<Arc<Taken>>,
+    taken: ProcessLocal<Arc<Taken>>,
 }
 
 impl Piece {
@@ -121,7 +121,7 @@ impl Piece {
         let place = lock(heap).take(len, if guarded { GUARD as u64 } else { 0 })?;
         let mut taken = Taken { place, len, guarded: false, heap: heap.clone() };
         taken.prepare(guarded).map_err(|cause| taken.failed(cause))?;
-        Ok(Self { taken: Local::new(Arc::new(taken)) })
+        Ok(Self { taken: ProcessLocal::new(Arc::new(taken)) })
     }
 
     /// Its length in bytes.
@@ -223,7 +223,7 @@ impl fmt::Debug for Piece {
 /// [`offset`](Lease::offset) counts from the start of [`Piece::buffer`].
 pub struct PieceLease {
     lease: Lease,
-    _taken: Local<Arc<Taken>>,
+    _taken: ProcessLocal<Arc<Taken>>,
 }
 
 impl Deref for PieceLease {

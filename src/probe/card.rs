@@ -130,7 +130,7 @@ impl Card {
         let gpu = opener.clone().open()?;
         // A back end opens untried when BAR1 or memory is full, so its status alone says too little.
         let map_a_page = |backend| opener.clone().backend(backend).open()?.alloc(1)?.try_lease(..).map(drop);
-        let tried = gpu.session.get()?.shared.backends.status().map(|(backend, status)| {
+        let tried = gpu.handle.get()?.gpu.backends.status().map(|(backend, status)| {
             (backend, status.and_then(|()| map_a_page(backend).map_err(|error| error.to_string())))
         });
         Ok(tried.collect())

@@ -11,10 +11,10 @@ use super::{
     error::{Error, Result},
     link::Link,
     nic::{Nic, Path},
+    parts::{Parts, Role},
     protocol::{Peer, Progress},
     ring::Ring,
-    supply::{Role, Supply},
-    wire::Farewell,
+    wire::ByeReason,
 };
 use crate::{Buffer, Gpu, nic::NicRange, process::report};
 
@@ -53,7 +53,7 @@ pub(super) struct Settings {
 }
 
 /// A transfer's range, ready for the NIC.
-pub(super) enum Plan<'a> {
+pub(super) enum Prepared<'a> {
     /// Registered for this transfer alone.
     Direct(NicRange),
     /// Registered by the caller.
@@ -74,7 +74,7 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, nic: Arc<dyn Nic>, gpu: &Gpu, settings: Settings) -> Result<Self> {
-        let peer = Peer::greet(link, settings.timeout)?;
+        let peer = Peer::handshake(link, settings.timeout)?;
         Ok(Self { peer, ring: None, nic, gpu: gpu.clone(), settings, closed: false })
     }
 
@@ -84,20 +84,22 @@ impl Endpoint {
 
     /// Ends the connection because of `error`.
     pub(super) fn fail(&mut self, error: Error) -> Error {
-        self.peer.end(Farewell::after(&error));
+        self.peer.end(ByeReason::after(&error));
         self.ring = None;
         self.closed = matches!(error, Error::Closed);
         error
     }
 
     /// Chooses the path for a checked range. The peer has no part in it, so a failure is harmless.
-    pub(super) fn plan<'a>(&mut self, buffer: &'a Buffer, range: Range<u64>) -> Result<Plan<'a>> {
-        let nic_is_blind = self.ring.as_ref().is_some_and(|ring| ring.path() == Path::HostRing);
-        if self.settings.mode != Mode::Staged && !nic_is_blind {
+    pub(super) fn prepare<'a>(&mut self, buffer: &'a Buffer, range: Range<u64>) -> Result<Prepared<'a>> {
+        let nic_cannot_reach_gpu = self.ring.as_ref().is_some_and(|ring| ring.path() == Path::HostRing);
+        if self.settings.mode != Mode::Staged && !nic_cannot_reach_gpu {
             // The first slot stays cached, and the next ones are registered meanwhile.
-            let opened = buffer.register(range.clone(), self.nic.clone());
-            match opened.and_then(|opened| opened.leases(..).next().transpose().map(drop).map(|()| opened)) {
-                Ok(opened) => return Ok(Plan::Direct(opened)),
+            let registered = buffer.register(range.clone(), self.nic.clone());
+            match registered.and_then(|registered| {
+                registered.leases(..).next().transpose().map(drop).map(|()| registered)
+            }) {
+                Ok(registered) => return Ok(Prepared::Direct(registered)),
                 Err(
                     error @ (crate::Error::Call { .. }
                     | crate::Error::NoWindow { .. }
@@ -109,9 +111,9 @@ impl Endpoint {
             }
         }
         if self.ring.is_none() {
-            self.ring = Some(Ring::fitting(&self.gpu, self.settings.ring_len, self.nic.clone())?);
+            self.ring = Some(Ring::best_available(&self.gpu, self.settings.ring_len, self.nic.clone())?);
         }
-        Ok(Plan::Staged(buffer, range))
+        Ok(Prepared::Staged(buffer, range))
     }
 
     /// Runs one side of a transfer. When it returns, the plan's own registrations are undone; and
@@ -119,26 +121,26 @@ impl Endpoint {
     pub(super) fn run(
         &mut self,
         role: Role,
-        plan: Plan,
+        prepared: Prepared,
         progress: &mut Progress,
-        side: impl FnOnce(&mut Peer, &mut Supply, &mut Progress) -> Result<()>,
+        side: impl FnOnce(&mut Peer, &mut Parts, &mut Progress) -> Result<()>,
     ) -> Result<Path> {
-        let (ring_path, mut supply) = match (&plan, &mut self.ring) {
-            (Plan::Direct(opened), _) => (None, Supply::direct(role, opened)),
-            (Plan::Borrowed(opened), _) => (None, Supply::direct(role, opened)),
-            (Plan::Staged(buffer, range), Some(ring)) => {
-                (Some(ring.path()), Supply::staged(role, ring, buffer, range.clone()))
+        let (ring_path, mut parts) = match (&prepared, &mut self.ring) {
+            (Prepared::Direct(registered), _) => (None, Parts::direct(role, registered)),
+            (Prepared::Borrowed(registered), _) => (None, Parts::direct(role, registered)),
+            (Prepared::Staged(buffer, range), Some(ring)) => {
+                (Some(ring.path()), Parts::staged(role, ring, buffer, range.clone()))
             }
-            (Plan::Staged(..), None) => return Err(Error::Ended),
+            (Prepared::Staged(..), None) => return Err(Error::Ended),
         };
-        // A callback's panic, too, must stop the link before the supply's leases drop.
-        let outcome = catch_unwind(AssertUnwindSafe(|| side(&mut self.peer, &mut supply, progress)));
+        // A callback's panic, too, must stop the link before the parts's leases drop.
+        let outcome = catch_unwind(AssertUnwindSafe(|| side(&mut self.peer, &mut parts, progress)));
         match &outcome {
             Ok(Ok(())) => {}
-            Ok(Err(error)) => self.peer.end(Farewell::after(error)),
-            Err(_) => self.peer.end(Some(Farewell::Cancelled)),
+            Ok(Err(error)) => self.peer.end(ByeReason::after(error)),
+            Err(_) => self.peer.end(Some(ByeReason::Cancelled)),
         }
-        drop(supply);
+        drop(parts);
         let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
         outcome.map_err(|cause| self.fail(progress.failure(cause)))?;
         Ok(ring_path.or(self.nic.latest_path()).unwrap_or(Path::Pointer))

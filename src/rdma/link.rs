@@ -34,11 +34,11 @@ pub(super) trait Link: Send {
     /// Its source must stay registered until its `Written`, or `stop`.
     fn write(&mut self, write: Write);
 
-    /// The next event, or `None` if there was none within `patience`.
-    fn next(&mut self, patience: Duration) -> Result<Option<Event>>;
+    /// The next event, or `None` if there was none within `max_wait`.
+    fn next(&mut self, max_wait: Duration) -> Result<Option<Event>>;
 
-    /// Waits until the peer has every message, the link has failed, or `patience` has passed.
-    fn settle(&mut self, patience: Duration);
+    /// Waits until the peer has every message, the link has failed, or `max_wait` has passed.
+    fn drain(&mut self, max_wait: Duration);
 
     /// Once this returns, the NIC touches no memory for this link.
     fn stop(&mut self);

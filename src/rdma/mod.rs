@@ -40,8 +40,8 @@ mod wire;
 
 mod link;
 mod nic;
+mod parts;
 mod ring;
-mod supply;
 
 mod protocol;
 

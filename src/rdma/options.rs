@@ -8,9 +8,9 @@ use super::{
     receiver::Receiver,
     ring,
     sender::Sender,
-    verbs::{self, Access, Port, Queue, Verbs},
+    verbs::{self, Access, ListeningId, QueuePairLink, Verbs},
 };
-use crate::{Error, GIB, Gpu, MIB, process::Local, stats::size};
+use crate::{Error, GIB, Gpu, MIB, process::ProcessLocal, stats::size};
 
 /// The settings of one side of a connection. Each is optional.
 #[derive(Clone, Debug)]
@@ -47,7 +47,7 @@ impl Options {
     }
 
     fn check(&self, gpu: &Gpu, address: SocketAddr) -> crate::Result<Settings> {
-        gpu.session.get()?;
+        gpu.handle.get()?;
         if address.port() == 0 {
             return Err(Error::invalid(
                 "address",
@@ -87,11 +87,11 @@ impl Options {
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, gpu: &Gpu, address: SocketAddr) -> Result<Listener> {
         let settings = self.check(gpu, address)?;
-        Ok(Listener { port: Local::new(Port::bind(address)?), gpu: gpu.clone(), settings })
+        Ok(Listener { port: ProcessLocal::new(ListeningId::bind(address)?), gpu: gpu.clone(), settings })
     }
 }
 
-fn endpoint(queue: Queue, access: Access, gpu: &Gpu, settings: Settings) -> Result<Endpoint> {
+fn endpoint(queue: QueuePairLink, access: Access, gpu: &Gpu, settings: Settings) -> Result<Endpoint> {
     let nic = Arc::new(Verbs::new(queue.domain(), access));
     Endpoint::new(Box::new(queue), nic, gpu, settings)
 }
@@ -100,21 +100,21 @@ fn endpoint(queue: Queue, access: Access, gpu: &Gpu, settings: Settings) -> Resu
 ///
 /// Each receiver has a protection domain of its own, so one sender's keys are no use to another.
 pub struct Listener {
-    port: Local<Port>,
+    port: ProcessLocal<ListeningId>,
     gpu: Gpu,
     settings: Settings,
 }
 
 impl Listener {
-    /// Waits up to `patience` for a sender to connect.
+    /// Waits up to `max_wait` for a sender to connect.
     ///
     /// # Errors
     ///
     /// None came; or one came, and left or spoke another protocol or version. The listener can
     /// be used again after any of these.
     #[doc(alias = "rdma_accept")]
-    pub fn accept(&self, patience: Duration) -> Result<Receiver> {
-        let queue = self.port.get()?.accept(patience, self.settings.timeout)?;
+    pub fn accept(&self, max_wait: Duration) -> Result<Receiver> {
+        let queue = self.port.get()?.accept(max_wait, self.settings.timeout)?;
         endpoint(queue, Access::RemoteWrite, &self.gpu, self.settings).map(Receiver::new)
     }
 }

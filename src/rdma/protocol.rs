@@ -1,12 +1,12 @@
-//! Whose turn it is, and what each message may say. No verbs here: only a [`Link`] and a [`Supply`].
+//! Whose turn it is, and what each message may say. No verbs here: only a [`Link`] and a [`Parts`].
 
 use std::{collections::VecDeque, io, ops::Range, time::Duration};
 
 use super::{
     error::{Error, Result},
     link::{Event, Link, MAX_WRITES, Write},
-    supply::{Part, Supply},
-    wire::{Farewell, Grant, MAX_GRANTS, Message},
+    parts::{Part, Parts},
+    wire::{ByeReason, Grant, MAX_GRANTS, Message},
 };
 use crate::MIB;
 
@@ -64,37 +64,37 @@ pub(super) struct Peer {
 
 impl Peer {
     /// Exchanges versions.
-    pub(super) fn greet(link: Box<dyn Link>, timeout: Duration) -> Result<Self> {
+    pub(super) fn handshake(link: Box<dyn Link>, timeout: Duration) -> Result<Self> {
         let mut peer = Self { link, timeout, open: true };
         peer.link.send(Message::Hello);
-        let greeted = match peer.next("the peer's greeting") {
+        let failure = match peer.next("the peer's greeting") {
             Ok(Event::Message(Message::Hello)) => return Ok(peer),
             Ok(other) => out_of_turn(&other),
             Err(error) => error,
         };
-        peer.end(Farewell::after(&greeted));
-        Err(greeted)
+        peer.end(ByeReason::after(&failure));
+        Err(failure)
     }
 
     pub(super) fn is_open(&self) -> bool {
         self.open
     }
 
-    /// Stops the link, having told the peer why if there is a `farewell`.
-    pub(super) fn end(&mut self, farewell: Option<Farewell>) {
+    /// Stops the link, having told the peer why if there is a `reason`.
+    pub(super) fn end(&mut self, reason: Option<ByeReason>) {
         if !std::mem::take(&mut self.open) {
             return;
         }
-        if let Some(farewell) = farewell {
-            self.link.send(Message::Bye(farewell));
-            self.link.settle(self.timeout.min(LINGER));
+        if let Some(reason) = reason {
+            self.link.send(Message::Bye(reason));
+            self.link.drain(self.timeout.min(LINGER));
         }
         self.link.stop();
     }
 
     fn next(&mut self, awaited: &'static str) -> Result<Event> {
         match self.link.next(self.timeout)? {
-            Some(Event::Message(Message::Bye(farewell))) => Err(farewell.into_error()),
+            Some(Event::Message(Message::Bye(reason))) => Err(reason.into_error()),
             Some(event) => Ok(event),
             None => Err(Error::TimedOut { awaited, waited: self.timeout }),
         }
@@ -108,12 +108,12 @@ impl Peer {
     }
 
     /// Receives an offered transfer, up to but without its last `Delivered`.
-    pub(super) fn receive(&mut self, supply: &mut Supply, progress: &mut Progress) -> Result<()> {
+    pub(super) fn receive(&mut self, parts: &mut Parts, progress: &mut Progress) -> Result<()> {
         loop {
-            while let Some(Part { offset, len, address, rkey, .. }) = supply.take()? {
+            while let Some(Part { offset, len, address, rkey, .. }) = parts.take()? {
                 self.link.send(Message::Grant(Grant { offset, len, address, rkey }));
             }
-            let Some(due) = supply.oldest().map(|part| part.end()) else { return Ok(()) };
+            let Some(due) = parts.oldest().map(|part| part.end()) else { return Ok(()) };
             match self.next("the sender's data")? {
                 Event::Message(Message::Wrote { end }) if end == due => {}
                 Event::Message(Message::Wrote { end }) => {
@@ -123,7 +123,7 @@ impl Peer {
                 }
                 other => return Err(out_of_turn(&other)),
             }
-            supply.retire()?;
+            parts.retire()?;
             progress.advance(due)?;
             if due < progress.len {
                 self.link.send(Message::Delivered { end: due });
@@ -134,22 +134,22 @@ impl Peer {
     /// Ends a received transfer. The bytes are here, so a link that fails now fails the next one.
     pub(super) fn confirm(&mut self, len: u64) {
         self.link.send(Message::Delivered { end: len });
-        self.link.settle(self.timeout);
+        self.link.drain(self.timeout);
     }
 
     /// Sends a transfer. If it succeeds, no write is left in flight.
-    pub(super) fn send(&mut self, tag: u64, supply: &mut Supply, progress: &mut Progress) -> Result<()> {
-        let mut outflow = Outflow::default();
+    pub(super) fn send(&mut self, tag: u64, parts: &mut Parts, progress: &mut Progress) -> Result<()> {
+        let mut sending = SendState::default();
         self.link.send(Message::Offer { len: progress.len, tag });
         loop {
-            outflow.post(&mut *self.link, supply)?;
+            sending.post(&mut *self.link, parts)?;
             let awaited =
-                if outflow.granted == 0 { "the receiver to take the transfer" } else { "the receiver" };
+                if sending.granted == 0 { "the receiver to take the transfer" } else { "the receiver" };
             match self.next(awaited)? {
-                Event::Written => outflow.complete(supply)?,
-                Event::Message(Message::Grant(grant)) => outflow.admit(grant, progress.len)?,
+                Event::Written => sending.complete(parts)?,
+                Event::Message(Message::Grant(grant)) => sending.accept_grant(grant, progress.len)?,
                 Event::Message(Message::Delivered { end }) => {
-                    if progress.len > 0 && outflow.unconfirmed.pop_front() != Some(end) || end > progress.len
+                    if progress.len > 0 && sending.unconfirmed.pop_front() != Some(end) || end > progress.len
                     {
                         let reason = format!("it confirms {end} bytes, which is not the next grant's end");
                         return Err(Error::protocol(reason));
@@ -163,7 +163,7 @@ impl Peer {
             }
         }
         // The last confirmation can overtake the NIC's acknowledgements, and the peer may then leave.
-        if !outflow.writes.iter().all(|_| matches!(self.next("the last writes"), Ok(Event::Written))) {
+        if !sending.writes.iter().all(|_| matches!(self.next("the last writes"), Ok(Event::Written))) {
             self.end(None);
         }
         Ok(())
@@ -172,7 +172,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.end(Some(if std::thread::panicking() { Farewell::Cancelled } else { Farewell::Closed }));
+        self.end(Some(if std::thread::panicking() { ByeReason::Cancelled } else { ByeReason::Closed }));
     }
 }
 
@@ -186,7 +186,7 @@ fn out_of_turn(event: &Event) -> Error {
 /// The sender's books. Its parts and the receiver's grants cut the transfer at different places,
 /// and each write lies within one of each.
 #[derive(Default)]
-struct Outflow {
+struct SendState {
     /// The bytes granted, and the bytes posted.
     granted: u64,
     posted: u64,
@@ -199,8 +199,8 @@ struct Outflow {
     newest: Option<Part>,
 }
 
-impl Outflow {
-    fn admit(&mut self, grant: Grant, total: u64) -> Result<()> {
+impl SendState {
+    fn accept_grant(&mut self, grant: Grant, total: u64) -> Result<()> {
         let Grant { offset, len, address, .. } = grant;
         let fault = if offset != self.granted {
             format!("a grant starts at byte {offset}, not at {}", self.granted)
@@ -220,10 +220,10 @@ impl Outflow {
 
     /// Posts all that can be. A part is taken only once it has somewhere to go, so a sender that
     /// waits for its receiver holds one at most.
-    fn post(&mut self, link: &mut dyn Link, supply: &mut Supply) -> Result<()> {
+    fn post(&mut self, link: &mut dyn Link, parts: &mut Parts) -> Result<()> {
         while let Some(&grant) = self.grants.front().filter(|_| self.writes.len() < MAX_WRITES) {
             if self.newest.is_none_or(|part| part.end() == self.posted) {
-                self.newest = supply.take()?;
+                self.newest = parts.take()?;
             }
             let Some(part) = self.newest else { break };
             let (at, grant_end) = (self.posted, grant.offset + grant.len);
@@ -245,10 +245,10 @@ impl Outflow {
         Ok(())
     }
 
-    fn complete(&mut self, supply: &mut Supply) -> Result<()> {
+    fn complete(&mut self, parts: &mut Parts) -> Result<()> {
         let written = self.writes.pop_front();
-        if supply.oldest().is_some_and(|part| Some(part.end()) == written) {
-            supply.retire()?;
+        if parts.oldest().is_some_and(|part| Some(part.end()) == written) {
+            parts.retire()?;
         }
         Ok(())
     }

@@ -7,15 +7,15 @@ use std::{
 };
 
 use super::{
-    endpoint::{Endpoint, Plan, Report},
+    endpoint::{Endpoint, Prepared, Report},
     error::{Error, Result},
+    parts::Role,
     protocol::{Callback, Offer, Peer, Progress},
-    supply::Role,
 };
 use crate::{
     Buffer, Lease,
     nic::{NicRange, Registrar},
-    process::Local,
+    process::ProcessLocal,
     range,
 };
 
@@ -85,14 +85,14 @@ impl fmt::Debug for Incoming<'_> {
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
 pub struct Receiver {
-    endpoint: Local<Endpoint>,
+    endpoint: ProcessLocal<Endpoint>,
     /// An offer that has come, and has not been taken.
     offer: Option<Offer>,
 }
 
 impl Receiver {
     pub(super) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint: Local::new(endpoint), offer: None }
+        Self { endpoint: ProcessLocal::new(endpoint), offer: None }
     }
 
     /// Waits for the sender's next transfer, and describes it without taking it. `None` means that
@@ -144,11 +144,11 @@ impl Receiver {
         let range = range::resolve("receive", &(0..buffer.len()), range)?;
         how.flag.map(Flag::check).transpose()?;
         // Planning first lets the first slots be registered while the sender gets ready.
-        let plan = self.endpoint.plan(buffer, range.clone())?;
-        self.transfer(plan, &range, how)
+        let prepared = self.endpoint.prepare(buffer, range.clone())?;
+        self.transfer(prepared, &range, how)
     }
 
-    fn transfer(&mut self, plan: Plan, range: &Range<u64>, how: Incoming) -> Result<Report> {
+    fn transfer(&mut self, prepared: Prepared, range: &Range<u64>, how: Incoming) -> Result<Report> {
         let Offer { len, tag } = self.await_offer()?;
         self.offer = None;
         let (endpoint, expected) = (&mut *self.endpoint, range::len(range));
@@ -156,7 +156,7 @@ impl Receiver {
         if len != expected {
             return Err(endpoint.fail(progress.failure(Error::SizeMismatch { offered: len, expected })));
         }
-        let path = endpoint.run(Role::Receive, plan, &mut progress, Peer::receive)?;
+        let path = endpoint.run(Role::Receive, prepared, &mut progress, Peer::receive)?;
         how.flag
             .map(Flag::publish)
             .transpose()
@@ -174,8 +174,8 @@ impl Receiver {
     /// For the benchmark's baseline; not a stable interface. `opened` is on `registrar`, and its
     /// grants are not revoked.
     #[doc(hidden)]
-    pub fn receive_registered(&mut self, opened: &NicRange) -> Result<Report> {
-        self.transfer(Plan::Borrowed(opened), &(0..opened.len()), Incoming::new())
+    pub fn receive_registered(&mut self, registered: &NicRange) -> Result<Report> {
+        self.transfer(Prepared::Borrowed(registered), &(0..registered.len()), Incoming::new())
     }
 }
 

@@ -12,7 +12,7 @@ use super::nic::{Nic, Path};
 use crate::{
     Buffer, Error, Gpu, HostBuffer, KIB, Result, Route,
     nic::{NicLease, NicRange, Registrar},
-    process::{Local, report},
+    process::{ProcessLocal, report},
     range,
 };
 
@@ -21,7 +21,7 @@ pub(super) const MIN_LEN: u64 = 16 * KIB;
 
 /// Fields drop in order, so the registration is undone before the memory is freed.
 enum Memory {
-    Gpu { _lease: NicLease, opened: NicRange, buffer: Buffer },
+    Gpu { _lease: NicLease, registered: NicRange, buffer: Buffer },
     Host { _guard: Box<dyn Send>, _buffer: HostBuffer },
 }
 
@@ -45,7 +45,7 @@ enum Memory {
 /// # Ok(()) }
 /// ```
 pub struct Ring {
-    memory: Local<Memory>,
+    memory: ProcessLocal<Memory>,
     address: u64,
     len: u64,
     lkey: u32,
@@ -54,13 +54,13 @@ pub struct Ring {
 
 impl Ring {
     /// The best ring that `nic` can have, of at most `len` bytes.
-    pub(super) fn fitting(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
+    pub(super) fn best_available(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
         let len_in_gpu = len.min(gpu.max_lease_len() / 2);
-        halving(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
+        retry_with_half(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
             report(|| tracing::info!(%error, "fallback: the ring is in host memory"));
             // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
             let register = |address, len| unsafe { nic.register_host(address, len) };
-            halving(len, |len| Self::in_host(gpu, len, register))
+            retry_with_half(len, |len| Self::in_host(gpu, len, register))
         })
     }
 
@@ -72,12 +72,12 @@ impl Ring {
     /// the registrar fails.
     pub fn in_gpu(gpu: &Gpu, len: u64, registrar: Arc<dyn Registrar>) -> Result<Self> {
         let buffer = gpu.alloc(check_len(len)?)?;
-        let opened = buffer.register(.., registrar)?;
+        let registered = buffer.register(.., registrar)?;
         buffer.fill(.., 0)?;
-        let lease = opened.try_lease(..)?;
+        let lease = registered.try_lease(..)?;
         let (address, lkey, rkey) = (lease.address(), lease.lkey(), lease.rkey());
         Ok(Self {
-            memory: Local::new(Memory::Gpu { _lease: lease, opened, buffer }),
+            memory: ProcessLocal::new(Memory::Gpu { _lease: lease, registered, buffer }),
             address,
             len,
             lkey,
@@ -105,7 +105,7 @@ impl Ring {
             cause,
             remedy: "raise `ulimit -l`, or use a smaller ring",
         })?;
-        let memory = Local::new(Memory::Host { _guard: Box::new(guard), _buffer: buffer });
+        let memory = ProcessLocal::new(Memory::Host { _guard: Box::new(guard), _buffer: buffer });
         Ok(Self { memory, address, len, lkey, rkey })
     }
 
@@ -163,8 +163,8 @@ impl Ring {
     pub fn unload(&mut self, range: impl RangeBounds<u64>, target: &Buffer, offset: u64) -> Result<()> {
         let part = range::resolve("copy", &(0..self.len), range)?;
         match self.memory.get()? {
-            Memory::Gpu { opened, buffer, .. } => {
-                opened.flush().and_then(|()| target.copy_from(offset, buffer, part))
+            Memory::Gpu { registered, buffer, .. } => {
+                registered.flush().and_then(|()| target.copy_from(offset, buffer, part))
             }
             Memory::Host { .. } => target.write_via(Route::Engine, offset, self.host_part(&part)).map(drop),
         }
@@ -186,7 +186,7 @@ fn check_len(len: u64) -> Result<u64> {
 }
 
 /// Asks for half as much while the trouble is a lack of room.
-fn halving(mut len: u64, make: impl Fn(u64) -> Result<Ring>) -> Result<Ring> {
+fn retry_with_half(mut len: u64, make: impl Fn(u64) -> Result<Ring>) -> Result<Ring> {
     let is_short = |error: &Error| match error {
         Error::BarFull { .. } | Error::Leased { .. } | Error::PageLock { .. } => true,
         Error::Call { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,

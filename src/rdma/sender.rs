@@ -7,15 +7,15 @@ use std::{
 };
 
 use super::{
-    endpoint::{Endpoint, Plan, Report},
+    endpoint::{Endpoint, Prepared, Report},
     error::Result,
+    parts::Role,
     protocol::{Callback, Progress},
-    supply::Role,
 };
 use crate::{
     Buffer,
     nic::{NicRange, Registrar},
-    process::Local,
+    process::ProcessLocal,
     range,
 };
 
@@ -54,12 +54,12 @@ impl fmt::Debug for Outgoing<'_> {
 /// Sends ranges of device buffers to a [`Receiver`](super::Receiver). From
 /// [`Options::connect`](super::Options::connect). Dropping it closes the connection.
 pub struct Sender {
-    endpoint: Local<Endpoint>,
+    endpoint: ProcessLocal<Endpoint>,
 }
 
 impl Sender {
     pub(super) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint: Local::new(endpoint) }
+        Self { endpoint: ProcessLocal::new(endpoint) }
     }
 
     /// Sends a range of any length, and returns once the receiver's kernels can see all of it.
@@ -88,14 +88,14 @@ impl Sender {
     ) -> Result<Report> {
         self.endpoint.get()?.check_open()?;
         let range = range::resolve("send", &(0..buffer.len()), range)?;
-        let plan = self.endpoint.plan(buffer, range.clone())?;
-        self.transfer(plan, &range, how)
+        let prepared = self.endpoint.prepare(buffer, range.clone())?;
+        self.transfer(prepared, &range, how)
     }
 
-    fn transfer(&mut self, plan: Plan, range: &Range<u64>, how: Outgoing) -> Result<Report> {
+    fn transfer(&mut self, prepared: Prepared, range: &Range<u64>, how: Outgoing) -> Result<Report> {
         let (tag, mut progress) = (how.tag, Progress::new(range, how.callback));
-        let path = self.endpoint.run(Role::Send, plan, &mut progress, |peer, supply, progress| {
-            peer.send(tag, supply, progress)
+        let path = self.endpoint.run(Role::Send, prepared, &mut progress, |peer, parts, progress| {
+            peer.send(tag, parts, progress)
         })?;
         Ok(Report { len: range::len(range), tag, path })
     }
@@ -108,9 +108,9 @@ impl Sender {
 
     /// For the benchmark's baseline; not a stable interface. `opened` is on `registrar`.
     #[doc(hidden)]
-    pub fn send_registered(&mut self, opened: &NicRange) -> Result<Report> {
+    pub fn send_registered(&mut self, registered: &NicRange) -> Result<Report> {
         self.endpoint.get()?.check_open()?;
-        self.transfer(Plan::Borrowed(opened), &(0..opened.len()), Outgoing::new())
+        self.transfer(Prepared::Borrowed(registered), &(0..registered.len()), Outgoing::new())
     }
 }
 

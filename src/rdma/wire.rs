@@ -22,7 +22,7 @@ pub(super) struct Grant {
 
 /// Why a side ends the connection. It is a number on the wire, so no peer's text reaches a user.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Farewell {
+pub(super) enum ByeReason {
     Closed,
     SizeMismatch { offered: u64, expected: u64 },
     Protocol,
@@ -31,7 +31,7 @@ pub(super) enum Farewell {
     Failed,
 }
 
-impl Farewell {
+impl ByeReason {
     /// What to tell the peer about an error of ours, if it can still be told.
     pub(super) fn after(error: &Error) -> Option<Self> {
         Some(match *error.reason() {
@@ -46,7 +46,7 @@ impl Farewell {
         })
     }
 
-    /// The error that the peer's farewell is to us.
+    /// The error that the peer's reason is to us.
     pub(super) fn into_error(self) -> Error {
         let reason = match self {
             Self::Closed => return Error::Closed,
@@ -67,7 +67,7 @@ pub(super) enum Message {
     Grant(Grant),
     Wrote { end: u64 },
     Delivered { end: u64 },
-    Bye(Farewell),
+    Bye(ByeReason),
 }
 
 impl Message {
@@ -78,12 +78,12 @@ impl Message {
             Self::Grant(Grant { offset, len, address, rkey }) => (3, [offset, len, address, rkey.into()]),
             Self::Wrote { end } => (4, [end, 0, 0, 0]),
             Self::Delivered { end } => (5, [end, 0, 0, 0]),
-            Self::Bye(Farewell::Closed) => (6, [0; 4]),
-            Self::Bye(Farewell::SizeMismatch { offered, expected }) => (6, [1, offered, expected, 0]),
-            Self::Bye(Farewell::Protocol) => (6, [2, 0, 0, 0]),
-            Self::Bye(Farewell::TimedOut) => (6, [3, 0, 0, 0]),
-            Self::Bye(Farewell::Cancelled) => (6, [4, 0, 0, 0]),
-            Self::Bye(Farewell::Failed) => (6, [5, 0, 0, 0]),
+            Self::Bye(ByeReason::Closed) => (6, [0; 4]),
+            Self::Bye(ByeReason::SizeMismatch { offered, expected }) => (6, [1, offered, expected, 0]),
+            Self::Bye(ByeReason::Protocol) => (6, [2, 0, 0, 0]),
+            Self::Bye(ByeReason::TimedOut) => (6, [3, 0, 0, 0]),
+            Self::Bye(ByeReason::Cancelled) => (6, [4, 0, 0, 0]),
+            Self::Bye(ByeReason::Failed) => (6, [5, 0, 0, 0]),
         };
         let mut bytes = [0; LEN];
         bytes[..4].copy_from_slice(&MAGIC);
@@ -114,12 +114,12 @@ impl Message {
             }
             (4, [end, ..]) => Self::Wrote { end },
             (5, [end, ..]) => Self::Delivered { end },
-            (6, [0, ..]) => Self::Bye(Farewell::Closed),
-            (6, [1, offered, expected, _]) => Self::Bye(Farewell::SizeMismatch { offered, expected }),
-            (6, [2, ..]) => Self::Bye(Farewell::Protocol),
-            (6, [3, ..]) => Self::Bye(Farewell::TimedOut),
-            (6, [4, ..]) => Self::Bye(Farewell::Cancelled),
-            (6, [5, ..]) => Self::Bye(Farewell::Failed),
+            (6, [0, ..]) => Self::Bye(ByeReason::Closed),
+            (6, [1, offered, expected, _]) => Self::Bye(ByeReason::SizeMismatch { offered, expected }),
+            (6, [2, ..]) => Self::Bye(ByeReason::Protocol),
+            (6, [3, ..]) => Self::Bye(ByeReason::TimedOut),
+            (6, [4, ..]) => Self::Bye(ByeReason::Cancelled),
+            (6, [5, ..]) => Self::Bye(ByeReason::Failed),
             (6, [reason, ..]) => {
                 return Err(Error::protocol(format!("a BYE has the unknown reason {reason}")));
             }
@@ -151,13 +151,13 @@ mod tests {
 
     #[test]
     fn no_flipped_bit_or_wrong_length_passes_for_the_same_message() {
-        let farewells = [
-            Farewell::Closed,
-            Farewell::SizeMismatch { offered: 1, expected: u64::MAX },
-            Farewell::Protocol,
-            Farewell::TimedOut,
-            Farewell::Cancelled,
-            Farewell::Failed,
+        let reasons = [
+            ByeReason::Closed,
+            ByeReason::SizeMismatch { offered: 1, expected: u64::MAX },
+            ByeReason::Protocol,
+            ByeReason::TimedOut,
+            ByeReason::Cancelled,
+            ByeReason::Failed,
         ];
         let others = [
             Message::Hello,
@@ -166,7 +166,7 @@ mod tests {
             Message::Wrote { end: 5 },
             Message::Delivered { end: 6 },
         ];
-        for message in others.into_iter().chain(farewells.map(Message::Bye)) {
+        for message in others.into_iter().chain(reasons.map(Message::Bye)) {
             let bytes = message.encode();
             assert_eq!(Message::decode(&bytes).unwrap(), message);
             for bit in 0..8 * LEN {

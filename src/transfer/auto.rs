@@ -11,16 +11,16 @@ use std::{
 };
 
 use super::{
-    Data, Route, Shared, Target,
+    BufferState, GpuState, HostData, Route,
+    buffer::last_write,
     costs::{READ_CROSSOVER, SEQUENTIAL, WRITE_CROSSOVER},
     mapped,
-    target::last_write,
 };
 use crate::{
     error::{Error, Result},
     process::report,
     range,
-    window::{Hold, Region},
+    window::{Region, SlotGuard},
 };
 
 /// How many threads make a resident write faster before the engine's own threads catch up.
@@ -30,11 +30,11 @@ fn note_fallback(error: &Error) {
     report(|| tracing::debug!(%error, "fallback: no slot, so auto uses the engine"));
 }
 
-impl Target {
+impl BufferState {
     /// Whether a resident slot would beat the engine at this copy.
     #[inline]
     pub(super) fn suits_window(&self, read: bool, len: u64) -> bool {
-        let (settings, shared) = (&self.session.settings, self.shared());
+        let (settings, gpu) = (&self.handle.settings, self.gpu());
         let (set, bounds) = if read {
             (settings.read_crossover, READ_CROSSOVER)
         } else {
@@ -44,11 +44,11 @@ impl Target {
             return len <= crossover;
         }
         len <= bounds.start
-            || match shared.costs.crossover(read) {
+            || match gpu.costs.crossover(read) {
                 // One thread keeps up with the engine, so several do at several times the size.
                 crossover if !read && crossover == bounds.end => {
                     let threads = USEFUL_THREADS.min(settings.threads as u64 + 1);
-                    len <= crossover.max((threads * crossover).min(shared.window.budget() / 4))
+                    len <= crossover.max((threads * crossover).min(gpu.window.budget() / 4))
                 }
                 crossover => len <= crossover,
             }
@@ -59,38 +59,40 @@ impl Target {
         len <= SEQUENTIAL && self.suits_window(false, len)
     }
 
-    pub(super) fn copy_auto(&self, span: &Range<u64>, mut data: Data) -> Result<Route> {
+    pub(super) fn copy_auto(&self, span: &Range<u64>, mut data: HostData) -> Result<Route> {
         let mut at = span.start;
         if let Some(region) = self.region().filter(|_| self.suits_window(data.is_read(), data.len())) {
             at = if data.len() > WRITE_CROSSOVER.end {
-                self.slide_if_warm(region, span, &mut data)
+                self.slide_if_worthwhile(region, span, &mut data)
             } else {
-                self.copy_while_warm(region, span, &mut data)
+                self.copy_through_slots(region, span, &mut data)
             };
         }
         if at == span.end {
             return Ok(Route::Window);
         }
         let started = Instant::now();
-        self.session.by_engine(at, data).map_err(|error| error.after(at - span.start, range::len(span)))?;
-        self.shared().costs.saw_engine(span.end - at, started.elapsed());
+        self.handle
+            .copy_by_engine(at, data)
+            .map_err(|error| error.after(at - span.start, range::len(span)))?;
+        self.gpu().costs.record_engine_copy(span.end - at, started.elapsed());
         Ok(Route::Engine)
     }
 
     /// Copies on this thread as far as slots are resident or worth making, and says how far.
-    fn copy_while_warm(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut Data) -> u64 {
-        let (shared, read, mut at) = (self.shared(), data.is_read(), span.start);
+    fn copy_through_slots(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut HostData) -> u64 {
+        let (gpu, read, mut at) = (self.gpu(), data.is_read(), span.start);
         let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
         while at < span.end
             && let Some(hold) =
-                shared.window.hit(region, at, span).or_else(|| self.map_if_warm(region, at, span))
+                gpu.window.hit(region, at, span).or_else(|| self.map_if_worthwhile(region, at, span))
         {
             let memory = mapped::held(&hold, &(at..span.end));
             let bytes = memory.len() as u64;
             let started = (bytes >= timed_from).then(Instant::now);
             data.take(bytes).copy(memory);
             if let Some(started) = started {
-                shared.costs.saw_window(read, bytes, started.elapsed());
+                gpu.costs.record_window_copy(read, bytes, started.elapsed());
             }
             at += bytes;
         }
@@ -98,37 +100,42 @@ impl Target {
     }
 
     /// The same with worker threads, for all of the span or none of it.
-    fn slide_if_warm(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut Data) -> u64 {
+    fn slide_if_worthwhile(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut HostData) -> u64 {
         let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
         let slide =
-            || self.session.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(note_fallback);
-        let slid = (resident || self.is_warm(region, span)).then(slide);
+            || self.handle.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(note_fallback);
+        let slid = (resident || self.is_worth_mapping(region, span)).then(slide);
         if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
     }
 
     /// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
     /// small writes has just run off the end of a slot into it.
-    fn is_warm(&self, region: &Region, span: &Range<u64>) -> bool {
-        let Shared { window, costs, .. } = self.shared();
+    fn is_worth_mapping(&self, region: &Region, span: &Range<u64>) -> bool {
+        let GpuState { window, costs, .. } = self.gpu();
         let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
         let needed =
-            self.session.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
+            self.handle.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
         let streaming = span.start.is_multiple_of(window.page())
             && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
             && range::len(span) <= SEQUENTIAL
             && region.is_resident(span.start - 1);
-        let warm = costs.warm(span, window.page(), memory) >= needed || streaming;
+        let warm = costs.record_miss(span, window.page(), memory) >= needed || streaming;
         if warm {
-            costs.cool(span.start, window.page());
+            costs.forget_misses(span.start, window.page());
         }
         warm
     }
 
     /// Makes the slot at `at`, for a copy over `span`, if that is worth it.
     #[cold]
-    pub(super) fn map_if_warm(&self, region: &Arc<Region>, at: u64, span: &Range<u64>) -> Option<Hold<'_>> {
+    pub(super) fn map_if_worthwhile(
+        &self,
+        region: &Arc<Region>,
+        at: u64,
+        span: &Range<u64>,
+    ) -> Option<SlotGuard<'_>> {
         let hold =
-            || self.shared().window.hold(region, at, span, Duration::ZERO).inspect_err(note_fallback).ok();
-        self.is_warm(region, &(at..span.end)).then(hold)?
+            || self.gpu().window.hold(region, at, span, Duration::ZERO).inspect_err(note_fallback).ok();
+        self.is_worth_mapping(region, &(at..span.end)).then(hold)?
     }
 }

@@ -4,15 +4,15 @@
 use std::ops::Range;
 
 use super::{
-    Data, Route, Target,
-    engine::{BULK, Errands},
+    BufferState, HostData, Route,
+    engine::{CopyBatch, STAGING_THRESHOLD},
     mapped,
 };
 use crate::{
     copy::{full_fence, store_fence},
     error::Result,
     range,
-    window::Hold,
+    window::SlotGuard,
 };
 
 /// Slots that a batch holds at once. Taking or dropping a hold drains the write-combining
@@ -20,11 +20,11 @@ use crate::{
 const HELD: usize = 32;
 
 struct Batch<'t, 'd> {
-    target: &'t Target,
+    state: &'t BufferState,
     route: Route,
-    holds: [Option<Hold<'t>>; HELD],
+    holds: [Option<SlotGuard<'t>>; HELD],
     held: usize,
-    errands: Errands<'t, 'd>,
+    queued: CopyBatch<'t, 'd>,
 }
 
 impl<'d> Batch<'_, 'd> {
@@ -39,11 +39,10 @@ impl<'d> Batch<'_, 'd> {
 
     /// Holds a resident slot with all of `span` in it, and returns its place among the holds.
     fn find(&mut self, span: &Range<u64>) -> Option<usize> {
-        let covers = |hold: &Hold| range::intersect(&hold.place().range, span) == *span;
+        let covers = |hold: &SlotGuard| range::intersect(&hold.place().range, span) == *span;
         let known = self.holds[..self.held].iter().rposition(|hold| hold.as_ref().is_some_and(covers));
         known.or_else(|| {
-            let hold =
-                self.target.shared().window.hit(self.target.region()?, span.start, span).filter(covers)?;
+            let hold = self.state.gpu().window.hit(self.state.region()?, span.start, span).filter(covers)?;
             if self.held == HELD {
                 self.release();
             }
@@ -53,19 +52,19 @@ impl<'d> Batch<'_, 'd> {
         })
     }
 
-    fn copy(&mut self, span: &Range<u64>, data: Data<'d>) -> Result<()> {
-        let (target, read, len) = (self.target, data.is_read(), data.len());
-        let small = self.route != Route::Engine && target.suits_window(read, len);
+    fn copy(&mut self, span: &Range<u64>, data: HostData<'d>) -> Result<()> {
+        let (state, read, len) = (self.state, data.is_read(), data.len());
+        let small = self.route != Route::Engine && state.suits_window(read, len);
         if small
-            && self.errands.touches(span)
-            && target.region().is_some_and(|region| region.is_resident(span.start))
+            && self.queued.touches(span)
+            && state.region().is_some_and(|region| region.is_resident(span.start))
         {
             self.release();
-            self.errands.finish()?;
+            self.queued.finish()?;
             full_fence();
         }
         if small
-            && !self.errands.touches(span)
+            && !self.queued.touches(span)
             && let Some(index) = self.find(span)
             && let Some(hold) = &self.holds[index]
         {
@@ -73,19 +72,19 @@ impl<'d> Batch<'_, 'd> {
             return Ok(());
         }
         self.release();
-        if self.route == Route::Window || len >= BULK {
-            self.errands.finish()?;
-            return target.copy_span(self.route, span, data).map(drop);
+        if self.route == Route::Window || len >= STAGING_THRESHOLD {
+            self.queued.finish()?;
+            return state.copy_span(self.route, span, data).map(drop);
         }
         // This range goes by the engine, but later ones may find the slot.
-        if let Some(region) = target.region().filter(|region| small && !region.is_resident(span.start)) {
-            target.map_if_warm(region, span.start, span);
+        if let Some(region) = state.region().filter(|region| small && !region.is_resident(span.start)) {
+            state.map_if_worthwhile(region, span.start, span);
         }
-        self.errands.push(span.start, data)
+        self.queued.push(span.start, data)
     }
 }
 
-impl Target {
+impl BufferState {
     /// Checks the offsets and lengths of a batch before any byte moves, and returns their total.
     pub(crate) fn check_batch(
         &self,
@@ -93,7 +92,7 @@ impl Target {
         mut ranges: impl Iterator<Item = (u64, usize)>,
     ) -> Result<u64> {
         ranges.try_fold(0, |total, (offset, len)| {
-            self.admit(&range::locate(verb, &self.range, offset, len as u64)?)?;
+            self.prepare(&range::locate(verb, &self.range, offset, len as u64)?)?;
             Ok(total + len as u64)
         })
     }
@@ -102,15 +101,15 @@ impl Target {
     pub(crate) fn copy_batch<'d>(
         &self,
         total: u64,
-        items: impl Iterator<Item = (u64, Data<'d>)>,
+        items: impl Iterator<Item = (u64, HostData<'d>)>,
     ) -> Result<()> {
-        let route = self.session.settings.route;
+        let route = self.handle.settings.route;
         let mut batch = Batch {
-            target: self,
+            state: self,
             route,
             holds: [const { None }; HELD],
             held: 0,
-            errands: Errands::new(&self.session),
+            queued: CopyBatch::new(&self.handle),
         };
         let (mut seen, mut done, mut written) = (0, 0, None);
         full_fence();
@@ -118,21 +117,21 @@ impl Target {
         let copied: Result<()> = items.try_for_each(|(offset, data)| {
             let span = range::locate(data.verb(), &self.range, offset, data.len())?;
             written = (!data.is_read()).then_some(span.start);
-            let in_order = batch.errands.is_empty();
+            let in_order = batch.queued.is_empty();
             // What a failing range did counts only if nothing before it is still in doubt.
             batch
                 .copy(&span, data)
                 .map_err(|error| if in_order { error } else { error.without_progress() })?;
             seen += range::len(&span);
-            if batch.errands.is_empty() {
+            if batch.queued.is_empty() {
                 done = seen;
             }
             Ok(())
         });
         batch.release();
-        let copied = copied.and_then(|()| batch.errands.finish());
+        let copied = copied.and_then(|()| batch.queued.finish());
         drop(batch);
         written.inspect(|&at| self.note_write(at));
-        copied.map_err(|error| self.shared().annotate(error.after(done, total)))
+        copied.map_err(|error| self.gpu().with_stats(error.after(done, total)))
     }
 }

@@ -25,9 +25,9 @@ const LATENCY_BOUND: u64 = 4 << 10;
 const TRACKED: usize = 4096;
 
 /// A running median. It moves a sixteenth of itself towards each sample, so outliers count little.
-struct Estimate(AtomicU64);
+struct RunningMedian(AtomicU64);
 
-impl Estimate {
+impl RunningMedian {
     fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -43,15 +43,15 @@ fn picos_per_byte(time: Duration, bytes: u64) -> u64 {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Warmth {
+struct PageUses {
     page: u64,
     uses: u64,
     last: u64,
 }
 
 /// Recent small copies that found no slot.
-struct Heat {
-    pages: Vec<Warmth>,
+struct RecentMisses {
+    pages: Vec<PageUses>,
     clock: u64,
     /// Where the last one ended, and how many have followed each other so.
     next: u64,
@@ -59,24 +59,29 @@ struct Heat {
 }
 
 pub(super) struct Costs {
-    engine_nanos: Estimate,
+    engine_nanos: RunningMedian,
     /// Picoseconds for each byte.
-    engine_rate: Estimate,
-    write_rate: Estimate,
-    read_rate: Estimate,
-    heat: Mutex<Heat>,
+    engine_rate: RunningMedian,
+    write_rate: RunningMedian,
+    read_rate: RunningMedian,
+    misses: Mutex<RecentMisses>,
 }
 
 impl Costs {
     /// Starts from an H100's figures.
     pub(super) fn new() -> Self {
         let [engine_nanos, engine_rate, write_rate, read_rate] =
-            [7000, 90, 90, 1200].map(|prior| Estimate(prior.into()));
-        let heat = Mutex::new(Heat { pages: vec![Warmth::default(); TRACKED], clock: 0, next: 0, streak: 0 });
-        Self { engine_nanos, engine_rate, write_rate, read_rate, heat }
+            [7000, 90, 90, 1200].map(|prior| RunningMedian(prior.into()));
+        let misses = Mutex::new(RecentMisses {
+            pages: vec![PageUses::default(); TRACKED],
+            clock: 0,
+            next: 0,
+            streak: 0,
+        });
+        Self { engine_nanos, engine_rate, write_rate, read_rate, misses }
     }
 
-    pub(super) fn saw_engine(&self, bytes: u64, time: Duration) {
+    pub(super) fn record_engine_copy(&self, bytes: u64, time: Duration) {
         if bytes <= LATENCY_BOUND {
             self.engine_nanos.sample(time.as_nanos() as u64);
         } else if (16 * LATENCY_BOUND..=WRITE_CROSSOVER.end).contains(&bytes) {
@@ -85,7 +90,7 @@ impl Costs {
         }
     }
 
-    pub(super) fn saw_window(&self, read: bool, bytes: u64, time: Duration) {
+    pub(super) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
         if read { &self.read_rate } else { &self.write_rate }.sample(picos_per_byte(time, bytes));
     }
 
@@ -105,23 +110,23 @@ impl Costs {
     /// Records a small copy that found no slot. Returns how often its page has been used lately,
     /// or how long its sequential run is. A page that is not used again within `memory` pages
     /// of such copies starts afresh, since its slot would have been evicted too.
-    pub(super) fn warm(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
-        let heat = &mut *lock(&self.heat);
+    pub(super) fn record_miss(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
+        let misses = &mut *lock(&self.misses);
         let len = span.end - span.start;
-        heat.clock += len.div_ceil(page);
-        heat.streak = if span.start == heat.next && len <= SEQUENTIAL { heat.streak + 1 } else { 1 };
-        heat.next = span.end;
+        misses.clock += len.div_ceil(page);
+        misses.streak = if span.start == misses.next && len <= SEQUENTIAL { misses.streak + 1 } else { 1 };
+        misses.next = span.end;
         let page = span.start / page;
-        let warmth = &mut heat.pages[page as usize % TRACKED];
-        let recent = warmth.page == page && heat.clock - warmth.last <= memory;
-        *warmth = Warmth { page, uses: if recent { warmth.uses + 1 } else { 1 }, last: heat.clock };
-        warmth.uses.max(heat.streak)
+        let uses = &mut misses.pages[page as usize % TRACKED];
+        let recent = uses.page == page && misses.clock - uses.last <= memory;
+        *uses = PageUses { page, uses: if recent { uses.uses + 1 } else { 1 }, last: misses.clock };
+        uses.uses.max(misses.streak)
     }
 
     /// Forgets a page's uses, once a slot has been tried for it.
-    pub(super) fn cool(&self, at: u64, page: u64) {
-        let mut heat = lock(&self.heat);
-        (heat.streak, heat.pages[(at / page) as usize % TRACKED].uses) = (0, 0);
+    pub(super) fn forget_misses(&self, at: u64, page: u64) {
+        let mut misses = lock(&self.misses);
+        (misses.streak, misses.pages[(at / page) as usize % TRACKED].uses) = (0, 0);
     }
 }
 
@@ -136,8 +141,8 @@ mod tests {
         let costs = Costs::new();
         assert_eq!((costs.crossover(false), costs.crossover(true)), (512 << 10, 6306));
         for _ in 0..200 {
-            costs.saw_engine(8, 20 * MICRO);
-            costs.saw_window(false, 100_000, 50 * MICRO);
+            costs.record_engine_copy(8, 20 * MICRO);
+            costs.record_window_copy(false, 100_000, 50 * MICRO);
         }
         assert_eq!((costs.crossover(false), costs.crossover(true)), (48_780, 18_018));
     }
@@ -145,7 +150,7 @@ mod tests {
     #[test]
     fn one_outlier_moves_little() {
         let costs = Costs::new();
-        costs.saw_window(true, 4096, Duration::from_secs(1));
+        costs.record_window_copy(true, 4096, Duration::from_secs(1));
         assert!(costs.crossover(true) > 5800);
     }
 
@@ -157,7 +162,7 @@ mod tests {
     #[test]
     fn a_page_stays_warm_only_while_it_is_used_often() {
         let costs = Costs::new();
-        let touch = |page: u64| costs.warm(&(page * 100..page * 100 + 8), 100, 2);
+        let touch = |page: u64| costs.record_miss(&(page * 100..page * 100 + 8), 100, 2);
         assert_eq!([1, 2, 1, 1, 3, 4, 1].map(touch), [1, 1, 2, 3, 1, 1, 1]);
     }
 }

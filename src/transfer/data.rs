@@ -3,21 +3,21 @@
 use std::{ops::Range, sync::Mutex};
 
 use crate::{
-    copy::{Span, full_fence, store_fence},
-    device::Op,
+    copy::{VolatileSlice, full_fence, store_fence},
+    device::CopyOp,
     error::{Error, Result},
     process::lock,
     range::floor,
 };
 
 /// Bytes on their way to or from the GPU.
-pub(crate) enum Data<'a> {
+pub(crate) enum HostData<'a> {
     Write(&'a [u8]),
     Read(&'a mut [u8]),
     Fill { byte: u8, len: u64 },
 }
 
-impl Data<'_> {
+impl HostData<'_> {
     #[inline]
     pub(crate) fn len(&self) -> u64 {
         match self {
@@ -63,25 +63,25 @@ impl Data<'_> {
         }
     }
 
-    pub(super) fn reborrow(&mut self) -> Data<'_> {
+    pub(super) fn reborrow(&mut self) -> HostData<'_> {
         match self {
-            Self::Write(bytes) => Data::Write(bytes),
-            Self::Read(bytes) => Data::Read(bytes),
-            &mut Self::Fill { byte, len } => Data::Fill { byte, len },
+            Self::Write(bytes) => HostData::Write(bytes),
+            Self::Read(bytes) => HostData::Read(bytes),
+            &mut Self::Fill { byte, len } => HostData::Fill { byte, len },
         }
     }
 
-    pub(super) fn op(&mut self) -> Op {
+    pub(super) fn op(&mut self) -> CopyOp {
         match self {
-            Self::Write(bytes) => Op::Write(bytes.as_ptr()),
-            Self::Read(bytes) => Op::Read(bytes.as_mut_ptr()),
-            Self::Fill { byte, .. } => Op::Fill(*byte),
+            Self::Write(bytes) => CopyOp::Write(bytes.as_ptr()),
+            Self::Read(bytes) => CopyOp::Read(bytes.as_mut_ptr()),
+            Self::Fill { byte, .. } => CopyOp::Fill(*byte),
         }
     }
 
     /// Copies through a mapping. Fences are the caller's to make.
     #[inline]
-    pub(super) fn copy_unfenced(self, span: Span) {
+    pub(super) fn copy_unfenced(self, span: VolatileSlice) {
         match self {
             Self::Write(bytes) => span.write(bytes),
             Self::Read(bytes) => span.read(bytes),
@@ -91,7 +91,7 @@ impl Data<'_> {
 
     /// Copies through a mapping, in order with this thread's other copies.
     #[inline]
-    pub(crate) fn copy(self, span: Span) {
+    pub(crate) fn copy(self, span: VolatileSlice) {
         if self.is_read() {
             full_fence();
             self.copy_unfenced(span);
@@ -109,19 +109,19 @@ pub(super) struct Chunks<'a> {
 }
 
 struct Progress<'a> {
-    rest: Data<'a>,
+    rest: HostData<'a>,
     /// The lowest address that may not be done, and why.
     failure: Option<(u64, Error)>,
 }
 
 impl<'a> Chunks<'a> {
-    pub(super) fn new(at: u64, data: Data<'a>) -> Self {
+    pub(super) fn new(at: u64, data: HostData<'a>) -> Self {
         Self { span: at..at + data.len(), state: Mutex::new(Progress { rest: data, failure: None }) }
     }
 
     /// The next chunk and its address. It ends on a multiple of `size`. A thread that takes one
     /// must finish it or call `fail`.
-    pub(super) fn next(&self, size: u64) -> Option<(u64, Data<'a>)> {
+    pub(super) fn next(&self, size: u64) -> Option<(u64, HostData<'a>)> {
         let mut state = lock(&self.state);
         let at = self.span.end - state.rest.len();
         (at < self.span.end && state.failure.is_none())

@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use crate::{
-    copy::Span,
+    copy::VolatileSlice,
     range,
-    window::{Claim, Hold, Place},
+    window::{Claim, Place, SlotGuard},
 };
 
 /// # Safety
@@ -14,24 +14,24 @@ use crate::{
 /// The place must be that of a CPU slot that stays resident for `'a`, and `within` must lie in
 /// the slot's buffer.
 #[inline]
-unsafe fn span<'a>(place: &Place, within: &Range<u64>) -> Span<'a> {
+unsafe fn span<'a>(place: &Place, within: &Range<u64>) -> VolatileSlice<'a> {
     let part = range::intersect(within, &place.range);
     // SAFETY: a CPU slot maps all of its buffer's bytes in its pages, and this crate makes no
     // reference to them.
-    unsafe { Span::new(place.token.reach(part.start), range::len(&part)) }
+    unsafe { VolatileSlice::new(place.translation.translate(part.start), range::len(&part)) }
 }
 
 /// The part of `within` that a held slot maps. The hold must be on a buffer's CPU region, and
 /// `within` a checked range of that buffer.
 #[inline]
-pub(super) fn held<'a>(hold: &'a Hold, within: &Range<u64>) -> Span<'a> {
+pub(super) fn held<'a>(hold: &'a SlotGuard, within: &Range<u64>) -> VolatileSlice<'a> {
     // SAFETY: the hold keeps the slot resident. This module's callers hold only CPU regions.
     unsafe { span(hold.place(), within) }
 }
 
 /// The same for a leased slot.
 #[inline]
-pub(crate) fn claimed<'a>(claim: &'a Claim, within: &Range<u64>) -> Span<'a> {
+pub(crate) fn claimed<'a>(claim: &'a Claim, within: &Range<u64>) -> VolatileSlice<'a> {
     // SAFETY: the claim keeps the slot resident. Only `Lease` calls this, with CPU claims.
     unsafe { span(claim.place(), within) }
 }

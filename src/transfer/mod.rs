@@ -2,23 +2,23 @@
 
 mod auto;
 mod batch;
+mod buffer;
 mod costs;
 mod data;
 mod engine;
+mod gpu;
 pub(crate) mod mapped;
-mod shared;
 mod sliding;
 mod staging;
-mod target;
 mod workers;
 
 use std::{fmt, time::Duration};
 
 pub(crate) use self::{
-    data::Data,
-    shared::{Hardware, Shared, WindowSettings},
-    staging::Flight,
-    target::{Session, Target, cpu_layout, seams},
+    buffer::{BufferState, GpuHandle, cpu_layout, seams},
+    data::HostData,
+    gpu::{GpuState, Hardware, WindowSettings},
+    staging::PendingCopy,
 };
 use crate::backend::Backend;
 
@@ -52,7 +52,7 @@ pub(crate) struct Settings {
     pub(crate) backend: Option<Backend>,
     /// Worker threads, beside the caller's.
     pub(crate) threads: usize,
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     pub(crate) page_locking: bool,
     pub(crate) write_crossover: Option<u64>,
     pub(crate) read_crossover: Option<u64>,

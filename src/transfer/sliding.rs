@@ -3,8 +3,8 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{
-    Session,
-    data::{Chunks, Data},
+    GpuHandle,
+    data::{Chunks, HostData},
     mapped,
 };
 use crate::{
@@ -21,23 +21,23 @@ const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
 /// Writers that fill the link even on fresh slots. More only crowd out the upkeep threads.
 const WRITERS: usize = 10;
 /// Chunks for each thread, so that they finish together.
-const TURNS: u64 = 4;
+const CHUNKS_PER_THREAD: u64 = 4;
 
 /// One transfer through the window.
-struct Slide<'a> {
+struct SlidingCopy<'a> {
     window: &'a Window,
     region: &'a Arc<Region>,
     span: &'a Range<u64>,
-    patience: Duration,
+    timeout: Duration,
 }
 
-impl Slide<'_> {
+impl SlidingCopy<'_> {
     /// Copies the part that starts at `at`. A failure says where.
-    fn part(&self, mut at: u64, mut data: Data) -> Result<(), (u64, Error)> {
-        let &Self { window, region, span, patience } = self;
+    fn part(&self, mut at: u64, mut data: HostData) -> Result<(), (u64, Error)> {
+        let &Self { window, region, span, timeout } = self;
         let end = at + data.len();
         while at < end {
-            let hold = window.hold(region, at, span, patience).map_err(|error| (at, error))?;
+            let hold = window.hold(region, at, span, timeout).map_err(|error| (at, error))?;
             let slot = &hold.place().range;
             let entering = at == slot.start.max(span.start);
             if entering
@@ -54,16 +54,16 @@ impl Slide<'_> {
     }
 }
 
-impl Session {
+impl GpuHandle {
     /// Copies `span`, a checked range of the buffer whose CPU region is given.
     pub(crate) fn slide(
         &self,
         region: &Arc<Region>,
         span: &Range<u64>,
-        data: Data,
-        patience: Duration,
+        data: HostData,
+        timeout: Duration,
     ) -> Result<()> {
-        let slide = Slide { window: &self.shared.window, region, span, patience };
+        let slide = SlidingCopy { window: &self.gpu.window, region, span, timeout };
         let (least, most) = if data.is_read() { READ_CHUNK } else { WRITE_CHUNK };
         let threads =
             if data.is_read() { self.settings.threads + 1 } else { WRITERS.min(self.settings.threads + 1) };
@@ -72,9 +72,9 @@ impl Session {
             let done = slide.part(span.start, data);
             return done.map_err(|(at, error)| error.after(at - span.start, range::len(span)));
         }
-        let size = (1 << (data.len() / threads / TURNS).ilog2()).clamp(least, most);
+        let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
         let chunks = Chunks::new(span.start, data);
-        self.shared.workers.run(threads as usize - 1, &|| {
+        self.gpu.workers.run(threads as usize - 1, &|| {
             while let Some((at, chunk)) = chunks.next(size) {
                 if let Err((at, error)) = slide.part(at, chunk) {
                     chunks.fail(at, error);

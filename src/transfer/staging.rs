@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    device::{Device, Event, HostBlock, Memory, Queue},
+    device::{Device, Event, HostBlock, Memory, OwnedStream},
     error::Result,
     process::{lock, report},
     stats::Stats,
@@ -17,15 +17,15 @@ pub(super) const CHUNK: usize = 2 << 20;
 /// Below this, a ring is no faster than the driver's own staging.
 const SMALLEST_CHUNK: usize = 128 << 10;
 /// Rings of two chunks each: 56 MiB in all.
-pub(super) const RINGS: usize = 14;
+pub(super) const STAGING_BUFFERS: usize = 14;
 
 /// Two page-locked chunks, so that one can be filled while the engine works on the other.
-pub(super) struct Ring {
+pub(super) struct StagingBuffer {
     block: HostBlock,
     pub(super) events: [Event; 2],
 }
 
-impl Ring {
+impl StagingBuffer {
     pub(super) fn chunk_len(&self) -> usize {
         self.block.len() / 2
     }
@@ -36,13 +36,13 @@ impl Ring {
 }
 
 /// An idle stream, with a ring if one could be had.
-pub(super) struct Lane {
-    pub(super) queue: Queue,
-    pub(super) ring: Option<Ring>,
+pub(super) struct StagingStream {
+    pub(super) stream: OwnedStream,
+    pub(super) ring: Option<StagingBuffer>,
 }
 
 /// A copy on a caller's stream whose handle was dropped. It owns both sides until it ends.
-pub(crate) struct Flight {
+pub(crate) struct PendingCopy {
     pub(crate) done: Arc<Event>,
     pub(crate) host: HostBlock,
     pub(crate) _memory: Arc<Memory>,
@@ -50,8 +50,8 @@ pub(crate) struct Flight {
 
 #[derive(Default)]
 struct Pool {
-    staged: Vec<Lane>,
-    bare: Vec<Lane>,
+    staged: Vec<StagingStream>,
+    bare: Vec<StagingStream>,
     rings: usize,
     ring_bytes: u64,
     failures: u32,
@@ -61,12 +61,12 @@ struct Pool {
 pub(crate) struct Staging {
     device: Arc<dyn Device>,
     pool: Mutex<Pool>,
-    flights: Mutex<Vec<Flight>>,
+    pending: Mutex<Vec<PendingCopy>>,
 }
 
 impl Staging {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, pool: Mutex::default(), flights: Mutex::default() }
+        Self { device, pool: Mutex::default(), pending: Mutex::default() }
     }
 
     pub(super) fn count(&self, stats: &mut Stats) {
@@ -75,13 +75,13 @@ impl Staging {
     }
 
     /// A stream, with a ring if one is wanted and can be had.
-    pub(super) fn lane(&self, with_ring: bool) -> Result<Lane> {
+    pub(super) fn lane(&self, with_ring: bool) -> Result<StagingStream> {
         let mut pool = lock(&self.pool);
         let idle = if with_ring { pool.staged.pop() } else { None }.or_else(|| pool.bare.pop());
         drop(pool);
         let mut lane = match idle {
             Some(lane) => lane,
-            None => Lane { queue: Queue::new(&self.device)?, ring: None },
+            None => StagingStream { stream: OwnedStream::new(&self.device)?, ring: None },
         };
         if with_ring && lane.ring.is_none() {
             lane.ring = self.ring()?;
@@ -90,25 +90,25 @@ impl Staging {
     }
 
     /// Takes back a lane whose stream is idle.
-    pub(super) fn give_back(&self, lane: Lane) {
+    pub(super) fn give_back(&self, lane: StagingStream) {
         let mut pool = lock(&self.pool);
         if lane.ring.is_some() { &mut pool.staged } else { &mut pool.bare }.push(lane);
     }
 
     /// A new ring. Each failure to page-lock quarters the chunks from then on, down to none.
-    fn ring(&self) -> Result<Option<Ring>> {
+    fn ring(&self) -> Result<Option<StagingBuffer>> {
         loop {
             let mut pool = lock(&self.pool);
             let chunk = CHUNK >> (2 * pool.failures.min(8));
-            if pool.rings == RINGS || chunk < SMALLEST_CHUNK {
+            if pool.rings == STAGING_BUFFERS || chunk < SMALLEST_CHUNK {
                 return Ok(None);
             }
             let events = [Event::new(&self.device)?, Event::new(&self.device)?];
-            match self.device.clone().lock_host(2 * chunk) {
+            match self.device.clone().alloc_page_locked(2 * chunk) {
                 Ok(block) => {
                     pool.rings += 1;
                     pool.ring_bytes += block.len() as u64;
-                    return Ok(Some(Ring { block, events }));
+                    return Ok(Some(StagingBuffer { block, events }));
                 }
                 Err(error) => {
                     pool.failures += 1;
@@ -132,7 +132,7 @@ impl Staging {
             Some((index, _)) => Ok(pool.spare_blocks.swap_remove(index)),
             None => {
                 drop(pool);
-                self.device.clone().lock_host(len)
+                self.device.clone().alloc_page_locked(len)
             }
         }
     }
@@ -141,27 +141,27 @@ impl Staging {
         lock(&self.pool).spare_blocks.push(block);
     }
 
-    pub(crate) fn abandon(&self, flight: Flight) {
-        let mut flights = lock(&self.flights);
-        flights.push(flight);
+    pub(crate) fn abandon(&self, copy: PendingCopy) {
+        let mut pending = lock(&self.pending);
+        pending.push(copy);
         // Asking after every flight on each new one would make a long queue quadratic.
-        if flights.len().is_power_of_two() {
-            drop(flights);
+        if pending.len().is_power_of_two() {
+            drop(pending);
             self.reap();
         }
     }
 
     /// Lets go of what finished flights own.
     pub(crate) fn reap(&self) {
-        let landed: Vec<_> =
-            lock(&self.flights).extract_if(.., |flight| flight.done.is_done().unwrap_or(false)).collect();
-        landed.into_iter().for_each(|flight| self.recycle(flight.host));
+        let finished: Vec<_> =
+            lock(&self.pending).extract_if(.., |copy| copy.done.is_done().unwrap_or(false)).collect();
+        finished.into_iter().for_each(|copy| self.recycle(copy.host));
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let flights = std::mem::take(&mut *lock(&self.flights));
-        flights.iter().for_each(|flight| self.device.teardown().note(flight.done.wait()));
+        let pending = std::mem::take(&mut *lock(&self.pending));
+        pending.iter().for_each(|copy| self.device.teardown().record(copy.done.wait()));
     }
 }

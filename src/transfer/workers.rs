@@ -48,30 +48,30 @@ impl Job {
 }
 
 pub(super) struct Workers {
-    invitations: Sender<Option<Arc<Job>>>,
-    inbox: Receiver<Option<Arc<Job>>>,
+    jobs: Sender<Option<Arc<Job>>>,
+    receiver: Receiver<Option<Arc<Job>>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Workers {
     pub(super) fn new() -> Self {
-        let (invitations, inbox) = bounded(BACKLOG);
-        Self { invitations, inbox, threads: Mutex::default() }
+        let (jobs, receiver) = bounded(BACKLOG);
+        Self { jobs, receiver, threads: Mutex::default() }
     }
 
     /// Starts threads until there are `wanted`, or the system refuses. Returns how many to use.
-    fn hire(&self, wanted: usize) -> usize {
+    fn spawn_up_to(&self, wanted: usize) -> usize {
         let mut threads = lock(&self.threads);
         while threads.len() < wanted {
-            let inbox = self.inbox.clone();
-            let serve = move || inbox.iter().map_while(|job| job).for_each(|job| job.help());
+            let receiver = self.receiver.clone();
+            let serve = move || receiver.iter().map_while(|job| job).for_each(|job| job.help());
             match thread::Builder::new().name("gdr-copy".into()).stack_size(STACK).spawn(serve) {
                 Ok(thread) => threads.push(thread),
                 Err(error) => {
-                    let hired = threads.len();
+                    let started = threads.len();
                     drop(threads);
-                    report(|| tracing::warn!(%error, hired, "fallback: fewer worker threads"));
-                    return hired;
+                    report(|| tracing::warn!(%error, started, "fallback: fewer worker threads"));
+                    return started;
                 }
             }
         }
@@ -90,8 +90,8 @@ impl Workers {
         let state = Mutex::new(JobState { work: Some(erased), running: 0, panic: None });
         let job = Arc::new(Job { state, idle: Condvar::new() });
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for _ in 0..self.hire(helpers) {
-                _ = self.invitations.try_send(Some(job.clone()));
+            for _ in 0..self.spawn_up_to(helpers) {
+                _ = self.jobs.try_send(Some(job.clone()));
             }
             work();
         }));
@@ -109,7 +109,7 @@ impl Workers {
 impl Drop for Workers {
     fn drop(&mut self) {
         let threads = std::mem::take(&mut *lock(&self.threads));
-        threads.iter().for_each(|_| _ = self.invitations.send(None));
+        threads.iter().for_each(|_| _ = self.jobs.send(None));
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }

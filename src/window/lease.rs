@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Window, budget,
-    cells::Place,
+    fast_path::Place,
     miss::LAST_TRIES,
     plan::{Purpose, Request},
     region::Region,
@@ -60,9 +60,9 @@ impl Window {
         if len > max { Err(Error::LeaseTooLong { len, max }) } else { Ok(()) }
     }
 
-    fn claim(self: &Arc<Self>, request: Request, span: &Range<u64>, patience: Duration) -> Result<Claim> {
+    fn claim(self: &Arc<Self>, request: Request, span: &Range<u64>, timeout: Duration) -> Result<Claim> {
         let at = request.need.start.max(span.start);
-        let (table, cell) = self.obtain(request, patience)?;
+        let (table, cell) = self.obtain(request, timeout)?;
         let place = self.cells.place(cell);
         drop(table);
         self.note_use(cell, &place, at, span);
@@ -77,14 +77,14 @@ impl Window {
         self: &Arc<Self>,
         region: &Arc<Region>,
         range: &Range<u64>,
-        mut patience: Duration,
+        mut timeout: Duration,
     ) -> Result<Vec<Claim>, (Error, bool)> {
         let (mut claims, mut at, mut claimed) = (Vec::new(), range.start, 0);
         while at < range.end {
             let request = Request { claimed, ..self.request(region, Purpose::Lease, &(at..at + 1), range) };
-            let claim = self.claim(request, range, patience).map_err(|error| (error, claimed > 0))?;
+            let claim = self.claim(request, range, timeout).map_err(|error| (error, claimed > 0))?;
             claimed += range::len(&claim.place.range);
-            (at, patience) = (claim.place.range.end, Duration::ZERO);
+            (at, timeout) = (claim.place.range.end, Duration::ZERO);
             claims.push(claim);
         }
         Ok(claims)
@@ -95,11 +95,11 @@ impl Window {
         self: &Arc<Self>,
         region: &Arc<Region>,
         range: &Range<u64>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<Claim>> {
         self.check_lease(range, u64::MAX)?;
         let (started, mut cleared, mut refusals) = (Instant::now(), false, 0);
-        let left = || patience.saturating_sub(started.elapsed());
+        let left = || timeout.saturating_sub(started.elapsed());
         loop {
             let pause = match self.claim_all(region, range, left()) {
                 Ok(claims) => return Ok(claims),
@@ -131,10 +131,10 @@ impl Window {
         self: &Arc<Self>,
         region: &Arc<Region>,
         range: &Range<u64>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Claim> {
         self.check_lease(range, region.segment(range.start).end)?;
-        self.claim(self.request(region, Purpose::Lease, range, range), range, patience)
+        self.claim(self.request(region, Purpose::Lease, range, range), range, timeout)
     }
 
     /// Leases the slot with `at`, for a stream over `span`, and has the next ones made meanwhile.
@@ -143,9 +143,9 @@ impl Window {
         region: &Arc<Region>,
         at: u64,
         span: &Range<u64>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Claim> {
-        let claim = self.claim(self.request(region, Purpose::Piece, &(at..at + 1), span), span, patience)?;
+        let claim = self.claim(self.request(region, Purpose::Piece, &(at..at + 1), span), span, timeout)?;
         self.read_ahead(region, claim.place.range.end, span);
         Ok(claim)
     }

@@ -15,7 +15,7 @@ use super::{
     table::{Table, Victim},
 };
 use crate::{
-    backend::Refusal,
+    backend::MapError,
     error::{Error, Result},
     process::report,
     range::{self, cover, floor},
@@ -33,14 +33,14 @@ type Guard<'a> = MutexGuard<'a, Table>;
 /// One request's clock and refusals.
 struct Effort {
     started: Instant,
-    patience: Duration,
+    timeout: Duration,
     refusals: u32,
     last_tries: u32,
 }
 
 impl Effort {
     fn time_left(&self) -> Duration {
-        self.patience.saturating_sub(self.started.elapsed())
+        self.timeout.saturating_sub(self.started.elapsed())
     }
 }
 
@@ -59,8 +59,8 @@ impl Window {
 
     /// Returns, with the lock held, the cell of a resident slot that serves the request. A request
     /// for a lease has its lease.
-    pub(super) fn obtain(&self, mut request: Request, patience: Duration) -> Result<(Guard<'_>, usize)> {
-        let mut effort = Effort { started: Instant::now(), patience, refusals: 0, last_tries: 0 };
+    pub(super) fn obtain(&self, mut request: Request, timeout: Duration) -> Result<(Guard<'_>, usize)> {
+        let mut effort = Effort { started: Instant::now(), timeout, refusals: 0, last_tries: 0 };
         let mut waited = false;
         let mut table = self.lock();
         loop {
@@ -85,8 +85,8 @@ impl Window {
                             table.counts.misses += 1;
                             return Ok((table, cell));
                         }
-                        Err(Refusal::Failed(error)) => return Err(error),
-                        Err(Refusal::Full(cause)) => {
+                        Err(MapError::Failed(error)) => return Err(error),
+                        Err(MapError::Full(cause)) => {
                             table =
                                 self.back_off(table, &mut request, &mut effort, range::len(&extent), cause)?;
                         }
@@ -107,7 +107,7 @@ impl Window {
         request: &Request,
         cell: usize,
         extent: &Range<u64>,
-    ) -> (Guard<'a>, Result<(), Refusal>) {
+    ) -> (Guard<'a>, Result<(), MapError>) {
         if request.purpose.leases() {
             table.add_lease(cell);
         }

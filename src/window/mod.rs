@@ -9,18 +9,18 @@
 //! without a deadline. A thread that has a `Hold` must not call anything here but `hit`.
 #![forbid(unsafe_code)]
 
+mod background;
 mod budget;
-mod cells;
+mod eviction;
+mod fast_path;
 mod lease;
 mod miss;
 #[cfg(all(test, gdr_loom))]
 mod model;
 mod plan;
-mod policy;
 mod region;
 mod sync;
 mod table;
-mod upkeep;
 
 use std::{
     ops::Range,
@@ -30,7 +30,7 @@ use std::{
 
 use self::{
     budget::Budget,
-    cells::Cells,
+    fast_path::FastPath,
     plan::Purpose,
     sync::{
         Condvar, Mutex, MutexGuard,
@@ -40,7 +40,7 @@ use self::{
 };
 pub(crate) use self::{
     budget::QUICK_SLOT,
-    cells::Place,
+    fast_path::Place,
     lease::Claim,
     region::{Kind, Layout, Region},
 };
@@ -76,7 +76,7 @@ impl Config {
 
 pub(crate) struct Window {
     config: Config,
-    cells: Cells,
+    cells: FastPath,
     table: Mutex<Table>,
     /// Signals that a slot was made or undone, or that a lease or a hold on a closed slot ended.
     changed: Condvar,
@@ -87,21 +87,21 @@ pub(crate) struct Window {
 }
 
 /// Keeps a slot resident for one copy.
-pub(crate) struct Hold<'a> {
+pub(crate) struct SlotGuard<'a> {
     window: &'a Window,
     cell: usize,
     shard: usize,
     place: Place,
 }
 
-impl Hold<'_> {
+impl SlotGuard<'_> {
     #[inline]
     pub(crate) fn place(&self) -> &Place {
         &self.place
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for SlotGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.window.cells.leave(self.cell, self.shard) {
@@ -118,7 +118,7 @@ impl Window {
         budget.regrow(config.spare());
         let cells = config.max_slots.min((config.budget / config.page) as usize);
         Self {
-            cells: Cells::new(cells),
+            cells: FastPath::new(cells),
             table: Mutex::new(Table::new(budget, cells)),
             changed: Condvar::new(),
             chores: Condvar::new(),
@@ -188,22 +188,22 @@ impl Window {
     }
 
     #[inline]
-    fn enter(&self, region: &Region, cell: usize) -> (Hold<'_>, bool) {
+    fn enter(&self, region: &Region, cell: usize) -> (SlotGuard<'_>, bool) {
         let shard = sync::shard();
         let open = self.cells.enter(cell, shard, region.id);
-        (Hold { window: self, cell, shard, place: self.cells.place(cell) }, open)
+        (SlotGuard { window: self, cell, shard, place: self.cells.place(cell) }, open)
     }
 
     /// Holds the slot with `at` if it is resident, without counting that as a use.
     #[inline]
-    pub(crate) fn peek(&self, region: &Region, at: u64) -> Option<Hold<'_>> {
+    pub(crate) fn peek(&self, region: &Region, at: u64) -> Option<SlotGuard<'_>> {
         let (hold, open) = self.enter(region, region.lookup(at)?);
         (open && hold.place.range.contains(&at)).then_some(hold)
     }
 
     /// Holds the slot with `at`, for a transfer over `span`, if it is resident. Takes no lock.
     #[inline]
-    pub(crate) fn hit(&self, region: &Region, at: u64, span: &Range<u64>) -> Option<Hold<'_>> {
+    pub(crate) fn hit(&self, region: &Region, at: u64, span: &Range<u64>) -> Option<SlotGuard<'_>> {
         let hold = self.peek(region, at)?;
         self.cells.count_hit(hold.shard);
         self.note_use(hold.cell, &hold.place, at, span);
@@ -217,21 +217,21 @@ impl Window {
         self.cells.note_use(cell, counts.then_some(visit));
     }
 
-    /// Holds the slot with `at`, making it if need be. Waits for leases or space up to `patience`.
+    /// Holds the slot with `at`, making it if need be. Waits for leases or space up to `timeout`.
     #[inline]
     pub(crate) fn hold(
         &self,
         region: &Arc<Region>,
         at: u64,
         span: &Range<u64>,
-        patience: Duration,
-    ) -> Result<Hold<'_>> {
+        timeout: Duration,
+    ) -> Result<SlotGuard<'_>> {
         if let Some(hold) = self.hit(region, at, span) {
             return Ok(hold);
         }
         let request = self.request(region, Purpose::Copy, &(at..at + 1), span);
         // Slots are closed only under the lock, so this one is open.
-        let (table, cell) = self.obtain(request, patience)?;
+        let (table, cell) = self.obtain(request, timeout)?;
         let (hold, _) = self.enter(region, cell);
         drop(table);
         self.note_use(cell, &hold.place, at, span);
@@ -240,7 +240,7 @@ impl Window {
 
     /// Holds any resident slot of a region. `None` means that every slot which the region had at
     /// the call has been undone.
-    pub(crate) fn hold_any(&self, region: &Region) -> Option<Hold<'_>> {
+    pub(crate) fn hold_any(&self, region: &Region) -> Option<SlotGuard<'_>> {
         let mut table = self.lock();
         loop {
             table.overlapping(region, &region.range).next()?;

@@ -12,7 +12,7 @@ use loom::{
 
 use super::{Config, Kind, Layout, Place, Region, Window};
 use crate::{
-    backend::{Refusal, Slot, Source, Token},
+    backend::{MapError, Slot, Source, Translation},
     error::Error,
     range,
 };
@@ -42,7 +42,7 @@ struct Pin {
 }
 
 impl Source for Arc<Driver> {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let (call, len) = (self.calls.fetch_add(1, Relaxed), range::len(&pages));
         if call < self.failures {
             return Err(Error::invalid("call", "it was made to fail").into());
@@ -51,7 +51,7 @@ impl Source for Arc<Driver> {
         assert!(pinned <= self.budget, "the budget was overshot");
         if pinned > self.capacity {
             self.pinned.fetch_sub(len, Relaxed);
-            return Err(Refusal::Full("no room".into()));
+            return Err(MapError::Full("no room".into()));
         }
         self.live.fetch_or(1 << call, Relaxed);
         Ok(Box::new(Pin { driver: self.clone(), pages, bit: 1 << call }))
@@ -59,8 +59,8 @@ impl Source for Arc<Driver> {
 }
 
 impl Slot for Pin {
-    fn token(&self) -> Token {
-        Token { displacement: self.pages.start, keys: self.bit }
+    fn translation(&self) -> Translation {
+        Translation { address_offset: self.pages.start, keys: self.bit }
     }
 }
 
@@ -118,8 +118,14 @@ impl Rig {
 
     /// Stands for a load or a store.
     fn touch(&self, place: &Place, at: u64) {
-        assert!(place.range.contains(&at) && place.token.displacement == place.range.start, "a wrong slot");
-        assert!(self.driver.live.fetch_or(0, Relaxed) & place.token.keys != 0, "a slot was undone in use");
+        assert!(
+            place.range.contains(&at) && place.translation.address_offset == place.range.start,
+            "a wrong slot"
+        );
+        assert!(
+            self.driver.live.fetch_or(0, Relaxed) & place.translation.keys != 0,
+            "a slot was undone in use"
+        );
     }
 
     fn try_copy(&self, at: u64) -> Result<(), Error> {
@@ -142,10 +148,10 @@ impl Rig {
 
     /// Runs `work` beside the upkeep thread.
     fn with_upkeep(&self, work: impl FnOnce()) {
-        let upkeep = self.spawn(|rig| rig.window.serve(true));
+        let background = self.spawn(|rig| rig.window.serve(true));
         work();
         self.window.stop();
-        upkeep.join().unwrap();
+        background.join().unwrap();
     }
 
     /// Runs each piece of work on a thread of its own.

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    cells::Cells,
+    fast_path::FastPath,
     region::Region,
     table::{Entry, Table, Victim},
 };
@@ -58,7 +58,7 @@ const NO_BUDGET: &str = "leases hold the whole budget";
 const OVERLAP: &str = "the range must be one slot, and a live lease holds part of it";
 
 impl Table {
-    pub(super) fn plan(&mut self, cells: &Cells, request: &Request) -> Step {
+    pub(super) fn plan(&mut self, cells: &FastPath, request: &Request) -> Step {
         let room = self.budget.lease_room(request.region.kind, request.claimed);
         let Some(slack) = room.checked_sub(self.lease_cost(request)) else {
             return Step::Blocked(NO_SHARE);
@@ -134,7 +134,7 @@ impl Table {
         intersect(&wanted, &self.gap(request.region, at))
     }
 
-    fn make_room(&mut self, cells: &Cells, request: &Request, mut extent: Range<u64>) -> Step {
+    fn make_room(&mut self, cells: &FastPath, request: &Request, mut extent: Range<u64>) -> Step {
         let urgent = request.purpose != Purpose::Ahead;
         let limit = self.budget.limit;
         let mut excess = (self.budget.held + range::len(&extent)).saturating_sub(limit);

@@ -9,8 +9,8 @@ use std::{
 
 use super::{
     budget::{Budget, slot_worth},
-    cells::{Cells, Place},
-    policy::Queues,
+    eviction::Queues,
+    fast_path::{FastPath, Place},
     region::{Kind, Region},
 };
 use crate::{
@@ -90,7 +90,7 @@ impl Table {
         }
     }
 
-    pub(super) fn stats(&self, cells: &Cells) -> Stats {
+    pub(super) fn stats(&self, cells: &FastPath) -> Stats {
         Stats {
             budget: self.budget.bytes,
             limit: self.budget.limit,
@@ -155,9 +155,14 @@ impl Table {
     }
 
     /// Makes a reserved slot resident.
-    pub(super) fn install(&mut self, cells: &Cells, cell: usize, slot: Box<dyn Slot>, ahead: bool) {
+    pub(super) fn install(&mut self, cells: &FastPath, cell: usize, slot: Box<dyn Slot>, ahead: bool) {
         let Some(entry) = self.entries.get_mut(&cell) else { return };
-        cells.open(cell, entry.region.id, &Place { range: entry.range.clone(), token: slot.token() }, ahead);
+        cells.open(
+            cell,
+            entry.region.id,
+            &Place { range: entry.range.clone(), translation: slot.translation() },
+            ahead,
+        );
         entry.region.record(&entry.range, Some(cell));
         entry.slot = Some(slot);
         if entry.leases == 0 {
@@ -173,7 +178,7 @@ impl Table {
     }
 
     /// Closes a slot, if it is resident and has no lease.
-    pub(super) fn condemn(&mut self, cells: &Cells, cell: usize) -> Option<Victim> {
+    pub(super) fn condemn(&mut self, cells: &FastPath, cell: usize) -> Option<Victim> {
         let entry = self.entries.get_mut(&cell).filter(|entry| entry.leases == 0)?;
         let slot = entry.slot.take()?;
         entry.region.record(&entry.range, None);
@@ -183,7 +188,7 @@ impl Table {
         Some(Victim { cell, slot })
     }
 
-    pub(super) fn condemn_all(&mut self, cells: &Cells, which: Vec<usize>) -> Vec<Victim> {
+    pub(super) fn condemn_all(&mut self, cells: &FastPath, which: Vec<usize>) -> Vec<Victim> {
         which.into_iter().filter_map(|cell| self.condemn(cells, cell)).collect()
     }
 
@@ -209,7 +214,7 @@ impl Table {
     }
 
     /// Drops a lease. Returns the slot if its region wants it undone at once.
-    pub(super) fn drop_lease(&mut self, cells: &Cells, cell: usize) -> Option<Victim> {
+    pub(super) fn drop_lease(&mut self, cells: &FastPath, cell: usize) -> Option<Victim> {
         let entry = self.entries.get_mut(&cell)?;
         entry.leases -= 1;
         if entry.leases > 0 {

@@ -7,10 +7,10 @@ use gdr_window::{Stats, instruments::BareSlot};
 use serde::Serialize;
 
 use crate::{
+    fixture::Fixture,
     options::BenchOptions,
     pattern::{Pattern, host_memory},
     report::{self, size, spread},
-    rig::Rig,
 };
 
 const ROUNDS: usize = 15;
@@ -24,10 +24,10 @@ struct Row {
 }
 
 /// The microseconds of each of the `STEPS` in one slot's life.
-fn lifetime(rig: &Rig, bytes: &[u8]) -> Result<[f64; 4]> {
+fn lifetime(fixture: &Fixture, bytes: &[u8]) -> Result<[f64; 4]> {
     let mut clock = Instant::now();
     let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed().as_secs_f64() * 1e6;
-    let slot = BareSlot::new(&rig.buffer, rig.offset, bytes.len() as u64)?;
+    let slot = BareSlot::new(&fixture.buffer, fixture.offset, bytes.len() as u64)?;
     let map = lap();
     slot.write(bytes);
     let first = lap();
@@ -38,8 +38,8 @@ fn lifetime(rig: &Rig, bytes: &[u8]) -> Result<[f64; 4]> {
 }
 
 pub fn run(options: &BenchOptions) -> Result<()> {
-    let rig = Rig::new(options)?;
-    let (page, most) = (rig.gpu.page_size(), rig.windowful().min(256 << 20));
+    let fixture = Fixture::new(options)?;
+    let (page, most) = (fixture.gpu.page_size(), fixture.max_mappable().min(256 << 20));
     let sizes: Vec<_> =
         (0..).map(|power| page.min(most) << (2 * power)).take_while(|&bytes| bytes <= most).collect();
     let mut host = host_memory(most)?;
@@ -47,8 +47,8 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     for &bytes in progress.wrap_iter(sizes.iter()) {
         let host = &mut host[..bytes as usize];
         Pattern(bytes).fill(0, host);
-        let rounds = (0..ROUNDS).map(|_| lifetime(&rig, host)).collect::<Result<Vec<_>>>()?;
-        rig.check(rig.offset, bytes, Pattern(bytes), 0)?;
+        let rounds = (0..ROUNDS).map(|_| lifetime(&fixture, host)).collect::<Result<Vec<_>>>()?;
+        fixture.check(fixture.offset, bytes, Pattern(bytes), 0)?;
         let median = |step: usize| spread(rounds.iter().map(|round| round[step]).collect())[1];
         rows.extend(STEPS.iter().enumerate().map(|(step, name)| Row { name, bytes, micros: median(step) }));
     }
@@ -62,9 +62,10 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     });
     let text = report::table(&[&["slot, µs"], &STEPS[..]].concat(), lines);
     // These slots were made past the window, so its counters have not seen them.
-    let (mut stats, lead): (Stats, _) = (rig.gpu.stats(), (rig.buffer.device_ptr() + rig.offset) % page);
+    let (mut stats, lead): (Stats, _) =
+        (fixture.gpu.stats(), (fixture.buffer.device_ptr() + fixture.offset) % page);
     stats.peak_mapped = sizes.last().map_or(0, |largest| (lead + largest).next_multiple_of(page));
     stats.maps = (sizes.len() * ROUNDS) as u64;
     stats.unmaps = stats.maps;
-    rig.finish(stats, &rows, &text)
+    fixture.finish(stats, &rows, &text)
 }

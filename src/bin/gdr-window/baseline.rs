@@ -4,7 +4,7 @@
 use anyhow::Result;
 use gdr_window::instruments::BareSlot;
 
-use crate::{pattern::pieces, rig::Rig};
+use crate::{fixture::Fixture, pattern::pieces};
 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
@@ -68,23 +68,23 @@ fn read(slot: &BareSlot, out: &mut [u8]) {
 /// One thread maps a budget's worth, hands it to `copy` with its place in the host bytes, unmaps
 /// and moves on.
 fn slide(
-    rig: &Rig,
+    fixture: &Fixture,
     offset: u64,
     len: usize,
     mut copy: impl FnMut(&BareSlot, std::ops::Range<usize>),
 ) -> Result<()> {
-    let lead = (rig.buffer.device_ptr() + offset) % rig.gpu.page_size();
-    for piece in pieces(lead + len as u64, rig.gpu.stats().limit) {
+    let lead = (fixture.buffer.device_ptr() + offset) % fixture.gpu.page_size();
+    for piece in pieces(lead + len as u64, fixture.gpu.stats().limit) {
         let (start, end) = (piece.start.max(lead) - lead, piece.end - lead);
-        copy(&BareSlot::new(&rig.buffer, offset + start, end - start)?, start as usize..end as usize);
+        copy(&BareSlot::new(&fixture.buffer, offset + start, end - start)?, start as usize..end as usize);
     }
     Ok(())
 }
 
-pub fn naive_write(rig: &Rig, offset: u64, bytes: &[u8]) -> Result<()> {
-    slide(rig, offset, bytes.len(), |slot, part| write(slot, &bytes[part]))
+pub fn naive_write(fixture: &Fixture, offset: u64, bytes: &[u8]) -> Result<()> {
+    slide(fixture, offset, bytes.len(), |slot, part| write(slot, &bytes[part]))
 }
 
-pub fn naive_read(rig: &Rig, offset: u64, out: &mut [u8]) -> Result<()> {
-    slide(rig, offset, out.len(), |slot, part| read(slot, &mut out[part]))
+pub fn naive_read(fixture: &Fixture, offset: u64, out: &mut [u8]) -> Result<()> {
+    slide(fixture, offset, out.len(), |slot, part| read(slot, &mut out[part]))
 }

@@ -10,10 +10,10 @@ use serde::Serialize;
 
 use crate::{
     baseline,
+    fixture::Fixture,
     options::BenchOptions,
     pattern::{Pattern, host_memory, pieces},
     report::{self, Direction, size, spread},
-    rig::Rig,
 };
 
 /// The most host memory used: several times any CPU cache, so that it is always cold. It is
@@ -38,7 +38,7 @@ struct Row {
 }
 
 struct Bench<'a> {
-    rig: &'a Rig,
+    fixture: &'a Fixture,
     runs: usize,
     rows: Vec<Row>,
     /// What the row at hand writes. Each has its own, so that it cannot pass on older bytes.
@@ -59,7 +59,7 @@ impl Bench<'_> {
         self.progress.set_message(name);
         let rate = |_| {
             if slides {
-                self.rig.gpu.trim();
+                self.fixture.gpu.trim();
             }
             let started = Instant::now();
             run().with_context(|| format!("the {name} row failed"))?;
@@ -86,15 +86,15 @@ impl Bench<'_> {
         write: impl Fn(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
         self.renew(host);
-        let rig = self.rig;
+        let fixture = self.fixture;
         let laps =
-            || pieces(bytes, host.len() as u64).map(|lap| (rig.offset + lap.start, lap.end - lap.start));
+            || pieces(bytes, host.len() as u64).map(|lap| (fixture.offset + lap.start, lap.end - lap.start));
         self.time(name, Direction::Write, bytes, true, || {
             laps().try_for_each(|(offset, len)| write(offset, &host[..len as usize]))?;
-            Ok(rig.buffer.flush()?)
+            Ok(fixture.buffer.flush()?)
         })?;
         laps()
-            .try_for_each(|(offset, len)| rig.check(offset, len, self.pattern, 0))
+            .try_for_each(|(offset, len)| fixture.check(offset, len, self.pattern, 0))
             .with_context(|| format!("the {name} row wrote wrong bytes"))
     }
 
@@ -107,25 +107,25 @@ impl Bench<'_> {
         slides: bool,
         read: impl Fn(u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let offset = self.rig.offset;
+        let offset = self.fixture.offset;
         out.fill(0);
         self.time(name, Direction::Read, out.len() as u64, slides, || read(offset, out))?;
         self.pattern.check(position, out).with_context(|| format!("the {name} row read wrong bytes"))
     }
 
     fn route(&mut self, name: &'static str, route: Route, host: &mut [u8]) -> Result<()> {
-        let buffer = &self.rig.buffer;
-        self.write(name, host, self.rig.size, |offset, bytes| {
+        let buffer = &self.fixture.buffer;
+        self.write(name, host, self.fixture.size, |offset, bytes| {
             Ok(buffer.write_via(route, offset, bytes).map(drop)?)
         })?;
         self.read(name, host, 0, true, |offset, out| Ok(buffer.read_via(route, offset, out).map(drop)?))
     }
 
     fn naive(&mut self, host: &mut [u8]) -> Result<()> {
-        let (rig, len) = (self.rig, host.len() as u64);
-        self.write("naive", host, len, |offset, bytes| baseline::naive_write(rig, offset, bytes))?;
+        let (fixture, len) = (self.fixture, host.len() as u64);
+        self.write("naive", host, len, |offset, bytes| baseline::naive_write(fixture, offset, bytes))?;
         self.read("naive", &mut host[..len.min(SLOW_READ) as usize], 0, true, |offset, out| {
-            baseline::naive_read(rig, offset, out)
+            baseline::naive_read(fixture, offset, out)
         })
     }
 
@@ -145,15 +145,15 @@ impl Bench<'_> {
             host.chunks_exact(len).try_for_each(&write)
         })?;
         let last = (bytes - len) as u64;
-        self.rig
-            .check(self.rig.offset, len as u64, self.pattern, last)
+        self.fixture
+            .check(self.fixture.offset, len as u64, self.pattern, last)
             .with_context(|| format!("the {name} row wrote wrong bytes"))?;
         Ok(last)
     }
 
     fn resident(&mut self, host: &mut [u8]) -> Result<()> {
-        let (Rig { buffer, gpu, offset, .. }, len) =
-            (self.rig, self.rig.windowful().min(host.len() as u64) as usize);
+        let (Fixture { buffer, gpu, offset, .. }, len) =
+            (self.fixture, self.fixture.max_mappable().min(host.len() as u64) as usize);
         gpu.trim();
         let last = self.overwrite("resident", host, len, |bytes| {
             buffer.write_via(Route::Window, *offset, bytes)?;
@@ -177,9 +177,9 @@ impl Bench<'_> {
     }
 
     fn cuda(&mut self, name: &'static str, mut host: impl DerefMut<Target = [u8]>, bytes: u64) -> Result<()> {
-        let Rig { witness, buffer, .. } = self.rig;
-        self.write(name, &mut host, bytes, |offset, bytes| witness.write(buffer, offset, bytes))?;
-        self.read(name, &mut host, 0, false, |offset, out| witness.read(buffer, offset, out))
+        let Fixture { verifier, buffer, .. } = self.fixture;
+        self.write(name, &mut host, bytes, |offset, bytes| verifier.write(buffer, offset, bytes))?;
+        self.read(name, &mut host, 0, false, |offset, out| verifier.read(buffer, offset, out))
     }
 }
 
@@ -212,13 +212,13 @@ fn render(rows: &[Row]) -> String {
 }
 
 pub fn run(options: &BenchOptions) -> Result<()> {
-    let rig = Rig::new(options)?;
-    let real = rig.witness.context().is_some();
+    let fixture = Fixture::new(options)?;
+    let real = fixture.verifier.context().is_some();
     let (runs, rows) = if real { (5, 14) } else { (3, 10) };
-    let len = rig.size.min(if getrlimit(Resource::As).current.is_some() { LIMITED_HOST } else { HOST });
+    let len = fixture.size.min(if getrlimit(Resource::As).current.is_some() { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
-        rig: &rig,
+        fixture: &fixture,
         runs,
         rows: Vec::new(),
         pattern: Pattern(0),
@@ -226,20 +226,20 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     };
 
     bench.route("window", Route::Window, &mut host)?;
-    rig.gpu.trim();
-    let slid = rig.gpu.stats();
-    ensure!(slid.engine_bytes == 0, "the window rows used the copy engine");
+    fixture.gpu.trim();
+    let window_stats = fixture.gpu.stats();
+    ensure!(window_stats.engine_bytes == 0, "the window rows used the copy engine");
     bench.naive(&mut host)?;
     bench.resident(&mut host)?;
     bench.route("auto", Route::Auto, &mut host)?;
     if real {
         bench.cuda("cuda-pageable", host, len)?;
-        match rig.gpu.alloc_host(len.min(PINNED) as usize) {
+        match fixture.gpu.alloc_host(len.min(PINNED) as usize) {
             Ok(pinned) => bench.cuda("cuda-pinned", pinned, len)?,
             Err(error) => bench.progress.suspend(|| eprintln!("note: no cuda-pinned rows: {error}")),
         }
     }
     let Bench { rows, progress, .. } = bench;
     drop(progress);
-    rig.finish(slid, &rows, &render(&rows))
+    fixture.finish(window_stats, &rows, &render(&rows))
 }

@@ -7,10 +7,10 @@ use gdr_window::{MIB, Route};
 use serde::Serialize;
 
 use crate::{
+    fixture::Fixture,
     options::{BadUsage, BenchOptions},
     pattern::{Pattern, host_memory},
     report::{self, Direction, size, spread},
-    rig::Rig,
 };
 
 const LARGEST: u64 = 128 * MIB;
@@ -21,7 +21,7 @@ const BURST: u64 = 128;
 const BURST_BYTES: u64 = 4 * MIB;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum Method {
     Window,
     WindowFlushed,
     Auto,
@@ -29,7 +29,7 @@ enum Way {
     CudaPageable,
 }
 
-impl Way {
+impl Method {
     const ALL: [Self; 5] =
         [Self::Window, Self::WindowFlushed, Self::Auto, Self::AutoCold, Self::CudaPageable];
 
@@ -43,25 +43,25 @@ impl Way {
         }
     }
 
-    fn applies(self, rig: &Rig, direction: Direction, bytes: u64) -> bool {
-        let resident = bytes <= LARGEST_BY_WINDOW.min(rig.windowful());
+    fn applies(self, fixture: &Fixture, direction: Direction, bytes: u64) -> bool {
+        let resident = bytes <= LARGEST_BY_WINDOW.min(fixture.max_mappable());
         match self {
             Self::Window => resident,
             Self::WindowFlushed => resident && direction == Direction::Write,
             Self::Auto | Self::AutoCold => true,
-            Self::CudaPageable => rig.witness.context().is_some(),
+            Self::CudaPageable => fixture.verifier.context().is_some(),
         }
     }
 
     #[inline]
-    fn copy(self, rig: &Rig, direction: Direction, offset: u64, host: &mut [u8]) -> Result<()> {
+    fn copy(self, fixture: &Fixture, direction: Direction, offset: u64, host: &mut [u8]) -> Result<()> {
         let (buffer, route) = (
-            &rig.buffer,
+            &fixture.buffer,
             if matches!(self, Self::Auto | Self::AutoCold) { Route::Auto } else { Route::Window },
         );
         match (self, direction) {
-            (Self::CudaPageable, Direction::Write) => rig.witness.write(buffer, offset, host)?,
-            (Self::CudaPageable, Direction::Read) => rig.witness.read(buffer, offset, host)?,
+            (Self::CudaPageable, Direction::Write) => fixture.verifier.write(buffer, offset, host)?,
+            (Self::CudaPageable, Direction::Read) => fixture.verifier.read(buffer, offset, host)?,
             (_, Direction::Write) => _ = buffer.write_via(route, offset, host)?,
             (_, Direction::Read) => _ = buffer.read_via(route, offset, host)?,
         }
@@ -81,7 +81,7 @@ struct Row {
 }
 
 struct Bench<'a> {
-    rig: &'a Rig,
+    fixture: &'a Fixture,
     pattern: Pattern,
     /// How many cold places have been used.
     scattered: u64,
@@ -89,43 +89,43 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     /// Where a warm-up copy and a burst go: one place for each way, or for `auto-cold` a new place for each copy.
-    fn places(&mut self, way: Way, bytes: u64) -> Vec<u64> {
+    fn places(&mut self, method: Method, bytes: u64) -> Vec<u64> {
         let stride = bytes.next_multiple_of(4096);
-        let count = (self.rig.size - bytes) / stride + 1;
+        let count = (self.fixture.size - bytes) / stride + 1;
         let place = |_| {
             // Steps of the golden ratio spread evenly, and keep away from recent places.
             self.scattered += 1;
-            let fraction = match way {
-                Way::AutoCold => (self.scattered as f64 * 0.618_033_988_749_895).fract(),
-                Way::Window | Way::WindowFlushed => 0.0,
-                Way::Auto | Way::CudaPageable => 0.5,
+            let fraction = match method {
+                Method::AutoCold => (self.scattered as f64 * 0.618_033_988_749_895).fract(),
+                Method::Window | Method::WindowFlushed => 0.0,
+                Method::Auto | Method::CudaPageable => 0.5,
             };
-            self.rig.offset + (fraction * count as f64) as u64 * stride
+            self.fixture.offset + (fraction * count as f64) as u64 * stride
         };
         (0..=(BURST_BYTES / bytes).clamp(1, BURST)).map(place).collect()
     }
 
-    /// Times one burst in microseconds a copy, and checks its bytes by the witness.
-    fn sample(&mut self, way: Way, direction: Direction, host: &mut [u8]) -> Result<f64> {
-        let (rig, bytes) = (self.rig, host.len() as u64);
-        let places = self.places(way, bytes);
+    /// Times one burst in microseconds a copy, and checks its bytes by the verifier.
+    fn sample(&mut self, method: Method, direction: Direction, host: &mut [u8]) -> Result<f64> {
+        let (fixture, bytes) = (self.fixture, host.len() as u64);
+        let places = self.places(method, bytes);
         let mut distinct = places.clone();
         distinct.dedup();
         self.pattern.0 += 1;
         self.pattern.fill(0, host);
         if direction == Direction::Read {
-            distinct.iter().try_for_each(|&offset| rig.witness.write(&rig.buffer, offset, host))?;
+            distinct.iter().try_for_each(|&offset| fixture.verifier.write(&fixture.buffer, offset, host))?;
             host.fill(0);
         }
         // Every way gets the same untimed copy, so that none pays for the state of the host's caches.
-        way.copy(rig, direction, places[0], host)?;
+        method.copy(fixture, direction, places[0], host)?;
         let places = &places[1..];
         let started = Instant::now();
-        places.iter().try_for_each(|&offset| way.copy(rig, direction, offset, host))?;
+        places.iter().try_for_each(|&offset| method.copy(fixture, direction, offset, host))?;
         let micros = started.elapsed().as_secs_f64() * 1e6 / places.len() as f64;
         match direction {
             Direction::Write => {
-                distinct.iter().try_for_each(|&offset| rig.check(offset, bytes, self.pattern, 0))
+                distinct.iter().try_for_each(|&offset| fixture.check(offset, bytes, self.pattern, 0))
             }
             Direction::Read => self.pattern.check(0, host),
         }?;
@@ -137,8 +137,8 @@ fn render(rows: &[Row], sizes: &[u64]) -> String {
     let tables =
         [(Direction::Write, "write, µs"), (Direction::Read, "read, µs")].map(|(direction, title)| {
             let rows: Vec<_> = rows.iter().filter(|row| row.direction == direction).collect();
-            let names: Vec<_> = Way::ALL
-                .map(Way::name)
+            let names: Vec<_> = Method::ALL
+                .map(Method::name)
                 .into_iter()
                 .filter(|&name| rows.iter().any(|row| row.name == name))
                 .collect();
@@ -162,32 +162,33 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     let sizes: Vec<_> =
         (1..).map(|power| 1 << (3 * power)).take_while(|&bytes| bytes <= LARGEST.min(options.size)).collect();
     let largest = *sizes.last().ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
-    let rig = Rig::new(options)?;
-    if rig.size < 4 * rig.gpu.stats().budget {
+    let fixture = Fixture::new(options)?;
+    if fixture.size < 4 * fixture.gpu.stats().budget {
         eprintln!("note: --size is not far larger than the window, so auto-cold will not stay cold");
     }
     let mut host = host_memory(largest)?;
-    let mut bench = Bench { rig: &rig, pattern: Pattern(0), scattered: 0 };
+    let mut bench = Bench { fixture: &fixture, pattern: Pattern(0), scattered: 0 };
     let (progress, mut rows) = (report::progress((2 * sizes.len() * ROUNDS) as u64)?, Vec::new());
     for &bytes in &sizes {
         progress.set_message(size(bytes));
         for direction in [Direction::Write, Direction::Read] {
-            let mut ways: Vec<_> = Way::ALL
+            let mut methods: Vec<_> = Method::ALL
                 .into_iter()
-                .filter(|way| way.applies(&rig, direction, bytes))
-                .map(|way| (way, Vec::new()))
+                .filter(|method| method.applies(&fixture, direction, bytes))
+                .map(|method| (method, Vec::new()))
                 .collect();
             for _ in 0..ROUNDS {
-                for (way, samples) in &mut ways {
-                    let sample = bench.sample(*way, direction, &mut host[..bytes as usize]);
+                for (method, samples) in &mut methods {
+                    let sample = bench.sample(*method, direction, &mut host[..bytes as usize]);
                     samples.push(
-                        sample.with_context(|| format!("the {} row failed at {bytes} bytes", way.name()))?,
+                        sample
+                            .with_context(|| format!("the {} row failed at {bytes} bytes", method.name()))?,
                     );
                 }
                 progress.inc(1);
             }
-            rows.extend(ways.into_iter().map(|(way, samples)| Row {
-                name: way.name(),
+            rows.extend(methods.into_iter().map(|(method, samples)| Row {
+                name: method.name(),
                 direction,
                 bytes,
                 micros: spread(samples)[1],
@@ -195,6 +196,6 @@ pub fn run(options: &BenchOptions) -> Result<()> {
         }
     }
     drop(progress);
-    let stats = rig.gpu.stats();
-    rig.finish(stats, &rows, &render(&rows, &sizes))
+    let stats = fixture.gpu.stats();
+    fixture.finish(stats, &rows, &render(&rows, &sizes))
 }

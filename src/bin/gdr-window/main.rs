@@ -6,14 +6,14 @@ mod baseline;
 mod copybw;
 mod copylat;
 mod doctor;
+mod fixture;
 mod options;
 mod pattern;
 mod report;
-mod rig;
 mod selftest;
 mod soak;
 mod stream;
-mod witness;
+mod verifier;
 
 use std::{
     io::{self, Write},

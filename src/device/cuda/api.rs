@@ -51,12 +51,12 @@ pub(super) struct Access {
 
 /// A call that did not return success.
 #[derive(Clone, Copy)]
-pub(super) struct Failure {
+pub(super) struct CudaError {
     pub(super) call: &'static str,
     pub(super) code: i32,
 }
 
-impl Failure {
+impl CudaError {
     pub(super) fn cause(self) -> String {
         let mut name = std::ptr::null();
         if let Some(Ok(api)) = API.get() {
@@ -69,11 +69,11 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<CudaError> for Error {
+    fn from(error: CudaError) -> Self {
         let limited =
-            (failure.code == OUT_OF_MEMORY).then(|| address_space_error(format!("call {}", failure.call)));
-        limited.flatten().unwrap_or_else(|| Self::call(failure.call, io::Error::other(failure.cause())))
+            (error.code == OUT_OF_MEMORY).then(|| address_space_error(format!("call {}", error.call)));
+        limited.flatten().unwrap_or_else(|| Self::call(error.call, io::Error::other(error.cause())))
     }
 }
 
@@ -93,11 +93,11 @@ macro_rules! api {
 
             $(
                 #[inline]
-                pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Failure> {
+                pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), CudaError> {
                     // SAFETY: the caller keeps the CUDA function's contract.
                     match unsafe { (self.$name)($($argument),*) } {
                         0 => Ok(()),
-                        code => Err(Failure { call: stringify!($name), code }),
+                        code => Err(CudaError { call: stringify!($name), code }),
                     }
                 }
             )*
@@ -179,10 +179,10 @@ impl Api {
         // SAFETY: it may be called any number of times, from any thread.
         match unsafe { api.cuInit(0) } {
             Ok(()) => Ok(api),
-            Err(failure) if matches!(failure.code, NO_DEVICE | STUB_LIBRARY) => {
-                Err(Error::NoGpu { reason: failure.cause() })
+            Err(error) if matches!(error.code, NO_DEVICE | STUB_LIBRARY) => {
+                Err(Error::NoGpu { reason: error.cause() })
             }
-            Err(failure) => Err(failure.into()),
+            Err(error) => Err(error.into()),
         }
     }
 }

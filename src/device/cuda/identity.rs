@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use super::api::{Api, Failure};
+use super::api::{Api, CudaError};
 use crate::error::{Error, Result};
 
 /// The `CUdevice_attribute` values that we ask for.
@@ -31,7 +31,7 @@ pub(crate) struct Identity {
     pub(crate) cuda_version: u32,
 }
 
-fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), Failure>) -> Result<String> {
+fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), CudaError>) -> Result<String> {
     let mut bytes = [0; 256];
     fill(bytes.as_mut_ptr(), 255)?;
     Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())

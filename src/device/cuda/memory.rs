@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Attribute, Cuda,
-    api::{Access, AllocationProperties, Failure, Location, OUT_OF_MEMORY},
+    api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY},
 };
 use crate::{
     device::{Memory, Segment},
@@ -109,12 +109,12 @@ impl Cuda {
                 let range = address..address + len;
                 Ok(Memory { segments: self.segments(&range)?, range, owner: Some(Box::new(allocation)) })
             }
-            Err(Failure { call: "cuMemCreate", code: OUT_OF_MEMORY }) => Err(self.out_of_memory(len)),
-            Err(failure @ Failure { code: OUT_OF_MEMORY, .. }) => {
+            Err(CudaError { call: "cuMemCreate", code: OUT_OF_MEMORY }) => Err(self.out_of_memory(len)),
+            Err(error @ CudaError { code: OUT_OF_MEMORY, .. }) => {
                 Err(address_space_error(format!("reserve addresses for {}", size(len)))
-                    .unwrap_or_else(|| failure.into()))
+                    .unwrap_or_else(|| error.into()))
             }
-            Err(failure) => Err(failure.into()),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -123,7 +123,7 @@ impl Cuda {
         // SAFETY: the call only stores the two figures.
         match self.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) }) {
             Ok(()) => Error::OutOfMemory { requested, free, total, stats: Box::default() },
-            Err(failure) => failure.into(),
+            Err(error) => error.into(),
         }
     }
 
@@ -192,8 +192,8 @@ impl Cuda {
         // SAFETY: the attribute takes a 32-bit flag.
         let set =
             self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
-        if let Err(failure) = set {
-            report(|| tracing::debug!(address, code = failure.code, "SYNC_MEMOPS does not apply"));
+        if let Err(error) = set {
+            report(|| tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
         }
     }
 
@@ -201,15 +201,15 @@ impl Cuda {
     fn with_handle(
         &self,
         address: u64,
-        work: impl FnOnce(u64) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+        work: impl FnOnce(u64) -> Result<(), CudaError>,
+    ) -> Result<(), CudaError> {
         let mut handle = 0;
         self.call(|api| {
             // SAFETY: the call only stores the handle.
             unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
             let done = work(handle);
             // SAFETY: this is the reference just taken, and its use is over.
-            self.teardown.note(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            self.teardown.record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
             done
         })
     }
@@ -230,9 +230,9 @@ impl Cuda {
         let fd = (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) });
         match (fd, exported) {
             (Some(fd), _) => Ok(fd),
-            (_, Err(failure)) if failure.call == "cuMemExportToShareableHandle" => Err(format!(
+            (_, Err(error)) if error.call == "cuMemExportToShareableHandle" => Err(format!(
                 "the memory cannot be exported, {}; create it with the POSIX descriptor handle type",
-                failure.cause()
+                error.cause()
             )),
             _ => {
                 Err("it maps only memory from cuMemCreate, not from cudaMalloc or a stream-ordered pool"

@@ -14,13 +14,13 @@ use std::{
 
 pub(crate) use self::identity::{Attribute, Identity};
 use self::{
-    api::{Api, Failure, NOT_READY},
+    api::{Api, CudaError, NOT_READY},
     memory::{HOST_MEMORY, Pointer},
 };
-use super::{Device, HostBlock, Info, Memory, Op, RawEvent, RawStream, Segment, rm::Rm};
+use super::{CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, rm::Rm};
 use crate::{
     error::{Error, Result},
-    process::{Teardown, address_space_error},
+    process::{TeardownErrors, address_space_error},
     range,
     stats::Bar1,
 };
@@ -36,9 +36,9 @@ pub(crate) struct Cuda {
     pub(crate) identity: Identity,
     /// The kernel driver, or why it cannot be reached.
     pub(crate) rm: Result<Arc<Rm>, String>,
-    info: Info,
+    info: DeviceInfo,
     context: usize,
-    teardown: Arc<Teardown>,
+    teardown: Arc<TeardownErrors>,
 }
 
 impl Cuda {
@@ -46,27 +46,28 @@ impl Cuda {
         let mut context = 0;
         // SAFETY: the handle is a device's, and `Drop` releases the reference.
         unsafe { identity.api.cuDevicePrimaryCtxRetain(&mut context, identity.handle) }?;
-        let teardown = Arc::<Teardown>::default();
+        let teardown = Arc::<TeardownErrors>::default();
         let rm = Rm::open(&identity.pci, identity.cuda_version, teardown.clone()).map(Arc::new);
         let page = Rm::page(rm.as_deref().ok());
-        let info = Info { name: identity.name.clone(), memory: identity.memory, page, simulated: false };
+        let info =
+            DeviceInfo { name: identity.name.clone(), memory: identity.memory, page, simulated: false };
         Ok(Arc::new(Self { identity, rm, info, context, teardown }))
     }
 
     /// Runs `work` with our context pushed, and then pops whatever is on top.
-    fn pushed<T>(&self, work: impl FnOnce() -> T) -> Result<T, Failure> {
+    fn pushed<T>(&self, work: impl FnOnce() -> T) -> Result<T, CudaError> {
         let api = self.identity.api;
         // SAFETY: we hold a reference to the context.
         unsafe { api.cuCtxPushCurrent_v2(self.context) }?;
         let result = work();
         // SAFETY: this undoes the push.
-        self.teardown.note(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
+        self.teardown.record(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
         Ok(result)
     }
 
     /// Makes CUDA calls with our context current, and leaves the thread's context as it was.
     #[inline]
-    fn call(&self, calls: impl FnOnce(&Api) -> Result<(), Failure>) -> Result<(), Failure> {
+    fn call(&self, calls: impl FnOnce(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         let (api, mut current) = (self.identity.api, 0);
         // SAFETY: the call only stores the context.
         unsafe { api.cuCtxGetCurrent(&mut current) }?;
@@ -75,13 +76,13 @@ impl Cuda {
 
     /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go of
     /// their memory, so it is made once more. Failing twice means that the context's work is dead.
-    fn settle(&self, wait: impl Fn(&Api) -> Result<(), Failure>) -> Result<(), Failure> {
+    fn wait_or_retry(&self, wait: impl Fn(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         self.call(&wait).inspect_err(|_| _ = self.call(&wait))
     }
 
     /// A teardown step, whose failure must not stop the next one.
-    fn undo(&self, step: impl FnOnce(&Api) -> Result<(), Failure>) {
-        self.teardown.note(self.call(step).map_err(Error::from));
+    fn undo(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
+        self.teardown.record(self.call(step).map_err(Error::from));
     }
 }
 
@@ -89,7 +90,7 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         // SAFETY: this is the reference that `open` took. All that used it held an `Arc` of us.
         let released = unsafe { self.identity.api.cuDevicePrimaryCtxRelease_v2(self.identity.handle) };
-        self.teardown.note(released.map_err(Error::from));
+        self.teardown.record(released.map_err(Error::from));
     }
 }
 
@@ -103,11 +104,11 @@ impl Drop for LockedHost {
 }
 
 impl Device for Cuda {
-    fn info(&self) -> &Info {
+    fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
-    fn teardown(&self) -> &Arc<Teardown> {
+    fn teardown(&self) -> &Arc<TeardownErrors> {
         &self.teardown
     }
 
@@ -129,19 +130,19 @@ impl Device for Cuda {
         self.pointer(Pointer::BufferId, address)
     }
 
-    fn shielded(&self, work: &mut dyn FnMut()) {
+    fn with_context(&self, work: &mut dyn FnMut()) {
         if self.pushed(&mut *work).is_err() {
             work();
         }
     }
 
-    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock> {
+    fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
         let mut start = std::ptr::null_mut();
         let refuse = |cause| Error::PageLock { requested: len as u64, cause };
         // SAFETY: the call only stores the new block's address.
-        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|failure| {
+        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|error| {
             let limited = address_space_error("map it".into());
-            refuse(limited.map_or_else(|| failure.cause(), |limit| format!("{}: {limit}", failure.cause())))
+            refuse(limited.map_or_else(|| error.cause(), |limit| format!("{}: {limit}", error.cause())))
         })?;
         let start =
             NonNull::new(start.cast::<u8>()).ok_or_else(|| refuse("CUDA gave a null pointer".into()))?;
@@ -164,7 +165,7 @@ impl Device for Cuda {
         self.call(|api| unsafe {
             api.cuMemGetHandleForAddressRange(&mut fd, range.start, range::len(range), DMA_BUF, 0)
         })
-        .map_err(|failure| io::Error::other(format!("{}: {}", failure.call, failure.cause())))?;
+        .map_err(|error| io::Error::other(format!("{}: {}", error.call, error.cause())))?;
         // SAFETY: the export gave us a new descriptor.
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })
     }
@@ -176,7 +177,7 @@ impl Device for Cuda {
         if self.identity.attribute(Attribute::FlushOptions) & HOST_CAN_FLUSH == 0 {
             return Ok(false);
         }
-        // SAFETY: the call takes no pointer. Target 0 is the current context.
+        // SAFETY: the call takes no pointer. BufferState 0 is the current context.
         self.call(|api| unsafe { api.cuFlushGPUDirectRDMAWrites(0, TO_OWNER as u32) })?;
         Ok(true)
     }
@@ -195,21 +196,21 @@ impl Device for Cuda {
         Ok(event)
     }
 
-    unsafe fn submit(&self, stream: RawStream, op: Op, address: u64, len: u64) -> Result<()> {
+    unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         Ok(self.call(|api| unsafe {
             match op {
-                Op::Write(src) => api.cuMemcpyHtoDAsync_v2(address, src, len, stream),
-                Op::Read(dst) => api.cuMemcpyDtoHAsync_v2(dst, address, len, stream),
-                Op::Fill(byte) => api.cuMemsetD8Async(address, byte, len, stream),
-                Op::CopyFrom(src) => api.cuMemcpyDtoDAsync_v2(address, src, len, stream),
+                CopyOp::Write(src) => api.cuMemcpyHtoDAsync_v2(address, src, len, stream),
+                CopyOp::Read(dst) => api.cuMemcpyDtoHAsync_v2(dst, address, len, stream),
+                CopyOp::Fill(byte) => api.cuMemsetD8Async(address, byte, len, stream),
+                CopyOp::CopyFrom(src) => api.cuMemcpyDtoDAsync_v2(address, src, len, stream),
             }
         })?)
     }
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        Ok(self.settle(|api| unsafe { api.cuStreamSynchronize(stream) })?)
+        Ok(self.wait_or_retry(|api| unsafe { api.cuStreamSynchronize(stream) })?)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -226,10 +227,10 @@ impl Device for Cuda {
         // SAFETY: the caller's promise.
         let poll =
             |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
-        match if wait { self.settle(poll) } else { self.call(poll) } {
+        match if wait { self.wait_or_retry(poll) } else { self.call(poll) } {
             Ok(()) => Ok(true),
-            Err(Failure { code: NOT_READY, .. }) => Ok(false),
-            Err(failure) => Err(failure.into()),
+            Err(CudaError { code: NOT_READY, .. }) => Ok(false),
+            Err(error) => Err(error.into()),
         }
     }
 

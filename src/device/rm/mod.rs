@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use crate::{error::Error, process::Teardown, range, stats::Bar1};
+use crate::{error::Error, process::TeardownErrors, range, stats::Bar1};
 
 const OLDEST_BRANCH: u32 = 525;
 /// The CUDA version that came with that branch.
@@ -26,19 +26,19 @@ const DEVICE: u32 = 1;
 const SUBDEVICE: u32 = 2;
 
 /// A failed call: the ioctl's own error, or RM's status.
-pub(crate) struct Fault {
+pub(crate) struct RmError {
     call: &'static str,
     cause: Result<u32, io::Error>,
 }
 
-impl Fault {
+impl RmError {
     /// Whether it means that BAR1 has no room.
     pub(crate) fn is_full(&self) -> bool {
         matches!(self.cause, Ok(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for RmError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.cause {
             Ok(status) => write!(f, "{} gave driver status {status:#x}", self.call),
@@ -47,15 +47,15 @@ impl fmt::Display for Fault {
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<RmError> for Error {
+    fn from(fault: RmError) -> Self {
         let status = |status| io::Error::other(format!("driver status {status:#x}"));
         Self::call(fault.call, fault.cause.map_or_else(|error| error, status))
     }
 }
 
-impl From<Fault> for String {
-    fn from(fault: Fault) -> Self {
+impl From<RmError> for String {
+    fn from(fault: RmError) -> Self {
         fault.to_string()
     }
 }
@@ -68,13 +68,13 @@ unsafe fn escape<T: abi::Escape>(
     call: &'static str,
     parameters: T,
     status: fn(&T) -> u32,
-) -> Result<T, Fault> {
+) -> Result<T, RmError> {
     // SAFETY: the caller's promise.
     let reply =
-        unsafe { abi::ioctl(control, parameters) }.map_err(|error| Fault { call, cause: Err(error) })?;
+        unsafe { abi::ioctl(control, parameters) }.map_err(|error| RmError { call, cause: Err(error) })?;
     match status(&reply) {
         0 => Ok(reply),
-        status => Err(Fault { call, cause: Ok(status) }),
+        status => Err(RmError { call, cause: Ok(status) }),
     }
 }
 
@@ -113,12 +113,12 @@ pub(crate) struct Rm {
     pub(crate) branch: u32,
     client: u32,
     next_handle: AtomicU32,
-    teardown: Arc<Teardown>,
+    teardown: Arc<TeardownErrors>,
 }
 
 impl Rm {
     /// Finds the GPU by PCI address: its CUDA number, minor number and RM instance all differ.
-    pub(crate) fn open(pci: &str, cuda_version: u32, teardown: Arc<Teardown>) -> Result<Self, String> {
+    pub(crate) fn open(pci: &str, cuda_version: u32, teardown: Arc<TeardownErrors>) -> Result<Self, String> {
         let control = open_or_advise("/dev/nvidiactl")?;
         let branch = branch(&control, cuda_version)?;
         // SAFETY: there is no pointer.
@@ -148,7 +148,7 @@ impl Rm {
         object: u32,
         class: u32,
         mut words: Option<[u32; 14]>,
-    ) -> Result<u32, Fault> {
+    ) -> Result<u32, RmError> {
         let parameters = words.as_mut().map_or(0, |words| words.as_mut_ptr().expose_provenance() as u64);
         let request =
             abi::Alloc { client: self.client, parent, object, class, parameters, ..Default::default() };
@@ -156,7 +156,13 @@ impl Rm {
         Ok(unsafe { escape(&self.control, "RM_ALLOC", request, |reply| reply.size | reply.status) }?.object)
     }
 
-    fn control(&self, object: u32, call: &'static str, command: u32, words: &mut [u32]) -> Result<(), Fault> {
+    fn control(
+        &self,
+        object: u32,
+        call: &'static str,
+        command: u32,
+        words: &mut [u32],
+    ) -> Result<(), RmError> {
         let (parameters, size) = (words.as_mut_ptr().expose_provenance() as u64, size_of_val(words) as u32);
         let request =
             abi::Control { client: self.client, object, command, parameters, size, ..Default::default() };
@@ -168,7 +174,7 @@ impl Rm {
         let request = abi::Free { client: self.client, parent, object, status: 0 };
         // SAFETY: there is no pointer.
         let freed = unsafe { escape(&self.control, "RM_FREE", request, |reply| reply.status) };
-        self.teardown.note(freed.map(drop).map_err(Error::from));
+        self.teardown.record(freed.map(drop).map_err(Error::from));
     }
 
     /// The aperture over all processes. `None` if RM does not tell, or the GPU has no BAR1.
@@ -210,7 +216,7 @@ impl Rm {
             Ok((Imported { rm: self.clone(), parent, handle }, words[abi::IMPORT_TYPES] & 0xFF))
         };
         let (imported, kind) = match import(DEVICE) {
-            Err(Fault { cause: Ok(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
+            Err(RmError { cause: Ok(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
             first => first,
         }?;
         if kind == abi::VIDEO_MEMORY {
@@ -249,7 +255,7 @@ impl Imported {
         offsets: &Range<u64>,
         node: &File,
         read_only: bool,
-    ) -> Result<Aperture, Fault> {
+    ) -> Result<Bar1Mapping, RmError> {
         let request = abi::Map {
             client: self.rm.client,
             device: SUBDEVICE,
@@ -262,7 +268,7 @@ impl Imported {
         };
         // SAFETY: there is no pointer.
         let reply = unsafe { escape(&self.rm.control, "RM_MAP_MEMORY", request, |reply| reply.status) }?;
-        Ok(Aperture { memory: self.clone(), token: reply.token })
+        Ok(Bar1Mapping { memory: self.clone(), token: reply.token })
     }
 }
 
@@ -274,12 +280,12 @@ impl Drop for Imported {
 
 /// BAR1 space. RM does not remove CPU page table entries, so any CPU mapping must go first: one
 /// left behind would reach whatever is put there next.
-pub(crate) struct Aperture {
+pub(crate) struct Bar1Mapping {
     memory: Arc<Imported>,
     token: u64,
 }
 
-impl Drop for Aperture {
+impl Drop for Bar1Mapping {
     fn drop(&mut self) {
         let Imported { rm, handle, .. } = &*self.memory;
         let request = abi::Unmap {
@@ -291,7 +297,7 @@ impl Drop for Aperture {
         };
         // SAFETY: there is no pointer.
         let unmapped = unsafe { escape(&rm.control, "RM_UNMAP_MEMORY", request, |reply| reply.status) };
-        rm.teardown.note(unmapped.map(drop).map_err(Error::from));
+        rm.teardown.record(unmapped.map(drop).map_err(Error::from));
     }
 }
 

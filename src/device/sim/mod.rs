@@ -1,14 +1,14 @@
 //! A simulated GPU: a sparse memory file, and the books of a small aperture.
 
-mod kit;
-mod seat;
+mod handle;
+mod shared_aperture;
 
 use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
     io,
     ops::Range,
-    os::{fd::OwnedFd, unix::fs::FileExt},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
     ptr::NonNull,
     sync::{Arc, Mutex},
     time::Duration,
@@ -18,12 +18,12 @@ use memmap2::{MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
-pub use self::kit::{Call, Counts, Sim, SimBuilder};
-use self::seat::Seat;
-use super::{Device, HostBlock, Info, Memory, Op, RawEvent, RawStream, Segment};
+pub use self::handle::{Call, Counts, Sim, SimBuilder};
+use self::shared_aperture::SharedAperture;
+use super::{CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment};
 use crate::{
     error::{Error, Result},
-    process::{Origin, Teardown, lock},
+    process::{ForkGeneration, TeardownErrors, lock},
     range,
     stats::Bar1,
 };
@@ -35,7 +35,7 @@ const ENGINE_PIECE: u64 = 1 << 20;
 
 /// What one kind of call has done and is to do.
 #[derive(Default)]
-struct Script {
+struct CallState {
     made: u64,
     failing: Range<u64>,
     delay: (Duration, Duration),
@@ -48,12 +48,12 @@ struct State {
     last_id: u64,
     tenant: u64,
     largest_pin: Option<u64>,
-    scripts: HashMap<Call, Script>,
+    calls: HashMap<Call, CallState>,
 }
 
 impl State {
-    fn script(&mut self, call: Call) -> &mut Script {
-        self.scripts.entry(call).or_default()
+    fn call_state(&mut self, call: Call) -> &mut CallState {
+        self.calls.entry(call).or_default()
     }
 
     fn allocation(&self, address: u64) -> Option<&Segment> {
@@ -64,19 +64,19 @@ impl State {
 
 pub(crate) struct Simulator {
     /// A forked child has the same file but its own copy of the books, so it must keep out.
-    pub(crate) origin: Origin,
+    pub(crate) generation: ForkGeneration,
     settings: SimBuilder,
-    info: Info,
+    info: DeviceInfo,
     file: File,
-    seat: Option<Seat>,
+    shared: Option<SharedAperture>,
     state: Mutex<State>,
     /// Held through the delays of pins, maps and their undoing.
     driver: Mutex<()>,
-    teardown: Arc<Teardown>,
+    teardown: Arc<TeardownErrors>,
 }
 
 impl Simulator {
-    fn new(settings: SimBuilder, seat: Option<Seat>) -> Result<Self> {
+    fn new(settings: SimBuilder, shared: Option<SharedAperture>) -> Result<Self> {
         // Spare addresses keep fragmentation from looking like a lack of memory.
         let addresses = 4 * settings.memory;
         let file = File::from(
@@ -94,15 +94,15 @@ impl Simulator {
             last_id: 0,
             tenant: 0,
             largest_pin: None,
-            scripts: HashMap::new(),
+            calls: HashMap::new(),
         };
-        let info = Info { name, memory: settings.memory, page: settings.page, simulated: true };
+        let info = DeviceInfo { name, memory: settings.memory, page: settings.page, simulated: true };
         Ok(Self {
-            origin: Origin::here(),
+            generation: ForkGeneration::current(),
             settings,
             info,
             file,
-            seat,
+            shared,
             state: Mutex::new(state),
             driver: Mutex::new(()),
             teardown: Arc::default(),
@@ -119,12 +119,12 @@ impl Simulator {
     }
 
     /// Counts a call on `bytes`, and delays or fails it as scripted.
-    fn enter(&self, call: Call, bytes: u64) -> io::Result<()> {
+    fn begin_call(&self, call: Call, bytes: u64) -> io::Result<()> {
         let mut state = lock(&self.state);
-        let script = state.script(call);
-        let fails = script.failing.contains(&script.made);
-        script.made += 1;
-        let (fixed, per_mib) = script.delay;
+        let call_state = state.call_state(call);
+        let fails = call_state.failing.contains(&call_state.made);
+        call_state.made += 1;
+        let (fixed, per_mib) = call_state.delay;
         drop(state);
         let scaled = Duration::try_from_secs_f64(per_mib.as_secs_f64() * bytes as f64 / f64::from(1 << 20));
         let delay = fixed.saturating_add(scaled.unwrap_or(Duration::MAX));
@@ -137,7 +137,7 @@ impl Simulator {
     }
 
     fn undo(&self, name: &'static str, call: Call, bytes: u64) {
-        self.teardown.note(self.enter(call, bytes).map_err(|error| Error::call(name, error)));
+        self.teardown.record(self.begin_call(call, bytes).map_err(|error| Error::call(name, error)));
     }
 
     fn containing(&self, address: u64, len: u64) -> Result<Segment> {
@@ -153,23 +153,61 @@ impl Simulator {
     }
 
     fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
-        self.containing(address, out.len() as u64)?;
-        self.file
-            .read_exact_at(out, address - BASE)
-            .map_err(|error| Error::call("reading simulated memory", error))
+        // SAFETY: `out` is valid for its length.
+        unsafe { self.read_raw(address, out.as_mut_ptr(), out.len() as u64) }
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.containing(address, bytes.len() as u64)?;
-        self.file
-            .write_all_at(bytes, address - BASE)
-            .map_err(|error| Error::call("writing simulated memory", error))
+        // SAFETY: `bytes` is valid for its length.
+        unsafe { self.write_raw(address, bytes.as_ptr(), bytes.len() as u64) }
+    }
+
+    /// Like a real copy engine, this makes no reference to host memory, which a NIC may be writing.
+    ///
+    /// # Safety
+    ///
+    /// `dst` must be valid for writes of `len` bytes.
+    unsafe fn read_raw(&self, address: u64, dst: *mut u8, len: u64) -> Result<()> {
+        // SAFETY: `file_io` asks only for parts of those `len` bytes.
+        self.file_io("reading simulated memory", address, len, |fd, done, left, offset| unsafe {
+            libc::pread(fd, dst.add(done).cast(), left, offset)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `src` must be valid for reads of `len` bytes.
+    unsafe fn write_raw(&self, address: u64, src: *const u8, len: u64) -> Result<()> {
+        // SAFETY: `file_io` asks only for parts of those `len` bytes.
+        self.file_io("writing simulated memory", address, len, |fd, done, left, offset| unsafe {
+            libc::pwrite(fd, src.add(done).cast(), left, offset)
+        })
+    }
+
+    /// Repeats a positioned read or write until `len` bytes at a device address have moved. `call`
+    /// gets the descriptor, the bytes done, the bytes left and the file offset.
+    fn file_io(
+        &self,
+        operation: &'static str,
+        address: u64,
+        len: u64,
+        call: impl Fn(RawFd, usize, usize, i64) -> isize,
+    ) -> Result<()> {
+        self.containing(address, len)?;
+        let (mut done, len) = (0, len as usize);
+        while done < len {
+            match call(self.file.as_raw_fd(), done, len - done, (address - BASE) as i64 + done as i64) {
+                moved @ 1.. => done += moved as usize,
+                _ => return Err(Error::call(operation, io::Error::last_os_error())),
+            }
+        }
+        Ok(())
     }
 
     /// Takes aperture space for whole pages of one allocation. A full aperture gives `ENOMEM`.
     pub(crate) fn pin(self: &Arc<Self>, range: Range<u64>) -> io::Result<Pin> {
         let len = range::len(&range);
-        self.enter(Call::Pin, len)?;
+        self.begin_call(Call::Pin, len)?;
         if range::cover(&range, self.info.page) != range || self.containing(range.start, len).is_err() {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
@@ -177,7 +215,7 @@ impl Simulator {
         let (pinned, capacity) =
             (state.counts.pinned + len, self.settings.pinnable.saturating_sub(state.tenant));
         let fits = pinned <= capacity && state.largest_pin.is_none_or(|largest| len <= largest);
-        if !fits || !self.seat.as_ref().map_or(Ok(true), |seat| seat.grow(pinned, capacity))? {
+        if !fits || !self.shared.as_ref().map_or(Ok(true), |shared| shared.grow(pinned, capacity))? {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let counts = &mut state.counts;
@@ -210,7 +248,7 @@ pub(crate) struct Pin {
 impl Pin {
     /// Accounts for a CPU mapping of this pin.
     pub(crate) fn count_mapping(self) -> io::Result<MappedPin> {
-        self.sim.enter(Call::Map, range::len(&self.range))?;
+        self.sim.begin_call(Call::Map, range::len(&self.range))?;
         lock(&self.sim.state).counts.mappings += 1;
         Ok(MappedPin(self))
     }
@@ -223,9 +261,9 @@ impl Drop for Pin {
         let mut state = lock(&self.sim.state);
         state.counts.pinned -= len;
         state.counts.pins -= 1;
-        let shrunk = self.sim.seat.as_ref().map_or(Ok(()), |seat| seat.shrink(state.counts.pinned));
+        let shrunk = self.sim.shared.as_ref().map_or(Ok(()), |shared| shared.shrink(state.counts.pinned));
         drop(state);
-        self.sim.teardown.note(shrunk.map_err(|error| Error::call("fcntl", error)));
+        self.sim.teardown.record(shrunk.map_err(|error| Error::call("fcntl", error)));
     }
 }
 
@@ -245,7 +283,7 @@ impl Drop for Allocation {
         let (Self(sim, range), hole) = (&*self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
         sim.undo("the simulated free", Call::Free, range::len(range));
         let punched = fallocate(&sim.file, hole, range.start - BASE, range::len(range));
-        sim.teardown.note(punched.map_err(|errno| Error::call("fallocate", errno)));
+        sim.teardown.record(punched.map_err(|errno| Error::call("fallocate", errno)));
         let mut state = lock(&sim.state);
         state.allocations.remove(&range.start);
         state.addresses.free_range(range.clone());
@@ -263,24 +301,25 @@ impl Drop for LockedHost {
 
 /// The engine does its work at once, so streams and events have nothing to track.
 impl Device for Simulator {
-    fn info(&self) -> &Info {
+    fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
-    fn teardown(&self) -> &Arc<Teardown> {
+    fn teardown(&self) -> &Arc<TeardownErrors> {
         &self.teardown
     }
 
     fn bar1(&self) -> Option<Bar1> {
         let state = lock(&self.state);
-        let used =
-            state.tenant.saturating_add(state.counts.pinned + self.seat.as_ref().map_or(0, Seat::others));
+        let used = state
+            .tenant
+            .saturating_add(state.counts.pinned + self.shared.as_ref().map_or(0, SharedAperture::others));
         let total = self.settings.pinnable + Bar1::A4000.total - Bar1::A4000.pinnable;
         Some(Bar1::new(total, (self.settings.pinnable + Bar1::RESERVED).saturating_sub(used)))
     }
 
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
-        self.enter(Call::Alloc, len).map_err(|error| Error::call("the simulated allocation", error))?;
+        self.begin_call(Call::Alloc, len).map_err(|error| Error::call("the simulated allocation", error))?;
         let mut state = lock(&self.state);
         let (total, free) = (self.info.memory, self.info.memory - state.counts.allocated);
         let pages = len.checked_next_multiple_of(self.info.page).filter(|&pages| pages <= free);
@@ -307,13 +346,13 @@ impl Device for Simulator {
         lock(&self.state).allocation(address).map(|segment| segment.id)
     }
 
-    fn shielded(&self, work: &mut dyn FnMut()) {
+    fn with_context(&self, work: &mut dyn FnMut()) {
         work();
     }
 
-    fn lock_host(self: Arc<Self>, len: usize) -> Result<HostBlock> {
+    fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
         let refuse = |error: io::Error| Error::PageLock { requested: len as u64, cause: error.to_string() };
-        self.enter(Call::PageLock, len as u64).map_err(refuse)?;
+        self.begin_call(Call::PageLock, len as u64).map_err(refuse)?;
         let map = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(refuse)?);
         let start =
             NonNull::new(map.as_mut_ptr()).ok_or_else(|| refuse(io::ErrorKind::OutOfMemory.into()))?;
@@ -341,18 +380,18 @@ impl Device for Simulator {
         Ok(0)
     }
 
-    unsafe fn submit(&self, _: RawStream, op: Op, address: u64, len: u64) -> Result<()> {
-        self.enter(Call::Copy, len).map_err(|error| Error::call("the simulated copy", error))?;
+    unsafe fn submit(&self, _: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
+        self.begin_call(Call::Copy, len).map_err(|error| Error::call("the simulated copy", error))?;
         match op {
-            // SAFETY: the caller promises that the host side is valid and free of conflicts.
-            Op::Write(src) => self.write(address, unsafe { std::slice::from_raw_parts(src, len as usize) }),
+            // SAFETY: the caller promises that the host side is valid for `len` bytes.
+            CopyOp::Write(src) => unsafe { self.write_raw(address, src, len) },
             // SAFETY: as above.
-            Op::Read(dst) => self.read(address, unsafe { std::slice::from_raw_parts_mut(dst, len as usize) }),
-            Op::Fill(byte) => self.write_pieces(address, len, |_, piece| {
+            CopyOp::Read(dst) => unsafe { self.read_raw(address, dst, len) },
+            CopyOp::Fill(byte) => self.write_pieces(address, len, |_, piece| {
                 piece.fill(byte);
                 Ok(())
             }),
-            Op::CopyFrom(src) => self.write_pieces(address, len, |at, piece| self.read(src + at, piece)),
+            CopyOp::CopyFrom(src) => self.write_pieces(address, len, |at, piece| self.read(src + at, piece)),
         }
     }
 

@@ -122,17 +122,17 @@ pub(super) struct Cable {
     far: Arc<FakeNic>,
     posted: VecDeque<Work>,
     outbox: Option<mpsc::Sender<Vec<u8>>>,
-    inbox: mpsc::Receiver<Vec<u8>>,
+    pending: mpsc::Receiver<Vec<u8>>,
 }
 
 impl Cable {
     pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>) -> (Self, Self) {
-        let end = |near: &Arc<FakeNic>, far: &Arc<FakeNic>, outbox, inbox| Self {
+        let end = |near: &Arc<FakeNic>, far: &Arc<FakeNic>, outbox, pending| Self {
             near: near.clone(),
             far: far.clone(),
             posted: VecDeque::new(),
             outbox: Some(outbox),
-            inbox,
+            pending,
         };
         let ((to_first, first_inbox), (to_second, second_inbox)) = (mpsc::channel(), mpsc::channel());
         (end(first, second, to_second, first_inbox), end(second, first, to_first, second_inbox))
@@ -146,7 +146,7 @@ impl Cable {
 
     /// The messages that have come so far.
     pub(super) fn heard(&self) -> Vec<Message> {
-        self.inbox.try_iter().map(|bytes| Message::decode(&bytes).unwrap()).collect()
+        self.pending.try_iter().map(|bytes| Message::decode(&bytes).unwrap()).collect()
     }
 
     /// Sends the messages that no write is ahead of.
@@ -189,11 +189,11 @@ impl Link for Cable {
         assert!(self.posted.iter().filter(|work| matches!(work, Work::Write(_))).count() <= MAX_WRITES);
     }
 
-    fn next(&mut self, patience: Duration) -> Result<Option<Event>> {
-        let bytes = match (self.inbox.try_recv(), self.posted.front()) {
+    fn next(&mut self, max_wait: Duration) -> Result<Option<Event>> {
+        let bytes = match (self.pending.try_recv(), self.posted.front()) {
             (Ok(bytes), _) => bytes,
             (_, Some(&Work::Write(write))) => return self.carry_out(write).map(Some),
-            _ => match self.inbox.recv_timeout(patience) {
+            _ => match self.pending.recv_timeout(max_wait) {
                 Ok(bytes) => bytes,
                 Err(mpsc::RecvTimeoutError::Timeout) => return Ok(None),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Err(Error::Disconnected),
@@ -206,7 +206,7 @@ impl Link for Cable {
         Ok(Some(Event::Message(message)))
     }
 
-    fn settle(&mut self, _: Duration) {
+    fn drain(&mut self, _: Duration) {
         while let Some(&Work::Write(write)) = self.posted.front()
             && self.carry_out(write).is_ok()
         {}

@@ -5,7 +5,7 @@ use crate::{
     MIB,
     rdma::{
         Error, Report, Result,
-        wire::{Farewell, Grant, MAX_GRANTS},
+        wire::{ByeReason, Grant, MAX_GRANTS},
     },
 };
 
@@ -25,19 +25,19 @@ fn grant(offset: u64, len: u64) -> Message {
 
 /// Checks the error, what the peer was told, and that nothing is left.
 #[track_caller]
-fn check(host: &Host, peer: &Cable, outcome: Result<Report>, words: &str, farewell: Option<Farewell>) {
+fn check(host: &Host, peer: &Cable, outcome: Result<Report>, words: &str, reason: Option<ByeReason>) {
     let error = outcome.unwrap_err();
     assert!(error.to_string().contains(words), "{error}");
     let said =
         peer.heard().pop().and_then(|last| if let Message::Bye(said) = last { Some(said) } else { None });
-    assert_eq!(said, farewell, "{error}");
+    assert_eq!(said, reason, "{error}");
     host.check_released();
 }
 
 #[test]
 fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
-    let broken = Some(Farewell::Protocol);
-    let mismatch = Some(Farewell::SizeMismatch { offered: u64::MAX, expected: MIB });
+    let broken = Some(ByeReason::Protocol);
+    let mismatch = Some(ByeReason::SizeMismatch { offered: u64::MAX, expected: MIB });
     let scripts: [(&[Message], &str, _); 9] = [
         (&[Message::Hello], "Hello out of turn", broken),
         (&[Message::Wrote { end: 1 }], "out of turn", broken),
@@ -46,15 +46,15 @@ fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
         (&[OFFER, grant(0, 1)], "out of turn", broken),
         (&[OFFER, Message::Wrote { end: 0 }], "first 0 of 1048576 bytes", broken),
         (&[OFFER, Message::Wrote { end: MIB }], "it wrote up to byte 1048576, but", broken),
-        (&[OFFER, Message::Bye(Farewell::Failed)], "the peer gave up", None),
-        (&[OFFER], "for the sender's data", Some(Farewell::TimedOut)),
+        (&[OFFER, Message::Bye(ByeReason::Failed)], "the peer gave up", None),
+        (&[OFFER], "for the sender's data", Some(ByeReason::TimedOut)),
     ];
-    for (script, words, farewell) in scripts {
+    for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (endpoint, mut peer) = host.scripted();
             let mut receiver = Receiver::new(endpoint);
             script.iter().for_each(|&message| peer.send(message));
-            check(&host, &peer, receiver.receive(&host.buffer, 0..MIB), words, farewell);
+            check(&host, &peer, receiver.receive(&host.buffer, 0..MIB), words, reason);
             assert!(matches!(receiver.offer(), Err(Error::Ended)));
         }
     }
@@ -62,10 +62,10 @@ fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
 
 #[test]
 fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
-    let broken = Some(Farewell::Protocol);
+    let broken = Some(ByeReason::Protocol);
     let wraps = Message::Grant(Grant { offset: 0, len: 2, address: u64::MAX, rkey: 1 });
     let flood: Vec<_> = (0..=MAX_GRANTS as u64).map(|offset| grant(offset, 1)).collect();
-    // After a grant that passes, the farewell is behind a write that the far NIC refuses.
+    // After a grant that passes, the reason is behind a write that the far NIC refuses.
     let scripts: [(&[Message], &str, _); 12] = [
         (&[OFFER], "out of turn", broken),
         (&[grant(1, 1)], "starts at byte 1, not at 0", broken),
@@ -73,19 +73,19 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
         (&[grant(0, MIB + 1)], "does not fit", broken),
         (&[wraps], "wraps round", broken),
         (&[Message::Delivered { end: MIB }], "first 0 of 1048576 bytes", broken),
-        (&[], "for the receiver to take the transfer", Some(Farewell::TimedOut)),
+        (&[], "for the receiver to take the transfer", Some(ByeReason::TimedOut)),
         (&[grant(0, 8), grant(8, u64::MAX)], "does not fit", None),
         (&[grant(0, 8), grant(0, 8)], "starts at byte 0, not at 8", None),
         (&[grant(0, MIB), Message::Delivered { end: MIB }], "not the next grant's end", None),
         (&flood, "more than 16 grants", None),
         (&[grant(0, 8)], "completed with status 10", None),
     ];
-    for (script, words, farewell) in scripts {
+    for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (endpoint, mut peer) = host.scripted();
             let mut sender = Sender::new(endpoint);
             script.iter().for_each(|&message| peer.send(message));
-            check(&host, &peer, sender.send(&host.buffer, 0..MIB), words, farewell);
+            check(&host, &peer, sender.send(&host.buffer, 0..MIB), words, reason);
             assert!(matches!(sender.send(&host.buffer, ..), Err(Error::Ended)));
         }
     }
@@ -94,18 +94,18 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
 #[test]
 fn a_greeting_must_come_and_be_of_this_version() {
     let greetings: [(Option<&[u8]>, &str, _); 4] = [
-        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 1", Farewell::Protocol),
-        (Some(b"\x1b[2JGET / HTTP/1.1"), "does not begin with", Farewell::Protocol),
-        (Some(&OFFER.encode()), "out of turn", Farewell::Protocol),
-        (None, "for the peer's greeting", Farewell::TimedOut),
+        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 1", ByeReason::Protocol),
+        (Some(b"\x1b[2JGET / HTTP/1.1"), "does not begin with", ByeReason::Protocol),
+        (Some(&OFFER.encode()), "out of turn", ByeReason::Protocol),
+        (None, "for the peer's greeting", ByeReason::TimedOut),
     ];
-    for (greeting, words, farewell) in greetings {
+    for (greeting, words, reason) in greetings {
         let host = host(Mode::Auto);
         let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default());
         greeting.inspect(|bytes| peer.say(bytes));
         let error = host.endpoint(ours).err().unwrap().to_string();
         assert!(error.contains(words) && !error.contains(char::is_control), "{error}");
-        assert_eq!(peer.heard(), [Message::Hello, Message::Bye(farewell)]);
+        assert_eq!(peer.heard(), [Message::Hello, Message::Bye(reason)]);
     }
 }
 

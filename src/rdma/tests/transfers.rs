@@ -169,7 +169,7 @@ fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
         let (sensor, target) =
             (Host::new(Mode::Direct, 16, 0, 1000).filled(), Host::new(Mode::Staged, 16, 3, 1000));
         target.nic.state().is_blind = is_blind;
-        let mut ring = Ring::fitting(&target.gpu, 2000, target.nic.clone()).unwrap();
+        let mut ring = Ring::best_available(&target.gpu, 2000, target.nic.clone()).unwrap();
         assert_eq!(ring.path(), if is_blind { Path::HostRing } else { Path::GpuRing });
         assert_eq!(target.nic.reach(ring.rkey()), Some(ring.address()..ring.address() + 2000));
 
@@ -177,7 +177,7 @@ fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
         let (mut cable, _far) = Cable::pair(&sensor.nic, &target.nic);
         let (from, lkey, to, rkey) = (frame.address(), frame.lkey(), ring.address() + 500, ring.rkey());
         cable.write(crate::rdma::link::Write { from, lkey, to, rkey, len: 1000 });
-        cable.settle(PATIENT);
+        cable.drain(PATIENT);
 
         assert!(
             ring.unload(1500..2001, &target.buffer, 0).is_err()

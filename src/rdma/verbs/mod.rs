@@ -1,8 +1,8 @@
 //! libibverbs and librdmacm, through sideway.
 
 mod events;
-mod mailbox;
-mod queue;
+mod messages;
+mod queue_pair;
 mod registrar;
 mod setup;
 
@@ -10,8 +10,8 @@ use std::{error, io, iter};
 
 pub use self::registrar::{Access, Verbs};
 pub(super) use self::{
-    queue::Queue,
-    setup::{Port, connect},
+    queue_pair::QueuePairLink,
+    setup::{ListeningId, connect},
 };
 use super::error::Error;
 

@@ -19,7 +19,7 @@ use sideway::ibverbs::{
 use crate::{
     Gpu,
     nic::{Piece, Registrar, Registration},
-    process::{Local, lock, report},
+    process::{ProcessLocal, lock, report},
     range,
     rdma::{
         nic::{Nic, Path},
@@ -61,7 +61,7 @@ impl Access {
 /// A [`Registrar`] on libibverbs. It tries one dma-buf for each slot, and then the slot's pointer,
 /// which needs nvidia-peermem. Either way, work requests use the slot's own address.
 pub struct Verbs {
-    domain: Local<Arc<ProtectionDomain>>,
+    domain: ProcessLocal<Arc<ProtectionDomain>>,
     access: Access,
     /// The NIC's driver has said that it takes no dma-buf.
     lacks_dma_buf: AtomicBool,
@@ -71,7 +71,12 @@ pub struct Verbs {
 impl Verbs {
     /// Registers in `domain`, which must be that of your queue pairs.
     pub fn new(domain: Arc<ProtectionDomain>, access: Access) -> Self {
-        Self { domain: Local::new(domain), access, lacks_dma_buf: false.into(), path: Mutex::new(None) }
+        Self {
+            domain: ProcessLocal::new(domain),
+            access,
+            lacks_dma_buf: false.into(),
+            path: Mutex::new(None),
+        }
     }
 
     /// How the latest slot was registered: [`Path::DmaBuf`] or [`Path::Pointer`].
@@ -177,7 +182,7 @@ impl Ring {
     ///
     /// `len` is zero, or the NIC can register neither kind of memory.
     pub fn new(gpu: &Gpu, len: u64, verbs: Arc<Verbs>) -> crate::Result<Self> {
-        Self::fitting(gpu, len, verbs)
+        Self::best_available(gpu, len, verbs)
     }
 }
 

@@ -8,9 +8,9 @@ use sideway::{
 };
 
 use super::{
-    events::{BACKLOG, Id},
+    events::{BACKLOG, CmId},
     failed,
-    queue::Queue,
+    queue_pair::QueuePairLink,
     system_cause,
 };
 use crate::rdma::error::{Error, Result};
@@ -19,21 +19,21 @@ use crate::rdma::error::{Error, Result};
 const MAX_RESOLVE: Duration = Duration::from_secs(60);
 
 /// What the peer must know of the queue pair.
-fn parameters(queue: &mut Queue) -> Result<ConnectionParameter> {
+fn parameters(queue: &mut QueuePairLink) -> Result<ConnectionParameter> {
     let mut parameters = ConnectionParameter::default();
     parameters.setup_qp_number(queue.number()?);
     Ok(parameters)
 }
 
-fn make_ready(queue: &mut Queue) -> Result<()> {
+fn make_ready(queue: &mut QueuePairLink) -> Result<()> {
     [QueuePairState::Init, QueuePairState::ReadyToReceive, QueuePairState::ReadyToSend]
         .into_iter()
-        .try_for_each(|state| queue.enter(state))
+        .try_for_each(|state| queue.modify_to(state))
 }
 
-pub(in crate::rdma) fn connect(address: SocketAddr, timeout: Duration) -> Result<Queue> {
+pub(in crate::rdma) fn connect(address: SocketAddr, timeout: Duration) -> Result<QueuePairLink> {
     let refused = |reason| Error::Connect { address, reason };
-    let expect = |id: &Id, wanted: EventType| match id.wait(timeout, Id::notice)? {
+    let expect = |id: &CmId, wanted: EventType| match id.wait(timeout, CmId::next_event)? {
         Some((event, _)) if event == wanted => Ok(()),
         Some((EventType::Rejected, _)) => Err(refused("nothing listens there, or it turned us away".into())),
         Some((EventType::AddressError | EventType::RouteError, status)) => {
@@ -44,14 +44,14 @@ pub(in crate::rdma) fn connect(address: SocketAddr, timeout: Duration) -> Result
         Some((event, status)) => Err(refused(format!("librdmacm reports {event:?}, with status {status}"))),
         None => Err(refused(format!("no answer came in {timeout:.1?}"))),
     };
-    let id = Id::new()?;
+    let id = CmId::new()?;
     let resolved = id.raw.resolve_addr(None, address, timeout.min(MAX_RESOLVE));
     resolved
         .map_err(|error| refused(format!("no RDMA device has a route to it: {}", system_cause(&error))))?;
     expect(&id, EventType::AddressResolved)?;
     id.raw.resolve_route(timeout.min(MAX_RESOLVE)).map_err(failed("rdma_resolve_route"))?;
     expect(&id, EventType::RouteResolved)?;
-    let mut queue = Queue::new(id, timeout)?;
+    let mut queue = QueuePairLink::new(id, timeout)?;
     let parameters = parameters(&mut queue)?;
     queue.id.raw.connect(parameters).map_err(failed("rdma_connect"))?;
     expect(&queue.id, EventType::ConnectResponse)?;
@@ -61,28 +61,28 @@ pub(in crate::rdma) fn connect(address: SocketAddr, timeout: Duration) -> Result
 }
 
 /// A listening address.
-pub(in crate::rdma) struct Port(Id);
+pub(in crate::rdma) struct ListeningId(CmId);
 
-impl Port {
+impl ListeningId {
     pub(in crate::rdma) fn bind(address: SocketAddr) -> Result<Self> {
         let refused = |error: &dyn std::error::Error| Error::Listen { address, cause: system_cause(error) };
-        let id = Id::new()?;
+        let id = CmId::new()?;
         id.raw.bind_addr(address).map_err(|error| refused(&error))?;
         id.raw.listen(BACKLOG as i32).map_err(|error| refused(&error))?;
         Ok(Self(id))
     }
 
-    pub(in crate::rdma) fn accept(&self, patience: Duration, timeout: Duration) -> Result<Queue> {
-        let request = self.0.wait(patience, Id::request)?;
-        let request = request.ok_or(Error::TimedOut { awaited: "a sender to connect", waited: patience })?;
-        if request.notice()?.is_some() {
+    pub(in crate::rdma) fn accept(&self, max_wait: Duration, timeout: Duration) -> Result<QueuePairLink> {
+        let request = self.0.wait(max_wait, CmId::request)?;
+        let request = request.ok_or(Error::TimedOut { awaited: "a sender to connect", waited: max_wait })?;
+        if request.next_event()?.is_some() {
             return Err(Error::Disconnected);
         }
-        let mut queue = Queue::new(request, timeout)?;
+        let mut queue = QueuePairLink::new(request, timeout)?;
         make_ready(&mut queue)?;
         let parameters = parameters(&mut queue)?;
         queue.id.raw.accept(parameters).map_err(failed("rdma_accept"))?;
-        match queue.id.wait(timeout, Id::notice)? {
+        match queue.id.wait(timeout, CmId::next_event)? {
             Some((EventType::Established, _)) => Ok(queue),
             Some(_) => Err(Error::Disconnected),
             None => Err(Error::TimedOut { awaited: "the sender to finish connecting", waited: timeout }),

@@ -5,9 +5,9 @@ use anyhow::{Context, Result, ensure};
 use gdr_window::{Backend, Buffer, Error, MIB, Route};
 
 use super::{
-    bench::{Bench, ROUTES, refused},
     copies::BULK,
     foreign::Foreign,
+    harness::{Harness, ROUTES, refused},
 };
 use crate::pattern::same;
 
@@ -16,10 +16,10 @@ fn not_device_memory(error: &Error) -> bool {
 }
 
 /// Copies by each route that the buffer has. One with no window must say so, and copy all the same.
-fn exercise(bench: &Bench, buffer: &Buffer, needs_window: bool) -> Result<String> {
+fn exercise(harness: &Harness, buffer: &Buffer, needs_window: bool) -> Result<String> {
     let (routes, detail) = match buffer.backend() {
         Ok(backend) => {
-            ensure!(backend == bench.backend, "the {backend} back end took the memory");
+            ensure!(backend == harness.backend, "the {backend} back end took the memory");
             (&ROUTES[..], "copied by every route")
         }
         Err(error) if needs_window => return Err(error.into()),
@@ -33,7 +33,7 @@ fn exercise(bench: &Bench, buffer: &Buffer, needs_window: bool) -> Result<String
             )
         }
     };
-    let mut mirror = bench.mirror(buffer)?;
+    let mut mirror = harness.mirror(buffer)?;
     for &route in routes {
         for (offset, len) in [(0, 5), (buffer.len() - 3, 3), (1, buffer.len() - 2)] {
             mirror.round_trip(route, offset, len)?;
@@ -42,66 +42,66 @@ fn exercise(bench: &Bench, buffer: &Buffer, needs_window: bool) -> Result<String
     mirror.verify().map(|()| detail.into())
 }
 
-pub fn part(bench: &Bench) -> Result<String> {
-    let whole = bench.gpu.alloc(3 * bench.page)?;
-    let (mut mirror, start, len) = (bench.mirror(&whole)?, bench.page / 2 + 1, 2 * bench.page + 2);
+pub fn part(harness: &Harness) -> Result<String> {
+    let whole = harness.gpu.alloc(3 * harness.page)?;
+    let (mut mirror, start, len) = (harness.mirror(&whole)?, harness.page / 2 + 1, 2 * harness.page + 2);
     // SAFETY: the range is in `whole`, which is dropped later.
-    let part = unsafe { bench.gpu.adopt_raw(whole.device_ptr() + start, len) }?;
-    exercise(bench, &part, true)?;
+    let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, len) }?;
+    exercise(harness, &part, true)?;
     part.write_via(Route::Window, 0, mirror.change(start, len))?;
     mirror.verify()?;
     // SAFETY: nothing is done with a buffer that results.
-    let too_long = unsafe { bench.gpu.adopt_raw(whole.device_ptr(), 1 << 40) };
+    let too_long = unsafe { harness.gpu.adopt_raw(whole.device_ptr(), 1 << 40) };
     refused("a range past its allocation", too_long, not_device_memory)?;
     Ok("an unaligned range inside a larger block, whose other bytes stay".into())
 }
 
-pub fn vmm(bench: &Bench) -> Result<String> {
-    exercise(bench, &*Foreign::virtual_memory(bench.cuda()?, &[2])?.adopt(&bench.gpu)?, true)
+pub fn vmm(harness: &Harness) -> Result<String> {
+    exercise(harness, &*Foreign::virtual_memory(harness.cuda()?, &[2])?.adopt(&harness.gpu)?, true)
 }
 
-pub fn segments(bench: &Bench) -> Result<String> {
-    let memory = Foreign::virtual_memory(bench.cuda()?, &[1, 2, 1])?;
-    let (buffer, seam) = (memory.adopt(&bench.gpu)?, memory.len / 4);
-    exercise(bench, &buffer, true)?;
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn segments(harness: &Harness) -> Result<String> {
+    let memory = Foreign::virtual_memory(harness.cuda()?, &[1, 2, 1])?;
+    let (buffer, seam) = (memory.adopt(&harness.gpu)?, memory.len / 4);
+    exercise(harness, &buffer, true)?;
+    let mut mirror = harness.mirror(&buffer)?;
     buffer.lease(seam - 50..seam + 50)?.write_at(0, mirror.change(seam - 50, 100))?;
     mirror.verify()?;
     Ok("every route over three allocations in one range, and a lease over a seam".into())
 }
 
-pub fn malloc(bench: &Bench) -> Result<String> {
-    let (context, needs_window) = (bench.cuda()?, bench.backend == Backend::Gdrcopy);
-    let detail = exercise(bench, &*Foreign::malloc(context, BULK)?.adopt(&bench.gpu)?, needs_window)?;
+pub fn malloc(harness: &Harness) -> Result<String> {
+    let (context, needs_window) = (harness.cuda()?, harness.backend == Backend::Gdrcopy);
+    let detail = exercise(harness, &*Foreign::malloc(context, BULK)?.adopt(&harness.gpu)?, needs_window)?;
 
     // Small allocations share a GPU page.
     let memory = [Foreign::malloc(context, 40)?, Foreign::malloc(context, 40)?];
-    let (first, second) = (memory[0].adopt(&bench.gpu)?, memory[1].adopt(&bench.gpu)?);
-    exercise(bench, &first, needs_window)?;
-    let mut neighbour = bench.mirror(&first)?;
-    exercise(bench, &second, needs_window)?;
+    let (first, second) = (memory[0].adopt(&harness.gpu)?, memory[1].adopt(&harness.gpu)?);
+    exercise(harness, &first, needs_window)?;
+    let mut neighbour = harness.mirror(&first)?;
+    exercise(harness, &second, needs_window)?;
     neighbour.verify().context("in a neighbouring allocation")?;
     drop(first);
-    exercise(bench, &second, needs_window).context("after its neighbour was dropped")?;
+    exercise(harness, &second, needs_window).context("after its neighbour was dropped")?;
     Ok(detail)
 }
 
-pub fn pool(bench: &Bench) -> Result<String> {
-    exercise(bench, &*Foreign::pool(&bench.cuda()?.new_stream()?, BULK)?.adopt(&bench.gpu)?, false)
+pub fn pool(harness: &Harness) -> Result<String> {
+    exercise(harness, &*Foreign::pool(&harness.cuda()?.new_stream()?, BULK)?.adopt(&harness.gpu)?, false)
 }
 
-pub fn slice(bench: &Bench) -> Result<String> {
-    let stream = bench.cuda()?.new_stream()?;
+pub fn slice(harness: &Harness) -> Result<String> {
+    let stream = harness.cuda()?.new_stream()?;
     if stream.context().has_async_alloc() {
         // cudarc needs the pool, so this skips the check where the pool does not work.
         Foreign::pool(&stream, 1)?;
     }
-    let (first, last) = (bench.fresh(BULK), bench.fresh(BULK));
-    let buffer = bench.gpu.adopt(stream.clone_htod(&first)?).map_err(Error::from)?;
+    let (first, last) = (harness.new_bytes(BULK), harness.new_bytes(BULK));
+    let buffer = harness.gpu.adopt(stream.clone_htod(&first)?).map_err(Error::from)?;
     let mut out = vec![0; first.len()];
     buffer.read_at(0, &mut out)?;
     same(0, &out, &first).context("adoption did not wait for the slice's stream")?;
-    exercise(bench, &buffer, false)?;
+    exercise(harness, &buffer, false)?;
 
     buffer.write_at(0, &last)?;
     let slice = buffer.into_slice::<u8>().map_err(Error::from)?;
@@ -111,35 +111,35 @@ pub fn slice(bench: &Bench) -> Result<String> {
     Ok("taken with its stream's work done, and given back with ours".into())
 }
 
-pub fn host(bench: &Bench) -> Result<String> {
-    let (mut pageable, mut locked) = (vec![0; 4096], bench.gpu.alloc_host(4096)?);
+pub fn host(harness: &Harness) -> Result<String> {
+    let (mut pageable, mut locked) = (vec![0; 4096], harness.gpu.alloc_host(4096)?);
     for (what, bytes) in [("pageable memory", &mut pageable[..]), ("page-locked memory", &mut locked[..])] {
         // SAFETY: nothing is done with a buffer that results.
-        refused(what, unsafe { bench.gpu.adopt_raw(bytes.as_mut_ptr() as u64, 4096) }, not_device_memory)?;
+        refused(what, unsafe { harness.gpu.adopt_raw(bytes.as_mut_ptr() as u64, 4096) }, not_device_memory)?;
     }
     Ok("pageable and page-locked pointers are refused".into())
 }
 
-pub fn managed(bench: &Bench) -> Result<String> {
-    let memory = Foreign::managed(bench.cuda()?, 4096)?;
+pub fn managed(harness: &Harness) -> Result<String> {
+    let memory = Foreign::managed(harness.cuda()?, 4096)?;
     let by_name = |error: &Error| not_device_memory(error) && error.to_string().contains("managed");
-    refused("managed memory", memory.adopt(&bench.gpu).map(drop), by_name)?;
+    refused("managed memory", memory.adopt(&harness.gpu).map(drop), by_name)?;
     Ok("a managed pointer is refused by name".into())
 }
 
-pub fn freed(bench: &Bench) -> Result<String> {
-    let owner = bench.gpu.alloc(MIB)?;
+pub fn freed(harness: &Harness) -> Result<String> {
+    let owner = harness.gpu.alloc(MIB)?;
     // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
-    let stale = unsafe { bench.gpu.adopt_raw(owner.device_ptr(), MIB) }?;
+    let stale = unsafe { harness.gpu.adopt_raw(owner.device_ptr(), MIB) }?;
     stale.write_via(Route::Window, 0, &[1; 64])?;
     // gdrcopy's module would revoke a pin of freed memory, and log that.
-    if bench.backend == Backend::Gdrcopy {
-        bench.gpu.trim();
+    if harness.backend == Backend::Gdrcopy {
+        harness.gpu.trim();
     }
     drop(owner);
 
-    let successor = bench.gpu.alloc(MIB)?;
-    let mut mirror = bench.mirror(&successor)?;
+    let successor = harness.gpu.alloc(MIB)?;
+    let mut mirror = harness.mirror(&successor)?;
     let is_freed = |error: &Error| matches!(error, Error::Freed { .. });
     for route in ROUTES {
         refused("a write to freed memory", stale.write_via(route, 0, &[2; 64]), is_freed)?;

@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gdr_window::{Backend, Gpu, MIB, Route, instruments::read_through_read_only_slots};
 
-use super::bench::{Bench, skip};
+use super::harness::{Harness, skip};
 use crate::{pattern::host_memory, report::size};
 
 /// Other programs move the driver's count too. A fault of ours would show every time.
@@ -15,15 +15,15 @@ const QUIET: Duration = Duration::from_millis(500);
 /// Reading the count takes the driver's lock, which making a slot needs too.
 const SAMPLE_EVERY: Duration = Duration::from_micros(100);
 
-fn far_larger(bench: &Bench) -> u64 {
-    (4 * bench.budget).max(128 * MIB)
+fn sliding_len(harness: &Harness) -> u64 {
+    (4 * harness.budget).max(128 * MIB)
 }
 
-pub fn sliding(bench: &Bench) -> Result<String> {
-    let buffer = bench.large_buffer(far_larger(bench))?;
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn sliding(harness: &Harness) -> Result<String> {
+    let buffer = harness.large_buffer(sliding_len(harness))?;
+    let mut mirror = harness.mirror(&buffer)?;
     mirror.round_trip(Route::Window, 3, buffer.len() - 8)?;
-    let stats = bench.gpu.stats();
+    let stats = harness.gpu.stats();
     ensure!(stats.evictions > 0 && stats.engine_bytes == 0, "the window did not slide: {stats}");
     Ok(format!(
         "{} each way, peak {} mapped, {} maps",
@@ -57,15 +57,15 @@ fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched>
     Ok(Watched { before, least, most, after: free()? })
 }
 
-pub fn driver_count(bench: &Bench) -> Result<String> {
-    let gpu = &bench.gpu;
+pub fn driver_count(harness: &Harness) -> Result<String> {
+    let gpu = &harness.gpu;
     let Some(bar1) = gpu.bar1() else { return skip("the driver does not tell how much BAR1 is free") };
-    let buffer = bench.large_buffer(far_larger(bench))?;
-    let (pattern, mut host) = (bench.pattern(), host_memory(buffer.len())?);
+    let buffer = harness.large_buffer(sliding_len(harness))?;
+    let (pattern, mut host) = (harness.pattern(), host_memory(buffer.len())?);
     pattern.fill(0, &mut host);
-    bench.witness.write(&buffer, 0, &host)?;
+    harness.verifier.write(&buffer, 0, &host)?;
     // gdrcopy has no read-only slots, and a driver that keeps all memory mapped counts no others.
-    let read_only = bench.backend != Backend::Gdrcopy;
+    let read_only = harness.backend != Backend::Gdrcopy;
 
     let mut figures = String::new();
     for _ in 0..ATTEMPTS {
@@ -88,12 +88,12 @@ pub fn driver_count(bench: &Bench) -> Result<String> {
             after >> 10,
             size(buffer.len()),
             size(fell),
-            size(bench.budget),
+            size(harness.budget),
         );
-        if fell > 0 && fell <= bench.budget && after == before {
+        if fell > 0 && fell <= harness.budget && after == before {
             return Ok(figures);
         }
-        if fell == 0 && !read_only && bar1.total >= bench.cuda()?.total_mem()? as u64 {
+        if fell == 0 && !read_only && bar1.total >= harness.cuda()?.total_mem()? as u64 {
             return skip("this driver keeps all memory mapped, so gdrcopy's pins take no BAR1");
         }
     }
@@ -107,15 +107,15 @@ pub fn driver_count(bench: &Bench) -> Result<String> {
     bail!("{figures}, {ATTEMPTS} times running, with no other program seen to change it")
 }
 
-pub fn trim(bench: &Bench) -> Result<String> {
-    let (gpu, buffer) = (&bench.gpu, bench.gpu.alloc(2 * bench.page)?);
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn trim(harness: &Harness) -> Result<String> {
+    let (gpu, buffer) = (&harness.gpu, harness.gpu.alloc(2 * harness.page)?);
+    let mut mirror = harness.mirror(&buffer)?;
     mirror.round_trip(Route::Window, 0, buffer.len())?;
     ensure!(gpu.stats().mapped > 0, "no slot stayed resident: {}", gpu.stats());
     gpu.trim();
     ensure!((gpu.stats().mapped, gpu.stats().slots) == (0, 0), "trim left slots: {}", gpu.stats());
     mirror.verify()?;
-    mirror.round_trip(Route::Window, 1, bench.page)?;
+    mirror.round_trip(Route::Window, 1, harness.page)?;
     drop(buffer);
     ensure!(gpu.stats().mapped == 0, "a dropped buffer left slots: {}", gpu.stats());
     Ok("nothing is pinned after a trim, or after a buffer is dropped".into())

@@ -6,17 +6,17 @@ use anyhow::{Context, Result, ensure};
 use gdr_window::{Error, GIB, KIB, MIB, Route, Stream};
 
 use super::{
-    bench::{Bench, ROUTES, refused},
     foreign,
+    harness::{Harness, ROUTES, refused},
 };
 use crate::report::size;
 
 /// Long enough for worker threads and staging rings, and several of the largest pages.
 pub const BULK: u64 = 5 * MIB + 4099;
 
-pub fn odd_ranges(bench: &Bench) -> Result<String> {
-    let buffer = bench.gpu.alloc(64 * KIB + 77)?;
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn odd_ranges(harness: &Harness) -> Result<String> {
+    let buffer = harness.gpu.alloc(64 * KIB + 77)?;
+    let mut mirror = harness.mirror(&buffer)?;
     let offsets = [0, 1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 63, 4095];
     let lengths = [1, 2, 3, 4, 7, 8, 9, 16, 31, 63, 64, 65, 255, 1021, 4097, 20_011];
     for len in lengths {
@@ -28,21 +28,21 @@ pub fn odd_ranges(bench: &Bench) -> Result<String> {
     Ok(format!("{} lengths at {} offsets, neighbours unchanged", lengths.len(), offsets.len() + 1))
 }
 
-pub fn page_edges(bench: &Bench) -> Result<String> {
-    let (page, buffer) = (bench.page, bench.gpu.alloc(3 * bench.page + 1)?);
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn page_edges(harness: &Harness) -> Result<String> {
+    let (page, buffer) = (harness.page, harness.gpu.alloc(3 * harness.page + 1)?);
+    let mut mirror = harness.mirror(&buffer)?;
     let ranges = [(page - 1, 2), (page - 1, 1), (page, 1), (page, page), (page - 3, page + 6), (3 * page, 1)];
     for (offset, len) in ranges.into_iter().chain([(64 * KIB - 1, 2)]) {
-        bench.gpu.trim();
+        harness.gpu.trim();
         mirror.round_trip(Route::Window, offset, len)?;
     }
     mirror.verify()?;
     Ok(format!("up to, over and from the edges of {} pages", size(page)))
 }
 
-pub fn bad_ranges(bench: &Bench) -> Result<String> {
-    let buffer = bench.gpu.alloc(1000)?;
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn bad_ranges(harness: &Harness) -> Result<String> {
+    let buffer = harness.gpu.alloc(1000)?;
+    let mut mirror = harness.mirror(&buffer)?;
     let outside = |error: &Error| matches!(error, Error::OutOfBounds { .. });
     for route in ROUTES {
         for offset in [993, 1001, u64::MAX - 3] {
@@ -58,11 +58,11 @@ pub fn bad_ranges(bench: &Bench) -> Result<String> {
     Ok("refused before any byte moved; empty ranges succeed".into())
 }
 
-pub fn past_4_gib(bench: &Bench) -> Result<String> {
-    let buffer = bench.large_buffer(4 * GIB + MIB)?;
+pub fn past_4_gib(harness: &Harness) -> Result<String> {
+    let buffer = harness.large_buffer(4 * GIB + MIB)?;
     // An offset that is cut to 32 bits lands here.
-    let mut low = bench.mirror_part(&buffer, 0..MIB)?;
-    let mut high = bench.mirror_part(&buffer, 4 * GIB - MIB..buffer.len())?;
+    let mut low = harness.mirror_part(&buffer, 0..MIB)?;
+    let mut high = harness.mirror_part(&buffer, 4 * GIB - MIB..buffer.len())?;
     for route in ROUTES {
         high.round_trip(route, 4 * GIB - 70_001, 140_003)?;
         high.round_trip(route, buffer.len() - 4099, 4099)?;
@@ -73,15 +73,15 @@ pub fn past_4_gib(bench: &Bench) -> Result<String> {
     Ok("every route and a lease, over and past the 4 GiB mark".into())
 }
 
-pub fn routes(bench: &Bench) -> Result<String> {
-    let buffer = bench.gpu.alloc(BULK + 1000)?;
-    let mut mirror = bench.mirror(&buffer)?;
+pub fn routes(harness: &Harness) -> Result<String> {
+    let buffer = harness.gpu.alloc(BULK + 1000)?;
+    let mut mirror = harness.mirror(&buffer)?;
     for route in ROUTES {
         for len in [8, 4 * KIB + 1, 100_003, 700_001, BULK] {
             mirror.round_trip(route, 13, len)?;
         }
     }
-    let mut locked = bench.gpu.alloc_host(BULK as usize)?;
+    let mut locked = harness.gpu.alloc_host(BULK as usize)?;
     locked.copy_from_slice(mirror.change(7, BULK));
     buffer.write_via(Route::Engine, 7, &locked)?;
     mirror.verify()?;
@@ -90,11 +90,11 @@ pub fn routes(bench: &Bench) -> Result<String> {
     Ok(format!("window, engine and auto from 8 bytes to {}; page-locked memory too", size(BULK)))
 }
 
-/// No witness, flush or wait comes between the calls, so only the library orders them.
-pub fn mixed_routes(bench: &Bench) -> Result<String> {
+/// No verifier, flush or wait comes between the calls, so only the library orders them.
+pub fn mixed_routes(harness: &Harness) -> Result<String> {
     const ROUNDS: u64 = 20;
-    let buffer = bench.gpu.alloc(MIB)?;
-    let mut mirror = bench.mirror(&buffer)?;
+    let buffer = harness.gpu.alloc(MIB)?;
+    let mut mirror = harness.mirror(&buffer)?;
     for (round, len) in (0..ROUNDS).zip([8, 300, 5000, 70_000].into_iter().cycle()) {
         let mut out = vec![0; len as usize + 2];
         for (first, second, reader) in (0..27).map(|n| (ROUTES[n % 3], ROUTES[n / 3 % 3], ROUTES[n / 9])) {
@@ -110,11 +110,11 @@ pub fn mixed_routes(bench: &Bench) -> Result<String> {
     Ok(format!("two overlapping writes and a read, by all 27 choices of route, {ROUNDS} times"))
 }
 
-pub fn fill(bench: &Bench) -> Result<String> {
+pub fn fill(harness: &Harness) -> Result<String> {
     for route in ROUTES {
-        let buffer = bench.routed(route)?.alloc(BULK + 1000)?;
-        let mut mirror = bench.mirror(&buffer)?;
-        for (offset, len, byte) in [(501, BULK, 0xA5), (3, 1, 0), (bench.page - 7, 77, 0xFF)] {
+        let buffer = harness.routed(route)?.alloc(BULK + 1000)?;
+        let mut mirror = harness.mirror(&buffer)?;
+        for (offset, len, byte) in [(501, BULK, 0xA5), (3, 1, 0), (harness.page - 7, 77, 0xFF)] {
             buffer.fill(offset..offset + len, byte)?;
             mirror.at(offset, len).fill(byte);
         }
@@ -123,20 +123,20 @@ pub fn fill(bench: &Bench) -> Result<String> {
     Ok("short and long ranges by every route".into())
 }
 
-pub fn batches(bench: &Bench) -> Result<String> {
+pub fn batches(harness: &Harness) -> Result<String> {
     // Scattered ranges, then one that overwrites several of them.
     let mut ranges: Vec<_> = (0..60).map(|n| (n * 1_000_003 % (BULK - 3000), 1 + n * 47)).collect();
     ranges.push((1, 300_001));
     for route in ROUTES {
-        let buffer = bench.routed(route)?.alloc(BULK)?;
-        let mut mirror = bench.mirror(&buffer)?;
+        let buffer = harness.routed(route)?.alloc(BULK)?;
+        let mut mirror = harness.mirror(&buffer)?;
         // With one slot resident, an automatic batch takes both routes.
         let _resident = buffer.lease(0..1)?;
         let mut parts: Vec<_> =
             ranges.iter().map(|&(at, len)| (at, mirror.change(at, len).to_vec())).collect();
         buffer.write_batch(&parts.iter().map(|(at, bytes)| (*at, &bytes[..])).collect::<Vec<_>>())?;
         mirror.verify().with_context(|| format!("written by {route}"))?;
-        mirror.plant(0, BULK)?;
+        mirror.write_externally(0, BULK)?;
         buffer.read_batch(&mut parts.iter_mut().map(|(at, out)| (*at, &mut out[..])).collect::<Vec<_>>())?;
         let read = parts.iter().try_for_each(|(at, out)| mirror.expect(*at, out));
         read.with_context(|| format!("read by {route}"))?;
@@ -144,11 +144,11 @@ pub fn batches(bench: &Bench) -> Result<String> {
     Ok(format!("{} ranges, some overlapping, by every route", ranges.len()))
 }
 
-pub fn cursor(bench: &Bench) -> Result<String> {
+pub fn cursor(harness: &Harness) -> Result<String> {
     const STEP: usize = 10_007;
     for route in ROUTES {
-        let buffer = bench.routed(route)?.alloc(BULK)?;
-        let (mut mirror, mut cursor) = (bench.mirror(&buffer)?, buffer.cursor());
+        let buffer = harness.routed(route)?.alloc(BULK)?;
+        let (mut mirror, mut cursor) = (harness.mirror(&buffer)?, buffer.cursor());
         cursor.seek(SeekFrom::Start(5))?;
         mirror.change(5, BULK - 5).chunks(STEP).try_for_each(|piece| cursor.write_all(piece))?;
         ensure!(cursor.write(&[0]).is_err(), "a write at the end succeeded");
@@ -169,9 +169,9 @@ pub fn cursor(bench: &Bench) -> Result<String> {
     Ok("sequential writes, seeks, and reads between other writes, by every route".into())
 }
 
-pub fn copy_from(bench: &Bench) -> Result<String> {
-    let (source, target) = (bench.gpu.alloc(BULK + 10)?, bench.gpu.alloc(BULK + 100)?);
-    let (mut from, mut to) = (bench.mirror(&source)?, bench.mirror(&target)?);
+pub fn copy_from(harness: &Harness) -> Result<String> {
+    let (source, target) = (harness.gpu.alloc(BULK + 10)?, harness.gpu.alloc(BULK + 100)?);
+    let (mut from, mut to) = (harness.mirror(&source)?, harness.mirror(&target)?);
     source.write_via(Route::Window, 3, from.change(3, BULK))?;
     target.copy_from(41, &source, 3..3 + BULK)?;
     to.at(41, BULK).copy_from_slice(from.at(3, BULK));
@@ -185,12 +185,12 @@ pub fn copy_from(bench: &Bench) -> Result<String> {
     Ok("in order with window writes before it and window reads after it".into())
 }
 
-pub fn swaps(bench: &Bench) -> Result<String> {
-    let owned = bench.witness.context().map(|context| context.new_stream()).transpose()?;
+pub fn swaps(harness: &Harness) -> Result<String> {
+    let owned = harness.verifier.context().map(|context| context.new_stream()).transpose()?;
     let stream = owned.as_ref().map_or(Stream::DEFAULT, Stream::from);
-    let buffer = bench.gpu.alloc(BULK + 100)?;
-    let mut mirror = bench.mirror(&buffer)?;
-    let (mut up, down) = (bench.gpu.alloc_host(BULK as usize)?, bench.gpu.alloc_host(BULK as usize)?);
+    let buffer = harness.gpu.alloc(BULK + 100)?;
+    let mut mirror = harness.mirror(&buffer)?;
+    let (mut up, down) = (harness.gpu.alloc_host(BULK as usize)?, harness.gpu.alloc_host(BULK as usize)?);
     up.copy_from_slice(mirror.change(9, BULK));
 
     let swap_in = buffer.swap_in(9, up, stream).map_err(Error::from)?;

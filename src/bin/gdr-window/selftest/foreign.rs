@@ -10,7 +10,7 @@ use cudarc::driver::{
 };
 use gdr_window::{Buffer, Error, Gpu};
 
-use super::bench::skip;
+use super::harness::skip;
 
 /// An allocation, which undoes its making in reverse when dropped.
 pub struct Foreign {

@@ -13,7 +13,7 @@ use cudarc::{
 };
 use gdr_window::{Buffer, Lease, Route};
 
-use super::bench::{Bench, skip};
+use super::harness::{Harness, skip};
 use crate::pattern::Pattern;
 
 /// When the polling kernel ends by itself: sooner than a display's watchdog would end it.
@@ -36,8 +36,8 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn load(bench: &Bench) -> Result<Self> {
-        let module = match bench.cuda()?.load_module(Ptx::from_src(include_str!("kernels.ptx"))) {
+    pub fn load(harness: &Harness) -> Result<Self> {
+        let module = match harness.cuda()?.load_module(Ptx::from_src(include_str!("kernels.ptx"))) {
             Err(DriverError(
                 code @ (CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND),
             )) => return skip(format!("this driver loads no PTX ({code:?})")),
@@ -57,9 +57,9 @@ impl Kernels {
     }
 
     /// Starts the polling kernel, and returns once it runs.
-    pub fn echo(&self, bench: &Bench, stream: &Arc<CudaStream>, rounds: u32) -> Result<Echo> {
-        let (mailbox, payload) = (bench.gpu.alloc(256)?, bench.gpu.alloc(4 * u64::from(PAYLOAD_WORDS))?);
-        bench.witness.write(&mailbox, 0, &[0; 256])?;
+    pub fn echo(&self, harness: &Harness, stream: &Arc<CudaStream>, rounds: u32) -> Result<Echo> {
+        let (mailbox, payload) = (harness.gpu.alloc(256)?, harness.gpu.alloc(4 * u64::from(PAYLOAD_WORDS))?);
+        harness.verifier.write(&mailbox, 0, &[0; 256])?;
         let echo = Echo { mailbox: mailbox.lease(..)?, payload, stream: stream.clone(), round: 0 };
         let nanos = TIME_LIMIT.as_nanos() as u64;
         let mut launch = stream.launch_builder(&self.echo);

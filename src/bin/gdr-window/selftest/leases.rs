@@ -3,20 +3,20 @@
 use anyhow::{Result, ensure};
 use gdr_window::{Error, Route};
 
-use super::bench::{Bench, refused};
+use super::harness::{Harness, refused};
 use crate::report::size;
 
-pub fn copies(bench: &Bench) -> Result<String> {
-    let buffer = bench.gpu.alloc(2 * bench.budget)?;
-    let mut mirror = bench.mirror_part(&buffer, 0..2 * bench.page)?;
-    let (start, len) = (bench.page - 3001, 7003);
+pub fn copies(harness: &Harness) -> Result<String> {
+    let buffer = harness.gpu.alloc(2 * harness.budget)?;
+    let mut mirror = harness.mirror_part(&buffer, 0..2 * harness.page)?;
+    let (start, len) = (harness.page - 3001, 7003);
     let lease = buffer.lease(start..start + len)?;
     ensure!((lease.offset(), lease.len()) == (start, len), "asked for {len} at {start}, and got {lease:?}");
     lease.write_at(1, mirror.change(start + 1, len - 2))?;
     lease.flush()?;
     mirror.verify()?;
 
-    mirror.plant(start, len)?;
+    mirror.write_externally(start, len)?;
     let mut out = vec![0; len as usize];
     lease.read_at(0, &mut out)?;
     mirror.expect(start, &out)?;
@@ -32,7 +32,7 @@ pub fn copies(bench: &Bench) -> Result<String> {
     mirror.verify()?;
 
     drop(lease);
-    let longest = bench.gpu.max_lease_len();
+    let longest = harness.gpu.max_lease_len();
     drop(buffer.lease(1..1 + longest)?);
     refused("a lease of twice the budget", buffer.lease(..), |error| {
         matches!(error, Error::LeaseTooLong { .. })
@@ -40,10 +40,10 @@ pub fn copies(bench: &Bench) -> Result<String> {
     Ok(format!("copies and views over a page edge; the longest lease, {}, can be had", size(longest)))
 }
 
-pub fn words(bench: &Bench) -> Result<String> {
+pub fn words(harness: &Harness) -> Result<String> {
     const WORD: u64 = 0x0102_0304_0506_0708;
-    let buffer = bench.gpu.alloc(256)?;
-    let (mut mirror, lease) = (bench.mirror(&buffer)?, buffer.lease(64..192)?);
+    let buffer = harness.gpu.alloc(256)?;
+    let (mut mirror, lease) = (harness.mirror(&buffer)?, buffer.lease(64..192)?);
     lease.store_u32(4, WORD as u32)?;
     lease.store_u64(16, WORD)?;
     lease.publish_u32(36, WORD as u32)?;
@@ -56,19 +56,19 @@ pub fn words(bench: &Bench) -> Result<String> {
     refused("a misaligned load", lease.load_u32(2), misaligned)?;
     mirror.verify()?;
 
-    mirror.plant(0, 256)?;
+    mirror.write_externally(0, 256)?;
     mirror.expect(64 + 12, &lease.load_u32(12)?.to_le_bytes())?;
     mirror.expect(64 + 40, &lease.load_u64(40)?.to_le_bytes())?;
     Ok("32- and 64-bit stores, publishes and loads; misaligned ones refused".into())
 }
 
-pub fn stays(bench: &Bench) -> Result<String> {
-    let (buffer, other) = (bench.gpu.alloc(4096)?, bench.large_buffer(2 * bench.budget)?);
-    let (mut mirror, lease) = (bench.mirror(&buffer)?, buffer.lease(..)?);
-    other.write_via(Route::Window, 0, &bench.fresh(other.len()))?;
-    bench.gpu.trim();
-    let stats = bench.gpu.stats();
-    ensure!((stats.mapped, stats.leased) == (bench.page, bench.page), "not one leased page: {stats}");
+pub fn stays(harness: &Harness) -> Result<String> {
+    let (buffer, other) = (harness.gpu.alloc(4096)?, harness.large_buffer(2 * harness.budget)?);
+    let (mut mirror, lease) = (harness.mirror(&buffer)?, buffer.lease(..)?);
+    other.write_via(Route::Window, 0, &harness.new_bytes(other.len()))?;
+    harness.gpu.trim();
+    let stats = harness.gpu.stats();
+    ensure!((stats.mapped, stats.leased) == (harness.page, harness.page), "not one leased page: {stats}");
     lease.write_at(0, mirror.change(0, 4096))?;
     mirror.verify()?;
 
@@ -78,9 +78,9 @@ pub fn stays(bench: &Bench) -> Result<String> {
     Ok("one page stays through a scan of twice the budget, a trim and its buffer's drop".into())
 }
 
-pub fn iterator(bench: &Bench) -> Result<String> {
-    let buffer = bench.large_buffer(2 * bench.budget + 1000)?;
-    let (mut mirror, end) = (bench.mirror(&buffer)?, buffer.len() - 3);
+pub fn iterator(harness: &Harness) -> Result<String> {
+    let buffer = harness.large_buffer(2 * harness.budget + 1000)?;
+    let (mut mirror, end) = (harness.mirror(&buffer)?, buffer.len() - 3);
     let (mut at, mut pieces) = (7, 0);
     for lease in buffer.leases(at..end) {
         let (lease, mut first) = (lease?, [0]);

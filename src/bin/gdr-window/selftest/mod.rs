@@ -2,9 +2,9 @@
 
 mod adoption;
 mod aperture;
-mod bench;
 mod copies;
 mod foreign;
+mod harness;
 mod kernels;
 mod leases;
 mod running;
@@ -19,11 +19,11 @@ use clap::Args;
 use gdr_window::{Backend, MIB};
 use serde::Serialize;
 
-use self::bench::{Bench, Skip};
+use self::harness::{Harness, Skip};
 use crate::{
     options::{BadUsage, Device, GpuOptions, check_headroom},
     report::{self, size},
-    witness::Witness,
+    verifier::Verifier,
 };
 
 /// Small enough for a desktop's share of a 256 MiB BAR1, and eight of the largest pages.
@@ -34,7 +34,7 @@ const MAX_BUDGET: u64 = 256 * MIB;
 const MIN_PAGES: u64 = 4;
 
 /// Says what it saw hold, or fails, or gives [`Skip`].
-type Check = fn(&Bench) -> Result<String>;
+type Check = fn(&Harness) -> Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
     ("odd-ranges", copies::odd_ranges),
@@ -154,17 +154,17 @@ impl Report {
 
 /// Each check opens the GPU afresh, so it meets the cold paths, and a failure spoils no other.
 fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
-    let bench = Bench::open(options)?;
-    let detail = catch_unwind(AssertUnwindSafe(|| check(&bench)))
+    let harness = Harness::open(options)?;
+    let detail = catch_unwind(AssertUnwindSafe(|| check(&harness)))
         .map_err(|_| anyhow!("it panicked; the message is on standard error"))??;
-    bench.close().map(|()| detail)
+    harness.close().map(|()| detail)
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let opened = options.gpu.open()?;
     check_headroom(&options.gpu, &opened)?;
     // This keeps the context alive between the checks.
-    let _witness = Witness::new(&opened)?;
+    let _verifier = Verifier::new(&opened)?;
     let (page_size, simulated) = (opened.gpu.page_size(), opened.gpu.is_simulated());
     let (given, least) = (opened.gpu.stats().budget, MIN_PAGES * page_size);
     let window = if options.gpu.window.is_some() { given } else { given.clamp(least, DEFAULT_BUDGET) };

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use gdr_window::{Error, MIB, Route};
 
 use super::{
-    bench::{Bench, ROUTES},
     copies::BULK,
     foreign::Foreign,
+    harness::{Harness, ROUTES},
     kernels::{Kernels, words},
 };
 use crate::pattern::same;
@@ -21,20 +21,20 @@ fn with_index_added(bytes: &[u8]) -> Vec<u8> {
     words(bytes).zip(0..).flat_map(|(word, index)| word.wrapping_add(index).to_le_bytes()).collect()
 }
 
-/// Sends bytes through a kernel, with the window on one side of it and the witness on the other.
-fn through_kernel(bench: &Bench, window_writes: bool) -> Result<String> {
-    let (kernels, stream) = (Kernels::load(bench)?, bench.cuda()?.new_stream()?);
-    let lengths = [4096, bench.budget + MIB];
+/// Sends bytes through a kernel, with the window on one side of it and the verifier on the other.
+fn through_kernel(harness: &Harness, window_writes: bool) -> Result<String> {
+    let (kernels, stream) = (Kernels::load(harness)?, harness.cuda()?.new_stream()?);
+    let lengths = [4096, harness.budget + MIB];
     for len in lengths {
-        let (source, target) = (bench.large_buffer(len)?, bench.large_buffer(len)?);
+        let (source, target) = (harness.large_buffer(len)?, harness.large_buffer(len)?);
         for round in 1..=ROUNDS {
-            let (bytes, mut out) = (bench.fresh(len), vec![0; len as usize]);
+            let (bytes, mut out) = (harness.new_bytes(len), vec![0; len as usize]);
             if window_writes {
                 source.write_via(Route::Window, 0, &bytes)?;
                 kernels.add_index(&stream, &target, &source)?;
-                bench.witness.read(&target, 0, &mut out)?;
+                harness.verifier.read(&target, 0, &mut out)?;
             } else {
-                bench.witness.write(&source, 0, &bytes)?;
+                harness.verifier.write(&source, 0, &bytes)?;
                 kernels.add_index(&stream, &target, &source)?;
                 target.read_via(Route::Window, 0, &mut out)?;
             }
@@ -45,30 +45,30 @@ fn through_kernel(bench: &Bench, window_writes: bool) -> Result<String> {
     Ok(format!("{} and {}, {ROUNDS} times each", size(lengths[0]), size(lengths[1])))
 }
 
-pub fn kernel_reads_window(bench: &Bench) -> Result<String> {
-    through_kernel(bench, true)
+pub fn kernel_reads_window(harness: &Harness) -> Result<String> {
+    through_kernel(harness, true)
 }
 
-pub fn window_reads_kernel(bench: &Bench) -> Result<String> {
-    through_kernel(bench, false)
+pub fn window_reads_kernel(harness: &Harness) -> Result<String> {
+    through_kernel(harness, false)
 }
 
-pub fn round_trips(bench: &Bench) -> Result<String> {
+pub fn round_trips(harness: &Harness) -> Result<String> {
     const TRIPS: u32 = 2000;
-    let kernels = Kernels::load(bench)?;
-    let mut echo = kernels.echo(bench, &bench.cuda()?.new_stream()?, TRIPS)?;
+    let kernels = Kernels::load(harness)?;
+    let mut echo = kernels.echo(harness, &harness.cuda()?.new_stream()?, TRIPS)?;
     (0..TRIPS).try_for_each(|_| echo.round_trip())?;
     Ok(format!("{TRIPS} round trips; the kernel never saw a flag before its data"))
 }
 
-pub fn swap_behind_kernel(bench: &Bench) -> Result<String> {
-    let (kernels, stream) = (Kernels::load(bench)?, bench.cuda()?.new_stream()?);
-    let (buffer, mut host, mut out) = (bench.gpu.alloc(4096)?, bench.gpu.alloc_host(4096)?, [0; 4096]);
-    let (mut mirror, lease) = (bench.mirror(&buffer)?, buffer.lease(..)?);
-    let new = bench.fresh(4096);
+pub fn swap_behind_kernel(harness: &Harness) -> Result<String> {
+    let (kernels, stream) = (Kernels::load(harness)?, harness.cuda()?.new_stream()?);
+    let (buffer, mut host, mut out) = (harness.gpu.alloc(4096)?, harness.gpu.alloc_host(4096)?, [0; 4096]);
+    let (mut mirror, lease) = (harness.mirror(&buffer)?, buffer.lease(..)?);
+    let new = harness.new_bytes(4096);
     host.copy_from_slice(&new);
 
-    let mut echo = kernels.echo(bench, &stream, 1)?;
+    let mut echo = kernels.echo(harness, &stream, 1)?;
     let swap = buffer.swap_in(0, host, &stream).map_err(Error::from)?;
     ensure!(echo.is_running()?, "queueing the swap waited for the kernel");
     lease.read_at(0, &mut out)?;
@@ -82,15 +82,15 @@ pub fn swap_behind_kernel(bench: &Bench) -> Result<String> {
 }
 
 /// The kernel is in the default stream, where it also holds up any call that waits for that.
-/// So does the witness, which must stay out until the end.
-pub fn beside_spinning_kernel(bench: &Bench) -> Result<String> {
-    let (gpu, context, kernels) = (&bench.gpu, bench.cuda()?, Kernels::load(bench)?);
+/// So does the verifier, which must stay out until the end.
+pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
+    let (gpu, context, kernels) = (&harness.gpu, harness.cuda()?, Kernels::load(harness)?);
     let stream = context.new_stream()?;
     let foreign = [Foreign::malloc(context, MIB)?, Foreign::virtual_memory(context, &[1])?];
     let kept = gpu.alloc(BULK)?;
-    let (mut mirror, mut out) = (bench.mirror(&kept)?, vec![0; BULK as usize]);
+    let (mut mirror, mut out) = (harness.mirror(&kept)?, vec![0; BULK as usize]);
 
-    let mut echo = kernels.echo(bench, &context.default_stream(), 1)?;
+    let mut echo = kernels.echo(harness, &context.default_stream(), 1)?;
     let started = Instant::now();
     let after = |step: &str| -> Result<()> {
         ensure!(echo.is_running()?, "{step} did not return before the kernel ran out of time");

@@ -16,11 +16,11 @@ use clap::Args;
 use gdr_window::{Buffer, Gpu, KIB, MIB, instruments::BareSlot};
 use serde::Serialize;
 
-use self::worker::{BUFFERS, Dice, LANE, Worker};
+use self::worker::{BUFFERS, PARTITION, Rng, Worker};
 use crate::{
     options::{GpuOptions, Opened, check_headroom},
     report::{self, size},
-    witness::Witness,
+    verifier::Verifier,
 };
 
 const THREADS: u64 = 16;
@@ -57,7 +57,7 @@ pub struct Options {
 /// Another user of BAR1, outside our budget.
 struct Tenant<'a> {
     opened: &'a Opened,
-    dice: Dice,
+    rng: Rng,
     memory: &'a Buffer,
     slot: Option<BareSlot<'a>>,
     present: bool,
@@ -67,13 +67,13 @@ struct Tenant<'a> {
 impl Tenant<'_> {
     /// On the simulator it leaves less than the budget, down to four pages. A real BAR1 must never
     /// fill, so there it takes a few MiB, and only while plenty is free.
-    fn come_or_go(&mut self) -> Result<()> {
+    fn toggle(&mut self) -> Result<()> {
         let Opened { gpu, sim, .. } = self.opened;
         self.present = !self.present;
         if let Some(sim) = sim {
             sim.set_tenant(0);
             let space = gpu.bar1().map_or(0, |bar1| bar1.pinnable) + sim.counts().pinned;
-            let left = (4 + self.dice.below(32)) * gpu.page_size();
+            let left = (4 + self.rng.below(32)) * gpu.page_size();
             sim.set_tenant(if self.present { space.saturating_sub(left) } else { 0 });
             self.visits += u64::from(self.present);
         } else if self.present && gpu.bar1().is_none_or(|bar1| bar1.pinnable > 64 * MIB) {
@@ -87,14 +87,14 @@ impl Tenant<'_> {
 }
 
 /// How far the run has come.
-struct Clock<'a> {
+struct RunState<'a> {
     options: &'a Options,
     started: Instant,
     operations: AtomicU64,
     failed: AtomicBool,
 }
 
-impl Clock<'_> {
+impl RunState<'_> {
     fn percent(&self, operations: u64) -> u64 {
         match self.options.seconds {
             Some(seconds) => (100.0 * self.started.elapsed().div_duration_f64(seconds)) as u64,
@@ -103,35 +103,35 @@ impl Clock<'_> {
     }
 
     /// Counts one more operation, unless the run has come to `percent` or has failed.
-    fn admit(&self, percent: u64) -> bool {
+    fn take_operation(&self, percent: u64) -> bool {
         let next = |done| (self.percent(done) < percent).then_some(done + 1);
         !self.failed.load(Relaxed) && self.operations.fetch_update(Relaxed, Relaxed, next).is_ok()
     }
 }
 
 /// Runs the workers until `percent` of the run, with the tenant on this thread.
-fn phase(workers: &mut [Worker], tenant: &mut Tenant, clock: &Clock, percent: u64) -> Result<()> {
+fn phase(workers: &mut [Worker], tenant: &mut Tenant, run: &RunState, percent: u64) -> Result<()> {
     let (opened, progress) = (tenant.opened, report::progress(100)?);
     let work = |worker: &mut Worker| {
-        let witness = Witness::new(opened)?;
-        while clock.admit(percent) {
-            worker.step(&witness)?;
+        let verifier = Verifier::new(opened)?;
+        while run.take_operation(percent) {
+            worker.step(&verifier)?;
         }
-        worker.verify(&witness)
+        worker.verify(&verifier)
     };
-    let stop = |_: &anyhow::Error| clock.failed.store(true, Relaxed);
+    let stop = |_: &anyhow::Error| run.failed.store(true, Relaxed);
     thread::scope(|scope| {
         let spawn = |worker| thread::Builder::new().spawn_scoped(scope, || work(worker).inspect_err(stop));
         let threads = workers.iter_mut().map(spawn).collect::<io::Result<Vec<_>>>();
         let threads = threads.context("cannot start the threads; check `ulimit -u`").inspect_err(stop)?;
         while !threads.iter().all(|thread| thread.is_finished()) {
-            tenant.come_or_go().inspect_err(stop)?;
-            progress.set_position(clock.percent(clock.operations.load(Relaxed)));
+            tenant.toggle().inspect_err(stop)?;
+            progress.set_position(run.percent(run.operations.load(Relaxed)));
             thread::sleep(TENANCY);
         }
         threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
     })?;
-    if tenant.present { tenant.come_or_go() } else { Ok(()) }
+    if tenant.present { tenant.toggle() } else { Ok(()) }
 }
 
 /// What the process holds while no operation runs and no slot is resident.
@@ -215,17 +215,17 @@ impl Report<'_> {
 }
 
 fn soak(options: &Options, opened: &Opened) -> Result<()> {
-    let (gpu, witness) = (&opened.gpu, Witness::new(opened)?);
-    let buffers = (0..BUFFERS).map(|_| gpu.alloc(THREADS * LANE)).collect::<Result<Vec<_>, _>>()?;
+    let (gpu, verifier) = (&opened.gpu, Verifier::new(opened)?);
+    let buffers = (0..BUFFERS).map(|_| gpu.alloc(THREADS * PARTITION)).collect::<Result<Vec<_>, _>>()?;
     let (backend, memory) = (buffers[0].backend()?, gpu.alloc(BUDGET)?);
-    let workers = (0..THREADS).map(|number| Worker::new(gpu, &buffers, &witness, options.seed, number));
+    let workers = (0..THREADS).map(|number| Worker::new(gpu, &buffers, &verifier, options.seed, number));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
-    let dice = Dice::new(options.seed);
-    let mut tenant = Tenant { opened, dice, memory: &memory, slot: None, present: false, visits: 0 };
-    let clock = Clock { options, started: Instant::now(), operations: 0.into(), failed: false.into() };
+    let rng = Rng::new(options.seed);
+    let mut tenant = Tenant { opened, rng, memory: &memory, slot: None, present: false, visits: 0 };
+    let run = RunState { options, started: Instant::now(), operations: 0.into(), failed: false.into() };
 
     let mut run_to = |percent| {
-        phase(&mut workers, &mut tenant, &clock, percent)
+        phase(&mut workers, &mut tenant, &run, percent)
             .with_context(|| format!("with seed {}", options.seed))?;
         Footprint::read(gpu)
     };
@@ -236,8 +236,8 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
         simulated: gpu.is_simulated(),
         backend: backend.to_string(),
         seed: options.seed,
-        operations: clock.operations.load(Relaxed),
-        seconds: clock.started.elapsed().as_secs_f64(),
+        operations: run.operations.load(Relaxed),
+        seconds: run.started.elapsed().as_secs_f64(),
         window: stats.budget,
         peak_mapped,
         maps: stats.maps,

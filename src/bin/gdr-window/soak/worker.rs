@@ -11,18 +11,18 @@ use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
 
 use crate::{
     pattern::{Pattern, same},
-    witness::Witness,
+    verifier::Verifier,
 };
 
 pub const BUFFERS: usize = 8;
 /// The part of each buffer that one thread owns. It is odd, so that threads share pages and words.
-pub const LANE: u64 = MIB + 100_003;
-/// How far on either side of a write the witness looks.
+pub const PARTITION: u64 = MIB + 100_003;
+/// How far on either side of a write the verifier looks.
 const MARGIN: u64 = 64;
 
-pub struct Dice(DefaultHasher);
+pub struct Rng(DefaultHasher);
 
-impl Dice {
+impl Rng {
     pub fn new(seed: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
         seed.hash(&mut hasher);
@@ -38,15 +38,15 @@ impl Dice {
         [Route::Window, Route::Window, Route::Auto, Route::Engine][self.below(4) as usize]
     }
 
-    /// A range of a lane: mostly short, often in its busy first pages, and now and then in bulk.
+    /// A range of a partition: mostly short, often in its busy first pages, and now and then in bulk.
     fn range(&mut self) -> Range<u64> {
         let len = match self.below(256) {
-            0 => MIB + self.below(LANE - MIB),
+            0 => MIB + self.below(PARTITION - MIB),
             1..8 => 1 + self.below(256 * KIB),
             8..64 => 1 + self.below(16 * KIB),
             _ => 1 + self.below(256),
         };
-        let room = if self.below(2) == 0 { LANE - len } else { (LANE - len).min(32 * KIB) };
+        let room = if self.below(2) == 0 { PARTITION - len } else { (PARTITION - len).min(32 * KIB) };
         let start = self.below(room + 1);
         start..start + len
     }
@@ -56,22 +56,22 @@ fn index(range: &Range<u64>) -> Range<usize> {
     range.start as usize..range.end as usize
 }
 
-/// One thread's part of one buffer. Ranges count from the lane's start.
-struct Lane<'a> {
+/// One thread's part of one buffer. Ranges count from the partition's start.
+struct Partition<'a> {
     buffer: &'a Buffer,
     start: u64,
     expected: Vec<u8>,
 }
 
-impl Lane<'_> {
+impl Partition<'_> {
     fn in_buffer(&self, range: &Range<u64>) -> Range<u64> {
         self.start + range.start..self.start + range.end
     }
 
     /// New bytes, which the caller is to write there.
-    fn change(&mut self, range: &Range<u64>, dice: &mut Dice) -> &[u8] {
+    fn change(&mut self, range: &Range<u64>, rng: &mut Rng) -> &[u8] {
         let bytes = &mut self.expected[index(range)];
-        Pattern(dice.below(u64::MAX)).fill(0, bytes);
+        Pattern(rng.below(u64::MAX)).fill(0, bytes);
         bytes
     }
 
@@ -79,11 +79,11 @@ impl Lane<'_> {
         same(self.start + range.start, read, &self.expected[index(range)])
     }
 
-    fn verify(&self, witness: &Witness, range: &Range<u64>, scratch: &mut [u8]) -> Result<()> {
-        let range = range.start.saturating_sub(MARGIN)..LANE.min(range.end + MARGIN);
+    fn verify(&self, verifier: &Verifier, range: &Range<u64>, scratch: &mut [u8]) -> Result<()> {
+        let range = range.start.saturating_sub(MARGIN)..PARTITION.min(range.end + MARGIN);
         let seen = &mut scratch[index(&range)];
-        witness.read(self.buffer, self.start + range.start, seen)?;
-        self.expect(&range, seen).context("the witness sees wrong data")
+        verifier.read(self.buffer, self.start + range.start, seen)?;
+        self.expect(&range, seen).context("the verifier sees wrong data")
     }
 }
 
@@ -97,15 +97,15 @@ enum Operation {
     CopyFrom,
     Lease,
     Leases,
-    /// The witness writes, as a kernel would, and the window reads.
+    /// The verifier writes, as a kernel would, and the window reads.
     Outside,
     NewBuffer,
     Trim,
 }
 
 impl Operation {
-    fn choose(dice: &mut Dice) -> Self {
-        match dice.below(1000) {
+    fn choose(rng: &mut Rng) -> Self {
+        match rng.below(1000) {
             0 => Self::Trim,
             1..3 => Self::NewBuffer,
             3..50 => Self::Fill,
@@ -115,16 +115,16 @@ impl Operation {
             200..300 => Self::Lease,
             300..350 => Self::Leases,
             350..400 => Self::Outside,
-            400..700 => Self::Write(dice.route()),
-            _ => Self::Read(dice.route()),
+            400..700 => Self::Write(rng.route()),
+            _ => Self::Read(rng.route()),
         }
     }
 }
 
 pub struct Worker<'a> {
     gpu: &'a Gpu,
-    dice: Dice,
-    lanes: Vec<Lane<'a>>,
+    rng: Rng,
+    partitions: Vec<Partition<'a>>,
     scratch: Vec<u8>,
 }
 
@@ -132,68 +132,76 @@ impl<'a> Worker<'a> {
     pub fn new(
         gpu: &'a Gpu,
         buffers: &'a [Buffer],
-        witness: &Witness,
+        verifier: &Verifier,
         seed: u64,
         number: u64,
     ) -> Result<Self> {
-        let (mut dice, start) = (Dice::new((seed, number)), number * LANE);
-        let lanes = buffers.iter().map(|buffer| {
-            let mut lane = Lane { buffer, start, expected: vec![0; LANE as usize] };
-            witness.write(buffer, start, lane.change(&(0..LANE), &mut dice)).map(|()| lane)
+        let (mut rng, start) = (Rng::new((seed, number)), number * PARTITION);
+        let partitions = buffers.iter().map(|buffer| {
+            let mut partition = Partition { buffer, start, expected: vec![0; PARTITION as usize] };
+            verifier.write(buffer, start, partition.change(&(0..PARTITION), &mut rng)).map(|()| partition)
         });
-        Ok(Self { gpu, lanes: lanes.collect::<Result<_>>()?, dice, scratch: vec![1; LANE as usize] })
+        Ok(Self {
+            gpu,
+            partitions: partitions.collect::<Result<_>>()?,
+            rng,
+            scratch: vec![1; PARTITION as usize],
+        })
     }
 
-    /// Does one operation. What it read is compared with the model, and then the witness's bytes are.
-    pub fn step(&mut self, witness: &Witness) -> Result<()> {
-        let (operation, range) = (Operation::choose(&mut self.dice), self.dice.range());
-        let which = self.dice.below(BUFFERS as u64) as usize;
-        let done = self.apply(witness, operation, which, &range);
-        let lane = &self.lanes[which];
-        done.and_then(|()| lane.verify(witness, &range, &mut self.scratch))
-            .with_context(|| format!("{operation:?} of {:?} in buffer {which}", lane.in_buffer(&range)))
+    /// Does one operation. What it read is compared with the model, and then the verifier's bytes are.
+    pub fn step(&mut self, verifier: &Verifier) -> Result<()> {
+        let (operation, range) = (Operation::choose(&mut self.rng), self.rng.range());
+        let which = self.rng.below(BUFFERS as u64) as usize;
+        let done = self.apply(verifier, operation, which, &range);
+        let partition = &self.partitions[which];
+        done.and_then(|()| partition.verify(verifier, &range, &mut self.scratch))
+            .with_context(|| format!("{operation:?} of {:?} in buffer {which}", partition.in_buffer(&range)))
     }
 
     fn apply(
         &mut self,
-        witness: &Witness,
+        verifier: &Verifier,
         operation: Operation,
         which: usize,
         range: &Range<u64>,
     ) -> Result<()> {
-        let Self { gpu, dice, lanes, scratch } = self;
-        let [lane, other] = lanes.get_disjoint_mut([which, (which + 1) % BUFFERS])?;
-        let (buffer, span, out) = (lane.buffer, lane.in_buffer(range), &mut scratch[index(range)]);
+        let Self { gpu, rng, partitions, scratch } = self;
+        let [partition, other] = partitions.get_disjoint_mut([which, (which + 1) % BUFFERS])?;
+        let (buffer, span, out) = (partition.buffer, partition.in_buffer(range), &mut scratch[index(range)]);
         match operation {
-            Operation::Write(route) => _ = buffer.write_via(route, span.start, lane.change(range, dice))?,
+            Operation::Write(route) => {
+                _ = buffer.write_via(route, span.start, partition.change(range, rng))?
+            }
             Operation::Read(route) => {
                 buffer.read_via(route, span.start, out)?;
-                lane.expect(range, out)?;
+                partition.expect(range, out)?;
             }
             Operation::Fill => {
-                let byte = dice.below(256) as u8;
+                let byte = rng.below(256) as u8;
                 buffer.fill(span, byte)?;
-                lane.expected[index(range)].fill(byte);
+                partition.expected[index(range)].fill(byte);
             }
             Operation::Batch => {
                 let step = out.len().div_ceil(4);
                 let offsets = || span.clone().step_by(step);
-                buffer
-                    .write_batch(&offsets().zip(lane.change(range, dice).chunks(step)).collect::<Vec<_>>())?;
+                buffer.write_batch(
+                    &offsets().zip(partition.change(range, rng).chunks(step)).collect::<Vec<_>>(),
+                )?;
                 buffer.read_batch(&mut offsets().zip(out.chunks_mut(step)).collect::<Vec<_>>())?;
-                lane.expect(range, out)?;
+                partition.expect(range, out)?;
             }
             Operation::Cursor => {
                 let (mut cursor, step) = (buffer.cursor(), out.len().div_ceil(3));
                 cursor.seek(SeekFrom::Start(span.start))?;
-                cursor.write_all(lane.change(range, dice))?;
+                cursor.write_all(partition.change(range, rng))?;
                 cursor.seek(SeekFrom::Start(span.start))?;
                 out.chunks_mut(step).try_for_each(|piece| cursor.read_exact(piece))?;
-                lane.expect(range, out)?;
+                partition.expect(range, out)?;
             }
             Operation::CopyFrom => {
                 buffer.copy_from(span.start, other.buffer, span)?;
-                lane.expected[index(range)].copy_from_slice(&other.expected[index(range)]);
+                partition.expected[index(range)].copy_from_slice(&other.expected[index(range)]);
             }
             Operation::Lease => {
                 // Within one page, which a lease can have under any budget.
@@ -202,16 +210,16 @@ impl<'a> Worker<'a> {
                     (buffer.lease(span.start..span.start + len)?, range.start..range.start + len);
                 let out = &mut out[..len as usize];
                 lease.read_at(0, out)?;
-                lane.expect(&part, out)?;
-                lease.write_at(0, lane.change(&part, dice))?;
+                partition.expect(&part, out)?;
+                lease.write_at(0, partition.change(&part, rng))?;
                 let skip = span.start.wrapping_neg() % 4;
                 if skip + 4 <= len {
-                    let word = lane.change(&(part.start + skip..part.start + skip + 4), dice);
+                    let word = partition.change(&(part.start + skip..part.start + skip + 4), rng);
                     lease.publish_u32(skip, u32::from_le_bytes(word.try_into()?))?;
                 }
             }
             Operation::Leases => {
-                let bytes = lane.change(range, dice);
+                let bytes = partition.change(range, rng);
                 for lease in buffer.leases(span.clone()) {
                     let lease = lease?;
                     lease.write_at(
@@ -221,13 +229,13 @@ impl<'a> Worker<'a> {
                 }
             }
             Operation::Outside => {
-                witness.write(buffer, span.start, lane.change(range, dice))?;
+                verifier.write(buffer, span.start, partition.change(range, rng))?;
                 buffer.read_via(Route::Window, span.start, out)?;
-                lane.expect(range, out)?;
+                partition.expect(range, out)?;
             }
             Operation::NewBuffer => {
                 let brief = gpu.alloc(out.len() as u64)?;
-                brief.write_via(Route::Window, 0, lane.change(range, dice))?;
+                brief.write_via(Route::Window, 0, partition.change(range, rng))?;
                 buffer.copy_from(span.start, &brief, ..)?;
             }
             Operation::Trim => gpu.trim(),
@@ -236,9 +244,11 @@ impl<'a> Worker<'a> {
     }
 
     /// Checks every byte that this thread owns.
-    pub fn verify(&mut self, witness: &Witness) -> Result<()> {
-        let checked =
-            self.lanes.iter().try_for_each(|lane| lane.verify(witness, &(0..LANE), &mut self.scratch));
+    pub fn verify(&mut self, verifier: &Verifier) -> Result<()> {
+        let checked = self
+            .partitions
+            .iter()
+            .try_for_each(|partition| partition.verify(verifier, &(0..PARTITION), &mut self.scratch));
         checked.context("a byte changed that no operation wrote")
     }
 }
@@ -250,12 +260,12 @@ mod tests {
     #[test]
     fn a_wrong_byte_stops_a_worker() {
         let sim = gdr_window::sim::Sim::new().unwrap();
-        let (gpu, witness) = (Gpu::builder().sim(&sim).open().unwrap(), Witness::Sim(sim));
-        let buffers: Vec<_> = (0..BUFFERS).map(|_| gpu.alloc(LANE).unwrap()).collect();
-        let mut worker = Worker::new(&gpu, &buffers, &witness, 1, 0).unwrap();
-        (0..200).try_for_each(|_| worker.step(&witness)).unwrap();
-        worker.verify(&witness).unwrap();
-        buffers[3].write_at(77, &[!worker.lanes[3].expected[77]]).unwrap();
-        assert!(format!("{:#}", worker.verify(&witness).unwrap_err()).contains("byte 77 "));
+        let (gpu, verifier) = (Gpu::builder().sim(&sim).open().unwrap(), Verifier::Sim(sim));
+        let buffers: Vec<_> = (0..BUFFERS).map(|_| gpu.alloc(PARTITION).unwrap()).collect();
+        let mut worker = Worker::new(&gpu, &buffers, &verifier, 1, 0).unwrap();
+        (0..200).try_for_each(|_| worker.step(&verifier)).unwrap();
+        worker.verify(&verifier).unwrap();
+        buffers[3].write_at(77, &[!worker.partitions[3].expected[77]]).unwrap();
+        assert!(format!("{:#}", worker.verify(&verifier).unwrap_err()).contains("byte 77 "));
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     options::{BadUsage, Opened},
     pattern::{Pattern, pieces},
     report::{print_json, progress, size},
-    witness::Witness,
+    verifier::Verifier,
 };
 
 /// The upper half of a tag whose lower half is a CRC-32: of a file, or of `PATTERN`.
@@ -115,11 +115,11 @@ pub fn send(options: &SendOptions) -> Result<()> {
 }
 
 /// Waits for the sender, which may be loading a large file.
-fn await_offer(receiver: &mut Receiver, patience: Duration) -> Result<Offer> {
+fn await_offer(receiver: &mut Receiver, timeout: Duration) -> Result<Offer> {
     let started = Instant::now();
     loop {
         match receiver.offer() {
-            Err(rdma::Error::TimedOut { .. }) if started.elapsed() < patience => {}
+            Err(rdma::Error::TimedOut { .. }) if started.elapsed() < timeout => {}
             offer => return offer?.context("the sender left without sending; see its messages"),
         }
     }
@@ -129,7 +129,7 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
     let side = &options.side;
     options.output.as_deref().map(Output::check).transpose()?;
     let opened = side.open()?;
-    let (gpu, witness) = (&opened.gpu, Witness::new(&opened)?);
+    let (gpu, verifier) = (&opened.gpu, Verifier::new(&opened)?);
     let known = options.size.map(|len| side.alloc(gpu, len)).transpose()?;
 
     let (listener, started) = (side.connection().listen(gpu, options.address)?, Instant::now());
@@ -156,7 +156,7 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
 
     for margin in margins {
         let mut bytes = vec![0; (margin.end - margin.start) as usize];
-        witness.read(&buffer, margin.start, &mut bytes)?;
+        verifier.read(&buffer, margin.start, &mut bytes)?;
         ensure!(
             bytes.iter().all(|&byte| byte == MARK),
             "bytes beside the transfer have changed; report this fault"
@@ -164,7 +164,7 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
     }
     let mut output = options.output.as_deref().map(Output::create).transpose()?;
     let crc = checksum(len, "checking", |at, chunk| {
-        witness.read(&buffer, range.start + at, chunk)?;
+        verifier.read(&buffer, range.start + at, chunk)?;
         if tag >> 32 == PATTERN_TAG {
             PATTERN.check(at, chunk).context("the test pattern arrived damaged; try `--mode staged`")?;
         }

@@ -5,23 +5,25 @@
 
 use std::{fs::File, io, os::fd::AsRawFd, path::Path};
 
-const SEATS: i64 = 32;
-/// The bytes of the file's offset space for each seat. Seat 0 is the lock on the whole ledger.
+const MAX_PROCESSES: i64 = 32;
+/// The bytes of the file's offset space for each seat. SharedAperture 0 is the lock on the whole ledger.
 const STRIDE: i64 = 1 << 48;
 
-pub(super) struct Seat {
+pub(super) struct SharedAperture {
     file: File,
     number: i64,
 }
 
-impl Seat {
+impl SharedAperture {
     pub(super) fn take(path: &Path) -> io::Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        let mut seat = Self { file, number: 0 };
-        seat.number = (1..=SEATS)
-            .find(|number| seat.fcntl(libc::F_OFD_SETLK, libc::F_WRLCK, number * STRIDE, 1).is_ok())
-            .ok_or_else(|| io::Error::other(format!("{SEATS} simulators share this aperture already")))?;
-        Ok(seat)
+        let mut shared = Self { file, number: 0 };
+        shared.number = (1..=MAX_PROCESSES)
+            .find(|number| shared.fcntl(libc::F_OFD_SETLK, libc::F_WRLCK, number * STRIDE, 1).is_ok())
+            .ok_or_else(|| {
+                io::Error::other(format!("{MAX_PROCESSES} simulators share this aperture already"))
+            })?;
+        Ok(shared)
     }
 
     fn fcntl(&self, command: i32, kind: i32, start: i64, len: i64) -> io::Result<libc::flock> {
@@ -41,7 +43,7 @@ impl Seat {
 
     /// What the other processes have pinned.
     pub(super) fn others(&self) -> u64 {
-        let locks = (1..=SEATS)
+        let locks = (1..=MAX_PROCESSES)
             .filter_map(|number| self.fcntl(libc::F_OFD_GETLK, libc::F_WRLCK, number * STRIDE, 1).ok());
         locks.filter(|lock| i32::from(lock.l_type) != libc::F_UNLCK).map(|lock| lock.l_len as u64 - 1).sum()
     }

@@ -37,27 +37,27 @@ impl Part {
     }
 }
 
-enum Store<'a> {
+enum Backing<'a> {
     /// The buffer's own slots.
-    Direct { opened: &'a NicRange, walk: NicLeases<'a>, leases: VecDeque<NicLease> },
+    Direct { registered: &'a NicRange, pieces: NicLeases<'a>, leases: VecDeque<NicLease> },
     /// The ring's thirds in turn.
     Staged { ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>, taken: u64 },
 }
 
-pub(super) struct Supply<'a> {
+pub(super) struct Parts<'a> {
     role: Role,
-    store: Store<'a>,
+    backing: Backing<'a>,
     held: VecDeque<Part>,
 }
 
-impl<'a> Supply<'a> {
-    pub(super) fn direct(role: Role, opened: &'a NicRange) -> Self {
-        let store = Store::Direct { opened, walk: opened.leases(..), leases: VecDeque::new() };
-        Self { role, store, held: VecDeque::new() }
+impl<'a> Parts<'a> {
+    pub(super) fn direct(role: Role, registered: &'a NicRange) -> Self {
+        let backing = Backing::Direct { registered, pieces: registered.leases(..), leases: VecDeque::new() };
+        Self { role, backing, held: VecDeque::new() }
     }
 
     pub(super) fn staged(role: Role, ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>) -> Self {
-        Self { role, store: Store::Staged { ring, buffer, range, taken: 0 }, held: VecDeque::new() }
+        Self { role, backing: Backing::Staged { ring, buffer, range, taken: 0 }, held: VecDeque::new() }
     }
 
     pub(super) fn oldest(&self) -> Option<Part> {
@@ -69,13 +69,13 @@ impl<'a> Supply<'a> {
     /// It waits for room only while it holds nothing. So it never waits for itself, however far
     /// the window has shrunk.
     pub(super) fn take(&mut self) -> Result<Option<Part>> {
-        let sends_directly = self.role == Role::Send && matches!(self.store, Store::Direct { .. });
+        let sends_directly = self.role == Role::Send && matches!(self.backing, Backing::Direct { .. });
         if self.held.len() == if sends_directly { SEND_DEPTH } else { DEPTH } {
             return Ok(None);
         }
-        let part = match &mut self.store {
-            Store::Direct { walk, leases, .. } => {
-                let lease = match if leases.is_empty() { walk.next() } else { walk.try_next() } {
+        let part = match &mut self.backing {
+            Backing::Direct { pieces, leases, .. } => {
+                let lease = match if leases.is_empty() { pieces.next() } else { pieces.try_next() } {
                     None => return Ok(None),
                     Some(Err(Error::Leased { .. } | Error::BarFull { .. })) if !leases.is_empty() => {
                         return Ok(None);
@@ -87,7 +87,7 @@ impl<'a> Supply<'a> {
                 leases.push_back(lease);
                 part
             }
-            Store::Staged { ring, buffer, range, taken } => {
+            Backing::Staged { ring, buffer, range, taken } => {
                 let third = range::floor(ring.len() / DEPTH as u64, 256);
                 let (offset, len) = (*taken, third.min(range::len(range) - *taken));
                 if len == 0 {
@@ -109,18 +109,18 @@ impl<'a> Supply<'a> {
     /// buffer, and visible to kernels.
     pub(super) fn retire(&mut self) -> Result<()> {
         let Some(part) = self.held.pop_front() else { return Ok(()) };
-        match &mut self.store {
-            Store::Direct { opened, leases, .. } => {
+        match &mut self.backing {
+            Backing::Direct { registered, leases, .. } => {
                 if self.role == Role::Receive {
-                    opened.flush()?;
+                    registered.flush()?;
                 }
                 leases.pop_front();
             }
-            Store::Staged { ring, buffer, range, .. } if self.role == Role::Receive => {
+            Backing::Staged { ring, buffer, range, .. } if self.role == Role::Receive => {
                 let place = part.address - ring.address();
                 ring.unload(place..place + part.len, buffer, range.start + part.offset)?;
             }
-            Store::Staged { .. } => {}
+            Backing::Staged { .. } => {}
         }
         Ok(())
     }

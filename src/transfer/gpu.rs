@@ -24,7 +24,7 @@ use crate::{
         sim::Simulator,
     },
     error::{Error, Result},
-    process::{Origin, lock, report},
+    process::{ForkGeneration, lock, report},
     range::floor,
     stats::{Bar1, Stats, size},
     window::{Config, Window},
@@ -36,7 +36,7 @@ const MAX_SLOTS: u64 = 4096;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// With two, one slot is undone while the next is made, which matters where pins are slow.
-const UPKEEP_THREADS: usize = 2;
+const BACKGROUND_THREADS: usize = 2;
 
 /// Which GPU to open.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl WindowSettings {
 }
 
 /// Fields drop in order: threads and staging, then back ends, then the device.
-pub(crate) struct Shared {
+pub(crate) struct GpuState {
     pub(super) workers: Workers,
     pub(crate) staging: Staging,
     pub(crate) window: Arc<Window>,
@@ -75,29 +75,29 @@ pub(crate) struct Shared {
     pub(super) allocated: AtomicU64,
     pub(crate) engine_bytes: AtomicU64,
     idle_timeout: Option<Duration>,
-    upkeep: Mutex<Vec<JoinHandle<()>>>,
+    background: Mutex<Vec<JoinHandle<()>>>,
 }
 
 /// The open GPUs, by CUDA number or by the simulator's address.
-type Open = Vec<((bool, usize), Origin, Weak<Shared>)>;
+type Open = Vec<((bool, usize), ForkGeneration, Weak<GpuState>)>;
 static OPEN: Mutex<Open> = Mutex::new(Vec::new());
 
-impl Shared {
+impl GpuState {
     /// Opens a GPU, or joins those who have it open, so that the process has one budget there.
     pub(crate) fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
         let key = match hardware {
             Hardware::Real(index) => (false, *index as usize),
             Hardware::Simulated(sim) => (true, Arc::as_ptr(sim).addr()),
         };
-        let (mut open, here) = (lock(&OPEN), Origin::here());
-        open.retain(|(_, origin, shared)| *origin == here && shared.strong_count() > 0);
-        if let Some(shared) = open.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.2.upgrade()) {
+        let (mut open, here) = (lock(&OPEN), ForkGeneration::current());
+        open.retain(|(_, generation, gpu)| *generation == here && gpu.strong_count() > 0);
+        if let Some(gpu) = open.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.2.upgrade()) {
             drop(open);
-            return shared.check_agrees(settings).map(|()| shared);
+            return gpu.check_agrees(settings).map(|()| gpu);
         }
-        let shared = Arc::new(Self::new(hardware, settings)?);
-        open.push((key, here, Arc::downgrade(&shared)));
-        Ok(shared)
+        let gpu = Arc::new(Self::new(hardware, settings)?);
+        open.push((key, here, Arc::downgrade(&gpu)));
+        Ok(gpu)
     }
 
     fn check_agrees(&self, settings: WindowSettings) -> Result<()> {
@@ -155,21 +155,21 @@ impl Shared {
             allocated: AtomicU64::new(0),
             engine_bytes: AtomicU64::new(0),
             idle_timeout,
-            upkeep: Mutex::default(),
+            background: Mutex::default(),
         })
     }
 
     /// Starts the threads that read ahead and give idle slots back, unless they run already.
-    pub(crate) fn start_upkeep(&self) {
-        let mut upkeep = lock(&self.upkeep);
-        let started = (upkeep.len()..UPKEEP_THREADS).try_for_each(|index| {
+    pub(crate) fn start_background_threads(&self) {
+        let mut background = lock(&self.background);
+        let started = (background.len()..BACKGROUND_THREADS).try_for_each(|index| {
             let (window, builder) = (self.window.clone(), thread::Builder::new().stack_size(4 * STACK));
             builder
-                .name("gdr-upkeep".into())
+                .name("gdr-background".into())
                 .spawn(move || window.serve(index == 0))
-                .map(|thread| upkeep.push(thread))
+                .map(|thread| background.push(thread))
         });
-        drop(upkeep);
+        drop(background);
         if let Err(error) = started {
             report(|| tracing::warn!(%error, "fallback: fewer read-ahead threads"));
         }
@@ -185,7 +185,7 @@ impl Shared {
 
     /// Completes the statistics in an error from a layer that knows only some of them.
     #[cold]
-    pub(crate) fn annotate(&self, mut error: Error) -> Error {
+    pub(crate) fn with_stats(&self, mut error: Error) -> Error {
         let inner = if let Error::Partial { cause, .. } = &mut error { cause } else { &mut error };
         if let Error::OutOfMemory { stats, .. } | Error::BarFull { stats, .. } | Error::Leased { stats, .. } =
             inner
@@ -196,12 +196,14 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for GpuState {
     fn drop(&mut self) {
         self.window.stop();
         // A registrar's guard that owned the last handle would bring an upkeep thread itself here.
-        let upkeep = std::mem::take(&mut *lock(&self.upkeep));
-        for other in upkeep.into_iter().filter(|upkeep| upkeep.thread().id() != thread::current().id()) {
+        let background = std::mem::take(&mut *lock(&self.background));
+        for other in
+            background.into_iter().filter(|background| background.thread().id() != thread::current().id())
+        {
             _ = other.join();
         }
     }

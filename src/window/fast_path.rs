@@ -9,7 +9,7 @@ use std::ops::Range;
 use crossbeam::utils::CachePadded;
 
 use super::{
-    policy::Usage,
+    eviction::Usage,
     sync::{
         self, SHARDS,
         atomic::{
@@ -18,7 +18,7 @@ use super::{
         },
     },
 };
-use crate::backend::Token;
+use crate::backend::Translation;
 
 /// The owner of a cell that holds no usable slot. Regions are numbered from 1.
 const CLOSED: u64 = 0;
@@ -27,7 +27,7 @@ const CLOSED: u64 = 0;
 #[derive(Clone, Debug)]
 pub(crate) struct Place {
     pub(crate) range: Range<u64>,
-    pub(crate) token: Token,
+    pub(crate) translation: Translation,
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ struct Cell {
     owner: AtomicU64,
     start: AtomicU64,
     end: AtomicU64,
-    displacement: AtomicU64,
+    address_offset: AtomicU64,
     keys: AtomicU64,
     /// The end of the furthest access. Coming back below it is reuse; a scan never does.
     furthest: AtomicU64,
@@ -60,12 +60,12 @@ struct Shard {
     hits: AtomicU64,
 }
 
-pub(super) struct Cells {
+pub(super) struct FastPath {
     cells: Box<[Cell]>,
     shards: Box<[CachePadded<Shard>]>,
 }
 
-impl Cells {
+impl FastPath {
     pub(super) fn new(count: usize) -> Self {
         // The spare counters keep two shards' arrays off one cache line.
         let padded = if SHARDS > 1 { count + 32 } else { count };
@@ -82,8 +82,8 @@ impl Cells {
         let cell = &self.cells[index];
         cell.start.store(place.range.start, Relaxed);
         cell.end.store(place.range.end, Relaxed);
-        cell.displacement.store(place.token.displacement, Relaxed);
-        cell.keys.store(place.token.keys, Relaxed);
+        cell.address_offset.store(place.translation.address_offset, Relaxed);
+        cell.keys.store(place.translation.keys, Relaxed);
         cell.furthest.store(0, Relaxed);
         cell.reused.store(false, Relaxed);
         cell.awaited.store(awaited, Relaxed);
@@ -123,7 +123,10 @@ impl Cells {
         let cell = &self.cells[index];
         Place {
             range: cell.start.load(Relaxed)..cell.end.load(Relaxed),
-            token: Token { displacement: cell.displacement.load(Relaxed), keys: cell.keys.load(Relaxed) },
+            translation: Translation {
+                address_offset: cell.address_offset.load(Relaxed),
+                keys: cell.keys.load(Relaxed),
+            },
         }
     }
 
@@ -160,7 +163,7 @@ impl Cells {
     }
 }
 
-impl Usage for Cells {
+impl Usage for FastPath {
     fn take_reused(&self, index: usize) -> bool {
         self.cells[index].reused.swap(false, Relaxed)
     }

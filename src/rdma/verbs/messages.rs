@@ -10,20 +10,20 @@ use super::failed;
 use crate::rdma::{error::Result, wire::MAX_LEN};
 
 /// How many messages fit each way. A peer that keeps to the protocol needs about half.
-pub(super) const CELLS: usize = 64;
+pub(super) const BUFFERS: usize = 64;
 
-type Cell = [u8; MAX_LEN];
+type MessageBuffer = [u8; MAX_LEN];
 
-/// `CELLS` cells to receive in, and then as many to send from. No peer has a key to them.
-pub(super) struct Mailbox {
+/// `BUFFERS` cells to receive in, and then as many to send from. No peer has a key to them.
+pub(super) struct MessageBuffers {
     /// Fields drop in order, so this is undone before the memory is unmapped.
     region: Arc<MemoryRegion>,
     memory: MmapRaw,
 }
 
-impl Mailbox {
+impl MessageBuffers {
     pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Result<Self> {
-        let memory = MmapRaw::from(MmapMut::map_anon(2 * CELLS * MAX_LEN).map_err(failed("mmap"))?);
+        let memory = MmapRaw::from(MmapMut::map_anon(2 * BUFFERS * MAX_LEN).map_err(failed("mmap"))?);
         // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
         memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
@@ -35,23 +35,23 @@ impl Mailbox {
         self.region.lkey()
     }
 
-    fn cell(&self, index: usize) -> *mut Cell {
-        self.memory.as_mut_ptr().cast::<Cell>().wrapping_add(index % (2 * CELLS))
+    fn buffer(&self, index: usize) -> *mut MessageBuffer {
+        self.memory.as_mut_ptr().cast::<MessageBuffer>().wrapping_add(index % (2 * BUFFERS))
     }
 
     pub(super) fn address(&self, index: usize) -> u64 {
-        self.cell(index).addr() as u64
+        self.buffer(index).addr() as u64
     }
 
-    pub(super) fn read(&self, index: usize) -> Cell {
-        // SAFETY: the cell is inside the mapping, and any bytes are a `Cell`.
-        unsafe { self.cell(index).read_volatile() }
+    pub(super) fn read(&self, index: usize) -> MessageBuffer {
+        // SAFETY: the cell is inside the mapping, and any bytes are a `MessageBuffer`.
+        unsafe { self.buffer(index).read_volatile() }
     }
 
     pub(super) fn write(&mut self, index: usize, message: &[u8]) {
-        let mut cell = [0; MAX_LEN];
-        cell[..message.len()].copy_from_slice(message);
+        let mut buffer = [0; MAX_LEN];
+        buffer[..message.len()].copy_from_slice(message);
         // SAFETY: the cell is inside the mapping, and `&mut self` keeps other threads out.
-        unsafe { self.cell(index).write_volatile(cell) }
+        unsafe { self.buffer(index).write_volatile(buffer) }
     }
 }

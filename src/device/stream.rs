@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Device, Op, RawEvent, RawStream};
+use super::{CopyOp, Device, RawEvent, RawStream};
 use crate::error::Result;
 
 /// A stream of our own, which never waits for the caller's kernels.
-pub(crate) struct Queue {
+pub(crate) struct OwnedStream {
     device: Arc<dyn Device>,
     raw: RawStream,
 }
 
-impl Queue {
+impl OwnedStream {
     pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
         Ok(Self { raw: device.create_stream()?, device: device.clone() })
     }
@@ -19,7 +19,7 @@ impl Queue {
     /// # Safety
     ///
     /// As for [`Device::submit`], apart from the stream.
-    pub(crate) unsafe fn submit(&self, op: Op, address: u64, len: u64) -> Result<()> {
+    pub(crate) unsafe fn submit(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
         // SAFETY: we own the stream, and the caller answers for the memory.
         unsafe { self.device.submit(self.raw, op, address, len) }
     }
@@ -29,7 +29,7 @@ impl Queue {
     /// # Safety
     ///
     /// Both sides of the copy must be valid for the length of the call.
-    pub(crate) unsafe fn run(&self, op: Op, address: u64, len: u64) -> Result<()> {
+    pub(crate) unsafe fn run(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
         // SAFETY: the copy has ended on return, since the wait happens whatever `submit` said.
         unsafe { self.submit(op, address, len) }.and(self.wait())
     }
@@ -45,10 +45,10 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: we own the stream, and this is its last use.
-        self.device.teardown().note(unsafe { self.device.destroy_stream(self.raw) });
+        self.device.teardown().record(unsafe { self.device.destroy_stream(self.raw) });
     }
 }
 
@@ -85,6 +85,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: we own the event, and this is its last use.
-        self.device.teardown().note(unsafe { self.device.destroy_event(self.raw) });
+        self.device.teardown().record(unsafe { self.device.destroy_event(self.raw) });
     }
 }

@@ -23,9 +23,9 @@ use sideway::{
 };
 
 use super::{
-    events::Id,
+    events::CmId,
     failed,
-    mailbox::{CELLS, Mailbox},
+    messages::{BUFFERS, MessageBuffers},
 };
 use crate::process::report;
 use crate::rdma::{
@@ -41,30 +41,30 @@ const WRITE: u64 = u64::MAX - 1;
 const RNR_TIMER: u8 = 12;
 
 /// A completion that the protocol has yet to see.
-enum Arrival {
+enum Completed {
     /// The cell is posted again only once it has been read, which bounds what a peer can queue.
     Message {
-        cell: usize,
+        buffer: usize,
         len: usize,
     },
     Written,
 }
 
 /// Fields drop in order, so the queue pair goes before the memory that it uses.
-struct Objects {
+struct Resources {
     pair: BasicQueuePair,
-    mailbox: Mailbox,
+    messages: MessageBuffers,
     completions: Arc<BasicCompletionQueue>,
     channel: Arc<CompletionChannel>,
 }
 
-pub(in crate::rdma) struct Queue {
+pub(in crate::rdma) struct QueuePairLink {
     /// `None` once stopped.
-    objects: Option<Objects>,
+    resources: Option<Resources>,
     domain: Arc<ProtectionDomain>,
-    pub(super) id: Id,
-    arrivals: VecDeque<Arrival>,
-    /// The first failure. It is reported after the arrivals.
+    pub(super) id: CmId,
+    completed: VecDeque<Completed>,
+    /// The first failure. It is reported after the completed.
     failure: Option<Error>,
     /// How many messages have been posted, and how many of those have completed.
     sent: usize,
@@ -74,37 +74,37 @@ pub(in crate::rdma) struct Queue {
     timeout: Duration,
 }
 
-impl Queue {
+impl QueuePairLink {
     /// A queue pair on the identifier's device, with its receives posted.
-    pub(super) fn new(id: Id, timeout: Duration) -> Result<Self> {
+    pub(super) fn new(id: CmId, timeout: Duration) -> Result<Self> {
         let unbound = || Error::NoDevice { cause: std::io::Error::other("none has this address") };
         let device = id.raw.get_device_context().ok_or_else(unbound)?;
         let domain = device.alloc_pd().map_err(failed("ibv_alloc_pd"))?;
         let channel = device.create_comp_channel().map_err(failed("ibv_create_comp_channel"))?;
         channel.set_nonblocking(true).map_err(failed("fcntl"))?;
-        let (sends, receives) = ((MAX_WRITES + CELLS) as u32, CELLS as u32);
+        let (sends, receives) = ((MAX_WRITES + BUFFERS) as u32, BUFFERS as u32);
         let completions =
             device.create_cq_builder().setup_cqe(sends + receives).setup_comp_channel(&channel, 0).build();
         let completions = completions.map_err(failed("ibv_create_cq"))?;
-        let mailbox = Mailbox::new(&domain)?;
+        let messages = MessageBuffers::new(&domain)?;
         let pair = (domain.create_qp_builder().setup_max_send_wr(sends).setup_max_recv_wr(receives))
             .setup_send_cq(completions.clone())
             .setup_recv_cq(completions.clone())
             .build()
             .map_err(failed("ibv_create_qp"))?;
         let mut queue = Self {
-            objects: Some(Objects { pair, mailbox, completions, channel }),
+            resources: Some(Resources { pair, messages, completions, channel }),
             domain,
             id,
-            arrivals: VecDeque::new(),
+            completed: VecDeque::new(),
             failure: None,
             sent: 0,
             acknowledged: 0,
             armed: false,
             timeout,
         };
-        queue.enter(QueuePairState::Init)?;
-        (0..CELLS).try_for_each(|cell| queue.post_receive(cell))?;
+        queue.modify_to(QueuePairState::Init)?;
+        (0..BUFFERS).try_for_each(|buffer| queue.post_receive(buffer))?;
         Ok(queue)
     }
 
@@ -112,24 +112,24 @@ impl Queue {
         self.domain.clone()
     }
 
-    fn objects(&mut self) -> Result<&mut Objects> {
-        self.objects.as_mut().ok_or(Error::Ended)
+    fn resources(&mut self) -> Result<&mut Resources> {
+        self.resources.as_mut().ok_or(Error::Ended)
     }
 
     pub(super) fn number(&mut self) -> Result<u32> {
-        Ok(self.objects()?.pair.qp_number())
+        Ok(self.resources()?.pair.qp_number())
     }
 
     /// Moves the queue pair on, with the path that the connection manager has found.
-    pub(super) fn enter(&mut self, state: QueuePairState) -> Result<()> {
+    pub(super) fn modify_to(&mut self, state: QueuePairState) -> Result<()> {
         let mut attributes = self.id.raw.get_qp_attr(state).map_err(failed("rdma_init_qp_attr"))?;
         if state == QueuePairState::ReadyToReceive {
             attributes.setup_min_rnr_timer(RNR_TIMER);
         }
-        self.objects()?.pair.modify(&attributes).map_err(failed("ibv_modify_qp"))
+        self.resources()?.pair.modify(&attributes).map_err(failed("ibv_modify_qp"))
     }
 
-    fn note(&mut self, result: Result<()>) {
+    fn record_failure(&mut self, result: Result<()>) {
         let flushed = matches!(self.failure, Some(Error::Completion { status: FLUSHED, .. }));
         if let Err(error) = result
             && (self.failure.is_none() || flushed && matches!(error, Error::Completion { .. }))
@@ -138,35 +138,39 @@ impl Queue {
         }
     }
 
-    fn post_receive(&mut self, cell: usize) -> Result<()> {
-        let Objects { pair, mailbox, .. } = self.objects()?;
+    fn post_receive(&mut self, buffer: usize) -> Result<()> {
+        let Resources { pair, messages, .. } = self.resources()?;
         let mut batch = pair.start_post_recv();
         // SAFETY: the cell stays registered until the queue pair has gone.
         unsafe {
-            batch.construct_wr(cell as u64).setup_sge(mailbox.lkey(), mailbox.address(cell), MAX_LEN as u32)
+            batch.construct_wr(buffer as u64).setup_sge(
+                messages.lkey(),
+                messages.address(buffer),
+                MAX_LEN as u32,
+            )
         };
         batch.post().map_err(failed("ibv_post_recv"))
     }
 
     fn post_message(&mut self, message: Message) -> Result<()> {
-        if !self.wait_until(self.timeout, |queue| queue.sent - queue.acknowledged < CELLS) {
+        if !self.wait_until(self.timeout, |queue| queue.sent - queue.acknowledged < BUFFERS) {
             return Err(Error::TimedOut { awaited: "the peer to take our messages", waited: self.timeout });
         }
-        let (cell, bytes) = (CELLS + self.sent % CELLS, message.encode());
-        let Objects { pair, mailbox, .. } = self.objects()?;
-        mailbox.write(cell, &bytes);
+        let (buffer, bytes) = (BUFFERS + self.sent % BUFFERS, message.encode());
+        let Resources { pair, messages, .. } = self.resources()?;
+        messages.write(buffer, &bytes);
         let mut batch = pair.start_post_send();
         let request = batch.construct_wr(SEND, WorkRequestFlags::Signaled).setup_send();
         // SAFETY: the cell stays registered until the queue pair has gone, and is not written
         // again before this request has completed.
-        unsafe { request.setup_sge(mailbox.lkey(), mailbox.address(cell), bytes.len() as u32) };
+        unsafe { request.setup_sge(messages.lkey(), messages.address(buffer), bytes.len() as u32) };
         batch.post().map_err(failed("ibv_post_send"))?;
         self.sent += 1;
         Ok(())
     }
 
     fn post_write(&mut self, write: Write) -> Result<()> {
-        let mut batch = self.objects()?.pair.start_post_send();
+        let mut batch = self.resources()?.pair.start_post_send();
         let request = batch.construct_wr(WRITE, WorkRequestFlags::Signaled).setup_write(write.rkey, write.to);
         // SAFETY: `Link::write` has its caller keep the source registered until this completes.
         unsafe { request.setup_sge(write.lkey, write.from, write.len) };
@@ -175,7 +179,7 @@ impl Queue {
 
     /// Empties the completion queue.
     fn reap(&mut self) -> Result<()> {
-        let completions = self.objects()?.completions.clone();
+        let completions = self.resources()?.completions.clone();
         let batch = match completions.start_poll() {
             Err(PollCompletionQueueError::CompletionQueueEmpty) => return Ok(()),
             batch => batch.map_err(failed("ibv_poll_cq"))?,
@@ -183,22 +187,23 @@ impl Queue {
         for done in batch {
             match (done.status(), done.wr_id()) {
                 (ibv_wc_status::IBV_WC_SUCCESS, SEND) => self.acknowledged += 1,
-                (ibv_wc_status::IBV_WC_SUCCESS, WRITE) => self.arrivals.push_back(Arrival::Written),
-                (ibv_wc_status::IBV_WC_SUCCESS, cell) => {
+                (ibv_wc_status::IBV_WC_SUCCESS, WRITE) => self.completed.push_back(Completed::Written),
+                (ibv_wc_status::IBV_WC_SUCCESS, buffer) => {
                     // A write with immediate data also takes a receive, and leaves its cell as it was.
                     let is_message = done.opcode() == rdma_mummy_sys::ibv_wc_opcode::IBV_WC_RECV;
                     let len = if is_message { MAX_LEN.min(done.byte_len() as usize) } else { 0 };
-                    self.arrivals.push_back(Arrival::Message { cell: cell as usize, len });
+                    self.completed.push_back(Completed::Message { buffer: buffer as usize, len });
                 }
-                (status, id) => self.note(Err(Error::Completion { status, meaning: meaning(status, id) })),
+                (status, id) => self
+                    .record_failure(Err(Error::Completion { status, meaning: status_meaning(status, id) })),
             }
         }
         Ok(())
     }
 
     /// Takes one step towards the next completion: asks to be woken by it, or sleeps.
-    fn doze(&mut self, patience: Duration) -> Result<()> {
-        let Some(Objects { completions, channel, .. }) = &self.objects else { return Err(Error::Ended) };
+    fn await_completion(&mut self, max_wait: Duration) -> Result<()> {
+        let Some(Resources { completions, channel, .. }) = &self.resources else { return Err(Error::Ended) };
         if !self.armed {
             // SAFETY: the completion queue lives.
             let code = unsafe { ibv_req_notify_cq(completions.cq().as_ptr(), 0) };
@@ -206,7 +211,7 @@ impl Queue {
             let refused = || failed("ibv_req_notify_cq")(std::io::Error::from_raw_os_error(code.abs()));
             return if self.armed { Ok(()) } else { Err(refused()) };
         }
-        if self.id.sleep(&**channel, patience) {
+        if self.id.sleep(&**channel, max_wait) {
             let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: the channel lives and does not block, and an event names our own queue.
             unsafe {
@@ -217,7 +222,7 @@ impl Queue {
                 }
             }
         }
-        match self.id.notice()? {
+        match self.id.next_event()? {
             None | Some((EventType::Established | EventType::AddressChange | EventType::TimewaitExit, _)) => {
                 Ok(())
             }
@@ -225,48 +230,48 @@ impl Queue {
         }
     }
 
-    /// Whether `is_done` came true before a failure, and within `patience`.
-    fn wait_until(&mut self, patience: Duration, is_done: fn(&Self) -> bool) -> bool {
+    /// Whether `is_done` came true before a failure, and within `max_wait`.
+    fn wait_until(&mut self, max_wait: Duration, is_done: fn(&Self) -> bool) -> bool {
         let started = Instant::now();
         while !is_done(self) {
             // This comes before the failure is looked at: a peer's last words precede its going.
             let reaped = self.reap();
-            self.note(reaped);
-            let left = patience.saturating_sub(started.elapsed());
+            self.record_failure(reaped);
+            let left = max_wait.saturating_sub(started.elapsed());
             if is_done(self) || self.failure.is_some() || left.is_zero() {
                 return is_done(self);
             }
-            let dozed = self.doze(left);
-            self.note(dozed);
+            let waited = self.await_completion(left);
+            self.record_failure(waited);
         }
         true
     }
 }
 
 /// Nothing is posted after a failure: a message must not announce a write that was never made.
-impl Link for Queue {
+impl Link for QueuePairLink {
     fn send(&mut self, message: Message) {
         if self.failure.is_none() {
             let posted = self.post_message(message);
-            self.note(posted);
+            self.record_failure(posted);
         }
     }
 
     fn write(&mut self, write: Write) {
         if self.failure.is_none() {
             let posted = self.post_write(write);
-            self.note(posted);
+            self.record_failure(posted);
         }
     }
 
-    fn next(&mut self, patience: Duration) -> Result<Option<Event>> {
-        self.wait_until(patience, |queue| !queue.arrivals.is_empty());
-        match self.arrivals.pop_front() {
-            Some(Arrival::Written) => Ok(Some(Event::Written)),
-            Some(Arrival::Message { cell, len }) => {
-                let bytes = self.objects()?.mailbox.read(cell);
-                let posted = self.post_receive(cell);
-                self.note(posted);
+    fn next(&mut self, max_wait: Duration) -> Result<Option<Event>> {
+        self.wait_until(max_wait, |queue| !queue.completed.is_empty());
+        match self.completed.pop_front() {
+            Some(Completed::Written) => Ok(Some(Event::Written)),
+            Some(Completed::Message { buffer, len }) => {
+                let bytes = self.resources()?.messages.read(buffer);
+                let posted = self.post_receive(buffer);
+                self.record_failure(posted);
                 Message::decode(&bytes[..len]).map(|message| Some(Event::Message(message)))
             }
             None if self.failure.is_some() => Err(self.failure.replace(Error::Ended).unwrap_or(Error::Ended)),
@@ -274,23 +279,23 @@ impl Link for Queue {
         }
     }
 
-    fn settle(&mut self, patience: Duration) {
-        self.wait_until(patience, |queue| queue.acknowledged == queue.sent);
+    fn drain(&mut self, max_wait: Duration) {
+        self.wait_until(max_wait, |queue| queue.acknowledged == queue.sent);
     }
 
     fn stop(&mut self) {
-        let Some(mut objects) = self.objects.take() else { return };
+        let Some(mut resources) = self.resources.take() else { return };
         // Either can fail only if the peer or the device has gone, which stops the traffic too.
-        _ = objects.pair.modify(QueuePairAttribute::new().setup_state(QueuePairState::Error));
+        _ = resources.pair.modify(QueuePairAttribute::new().setup_state(QueuePairState::Error));
         _ = self.id.raw.disconnect();
         // sideway asserts that destroying succeeds, which it does not on a device that was removed.
-        if catch_unwind(AssertUnwindSafe(|| drop(objects))).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| drop(resources))).is_err() {
             report(|| tracing::warn!("the queue pair could not be destroyed"));
         }
     }
 }
 
-impl Drop for Queue {
+impl Drop for QueuePairLink {
     fn drop(&mut self) {
         self.stop();
     }
@@ -299,7 +304,7 @@ impl Drop for Queue {
 /// What follows any other error, for every request that was left.
 const FLUSHED: u32 = ibv_wc_status::IBV_WC_WR_FLUSH_ERR;
 
-fn meaning(status: u32, request: u64) -> &'static str {
+fn status_meaning(status: u32, request: u64) -> &'static str {
     match status {
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR | ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR => {
             "the peer has gone or does not answer; check its process and the link"
@@ -308,7 +313,9 @@ fn meaning(status: u32, request: u64) -> &'static str {
             "the peer's NIC refused a write to its own grant; see the peer's messages"
         }
         // Soft-RoCE gives the second where a NIC gives the first.
-        ibv_wc_status::IBV_WC_LOC_LEN_ERR | ibv_wc_status::IBV_WC_LOC_QP_OP_ERR if request < CELLS as u64 => {
+        ibv_wc_status::IBV_WC_LOC_LEN_ERR | ibv_wc_status::IBV_WC_LOC_QP_OP_ERR
+            if request < BUFFERS as u64 =>
+        {
             "the peer sent too long a message; check that it is gdr-window"
         }
         FLUSHED => {

@@ -14,7 +14,7 @@ use crate::{
     options::{BadUsage, BenchOptions},
     pattern::{Pattern, host_memory, pieces},
     report::{self, size},
-    witness::Witness,
+    verifier::Verifier,
 };
 
 /// Bytes on either side of the range that must not change.
@@ -39,10 +39,10 @@ struct Report<'a, R> {
     results: &'a [R],
 }
 
-pub struct Rig {
+pub struct Fixture {
     pub buffer: Buffer,
     pub gpu: Gpu,
-    pub witness: Witness,
+    pub verifier: Verifier,
     pub offset: u64,
     pub size: u64,
     json: bool,
@@ -50,7 +50,7 @@ pub struct Rig {
     scratch: RefCell<MmapMut>,
 }
 
-impl Rig {
+impl Fixture {
     pub fn new(options: &BenchOptions) -> Result<Self> {
         let &BenchOptions { size, offset, json, .. } = options;
         if size == 0 {
@@ -65,14 +65,14 @@ impl Rig {
             .alloc(len)
             .with_context(|| format!("no buffer for --offset, --size and {GUARD} guard bytes"))?;
         buffer.backend()?;
-        let rig =
-            Self { witness: Witness::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json, scratch };
-        for (start, len) in rig.guards() {
+        let fixture =
+            Self { verifier: Verifier::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json, scratch };
+        for (start, len) in fixture.guards() {
             let mut bytes = vec![0; len as usize];
             GUARD_PATTERN.fill(start, &mut bytes);
-            rig.witness.write(&rig.buffer, start, &bytes)?;
+            fixture.verifier.write(&fixture.buffer, start, &bytes)?;
         }
-        Ok(rig)
+        Ok(fixture)
     }
 
     fn guards(&self) -> impl Iterator<Item = (u64, u64)> {
@@ -83,17 +83,17 @@ impl Rig {
     }
 
     /// The most of the range, from its start, that can be mapped at once.
-    pub fn windowful(&self) -> u64 {
+    pub fn max_mappable(&self) -> u64 {
         let lead = (self.buffer.device_ptr() + self.offset) % self.gpu.page_size();
         (self.gpu.stats().limit - lead).min(self.size)
     }
 
-    /// Checks by the witness that `len` bytes at `offset` in the buffer are `pattern` from `position`.
+    /// Checks by the verifier that `len` bytes at `offset` in the buffer are `pattern` from `position`.
     pub fn check(&self, offset: u64, len: u64, pattern: Pattern, position: u64) -> Result<()> {
         let mut bytes = self.scratch.borrow_mut();
         for piece in pieces(len, CHECK_PIECE) {
             let bytes = &mut bytes[..(piece.end - piece.start) as usize];
-            self.witness.read(&self.buffer, offset + piece.start, bytes)?;
+            self.verifier.read(&self.buffer, offset + piece.start, bytes)?;
             pattern
                 .check(position + piece.start, bytes)
                 .with_context(|| format!("wrong data after buffer offset {}", offset + piece.start))?;
@@ -101,8 +101,8 @@ impl Rig {
         Ok(())
     }
 
-    /// Checks the guards, prints the report, and closes the GPU. `slid` has the window's counters.
-    pub fn finish<R: Serialize>(self, slid: Stats, results: &[R], text: &str) -> Result<()> {
+    /// Checks the guards, prints the report, and closes the GPU. `window_stats` has the window's counters.
+    pub fn finish<R: Serialize>(self, window_stats: Stats, results: &[R], text: &str) -> Result<()> {
         for (start, len) in self.guards() {
             self.check(start, len, GUARD_PATTERN, start).context("a byte beside the range changed")?;
         }
@@ -112,10 +112,10 @@ impl Rig {
             backend: self.buffer.backend()?.to_string(),
             size: self.size,
             offset: self.offset,
-            window: slid.budget,
-            peak_mapped: slid.peak_mapped,
-            maps: slid.maps,
-            unmaps: slid.unmaps,
+            window: window_stats.budget,
+            peak_mapped: window_stats.peak_mapped,
+            maps: window_stats.maps,
+            unmaps: window_stats.unmaps,
             verified: true,
             results,
         };

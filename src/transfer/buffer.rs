@@ -12,14 +12,14 @@ use std::{
     },
 };
 
-use super::{Data, Route, Settings, Shared, costs::READ_CROSSOVER, mapped};
+use super::{GpuState, HostData, Route, Settings, costs::READ_CROSSOVER, mapped};
 use crate::{
     backend::{Access, Backend, Source},
     device::{Event, Memory},
     error::{Error, Result},
     process::{lock, report},
     range,
-    window::{Hold, Kind, Layout, Region},
+    window::{Kind, Layout, Region, SlotGuard},
 };
 
 thread_local! {
@@ -32,22 +32,22 @@ pub(super) fn last_write() -> u64 {
 }
 
 /// One opening of a GPU.
-pub(crate) struct Session {
-    pub(crate) shared: Arc<Shared>,
+pub(crate) struct GpuHandle {
+    pub(crate) gpu: Arc<GpuState>,
     pub(crate) settings: Settings,
 }
 
 /// How the CPU reaches a buffer.
-pub(crate) struct Door {
+pub(crate) struct CpuAccess {
     pub(crate) backend: Backend,
     pub(crate) region: Arc<Region>,
     pub(crate) source: Arc<dyn Source>,
 }
 
 /// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
-pub(crate) struct Target {
+pub(crate) struct BufferState {
     /// Or why no back end maps the buffer.
-    door: Result<Door, String>,
+    cpu: Result<CpuAccess, String>,
     /// Copies on callers' streams that may not have ended, and whether there are any.
     swaps: Mutex<Vec<(Range<u64>, Arc<Event>)>>,
     swapping: AtomicBool,
@@ -59,25 +59,25 @@ pub(crate) struct Target {
     allocated: u64,
     pub(crate) range: Range<u64>,
     pub(crate) memory: Arc<Memory>,
-    pub(crate) session: Arc<Session>,
+    pub(crate) handle: Arc<GpuHandle>,
 }
 
-impl Target {
-    pub(crate) fn new(session: Arc<Session>, memory: Memory, ours: bool) -> Self {
-        let shared = &session.shared;
-        let attached = shared.backends.attach(&memory.segments, session.settings.backend, Access::ReadWrite);
-        let door = attached.map(|(backend, source)| {
-            let region = shared.window.add_region(cpu_layout(&memory, shared.window.page()), source.clone());
-            Door { backend, region, source }
+impl BufferState {
+    pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, ours: bool) -> Self {
+        let gpu = &handle.gpu;
+        let attached = gpu.backends.attach(&memory.segments, handle.settings.backend, Access::ReadWrite);
+        let cpu = attached.map(|(backend, source)| {
+            let region = gpu.window.add_region(cpu_layout(&memory, gpu.window.page()), source.clone());
+            CpuAccess { backend, region, source }
         });
-        if let Err(reasons) = &door {
+        if let Err(reasons) = &cpu {
             report(|| tracing::info!(address = memory.range.start, reasons, "fallback: no window"));
         }
         let allocated = if ours { range::len(&memory.range) } else { 0 };
-        shared.allocated.fetch_add(allocated, Relaxed);
+        gpu.allocated.fetch_add(allocated, Relaxed);
         let (range, memory) = (memory.range.clone(), Arc::new(memory));
         Self {
-            door,
+            cpu,
             swaps: Mutex::default(),
             swapping: false.into(),
             version: 0.into(),
@@ -85,23 +85,23 @@ impl Target {
             allocated,
             range,
             memory,
-            session,
+            handle,
         }
     }
 
     #[inline]
-    pub(crate) fn shared(&self) -> &Shared {
-        &self.session.shared
+    pub(crate) fn gpu(&self) -> &GpuState {
+        &self.handle.gpu
     }
 
     #[inline]
-    pub(crate) fn door(&self) -> Result<&Door> {
-        self.door.as_ref().map_err(|reasons| Error::NoWindow { reasons: reasons.clone() })
+    pub(crate) fn cpu(&self) -> Result<&CpuAccess> {
+        self.cpu.as_ref().map_err(|reasons| Error::NoWindow { reasons: reasons.clone() })
     }
 
     #[inline]
     pub(super) fn region(&self) -> Option<&Arc<Region>> {
-        self.door.as_ref().ok().map(|door| &door.region)
+        self.cpu.as_ref().ok().map(|cpu| &cpu.region)
     }
 
     /// Checks that adopted memory is still what was adopted.
@@ -112,14 +112,14 @@ impl Target {
         }
         let segments = &self.memory.segments[Memory::segment_index(&self.memory.segments, span.start)..];
         let mut touched = segments.iter().take_while(|segment| segment.range.start < span.end);
-        let freed = touched
-            .find(|segment| self.shared().device.allocation_id(segment.range.start) != Some(segment.id));
+        let freed =
+            touched.find(|segment| self.gpu().device.allocation_id(segment.range.start) != Some(segment.id));
         freed.map_or(Ok(()), |segment| Err(Error::Freed { address: segment.range.start }))
     }
 
     /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
     #[inline]
-    pub(crate) fn admit(&self, span: &Range<u64>) -> Result<()> {
+    pub(crate) fn prepare(&self, span: &Range<u64>) -> Result<()> {
         self.check_live(span)?;
         if self.swapping.load(Acquire) { self.await_swaps(span) } else { Ok(()) }
     }
@@ -171,24 +171,24 @@ impl Target {
     pub(crate) fn may_change_unseen(&self, span: &Range<u64>) -> bool {
         self.nic_users.load(SeqCst) > 0
             || self.swapping.load(Acquire)
-            || self.region().is_some_and(|region| self.shared().window.is_leased(region, span))
+            || self.region().is_some_and(|region| self.gpu().window.is_leased(region, span))
     }
 
     /// Copies at an offset, and says which route did it.
     #[inline]
-    pub(crate) fn copy(&self, route: Route, offset: u64, data: Data) -> Result<Route> {
+    pub(crate) fn copy(&self, route: Route, offset: u64, data: HostData) -> Result<Route> {
         let span = range::locate(data.verb(), &self.range, offset, data.len())?;
         if span.is_empty() {
             return Ok(if route == Route::Window { route } else { Route::Engine });
         }
-        self.admit(&span)?;
+        self.prepare(&span)?;
         let writes = !data.is_read();
-        let copied = match self.quick_hit(route, &span, !writes) {
+        let copied = match self.small_hit(route, &span, !writes) {
             Some(hold) => {
                 data.copy(mapped::held(&hold, &span));
                 Ok(Route::Window)
             }
-            None => self.copy_span(route, &span, data).map_err(|error| self.shared().annotate(error)),
+            None => self.copy_span(route, &span, data).map_err(|error| self.gpu().with_stats(error)),
         };
         if writes {
             self.note_write(span.start);
@@ -198,8 +198,8 @@ impl Target {
 
     /// The shortest path, for a few bytes within one resident page.
     #[inline]
-    fn quick_hit(&self, route: Route, span: &Range<u64>, read: bool) -> Option<Hold<'_>> {
-        let (window, len) = (&self.shared().window, range::len(span));
+    fn small_hit(&self, route: Route, span: &Range<u64>, read: bool) -> Option<SlotGuard<'_>> {
+        let (window, len) = (&self.gpu().window, range::len(span));
         let tiny = len < READ_CROSSOVER.start && (span.start ^ (span.end - 1)) < window.page();
         let wanted =
             tiny && (route == Route::Window || (route == Route::Auto && self.suits_window(read, len)));
@@ -213,21 +213,21 @@ impl Target {
     }
 
     #[inline(never)]
-    pub(super) fn copy_span(&self, route: Route, span: &Range<u64>, data: Data) -> Result<Route> {
+    pub(super) fn copy_span(&self, route: Route, span: &Range<u64>, data: HostData) -> Result<Route> {
         match route {
             Route::Auto => self.copy_auto(span, data),
             Route::Window => self
-                .session
-                .slide(&self.door()?.region, span, data, self.session.settings.patience)
+                .handle
+                .slide(&self.cpu()?.region, span, data, self.handle.settings.timeout)
                 .map(|()| route),
-            Route::Engine => self.session.by_engine(span.start, data).map(|()| route),
+            Route::Engine => self.handle.copy_by_engine(span.start, data).map(|()| route),
         }
     }
 
     /// Copies from another buffer of the same GPU.
     pub(crate) fn copy_from(&self, offset: u64, source: &Self, from: &Range<u64>) -> Result<()> {
         let to = range::locate("copy", &self.range, offset, range::len(from))?;
-        if !Arc::ptr_eq(&self.session.shared, &source.session.shared) {
+        if !Arc::ptr_eq(&self.handle.gpu, &source.handle.gpu) {
             return Err(Error::invalid("source", "it is on another GPU; copy through host memory"));
         }
         if !range::intersect(&to, from).is_empty() {
@@ -236,8 +236,8 @@ impl Target {
         if to.is_empty() {
             return Ok(());
         }
-        self.admit(&to).and_then(|()| source.admit(from))?;
-        let copied = self.session.within_device(to.start, from.start, range::len(from));
+        self.prepare(&to).and_then(|()| source.prepare(from))?;
+        let copied = self.handle.copy_within_device(to.start, from.start, range::len(from));
         self.note_change();
         copied
     }
@@ -246,7 +246,7 @@ impl Target {
     /// them all; with no slot resident, each was flushed when it was undone.
     #[inline]
     pub(crate) fn flush(&self) -> Result<()> {
-        let (window, last) = (&self.shared().window, LAST_WRITE.get());
+        let (window, last) = (&self.gpu().window, LAST_WRITE.get());
         let Some(region) = self.region() else { return Ok(()) };
         if let Some(hold) = window.peek(region, last).or_else(|| window.hold_any(region)) {
             let part = range::intersect(&self.range, &hold.place().range);
@@ -258,13 +258,13 @@ impl Target {
     }
 }
 
-impl Drop for Target {
+impl Drop for BufferState {
     fn drop(&mut self) {
         if let Some(region) = self.region() {
-            self.shared().window.remove_region(region);
+            self.gpu().window.remove_region(region);
         }
-        self.shared().allocated.fetch_sub(self.allocated, Relaxed);
-        self.shared().staging.reap();
+        self.gpu().allocated.fetch_sub(self.allocated, Relaxed);
+        self.gpu().staging.reap();
     }
 }
 

@@ -9,7 +9,7 @@ use gdr_window::{Buffer, sim::Sim};
 
 use crate::options::Opened;
 
-pub enum Witness {
+pub enum Verifier {
     Cuda(Arc<CudaContext>),
     Sim(Sim),
 }
@@ -19,8 +19,8 @@ fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
     Ok(buffer.device_ptr() + offset)
 }
 
-impl Witness {
-    /// Makes the GPU's primary context current on this thread, which alone may use the witness.
+impl Verifier {
+    /// Makes the GPU's primary context current on this thread, which alone may use the verifier.
     pub fn new(opened: &Opened) -> Result<Self> {
         Ok(match &opened.sim {
             Some(sim) => Self::Sim(sim.clone()),

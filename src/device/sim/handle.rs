@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Simulator, seat::Seat};
+use super::{Simulator, shared_aperture::SharedAperture};
 use crate::{
     error::{Error, Result},
     process::lock,
@@ -109,12 +109,13 @@ impl SimBuilder {
             );
             return Err(Error::invalid("simulator size", reason));
         }
-        let seat = self.shared.as_deref().map(Seat::take).transpose().map_err(|cause| Error::Call {
-            call: "sharing the simulated aperture",
-            cause,
-            remedy: "name a file that this user can write",
-        })?;
-        Ok(Sim(Arc::new(Simulator::new(self, seat)?)))
+        let shared =
+            self.shared.as_deref().map(SharedAperture::take).transpose().map_err(|cause| Error::Call {
+                call: "sharing the simulated aperture",
+                cause,
+                remedy: "name a file that this user can write",
+            })?;
+        Ok(Sim(Arc::new(Simulator::new(self, shared)?)))
     }
 }
 
@@ -166,7 +167,7 @@ impl Sim {
 
     /// How often a call has been made, successfully or not.
     pub fn calls(&self, call: Call) -> u64 {
-        lock(&self.0.state).script(call).made
+        lock(&self.0.state).call_state(call).made
     }
 
     /// Lets another program hold this much BAR1. Our pins stay; new ones must fit beside it.
@@ -182,16 +183,16 @@ impl Sim {
     /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps and their undoing take
     /// turns, as under the real driver's lock.
     pub fn set_delay(&self, call: Call, fixed: Duration, per_mib: Duration) {
-        lock(&self.0.state).script(call).delay = (fixed, per_mib);
+        lock(&self.0.state).call_state(call).delay = (fixed, per_mib);
     }
 
     /// After `skip` more of these calls, fails the next `times` with an I/O error. This replaces
     /// any earlier plan for the call. A failed undoing call still releases what it held.
     pub fn fail(&self, call: Call, skip: u64, times: u64) {
         let mut state = lock(&self.0.state);
-        let script = state.script(call);
-        let first = script.made.saturating_add(skip);
-        script.failing = first..first.saturating_add(times);
+        let call_state = state.call_state(call);
+        let first = call_state.made.saturating_add(skip);
+        call_state.failing = first..first.saturating_add(times);
     }
 
     /// Reads device memory as a kernel would, past any window.
@@ -200,7 +201,7 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
-        self.0.origin.check().and_then(|()| self.0.read(address, out))
+        self.0.generation.check().and_then(|()| self.0.read(address, out))
     }
 
     /// Writes device memory as a kernel would, past any window.
@@ -209,7 +210,7 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.0.origin.check().and_then(|()| self.0.write(address, bytes))
+        self.0.generation.check().and_then(|()| self.0.write(address, bytes))
     }
 }
 

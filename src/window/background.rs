@@ -13,7 +13,7 @@ use super::{
     sync::MutexGuard,
     table::{Ahead, Table},
 };
-use crate::{backend::Refusal, range};
+use crate::{backend::MapError, range};
 
 /// How far ahead of a stream slots are made, in slots of the largest size that it may have.
 const DEPTH: u64 = 4;
@@ -125,8 +125,8 @@ impl Window {
                 // The stream will meet a lasting failure itself, and report it.
                 table.ahead.retain(|wish| wish.region.id != region.id);
                 match refusal {
-                    Refusal::Full(cause) => self.shrink(table, range::len(&extent), false, 1, &cause),
-                    Refusal::Failed(_) => table,
+                    MapError::Full(cause) => self.shrink(table, range::len(&extent), false, 1, &cause),
+                    MapError::Failed(_) => table,
                 }
             }
             // The space may be on its way back, by another thread's hand.

@@ -1,4 +1,4 @@
-//! What every check works with: an open GPU, the witness, and a host copy of device bytes.
+//! What every check works with: an open GPU, the verifier, and a host copy of device bytes.
 
 use std::{cell::Cell, fmt::Debug, ops::Range, sync::Arc};
 
@@ -10,11 +10,11 @@ use crate::{
     options::GpuOptions,
     pattern::{Pattern, same},
     report::size,
-    witness::Witness,
+    verifier::Verifier,
 };
 
 pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
-/// How far on either side of a write the witness looks at once.
+/// How far on either side of a write the verifier looks at once.
 const MARGIN: u64 = 256;
 
 /// Why a check does not apply.
@@ -35,9 +35,9 @@ pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, is_right: fn(&Err
     }
 }
 
-pub struct Bench<'a> {
+pub struct Harness<'a> {
     pub gpu: Gpu,
-    pub witness: Witness,
+    pub verifier: Verifier,
     pub backend: Backend,
     pub page: u64,
     pub budget: u64,
@@ -45,12 +45,12 @@ pub struct Bench<'a> {
     seed: Cell<u64>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Harness<'a> {
     pub fn open(options: &'a GpuOptions) -> Result<Self> {
         // An idle timeout would hide a slot that is not given back.
         let opened = options.open_with(Gpu::builder().idle_timeout(None))?;
         Ok(Self {
-            witness: Witness::new(&opened)?,
+            verifier: Verifier::new(&opened)?,
             backend: options.backend.context("a check needs a named back end")?,
             page: opened.gpu.page_size(),
             budget: opened.gpu.stats().budget,
@@ -66,7 +66,7 @@ impl<'a> Bench<'a> {
         ensure!(stats.peak_mapped <= self.budget, "the budget was exceeded: {stats}");
         ensure!(stats.mapped == 0 && stats.maps == stats.unmaps, "slots outlived their buffers: {stats}");
         self.gpu.close()?;
-        if let Witness::Sim(sim) = &self.witness {
+        if let Verifier::Sim(sim) = &self.verifier {
             let counts = sim.counts();
             let left = counts.pins + counts.mappings + counts.allocated + counts.page_locked;
             ensure!(left == 0 && counts.peak_pinned <= self.budget, "the simulator counts {counts:?}");
@@ -78,21 +78,21 @@ impl<'a> Bench<'a> {
     pub fn routed(&self, route: Route) -> Result<Gpu> {
         let builder = Gpu::builder().backend(self.backend).route(route);
         let builder = self.options.threads.into_iter().fold(builder, |all, count| all.threads(count.into()));
-        let builder = match &self.witness {
-            Witness::Sim(sim) => builder.sim(sim),
-            Witness::Cuda(context) => builder.device(context.ordinal() as u32),
+        let builder = match &self.verifier {
+            Verifier::Sim(sim) => builder.sim(sim),
+            Verifier::Cuda(context) => builder.device(context.ordinal() as u32),
         };
         Ok(builder.open()?)
     }
 
     /// The context of a real GPU. A check that asks is skipped on the simulator.
     pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
-        self.witness.context().map_or_else(|| skip("the simulator has no CUDA"), Ok)
+        self.verifier.context().map_or_else(|| skip("the simulator has no CUDA"), Ok)
     }
 
     /// A buffer that leaves other programs half of the GPU's free memory, or else a skip.
     pub fn large_buffer(&self, len: u64) -> Result<Buffer> {
-        if let Some(context) = self.witness.context() {
+        if let Some(context) = self.verifier.context() {
             let free = context.mem_get_info()?.0 as u64;
             if len > free / 2 {
                 return skip(format!("{} is over half of the {} of free memory", size(len), size(free)));
@@ -110,33 +110,33 @@ impl<'a> Bench<'a> {
         Pattern(self.seed.get())
     }
 
-    pub fn fresh(&self, len: u64) -> Vec<u8> {
+    pub fn new_bytes(&self, len: u64) -> Vec<u8> {
         let mut bytes = vec![0; len as usize];
         self.pattern().fill(0, &mut bytes);
         bytes
     }
 
-    /// Reads by the witness.
+    /// Reads by the verifier.
     pub fn seen(&self, buffer: &Buffer, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.witness.read(buffer, range.start, &mut bytes).map(|()| bytes)
+        self.verifier.read(buffer, range.start, &mut bytes).map(|()| bytes)
     }
 
-    /// Fills a buffer by the witness, and keeps a copy.
+    /// Fills a buffer by the verifier, and keeps a copy.
     pub fn mirror<'b>(&'b self, buffer: &'b Buffer) -> Result<Mirror<'b>> {
         self.mirror_part(buffer, 0..buffer.len())
     }
 
     pub fn mirror_part<'b>(&'b self, buffer: &'b Buffer, part: Range<u64>) -> Result<Mirror<'b>> {
-        let bytes = self.fresh(part.end - part.start);
-        self.witness.write(buffer, part.start, &bytes)?;
-        Ok(Mirror { bench: self, buffer, part, bytes })
+        let bytes = self.new_bytes(part.end - part.start);
+        self.verifier.write(buffer, part.start, &bytes)?;
+        Ok(Mirror { harness: self, buffer, part, bytes })
     }
 }
 
 /// What a part of a buffer should hold. Offsets are the buffer's.
 pub struct Mirror<'a> {
-    bench: &'a Bench<'a>,
+    harness: &'a Harness<'a>,
     buffer: &'a Buffer,
     part: Range<u64>,
     bytes: Vec<u8>,
@@ -150,15 +150,15 @@ impl Mirror<'_> {
 
     /// New bytes, which the caller is to write there.
     pub fn change(&mut self, offset: u64, len: u64) -> &[u8] {
-        let (pattern, bytes) = (self.bench.pattern(), self.at(offset, len));
+        let (pattern, bytes) = (self.harness.pattern(), self.at(offset, len));
         pattern.fill(offset, bytes);
         bytes
     }
 
-    /// Writes new bytes by the witness.
-    pub fn plant(&mut self, offset: u64, len: u64) -> Result<()> {
-        let (bench, buffer) = (self.bench, self.buffer);
-        bench.witness.write(buffer, offset, self.change(offset, len))
+    /// Writes new bytes by the verifier.
+    pub fn write_externally(&mut self, offset: u64, len: u64) -> Result<()> {
+        let (harness, buffer) = (self.harness, self.buffer);
+        harness.verifier.write(buffer, offset, self.change(offset, len))
     }
 
     /// Checks bytes that the library read.
@@ -167,23 +167,23 @@ impl Mirror<'_> {
     }
 
     fn verify_range(&mut self, range: Range<u64>) -> Result<()> {
-        let seen = self.bench.seen(self.buffer, range.clone())?;
-        self.expect(range.start, &seen).context("the witness sees wrong data")
+        let seen = self.harness.seen(self.buffer, range.clone())?;
+        self.expect(range.start, &seen).context("the verifier sees wrong data")
     }
 
-    /// Checks every byte by the witness.
+    /// Checks every byte by the verifier.
     pub fn verify(&mut self) -> Result<()> {
         self.verify_range(self.part.clone())
     }
 
-    /// Writes by `route` for the witness to read, and reads by `route` what the witness wrote.
+    /// Writes by `route` for the verifier to read, and reads by `route` what the verifier wrote.
     pub fn round_trip(&mut self, route: Route, offset: u64, len: u64) -> Result<()> {
         let (buffer, mut out) = (self.buffer, vec![0; len as usize]);
         let mut both_ways = || {
             let wrote = buffer.write_via(route, offset, self.change(offset, len))?;
             let start = offset.saturating_sub(MARGIN).max(self.part.start);
             self.verify_range(start..self.part.end.min(offset + len + MARGIN))?;
-            self.plant(offset, len)?;
+            self.write_externally(offset, len)?;
             let read = buffer.read_via(route, offset, &mut out)?;
             ensure!(route == Route::Auto || [wrote, read] == [route; 2], "they went by {wrote} and {read}");
             self.expect(offset, &out).context("the read gave wrong data")
@@ -203,9 +203,9 @@ mod tests {
         let flags =
             GpuOptions::augment_args(Command::new("test")).get_matches_from(["test", "--backend=sim"]);
         let options = GpuOptions::from_arg_matches(&flags).unwrap();
-        let bench = Bench::open(&options).unwrap();
-        let buffer = bench.gpu.alloc(1000).unwrap();
-        let mut mirror = bench.mirror(&buffer).unwrap();
+        let harness = Harness::open(&options).unwrap();
+        let buffer = harness.gpu.alloc(1000).unwrap();
+        let mut mirror = harness.mirror(&buffer).unwrap();
         mirror.round_trip(Route::Window, 100, 10).unwrap();
         buffer.write_at(110, &[!mirror.at(110, 1)[0]]).unwrap();
         let error = mirror.round_trip(Route::Window, 100, 10).unwrap_err();
@@ -213,6 +213,6 @@ mod tests {
 
         std::mem::forget(buffer.lease(..).unwrap());
         drop(buffer);
-        assert!(bench.close().unwrap_err().to_string().contains("slots outlived"));
+        assert!(harness.close().unwrap_err().to_string().contains("slots outlived"));
     }
 }

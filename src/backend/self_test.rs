@@ -6,23 +6,23 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{Access, Mapper, Refusal, Slot, Source};
+use super::{Access, MapError, Mapper, Slot, Source};
 use crate::{
-    copy::{Span, full_fence},
-    device::{Device, Op, Queue, Segment},
+    copy::{VolatileSlice, full_fence},
+    device::{CopyOp, Device, OwnedStream, Segment},
     error::Error,
     process::lock,
 };
 
 /// Maps one page, not the first, and checks each direction against the copy engine.
-fn prove(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), Refusal> {
+fn self_test(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), MapError> {
     let failed = |cause: String| Error::call("its self-test", io::Error::other(cause));
     let page = device.info().page;
     let scratch = device.clone().alloc(2 * page)?;
     let at = scratch.range.start + page;
     let source = mapper.clone().attach(&scratch.segments, Access::ReadWrite).map_err(failed)?;
     let slot = source.make(at..at + page)?;
-    let queue = Queue::new(device)?;
+    let stream = OwnedStream::new(device)?;
 
     let sent: [u8; 256] = std::array::from_fn(|index| index as u8);
     let answer = sent.map(|byte| !byte);
@@ -30,14 +30,14 @@ fn prove(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), Refus
     // SAFETY: the slot is live and longer than the span, and each engine copy has ended when
     // `run` returns. Reading comes first, so that a mapping of the wrong memory is never written.
     unsafe {
-        let span = Span::new(slot.token().reach(at), 256);
-        queue.run(Op::Write(sent.as_ptr()), at, 256)?;
+        let span = VolatileSlice::new(slot.translation().translate(at), 256);
+        stream.run(CopyOp::Write(sent.as_ptr()), at, 256)?;
         full_fence();
         span.read(&mut by_window);
         if by_window == sent {
             span.write(&answer);
             span.flush();
-            queue.run(Op::Read(by_engine.as_mut_ptr()), at, 256)?;
+            stream.run(CopyOp::Read(by_engine.as_mut_ptr()), at, 256)?;
         }
     }
     if by_engine == answer {
@@ -57,18 +57,18 @@ pub(super) struct Proven {
 
 impl Proven {
     pub(super) fn open(mapper: Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<Arc<dyn Mapper>, String> {
-        match prove(&mapper, device) {
+        match self_test(&mapper, device) {
             Ok(()) => Ok(mapper),
             // A refusal with room to spare is a GPU that cannot pin, and no eviction would help.
-            Err(Refusal::Full(cause))
+            Err(MapError::Full(cause))
                 if device.bar1().is_some_and(|bar1| bar1.pinnable > 4 * device.info().page) =>
             {
                 Err(format!("pinning is unsupported on this GPU: {cause}, though BAR1 has room"))
             }
             Err(
-                Refusal::Full(_) | Refusal::Failed(Error::OutOfMemory { .. } | Error::AddressSpace { .. }),
+                MapError::Full(_) | MapError::Failed(Error::OutOfMemory { .. } | Error::AddressSpace { .. }),
             ) => Ok(Arc::new(Self { mapper, device: device.clone(), passed: Mutex::new(false) })),
-            Err(Refusal::Failed(error)) => Err(error.to_string()),
+            Err(MapError::Failed(error)) => Err(error.to_string()),
         }
     }
 }
@@ -83,10 +83,10 @@ impl Mapper for Proven {
 }
 
 impl Source for ProvenSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, Refusal> {
+    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let mut passed = lock(&self.0.passed);
         if !*passed {
-            prove(&self.0.mapper, &self.0.device)?;
+            self_test(&self.0.mapper, &self.0.device)?;
             *passed = true;
         }
         drop(passed);
