@@ -53,8 +53,12 @@ fn copy(criterion: &mut Criterion) {
     group.throughput(Throughput::Bytes(MIB));
     for routine in routines() {
         let slot = BareSlot::new(&buffer, 0, MIB).unwrap().with_routine(routine);
-        group.bench_function(BenchmarkId::new("write", routine), |timer| timer.iter(|| slot.write(&host)));
-        group.bench_function(BenchmarkId::new("read", routine), |timer| timer.iter(|| slot.read(&mut host)));
+        group.bench_function(BenchmarkId::new("write", routine), |timer| {
+            timer.iter(|| slot.write(&host).unwrap())
+        });
+        group.bench_function(BenchmarkId::new("read", routine), |timer| {
+            timer.iter(|| slot.read(&mut host).unwrap())
+        });
     }
 }
 

@@ -153,14 +153,16 @@ pub enum Error {
         reasons: String,
     },
 
-    /// The driver gave no space, even after every unleased slot was undone.
-    #[error("cannot pin {requested} bytes: {cause}; {} [{stats}]", bar_remedy(.bar1, .stats))]
+    /// The driver gave no space, even after every unleased slot was unmapped.
+    #[error("cannot pin {requested} bytes: {cause}; {} [{stats}]", pin_remedy(*.limit, .bar1, .stats))]
     #[non_exhaustive]
     BarFull {
         /// The smallest slot that would have served.
         requested: u64,
         /// The refusal, in the driver's words.
         cause: String,
+        /// What ran out.
+        limit: Limit,
         /// The aperture at that moment, if the driver tells.
         bar1: Option<Bar1>,
         /// What this process holds.
@@ -169,7 +171,7 @@ pub enum Error {
 
     /// Live leases stand in the way.
     #[error(
-        "cannot map {requested} bytes after waiting {waited:.1?}: {reason}; drop a lease or raise the budget [{stats}]"
+        "cannot map {requested} bytes after waiting {waited:.1?}: {reason}; drop a lease or {} [{stats}]", .limit.remedy()
     )]
     #[non_exhaustive]
     Leased {
@@ -179,13 +181,15 @@ pub enum Error {
         waited: Duration,
         /// How the leases are in the way.
         reason: &'static str,
+        /// The limit that they have reached.
+        limit: Limit,
         /// What this process holds.
         stats: Box<Stats>,
     },
 
     /// One lease cannot be this long.
     #[error(
-        "cannot lease {len} bytes at once: the most here is {max}; take the range piece by piece with `leases`, or raise the budget"
+        "cannot lease {len} bytes at once: the most here is {max}; take the range piece by piece with `leases`, or {}", .limit.remedy()
     )]
     #[non_exhaustive]
     LeaseTooLong {
@@ -193,6 +197,8 @@ pub enum Error {
         len: u64,
         /// The longest lease that can start there.
         max: u64,
+        /// What sets that length.
+        limit: Limit,
     },
 
     /// Something else still uses what was to be closed or given back.
@@ -236,6 +242,67 @@ pub enum Error {
         "this handle belongs to the parent process: GPU mappings do not survive fork; exec, or open the GPU only after forking"
     )]
     Forked,
+
+    /// A flag did not take the awaited value in time.
+    #[error(
+        "the word at offset {offset} is {found:#x}, not {expected:#x}, after {waited:.1?}; check that its kernel is running, or allow more time"
+    )]
+    #[non_exhaustive]
+    TimedOut {
+        /// The word's offset in its lease.
+        offset: u64,
+        /// The value that was waited for.
+        expected: u64,
+        /// The last value that was read.
+        found: u64,
+        /// How long the call waited.
+        waited: Duration,
+    },
+}
+
+/// The limit that stopped a lease or a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Limit {
+    /// The [budget](crate::GpuBuilder::budget), of which leases may hold three quarters.
+    Budget,
+    /// The space that the driver or the NIC can give, which may be less than the budget.
+    Bar1,
+    /// The window's fixed cap of 4,096 slots.
+    SlotCount,
+    /// `ulimit -n`. Some slots need a descriptor, so the window keeps to half as many slots.
+    OpenFiles,
+    /// `ulimit -v`, or the kernel's cap on a process's mappings.
+    AddressSpace,
+    /// The end of an allocation. A NIC's slot, or one of gdrcopy's, cannot cross it.
+    Allocation,
+    /// There is room, but a request that has been waiting longer needs it.
+    EarlierRequest,
+}
+
+impl Limit {
+    /// Says how leases have run into this limit.
+    pub(crate) fn lease_reason(self) -> &'static str {
+        match self {
+            Self::Bar1 => "BAR1 is short, and leases hold all that they may of what is left",
+            Self::SlotCount => "leases hold all that they may of the 4096 slots",
+            Self::OpenFiles => "leases hold all the slots that they may under the limit on open files",
+            Self::EarlierRequest => "an earlier request is waiting for the room",
+            _ => "leases hold all of the budget that they may",
+        }
+    }
+
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::Budget => "raise the budget",
+            Self::Bar1 => "stop other users of BAR1",
+            Self::SlotCount => "keep small leases in shared pages, as a `Pool` does",
+            Self::OpenFiles => "raise `ulimit -n`",
+            Self::AddressSpace => "raise `ulimit -v` or the vm.max_map_count sysctl",
+            Self::Allocation => "stay within one allocation, as a NIC and the gdrcopy back end must",
+            Self::EarlierRequest => "wait for longer",
+        }
+    }
 }
 
 impl Error {
@@ -271,6 +338,7 @@ impl From<Error> for io::Error {
             }
             Error::NoWindow { .. } => io::ErrorKind::Unsupported,
             Error::Leased { .. } => io::ErrorKind::ResourceBusy,
+            Error::TimedOut { .. } => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -296,13 +364,13 @@ fn memory_remedy(requested: u64, free: u64, total: u64, stats: &Stats) -> String
     }
 }
 
-fn bar_remedy(bar1: &Option<Bar1>, stats: &Stats) -> String {
-    let Some(bar1) = bar1 else {
-        return "drop leases, or stop other users of BAR1".into();
+fn pin_remedy(limit: Limit, bar1: &Option<Bar1>, stats: &Stats) -> String {
+    let Some(bar1) = bar1.filter(|_| limit == Limit::Bar1) else {
+        return format!("drop leases, or {}", limit.remedy());
     };
     let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
     let remedy = if bar1.pinnable > OVERHEAD_BAR1 {
-        ", so it is fragmented or another limit applies: check `ulimit -l` and `ulimit -n`".into()
+        ", so it is fragmented or another limit applies: check `ulimit -l`".into()
     } else if others > OVERHEAD_BAR1 {
         format!(
             ", and other processes hold {}: stop them (see `gdr-window doctor`) or enable Resizable BAR",

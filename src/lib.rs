@@ -57,9 +57,13 @@ compile_error!("gdr-window runs on Linux, on x86-64 and 64-bit Arm");
 mod stats;
 
 mod error;
+mod unavailable;
 
 mod process;
 mod range;
+
+mod free_list;
+mod intervals;
 
 mod copy;
 mod device;
@@ -83,19 +87,18 @@ mod capi;
 #[cfg(feature = "cudarc")]
 pub use cudarc;
 
-#[doc(hidden)]
-pub use self::api::instruments;
 pub use self::{
     api::{
         buffer::Buffer,
         cursor::Cursor,
         gpu::{Gpu, GpuBuilder},
-        lease::{Lease, Leases, View},
+        instruments,
+        lease::{ContiguousLease, Lease, LeaseRequest, Leases, View},
         nic,
         swap::{HostBuffer, Stream, Swap},
     },
     backend::Backend,
-    error::{Error, Rejected, Result},
+    error::{Error, Limit, Rejected, Result},
     stats::{Bar1, Stats},
     transfer::Route,
 };

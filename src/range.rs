@@ -25,6 +25,11 @@ pub(crate) fn intersect(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     start..a.end.min(b.end).max(start)
 }
 
+/// Whether `outer` holds all of `inner`.
+pub(crate) fn contains(outer: &Range<u64>, inner: &Range<u64>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
 /// The addresses of `len` bytes that start `offset` bytes into `whole`.
 #[inline]
 pub(crate) fn locate(

@@ -88,6 +88,12 @@ impl Bar1 {
         Self { total, free, pinnable: free.saturating_sub(Self::RESERVED) }
     }
 
+    /// Whether a pin of `len` bytes could fail for lack of space. Free space may be fragmented, and
+    /// may have changed since the pin, so this allows a wide margin.
+    pub(crate) fn may_refuse(&self, len: u64) -> bool {
+        self.pinnable < 2 * len + Self::RESERVED
+    }
+
     /// What can be pinned while leaving headroom, since a full BAR1 can lock up a desktop.
     pub(crate) fn spare(&self) -> u64 {
         let headroom = (self.total / 16).max(64 << 20).min(self.free / 2);

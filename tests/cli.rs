@@ -1,17 +1,26 @@
 //! The benchmark commands, as a user runs them.
 #![cfg(feature = "cli")]
 
-use std::process::{Command, Output};
+#[path = "support/doubles.rs"]
+mod doubles;
 
+use std::{
+    fs::File,
+    process::{Command, Output},
+};
+
+use doubles::{Doubles, Setup};
 use serde_json::Value;
 
-fn run(arguments: &[&str]) -> Output {
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gdr-window"));
     // Hides any real GPU, so that the result is the same on every machine.
-    Command::new(env!("CARGO_BIN_EXE_gdr-window"))
-        .args(arguments)
-        .env("CUDA_VISIBLE_DEVICES", "")
-        .output()
-        .unwrap()
+    command.args(arguments).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+fn run(arguments: &[&str]) -> Output {
+    command(arguments).output().unwrap()
 }
 
 fn json(arguments: &[&str]) -> Value {
@@ -92,7 +101,8 @@ fn sizes_and_names_are_taken_as_people_type_them() {
 
 #[test]
 fn bad_usage_exits_2_and_failure_exits_1() {
-    let cases: [(&[&str], i32, &str); 9] = [
+    let cases: [(&[&str], i32, &str); 10] = [
+        (&["--threads", "257"], 2, "from 0 to 256"),
         (&["-s", "lots"], 2, "give a size such as"),
         (&["-s", "0"], 2, "at least one byte"),
         (&["-s", "15E", "-o", "15E"], 2, "overflow"),
@@ -122,4 +132,56 @@ fn copylat_and_apiperf_report_each_size() {
     let report = json(&["apiperf", "-d", "sim", "--window", "1M"]);
     let maps = report["results"].as_array().unwrap().iter().filter(|row| row["name"] == "map");
     assert_eq!(maps.map(|row| &row["bytes"]).collect::<Vec<_>>(), [64 << 10, 256 << 10, 1 << 20]);
+}
+
+#[test]
+fn the_most_threads_that_the_library_takes_are_accepted() {
+    assert_eq!(json(&["copybw", "-d", "sim", "-s", "8M", "--threads", "256"])["verified"], true);
+}
+
+#[test]
+fn a_full_output_stream_causes_no_panic() {
+    let full = || File::options().write(true).open("/dev/full").unwrap();
+    let commands: [&[&str]; 6] = [
+        &["copybw", "-s", "1M"],
+        &["copylat", "-s", "64"],
+        &["apiperf", "-s", "64K"],
+        &["soak", "--operations", "100"],
+        &["selftest", "--window", "256K"],
+        &["doctor"],
+    ];
+    for arguments in commands {
+        let status = |command: &mut Command| command.output().unwrap().status.code();
+        assert_eq!(status(command(arguments).stderr(full())), Some(0), "{arguments:?}");
+        assert_eq!(status(command(arguments).stderr(full()).stdout(full())), Some(1), "{arguments:?}");
+    }
+}
+
+/// Runs a benchmark while another process leaves it `free` bytes of BAR1.
+fn beside_a_tenant(arguments: &[&str], free: i64, status: i32) -> Value {
+    let doubles = Doubles::new(Setup::Gdrapi26).knob("tenant_bytes", (220 << 20) - free);
+    let output = doubles.apply(command(arguments).args(["-d", "0", "--json"])).output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn skipped(report: &Value) -> Vec<&str> {
+    let rows = report["skipped"].as_array().unwrap().iter();
+    assert!(rows.clone().all(|row| row["reason"].as_str().unwrap().contains("cannot pin")), "{report}");
+    rows.map(|row| row["name"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_busy_aperture_costs_only_the_rows_that_do_not_fit() {
+    let report = beside_a_tenant(&["apiperf", "-s", "16M"], 2 << 20, 0);
+    assert_eq!(skipped(&report), ["4.0 MiB slots", "16.0 MiB slots"]);
+    assert_eq!(report["results"].as_array().unwrap().last().unwrap()["bytes"], 1 << 20);
+
+    // With no room at all the window cannot be measured, which is a failure, but the rest is.
+    let report = beside_a_tenant(&["copybw", "-s", "1M"], 0, 1);
+    assert_eq!(skipped(&report), ["window", "naive", "resident", "resident-1 and plain-1"]);
+    assert_eq!(names(&report, "write"), ["auto", "cuda-pageable", "cuda-pinned"]);
+    let report = beside_a_tenant(&["copylat", "-s", "64"], 0, 1);
+    assert_eq!(skipped(&report), ["window", "window-flushed"]);
+    assert_eq!(names(&report, "read"), ["auto", "auto-cold", "cuda-pageable"].repeat(2));
 }

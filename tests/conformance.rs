@@ -42,6 +42,8 @@ fn names<'a>(report: &'a Value, backend: &str, status: &str) -> Vec<&'a str> {
 }
 
 fn gdrcopy_conforms(doubles: Doubles) {
+    // The `lease-overlap` check pins a page twice on purpose.
+    let doubles = doubles.knob("overlapping_pins", 1);
     let report = report(doubles.apply(&mut command("selftest -d 0 --backend gdrcopy --json")), 0);
     assert_eq!((&report["backend"], &report["simulated"]), (&"gdrcopy".into(), &false.into()));
     assert_eq!(names(&report, "gdrcopy", "skipped"), BEYOND_THE_DOUBLES);
@@ -84,6 +86,27 @@ fn a_failed_check_fails_the_run_and_a_small_card_skips_the_large_buffers() {
 }
 
 #[test]
+fn a_back_end_that_corrupts_bytes_fails() {
+    let doubles = Doubles::new(Setup::Gdrapi26).knob("gdr_wrong_page", 1);
+    let report = report(doubles.apply(&mut command("selftest --json")), 1);
+    assert_eq!(names(&report, "gdrcopy", "failed"), ["open"]);
+    assert!(report["results"][0]["detail"].as_str().unwrap().contains("different bytes"), "{report}");
+
+    let named = doubles.apply(&mut command("selftest --backend gdrcopy")).output().unwrap();
+    assert!(
+        named.status.code() == Some(1) && String::from_utf8_lossy(&named.stderr).contains("different bytes")
+    );
+}
+
+#[test]
+fn a_busy_aperture_skips_the_checks_that_need_more_room() {
+    let doubles = Doubles::new(Setup::Gdrapi26).knob("overlapping_pins", 1).knob("tenant_bytes", 218 << 20);
+    let report = report(doubles.apply(&mut command("selftest --json")), 0);
+    assert!(names(&report, "gdrcopy", "skipped").contains(&"lease"), "{report}");
+    assert!(names(&report, "gdrcopy", "passed").contains(&"sliding"), "{report}");
+}
+
+#[test]
 fn a_gpu_on_which_nothing_opens_does_not_pass() {
     let doubles = Doubles::new(Setup::Gdrapi26).knob("geforce", 1);
     let report = report(doubles.apply(&mut command("selftest --json")), 1);
@@ -118,9 +141,11 @@ fn a_soak_on_sim_outlasts_its_tenant() {
 
 #[test]
 fn a_soak_keeps_to_the_rules_of_gdrcopy() {
-    let doubles = Doubles::new(Setup::Gdrapi26);
+    // Contiguous leases overlap. The aperture has room for just the budget and the tenant.
+    let doubles = Doubles::new(Setup::Gdrapi26).knob("overlapping_pins", 1).knob("pin_limit", 8 << 20);
     let report = report(doubles.apply(&mut command("soak -d 0 --operations 2000 --json")), 0);
     assert!(report["backend"] == "gdrcopy" && report["tenant_visits"].as_u64() > Some(0), "{report}");
+    assert_eq!(report["refusals"], 0);
 }
 
 #[test]

@@ -163,8 +163,8 @@ fn each_call_of_the_simulator_fails_in_turn() {
                 assert_eq!(closed.is_err(), matches!(call, Free | Unmap | Unpin));
                 seen += errors + usize::from(closed.is_err());
             }
-            // With threads, the calls differ from run to run, and those of a fallback report nothing.
-            assert!(seen > 0 || threads > 0, "no failure of {call:?} was reported");
+            // A fallback hides some failures, but each kind of call is also made where there is none.
+            assert!(seen > 0, "no failure of {call:?} was reported with {threads} threads");
         });
     }
 }

@@ -4,7 +4,10 @@ use std::{fmt, ops::RangeBounds, sync::Arc, time::Duration};
 
 use super::{
     cursor::Cursor,
-    lease::{Lease, Leases},
+    lease::{
+        ContiguousLease, Lease, LeaseRequest, Leases,
+        core::{Leasable, LeaseCore, LeaseIter, Request},
+    },
 };
 use crate::{
     backend::Backend,
@@ -13,25 +16,28 @@ use crate::{
     process::ProcessLocal,
     range,
     transfer::{BufferState, GpuHandle, HostData, Route},
+    window::Shape,
 };
 
 /// GPU memory of any size and alignment. Every method works from any thread.
 ///
-/// Dropping it undoes its slots and frees what it owns, once its leases and swaps have gone too.
-/// That waits for no kernel, so keep the buffer until your kernels have finished with it.
+/// Clones are handles to the same buffer. Dropping the last one unmaps its slots and frees what it
+/// owns, once its leases and swaps have gone too. That waits for no kernel, so keep the buffer until
+/// your kernels have finished with it.
 ///
 /// # Errors of a copy
 ///
 /// A range out of bounds is refused before any byte moves, and an empty one succeeds. A copy that
 /// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
 /// for lack of a window, of BAR1 or of budget.
+#[derive(Clone)]
 pub struct Buffer {
     pub(crate) state: ProcessLocal<Arc<BufferState>>,
 }
 
 impl Buffer {
-    pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, ours: bool) -> Self {
-        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, ours))) }
+    pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, allocated_here: bool) -> Self {
+        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, allocated_here))) }
     }
 
     /// Its length in bytes.
@@ -164,25 +170,69 @@ impl Buffer {
         Cursor::new(&self.state)
     }
 
+    fn take_lease(&self, range: impl RangeBounds<u64>, shape: Shape, timeout: Duration) -> Result<Lease> {
+        let span = range::resolve("lease", &self.state.get()?.range, range)?;
+        LeaseCore::take(&self.state, span, shape, timeout).map(Lease::new)
+    }
+
+    fn request(&self, range: impl RangeBounds<u64>, shape: Shape) -> Result<Request<BufferState>> {
+        Request::new(&self.state, range::resolve("lease", &self.state.range, range)?, shape)
+    }
+
     /// Keeps a range resident until the lease is dropped. If other leases leave no room, it waits
-    /// up to the [timeout](crate::GpuBuilder::timeout).
+    /// its turn for up to the [timeout](crate::GpuBuilder::timeout).
+    ///
+    /// Leases that overlap share their slots, so a lease over several pages may be several
+    /// [views](Lease::views). For one pointer, use [`lease_contiguous`](Self::lease_contiguous).
     ///
     /// # Errors
     ///
     /// The range is out of bounds or longer than [`Gpu::max_lease_len`](crate::Gpu::max_lease_len);
     /// the buffer has no window; BAR1 is full; or the wait ran out.
-    #[doc(alias = "gdr_pin_buffer", alias = "gdr_map")]
     pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
-        Lease::new(self.state.get()?, range, self.state.handle.settings.timeout)
+        self.take_lease(range, Shape::Scattered, self.state.timeout())
     }
 
-    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1.
+    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1. It does not take room
+    /// that a waiting request needs.
     ///
     /// # Errors
     ///
     /// As for `lease`.
     pub fn try_lease(&self, range: impl RangeBounds<u64>) -> Result<Lease> {
-        Lease::new(self.state.get()?, range, Duration::ZERO)
+        self.take_lease(range, Shape::Scattered, Duration::ZERO)
+    }
+
+    /// [`lease`](Self::lease) as a future, for async code and event loops.
+    pub fn request_lease(&self, range: impl RangeBounds<u64>) -> LeaseRequest<Lease> {
+        LeaseRequest::new(self.request(range, Shape::Scattered), Lease::new)
+    }
+
+    /// [`lease`](Self::lease) with one pointer for the whole range, whatever was mapped before.
+    ///
+    /// Two that overlap may each count against the budget. With the `gdrcopy` back end, the later one
+    /// also counts the rest of the slots that it overlaps, since the driver keeps those mapped for it.
+    ///
+    /// # Errors
+    ///
+    /// As for `lease`. With the `gdrcopy` back end, the range must also lie in one allocation.
+    #[doc(alias = "gdr_pin_buffer", alias = "gdr_map")]
+    pub fn lease_contiguous(&self, range: impl RangeBounds<u64>) -> Result<ContiguousLease> {
+        self.take_lease(range, Shape::Contiguous, self.state.timeout()).map(ContiguousLease)
+    }
+
+    /// [`lease_contiguous`](Self::lease_contiguous) that waits neither for other leases nor for BAR1.
+    ///
+    /// # Errors
+    ///
+    /// As for `lease_contiguous`.
+    pub fn try_lease_contiguous(&self, range: impl RangeBounds<u64>) -> Result<ContiguousLease> {
+        self.take_lease(range, Shape::Contiguous, Duration::ZERO).map(ContiguousLease)
+    }
+
+    /// [`lease_contiguous`](Self::lease_contiguous) as a future, for async code and event loops.
+    pub fn request_lease_contiguous(&self, range: impl RangeBounds<u64>) -> LeaseRequest<ContiguousLease> {
+        LeaseRequest::new(self.request(range, Shape::Contiguous), |core| ContiguousLease(Lease::new(core)))
     }
 
     /// Leases a range of any length piece by piece, mapping the next pieces in the background.
@@ -190,7 +240,7 @@ impl Buffer {
     ///
     /// An error, such as a range out of bounds, is the last item.
     pub fn leases(&self, range: impl RangeBounds<u64>) -> Leases<'_> {
-        Leases::new(&self.state, range)
+        Leases(LeaseIter::new(&self.state, range))
     }
 }
 

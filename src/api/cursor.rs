@@ -81,7 +81,7 @@ impl<'a> Cursor<'a> {
         let skip = self
             .position
             .checked_sub(self.ahead_from)
-            .filter(|_| self.state.is_unchanged_since(self.version));
+            .filter(|_| self.state.changes.is_unchanged_since(self.version));
         skip.and_then(|skip| self.ahead.get(skip as usize..)).unwrap_or_default()
     }
 
@@ -90,10 +90,11 @@ impl<'a> Cursor<'a> {
     fn refill(&mut self, wanted: u64) {
         let state = self.state;
         // After a change, start small again: the writer may be taking turns with us.
-        let earned = if state.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
+        let earned =
+            if state.changes.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
         let len = earned.max(4 * wanted).clamp(512, BATCH).min(self.left());
         self.ahead.clear();
-        self.version = state.watch();
+        self.version = state.changes.watch();
         let at = state.range.start + self.position;
         if state.may_change_unseen(&(at..at + len)) {
             return;
@@ -108,11 +109,13 @@ impl<'a> Cursor<'a> {
 
 impl Read for Cursor<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.state.get()?;
-        let len = self.left().min(out.len() as u64) as usize;
+        let (state, len) = (self.state.get()?, self.left().min(out.len() as u64) as usize);
         if len == 0 {
             return Ok(0);
         }
+        // Bytes that were read ahead must not hide that their memory has been freed.
+        let at = state.range.start + self.position;
+        state.check_live(&(at..at + 1))?;
         if self.ready().is_empty() && self.position > self.run_start && (len as u64) < BATCH / 2 {
             self.refill(len as u64);
         }

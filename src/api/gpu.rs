@@ -1,13 +1,18 @@
 //! Opening a GPU, and getting buffers from it.
 
-use std::{fmt, sync::Arc, thread, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
 
 use super::{buffer::Buffer, swap::HostBuffer};
 use crate::{
     backend::Backend,
     device::{Memory, sim::Sim},
-    error::{Error, Result},
-    process::ProcessLocal,
+    error::{Error, Rejected, Result},
+    process::{ProcessLocal, lock, run_user_code},
     stats::{Bar1, Stats},
     transfer::{GpuHandle, GpuState, Hardware, Route, Settings, WindowSettings},
 };
@@ -73,7 +78,7 @@ impl GpuBuilder {
     /// fewer than the CPUs that the process may use, at most 15. They start when first needed.
     ///
     /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
-    /// slots back.
+    /// slots back. The one exception is the thread that wakes a [`LeaseRequest`](crate::LeaseRequest).
     pub fn threads(mut self, workers: usize) -> Self {
         self.threads = Some(workers);
         self
@@ -135,19 +140,8 @@ impl GpuBuilder {
         if self.window.idle_timeout.flatten().is_some_and(|timeout| timeout < Duration::from_millis(1)) {
             return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
         }
-        if let Hardware::Simulated(sim) = &self.hardware {
-            sim.generation.check()?;
-        }
         let gpu = GpuState::open(&self.hardware, self.window)?;
-        if let Some(wanted) = self.settings.backend {
-            let status = gpu.backends.status().find(|(backend, _)| *backend == wanted);
-            let status = status.map_or(
-                Err(format!("it does not serve this device ({})", gpu.device.info().name)),
-                |(_, status)| status,
-            );
-            status
-                .map_err(|reason| Error::invalid("back end", format!("{wanted} cannot be used: {reason}")))?;
-        }
+        self.settings.backend.map_or(Ok(()), |wanted| gpu.backends.require(wanted))?;
         if self.threads != Some(0) {
             gpu.start_background_threads();
         }
@@ -161,6 +155,16 @@ impl fmt::Debug for GpuBuilder {
             .field("window", &self.window)
             .field("settings", &self.settings)
             .finish_non_exhaustive()
+    }
+}
+
+/// The owner of adopted memory. Its drop is user code, so it must not run under one of our locks.
+struct UserOwner<O: 'static>(Mutex<Option<O>>);
+
+impl<O> Drop for UserOwner<O> {
+    fn drop(&mut self) {
+        let owner = lock(&self.0).take();
+        run_user_code(|| drop(owner));
     }
 }
 
@@ -198,7 +202,7 @@ impl Gpu {
     #[doc(alias = "cudaMalloc")]
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
         let handle = self.handle.get()?;
-        handle.gpu.staging.reap();
+        handle.gpu.host_memory.release_some_finished();
         let memory = if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
         Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, true))
     }
@@ -221,6 +225,34 @@ impl Gpu {
     #[allow(unsafe_code)]
     pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
         Ok(Buffer::new(self.handle.get()?, self.describe(device_ptr, len)?, false))
+    }
+
+    /// [`adopt_raw`](Self::adopt_raw) with an owner that keeps the memory alive, such as a framework's
+    /// tensor. The owner is dropped, on any thread, once the buffer and all its clones, leases, swaps
+    /// and NIC ranges have gone and no slot is left.
+    ///
+    /// # Errors
+    ///
+    /// As for `adopt_raw`. The owner comes back with the error.
+    ///
+    /// # Safety
+    ///
+    /// You must have the right to read and write the memory, and it must stay allocated at this
+    /// address until `owner` is dropped.
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt_owned<O: Send + 'static>(
+        &self,
+        device_ptr: u64,
+        len: u64,
+        owner: O,
+    ) -> Result<Buffer, Rejected<O>> {
+        match self.handle.get().and_then(|_| self.describe(device_ptr, len)) {
+            Ok(memory) => {
+                let owner = Box::new(UserOwner(Mutex::new(Some(owner))));
+                Ok(Buffer::new(&self.handle, Memory { owner: Some(owner), ..memory }, false))
+            }
+            Err(error) => Err(Rejected { error, value: owner }),
+        }
     }
 
     pub(super) fn describe(&self, address: u64, len: u64) -> Result<Memory> {
@@ -278,7 +310,7 @@ impl Gpu {
     pub fn trim(&self) {
         if let Ok(handle) = self.handle.get() {
             handle.gpu.window.trim();
-            handle.gpu.staging.reap();
+            handle.gpu.host_memory.release_all_finished();
         }
     }
 

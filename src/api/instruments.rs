@@ -1,119 +1,166 @@
-//! Hooks for this package's benchmarks and self-test. They are not part of its public interface,
-//! and may change in any release.
+//! Access past the window, for benchmarks and self-tests. The `gdr-window` command measures its
+//! baselines with these. Other programs want [`Buffer`] and its leases.
 #![allow(unsafe_code)]
 
-use std::{io, marker::PhantomData, ops::Range};
+use std::{any::Any, fmt, io, marker::PhantomData, ops::Range};
+
+use gdrcopy_sys::{Gdrapi, gdr_mh_t};
 
 use super::buffer::Buffer;
 use crate::{
-    backend::{Access, MapError, Slot},
+    backend::{MapError, Shortage, Slot, gdrcopy::GdrcopySlot},
     copy::{Routine, VolatileSlice},
     error::{Error, Result},
+    process::ProcessLocal,
     range,
     transfer::{HostData, cpu_layout},
 };
 
-/// The names of the copy routines that this CPU can run, fastest first.
+/// Returns the names of the copy routines that this CPU can run, fastest first.
 pub fn routines() -> impl Iterator<Item = &'static str> {
     Routine::available().map(|routine| routine.name)
 }
 
-/// One slot straight from the back end, outside the budget: what a user without this library
-/// would make. The caller keeps the total within the budget.
+/// One mapping straight from the back end, as a program without this library would make it.
+///
+/// **It does not count against the budget,** so the caller must keep BAR1 from filling.
+///
+/// # Errors
+///
+/// Each copy starts at the slot's first byte. It fails if it does not fit, or in a forked child.
 pub struct BareSlot<'a> {
-    slot: Box<dyn Slot>,
+    slot: ProcessLocal<Box<dyn Slot>>,
     span: Range<u64>,
     routine: Option<&'static Routine>,
     _buffer: PhantomData<&'a Buffer>,
 }
 
 impl<'a> BareSlot<'a> {
-    /// Maps the pages of `len` bytes at `offset`, in a buffer from `Gpu::alloc`.
+    /// Maps the pages of `len` bytes at `offset`, in a buffer from [`Gpu::alloc`](crate::Gpu::alloc).
+    ///
+    /// # Errors
+    ///
+    /// The range is empty or out of bounds; the buffer has no window, or was adopted with no owner;
+    /// or [`Error::BarFull`], at once.
     pub fn new(buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
         let state = buffer.state.get()?;
-        let span = range::locate("map", &state.range, offset, len)?;
-        if span.is_empty() || state.memory.segments.len() != 1 {
-            return Err(Error::invalid("range", "a bare slot needs bytes of one allocation"));
+        let (span, gpu) = (range::locate("map", &state.range, offset, len)?, state.gpu());
+        if span.is_empty() || state.memory.segments.len() != 1 || state.memory.may_be_freed() {
+            return Err(Error::invalid(
+                "range",
+                "a bare slot needs bytes of one allocation that its buffer owns",
+            ));
         }
-        let slot =
-            state.cpu()?.source.make(range::cover(&span, state.gpu().window.page())).map_err(|refusal| {
-                match refusal {
-                    MapError::Full(cause) => Error::call("mapping a bare slot", io::Error::other(cause)),
-                    MapError::Failed(error) => error,
-                }
-            })?;
-        Ok(Self { slot, span, routine: None, _buffer: PhantomData })
+        let pages = range::cover(&span, gpu.window.page());
+        let slot = state.cpu()?.source.map(pages.clone()).map_err(|error| match error {
+            MapError::Refused(Shortage { limit, cause }) => {
+                let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
+                Error::BarFull { requested, cause, limit, bar1: gpu.device.bar1(), stats }
+            }
+            MapError::Failed(error) => error,
+        })?;
+        Ok(Self { slot: ProcessLocal::new(slot), span, routine: None, _buffer: PhantomData })
     }
 
-    /// Makes `write` and `read` use the routine of this name, if there is one.
+    /// Makes `write` and `read` use one of the [`routines`]. Any other name selects the fastest.
     #[must_use]
     pub fn with_routine(mut self, name: &str) -> Self {
         self.routine = Routine::available().find(|routine| routine.name == name);
         self
     }
 
-    fn memory(&self) -> VolatileSlice<'_> {
+    /// Returns the slot's memory, after checking that `len` bytes fit.
+    fn memory(&self, operation: &'static str, len: usize) -> Result<VolatileSlice<'_>> {
+        let start = self.slot.get()?.translation().translate(self.span.start);
+        range::locate(operation, &self.span, 0, len as u64)?;
         // SAFETY: the slot maps the span for as long as `self` lives.
-        let span = unsafe {
-            VolatileSlice::new(self.slot.translation().translate(self.span.start), range::len(&self.span))
-        };
-        self.routine.map_or(span, |routine| span.using(routine))
+        let memory = unsafe { VolatileSlice::new(start, range::len(&self.span)) };
+        Ok(self.routine.map_or(memory, |routine| memory.using(routine)))
     }
 
     /// Its length in bytes.
     pub fn size(&self) -> usize {
-        self.memory().len()
+        range::len(&self.span) as usize
     }
 
-    /// The address of its first byte.
+    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr) apply.
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        self.memory().as_ptr()
+        std::ptr::with_exposed_provenance_mut(self.slot.translation().translate(self.span.start) as usize)
     }
 
-    /// Writes from its start with our routine, as far as fits.
-    pub fn write(&self, bytes: &[u8]) {
-        HostData::Write(bytes).copy(self.memory());
+    /// Writes with this library's routine. See [the errors](Self#errors).
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.memory("write", bytes.len()).map(|memory| HostData::Write(bytes).copy(memory))
     }
 
-    /// Reads from its start with our routine, as far as fits.
-    pub fn read(&self, out: &mut [u8]) {
-        HostData::Read(out).copy(self.memory());
+    /// Reads with this library's routine. See [the errors](Self#errors).
+    pub fn read(&self, out: &mut [u8]) -> Result<()> {
+        self.memory("read", out.len()).map(|memory| HostData::Read(out).copy(memory))
     }
 
-    /// Waits until writes have reached the GPU.
-    pub fn flush(&self) {
-        self.memory().flush();
+    /// Waits until writes have reached the GPU. See [the errors](Self#errors).
+    pub fn flush(&self) -> Result<()> {
+        self.memory("flush", 0).map(VolatileSlice::flush)
     }
 
-    /// Writes with gdrcopy's routine, and says whether gdrcopy made this slot and did so.
-    pub fn gdrcopy_write(&self, bytes: &[u8]) -> bool {
-        let len = bytes.len().min(self.size());
-        // SAFETY: the handle is mapped, and `len` bytes fit on both sides.
-        self.slot.gdrcopy().is_some_and(|(api, handle)| unsafe { api.gdr_copy_to_mapping(handle, self.as_mut_ptr().cast(), bytes.as_ptr().cast(), len) } == 0)
+    /// Runs one of gdrcopy's copy routines, if gdrcopy mapped the slot.
+    fn with_gdrcopy(&self, name: &'static str, copy: impl FnOnce(&Gdrapi, gdr_mh_t) -> i32) -> Result<bool> {
+        let slot: &dyn Any = &**self.slot;
+        match slot.downcast_ref().map(GdrcopySlot::handle).map(|(api, handle)| copy(api, handle)) {
+            None => Ok(false),
+            Some(0) => Ok(true),
+            Some(errno) => Err(Error::call(name, io::Error::from_raw_os_error(errno))),
+        }
     }
 
-    /// Reads with gdrcopy's routine, and says whether gdrcopy made this slot and did so.
-    pub fn gdrcopy_read(&self, out: &mut [u8]) -> bool {
-        let len = out.len().min(self.size());
-        // SAFETY: the handle is mapped, and `len` bytes fit on both sides.
-        self.slot.gdrcopy().is_some_and(|(api, handle)| unsafe { api.gdr_copy_from_mapping(handle, out.as_mut_ptr().cast(), self.as_mut_ptr().cast(), len) } == 0)
+    /// Writes with `gdr_copy_to_mapping`. If another back end mapped the slot, it does nothing and
+    /// returns `false`. See [the errors](Self#errors).
+    pub fn gdrcopy_write(&self, bytes: &[u8]) -> Result<bool> {
+        let mapped = self.memory("write", bytes.len())?.as_ptr();
+        // SAFETY: the handle is mapped, and the bytes fit.
+        self.with_gdrcopy("gdr_copy_to_mapping", |api, handle| unsafe {
+            api.gdr_copy_to_mapping(handle, mapped.cast(), bytes.as_ptr().cast(), bytes.len())
+        })
+    }
+
+    /// Reads with `gdr_copy_from_mapping`. Otherwise as [`gdrcopy_write`](Self::gdrcopy_write).
+    pub fn gdrcopy_read(&self, out: &mut [u8]) -> Result<bool> {
+        let mapped = self.memory("read", out.len())?.as_ptr();
+        // SAFETY: the handle is mapped, and the bytes fit.
+        self.with_gdrcopy("gdr_copy_from_mapping", |api, handle| unsafe {
+            api.gdr_copy_from_mapping(handle, out.as_mut_ptr().cast(), mapped.cast(), out.len())
+        })
     }
 }
 
-/// Having a `Drop` makes the borrow last until the slot is undone, so that the memory outlives it.
+/// Having a `Drop` makes the borrow last until the slot is unmapped, so that the memory outlives it.
 impl Drop for BareSlot<'_> {
     fn drop(&mut self) {}
 }
 
-/// Reads through read-only slots that slide within the budget, and undoes them afterwards. The
-/// driver spends real BAR1 space on these even where it otherwise keeps all memory mapped.
+impl fmt::Debug for BareSlot<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BareSlot").field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+/// Reads through read-only slots that slide within the budget, and unmaps them afterwards.
+///
+/// The driver spends real BAR1 space on these even where it otherwise keeps all memory mapped. So
+/// they show on a large-BAR card what sliding does on a small one.
+///
+/// # Errors
+///
+/// Those [of a copy](Buffer#errors-of-a-copy); or the back end has no read-only slots, as gdrcopy
+/// has none.
 pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]) -> Result<()> {
     let state = buffer.state.get()?;
-    let (span, gpu) = (range::locate("read", &state.range, offset, out.len() as u64)?, state.gpu());
-    let attached = gpu.backends.attach(&state.memory.segments, None, Access::ReadOnly);
-    let (_, source) = attached.map_err(|reasons| Error::NoWindow { reasons })?;
-    let region = gpu.window.add_region(cpu_layout(&state.memory, gpu.window.page()), source);
+    let (span, cpu) = (range::locate("read", &state.range, offset, out.len() as u64)?, state.cpu()?);
+    let (window, reasons) = (&state.gpu().window, format!("{}: it has no read-only mappings", cpu.backend));
+    let source = cpu.source.read_only().ok_or(Error::NoWindow { reasons })?;
+    state.prepare(&span)?;
+    let region = window.add_region(cpu_layout(&state.memory, window.page()), source);
     let read = state.handle.slide(&region, &span, HostData::Read(out), state.handle.settings.timeout);
-    gpu.window.remove_region(&region);
+    window.remove_region(&region);
     read
 }

@@ -3,6 +3,8 @@
 
 use std::{
     io,
+    iter::FusedIterator,
+    marker::PhantomData,
     sync::{Arc, Mutex},
 };
 
@@ -37,6 +39,43 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Buffer> for LaunchArgs<'a> {
     }
 }
 
+/// Tells whether `T` is `Copy`, without a bound that would break generic callers.
+///
+/// `Fuse` stops calling an iterator that has ended, unless that is a `FusedIterator`, which this probe
+/// is only for a `Copy` type. If the standard library dropped that shortcut, the answer would be no.
+fn is_copy<T>() -> bool {
+    struct Probe<T>(bool, PhantomData<T>);
+
+    impl<T> Iterator for Probe<T> {
+        type Item = ();
+
+        fn next(&mut self) -> Option<()> {
+            std::mem::replace(&mut self.0, true).then_some(())
+        }
+    }
+
+    impl<T: Copy> FusedIterator for Probe<T> {}
+
+    let mut probe = Probe::<T>(false, PhantomData).fuse();
+    probe.next().or_else(|| probe.next()).is_some()
+}
+
+/// Refuses an element type that arbitrary bytes could make invalid.
+///
+/// `Option<T>` is no larger than `T` if the compiler knows a bit pattern that is not a `T`. A cell
+/// hides such patterns from that test, but no type that contains a cell is `Copy`.
+fn check_element<T>() -> Result<()> {
+    let name = std::any::type_name::<T>();
+    let doubt = if size_of::<Option<T>>() == size_of::<T>() {
+        format!("not all are a valid {name}; use a slice of integers")
+    } else if !is_copy::<T>() {
+        format!("{name} is not `Copy`, so not all may be valid; derive `Copy`, or use `Gpu::adopt_owned`")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid("element type", format!("a buffer takes any bytes, but {doubt}")))
+}
+
 /// An adopted slice. cudarc makes its context current in every call, its drop included.
 struct Adopted<T> {
     slice: Mutex<Option<CudaSlice<T>>>,
@@ -58,18 +97,12 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// The slice is not this GPU's device memory, its work failed, or some bytes are not a valid `T`,
-    /// as with `bool`. It comes back with the error.
+    /// The slice is not this GPU's device memory, or its work failed. Or `T` is not plain data: it
+    /// must be `Copy`, and any bytes must be a valid `T`, which rules out `bool` and `Cell<bool>`. The
+    /// slice comes back with the error.
     pub fn adopt<T: 'static>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
         let described = self.handle.get().and_then(|handle| {
-            // `Option<T>` is no larger than `T` only if some bit pattern is not a `T`.
-            if size_of::<Option<T>>() == size_of::<T>() {
-                let name = std::any::type_name::<T>();
-                let reason = format!(
-                    "a buffer takes any bytes, but not all are a valid {name}; use a slice of integers"
-                );
-                return Err(Error::invalid("element type", reason));
-            }
+            check_element::<T>()?;
             let (stream, mut settled) = (slice.stream().clone(), Ok(0));
             handle.gpu.device.with_context(&mut || {
                 let address = slice.device_ptr_mut(&stream).0;
@@ -95,8 +128,8 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// The buffer did not come from a slice of `T`, or a lease, swap or NIC range of it lives. It
-    /// comes back with the error.
+    /// The buffer did not come from a slice of `T`, or a clone, lease, swap or NIC range of it
+    /// lives. It comes back with the error.
     pub fn into_slice<T: 'static>(self) -> Result<CudaSlice<T>, Rejected<Self>> {
         let taken = self.state.get().and_then(|state| {
             let wrong = || {
@@ -115,12 +148,33 @@ impl Buffer {
                 return Err(Error::InUse {
                     operation: "give the slice back",
                     count,
-                    users: "leases, swaps or NIC ranges",
+                    users: "clones, leases, swaps or NIC ranges",
                 });
             }
             state.prepare(&state.range)?;
             lock(&adopted.slice).take().ok_or_else(wrong)
         });
         taken.map_err(|error| Rejected { error, value: self })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, num::NonZeroU8, sync::atomic::AtomicBool};
+
+    use super::*;
+
+    #[test]
+    fn only_plain_data_may_be_adopted() {
+        let accepted = [check_element::<u8>(), check_element::<f64>(), check_element::<[(u8, i32); 3]>()];
+        assert!(accepted.iter().all(Result::is_ok), "{accepted:?}");
+        let refused = [
+            check_element::<bool>(),
+            check_element::<(u32, NonZeroU8)>(),
+            check_element::<Cell<bool>>(),
+            check_element::<[(u32, Cell<char>); 2]>(),
+            check_element::<AtomicBool>(),
+        ];
+        assert!(refused.iter().all(Result::is_err), "{refused:?}");
     }
 }

@@ -50,7 +50,7 @@ struct HostBufferState {
 impl Drop for HostBufferState {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
-            self.handle.gpu.staging.recycle(block);
+            self.handle.gpu.host_memory.give_back(block);
         }
     }
 }
@@ -58,7 +58,10 @@ impl Drop for HostBufferState {
 /// Page-locked host memory, used as a byte slice. From [`Gpu::alloc_host`](crate::Gpu::alloc_host).
 ///
 /// Freeing such memory waits for every kernel on the GPU. So a dropped buffer is kept for the next
-/// `alloc_host` of about its size, until the GPU closes; [`free`](Self::free) does not keep it.
+/// `alloc_host` of between half its size and its size, until the GPU closes; [`free`](Self::free)
+/// does not keep it. A request that has outgrown a kept block locks twice that block's size, so a
+/// buffer that keeps growing locks at most four times its last size in all.
+///
 /// In a forked child it is empty.
 pub struct HostBuffer {
     locked: ProcessLocal<HostBufferState>,
@@ -66,7 +69,7 @@ pub struct HostBuffer {
 
 impl HostBuffer {
     pub(super) fn new(handle: &Arc<GpuHandle>, len: usize) -> Result<Self> {
-        let block = (len > 0).then(|| handle.gpu.staging.block(len)).transpose()?;
+        let block = (len > 0).then(|| handle.gpu.host_memory.take(len)).transpose()?;
         let mut buffer =
             Self { locked: ProcessLocal::new(HostBufferState { block, len, handle: handle.clone() }) };
         buffer.fill(0);
@@ -104,6 +107,8 @@ impl fmt::Debug for HostBuffer {
 }
 
 struct SwapState {
+    /// Its ID among its buffer's pending swaps.
+    id: u64,
     done: Arc<Event>,
     host: HostBuffer,
     state: Arc<BufferState>,
@@ -112,9 +117,9 @@ struct SwapState {
 impl Drop for SwapState {
     fn drop(&mut self) {
         if let Some(block) = self.host.locked.block.take() {
-            let flight =
+            let copy =
                 PendingCopy { done: self.done.clone(), host: block, _memory: self.state.memory.clone() };
-            self.state.gpu().staging.abandon(flight);
+            self.state.gpu().host_memory.keep_until_done(copy);
         }
     }
 }
@@ -145,7 +150,7 @@ impl Swap {
         if let Err(error) = self.swapping.get().and_then(|swapping| swapping.done.wait()) {
             return Err(Rejected { error, value: self });
         }
-        self.swapping.state.track_swap(None);
+        self.swapping.state.swaps.forget([self.swapping.id]);
         let HostBufferState { block, len, handle } = &mut *self.swapping.host.locked;
         Ok(HostBuffer {
             locked: ProcessLocal::new(HostBufferState {
@@ -175,7 +180,7 @@ impl Buffer {
         let state = self.state.get()?;
         // SAFETY: a `Stream` is live for its lifetime.
         let waited = unsafe { state.gpu().device.wait_stream(stream.into().raw) };
-        state.note_change();
+        state.changes.record();
         waited
     }
 
@@ -233,13 +238,13 @@ impl Buffer {
                 done.record(stream.raw).inspect_err(|_| _ = device.wait_stream(stream.raw))?;
             }
             state.gpu().engine_bytes.fetch_add(len, Relaxed);
-            state.track_swap(Some((span, done.clone())));
-            state.note_change();
-            Ok(done)
+            let id = state.swaps.add(span, done.clone());
+            state.changes.record();
+            Ok((id, done))
         };
         match queue() {
-            Ok(done) => Ok(Swap {
-                swapping: ProcessLocal::new(SwapState { done, host, state: Arc::clone(&self.state) }),
+            Ok((id, done)) => Ok(Swap {
+                swapping: ProcessLocal::new(SwapState { id, done, host, state: Arc::clone(&self.state) }),
             }),
             Err(error) => Err(Rejected { error, value: host }),
         }

@@ -1,6 +1,7 @@
-//! A slot that is a file mapping over a pin, as `driver` and `sim` make.
+//! A slot that is a file mapping over pins, as the `driver` and `sim` back ends make.
 
 use std::{
+    ffi::c_void,
     fs::File,
     io,
     ops::Range,
@@ -9,19 +10,18 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{Access, MapError, Slot, Translation};
-use crate::{copy::VolatileSlice, error::Error, process::address_space_error, range};
+use super::{MapError, Slot, Translation};
+use crate::{copy::VolatileSlice, error::Limit, range};
 
-/// Sorts an error from the system or the driver. Running out of memory, mappings or descriptors
-/// is something that an eviction can mend.
-pub(super) fn refusal(call: &'static str, error: io::Error) -> MapError {
-    match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => MapError::Full(format!("{call} gave {error}")),
-        _ => Error::call(call, error).into(),
-    }
+/// Whether a slot can be written. The driver spends real BAR1 space on read-only slots even where
+/// it keeps all memory mapped, which lets a large-BAR card show a small one's behaviour.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Protection {
+    ReadWrite,
+    ReadOnly,
 }
 
-/// Sends writes through a mapping to the GPU, before the mapping is undone.
+/// Waits until the writes through a mapping have reached the GPU, before it is unmapped.
 ///
 /// # Safety
 ///
@@ -56,45 +56,74 @@ fn next_address(len: usize) -> usize {
     (FIRST_ZONE + turn % ZONES) * ZONE + turn / ZONES % PLACES * (ZONE / PLACES)
 }
 
-/// `Drop` runs before the fields drop, so the CPU's mapping goes before the pin.
-struct Mapping<P> {
+/// One range of host addresses, over one pin for each allocation in it. `Drop` runs before the
+/// fields drop, so the CPU's mapping goes before the pins.
+pub(super) struct Mapping<P> {
+    /// Zero until the first part is added.
     host: usize,
     addresses: Range<u64>,
-    _pin: P,
+    protection: Protection,
+    pins: Vec<P>,
 }
 
-/// Maps `addresses`, which `pin` has put at `offset` in `file`. On failure the pin is dropped.
-pub(super) fn map<P: Send + 'static>(
-    addresses: &Range<u64>,
-    access: Access,
-    pin: P,
-    file: &File,
-    offset: u64,
-) -> Result<Box<dyn Slot>, MapError> {
-    let len = range::len(addresses) as usize;
-    let protection = libc::PROT_READ | if access == Access::ReadWrite { libc::PROT_WRITE } else { 0 };
-    let hint = ptr::without_provenance_mut(next_address(len));
-    // SAFETY: without `MAP_FIXED`, a new mapping replaces nothing.
-    let host =
-        unsafe { libc::mmap(hint, len, protection, libc::MAP_SHARED, file.as_raw_fd(), offset as i64) };
-    if host == libc::MAP_FAILED {
-        return Err(
-            match (refusal("mmap", io::Error::last_os_error()), address_space_error("map it".into())) {
-                (MapError::Full(cause), Some(limit)) => MapError::Full(format!("{cause}: {limit}")),
-                (refusal, _) => refusal,
-            },
-        );
+impl<P> Mapping<P> {
+    /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in order.
+    pub(super) fn new(addresses: Range<u64>, protection: Protection) -> Self {
+        Self { host: 0, addresses, protection, pins: Vec::new() }
     }
-    let mapping = Mapping { host: host.expose_provenance(), addresses: addresses.clone(), _pin: pin };
-    // The driver lets children inherit the mapping, which would outlive our unmap.
-    // SAFETY: this is exactly the new mapping, and the advice changes no byte.
-    if unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) } != 0 {
-        return Err(refusal("madvise", io::Error::last_os_error()));
+
+    fn start(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.host)
     }
-    Ok(Box::new(mapping))
+
+    fn len(&self) -> usize {
+        range::len(&self.addresses) as usize
+    }
+
+    /// Maps the next `part` of the addresses, which `pin` has put at `offset` in `file`.
+    pub(super) fn add(
+        &mut self,
+        part: &Range<u64>,
+        pin: P,
+        file: &File,
+        offset: u64,
+    ) -> Result<(), MapError> {
+        let failed = |call| MapError::classify(call, io::Error::last_os_error(), Limit::AddressSpace);
+        let mmap = |at, len, protection, flags, fd, offset| {
+            // SAFETY: without `MAP_FIXED` a new mapping replaces nothing, and with it this replaces
+            // only a part of our own reservation that nothing uses yet.
+            let host = unsafe { libc::mmap(at, len, protection, flags, fd, offset) };
+            if host == libc::MAP_FAILED { Err(failed("mmap")) } else { Ok(host) }
+        };
+        let hint = |len| ptr::without_provenance_mut(next_address(len));
+        let (len, fd, offset) = (range::len(part) as usize, file.as_raw_fd(), offset as i64);
+        let writable = if self.protection == Protection::ReadWrite { libc::PROT_WRITE } else { 0 };
+        let protection = libc::PROT_READ | writable;
+        let host = if *part == self.addresses {
+            let host = mmap(hint(len), len, protection, libc::MAP_SHARED, fd, offset)?;
+            self.host = host.expose_provenance();
+            host
+        } else {
+            if self.host == 0 {
+                let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+                self.host = mmap(hint(self.len()), self.len(), libc::PROT_NONE, anonymous, -1, 0)?
+                    .expose_provenance();
+            }
+            let at = self.start().wrapping_byte_add((part.start - self.addresses.start) as usize);
+            mmap(at, len, protection, libc::MAP_SHARED | libc::MAP_FIXED, fd, offset)?
+        };
+        self.pins.push(pin);
+        // The driver lets children inherit the mapping, which would outlive our unmap.
+        // SAFETY: this is exactly the new mapping, and the advice changes no byte.
+        if unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) } == 0 {
+            Ok(())
+        } else {
+            Err(failed("madvise"))
+        }
+    }
 }
 
-impl<P: Send> Slot for Mapping<P> {
+impl<P: Send + 'static> Slot for Mapping<P> {
     fn translation(&self) -> Translation {
         Translation::new(self.addresses.start, self.host as u64)
     }
@@ -102,11 +131,14 @@ impl<P: Send> Slot for Mapping<P> {
 
 impl<P> Drop for Mapping<P> {
     fn drop(&mut self) {
-        // SAFETY: we own the mapping, and the window undoes a slot only when it has no user.
-        // Unmapping a whole mapping cannot fail.
-        unsafe {
-            flush(self.host as u64);
-            libc::munmap(ptr::with_exposed_provenance_mut(self.host), range::len(&self.addresses) as usize);
+        if !self.pins.is_empty() {
+            // SAFETY: the first part is mapped. Its pin keeps the memory even if the owner has freed it.
+            unsafe { flush(self.host as u64) }
+        }
+        if self.host != 0 {
+            // SAFETY: we own the addresses, and the window unmaps a slot only when it has no user.
+            // Unmapping a whole mapping cannot fail.
+            unsafe { libc::munmap(self.start(), self.len()) };
         }
     }
 }

@@ -1,19 +1,23 @@
-//! Back ends: what makes a slot, and undoes it on drop.
+//! Back ends: the ways to map a slot. A slot unmaps itself when it is dropped.
 #![allow(unsafe_code)]
 
 mod driver;
-mod gdrcopy;
+pub(crate) mod gdrcopy;
 mod mapping;
 mod self_test;
 mod sim;
+mod source;
 
 use std::{fmt, ops::Range, str::FromStr, sync::Arc};
 
-use self::self_test::Proven;
+pub(crate) use self::source::{
+    Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source, Translation, User,
+};
 use crate::{
-    device::{Device, Segment, cuda::Cuda, sim::Simulator},
-    error::Error,
+    device::{Device, Memory, cuda::Cuda, sim::Simulator},
+    error::{Error, Result},
     process::report,
+    unavailable::Unavailable,
 };
 
 /// A way to map GPU memory for the CPU.
@@ -50,115 +54,119 @@ impl FromStr for Backend {
     }
 }
 
-/// How to reach a slot, as plain numbers that the window can hand out without a lock.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Translation {
-    /// Added, wrapping, to a device address to give the CPU's or the NIC's address.
-    pub(crate) address_offset: u64,
-    /// A NIC's lkey and rkey.
-    pub(crate) keys: u64,
-}
-
-impl Translation {
-    /// For a slot whose byte at `device` is reached at `reached`.
-    pub(crate) fn new(device: u64, reached: u64) -> Self {
-        Self { address_offset: reached.wrapping_sub(device), keys: 0 }
-    }
-
-    #[inline]
-    pub(crate) fn translate(self, device: u64) -> u64 {
-        device.wrapping_add(self.address_offset)
-    }
-}
-
-/// A mapping or a registration. Dropping it returns its BAR1 space, and must not panic.
-pub(crate) trait Slot: Send {
-    fn translation(&self) -> Translation;
-
-    /// The library and handle, if gdrcopy made the slot. Baselines copy with its routines.
-    fn gdrcopy(&self) -> Option<(&gdrcopy_sys::Gdrapi, gdrcopy_sys::gdr_mh_t)> {
-        None
-    }
-}
-
-/// Why a slot was not made.
-pub(crate) enum MapError {
-    /// There is no room now, for the reason given. A smaller slot or an eviction may help.
-    Full(String),
-    Failed(Error),
-}
-
-impl From<Error> for MapError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-/// Makes the slots of one buffer. The memory must outlive the source and its slots.
-pub(crate) trait Source: Send + Sync {
-    /// Makes a slot for whole pages that touch one allocation. It reaches at least the buffer's
-    /// bytes in those pages. Must not panic.
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError>;
-}
-
-/// Whether slots can be written. The driver spends real BAR1 space on read-only ones even where it
-/// keeps all memory mapped, which lets a large-BAR card show a small one's behaviour.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
-    ReadWrite,
-    ReadOnly,
-}
-
 /// An open back end.
 trait Mapper: Send + Sync {
-    /// A source for memory in these allocations, or why this back end cannot map it.
-    fn attach(self: Arc<Self>, segments: &[Segment], access: Access) -> Result<Arc<dyn Source>, String>;
+    /// Returns a source of slots for this memory, or the reason that this back end cannot map it.
+    fn attach(self: Arc<Self>, memory: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable>;
 }
 
-/// An open back end, or the reason why it is not.
-type Opened = Result<Arc<dyn Mapper>, String>;
+/// Why each back end that was tried did not take some memory.
+#[derive(Clone, Debug)]
+pub(crate) struct PassedOver(Vec<(Backend, Unavailable)>);
 
-/// The back ends of one GPU, in order of preference.
-pub(crate) struct Backends(Vec<(Backend, Opened)>);
+impl fmt::Display for PassedOver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reasons: Vec<_> = self.0.iter().map(|(backend, reason)| format!("{backend}: {reason}")).collect();
+        f.write_str(&reasons.join(". "))
+    }
+}
+
+impl From<&PassedOver> for Error {
+    fn from(reasons: &PassedOver) -> Self {
+        Self::NoWindow { reasons: reasons.to_string() }
+    }
+}
+
+/// A NIC registers a real GPU's memory by its device addresses, so there is nothing to set up.
+struct DeviceAddresses;
+
+impl PeerAccess for DeviceAddresses {
+    fn expose(&self, _: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
+        Ok(Box::new(Self))
+    }
+}
+
+impl Slot for DeviceAddresses {
+    fn translation(&self) -> Translation {
+        Translation::default()
+    }
+}
+
+/// An open back end, or the reason that it did not open.
+type OpenResult = Result<Arc<dyn Mapper>, Unavailable>;
+
+/// The back ends of one GPU.
+pub(crate) struct Backends {
+    /// In order of preference.
+    mappers: Vec<(Backend, OpenResult)>,
+    peer_access: Result<Arc<dyn PeerAccess>, PassedOver>,
+    device_name: String,
+}
 
 impl Backends {
     pub(crate) fn real(cuda: &Arc<Cuda>) -> Self {
         let device: Arc<dyn Device> = cuda.clone();
         let opened = [(Backend::Gdrcopy, gdrcopy::open(cuda)), (Backend::Driver, driver::open(cuda))];
-        Self(
-            opened
-                .map(|(backend, mapper)| (backend, mapper.and_then(|mapper| Proven::open(mapper, &device))))
-                .into(),
-        )
+        let tested = |mapper: OpenResult| mapper.and_then(|mapper| self_test::check(mapper, &device));
+        Self {
+            mappers: opened.map(|(backend, mapper)| (backend, tested(mapper))).into(),
+            peer_access: Ok(Arc::new(DeviceAddresses)),
+            device_name: device.info().name.clone(),
+        }
     }
 
     pub(crate) fn simulated(sim: &Arc<Simulator>) -> Self {
-        Self(vec![(Backend::Sim, sim::open(sim))])
+        let opened = sim::open(sim);
+        let peer_access = opened.clone().map_err(|reason| PassedOver(vec![(Backend::Sim, reason)]));
+        Self {
+            mappers: vec![(Backend::Sim, opened.map(|sim| sim as _))],
+            peer_access: peer_access.map(|sim| sim as _),
+            device_name: sim.info().name.clone(),
+        }
     }
 
     /// Each back end, with the reason if it did not open.
-    pub(crate) fn status(&self) -> impl Iterator<Item = (Backend, Result<(), String>)> {
-        self.0.iter().map(|(backend, mapper)| (*backend, mapper.as_ref().map(drop).map_err(String::clone)))
+    pub(crate) fn status(&self) -> impl Iterator<Item = (Backend, Result<(), Unavailable>)> {
+        self.mappers.iter().map(|(backend, mapper)| (*backend, mapper.clone().map(drop)))
     }
 
-    /// The first back end that takes the memory, or why each was passed over.
+    /// Fails unless a back end that the caller has named is open.
+    pub(crate) fn require(&self, wanted: Backend) -> Result<()> {
+        let found = self.status().find_map(|(backend, status)| (backend == wanted).then_some(status));
+        found.unwrap_or_else(|| Err(Unavailable::OtherDevice(self.device_name.clone()))).map_err(|reason| {
+            let text = format!("{wanted} cannot be used: {reason}");
+            match reason {
+                Unavailable::SelfTest(_) => Error::call("opening the back end", std::io::Error::other(text)),
+                _ => Error::invalid("back end", text),
+            }
+        })
+    }
+
+    /// Returns the first back end that takes the memory, or why each was passed over.
     pub(crate) fn attach(
         &self,
-        segments: &[Segment],
+        memory: &Memory,
         only: Option<Backend>,
-        access: Access,
-    ) -> Result<(Backend, Arc<dyn Source>), String> {
+    ) -> Result<(Backend, Arc<dyn CpuSource>), PassedOver> {
         let mut reasons = Vec::new();
-        for (backend, mapper) in self.0.iter().filter(|(backend, _)| only.is_none_or(|only| only == *backend))
-        {
-            match mapper.clone().and_then(|mapper| mapper.attach(segments, access)) {
-                Ok(source) => return Ok((*backend, source)),
+        for (backend, mapper) in &self.mappers {
+            let backend = *backend;
+            if only.is_some_and(|only| only != backend) {
+                continue;
+            }
+            match mapper.clone().and_then(|mapper| mapper.attach(memory)) {
+                Ok(source) => return Ok((backend, source)),
                 Err(reason) => {
-                    report(|| tracing::debug!(%backend, reason, "fallback: back end passed over"));
-                    reasons.push(format!("{backend}: {reason}"));
+                    reasons.push((backend, reason.clone()));
+                    report(move || tracing::debug!(%backend, %reason, "fallback: back end passed over"));
                 }
             }
         }
-        Err(reasons.join(". "))
+        Err(PassedOver(reasons))
+    }
+
+    /// Returns the way in which a NIC addresses this GPU's memory.
+    pub(crate) fn peer_access(&self) -> Result<Arc<dyn PeerAccess>> {
+        Ok(self.peer_access.as_ref()?.clone())
     }
 }

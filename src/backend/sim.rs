@@ -3,28 +3,64 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Access, MapError, Mapper, Slot, Source,
-    mapping::{self, refusal},
+    Cpu, CpuSource, MapError, Mapper, Overlap, PeerAccess, Slot, Source,
+    mapping::{Mapping, Protection},
 };
-use crate::device::{Segment, sim::Simulator};
+use crate::{
+    device::{
+        Memory,
+        sim::{MappedPin, Simulator},
+    },
+    error::Limit,
+    unavailable::Unavailable,
+};
 
-pub(super) fn open(sim: &Arc<Simulator>) -> Result<Arc<dyn Mapper>, String> {
-    if sim.can_pin() { Ok(sim.clone()) } else { Err("pinning is unsupported on this GPU".into()) }
+pub(super) struct SimSource {
+    sim: Arc<Simulator>,
+    protection: Protection,
 }
 
-struct SimSource(Arc<Simulator>, Access);
+pub(super) fn open(sim: &Arc<Simulator>) -> Result<Arc<SimSource>, Unavailable> {
+    let source = Arc::new(SimSource { sim: sim.clone(), protection: Protection::ReadWrite });
+    sim.can_pin().then_some(source).ok_or(Unavailable::NoGpuDirect)
+}
 
-impl Mapper for Simulator {
-    fn attach(self: Arc<Self>, _: &[Segment], access: Access) -> Result<Arc<dyn Source>, String> {
-        Ok(Arc::new(SimSource(self, access)))
+impl SimSource {
+    fn mapping(&self, pages: Range<u64>) -> Result<Mapping<MappedPin>, MapError> {
+        let failed = |call| move |error| MapError::classify(call, error, Limit::Bar1);
+        let pin = self.sim.pin(pages.clone()).map_err(failed("the simulated pin"))?;
+        let pin = pin.count_mapping().map_err(failed("the simulated map"))?;
+        let (file, offset) = self.sim.backing(pages.start);
+        let mut mapping = Mapping::new(pages.clone(), self.protection);
+        mapping.add(&pages, pin, file, offset).map(|()| mapping)
     }
 }
 
-impl Source for SimSource {
-    fn make(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
-        let pin = self.0.pin(pages.clone()).map_err(|error| refusal("the simulated pin", error))?;
-        let pin = pin.count_mapping().map_err(|error| refusal("the simulated map", error))?;
-        let (file, offset) = self.0.backing(pages.start);
-        mapping::map(&pages, self.1, pin, file, offset)
+impl Mapper for SimSource {
+    fn attach(self: Arc<Self>, _: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable> {
+        Ok(self)
+    }
+}
+
+impl Source<Cpu> for SimSource {
+    fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
+        Ok(Box::new(self.mapping(pages)?))
+    }
+
+    fn overlap(&self) -> Overlap {
+        Overlap::Independent
+    }
+}
+
+impl CpuSource for SimSource {
+    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
+        Some(Arc::new(Self { sim: self.sim.clone(), protection: Protection::ReadOnly }))
+    }
+}
+
+/// A NIC reaches simulated memory through a host mapping, which takes simulated BAR1 space.
+impl PeerAccess for SimSource {
+    fn expose(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
+        self.map(pages)
     }
 }

@@ -1,6 +1,9 @@
 //! Buffers, and the copies to and from them.
 
-use std::{ffi::c_void, mem::MaybeUninit, sync::Arc};
+use std::{
+    ffi::c_void,
+    mem::{self, MaybeUninit},
+};
 
 use super::{
     arguments::{create, destination, give, release, required, source, span},
@@ -13,10 +16,10 @@ use super::{
 use crate::{Backend, Buffer, Stream};
 
 /// GPU memory of any size and alignment.
-pub struct gdrw_buffer(pub(super) Arc<Buffer>);
+pub struct gdrw_buffer(pub(super) Buffer);
 
 #[inline]
-pub(super) fn buffer_of(handle: Option<&gdrw_buffer>) -> Result<&Arc<Buffer>> {
+pub(super) fn buffer_of(handle: Option<&gdrw_buffer>) -> Result<&Buffer> {
     Ok(&required("buffer", handle)?.0)
 }
 
@@ -28,7 +31,7 @@ pub extern "C" fn gdrw_gpu_alloc(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_buffer(gpu_of(gpu)?.alloc(len)?.into())))
+    create(out, || Ok(gdrw_buffer(gpu_of(gpu)?.alloc(len)?)))
 }
 
 /// Adopts device memory, which stays yours. Do not free it during a call on the buffer, or while a
@@ -42,11 +45,59 @@ pub unsafe extern "C" fn gdrw_gpu_adopt_raw(
     out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
 ) -> gdrw_status {
     // SAFETY: the comment above passes the contract on.
-    create(out, || Ok(gdrw_buffer(unsafe { gpu_of(gpu)?.adopt_raw(device_ptr, len) }?.into())))
+    create(out, || Ok(gdrw_buffer(unsafe { gpu_of(gpu)?.adopt_raw(device_ptr, len) }?)))
 }
 
-/// Undoes the buffer's slots and frees what it owns, once its leases have gone too. It waits for no
-/// kernel, so keep the buffer until yours have finished with it.
+/// What keeps adopted memory alive.
+struct Owner {
+    context: *mut c_void,
+    release: unsafe extern "C" fn(*mut c_void),
+}
+
+// SAFETY: the caller promises that `release` takes its context on any thread.
+unsafe impl Send for Owner {}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: this is the one call that the caller asked for.
+        unsafe { (self.release)(self.context) }
+    }
+}
+
+/// Adopts device memory that stays allocated until `release(context)` is called. That happens once, on
+/// any thread, when the buffer and all its clones, leases and NIC ranges have gone. After a failure it is
+/// not called. It must not throw.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_gpu_adopt_owned(
+    gpu: Option<&gdrw_gpu>,
+    device_ptr: u64,
+    len: u64,
+    release: Option<unsafe extern "C" fn(context: *mut c_void)>,
+    context: *mut c_void,
+    out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
+) -> gdrw_status {
+    create(out, || {
+        let gpu = gpu_of(gpu)?;
+        let owner = Owner { context, release: required("release", release)? };
+        // SAFETY: the comment above passes the contract on.
+        unsafe { gpu.adopt_owned(device_ptr, len, owner) }.map(gdrw_buffer).map_err(|rejected| {
+            mem::forget(rejected.value);
+            rejected.error.into()
+        })
+    })
+}
+
+/// Makes another handle to the same buffer. Each handle must be dropped.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_clone(
+    buffer: Option<&gdrw_buffer>,
+    out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
+) -> gdrw_status {
+    create(out, || Ok(gdrw_buffer(buffer_of(buffer)?.clone())))
+}
+
+/// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. It waits
+/// for no kernel, so keep the buffer until yours have finished with it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_drop(buffer: Option<Box<gdrw_buffer>>) {
     release(buffer);

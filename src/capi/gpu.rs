@@ -200,11 +200,11 @@ pub struct gdrw_stats {
     pub hits: u64,
     /// Those that did not.
     pub misses: u64,
-    /// Slots made.
+    /// Slots mapped.
     pub maps: u64,
-    /// The part of `maps` that was made ahead of a stream.
+    /// The part of `maps` that was mapped ahead of a stream.
     pub maps_ahead: u64,
-    /// Slots undone, for any reason.
+    /// Slots unmapped, for any reason.
     pub unmaps: u64,
     /// The part of `unmaps` that made room for other slots.
     pub evictions: u64,

@@ -1,13 +1,13 @@
 //! Ranges that stay resident for the CPU.
 
-use std::{ffi::c_void, mem::MaybeUninit, sync::Arc};
+use std::{ffi::c_void, mem::MaybeUninit, time::Duration};
 
 use super::{
     arguments::{create, create_some, destination, give, release, required, source, span},
     buffer::{buffer_of, gdrw_buffer},
     status::{Failure, Result, gdrw_status, run},
 };
-use crate::{Buffer, Lease, Leases, pool::PieceLease};
+use crate::{Lease, Leases, pool::PieceLease};
 
 /// Keeps a range mapped, and its memory alive. Using it takes no lock and no CUDA call. Offsets
 /// count from the lease's start, and every store is fenced before its call returns.
@@ -24,7 +24,7 @@ fn lease_of(handle: Option<&gdrw_lease>) -> Result<&Lease> {
     })
 }
 
-/// Keeps a range resident. If other leases leave no room, it waits up to `timeout_ms`.
+/// Keeps a range resident. If other leases leave no room, it waits its turn for up to `timeout_ms`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_lease(
     buffer: Option<&gdrw_buffer>,
@@ -44,6 +44,31 @@ pub extern "C" fn gdrw_buffer_try_lease(
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
     create(out, || Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.try_lease(span(offset, len)?)?)))
+}
+
+/// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives. Two
+/// such leases that overlap may each count against the budget.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_lease_contiguous(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
+) -> gdrw_status {
+    create(out, || Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.lease_contiguous(span(offset, len)?)?.into())))
+}
+
+/// `gdrw_buffer_lease_contiguous` that waits neither for other leases nor for BAR1.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_buffer_try_lease_contiguous(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
+) -> gdrw_status {
+    create(out, || {
+        Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.try_lease_contiguous(span(offset, len)?)?.into()))
+    })
 }
 
 /// Lets the range be unmapped.
@@ -138,6 +163,29 @@ pub extern "C" fn gdrw_lease_publish_u64(lease: Option<&gdrw_lease>, offset: u64
     run(|| Ok(lease_of(lease)?.publish_u64(offset, value)?))
 }
 
+/// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. After 200
+/// microseconds it sleeps between polls, so the flag must keep its value until it has been seen.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_lease_wait_u32(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u32,
+    timeout_ms: u32,
+) -> gdrw_status {
+    run(|| Ok(lease_of(lease)?.wait_u32(offset, value, Duration::from_millis(timeout_ms.into()))?))
+}
+
+/// `gdrw_lease_wait_u32` for a 64-bit flag.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_lease_wait_u64(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u64,
+    timeout_ms: u32,
+) -> gdrw_status {
+    run(|| Ok(lease_of(lease)?.wait_u64(offset, value, Duration::from_millis(timeout_ms.into()))?))
+}
+
 /// Returns once every finished write to this GPU is visible to running kernels and NICs. It also
 /// fences this thread's stores through `gdrw_lease_view`.
 #[unsafe(no_mangle)]
@@ -146,9 +194,9 @@ pub extern "C" fn gdrw_lease_flush(lease: Option<&gdrw_lease>) -> gdrw_status {
 }
 
 /// The host address of the byte at `offset`, and how many bytes are contiguous from there: all the
-/// rest, if the lease is within one GPU page or from `gdrw_leases_next`. The memory is
+/// rest, if the lease is contiguous, within one GPU page or from `gdrw_leases_next`. The memory is
 /// write-combined: keep accesses aligned, and call `gdrw_lease_flush` on the thread that wrote. The
-/// address ends with the lease, and a NIC cannot use it.
+/// address is valid until the lease is dropped, and a NIC cannot use it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_view(
     lease: Option<&gdrw_lease>,
@@ -171,15 +219,11 @@ pub extern "C" fn gdrw_lease_view(
     })
 }
 
-/// A walk over a range of any length, which maps the next pieces in the background. For one thread
-/// at a time.
-pub struct gdrw_leases {
-    /// It borrows the buffer, and so is dropped first.
-    walk: Leases<'static>,
-    _buffer: Arc<Buffer>,
-}
+/// An iterator over a range of any length, which maps the next pieces in the background. It keeps its
+/// buffer alive. Use it from one thread at a time.
+pub struct gdrw_leases(Leases<'static>);
 
-/// Starts a walk. A range out of bounds is reported by the first `gdrw_leases_next`.
+/// Starts an iterator. A range out of bounds is reported by the first `gdrw_leases_next`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_leases(
     buffer: Option<&gdrw_buffer>,
@@ -187,25 +231,19 @@ pub extern "C" fn gdrw_buffer_leases(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_leases>>,
 ) -> gdrw_status {
-    create(out, || {
-        let buffer = buffer_of(buffer)?;
-        // SAFETY: the handle keeps the buffer in place for longer than the walk, whose leases do
-        // not borrow it.
-        let walk = unsafe { &*Arc::as_ptr(buffer) }.leases(span(offset, len)?);
-        Ok(gdrw_leases { walk, _buffer: buffer.clone() })
-    })
+    create(out, || Ok(gdrw_leases(buffer_of(buffer)?.leases(span(offset, len)?).into_owned())))
 }
 
-/// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the walk.
+/// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_leases_next(
     leases: Option<&mut gdrw_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.walk.next().transpose()?.map(gdrw_lease::OfBuffer)))
+    create_some(out, || Ok(required("leases", leases)?.0.next().transpose()?.map(gdrw_lease::OfBuffer)))
 }
 
-/// Ends the walk. The leases that it gave stay.
+/// Ends the iterator. The leases that it gave stay.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_leases_drop(leases: Option<Box<gdrw_leases>>) {
     release(leases);

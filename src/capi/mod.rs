@@ -14,4 +14,5 @@ mod lease;
 mod nic;
 mod pool;
 mod rdma;
+mod request;
 mod torch;

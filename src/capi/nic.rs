@@ -26,7 +26,7 @@ pub struct gdrw_nic_piece<'a>(&'a Piece<'a>);
 /// A registered piece. The library makes this struct, and the registrar fills it.
 #[repr(C)]
 pub struct gdrw_registration {
-    /// What work requests call the piece's first byte. It starts as the piece's address.
+    /// The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's address.
     pub address: u64,
     /// The key for local work requests.
     pub lkey: u32,
@@ -40,7 +40,7 @@ pub struct gdrw_registration {
 /// included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 #[repr(C)]
 pub struct gdrw_registrar {
-    /// Passed to the callbacks. It must last until the range, its walks and its leases are dropped.
+    /// Passed to the callbacks. It must last until the range, its iterators and its leases are dropped.
     pub context: *mut c_void,
     /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     /// simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -153,12 +153,12 @@ pub extern "C" fn gdrw_nic_piece_dma_buf(
 }
 
 /// A range of a buffer that is open to one registrar. Offsets count from the range's start.
-pub struct gdrw_nic_range(Arc<NicRange>);
+pub struct gdrw_nic_range(pub(super) NicRange);
 
 /// Keeps a range registered. Keep it until all work that uses its address has completed, a peer's
 /// included, or the queue pair has been stopped. CPU writes made before it was taken are visible to
 /// the NIC; for later ones, call `gdrw_buffer_flush` before you post.
-pub struct gdrw_nic_lease(NicLease);
+pub struct gdrw_nic_lease(pub(super) NicLease);
 
 /// Opens a range to a NIC. Nothing is registered until it is leased, and nothing outside it ever.
 #[unsafe(no_mangle)]
@@ -173,11 +173,11 @@ pub unsafe extern "C" fn gdrw_buffer_register(
     create(out, || {
         // SAFETY: the caller passes the struct's size.
         let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
-        Ok(gdrw_nic_range(buffer_of(buffer)?.register(span(offset, len)?, registrar)?.into()))
+        Ok(gdrw_nic_range(buffer_of(buffer)?.register(span(offset, len)?, registrar)?))
     })
 }
 
-/// Deregisters all of the range, once its walks and leases have gone too.
+/// Deregisters all of the range, once its iterators and leases have gone too.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_range_drop(range: Option<Box<gdrw_nic_range>>) {
     release(range);
@@ -189,7 +189,8 @@ pub extern "C" fn gdrw_nic_range_flush(range: Option<&gdrw_nic_range>) -> gdrw_s
     run(|| Ok(required("range", range)?.0.flush()?))
 }
 
-/// Keeps bytes registered as one piece. If other leases are in the way, it waits up to `timeout_ms`.
+/// Keeps bytes registered as one piece. If other leases leave no room, it waits its turn for up to
+/// `timeout_ms`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_range_lease(
     range: Option<&gdrw_nic_range>,
@@ -211,7 +212,7 @@ pub extern "C" fn gdrw_nic_range_try_lease(
     create(out, || Ok(gdrw_nic_lease(required("range", range)?.0.try_lease(span(offset, len)?)?)))
 }
 
-/// Lets the registration be undone.
+/// Lets the range be deregistered.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_lease_drop(lease: Option<Box<gdrw_nic_lease>>) {
     release(lease);
@@ -235,7 +236,7 @@ pub extern "C" fn gdrw_nic_lease_len(
     give(out, || Ok(required("lease", lease)?.0.len()))
 }
 
-/// What work requests call its first byte.
+/// The address to use in `ibv_sge.addr`, or as a peer's remote address.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_lease_address(
     lease: Option<&gdrw_nic_lease>,
@@ -262,15 +263,11 @@ pub extern "C" fn gdrw_nic_lease_rkey(
     give(out, || Ok(required("lease", lease)?.0.rkey()))
 }
 
-/// A walk over a range of any length, which registers the next pieces in the background. For one
-/// thread at a time.
-pub struct gdrw_nic_leases {
-    /// It borrows the range, and so is dropped first.
-    walk: NicLeases<'static>,
-    _range: Arc<NicRange>,
-}
+/// An iterator over a range of any length, which registers the next pieces in the background. It keeps
+/// its range alive. Use it from one thread at a time.
+pub struct gdrw_nic_leases(NicLeases<'static>);
 
-/// Starts a walk. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
+/// Starts an iterator. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_range_leases(
     range: Option<&gdrw_nic_range>,
@@ -278,35 +275,29 @@ pub extern "C" fn gdrw_nic_range_leases(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_leases>>,
 ) -> gdrw_status {
-    create(out, || {
-        let range = &required("range", range)?.0;
-        // SAFETY: the handle keeps the range in place for longer than the walk, whose leases do
-        // not borrow it.
-        let walk = unsafe { &*Arc::as_ptr(range) }.leases(span(offset, len)?);
-        Ok(gdrw_nic_leases { walk, _range: range.clone() })
-    })
+    create(out, || Ok(gdrw_nic_leases(required("range", range)?.0.leases(span(offset, len)?).into_owned())))
 }
 
-/// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the walk.
+/// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_leases_next(
     leases: Option<&mut gdrw_nic_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.walk.next().transpose()?.map(gdrw_nic_lease)))
+    create_some(out, || Ok(required("leases", leases)?.0.next().transpose()?.map(gdrw_nic_lease)))
 }
 
 /// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
-/// that would wait. Those do not end the walk: reap a completion, drop its lease, and call again.
+/// that would wait. Those do not end the iteration: reap a completion, drop its lease, and call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_leases_try_next(
     leases: Option<&mut gdrw_nic_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.walk.try_next().transpose()?.map(gdrw_nic_lease)))
+    create_some(out, || Ok(required("leases", leases)?.0.try_next().transpose()?.map(gdrw_nic_lease)))
 }
 
-/// Ends the walk. The leases that it gave stay.
+/// Ends the iterator. The leases that it gave stay.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_leases_drop(leases: Option<Box<gdrw_nic_leases>>) {
     release(leases);

@@ -22,7 +22,7 @@ pub struct gdrw_piece {
 
 impl From<Piece> for gdrw_piece {
     fn from(piece: Piece) -> Self {
-        Self { buffer: gdrw_buffer(piece.shared_buffer().clone()), piece }
+        Self { buffer: gdrw_buffer(piece.buffer().clone()), piece }
     }
 }
 

@@ -39,7 +39,7 @@ pub const GDRW_ERROR_NOT_DEVICE_MEMORY: gdrw_status = 10;
 pub const GDRW_ERROR_FREED: gdrw_status = 11;
 /// No back end can map this memory. The auto and engine routes still copy.
 pub const GDRW_ERROR_NO_WINDOW: gdrw_status = 12;
-/// The driver gave no BAR1 space, even after every unleased slot was undone.
+/// The driver gave no BAR1 space, even after every unleased slot was unmapped.
 pub const GDRW_ERROR_BAR_FULL: gdrw_status = 13;
 /// Live leases stand in the way.
 pub const GDRW_ERROR_LEASED: gdrw_status = 14;
@@ -65,11 +65,11 @@ pub const GDRW_ERROR_NO_RDMA_DEVICE: gdrw_status = 23;
 pub const GDRW_ERROR_LISTEN: gdrw_status = 24;
 /// No connection came about.
 pub const GDRW_ERROR_CONNECT: gdrw_status = 25;
-/// The peer did nothing for too long.
+/// A flag did not get its value in time, or the peer did nothing for too long.
 pub const GDRW_ERROR_TIMED_OUT: gdrw_status = 26;
 /// The peer closed the connection in good order.
 pub const GDRW_ERROR_CLOSED: gdrw_status = 27;
-/// The peer went without a word.
+/// The connection was lost without a message from the peer.
 pub const GDRW_ERROR_DISCONNECTED: gdrw_status = 28;
 /// The peer said that it has given up.
 pub const GDRW_ERROR_PEER_FAILED: gdrw_status = 29;
@@ -127,6 +127,7 @@ fn code(error: &Error) -> gdrw_status {
         Error::LeaseTooLong { .. } => GDRW_ERROR_LEASE_TOO_LONG,
         Error::InUse { .. } => GDRW_ERROR_IN_USE,
         Error::Call { .. } => GDRW_ERROR_CALL,
+        Error::TimedOut { .. } => GDRW_ERROR_TIMED_OUT,
         Error::Forked => GDRW_ERROR_FORKED,
         Error::Partial { cause, .. } => code(cause),
     }

@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     ffi::{c_int, c_void},
     ptr,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
 };
 
 use super::status::{Failure, Result, run};
@@ -16,7 +16,7 @@ use crate::{
         Device, Memory,
         cuda::{Cuda, Identity},
     },
-    process::{ProcessLocal, lock},
+    process::{PerProcess, lock},
 };
 
 struct Block {
@@ -24,20 +24,25 @@ struct Block {
     cuda: Arc<Cuda>,
 }
 
-/// What the hooks have allocated, by device address.
-static BLOCKS: Mutex<BTreeMap<u64, ProcessLocal<Block>>> = Mutex::new(BTreeMap::new());
+#[derive(Default)]
+struct Allocator {
+    /// What the hooks have allocated, by device address.
+    blocks: BTreeMap<u64, Block>,
+    /// The GPUs that those blocks keep open, by CUDA number.
+    gpus: BTreeMap<u32, Weak<Cuda>>,
+}
+
+static ALLOCATOR: PerProcess<Mutex<Allocator>> = PerProcess::new();
 
 fn allocate(len: u64, device: c_int) -> Result<u64> {
     let index =
         u32::try_from(device).map_err(|_| Failure::invalid("device", format!("{device} is negative")))?;
-    let open = lock(&BLOCKS)
-        .values()
-        .filter_map(|block| block.get().ok())
-        .find_map(|block| (block.cuda.identity.index == index).then(|| block.cuda.clone()));
+    let open = lock(ALLOCATOR.get()).gpus.get(&index).and_then(Weak::upgrade);
     let cuda = open.map_or_else(|| Cuda::open(Identity::of(index)?), Ok)?;
     let block = Block { memory: cuda.clone().alloc(len)?, cuda };
-    let address = block.memory.range.start;
-    lock(&BLOCKS).insert(address, ProcessLocal::new(block));
+    let (address, mut allocator) = (block.memory.range.start, lock(ALLOCATOR.get()));
+    allocator.gpus.insert(index, Arc::downgrade(&block.cuda));
+    allocator.blocks.insert(address, block);
     Ok(address)
 }
 
@@ -65,8 +70,10 @@ pub unsafe extern "C" fn gdrw_torch_free(
         return;
     }
     run(|| {
-        let unknown = || Failure::invalid("pointer", format!("{pointer:p} is not from gdrw_torch_alloc"));
-        let block = lock(&BLOCKS).remove(&(pointer.addr() as u64)).ok_or_else(unknown)?.into_inner()?;
+        let unknown = || {
+            Failure::invalid("pointer", format!("{pointer:p} is not from gdrw_torch_alloc in this process"))
+        };
+        let block = lock(ALLOCATOR.get()).blocks.remove(&(pointer.addr() as u64)).ok_or_else(unknown)?;
         // SAFETY: the caller's stream lives during the call.
         Ok(unsafe { block.cuda.wait_stream(stream.expose_provenance()) }?)
     });

@@ -11,7 +11,11 @@ mod arch;
 #[cfg(test)]
 mod tests;
 
-use std::{marker::PhantomData, sync::LazyLock};
+use std::{
+    marker::PhantomData,
+    ptr,
+    sync::atomic::{AtomicPtr, Ordering::Relaxed},
+};
 
 pub(crate) use arch::{full_fence, store_fence};
 
@@ -37,9 +41,16 @@ impl Routine {
         arch::ROUTINES.iter().chain([&WORDS]).filter(|routine| (routine.supported)())
     }
 
+    /// Threads that race here find the same routine. A `LazyLock` could hang a forked child.
+    #[inline]
     fn best() -> &'static Self {
-        static BEST: LazyLock<&Routine> = LazyLock::new(|| Routine::available().next().unwrap_or(&WORDS));
-        &BEST
+        static BEST: AtomicPtr<Routine> = AtomicPtr::new(ptr::null_mut());
+        // SAFETY: the pointer is null, or refers to a routine in a `static`.
+        unsafe { BEST.load(Relaxed).as_ref() }.unwrap_or_else(|| {
+            let best = Self::available().next().unwrap_or(&WORDS);
+            BEST.store(ptr::from_ref(best).cast_mut(), Relaxed);
+            best
+        })
     }
 }
 

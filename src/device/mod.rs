@@ -31,6 +31,15 @@ pub(crate) struct Segment {
     pub(crate) pinnable: bool,
 }
 
+impl Segment {
+    /// Returns the indices of the segments that a range of device addresses touches.
+    #[inline]
+    pub(crate) fn touched(segments: &[Self], range: &Range<u64>) -> Range<usize> {
+        let first = segments.partition_point(|segment| segment.range.end <= range.start);
+        first..segments.partition_point(|segment| segment.range.start < range.end).max(first)
+    }
+}
+
 /// A range of device memory.
 pub(crate) struct Memory {
     pub(crate) range: Range<u64>,
@@ -44,9 +53,14 @@ impl Memory {
         Self { range: 0..0, segments: Vec::new(), owner: Some(Box::new(())) }
     }
 
-    /// The index of the first segment that ends after `at`.
-    pub(crate) fn segment_index(segments: &[Segment], at: u64) -> usize {
-        segments.partition_point(|segment| segment.range.end <= at)
+    /// Whether its owner may free it between our calls.
+    pub(crate) fn may_be_freed(&self) -> bool {
+        self.owner.is_none()
+    }
+
+    /// The device addresses at which one allocation ends and the next begins.
+    pub(crate) fn allocation_boundaries(&self) -> Vec<u64> {
+        self.segments.iter().skip(1).map(|segment| segment.range.start).collect()
     }
 }
 

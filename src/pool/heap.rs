@@ -1,42 +1,31 @@
 //! Which ranges of a pool's buffers are taken.
 
-use std::{ops::Range, sync::Arc};
-
-use range_alloc::RangeAllocator;
+use std::{collections::HashMap, ops::Range};
 
 use super::{Error, Usage};
-use crate::{Buffer, Gpu, MIB, range};
+use crate::{Buffer, Gpu, MIB, free_list::FreeList, range};
 
 /// The least that a real GPU allocates.
 const BLOCK: u64 = 2 * MIB;
 
-struct Block {
-    buffer: Arc<Buffer>,
-    ranges: RangeAllocator<u64>,
-}
-
-impl Block {
-    /// Takes `len` bytes, within one page if they fit one, so that their lease costs one.
-    fn take(&mut self, len: u64, page: u64) -> Option<Range<u64>> {
-        let best = self.ranges.allocate_range(len).ok()?;
-        if len > page || range::len(&range::cover(&best, page)) == page {
-            return Some(best);
-        }
-        self.ranges.free_range(best);
-        self.ranges.allocate_range_aligned(len, len.next_power_of_two()).ok()
-    }
-}
-
-/// A taken range of a buffer, and where the piece starts in that buffer.
-pub(super) struct Place {
-    pub(super) buffer: Arc<Buffer>,
+/// A taken range of one of the pool's buffers.
+pub(super) struct Placement {
+    pub(super) buffer: Buffer,
+    /// Where the piece starts in the buffer.
     pub(super) offset: u64,
+    block: u64,
+    /// The piece with its guards and padding.
     taken: Range<u64>,
 }
 
 /// Every length taken is a multiple of the alignment, and so every range starts at one.
 pub(super) struct Heap {
-    blocks: Vec<Block>,
+    /// The pool's buffers, numbered from 1 in the order of their allocation.
+    blocks: HashMap<u64, Buffer>,
+    last_block: u64,
+    /// The one empty buffer that is kept for the next piece.
+    spare: Option<u64>,
+    free: FreeList,
     alignment: u64,
     cap: Option<u64>,
     pub(super) usage: Usage,
@@ -45,29 +34,31 @@ pub(super) struct Heap {
 
 impl Heap {
     pub(super) fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
-        Self { blocks: Vec::new(), alignment, cap, usage: Usage::default(), gpu }
+        let (blocks, free) = (HashMap::new(), FreeList::new(gpu.page_size()));
+        Self { blocks, last_block: 0, spare: None, free, alignment, cap, usage: Usage::default(), gpu }
     }
 
-    /// Finds room for `len` bytes with `margin` on each side.
-    pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Place, Error> {
+    /// Finds room for `len` bytes with `margin` on each side. They lie within one page if they fit
+    /// one, so that their lease costs one.
+    pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Placement, Error> {
         let lead = margin.next_multiple_of(self.alignment);
         let needed = round_up(len.saturating_add(lead + margin).max(1), self.alignment);
-        let page = self.gpu.page_size();
-        let found =
-            self.blocks.iter_mut().find_map(|block| Some((block.take(needed, page)?, block.buffer.clone())));
-        let (taken, buffer) = match found {
+        let (block, taken) = match self.free.take(needed) {
             Some(found) => found,
-            None => (0..needed, self.grow(len, needed)?),
+            None => (self.grow(len, needed)?, 0..needed),
         };
+        self.spare.take_if(|spare| *spare == block);
         self.usage.pieces += 1;
         self.usage.used += needed;
         self.usage.peak_used = self.usage.peak_used.max(self.usage.used);
-        Ok(Place { buffer, offset: taken.start + lead, taken })
+        Ok(Placement { buffer: self.blocks[&block].clone(), offset: taken.start + lead, block, taken })
     }
 
-    /// Adds a buffer whose first `needed` bytes are taken.
-    fn grow(&mut self, requested: u64, needed: u64) -> Result<Arc<Buffer>, Error> {
-        self.shed(0);
+    /// Adds a buffer whose first `needed` bytes are taken, and returns its number.
+    fn grow(&mut self, requested: u64, needed: u64) -> Result<u64, Error> {
+        if let Some(spare) = self.spare.take() {
+            self.free_block(spare);
+        }
         let mut len = round_up(needed, BLOCK);
         if let Some(cap) = self.cap {
             len = len.min(cap - self.usage.allocated);
@@ -75,30 +66,32 @@ impl Heap {
                 return Err(Error::Full { requested, needed, cap, usage: self.usage });
             }
         }
-        let buffer = Arc::new(self.gpu.alloc(len).map_err(|cause| Error::Gpu { cause, usage: self.usage })?);
-        let mut ranges = RangeAllocator::new(0..len);
-        _ = ranges.allocate_range(needed);
-        self.blocks.push(Block { buffer: buffer.clone(), ranges });
+        let buffer = self.gpu.alloc(len).map_err(|cause| Error::Gpu { cause, usage: self.usage })?;
+        self.last_block += 1;
+        self.blocks.insert(self.last_block, buffer);
+        self.free.free(self.last_block, needed..len);
         self.usage.allocated += len;
-        Ok(buffer)
+        Ok(self.last_block)
     }
 
-    pub(super) fn give_back(&mut self, place: &Place) {
-        if let Some(block) = self.blocks.iter_mut().find(|block| Arc::ptr_eq(&block.buffer, &place.buffer)) {
-            block.ranges.free_range(place.taken.clone());
-        }
+    pub(super) fn give_back(&mut self, placement: &Placement) {
+        let Placement { buffer, block, taken, .. } = placement;
         self.usage.pieces -= 1;
-        self.usage.used -= range::len(&place.taken);
-        self.shed(BLOCK);
+        self.usage.used -= range::len(taken);
+        if self.free.free(*block, taken.clone()) != (0..buffer.len()) {
+            return;
+        }
+        if self.spare.is_none() && buffer.len() <= BLOCK {
+            self.spare = Some(*block);
+        } else {
+            self.free_block(*block);
+        }
     }
 
-    /// Frees the empty buffers, but for `spare` bytes of them.
-    fn shed(&mut self, mut spare: u64) {
-        self.blocks.retain(|block| {
-            !block.ranges.is_empty()
-                || spare.checked_sub(block.buffer.len()).inspect(|&left| spare = left).is_some()
-        });
-        self.usage.allocated = self.blocks.iter().map(|block| block.buffer.len()).sum();
+    /// Frees a buffer that holds no piece.
+    fn free_block(&mut self, block: u64) {
+        self.free.remove(block, 0);
+        self.usage.allocated -= self.blocks.remove(&block).map_or(0, |buffer| buffer.len());
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Error,
-    heap::{Heap, Place},
+    heap::{Heap, Placement},
 };
 use crate::{
     Buffer, Lease, Result,
@@ -24,24 +24,24 @@ fn pattern(address: u64) -> [u8; GUARD] {
     array::from_fn(|index| 1 + ((address + index as u64) % 251) as u8)
 }
 
-/// A taken range, which goes back to the heap on drop.
-struct Taken {
-    place: Place,
+/// A piece's range, which goes back to the heap on drop.
+struct PieceState {
+    placement: Placement,
     len: u64,
     /// Whether there are guards that the drop must check.
     guarded: bool,
     heap: Arc<Mutex<Heap>>,
 }
 
-impl Taken {
+impl PieceState {
     /// The piece's offsets in its buffer.
     fn span(&self) -> Range<u64> {
-        self.place.offset..self.place.offset + self.len
+        self.placement.offset..self.placement.offset + self.len
     }
 
     /// The offsets of the two guards in the buffer.
     fn guards(&self) -> [u64; 2] {
-        [self.place.offset - GUARD as u64, self.span().end]
+        [self.placement.offset - GUARD as u64, self.span().end]
     }
 
     fn failed(&self, cause: crate::Error) -> Error {
@@ -49,7 +49,7 @@ impl Taken {
     }
 
     fn prepare(&mut self, guarded: bool) -> Result<()> {
-        let buffer = &self.place.buffer;
+        let buffer = &self.placement.buffer;
         buffer.fill(self.span(), 0)?;
         if guarded {
             self.guards()
@@ -64,7 +64,7 @@ impl Taken {
         if !self.guarded {
             return Ok(());
         }
-        let Place { buffer, offset: start, .. } = &self.place;
+        let Placement { buffer, offset: start, .. } = &self.placement;
         let mut damaged = Vec::new();
         for at in self.guards() {
             let mut found = [0; GUARD];
@@ -85,7 +85,7 @@ impl Taken {
     }
 
     /// Checks the guards for the last time.
-    fn retire(&mut self) -> Result<(), Error> {
+    fn check_last(&mut self) -> Result<(), Error> {
         let checked = self.check();
         self.guarded = false;
         if let Err(Error::Overrun { .. }) = checked {
@@ -95,15 +95,15 @@ impl Taken {
     }
 }
 
-impl Drop for Taken {
+impl Drop for PieceState {
     fn drop(&mut self) {
-        let checked = self.retire().map_err(|error| crate::Error::Call {
+        let checked = self.check_last().map_err(|error| crate::Error::Call {
             call: "checking the guards of a dropped piece",
             cause: io::Error::other(error),
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
-        self.place.buffer.state.gpu().device.teardown().record(checked);
-        lock(&self.heap).give_back(&self.place);
+        self.placement.buffer.state.gpu().device.teardown().record(checked);
+        lock(&self.heap).give_back(&self.placement);
     }
 }
 
@@ -113,20 +113,20 @@ impl Drop for Taken {
 /// it until they have finished with it. Damaged guards that a drop finds are counted in
 /// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
 pub struct Piece {
-    taken: ProcessLocal<Arc<Taken>>,
+    state: ProcessLocal<Arc<PieceState>>,
 }
 
 impl Piece {
     pub(super) fn new(heap: &Arc<Mutex<Heap>>, len: u64, guarded: bool) -> Result<Self, Error> {
-        let place = lock(heap).take(len, if guarded { GUARD as u64 } else { 0 })?;
-        let mut taken = Taken { place, len, guarded: false, heap: heap.clone() };
-        taken.prepare(guarded).map_err(|cause| taken.failed(cause))?;
-        Ok(Self { taken: ProcessLocal::new(Arc::new(taken)) })
+        let placement = lock(heap).take(len, if guarded { GUARD as u64 } else { 0 })?;
+        let mut state = PieceState { placement, len, guarded: false, heap: heap.clone() };
+        state.prepare(guarded).map_err(|cause| state.failed(cause))?;
+        Ok(Self { state: ProcessLocal::new(Arc::new(state)) })
     }
 
     /// Its length in bytes.
     pub fn len(&self) -> u64 {
-        self.taken.len
+        self.state.len
     }
 
     /// Whether it has no bytes.
@@ -142,16 +142,12 @@ impl Piece {
     /// The buffer that it shares with other pieces, for [`Buffer::flush`], [`Buffer::wait_for`]
     /// and [`Buffer::register`]. The piece starts at [`offset`](Self::offset) in it.
     pub fn buffer(&self) -> &Buffer {
-        self.shared_buffer()
-    }
-
-    pub(crate) fn shared_buffer(&self) -> &Arc<Buffer> {
-        &self.taken.place.buffer
+        &self.state.placement.buffer
     }
 
     /// Where it starts in its [`buffer`](Self::buffer).
     pub fn offset(&self) -> u64 {
-        self.taken.place.offset
+        self.state.placement.offset
     }
 
     /// Copies `bytes` to the GPU.
@@ -160,7 +156,7 @@ impl Piece {
     ///
     /// As for [`Buffer::write_at`], within the piece.
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let span = range::locate("write", &self.taken.span(), offset, bytes.len() as u64)?;
+        let span = range::locate("write", &self.state.span(), offset, bytes.len() as u64)?;
         self.buffer().write_at(span.start, bytes)
     }
 
@@ -170,7 +166,7 @@ impl Piece {
     ///
     /// As for [`Buffer::read_at`], within the piece.
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let span = range::locate("read", &self.taken.span(), offset, out.len() as u64)?;
+        let span = range::locate("read", &self.state.span(), offset, out.len() as u64)?;
         self.buffer().read_at(span.start, out)
     }
 
@@ -180,8 +176,8 @@ impl Piece {
     ///
     /// As for [`Buffer::lease`], within the piece.
     pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<PieceLease> {
-        let lease = self.buffer().lease(range::resolve("lease", &self.taken.span(), range)?)?;
-        Ok(PieceLease { lease, _taken: self.taken.clone() })
+        let lease = self.buffer().lease(range::resolve("lease", &self.state.span(), range)?)?;
+        Ok(PieceLease { lease, _piece: self.state.clone() })
     }
 
     /// Checks the guards, if it has any. It sees what a read would: wait for your kernels first.
@@ -190,7 +186,7 @@ impl Piece {
     ///
     /// [`Error::Overrun`], or the guards cannot be read.
     pub fn check(&self) -> Result<(), Error> {
-        self.taken.get().map_err(Error::without_usage)?.check()
+        self.state.get().map_err(Error::without_usage)?.check()
     }
 
     /// Frees it, and reports what a plain drop can only log.
@@ -200,12 +196,12 @@ impl Piece {
     /// As for [`check`](Self::check); the piece is freed all the same. If leases of it live, the
     /// cause is [`InUse`](crate::Error::InUse), and it is checked and freed with the last of them.
     pub fn free(self) -> Result<(), Error> {
-        let taken = Arc::try_unwrap(self.taken.into_inner().map_err(Error::without_usage)?);
-        let in_use = |taken: Arc<Taken>| {
-            let count = Arc::strong_count(&taken) - 1;
-            taken.failed(crate::Error::InUse { operation: "free the piece", count, users: "leases" })
+        let state = Arc::try_unwrap(self.state.into_inner().map_err(Error::without_usage)?);
+        let in_use = |state: Arc<PieceState>| {
+            let count = Arc::strong_count(&state) - 1;
+            state.failed(crate::Error::InUse { operation: "free the piece", count, users: "leases" })
         };
-        taken.map_err(in_use)?.retire()
+        state.map_err(in_use)?.check_last()
     }
 }
 
@@ -223,7 +219,7 @@ impl fmt::Debug for Piece {
 /// [`offset`](Lease::offset) counts from the start of [`Piece::buffer`].
 pub struct PieceLease {
     lease: Lease,
-    _taken: ProcessLocal<Arc<Taken>>,
+    _piece: ProcessLocal<Arc<PieceState>>,
 }
 
 impl Deref for PieceLease {

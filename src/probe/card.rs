@@ -39,7 +39,7 @@ pub struct Card {
     pub page_size: u64,
     /// The budget that opening it would choose now.
     pub default_budget: u64,
-    /// The NUMA node that it hangs on, where the machine tells.
+    /// The NUMA node that it is attached to, where the machine tells.
     pub numa_node: Option<u32>,
     abilities: Abilities,
     opener: GpuBuilder,
@@ -76,7 +76,8 @@ impl Card {
         let identity = Identity::of(index)?;
         let rm = Rm::open(&identity.pci, identity.cuda_version, Arc::default());
         let page_size = Rm::page(rm.as_ref().ok());
-        let bar1 = rm.and_then(|rm| rm.bar1().ok_or_else(|| "the driver reports no BAR1".into()));
+        let bar1 = rm.map_err(|reason| reason.to_string());
+        let bar1 = bar1.and_then(|rm| rm.bar1().ok_or_else(|| "the driver reports no BAR1".into()));
         let pci = identity.pci.to_ascii_lowercase();
         let sysfs = |file| read_line(Path::new("/sys/bus/pci/devices").join(&pci).join(file));
         let has = |attribute| identity.attribute(attribute) != 0;
@@ -128,9 +129,10 @@ impl Card {
     pub fn backends(&self) -> Result<Vec<(Backend, Result<(), String>)>> {
         let opener = self.opener.clone().threads(0);
         let gpu = opener.clone().open()?;
-        // A back end opens untried when BAR1 or memory is full, so its status alone says too little.
+        // A back end opens untried when BAR1 or memory is full, so one page is mapped to be sure.
         let map_a_page = |backend| opener.clone().backend(backend).open()?.alloc(1)?.try_lease(..).map(drop);
         let tried = gpu.handle.get()?.gpu.backends.status().map(|(backend, status)| {
+            let status = status.map_err(|reason| reason.to_string());
             (backend, status.and_then(|()| map_a_page(backend).map_err(|error| error.to_string())))
         });
         Ok(tried.collect())

@@ -13,6 +13,7 @@ use libloading::Library;
 use rustix::process::{Resource, getrlimit};
 
 use super::read_line;
+use crate::unavailable::NodeError;
 
 /// What was found about this process and its machine. A limit of `None` is no limit.
 #[derive(Clone, Debug)]
@@ -36,25 +37,36 @@ pub struct Host {
     pub gdrcopy: Result<(u32, u32), String>,
     /// The names of the RDMA devices, or why none can be used.
     pub rdma: Result<Vec<String>, String>,
+    /// Whether there are RDMA devices whose nodes in `/dev/infiniband` are missing or do not open.
+    pub lacks_rdma_nodes: bool,
     /// Whether nvidia-peermem, or the older nv_peer_mem, is loaded.
     pub peermem_loaded: bool,
 }
 
-fn gdrcopy_version() -> Result<(u32, u32), String> {
-    let api = gdrcopy_sys::load()
-        .map_err(|error| format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH"))?;
-    let (mut major, mut minor) = (0, 0);
+/// Why RDMA cannot be used.
+#[derive(Debug, thiserror::Error)]
+enum NoRdma {
+    #[error("there is no RDMA device in /sys/class/infiniband; load the NIC's driver")]
+    Device,
+    #[error("there is no /dev/infiniband/{node}; load {module}, and give a container /dev/infiniband")]
+    MissingNode { node: &'static str, module: &'static str },
+    #[error(transparent)]
+    ClosedNode(NodeError),
+    #[error("{}; install rdma-core", .0.source().unwrap_or(.0))]
+    Library(libloading::Error),
+}
+
+fn gdrcopy_version() -> Result<(u32, u32), gdrcopy_sys::LoadError> {
+    let (api, mut major, mut minor) = (gdrcopy_sys::load()?, 0, 0);
     // SAFETY: `load` checked the symbol, and the call only stores the two numbers.
     unsafe { api.gdr_runtime_get_version(&raw mut major, &raw mut minor) };
     Ok((major as u32, minor as u32))
 }
 
-fn load_rdma_libraries() -> Result<(), String> {
+fn load_rdma_libraries() -> Result<(), NoRdma> {
     ["libibverbs.so.1", "librdmacm.so.1"].into_iter().try_for_each(|name| {
         // SAFETY: rdma-core's initialisers have no preconditions. It is never unloaded.
-        unsafe { Library::new(name) }
-            .map(mem::forget)
-            .map_err(|error| format!("{}; install rdma-core", error.source().unwrap_or(&error)))
+        unsafe { Library::new(name) }.map(mem::forget).map_err(NoRdma::Library)
     })
 }
 
@@ -66,25 +78,25 @@ fn names_in(folder: &Path) -> Vec<String> {
 }
 
 /// The RDMA devices of the machine whose file system starts at `root`.
-fn rdma_devices(root: &Path) -> Result<Vec<String>, String> {
+fn rdma_devices(root: &Path) -> Result<Vec<String>, NoRdma> {
     let (devices, folder) = (names_in(&root.join("sys/class/infiniband")), root.join("dev/infiniband"));
     if devices.is_empty() {
-        return Err("there is no RDMA device in /sys/class/infiniband; load the NIC's driver".into());
+        return Err(NoRdma::Device);
     }
+    let open = |node: &String| {
+        let path = folder.join(node);
+        File::options()
+            .read(true)
+            .write(true)
+            .open(&path)
+            .map_err(|cause| NodeError::new(path, "ib_uverbs", cause))
+    };
     let nodes = names_in(&folder);
-    let opened = nodes.iter().filter(|node| node.starts_with("uverbs"));
-    match opened.map(|node| File::options().read(true).write(true).open(folder.join(node))).reduce(Result::or)
-    {
-        None => {
-            Err("there is no /dev/infiniband/uverbs*; load ib_uverbs, and give a container /dev/infiniband"
-                .into())
-        }
-        Some(Err(error)) => {
-            Err(format!("cannot open /dev/infiniband/uverbs*: {error}; give this user access"))
-        }
+    match nodes.iter().filter(|node| node.starts_with("uverbs")).map(open).reduce(Result::or) {
+        None => Err(NoRdma::MissingNode { node: "uverbs*", module: "ib_uverbs" }),
+        Some(Err(error)) => Err(NoRdma::ClosedNode(error)),
         Some(Ok(_)) if !nodes.iter().any(|node| node == "rdma_cm") => {
-            Err("there is no /dev/infiniband/rdma_cm; load rdma_ucm, and give a container /dev/infiniband"
-                .into())
+            Err(NoRdma::MissingNode { node: "rdma_cm", module: "rdma_ucm" })
         }
         Some(Ok(_)) => Ok(devices),
     }
@@ -95,6 +107,7 @@ impl Host {
     pub fn read() -> Self {
         let exists = |path: &&str| Path::new(path).exists();
         let mps = env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
+        let rdma = rdma_devices(Path::new("/")).and_then(|devices| load_rdma_libraries().map(|()| devices));
         Self {
             kernel: read_line("/proc/sys/kernel/osrelease"),
             driver_version: read_line("/sys/module/nvidia/version"),
@@ -104,8 +117,11 @@ impl Host {
             container: ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(exists)
                 || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|name| env::var_os(name).is_some()),
             mps_pipe: Some(Path::new(&mps).join("control")).filter(|pipe| pipe.exists()),
-            gdrcopy: gdrcopy_version(),
-            rdma: rdma_devices(Path::new("/")).and_then(|devices| load_rdma_libraries().map(|()| devices)),
+            gdrcopy: gdrcopy_version().map_err(|error| {
+                format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH")
+            }),
+            lacks_rdma_nodes: matches!(rdma, Err(NoRdma::MissingNode { .. } | NoRdma::ClosedNode(_))),
+            rdma: rdma.map_err(|reason| reason.to_string()),
             peermem_loaded: ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(exists),
         }
     }
@@ -118,13 +134,14 @@ mod tests {
     #[test]
     fn each_missing_part_of_rdma_has_its_own_reason() {
         let root = tempfile::tempdir().unwrap();
-        let (path, reason) = (|path| root.path().join(path), || rdma_devices(root.path()).unwrap_err());
+        let (path, reason) =
+            (|path| root.path().join(path), || rdma_devices(root.path()).unwrap_err().to_string());
         assert!(reason().contains("no RDMA device"));
         fs::create_dir_all(path("sys/class/infiniband/mlx5_0")).unwrap();
         assert!(reason().contains("ib_uverbs"));
         // Not even root can open a folder for writing.
         fs::create_dir_all(path("dev/infiniband/uverbs0")).unwrap();
-        assert!(reason().contains("give this user access"));
+        assert!(reason().contains("uverbs0: Is a directory"), "{}", reason());
         File::create(path("dev/infiniband/uverbs1")).unwrap();
         assert!(reason().contains("rdma_ucm"));
         File::create(path("dev/infiniband/rdma_cm")).unwrap();

@@ -54,14 +54,13 @@ pub(super) struct Settings {
 
 /// A transfer's range, ready for the NIC.
 pub(super) enum Prepared<'a> {
-    /// Registered for this transfer alone.
+    /// The NIC reaches the buffer itself.
     Direct(NicRange),
-    /// Registered by the caller.
-    Borrowed(&'a NicRange),
+    /// The bytes pass through the ring.
     Staged(&'a Buffer, Range<u64>),
 }
 
-/// Fields drop in order, so the link stops before the ring is undone.
+/// Fields drop in order, so the link stops before the ring is deregistered.
 pub(super) struct Endpoint {
     pub(super) peer: Peer,
     ring: Option<Ring>,
@@ -90,7 +89,8 @@ impl Endpoint {
         error
     }
 
-    /// Chooses the path for a checked range. The peer has no part in it, so a failure is harmless.
+    /// Chooses the path for a checked range. The peer is not involved, so a failure leaves
+    /// the connection open.
     pub(super) fn prepare<'a>(&mut self, buffer: &'a Buffer, range: Range<u64>) -> Result<Prepared<'a>> {
         let nic_cannot_reach_gpu = self.ring.as_ref().is_some_and(|ring| ring.path() == Path::HostRing);
         if self.settings.mode != Mode::Staged && !nic_cannot_reach_gpu {
@@ -105,7 +105,7 @@ impl Endpoint {
                     | crate::Error::NoWindow { .. }
                     | crate::Error::BarFull { .. }),
                 ) if self.settings.mode == Mode::Auto => {
-                    report(|| tracing::info!(%error, "fallback: the transfer is staged"))
+                    report(move || tracing::info!(%error, "fallback: the transfer is staged"))
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -116,8 +116,18 @@ impl Endpoint {
         Ok(Prepared::Staged(buffer, range))
     }
 
-    /// Runs one side of a transfer. When it returns, the plan's own registrations are undone; and
-    /// if it failed, the link was stopped before them.
+    /// Takes a range that the caller has registered. Another protection domain's keys could name
+    /// other memory in this one, so such a range is refused.
+    pub(super) fn prepare_registered(&self, registered: &NicRange) -> Result<Prepared<'static>> {
+        if !registered.is_open_to(&*self.nic) {
+            let reason = "it was not registered with this connection's `registrar()`";
+            return Err(crate::Error::invalid("NIC range", reason).into());
+        }
+        Ok(Prepared::Direct(registered.clone()))
+    }
+
+    /// Runs one side of a transfer. When it returns, what `prepare` registered is deregistered. If
+    /// the transfer failed, the link was stopped first.
     pub(super) fn run(
         &mut self,
         role: Role,
@@ -127,13 +137,12 @@ impl Endpoint {
     ) -> Result<Path> {
         let (ring_path, mut parts) = match (&prepared, &mut self.ring) {
             (Prepared::Direct(registered), _) => (None, Parts::direct(role, registered)),
-            (Prepared::Borrowed(registered), _) => (None, Parts::direct(role, registered)),
             (Prepared::Staged(buffer, range), Some(ring)) => {
                 (Some(ring.path()), Parts::staged(role, ring, buffer, range.clone()))
             }
             (Prepared::Staged(..), None) => return Err(Error::Ended),
         };
-        // A callback's panic, too, must stop the link before the parts's leases drop.
+        // A callback's panic, too, must stop the link before the leases are dropped.
         let outcome = catch_unwind(AssertUnwindSafe(|| side(&mut self.peer, &mut parts, progress)));
         match &outcome {
             Ok(Ok(())) => {}

@@ -57,7 +57,7 @@ pub enum Error {
     #[error("the peer has closed the connection; see its messages, and connect anew")]
     Closed,
 
-    /// The peer went without a word.
+    /// The connection was lost without a message from the peer.
     #[error("the peer has gone: its process ended or the link was lost; restart it, and connect anew")]
     Disconnected,
 

@@ -1,4 +1,4 @@
-//! The end of a connection that grants.
+//! The receiving end of a connection, which grants the sender access to its slots.
 
 use std::{
     fmt, io,
@@ -143,7 +143,7 @@ impl Receiver {
         self.endpoint.get()?.check_open()?;
         let range = range::resolve("receive", &(0..buffer.len()), range)?;
         how.flag.map(Flag::check).transpose()?;
-        // Planning first lets the first slots be registered while the sender gets ready.
+        // Preparing first lets the first slots be registered while the sender gets ready.
         let prepared = self.endpoint.prepare(buffer, range.clone())?;
         self.transfer(prepared, &range, how)
     }
@@ -165,17 +165,20 @@ impl Receiver {
         Ok(Report { len, tag, path })
     }
 
-    /// For the benchmark's baseline; not a stable interface.
-    #[doc(hidden)]
+    /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
         self.endpoint.nic.clone()
     }
 
-    /// For the benchmark's baseline; not a stable interface. `opened` is on `registrar`, and its
-    /// grants are not revoked.
-    #[doc(hidden)]
+    /// Receives into all of a range that you registered with [`registrar`](Self::registrar). Its
+    /// slots stay cached, so the sender may be able to write to the range until you drop it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`receive`](Self::receive), or the range is open to another registrar.
     pub fn receive_registered(&mut self, registered: &NicRange) -> Result<Report> {
-        self.transfer(Prepared::Borrowed(registered), &(0..registered.len()), Incoming::new())
+        let prepared = self.endpoint.get()?.prepare_registered(registered)?;
+        self.transfer(prepared, &(0..registered.len()), Incoming::new())
     }
 }
 

@@ -1,16 +1,12 @@
 //! A little memory that stays registered, with the copy engine between it and any buffer.
 #![allow(unsafe_code)]
 
-use std::{
-    fmt, io,
-    ops::{Range, RangeBounds},
-    ptr, slice,
-    sync::Arc,
-};
+use std::{fmt, io, ops::RangeBounds, ptr, sync::Arc};
 
 use super::nic::{Nic, Path};
 use crate::{
-    Buffer, Error, Gpu, HostBuffer, KIB, Result, Route,
+    Buffer, Error, Gpu, HostBuffer, KIB, Result,
+    device::CopyOp,
     nic::{NicLease, NicRange, Registrar},
     process::{ProcessLocal, report},
     range,
@@ -19,7 +15,7 @@ use crate::{
 /// No ring is shrunk below this.
 pub(super) const MIN_LEN: u64 = 16 * KIB;
 
-/// Fields drop in order, so the registration is undone before the memory is freed.
+/// Fields drop in order, so the memory is deregistered before it is freed.
 enum Memory {
     Gpu { _lease: NicLease, registered: NicRange, buffer: Buffer },
     Host { _guard: Box<dyn Send>, _buffer: HostBuffer },
@@ -57,7 +53,7 @@ impl Ring {
     pub(super) fn best_available(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
         let len_in_gpu = len.min(gpu.max_lease_len() / 2);
         retry_with_half(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
-            report(|| tracing::info!(%error, "fallback: the ring is in host memory"));
+            report(move || tracing::info!(%error, "fallback: the ring is in host memory"));
             // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
             let register = |address, len| unsafe { nic.register_host(address, len) };
             retry_with_half(len, |len| Self::in_host(gpu, len, register))
@@ -88,7 +84,7 @@ impl Ring {
     /// A ring of `len` bytes in page-locked host memory, on any transport. It takes no BAR1.
     ///
     /// `register` gets the memory's address and length. It returns the lkey, the rkey, and a guard
-    /// whose drop undoes the registration.
+    /// whose drop deregisters the memory.
     ///
     /// # Errors
     ///
@@ -109,7 +105,7 @@ impl Ring {
         Ok(Self { memory, address, len, lkey, rkey })
     }
 
-    /// What work requests call its first byte.
+    /// Returns the address to use in `ibv_sge.addr`, or as a peer's remote address.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -149,7 +145,9 @@ impl Ring {
         match self.memory.get()? {
             Memory::Gpu { buffer, .. } => buffer.copy_from(offset, source, from),
             Memory::Host { .. } => {
-                source.read_via(Route::Engine, from.start, self.host_part(&part)).map(drop)
+                let op = CopyOp::Read(self.host_pointer(part.start));
+                // SAFETY: the part lies within the ring's host memory, which is never borrowed.
+                unsafe { source.state.get()?.copy_raw(op, from.start, range::len(&part)) }
             }
         }
     }
@@ -166,18 +164,18 @@ impl Ring {
             Memory::Gpu { registered, buffer, .. } => {
                 registered.flush().and_then(|()| target.copy_from(offset, buffer, part))
             }
-            Memory::Host { .. } => target.write_via(Route::Engine, offset, self.host_part(&part)).map(drop),
+            Memory::Host { .. } => {
+                let op = CopyOp::Write(self.host_pointer(part.start));
+                // SAFETY: as in `load`.
+                unsafe { target.state.get()?.copy_raw(op, offset, range::len(&part)) }
+            }
         }
     }
 
-    /// A checked part of a ring in host memory. The NIC may be at work in the rest, so no
-    /// reference to the whole is ever made.
-    fn host_part(&mut self, part: &Range<u64>) -> &mut [u8] {
-        let start = ptr::with_exposed_provenance_mut((self.address + part.start) as usize);
-        // SAFETY: the part lies in the `HostBuffer` that `self` owns and never borrows, and
-        // `&mut self` keeps other threads out. The slice goes only to the copy engine, so a peer
-        // that writes out of turn gives unspecified bytes and nothing worse.
-        unsafe { slice::from_raw_parts_mut(start, range::len(part) as usize) }
+    /// Points into a ring in host memory. A peer can write to that memory at any time, so no
+    /// reference to it is ever made, and only the copy engine reads or writes it.
+    fn host_pointer(&self, offset: u64) -> *mut u8 {
+        ptr::with_exposed_provenance_mut((self.address + offset) as usize)
     }
 }
 
@@ -185,7 +183,7 @@ fn check_len(len: u64) -> Result<u64> {
     if len == 0 { Err(Error::invalid("ring length", "a ring needs at least one byte")) } else { Ok(len) }
 }
 
-/// Asks for half as much while the trouble is a lack of room.
+/// Halves the length for as long as `make` fails for lack of room.
 fn retry_with_half(mut len: u64, make: impl Fn(u64) -> Result<Ring>) -> Result<Ring> {
     let is_short = |error: &Error| match error {
         Error::BarFull { .. } | Error::Leased { .. } | Error::PageLock { .. } => true,

@@ -1,4 +1,4 @@
-//! The end of a connection that writes.
+//! The sending end of a connection, which writes into the slots that it is granted.
 
 use std::{
     fmt, io,
@@ -100,17 +100,21 @@ impl Sender {
         Ok(Report { len: range::len(range), tag, path })
     }
 
-    /// For the benchmark's baseline; not a stable interface.
-    #[doc(hidden)]
+    /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
         self.endpoint.nic.clone()
     }
 
-    /// For the benchmark's baseline; not a stable interface. `opened` is on `registrar`.
-    #[doc(hidden)]
+    /// Sends all of a range that you registered with [`registrar`](Self::registrar). Its slots stay
+    /// cached, so a range that is sent often and fits the budget is registered only once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send), or the range is open to another registrar.
     pub fn send_registered(&mut self, registered: &NicRange) -> Result<Report> {
         self.endpoint.get()?.check_open()?;
-        self.transfer(Prepared::Borrowed(registered), &(0..registered.len()), Outgoing::new())
+        let prepared = self.endpoint.prepare_registered(registered)?;
+        self.transfer(prepared, &(0..registered.len()), Outgoing::new())
     }
 }
 

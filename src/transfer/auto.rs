@@ -6,17 +6,17 @@
 
 use std::{
     ops::Range,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
     BufferState, GpuState, HostData, Route,
-    buffer::last_write,
     costs::{READ_CROSSOVER, SEQUENTIAL, WRITE_CROSSOVER},
+    flush::last_write,
     mapped,
 };
 use crate::{
+    backend::Cpu,
     error::{Error, Result},
     process::report,
     range,
@@ -26,8 +26,9 @@ use crate::{
 /// How many threads make a resident write faster before the engine's own threads catch up.
 const USEFUL_THREADS: u64 = 8;
 
-fn note_fallback(error: &Error) {
-    report(|| tracing::debug!(%error, "fallback: no slot, so auto uses the engine"));
+fn report_fallback(error: &Error) {
+    let error = error.to_string();
+    report(move || tracing::debug!(%error, "fallback: no slot, so auto uses the engine"));
 }
 
 impl BufferState {
@@ -80,14 +81,14 @@ impl BufferState {
     }
 
     /// Copies on this thread as far as slots are resident or worth making, and says how far.
-    fn copy_through_slots(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut HostData) -> u64 {
+    fn copy_through_slots(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
         let (gpu, read, mut at) = (self.gpu(), data.is_read(), span.start);
         let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
         while at < span.end
-            && let Some(hold) =
+            && let Some(guard) =
                 gpu.window.hit(region, at, span).or_else(|| self.map_if_worthwhile(region, at, span))
         {
-            let memory = mapped::held(&hold, &(at..span.end));
+            let memory = mapped::guarded(&guard, &(at..span.end));
             let bytes = memory.len() as u64;
             let started = (bytes >= timed_from).then(Instant::now);
             data.take(bytes).copy(memory);
@@ -100,17 +101,17 @@ impl BufferState {
     }
 
     /// The same with worker threads, for all of the span or none of it.
-    fn slide_if_worthwhile(&self, region: &Arc<Region>, span: &Range<u64>, data: &mut HostData) -> u64 {
+    fn slide_if_worthwhile(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
         let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
         let slide =
-            || self.handle.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(note_fallback);
+            || self.handle.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(report_fallback);
         let slid = (resident || self.is_worth_mapping(region, span)).then(slide);
         if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
     }
 
     /// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
     /// small writes has just run off the end of a slot into it.
-    fn is_worth_mapping(&self, region: &Region, span: &Range<u64>) -> bool {
+    fn is_worth_mapping(&self, region: &Region<Cpu>, span: &Range<u64>) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
         let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
         let needed =
@@ -119,23 +120,23 @@ impl BufferState {
             && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
             && range::len(span) <= SEQUENTIAL
             && region.is_resident(span.start - 1);
-        let warm = costs.record_miss(span, window.page(), memory) >= needed || streaming;
-        if warm {
+        let worthwhile = costs.record_miss(span, window.page(), memory) >= needed || streaming;
+        if worthwhile {
             costs.forget_misses(span.start, window.page());
         }
-        warm
+        worthwhile
     }
 
     /// Makes the slot at `at`, for a copy over `span`, if that is worth it.
     #[cold]
     pub(super) fn map_if_worthwhile(
         &self,
-        region: &Arc<Region>,
+        region: &Region<Cpu>,
         at: u64,
         span: &Range<u64>,
     ) -> Option<SlotGuard<'_>> {
-        let hold =
-            || self.gpu().window.hold(region, at, span, Duration::ZERO).inspect_err(note_fallback).ok();
-        self.is_worth_mapping(region, &(at..span.end)).then(hold)?
+        let guard =
+            || self.gpu().window.acquire(region, at, span, Duration::ZERO).inspect_err(report_fallback).ok();
+        self.is_worth_mapping(region, &(at..span.end)).then(guard)?
     }
 }

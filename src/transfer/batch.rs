@@ -15,40 +15,40 @@ use crate::{
     window::SlotGuard,
 };
 
-/// Slots that a batch holds at once. Taking or dropping a hold drains the write-combining
-/// buffers, as a fence does, so holds are kept for later ranges.
-const HELD: usize = 32;
+/// Slots that a batch guards at once. Taking or dropping a guard drains the write-combining
+/// buffers, as a fence does, so guards are kept for later ranges.
+const MAX_GUARDS: usize = 32;
 
 struct Batch<'t, 'd> {
     state: &'t BufferState,
     route: Route,
-    holds: [Option<SlotGuard<'t>>; HELD],
-    held: usize,
+    guards: [Option<SlotGuard<'t>>; MAX_GUARDS],
+    guarded: usize,
     queued: CopyBatch<'t, 'd>,
 }
 
 impl<'d> Batch<'_, 'd> {
     /// Fences what went through the window, and lets its slots go.
     fn release(&mut self) {
-        if self.held > 0 {
+        if self.guarded > 0 {
             store_fence();
-            self.holds[..self.held].fill_with(|| None);
-            self.held = 0;
+            self.guards[..self.guarded].fill_with(|| None);
+            self.guarded = 0;
         }
     }
 
-    /// Holds a resident slot with all of `span` in it, and returns its place among the holds.
+    /// Holds a resident slot with all of `span` in it, and returns its place among the guards.
     fn find(&mut self, span: &Range<u64>) -> Option<usize> {
-        let covers = |hold: &SlotGuard| range::intersect(&hold.place().range, span) == *span;
-        let known = self.holds[..self.held].iter().rposition(|hold| hold.as_ref().is_some_and(covers));
+        let covers = |guard: &SlotGuard| range::intersect(&guard.info().range, span) == *span;
+        let known = self.guards[..self.guarded].iter().rposition(|guard| guard.as_ref().is_some_and(covers));
         known.or_else(|| {
-            let hold = self.state.gpu().window.hit(self.state.region()?, span.start, span).filter(covers)?;
-            if self.held == HELD {
+            let guard = self.state.gpu().window.hit(self.state.region()?, span.start, span).filter(covers)?;
+            if self.guarded == MAX_GUARDS {
                 self.release();
             }
-            self.holds[self.held] = Some(hold);
-            self.held += 1;
-            Some(self.held - 1)
+            self.guards[self.guarded] = Some(guard);
+            self.guarded += 1;
+            Some(self.guarded - 1)
         })
     }
 
@@ -66,9 +66,9 @@ impl<'d> Batch<'_, 'd> {
         if small
             && !self.queued.touches(span)
             && let Some(index) = self.find(span)
-            && let Some(hold) = &self.holds[index]
+            && let Some(guard) = &self.guards[index]
         {
-            data.copy_unfenced(mapped::held(hold, span));
+            data.copy_unfenced(mapped::guarded(guard, span));
             return Ok(());
         }
         self.release();
@@ -107,8 +107,8 @@ impl BufferState {
         let mut batch = Batch {
             state: self,
             route,
-            holds: [const { None }; HELD],
-            held: 0,
+            guards: [const { None }; MAX_GUARDS],
+            guarded: 0,
             queued: CopyBatch::new(&self.handle),
         };
         let (mut seen, mut done, mut written) = (0, 0, None);
@@ -131,7 +131,7 @@ impl BufferState {
         batch.release();
         let copied = copied.and_then(|()| batch.queued.finish());
         drop(batch);
-        written.inspect(|&at| self.note_write(at));
+        written.inspect(|&at| self.record_write(at));
         copied.map_err(|error| self.gpu().with_stats(error.after(done, total)))
     }
 }

@@ -1,4 +1,4 @@
-//! The engine route: the GPU's copy engine, fed through page-locked rings.
+//! The engine route: the GPU's copy engine, fed through page-locked staging buffers.
 #![allow(unsafe_code)]
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
@@ -14,19 +14,19 @@ use crate::{
     error::Result,
 };
 
-/// From this size, threads and rings beat the driver's own staging of pageable memory even when
+/// From this size, threads and staging buffers beat the driver's own staging of pageable memory even when
 /// the threads have to be woken from a deep sleep, which takes some 200 µs.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
 /// The least that one thread takes of a bulk transfer.
 const LEAST_CHUNK: u64 = 256 << 10;
-/// How much is handed to the driver at a time where there is no ring.
+/// How much is handed to the driver at a time where there is no staging buffer.
 const UNSTAGED_CHUNK: u64 = 32 << 20;
 
 /// Small copies that share one stream and one wait.
 pub(super) struct CopyBatch<'s, 'd> {
     handle: &'s GpuHandle,
-    lane: Option<StagingStream>,
-    /// Reads that land side by side in the ring's first chunk.
+    staging_stream: Option<StagingStream>,
+    /// Reads that are staged side by side in the staging buffer's first chunk.
     reads: Vec<&'d mut [u8]>,
     staged: usize,
     /// From the lowest to the highest address that is queued.
@@ -35,7 +35,7 @@ pub(super) struct CopyBatch<'s, 'd> {
 
 impl<'s, 'd> CopyBatch<'s, 'd> {
     pub(super) fn new(handle: &'s GpuHandle) -> Self {
-        Self { handle, lane: None, reads: Vec::new(), staged: 0, queued: None }
+        Self { handle, staging_stream: None, reads: Vec::new(), staged: 0, queued: None }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -50,22 +50,22 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
     /// Queues a copy of a checked range. It is done once `finish` has succeeded.
     pub(super) fn push(&mut self, at: u64, mut data: HostData<'d>) -> Result<()> {
         let len = data.len();
-        let lane = match &mut self.lane {
-            Some(lane) => lane,
+        let staging_stream = match &mut self.staging_stream {
+            Some(staging_stream) => staging_stream,
             none => none
-                .insert(self.handle.gpu.staging.lane(data.is_read() && self.handle.settings.page_locking)?),
+                .insert(self.handle.gpu.staging.take(data.is_read() && self.handle.settings.page_locking)?),
         };
         let queued = self.queued.get_or_insert(at..at);
         *queued = queued.start.min(at)..queued.end.max(at + len);
         self.handle.gpu.engine_bytes.fetch_add(len, Relaxed);
         // The driver finishes a read into pageable memory before it returns, and more slowly.
-        let ring = lane
-            .ring
+        let buffer = staging_stream
+            .buffer
             .as_ref()
-            .filter(|ring| len <= LEAST_CHUNK && self.staged + len as usize <= ring.chunk_len());
-        let op = match (ring, data) {
-            (Some(ring), HostData::Read(out)) => {
-                let staged_at = ring.chunk(0).wrapping_add(self.staged);
+            .filter(|buffer| len <= LEAST_CHUNK && self.staged + len as usize <= buffer.chunk_len());
+        let op = match (buffer, data) {
+            (Some(buffer), HostData::Read(out)) => {
+                let staged_at = buffer.chunk(0).wrapping_add(self.staged);
                 self.staged += out.len();
                 self.reads.push(out);
                 CopyOp::Read(staged_at)
@@ -75,19 +75,22 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
                 data.op()
             }
         };
-        // SAFETY: the host side is our ring, or is borrowed for `'d`. `finish` or `Drop` waits for
+        // SAFETY: the host side is our staging buffer, or is borrowed for `'d`. `finish` or `Drop` waits for
         // the stream before either is let go, and this type is never leaked.
-        unsafe { lane.stream.submit(op, at, len) }
+        unsafe { staging_stream.stream.submit(op, at, len) }
     }
 
     /// Waits for what is queued.
     pub(super) fn finish(&mut self) -> Result<()> {
-        let (Some(lane), Some(_)) = (&self.lane, self.queued.take()) else { return Ok(()) };
-        let waited = lane.stream.wait();
+        let (Some(staging_stream), Some(_)) = (&self.staging_stream, self.queued.take()) else {
+            return Ok(());
+        };
+        let waited = staging_stream.stream.wait();
         self.staged = 0;
-        let mut staged_at = lane.ring.as_ref().map_or(std::ptr::null_mut(), |ring| ring.chunk(0));
+        let mut staged_at =
+            staging_stream.buffer.as_ref().map_or(std::ptr::null_mut(), |buffer| buffer.chunk(0));
         for out in self.reads.drain(..).filter(|_| waited.is_ok()) {
-            // SAFETY: `push` put this read here in the ring, and the stream is idle.
+            // SAFETY: `push` put this read here in the staging buffer, and the stream is idle.
             out.copy_from_slice(unsafe { std::slice::from_raw_parts(staged_at, out.len()) });
             staged_at = staged_at.wrapping_add(out.len());
         }
@@ -99,40 +102,40 @@ impl Drop for CopyBatch<'_, '_> {
     /// Copies are still queued only after a failure, which has been reported.
     fn drop(&mut self) {
         _ = self.finish();
-        if let Some(lane) = self.lane.take() {
-            self.handle.gpu.staging.give_back(lane);
+        if let Some(staging_stream) = self.staging_stream.take() {
+            self.handle.gpu.staging.give_back(staging_stream);
         }
     }
 }
 
-/// One thread's part in a bulk transfer: two chunks take turns in the ring.
+/// One thread's part in a bulk transfer. It fills or empties one chunk while the engine works on the other.
 struct DoubleBuffer<'l, 'd> {
     stream: &'l OwnedStream,
-    ring: &'l StagingBuffer,
-    /// What each half of the ring is being used for.
+    buffer: &'l StagingBuffer,
+    /// Which part of the transfer each chunk is carrying.
     in_flight: [Option<(u64, HostData<'d>)>; 2],
 }
 
 impl<'d> DoubleBuffer<'_, 'd> {
-    /// Waits for one half of the ring, and delivers it if it was a read.
+    /// Waits for one chunk's copy, and moves its bytes to the caller if it was a read.
     fn complete(&mut self, half: usize) -> Result<()> {
         let Some((_, data)) = &mut self.in_flight[half] else { return Ok(()) };
-        self.ring.events[half].wait()?;
+        self.buffer.events[half].wait()?;
         if let HostData::Read(out) = data {
             // SAFETY: the chunk is at least this long, and the engine has finished with it.
-            out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.ring.chunk(half), out.len()) });
+            out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.buffer.chunk(half), out.len()) });
         }
         self.in_flight[half] = None;
         Ok(())
     }
 
-    /// Starts a chunk in a half that has landed.
+    /// Starts a copy through a chunk whose last copy has completed.
     fn submit(&mut self, half: usize, at: u64, data: HostData<'d>) -> Result<()> {
-        let (chunk, len) = (self.ring.chunk(half), data.len());
+        let (chunk, len) = (self.buffer.chunk(half), data.len());
         let op = match self.in_flight[half].insert((at, data)) {
             (_, HostData::Write(bytes)) => {
-                // The engine reads slowly from a core's own cache. A full chunk pushes itself out of
-                // that; a smaller one is streamed past it.
+                // The engine reads slowly from a core's own cache. A full chunk is too large to stay
+                // there, and a smaller one is written with streaming stores, which bypass the cache.
                 if bytes.len() < CHUNK {
                     // SAFETY: the chunk is at least this long, and the engine is not using it.
                     HostData::Write(bytes)
@@ -145,9 +148,9 @@ impl<'d> DoubleBuffer<'_, 'd> {
             }
             _ => CopyOp::Read(chunk),
         };
-        // SAFETY: the chunk is not touched again before `land`, and `relay` leaves the ring idle.
+        // SAFETY: the chunk is not touched again before `complete`, and `stage_chunks` leaves it idle.
         unsafe { self.stream.submit(op, at, len) }?;
-        self.stream.record(&self.ring.events[half])
+        self.stream.record(&self.buffer.events[half])
     }
 
     fn run(&mut self, chunks: &Chunks<'d>, size: u64) -> Result<()> {
@@ -161,15 +164,12 @@ impl<'d> DoubleBuffer<'_, 'd> {
     }
 }
 
-/// Takes chunks through a ring until none is left, and leaves the ring idle.
-fn stage_chunks(stream: &OwnedStream, ring: &StagingBuffer, chunks: &Chunks, size: u64) {
-    let mut stage_chunks = DoubleBuffer { stream, ring, in_flight: [None, None] };
-    if let Err(error) = stage_chunks.run(chunks, size.min(ring.chunk_len() as u64)) {
+/// Copies parts of the transfer through a staging buffer until none is left, and leaves it idle.
+fn stage_chunks(stream: &OwnedStream, buffer: &StagingBuffer, chunks: &Chunks, size: u64) {
+    let mut halves = DoubleBuffer { stream, buffer, in_flight: [None, None] };
+    if let Err(error) = halves.run(chunks, size.min(buffer.chunk_len() as u64)) {
         _ = stream.wait();
-        chunks.fail(
-            stage_chunks.in_flight.iter().flatten().map(|(at, _)| *at).min().unwrap_or(u64::MAX),
-            error,
-        );
+        chunks.fail(halves.in_flight.iter().flatten().map(|(at, _)| *at).min().unwrap_or(u64::MAX), error);
     }
 }
 
@@ -190,17 +190,17 @@ impl GpuHandle {
         let size = (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64);
         let chunks = Chunks::new(at, data);
         // The engine is a few percent faster on one stream than on one for each thread.
-        let shared_stream = staging.lane(false)?;
+        let shared_stream = staging.take(false)?;
         self.gpu.workers.run(threads as usize - 1, &|| {
-            // A thread that gets no ring leaves the work to those that did, or to the loop below.
-            let Ok(lane) = staging.lane(locking) else { return };
-            if let Some(ring) = &lane.ring {
+            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
+            let Ok(staging_stream) = staging.take(locking) else { return };
+            if let Some(buffer) = &staging_stream.buffer {
                 // With the context current throughout, the calls need not each push it.
                 self.gpu
                     .device
-                    .with_context(&mut || stage_chunks(&shared_stream.stream, ring, &chunks, size));
+                    .with_context(&mut || stage_chunks(&shared_stream.stream, buffer, &chunks, size));
             }
-            staging.give_back(lane);
+            staging.give_back(staging_stream);
         });
         while let Some((at, mut chunk)) = chunks.next(UNSTAGED_CHUNK) {
             // SAFETY: the chunk is borrowed for the length of the call.
@@ -214,11 +214,44 @@ impl GpuHandle {
 
     /// Copies between two checked ranges of device memory that do not overlap.
     pub(super) fn copy_within_device(&self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.gpu.engine_bytes.fetch_add(len, Relaxed);
-        let lane = self.gpu.staging.lane(false)?;
         // SAFETY: no host memory takes part.
-        let done = unsafe { lane.stream.run(CopyOp::CopyFrom(from), to, len) };
-        self.gpu.staging.give_back(lane);
+        unsafe { self.run_copy(CopyOp::CopyFrom(from), to, len) }
+    }
+
+    /// Hands one copy straight to the engine, and waits for it.
+    ///
+    /// # Safety
+    ///
+    /// The host side, if any, must be valid for `len` bytes during the call.
+    unsafe fn run_copy(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
+        self.gpu.engine_bytes.fetch_add(len, Relaxed);
+        let staging_stream = self.gpu.staging.take(false)?;
+        // SAFETY: the caller's promise.
+        let done = unsafe { staging_stream.stream.run(op, address, len) };
+        self.gpu.staging.give_back(staging_stream);
         done
+    }
+}
+
+#[cfg(feature = "rdma")]
+impl super::BufferState {
+    /// Copies between `offset` and page-locked memory to which no reference may be made, because a
+    /// peer can write to it.
+    ///
+    /// # Safety
+    ///
+    /// The host side must be valid for `len` bytes during the call.
+    pub(crate) unsafe fn copy_raw(&self, op: CopyOp, offset: u64, len: u64) -> Result<()> {
+        let span = crate::range::locate("copy", &self.range, offset, len)?;
+        if span.is_empty() {
+            return Ok(());
+        }
+        self.prepare(&span)?;
+        // SAFETY: the caller's promise.
+        let copied = unsafe { self.handle.run_copy(op, span.start, len) };
+        if !matches!(op, CopyOp::Read(_)) {
+            self.changes.record();
+        }
+        copied
     }
 }

@@ -1,6 +1,7 @@
 //! What every handle to one GPU in this process shares.
 
 use std::{
+    io,
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{
     costs::Costs,
+    host_memory::HostMemory,
     staging::Staging,
     workers::{STACK, Workers},
 };
@@ -23,11 +25,11 @@ use crate::{
         cuda::{Cuda, Identity},
         sim::Simulator,
     },
-    error::{Error, Result},
-    process::{ForkGeneration, lock, report},
+    error::{Error, Limit, Result},
+    process::{PerProcess, lock, report},
     range::floor,
     stats::{Bar1, Stats, size},
-    window::{Config, Window},
+    window::{Config, Limits, Window},
 };
 
 /// A cap on slots whatever their size: each takes a mapping or a NIC's key.
@@ -35,7 +37,7 @@ const MAX_SLOTS: u64 = 4096;
 /// How long an unused slot stays on a small BAR, where other programs need the space.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// With two, one slot is undone while the next is made, which matters where pins are slow.
+/// With two, one slot is unmapped while the next is mapped, which matters where pins are slow.
 const BACKGROUND_THREADS: usize = 2;
 
 /// Which GPU to open.
@@ -43,6 +45,18 @@ const BACKGROUND_THREADS: usize = 2;
 pub(crate) enum Hardware {
     Real(u32),
     Simulated(Arc<Simulator>),
+}
+
+impl Hardware {
+    fn open(&self) -> Result<(Backends, Arc<dyn Device>)> {
+        Ok(match self {
+            Self::Real(index) => {
+                let cuda = Cuda::open(Identity::of(*index)?)?;
+                (Backends::real(&cuda), cuda)
+            }
+            Self::Simulated(sim) => (Backends::simulated(sim), sim.open()?),
+        })
+    }
 }
 
 /// The settings that belong to the window, and so to the first handle that opens a GPU.
@@ -67,7 +81,8 @@ impl WindowSettings {
 /// Fields drop in order: threads and staging, then back ends, then the device.
 pub(crate) struct GpuState {
     pub(super) workers: Workers,
-    pub(crate) staging: Staging,
+    pub(super) staging: Staging,
+    pub(crate) host_memory: HostMemory,
     pub(crate) window: Arc<Window>,
     pub(crate) backends: Backends,
     pub(crate) device: Arc<dyn Device>,
@@ -75,28 +90,29 @@ pub(crate) struct GpuState {
     pub(super) allocated: AtomicU64,
     pub(crate) engine_bytes: AtomicU64,
     idle_timeout: Option<Duration>,
-    background: Mutex<Vec<JoinHandle<()>>>,
+    /// The background threads, and last the one that wakes lease requests. Each starts when first needed.
+    threads: Mutex<[Option<JoinHandle<()>>; BACKGROUND_THREADS + 1]>,
 }
 
 /// The open GPUs, by CUDA number or by the simulator's address.
-type Open = Vec<((bool, usize), ForkGeneration, Weak<GpuState>)>;
-static OPEN: Mutex<Open> = Mutex::new(Vec::new());
+type OpenGpus = Vec<((bool, usize), Weak<GpuState>)>;
+static OPEN: PerProcess<Mutex<OpenGpus>> = PerProcess::new();
 
 impl GpuState {
-    /// Opens a GPU, or joins those who have it open, so that the process has one budget there.
+    /// Opens a GPU, or returns it if it is open already, so that the process has one budget there.
     pub(crate) fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
         let key = match hardware {
             Hardware::Real(index) => (false, *index as usize),
             Hardware::Simulated(sim) => (true, Arc::as_ptr(sim).addr()),
         };
-        let (mut open, here) = (lock(&OPEN), ForkGeneration::current());
-        open.retain(|(_, generation, gpu)| *generation == here && gpu.strong_count() > 0);
-        if let Some(gpu) = open.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.2.upgrade()) {
+        let mut open = lock(OPEN.get());
+        open.retain(|(_, gpu)| gpu.strong_count() > 0);
+        if let Some(gpu) = open.iter().filter(|(other, _)| *other == key).find_map(|(_, gpu)| gpu.upgrade()) {
             drop(open);
             return gpu.check_agrees(settings).map(|()| gpu);
         }
         let gpu = Arc::new(Self::new(hardware, settings)?);
-        open.push((key, here, Arc::downgrade(&gpu)));
+        open.push((key, Arc::downgrade(&gpu)));
         Ok(gpu)
     }
 
@@ -120,27 +136,17 @@ impl GpuState {
     }
 
     fn new(hardware: &Hardware, settings: WindowSettings) -> Result<Self> {
-        let (backends, device): (_, Arc<dyn Device>) = match hardware {
-            Hardware::Real(index) => {
-                let cuda = Cuda::open(Identity::of(*index)?)?;
-                (Backends::real(&cuda), cuda)
-            }
-            Hardware::Simulated(sim) => {
-                // A simulator outlives its openings, and an earlier one's failure is not ours.
-                _ = sim.teardown().take();
-                (Backends::simulated(sim), sim.clone())
-            }
-        };
+        let (backends, device) = hardware.open()?;
         let (page, bar1) = (device.info().page, device.bar1());
         let small = bar1.is_none_or(|bar1| bar1.total < device.info().memory);
         let idle_timeout = settings.idle_timeout.unwrap_or(small.then_some(IDLE_TIMEOUT));
         // gdrcopy's dma-buf mode holds a descriptor for each slot.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let probed = device.clone();
+        let by_files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| (files / 2).max(1));
+        let (max_slots, slot_limit) =
+            if by_files < MAX_SLOTS { (by_files, Limit::OpenFiles) } else { (MAX_SLOTS, Limit::SlotCount) };
+        let (budget, probed) = (settings.budget(page, bar1)?, device.clone());
         let window = Window::new(Config {
-            page,
-            budget: settings.budget(page, bar1)?,
-            max_slots: (descriptors / 2).clamp(1, MAX_SLOTS) as usize,
+            limits: Limits { page, budget, max_slots, slot_limit, memory: device.info().memory },
             idle_timeout,
             keep_headroom: settings.budget.is_none(),
             bar1: Box::new(move || probed.bar1()),
@@ -148,6 +154,7 @@ impl GpuState {
         Ok(Self {
             workers: Workers::new(),
             staging: Staging::new(device.clone()),
+            host_memory: HostMemory::new(device.clone()),
             window: Arc::new(window),
             backends,
             device,
@@ -155,24 +162,42 @@ impl GpuState {
             allocated: AtomicU64::new(0),
             engine_bytes: AtomicU64::new(0),
             idle_timeout,
-            background: Mutex::default(),
+            threads: Mutex::default(),
         })
+    }
+
+    fn start_thread(
+        &self,
+        index: usize,
+        name: &str,
+        body: impl FnOnce(&Window) + Send + 'static,
+    ) -> io::Result<()> {
+        let thread = &mut lock(&self.threads)[index];
+        if thread.is_none() {
+            let (window, builder) = (self.window.clone(), thread::Builder::new().stack_size(4 * STACK));
+            *thread = Some(builder.name(name.into()).spawn(move || body(&window))?);
+        }
+        Ok(())
     }
 
     /// Starts the threads that read ahead and give idle slots back, unless they run already.
     pub(crate) fn start_background_threads(&self) {
-        let mut background = lock(&self.background);
-        let started = (background.len()..BACKGROUND_THREADS).try_for_each(|index| {
-            let (window, builder) = (self.window.clone(), thread::Builder::new().stack_size(4 * STACK));
-            builder
-                .name("gdr-background".into())
-                .spawn(move || window.serve(index == 0))
-                .map(|thread| background.push(thread))
-        });
-        drop(background);
-        if let Err(error) = started {
-            report(|| tracing::warn!(%error, "fallback: fewer read-ahead threads"));
+        let start = |index| {
+            self.start_thread(index, "gdr-background", move |window| window.run_background(index == 0))
+        };
+        if let Err(error) = (0..BACKGROUND_THREADS).try_for_each(start) {
+            report(move || tracing::warn!(%error, "fallback: fewer read-ahead threads"));
         }
+    }
+
+    /// Starts the thread that wakes lease requests, unless it runs already.
+    pub(crate) fn start_waking_thread(&self) -> Result<()> {
+        let started = self.start_thread(BACKGROUND_THREADS, "gdr-wake", Window::wake_requests);
+        started.map_err(|cause| Error::Call {
+            call: "starting a thread",
+            cause,
+            remedy: "check `ulimit -u` and `ulimit -v`",
+        })
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -199,12 +224,10 @@ impl GpuState {
 impl Drop for GpuState {
     fn drop(&mut self) {
         self.window.stop();
-        // A registrar's guard that owned the last handle would bring an upkeep thread itself here.
-        let background = std::mem::take(&mut *lock(&self.background));
-        for other in
-            background.into_iter().filter(|background| background.thread().id() != thread::current().id())
-        {
-            _ = other.join();
-        }
+        // One of these threads comes here itself if a registrar's guard or a waker owned the last handle.
+        let threads = std::mem::take(&mut *lock(&self.threads)).into_iter().flatten();
+        threads
+            .filter(|other| other.thread().id() != thread::current().id())
+            .for_each(|other| _ = other.join());
     }
 }

@@ -3,22 +3,28 @@
 mod auto;
 mod batch;
 mod buffer;
+mod changes;
 mod costs;
 mod data;
+mod dispatch;
 mod engine;
+mod flush;
 mod gpu;
+mod host_memory;
 pub(crate) mod mapped;
 mod sliding;
 mod staging;
+mod swaps;
 mod workers;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    buffer::{BufferState, GpuHandle, cpu_layout, seams},
+    buffer::{BufferState, cpu_layout},
+    changes::OpenToNic,
     data::HostData,
     gpu::{GpuState, Hardware, WindowSettings},
-    staging::PendingCopy,
+    host_memory::PendingCopy,
 };
 use crate::backend::Backend;
 
@@ -57,4 +63,10 @@ pub(crate) struct Settings {
     pub(crate) write_crossover: Option<u64>,
     pub(crate) read_crossover: Option<u64>,
     pub(crate) map_after: Option<u32>,
+}
+
+/// The result of one `GpuBuilder::open`: the GPU, and that call's own settings.
+pub(crate) struct GpuHandle {
+    pub(crate) gpu: Arc<GpuState>,
+    pub(crate) settings: Settings,
 }

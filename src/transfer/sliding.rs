@@ -1,6 +1,6 @@
 //! The window route: CPU loads and stores, slot after slot.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, time::Duration};
 
 use super::{
     GpuHandle,
@@ -8,15 +8,16 @@ use super::{
     mapped,
 };
 use crate::{
+    backend::Cpu,
     error::{Error, Result},
     range,
-    window::{QUICK_SLOT, Region, Window},
+    window::{MIN_STREAM_SLOT, Region, Window},
 };
 
 /// The least and the most that one thread takes at a time. Below the least, waking a thread costs
 /// more than it saves; reads are some twenty times slower than writes, so theirs are smaller. A
 /// writer does best with a slot to itself.
-const WRITE_CHUNK: (u64, u64) = (256 << 10, QUICK_SLOT);
+const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_STREAM_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
 /// Writers that fill the link even on fresh slots. More only crowd out the upkeep threads.
 const WRITERS: usize = 10;
@@ -26,7 +27,7 @@ const CHUNKS_PER_THREAD: u64 = 4;
 /// One transfer through the window.
 struct SlidingCopy<'a> {
     window: &'a Window,
-    region: &'a Arc<Region>,
+    region: &'a Region<Cpu>,
     span: &'a Range<u64>,
     timeout: Duration,
 }
@@ -37,8 +38,8 @@ impl SlidingCopy<'_> {
         let &Self { window, region, span, timeout } = self;
         let end = at + data.len();
         while at < end {
-            let hold = window.hold(region, at, span, timeout).map_err(|error| (at, error))?;
-            let slot = &hold.place().range;
+            let guard = window.acquire(region, at, span, timeout).map_err(|error| (at, error))?;
+            let slot = &guard.info().range;
             let entering = at == slot.start.max(span.start);
             if entering
                 && span.end > slot.end + window.page()
@@ -46,7 +47,7 @@ impl SlidingCopy<'_> {
             {
                 window.read_ahead(region, slot.end, span);
             }
-            let memory = mapped::held(&hold, &(at..end));
+            let memory = mapped::guarded(&guard, &(at..end));
             data.take(memory.len() as u64).copy(memory);
             at += memory.len() as u64;
         }
@@ -58,7 +59,7 @@ impl GpuHandle {
     /// Copies `span`, a checked range of the buffer whose CPU region is given.
     pub(crate) fn slide(
         &self,
-        region: &Arc<Region>,
+        region: &Region<Cpu>,
         span: &Range<u64>,
         data: HostData,
         timeout: Duration,

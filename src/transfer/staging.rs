@@ -1,12 +1,12 @@
-//! What the engine route keeps between transfers: streams, and page-locked host memory.
+//! What the engine route keeps between transfers: streams, and page-locked staging buffers.
 //!
-//! Freeing page-locked memory waits for every kernel on the GPU, and holds up other threads' CUDA
-//! calls while it does. So blocks are reused, and freed only when the GPU is closed.
+//! Freeing page-locked memory waits for every kernel on the GPU, so the buffers are freed only when
+//! the GPU is closed.
 
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    device::{Device, Event, HostBlock, Memory, OwnedStream},
+    device::{Device, Event, HostBlock, OwnedStream},
     error::Result,
     process::{lock, report},
     stats::Stats,
@@ -14,9 +14,9 @@ use crate::{
 
 /// Smaller chunks spend their time on the driver's lock.
 pub(super) const CHUNK: usize = 2 << 20;
-/// Below this, a ring is no faster than the driver's own staging.
+/// Below this, a staging buffer is no faster than the driver's own staging.
 const SMALLEST_CHUNK: usize = 128 << 10;
-/// Rings of two chunks each: 56 MiB in all.
+/// Each has two chunks, which makes 56 MiB in all.
 pub(super) const STAGING_BUFFERS: usize = 14;
 
 /// Two page-locked chunks, so that one can be filled while the engine works on the other.
@@ -35,133 +35,81 @@ impl StagingBuffer {
     }
 }
 
-/// An idle stream, with a ring if one could be had.
+/// A stream of our own, with a staging buffer if one was wanted and could be had.
 pub(super) struct StagingStream {
     pub(super) stream: OwnedStream,
-    pub(super) ring: Option<StagingBuffer>,
-}
-
-/// A copy on a caller's stream whose handle was dropped. It owns both sides until it ends.
-pub(crate) struct PendingCopy {
-    pub(crate) done: Arc<Event>,
-    pub(crate) host: HostBlock,
-    pub(crate) _memory: Arc<Memory>,
+    pub(super) buffer: Option<StagingBuffer>,
 }
 
 #[derive(Default)]
-struct Pool {
-    staged: Vec<StagingStream>,
-    bare: Vec<StagingStream>,
-    rings: usize,
-    ring_bytes: u64,
-    failures: u32,
-    spare_blocks: Vec<HostBlock>,
+struct Idle {
+    with_buffer: Vec<StagingStream>,
+    without_buffer: Vec<StagingStream>,
+    /// How many staging buffers exist, and their bytes.
+    buffers: usize,
+    buffer_bytes: u64,
+    page_lock_failures: u32,
 }
 
-pub(crate) struct Staging {
+pub(super) struct Staging {
     device: Arc<dyn Device>,
-    pool: Mutex<Pool>,
-    pending: Mutex<Vec<PendingCopy>>,
+    idle: Mutex<Idle>,
 }
 
 impl Staging {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, pool: Mutex::default(), pending: Mutex::default() }
+        Self { device, idle: Mutex::default() }
     }
 
     pub(super) fn count(&self, stats: &mut Stats) {
-        let pool = lock(&self.pool);
-        (stats.staging, stats.page_lock_failures) = (pool.ring_bytes, pool.failures.into());
+        let idle = lock(&self.idle);
+        (stats.staging, stats.page_lock_failures) = (idle.buffer_bytes, idle.page_lock_failures.into());
     }
 
-    /// A stream, with a ring if one is wanted and can be had.
-    pub(super) fn lane(&self, with_ring: bool) -> Result<StagingStream> {
-        let mut pool = lock(&self.pool);
-        let idle = if with_ring { pool.staged.pop() } else { None }.or_else(|| pool.bare.pop());
-        drop(pool);
-        let mut lane = match idle {
-            Some(lane) => lane,
-            None => StagingStream { stream: OwnedStream::new(&self.device)?, ring: None },
+    /// Takes an idle stream, or creates one.
+    pub(super) fn take(&self, with_buffer: bool) -> Result<StagingStream> {
+        let mut idle = lock(&self.idle);
+        let found =
+            if with_buffer { idle.with_buffer.pop() } else { None }.or_else(|| idle.without_buffer.pop());
+        drop(idle);
+        let mut taken = match found {
+            Some(found) => found,
+            None => StagingStream { stream: OwnedStream::new(&self.device)?, buffer: None },
         };
-        if with_ring && lane.ring.is_none() {
-            lane.ring = self.ring()?;
+        if with_buffer && taken.buffer.is_none() {
+            taken.buffer = self.new_buffer()?;
         }
-        Ok(lane)
+        Ok(taken)
     }
 
-    /// Takes back a lane whose stream is idle.
-    pub(super) fn give_back(&self, lane: StagingStream) {
-        let mut pool = lock(&self.pool);
-        if lane.ring.is_some() { &mut pool.staged } else { &mut pool.bare }.push(lane);
+    /// Takes back a stream that is idle.
+    pub(super) fn give_back(&self, stream: StagingStream) {
+        let mut idle = lock(&self.idle);
+        if stream.buffer.is_some() { &mut idle.with_buffer } else { &mut idle.without_buffer }.push(stream);
     }
 
-    /// A new ring. Each failure to page-lock quarters the chunks from then on, down to none.
-    fn ring(&self) -> Result<Option<StagingBuffer>> {
+    /// Each failure to page-lock quarters the chunks from then on, until there is no new buffer at all.
+    fn new_buffer(&self) -> Result<Option<StagingBuffer>> {
+        let mut idle = lock(&self.idle);
         loop {
-            let mut pool = lock(&self.pool);
-            let chunk = CHUNK >> (2 * pool.failures.min(8));
-            if pool.rings == STAGING_BUFFERS || chunk < SMALLEST_CHUNK {
+            let chunk = CHUNK >> (2 * idle.page_lock_failures.min(8));
+            if idle.buffers == STAGING_BUFFERS || chunk < SMALLEST_CHUNK {
                 return Ok(None);
             }
             let events = [Event::new(&self.device)?, Event::new(&self.device)?];
             match self.device.clone().alloc_page_locked(2 * chunk) {
                 Ok(block) => {
-                    pool.rings += 1;
-                    pool.ring_bytes += block.len() as u64;
+                    idle.buffers += 1;
+                    idle.buffer_bytes += block.len() as u64;
                     return Ok(Some(StagingBuffer { block, events }));
                 }
                 Err(error) => {
-                    pool.failures += 1;
-                    drop(pool);
-                    report(|| tracing::warn!(%error, chunk, "fallback: smaller staging chunks, or none"));
+                    idle.page_lock_failures += 1;
+                    report(
+                        move || tracing::warn!(%error, chunk, "fallback: smaller staging chunks, or none"),
+                    );
                 }
             }
         }
-    }
-
-    /// At least `len` page-locked bytes for a user: a spare block that wastes under half, or a new one.
-    pub(crate) fn block(&self, len: usize) -> Result<HostBlock> {
-        self.reap();
-        let mut pool = lock(&self.pool);
-        let fits = pool
-            .spare_blocks
-            .iter()
-            .enumerate()
-            .filter(|(_, block)| block.len() >= len && block.len() / 2 <= len);
-        match fits.min_by_key(|(_, block)| block.len()) {
-            Some((index, _)) => Ok(pool.spare_blocks.swap_remove(index)),
-            None => {
-                drop(pool);
-                self.device.clone().alloc_page_locked(len)
-            }
-        }
-    }
-
-    pub(crate) fn recycle(&self, block: HostBlock) {
-        lock(&self.pool).spare_blocks.push(block);
-    }
-
-    pub(crate) fn abandon(&self, copy: PendingCopy) {
-        let mut pending = lock(&self.pending);
-        pending.push(copy);
-        // Asking after every flight on each new one would make a long queue quadratic.
-        if pending.len().is_power_of_two() {
-            drop(pending);
-            self.reap();
-        }
-    }
-
-    /// Lets go of what finished flights own.
-    pub(crate) fn reap(&self) {
-        let finished: Vec<_> =
-            lock(&self.pending).extract_if(.., |copy| copy.done.is_done().unwrap_or(false)).collect();
-        finished.into_iter().for_each(|copy| self.recycle(copy.host));
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        let pending = std::mem::take(&mut *lock(&self.pending));
-        pending.iter().for_each(|copy| self.device.teardown().record(copy.done.wait()));
     }
 }

@@ -4,7 +4,7 @@
 use std::{
     any::Any,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
 };
 
@@ -12,7 +12,7 @@ use crossbeam::channel::{Receiver, Sender, bounded};
 
 use crate::process::{lock, report};
 
-/// Invitations that may wait for a busy worker. Beyond that, callers work with fewer helpers.
+/// How many jobs may be queued for busy workers. Beyond that, callers work with fewer helpers.
 const BACKLOG: usize = 256;
 /// Small, since stacks count against `ulimit -v`.
 pub(super) const STACK: usize = 512 << 10;
@@ -32,13 +32,18 @@ struct Job {
 }
 
 impl Job {
+    /// The condition variable needs the standard guard. Nothing under it reaches user code.
+    fn lock(&self) -> MutexGuard<'_, JobState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn help(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.lock();
         let Some(work) = state.work else { return };
         state.running += 1;
         drop(state);
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        let mut state = lock(&self.state);
+        let mut state = self.lock();
         state.running -= 1;
         state.panic = outcome.err().or(state.panic.take());
         if state.running == 0 {
@@ -69,8 +74,7 @@ impl Workers {
                 Ok(thread) => threads.push(thread),
                 Err(error) => {
                     let started = threads.len();
-                    drop(threads);
-                    report(|| tracing::warn!(%error, started, "fallback: fewer worker threads"));
+                    report(move || tracing::warn!(%error, started, "fallback: fewer worker threads"));
                     return started;
                 }
             }
@@ -95,7 +99,7 @@ impl Workers {
             }
             work();
         }));
-        let mut state = lock(&job.state);
+        let mut state = job.lock();
         state.work = None;
         let mut state =
             job.idle.wait_while(state, |state| state.running > 0).unwrap_or_else(PoisonError::into_inner);

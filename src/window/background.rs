@@ -1,138 +1,140 @@
-//! Work off the copying threads: making slots ahead of streams, and giving idle ones back.
+//! Work off the copying threads: mapping slots ahead of streams, and giving idle ones back.
 
-use std::{
-    ops::Range,
-    sync::{Arc, PoisonError},
-    time::Instant,
-};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use super::{
-    Window,
-    plan::{Purpose, Step},
-    region::Region,
-    sync::MutexGuard,
-    table::{Ahead, Table},
+    Region, TableGuard, Window,
+    copy_plan::{Miss, Step},
+    mapping::Refusal,
+    region::RawRegion,
+    sync,
+    table::{ReadAhead, Table},
 };
-use crate::{backend::MapError, range};
+use crate::{backend::MapError, process::run_user_code, range};
 
-/// How far ahead of a stream slots are made, in slots of the largest size that it may have.
+/// How far ahead of a stream slots are mapped, in slots of the largest size that it may have.
 const DEPTH: u64 = 4;
 /// How many streams are served at once. Read-ahead is a hint, so the oldest is dropped.
 const MAX_STREAMS: usize = 16;
 
-type Guard<'a> = MutexGuard<'a, Table>;
-
 impl Window {
-    /// Asks for the slots from `from` onward, of a stream over `span`, to be made in the background.
-    pub(crate) fn read_ahead(&self, region: &Arc<Region>, from: u64, span: &Range<u64>) {
+    /// Asks for the slots from `from` onward, of a stream over `span`, to be mapped in the background.
+    pub(crate) fn read_ahead<K>(&self, region: &Region<K>, from: u64, span: &Range<u64>) {
+        self.request_read_ahead(&region.raw, from, span);
+    }
+
+    pub(super) fn request_read_ahead(&self, region: &Arc<RawRegion>, from: u64, span: &Range<u64>) {
         if from >= span.end || !region.cached {
             return;
         }
         let mut table = self.lock();
-        let slot = table.budget.stream_slot(table.queues.steady_bytes());
-        table.ahead.retain(|older| older.region.id != region.id || older.span.start != span.start);
-        if table.ahead.len() == MAX_STREAMS {
-            table.ahead.pop_front();
+        let slot = table.budget.max_stream_slot(table.evictable.protected_bytes());
+        table.read_ahead.retain(|older| older.region.id != region.id || older.span.start != span.start);
+        if table.read_ahead.len() == MAX_STREAMS {
+            table.read_ahead.pop_front();
         }
         let wanted = from..span.end.min(from + DEPTH * slot);
-        table.ahead.push_back(Ahead { region: region.clone(), wanted, span: span.clone() });
+        table.read_ahead.push_back(ReadAhead { region: region.clone(), wanted, span: span.clone() });
         drop(table);
-        self.chores.notify_all();
+        self.background_work.notify_all();
     }
 
-    /// Starts the idle clock if a slot has just joined an empty queue.
-    pub(super) fn watch_idle(&self, had_none: bool) {
-        if had_none && self.config.idle_timeout.is_some() {
-            self.chores.notify_all();
+    /// Wakes the thread that gives idle slots back, if it has just got its first slot to watch.
+    pub(super) fn start_idle_timer(&self, table: &Table, had_no_idle_slot: bool) {
+        if had_no_idle_slot && !table.evictable.is_empty() && self.config.idle_timeout.is_some() {
+            self.background_work.notify_all();
         }
     }
 
-    /// Undoes every slot that has no lease.
+    /// Unmaps every slot that has no lease.
     pub(crate) fn trim(&self) {
         let mut table = self.lock();
-        table.ahead.clear();
-        // Let a slot that is being made ahead arrive, but do not chase threads that keep copying.
+        table.read_ahead.clear();
+        // Let a slot that is being mapped ahead arrive, but do not chase threads that keep copying.
         let settled = table.counts.maps + table.counts.unmaps + table.in_flight as u64;
         while table.in_flight > 0 && table.counts.maps + table.counts.unmaps < settled {
-            table = self.wait(table);
+            table = self.wait_for_slots(table);
         }
-        let slots = table.queues.slots().collect();
-        let victims = table.condemn_all(&self.cells, slots);
-        drop(self.undo(table, victims));
+        let slots = table.evictable.slots().collect();
+        let closed = table.close_all(&self.fast_path, slots);
+        drop(self.unmap(table, closed));
     }
 
-    /// Ends `serve`.
+    /// Ends `run_background` and `wake_requests`.
     pub(crate) fn stop(&self) {
         self.lock().stopping = true;
-        self.chores.notify_all();
+        self.background_work.notify_all();
+        self.queue_changed.notify_all();
     }
 
-    /// An upkeep thread, of which only one `sweeps` for idle slots. With nothing to make and no
-    /// unleased slot to watch, it never wakes.
-    pub(crate) fn serve(&self, sweeps: bool) {
+    /// The body of a background thread. Only one of them `sweeps` for idle slots. With nothing to
+    /// map and no unleased slot to watch, it never wakes.
+    pub(crate) fn run_background(&self, sweeps: bool) {
         let mut table = self.lock();
         let mut last_sweep = Instant::now();
         while !table.stopping {
             // A slot goes after one to two periods without use.
-            let period = self
-                .config
-                .idle_timeout
-                .filter(|_| sweeps && !table.queues.is_empty())
-                .map(|timeout| timeout / 2);
-            let sweep_in = period.map(|period| period.saturating_sub(last_sweep.elapsed()));
-            table = match sweep_in {
-                _ if !table.ahead.is_empty() => self.step_ahead(table),
-                None => self.chores.wait(table).unwrap_or_else(PoisonError::into_inner),
-                Some(left) if left.is_zero() => {
-                    last_sweep = Instant::now();
-                    self.sweep(table)
-                }
-                Some(left) => self.chores.wait_timeout(table, left).unwrap_or_else(PoisonError::into_inner).0,
+            let timeout = self.config.idle_timeout.filter(|_| sweeps && !table.evictable.is_empty());
+            let next_sweep = timeout.and_then(|timeout| last_sweep.checked_add(timeout / 2));
+            table = if !table.read_ahead.is_empty() {
+                self.advance_read_ahead(table)
+            } else if next_sweep.is_some_and(|at| at <= Instant::now()) {
+                last_sweep = Instant::now();
+                self.sweep(table)
+            } else {
+                sync::wait(&self.background_work, table, next_sweep)
             };
         }
     }
 
-    fn sweep<'a>(&'a self, mut table: Guard<'a>) -> Guard<'a> {
-        let idle = table.queues.slots().filter(|&cell| !self.cells.take_touched(cell)).collect();
-        let victims = table.condemn_all(&self.cells, idle);
-        self.undo(table, victims)
+    fn sweep<'a>(&'a self, mut table: TableGuard<'a>) -> TableGuard<'a> {
+        let idle = table.evictable.slots().filter(|&id| !self.fast_path.take_touched(id)).collect();
+        let closed = table.close_all(&self.fast_path, idle);
+        self.unmap(table, closed)
     }
 
-    /// Takes one step for the first wish. It stays queued while the lock is released, so that a
-    /// newer wish, `trim` or the region's removal can replace or cancel it.
-    fn step_ahead<'a>(&'a self, table: Guard<'a>) -> Guard<'a> {
+    /// Advances the oldest read-ahead request by one step. It stays queued while the lock is
+    /// released, so that a newer request, `trim` or the region's removal can replace or cancel it.
+    fn advance_read_ahead<'a>(&'a self, table: TableGuard<'a>) -> TableGuard<'a> {
         let mut table = self.regrow_if_due(table);
-        let Some(mut wish) = table.ahead.pop_front() else { return table };
-        for (_, entry) in table.overlapping(&wish.region, &wish.wanted.clone()) {
-            if entry.range.contains(&wish.wanted.start) {
-                wish.wanted.start = entry.range.end;
-            }
+        let Some(mut request) = table.read_ahead.pop_front() else { return table };
+        let (region, span) = (request.region.clone(), request.span.clone());
+        let slot_end =
+            |at: u64| table.overlapping(&region, &(at..at + 1)).map(|(_, entry)| entry.range.end).max();
+        while !request.wanted.is_empty()
+            && let Some(end) = slot_end(request.wanted.start)
+        {
+            request.wanted.start = end;
         }
-        if wish.wanted.is_empty() {
+        if request.wanted.is_empty() {
             return table;
         }
-        let (region, at) = (wish.region.clone(), wish.wanted.start);
-        let request = self.request(&region, Purpose::Ahead, &(at..at + 1), &wish.span);
-        match table.plan(&self.cells, &request) {
-            Step::Undo(victims) => {
-                table.ahead.push_front(wish);
-                self.undo(table, victims)
+        let at = request.wanted.start;
+        let miss = Miss { region: &region, at, span: &span, is_read_ahead: true, max_slot: self.budget() };
+        match table.plan_copy(&self.fast_path, &miss) {
+            Step::Unmap(closed) => {
+                table.read_ahead.push_front(request);
+                self.unmap(table, closed)
             }
-            Step::Make(cell, extent) => {
-                table.ahead.push_back(wish);
-                let (mut table, made) = self.make(table, &request, cell, &extent);
-                let Err(refusal) = made else { return table };
+            Step::Map(id, pages) => {
+                table.read_ahead.push_back(request);
+                let (mut table, mapped) = self.map(table, &region, id, &pages, true);
+                let Err(error) = mapped else { return table };
                 // The stream will meet a lasting failure itself, and report it.
-                table.ahead.retain(|wish| wish.region.id != region.id);
-                match refusal {
-                    MapError::Full(cause) => self.shrink(table, range::len(&extent), false, 1, &cause),
-                    MapError::Failed(_) => table,
+                table.read_ahead.retain(|request| request.region.id != region.id);
+                if let MapError::Refused(shortage) = error {
+                    let refusal = Refusal::new(&table, range::len(&pages), 0, shortage);
+                    return self.shrink(table, &refusal, 1);
                 }
+                // The error may be a registrar's own, whose drop is user code.
+                drop(table);
+                run_user_code(|| drop(error));
+                self.lock()
             }
-            // The space may be on its way back, by another thread's hand.
+            // Another thread may be about to free the space.
             Step::Wait if table.in_flight > 0 => {
-                table.ahead.push_back(wish);
-                self.wait(table)
+                table.read_ahead.push_back(request);
+                self.wait_for_slots(table)
             }
             Step::Use(_) | Step::Wait | Step::Blocked(_) => table,
         }

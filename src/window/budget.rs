@@ -1,34 +1,57 @@
-//! The budget's arithmetic: what is held, what leases may take, shrinking and growing back.
+//! The budget's arithmetic: what is mapped, what leases may take, shrinking and growing back.
 //!
-//! The *budget* is law. The *limit* is the part of it that the driver seems able to give: the
-//! window evicts to stay under it, but still asks the driver when nothing is left to evict.
+//! The *budget* is never exceeded. The *limit* is the part of it that the driver seems able to
+//! give: the window evicts to stay under it, but still asks the driver when nothing is left to evict.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::{AddAssign, Index, IndexMut, SubAssign},
+    time::{Duration, Instant},
+};
 
-use super::region::Kind;
-use crate::range::floor;
+use super::sync;
+use crate::{backend::User, error::Limit, range::floor};
 
-/// How long a shrunken window waits before it looks at the free space again. A model must not
-/// depend on the clock, so there it never does.
-pub(super) const REGROW_AFTER: Duration =
-    if cfg!(all(test, gdr_loom)) { Duration::from_secs(3600) } else { Duration::from_millis(200) };
+/// How long a shrunken window waits before it reads the free space again.
+const REGROW_AFTER: Duration = sync::period(200);
 
 /// Past this size a stream's slots get no cheaper for each byte.
-const STREAM_SLOT: u64 = 32 << 20;
+const MAX_STREAM_SLOT: u64 = 32 << 20;
 
-/// The size of a CPU stream's slots where they are quick to make. Threads that write to one fresh
-/// slot slow each other down, so it is as small as the upkeep threads can keep up with.
-pub(crate) const QUICK_SLOT: u64 = 4 << 20;
+/// The size of a CPU stream's slots where they are quick to map. Threads that write to one fresh
+/// slot slow each other down, so it is as small as the background threads can keep up with.
+pub(crate) const MIN_STREAM_SLOT: u64 = 4 << 20;
 
-/// The slot that is worth making where one takes this long: one that takes a few times as
-/// long to fill at the speed of the link.
-pub(super) fn slot_worth(making: Duration) -> u64 {
-    let bytes = (making.as_micros().min(1 << 20) as u64 * (128 << 10)).clamp(QUICK_SLOT, STREAM_SLOT);
-    1 << bytes.ilog2()
+/// Returns a slot size large enough to amortise the mapping time: at the speed of the link, such a
+/// slot takes a few times as long to fill as to map.
+pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
+    let bytes = map_time.as_micros().min(1 << 20) as u64 * (128 << 10);
+    1 << bytes.clamp(MIN_STREAM_SLOT, MAX_STREAM_SLOT).ilog2()
 }
 
-/// Of `whole` pages or slots, how many the leases of one kind, and of both, may hold. Each kind
-/// leaves an eighth to the other, and together they leave an eighth to copies.
+/// The fixed bounds of a window.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// A power of two.
+    pub(crate) page: u64,
+    /// A multiple of `page`, and not zero.
+    pub(crate) budget: u64,
+    /// From 1 to 65,535.
+    pub(crate) max_slots: u64,
+    /// What sets `max_slots`.
+    pub(crate) slot_limit: Limit,
+    /// The size of the GPU's memory.
+    pub(crate) memory: u64,
+}
+
+impl Limits {
+    /// The most bytes, in whole pages, that one lease can hold.
+    pub(super) fn lease_cap(&self) -> u64 {
+        lease_shares(self.budget / self.page).0 * self.page
+    }
+}
+
+/// Of `whole` pages or slots, returns how many the leases of one user, and of both, may hold. The
+/// CPU and the NIC each leave an eighth to the other, and together they leave an eighth to copies.
 fn lease_shares(whole: u64) -> (u64, u64) {
     let reserve = (whole / 8).max(1);
     match whole {
@@ -37,123 +60,193 @@ fn lease_shares(whole: u64) -> (u64, u64) {
     }
 }
 
-/// What the leases of each kind hold.
-#[derive(Default)]
-struct Leased([u64; 2]);
+/// An amount of the two resources that slots use up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Amount {
+    pub(super) bytes: u64,
+    pub(super) slots: u64,
+}
 
-impl Leased {
-    fn total(&self) -> u64 {
-        self.0[0] + self.0[1]
+impl Amount {
+    pub(super) fn one_slot(bytes: u64) -> Self {
+        Self { bytes, slots: 1 }
     }
 
-    fn room(&self, kind: Kind, whole: u64) -> u64 {
-        let (one, both) = lease_shares(whole);
-        one.saturating_sub(self.0[kind as usize]).min(both.saturating_sub(self.total()))
+    pub(super) fn fits(self, room: Self) -> bool {
+        self.bytes <= room.bytes && self.slots <= room.slots
+    }
+
+    pub(super) fn max(self, other: Self) -> Self {
+        Self { bytes: self.bytes.max(other.bytes), slots: self.slots.max(other.slots) }
     }
 }
 
-/// The most whole pages, in bytes, that one lease can hold.
-pub(super) fn lease_cap(budget: u64, page: u64) -> u64 {
-    lease_shares(budget / page).0 * page
+impl AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        (self.bytes, self.slots) = (self.bytes + other.bytes, self.slots + other.slots);
+    }
+}
+
+impl SubAssign for Amount {
+    fn sub_assign(&mut self, other: Self) {
+        (self.bytes, self.slots) = (self.bytes - other.bytes, self.slots - other.slots);
+    }
+}
+
+/// What the leases of each user hold.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Leased([Amount; 2]);
+
+impl Leased {
+    pub(super) fn total(&self) -> Amount {
+        let mut total = self.0[0];
+        total += self.0[1];
+        total
+    }
+}
+
+impl Index<User> for Leased {
+    type Output = Amount;
+
+    fn index(&self, user: User) -> &Amount {
+        &self.0[user as usize]
+    }
+}
+
+impl IndexMut<User> for Leased {
+    fn index_mut(&mut self, user: User) -> &mut Amount {
+        &mut self.0[user as usize]
+    }
 }
 
 pub(super) struct Budget {
-    pub(super) page: u64,
-    pub(super) bytes: u64,
+    pub(super) limits: Limits,
     pub(super) limit: u64,
-    /// Every slot, including those being made or undone.
-    pub(super) held: u64,
+    /// The bytes of every slot, including those being mapped or unmapped.
+    pub(super) mapped: u64,
     /// The size of all regions together.
-    pub(super) demand: u64,
-    max_slots: u64,
+    pub(super) region_bytes: u64,
+    /// The slots that have at least one lease.
+    pub(super) leased: Leased,
+    /// The part of `leased` that is under leases which have outlasted a waiter's grace period.
+    pub(super) long_leased: Leased,
     /// The largest slot that the driver seems able to give.
     largest: u64,
-    leased_pages: Leased,
-    leased_slots: Leased,
     regrow_at: Instant,
 }
 
 impl Budget {
-    pub(super) fn new(bytes: u64, page: u64, max_slots: usize) -> Self {
+    pub(super) fn new(limits: Limits) -> Self {
         Self {
-            page,
-            bytes,
-            limit: bytes,
-            held: 0,
-            demand: 0,
-            max_slots: max_slots as u64,
-            largest: bytes,
-            leased_pages: Leased::default(),
-            leased_slots: Leased::default(),
+            limits,
+            limit: limits.budget,
+            mapped: 0,
+            region_bytes: 0,
+            leased: Leased::default(),
+            long_leased: Leased::default(),
+            largest: limits.budget,
             regrow_at: Instant::now(),
         }
     }
 
-    fn pages(&self, bytes: u64) -> u64 {
-        floor(bytes, self.page).max(self.page)
+    /// How many slots can exist at once.
+    pub(super) fn slot_ids(&self) -> usize {
+        self.limits.max_slots.min(self.limits.budget / self.limits.page) as usize
+    }
+
+    /// Rounds down to whole pages, but to no less than one.
+    fn whole_pages(&self, bytes: u64) -> u64 {
+        floor(bytes, self.limits.page).max(self.limits.page)
     }
 
     /// Whether every region fits at once, so that nothing need ever be evicted.
-    pub(super) fn is_roomy(&self) -> bool {
-        self.demand <= self.limit
+    pub(super) fn everything_fits(&self) -> bool {
+        self.region_bytes <= self.limit
     }
 
     /// The smallest slot for a copy. Where everything fits, it is large enough that the number
     /// of slots does not force an eviction either.
-    pub(super) fn grain(&self) -> u64 {
-        let share = if self.is_roomy() { self.demand * 2 / self.max_slots } else { 0 };
-        share.next_power_of_two().clamp(self.page, self.largest)
+    pub(super) fn min_copy_slot(&self) -> u64 {
+        let share = if self.everything_fits() { self.region_bytes * 2 / self.limits.max_slots } else { 0 };
+        share.next_power_of_two().clamp(self.limits.page, self.largest)
     }
 
-    /// The most for a stream's slot: eight of them fit beside the slots in steady use.
-    pub(super) fn stream_slot(&self, steady: u64) -> u64 {
-        let space = self.limit.saturating_sub(steady).max(self.limit / 4);
-        self.pages((space / 8).min(STREAM_SLOT).min(self.largest)).max(self.grain())
+    /// The largest slot for a stream: eight of them fit beside the protected slots.
+    pub(super) fn max_stream_slot(&self, protected: u64) -> u64 {
+        let space = self.limit.saturating_sub(protected).max(self.limit / 4);
+        self.whole_pages((space / 8).min(MAX_STREAM_SLOT).min(self.largest)).max(self.min_copy_slot())
     }
 
-    pub(super) fn leased(&self) -> u64 {
-        self.leased_pages.total() * self.page
-    }
-
-    /// How many more bytes leases of this kind may hold. A lone lease, which has `claimed` bytes
-    /// so far, is measured against the budget, so that the driver decides and not a stale limit.
-    pub(super) fn lease_room(&self, kind: Kind, claimed: u64) -> u64 {
-        if self.leased_slots.room(kind, self.max_slots) == 0 {
-            return 0;
+    fn room_within(&self, bytes: u64, leased: &Leased, user: User) -> Amount {
+        let (page, total) = (self.limits.page, leased.total());
+        let room = |whole, own: u64, all: u64| {
+            let (one, both) = lease_shares(whole);
+            one.saturating_sub(own).min(both.saturating_sub(all))
+        };
+        Amount {
+            bytes: room(bytes / page, leased[user].bytes / page, total.bytes / page) * page,
+            slots: room(self.limits.max_slots, leased[user].slots, total.slots),
         }
-        let whole = if self.leased() <= claimed { self.bytes } else { self.limit };
-        self.leased_pages.room(kind, whole / self.page) * self.page
     }
 
-    pub(super) fn charge_lease(&mut self, kind: Kind, bytes: u64) {
-        self.leased_pages.0[kind as usize] += bytes / self.page;
-        self.leased_slots.0[kind as usize] += 1;
+    /// Returns how much more a user's leases may hold beside `leased`. A lone lease is measured
+    /// against the budget, so that the driver decides and not a stale limit.
+    pub(super) fn lease_room(&self, leased: &Leased, user: User) -> Amount {
+        let whole = if leased.total().slots == 0 { self.limits.budget } else { self.limit };
+        self.room_within(whole, leased, user)
     }
 
-    pub(super) fn refund_lease(&mut self, kind: Kind, bytes: u64) {
-        self.leased_pages.0[kind as usize] -= bytes / self.page;
-        self.leased_slots.0[kind as usize] -= 1;
+    /// Returns the limit that keeps a lease of this cost from being granted now.
+    pub(super) fn limit_on_lease(&self, user: User, cost: Amount) -> Limit {
+        let in_budget = self.room_within(self.limits.budget, &self.leased, user);
+        if cost.fits(self.lease_room(&self.leased, user)) {
+            Limit::EarlierRequest
+        } else if cost.bytes > in_budget.bytes {
+            Limit::Budget
+        } else if cost.slots > in_budget.slots {
+            self.limits.slot_limit
+        } else {
+            Limit::Bar1
+        }
     }
 
-    /// The driver had no room for `refused` bytes, for the `nth` time in one request. The first
-    /// refusals show how much there is. Later ones, of the `least` that would do, give back half
-    /// each, so that they end soon.
+    /// Returns the limit that leaves a copy not one page beside `leased`, if there is one.
+    pub(super) fn limit_on_copy(&self, leased: &Leased) -> Option<Limit> {
+        let Amount { bytes, slots } = leased.total();
+        if bytes >= self.limits.budget {
+            return Some(Limit::Budget);
+        }
+        (slots >= self.limits.max_slots).then_some(self.limits.slot_limit)
+    }
+
+    /// Whether a lease may hold a resident slot that reaches beyond its own pages. That is so where
+    /// nobody can come to need the room, and where leases are about to run out of slots instead.
+    pub(super) fn lease_may_hold_excess(&self, user: User) -> bool {
+        let Limits { memory, max_slots, .. } = self.limits;
+        let few_slots_left = self.lease_room(&self.leased, user).slots <= max_slots / 8;
+        self.everything_fits() && (self.limit >= memory || few_slots_left)
+    }
+
+    /// Lowers the limit after the driver has refused `refused` bytes, for the `nth` time in one
+    /// request. The first refusals show how much there is. Later ones, of the `least` that would do,
+    /// give back half each, so that they end soon.
     pub(super) fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
-        let keep = if nth > 2 && least { self.held / 2 } else { self.held };
-        self.limit = self.limit.min(self.pages(keep.max(refused / 2)));
+        let keep = if nth > 2 && least { self.mapped / 2 } else { self.mapped };
+        self.limit = self.limit.min(self.whole_pages(keep.max(refused / 2)));
         if nth > 1 {
-            self.largest = self.largest.min(self.pages(refused / 2));
+            self.largest = self.largest.min(self.whole_pages(refused / 2));
         }
         self.regrow_at = now + REGROW_AFTER;
     }
 
-    pub(super) fn is_shrunk(&self) -> bool {
-        self.limit < self.bytes || self.largest < self.bytes
+    /// When a shrunken window is to read the free space again. `None` if it has not shrunk.
+    pub(super) fn regrow_at(&self) -> Option<Instant> {
+        (self.limit.min(self.largest) < self.limits.budget).then_some(self.regrow_at)
     }
 
-    /// Whether the caller should read the free space and call `regrow`. Says so once a period.
-    pub(super) fn claim_regrow(&mut self, now: Instant) -> bool {
-        let due = self.is_shrunk() && now >= self.regrow_at;
+    /// Whether the caller should read the free space and call `regrow`. It says so once a period.
+    pub(super) fn take_regrow_turn(&mut self, now: Instant) -> bool {
+        let due = self.regrow_at().is_some_and(|at| now >= at);
         if due {
             self.regrow_at = now + REGROW_AFTER;
         }
@@ -162,32 +255,55 @@ impl Budget {
 
     /// Sets the limit from how much more the driver could give, if it tells.
     pub(super) fn regrow(&mut self, spare: Option<u64>) {
-        self.limit = spare.map_or(self.bytes, |spare| self.pages(self.held + spare).min(self.bytes));
-        self.largest = self.bytes;
+        let budget = self.limits.budget;
+        self.limit = spare.map_or(budget, |spare| self.whole_pages(self.mapped + spare).min(budget));
+        self.largest = budget;
     }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
+    /// A budget of 64 pages of one byte, in up to 32 slots.
+    pub(in crate::window) fn small_budget() -> Budget {
+        Budget::new(Limits {
+            page: 1,
+            budget: 64,
+            max_slots: 32,
+            slot_limit: Limit::OpenFiles,
+            memory: 1 << 20,
+        })
+    }
+
     #[test]
-    fn leases_leave_room_for_the_other_kind_and_for_copies() {
-        let mut budget = Budget::new(64, 1, 64);
-        assert_eq!(budget.lease_room(Kind::Cpu, 0), 48);
-        budget.charge_lease(Kind::Cpu, 48);
-        assert_eq!((budget.lease_room(Kind::Cpu, 0), budget.lease_room(Kind::Nic, 0)), (0, 8));
+    fn leases_leave_room_for_the_other_user_and_for_copies() {
+        let mut budget = small_budget();
+        let room = |budget: &Budget, user| budget.lease_room(&budget.leased, user).bytes;
+        assert_eq!(room(&budget, User::Cpu), 48);
+        budget.leased[User::Cpu] += Amount::one_slot(48);
+        assert_eq!((room(&budget, User::Cpu), room(&budget, User::Nic)), (0, 8));
         assert_eq!([1, 2, 3].map(lease_shares), [(1, 1), (1, 2), (1, 2)]);
     }
 
     #[test]
-    fn a_refusal_shrinks_to_what_is_held_until_free_space_is_read_again() {
-        let (mut budget, now) = (Budget::new(64, 1, 64), Instant::now());
-        budget.held = 24;
+    fn a_blocked_lease_is_told_the_limit_that_blocks_it() {
+        let mut budget = small_budget();
+        budget.leased[User::Cpu] += Amount { bytes: 23, slots: 23 };
+        budget.limit = 40;
+        let limit = |bytes, slots| budget.limit_on_lease(User::Cpu, Amount { bytes, slots });
+        let expected = [Limit::EarlierRequest, Limit::OpenFiles, Limit::Bar1, Limit::Budget];
+        assert_eq!([limit(1, 1), limit(2, 2), limit(25, 1), limit(26, 1)], expected);
+    }
+
+    #[test]
+    fn a_refusal_shrinks_to_what_is_mapped_until_free_space_is_read_again() {
+        let (mut budget, now) = (small_budget(), Instant::now());
+        budget.mapped = 24;
         budget.shrink(8, false, 1, now);
-        assert_eq!((budget.limit, budget.stream_slot(0)), (24, 3));
-        assert!(!budget.claim_regrow(now));
-        assert!(budget.claim_regrow(now + REGROW_AFTER));
+        assert_eq!((budget.limit, budget.max_stream_slot(0)), (24, 3));
+        assert!(!budget.take_regrow_turn(now));
+        assert!(budget.take_regrow_turn(now + REGROW_AFTER));
         budget.regrow(Some(16));
         assert_eq!(budget.limit, 40);
         budget.regrow(Some(1000));

@@ -1,14 +1,15 @@
-//! What a hit touches: one cell for each slot, and the counts of copies in progress.
+//! What a copy touches when its slot is resident: a header for each slot, and counts of its guards.
 //!
-//! A copy adds to its count and then reads the cell's owner. An evictor clears the owner and then
+//! A copy adds to its count and then reads the header's owner. An evictor clears the owner and then
 //! reads the counts. Both use `SeqCst`, so at least one sees the other: the copy backs off, or
-//! the evictor waits. Cells are never freed, so a stale index is harmless.
+//! the evictor waits. Headers are never freed, so a stale slot ID is harmless.
 
 use std::ops::Range;
 
 use crossbeam::utils::CachePadded;
 
 use super::{
+    SlotId,
     eviction::Usage,
     sync::{
         self, SHARDS,
@@ -20,29 +21,29 @@ use super::{
 };
 use crate::backend::Translation;
 
-/// The owner of a cell that holds no usable slot. Regions are numbered from 1.
+/// The owner of a header that describes no usable slot. Regions are numbered from 1.
 const CLOSED: u64 = 0;
 
-/// Where a resident slot is, and how to reach it.
+/// The device addresses of a resident slot, and how to translate them.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct SlotInfo {
     pub(crate) range: Range<u64>,
     pub(crate) translation: Translation,
 }
 
 #[derive(Default)]
 #[repr(align(64))]
-struct Cell {
+struct Header {
     owner: AtomicU64,
     start: AtomicU64,
     end: AtomicU64,
     address_offset: AtomicU64,
     keys: AtomicU64,
-    /// The end of the furthest access. Coming back below it is reuse; a scan never does.
+    /// The end of the furthest access. An access below it counts as reuse, which a scan never makes.
     furthest: AtomicU64,
     reused: AtomicBool,
-    /// Made ahead of a stream that has not arrived yet.
-    awaited: AtomicBool,
+    /// Mapped ahead of a stream that has not arrived yet.
+    prefetched: AtomicBool,
     /// Used since the last sweep for idle slots.
     touched: AtomicBool,
 }
@@ -56,12 +57,12 @@ fn set(flag: &AtomicBool, value: bool) {
 }
 
 struct Shard {
-    holds: Box<[AtomicU32]>,
+    guards: Box<[AtomicU32]>,
     hits: AtomicU64,
 }
 
 pub(super) struct FastPath {
-    cells: Box<[Cell]>,
+    headers: Box<[Header]>,
     shards: Box<[CachePadded<Shard>]>,
 }
 
@@ -70,62 +71,62 @@ impl FastPath {
         // The spare counters keep two shards' arrays off one cache line.
         let padded = if SHARDS > 1 { count + 32 } else { count };
         let shard =
-            || Shard { holds: (0..padded).map(|_| AtomicU32::new(0)).collect(), hits: AtomicU64::new(0) };
+            || Shard { guards: (0..padded).map(|_| AtomicU32::new(0)).collect(), hits: AtomicU64::new(0) };
         Self {
-            cells: (0..count).map(|_| Cell::default()).collect(),
+            headers: (0..count).map(|_| Header::default()).collect(),
             shards: (0..SHARDS).map(|_| CachePadded::new(shard())).collect(),
         }
     }
 
     /// Publishes a slot.
-    pub(super) fn open(&self, index: usize, region: u64, place: &Place, awaited: bool) {
-        let cell = &self.cells[index];
-        cell.start.store(place.range.start, Relaxed);
-        cell.end.store(place.range.end, Relaxed);
-        cell.address_offset.store(place.translation.address_offset, Relaxed);
-        cell.keys.store(place.translation.keys, Relaxed);
-        cell.furthest.store(0, Relaxed);
-        cell.reused.store(false, Relaxed);
-        cell.awaited.store(awaited, Relaxed);
-        cell.touched.store(true, Relaxed);
-        cell.owner.store(region, SeqCst);
+    pub(super) fn open(&self, id: SlotId, region: u64, info: &SlotInfo, prefetched: bool) {
+        let header = &self.headers[id];
+        header.start.store(info.range.start, Relaxed);
+        header.end.store(info.range.end, Relaxed);
+        header.address_offset.store(info.translation.address_offset, Relaxed);
+        header.keys.store(info.translation.keys, Relaxed);
+        header.furthest.store(0, Relaxed);
+        header.reused.store(false, Relaxed);
+        header.prefetched.store(prefetched, Relaxed);
+        header.touched.store(true, Relaxed);
+        header.owner.store(region, SeqCst);
     }
 
-    /// Turns new copies away. The slot may be undone once it is no longer held.
-    pub(super) fn close(&self, index: usize) {
-        self.cells[index].owner.store(CLOSED, SeqCst);
+    /// Turns new copies away. The slot may be unmapped once it has no guard.
+    pub(super) fn close(&self, id: SlotId) {
+        self.headers[id].owner.store(CLOSED, SeqCst);
         sync::store_then_load();
     }
 
-    pub(super) fn is_held(&self, index: usize) -> bool {
-        self.shards.iter().any(|shard| shard.holds[index].load(SeqCst) > 0)
+    pub(super) fn is_guarded(&self, id: SlotId) -> bool {
+        self.shards.iter().any(|shard| shard.guards[id].load(SeqCst) > 0)
     }
 
-    /// Adds a hold, and says whether the cell is open for `region`. `leave` must follow either way.
+    /// Adds a guard, and says whether the header is open for `region`. `leave` must follow either way.
     #[inline]
-    pub(super) fn enter(&self, index: usize, shard: usize, region: u64) -> bool {
-        self.shards[shard].holds[index].fetch_add(1, SeqCst);
+    pub(super) fn enter(&self, id: SlotId, shard: usize, region: u64) -> bool {
+        self.shards[shard].guards[id].fetch_add(1, SeqCst);
         sync::store_then_load();
-        self.cells[index].owner.load(SeqCst) == region
+        self.headers[id].owner.load(SeqCst) == region
     }
 
-    /// Takes a hold away, and says whether an evictor may be waiting for that.
+    /// Takes a guard away, and says whether an evictor may be waiting for that.
     #[inline]
-    pub(super) fn leave(&self, index: usize, shard: usize) -> bool {
-        self.shards[shard].holds[index].fetch_sub(1, SeqCst);
+    pub(super) fn leave(&self, id: SlotId, shard: usize) -> bool {
+        self.shards[shard].guards[id].fetch_sub(1, SeqCst);
         sync::store_then_load();
-        self.cells[index].owner.load(SeqCst) == CLOSED
+        self.headers[id].owner.load(SeqCst) == CLOSED
     }
 
-    /// Meaningful under a hold that found the cell open, or under the window's lock.
+    /// The result is valid under a guard that found the slot open, under a lease, or under the lock.
     #[inline]
-    pub(super) fn place(&self, index: usize) -> Place {
-        let cell = &self.cells[index];
-        Place {
-            range: cell.start.load(Relaxed)..cell.end.load(Relaxed),
+    pub(super) fn info(&self, id: SlotId) -> SlotInfo {
+        let header = &self.headers[id];
+        SlotInfo {
+            range: header.start.load(Relaxed)..header.end.load(Relaxed),
             translation: Translation {
-                address_offset: cell.address_offset.load(Relaxed),
-                keys: cell.keys.load(Relaxed),
+                address_offset: header.address_offset.load(Relaxed),
+                keys: header.keys.load(Relaxed),
             },
         }
     }
@@ -133,17 +134,17 @@ impl FastPath {
     /// Records a use. `visit` is what a transfer touches of the slot, given once for each transfer
     /// that is short enough to be worth keeping.
     #[inline]
-    pub(super) fn note_use(&self, index: usize, visit: Option<Range<u64>>) {
-        let cell = &self.cells[index];
-        set(&cell.touched, true);
-        set(&cell.awaited, false);
+    pub(super) fn record_use(&self, id: SlotId, visit: Option<Range<u64>>) {
+        let header = &self.headers[id];
+        set(&header.touched, true);
+        set(&header.prefetched, false);
         if let Some(visit) = visit {
-            let furthest = cell.furthest.load(Relaxed);
+            let furthest = header.furthest.load(Relaxed);
             if visit.start < furthest {
-                set(&cell.reused, true);
+                set(&header.reused, true);
             }
             if visit.end > furthest {
-                cell.furthest.store(visit.end, Relaxed);
+                header.furthest.store(visit.end, Relaxed);
             }
         }
     }
@@ -158,21 +159,21 @@ impl FastPath {
     }
 
     /// Whether the slot was used since the last call.
-    pub(super) fn take_touched(&self, index: usize) -> bool {
-        self.cells[index].touched.swap(false, Relaxed)
+    pub(super) fn take_touched(&self, id: SlotId) -> bool {
+        self.headers[id].touched.swap(false, Relaxed)
     }
 }
 
 impl Usage for FastPath {
-    fn take_reused(&self, index: usize) -> bool {
-        self.cells[index].reused.swap(false, Relaxed)
+    fn take_reused(&self, id: SlotId) -> bool {
+        self.headers[id].reused.swap(false, Relaxed)
     }
 
-    fn is_awaited(&self, index: usize) -> bool {
-        self.cells[index].awaited.load(Relaxed)
+    fn is_prefetched(&self, id: SlotId) -> bool {
+        self.headers[id].prefetched.load(Relaxed)
     }
 
-    fn is_busy(&self, index: usize) -> bool {
-        self.is_held(index)
+    fn is_busy(&self, id: SlotId) -> bool {
+        self.is_guarded(id)
     }
 }

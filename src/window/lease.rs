@@ -1,157 +1,322 @@
-//! Claims on slots that last as long as the user likes.
+//! Grants leases. A lease gets all of its slots or none, so two waiting leases never block each other.
 
 use std::{
+    marker::PhantomData,
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    Window, budget,
-    fast_path::Place,
-    miss::LAST_TRIES,
-    plan::{Purpose, Request},
-    region::Region,
-    sync,
+    Region, SlotId, TableGuard, Window,
+    budget::Amount,
+    fast_path::SlotInfo,
+    lease_plan::{LeasePlan, Part, Shape, Wanted},
+    mapping::{Attempt, Refusal},
+    queue::{Ahead, Need, Ticket},
+    sync::{self, earlier},
+    table::{Room, Table},
 };
 use crate::{
-    error::{Error, Result},
+    backend::MapError,
+    error::{Error, Limit, Result},
     range::{self, cover},
 };
 
-/// Keeps one slot resident until it is dropped. The region must outlive it.
-pub(crate) struct Claim {
-    window: Arc<Window>,
-    cell: usize,
-    place: Place,
+/// After a lease has cleared room this often, only for copies to refill it, copies wait for the lease.
+const ROUNDS_BEFORE_URGENT: u32 = 3;
+
+/// One slot of a lease.
+pub(crate) struct LeasedSlot {
+    id: SlotId,
+    /// The part of the slot that the lease uses.
+    pub(crate) info: SlotInfo,
 }
 
-impl Claim {
+/// Keeps slots of one kind resident until it is dropped. Their region must outlive it.
+pub(crate) struct LeasedSlots<K> {
+    window: Arc<Window>,
+    grant: Grant,
+    _kind: PhantomData<K>,
+}
+
+impl<K> LeasedSlots<K> {
+    /// The slots in order of address. Their ranges adjoin, and do not overlap.
     #[inline]
-    pub(crate) fn place(&self) -> &Place {
-        &self.place
+    pub(crate) fn slots(&self) -> &[LeasedSlot] {
+        &self.grant.slots
     }
 }
 
-impl Drop for Claim {
+impl<K> Drop for LeasedSlots<K> {
     fn drop(&mut self) {
-        let window = &*self.window;
-        let mut table = window.lock();
-        let had_none = table.queues.is_empty();
-        if let Some(victim) = table.drop_lease(&window.cells, self.cell) {
-            table = window.undo(table, vec![victim]);
+        let ids = self.grant.slots.iter().map(|slot| slot.id);
+        drop(self.window.release(self.window.lock(), ids, self.grant.epoch));
+    }
+}
+
+/// Slots that have been leased in the table.
+pub(super) struct Grant {
+    slots: Vec<LeasedSlot>,
+    epoch: u64,
+}
+
+/// How far a request for a lease has come.
+pub(super) enum Progress {
+    Done(Result<Grant>),
+    /// It waits in the queue, and must look again at this time if nothing wakes it before.
+    Queued(Option<Instant>),
+    /// The driver had no room, and it must try again after this pause.
+    Refused(Duration),
+}
+
+impl Table {
+    /// Works out what the waiters ahead of a request leave for it.
+    fn ahead_of(&mut self, ticket: Option<Ticket>) -> Ahead {
+        while !self.queue.is_empty() {
+            match self.queue.ahead_of(ticket, &self.budget, Instant::now()) {
+                Ok(ahead) => return ahead,
+                Err(_) => self.start_lease_epoch(),
+            }
         }
-        drop(table);
-        window.changed.notify_all();
-        window.watch_idle(had_none);
+        Ahead::new(&self.budget)
     }
 }
 
 impl Window {
     /// The longest lease that fits wherever it starts; or one page, if a lease may hold only one.
     pub(crate) fn max_lease_len(&self) -> u64 {
-        (budget::lease_cap(self.budget(), self.page()) - self.page()).max(self.page())
+        (self.config.limits.lease_cap() - self.page()).max(self.page())
     }
 
-    /// Refuses a range that no lease could hold, or that runs past `end`.
-    fn check_lease(&self, range: &Range<u64>, end: u64) -> Result<()> {
-        let fits = cover(range, self.page()).start + budget::lease_cap(self.budget(), self.page());
-        let (len, max) = (range::len(range), self.max_lease_len().min(fits.min(end) - range.start));
-        if len > max { Err(Error::LeaseTooLong { len, max }) } else { Ok(()) }
-    }
-
-    fn claim(self: &Arc<Self>, request: Request, span: &Range<u64>, timeout: Duration) -> Result<Claim> {
-        let at = request.need.start.max(span.start);
-        let (table, cell) = self.obtain(request, timeout)?;
-        let place = self.cells.place(cell);
-        drop(table);
-        self.note_use(cell, &place, at, span);
-        Ok(Claim { window: self.clone(), cell, place })
-    }
-
-    /// Claims the slots of a range in order. A failure says whether it came after the first.
-    ///
-    /// Two leases that each waited with a part in hand could block each other. So only the first
-    /// slot waits, and it waits until the budget has room for all of them.
-    fn claim_all(
-        self: &Arc<Self>,
-        region: &Arc<Region>,
-        range: &Range<u64>,
-        mut timeout: Duration,
-    ) -> Result<Vec<Claim>, (Error, bool)> {
-        let (mut claims, mut at, mut claimed) = (Vec::new(), range.start, 0);
-        while at < range.end {
-            let request = Request { claimed, ..self.request(region, Purpose::Lease, &(at..at + 1), range) };
-            let claim = self.claim(request, range, timeout).map_err(|error| (error, claimed > 0))?;
-            claimed += range::len(&claim.place.range);
-            (at, timeout) = (claim.place.range.end, Duration::ZERO);
-            claims.push(claim);
+    /// Describes a lease, or refuses one that could never be granted.
+    pub(super) fn wanted<K>(&self, region: &Region<K>, span: &Range<u64>, shape: Shape) -> Result<Wanted> {
+        let fits = cover(span, self.page()).start + self.config.limits.lease_cap() - span.start;
+        let in_budget = (self.max_lease_len().min(fits), Limit::Budget);
+        let in_one_slot =
+            (region.raw.contiguous_bounds(span.start).end.saturating_sub(span.start), Limit::Allocation);
+        let (len, (max, limit)) = match shape {
+            Shape::Next(_) => (0, in_budget),
+            Shape::Contiguous if in_one_slot.0 < in_budget.0 => (range::len(span), in_one_slot),
+            _ => (range::len(span), in_budget),
+        };
+        if len > max {
+            return Err(Error::LeaseTooLong { len, max, limit });
         }
-        Ok(claims)
+        Ok(Wanted { region: region.raw.clone(), span: span.clone(), shape })
     }
 
-    /// Leases a range in as many slots as it takes, in order.
-    pub(crate) fn lease(
+    /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1 space.
+    pub(crate) fn lease<K>(
         self: &Arc<Self>,
-        region: &Arc<Region>,
-        range: &Range<u64>,
+        region: &Region<K>,
+        span: &Range<u64>,
+        shape: Shape,
         timeout: Duration,
-    ) -> Result<Vec<Claim>> {
-        self.check_lease(range, u64::MAX)?;
-        let (started, mut cleared, mut refusals) = (Instant::now(), false, 0);
-        let left = || timeout.saturating_sub(started.elapsed());
+    ) -> Result<LeasedSlots<K>> {
+        let wanted = self.wanted(region, span, shape)?;
+        let (mut attempt, mut table) = (Attempt::new(self, timeout), self.lock());
         loop {
-            let pause = match self.claim_all(region, range, left()) {
-                Ok(claims) => return Ok(claims),
-                // Small slots in the range may have used up the count, where one large slot fits.
-                Err((Error::Leased { .. }, true)) if !cleared => {
-                    let mut table = self.lock();
-                    let slots = table.overlapping(region, range).map(|(cell, _)| cell).collect();
-                    let victims = table.condemn_all(&self.cells, slots);
-                    drop(self.undo(table, victims));
-                    cleared = true;
+            table = match self.advance(table, &wanted, &mut attempt) {
+                (table, Progress::Queued(deadline)) => sync::wait(&self.queue_changed, table, deadline),
+                (table, Progress::Refused(pause)) => self.pause(table, pause),
+                (table, Progress::Done(grant)) => {
+                    drop(table);
+                    return grant.map(|grant| self.hand_out(&wanted, grant));
+                }
+            };
+        }
+    }
+
+    /// Makes the owned lease. A stream's next slots are then mapped in the background.
+    pub(super) fn hand_out<K>(self: &Arc<Self>, wanted: &Wanted, grant: Grant) -> LeasedSlots<K> {
+        for LeasedSlot { id, info } in &grant.slots {
+            let at = info.range.start.max(wanted.span.start);
+            self.record_use(*id, &self.fast_path.info(*id).range, at, &wanted.span);
+        }
+        if let (Shape::Next(_), Some(slot)) = (wanted.shape, grant.slots.last()) {
+            self.request_read_ahead(&wanted.region, slot.info.range.end, &wanted.span);
+        }
+        LeasedSlots { window: self.clone(), grant, _kind: PhantomData }
+    }
+
+    /// Takes a request as far as it can go without waiting for a lease or for BAR1 space. It may
+    /// call the driver, and wait for other threads' driver calls and copies.
+    pub(super) fn advance<'a>(
+        &'a self,
+        table: TableGuard<'a>,
+        wanted: &Wanted,
+        attempt: &mut Attempt,
+    ) -> (TableGuard<'a>, Progress) {
+        if wanted.span.is_empty() {
+            return (table, Progress::Done(Ok(Grant { slots: Vec::new(), epoch: 0 })));
+        }
+        let (mut table, progress) = match self.clear_room(table, wanted, attempt) {
+            (table, Ok((plan, room))) => self.commit(table, wanted, attempt, plan, room),
+            (table, Err(progress)) => (table, progress),
+        };
+        if let Progress::Done(grant) = &progress {
+            self.leave_queue(&mut table, attempt);
+            if grant.is_ok() {
+                self.count_request(&mut table, attempt);
+            }
+        }
+        (table, progress)
+    }
+
+    /// Unmaps and waits until a plan can be carried out at once. Returns that plan, with the room
+    /// for leases that it was made for.
+    fn clear_room<'a>(
+        &'a self,
+        mut table: TableGuard<'a>,
+        wanted: &Wanted,
+        attempt: &mut Attempt,
+    ) -> (TableGuard<'a>, Result<(LeasePlan, Amount), Progress>) {
+        let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
+        let (mut rounds, mut urgent) = (0, false);
+        let outcome = loop {
+            table = self.regrow_if_due(table);
+            let ahead = table.ahead_of(attempt.ticket);
+            let room = ahead.room(&table.budget, user);
+            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot) {
+                Ok(plan) => plan,
+                Err(cost) => break Err(self.enqueue(&mut table, wanted, attempt, cost, &ahead)),
+            };
+            let cleared = if plan.must_wait {
+                Room::Lacking
+            } else if plan.displaced.is_empty() {
+                let reused: Vec<_> = plan.parts.iter().filter_map(|part| part.slot).collect();
+                table.make_room(&self.fast_path, plan.new, &reused, true)
+            } else {
+                Room::Evict(table.close_all(&self.fast_path, std::mem::take(&mut plan.displaced)))
+            };
+            if !urgent && !is_stream && rounds == ROUNDS_BEFORE_URGENT {
+                urgent = true;
+                table.urgent_leases += 1;
+            }
+            table = match cleared {
+                Room::Evict(closed) => self.unmap(table, closed),
+                Room::Lacking if table.in_flight > 0 => self.wait_for_slots(table),
+                // With only leased slots left, it is for the driver to say whether there is room.
+                Room::Enough | Room::Lacking => break Ok((plan, room.unwrap_or_default())),
+            };
+            (rounds, attempt.missed) = (rounds + 1, true);
+        };
+        if urgent {
+            table.urgent_leases -= 1;
+            self.slots_changed.notify_all();
+        }
+        (table, outcome)
+    }
+
+    /// Queues a request that has no room, unless its time is up.
+    fn enqueue(
+        &self,
+        table: &mut Table,
+        wanted: &Wanted,
+        attempt: &mut Attempt,
+        cost: Amount,
+        ahead: &Ahead,
+    ) -> Progress {
+        let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
+        let requested = if is_stream { self.page() } else { range::len(&cover(&wanted.span, self.page())) };
+        match self.next_look(table, attempt, requested, table.budget.limit_on_lease(user, cost)) {
+            Ok(deadline) => {
+                attempt.missed = true;
+                table.queue.join(&mut attempt.ticket, Need::Lease(user, cost));
+                Progress::Queued(earlier(deadline, ahead.changes_at))
+            }
+            Err(error) => Progress::Done(Err(error)),
+        }
+    }
+
+    /// Leases every slot of a plan in one step, and then maps the new ones.
+    fn commit<'a>(
+        &'a self,
+        mut table: TableGuard<'a>,
+        wanted: &Wanted,
+        attempt: &mut Attempt,
+        plan: LeasePlan,
+        room: Amount,
+    ) -> (TableGuard<'a>, Progress) {
+        if attempt.ticket.is_some() {
+            // It keeps its place in case the driver refuses, but its room is now counted as leased.
+            table.queue.join(&mut attempt.ticket, Need::Nothing);
+            self.notify_queue(&table);
+        }
+        let (epoch, mut failure) = (table.lease_epoch, None);
+        let (mut parts, mut unmapped) = (Vec::new(), Vec::new());
+        for Part { pages, slot, inner_extent_edges } in plan.parts {
+            // The leases' share lies within the budget, so the reservation does not fail.
+            let Some(id) = slot.or_else(|| table.reserve(&wanted.region, pages.clone(), inner_extent_edges))
+            else {
+                failure = Some((0, Error::invalid("lease", "it does not fit the budget").into()));
+                break;
+            };
+            table.add_lease(id);
+            unmapped.push(slot.is_none());
+            parts.push((id, pages));
+        }
+
+        let mut resident = Vec::new();
+        for ((id, pages), is_new) in parts.into_iter().zip(unmapped) {
+            if is_new && failure.is_some() {
+                table.remove(id);
+                continue;
+            }
+            if is_new {
+                let mapped;
+                (table, mapped) = self.map(table, &wanted.region, id, &pages, false);
+                attempt.missed = true;
+                if let Err(error) = mapped {
+                    failure = Some((range::len(&pages), error));
                     continue;
                 }
-                Err((Error::Leased { .. }, true)) if !left().is_zero() => 1,
-                Err((Error::BarFull { .. }, true)) if !left().is_zero() && refusals < LAST_TRIES => {
-                    refusals += 1;
-                    1 << (refusals - 1)
-                }
-                Err((Error::Leased { requested, reason, stats, .. }, _)) => {
-                    return Err(Error::Leased { requested, waited: started.elapsed(), reason, stats });
-                }
-                Err((error, _)) => return Err(error),
-            };
-            sync::sleep(left().min(Duration::from_millis(pause)));
+            }
+            resident.push(LeasedSlot { id, info: SlotInfo { range: pages, ..self.fast_path.info(id) } });
+        }
+
+        let Some((bytes, error)) = failure else {
+            return (table, Progress::Done(Ok(Grant { slots: resident, epoch })));
+        };
+        let least = match wanted.shape {
+            Shape::Contiguous => bytes,
+            Shape::Next(_) => self.page(),
+            // Smaller slots than this would be more than leases may hold.
+            Shape::Scattered => {
+                (range::len(&wanted.span) / room.slots.max(1)).max(1).next_multiple_of(self.page())
+            }
+        };
+        let refusal = match error {
+            MapError::Refused(shortage) => Ok(Refusal::new(&table, bytes, least, shortage)),
+            MapError::Failed(error) => Err(error),
+        };
+        let table = self.release(table, resident.iter().map(|slot| slot.id), epoch);
+        match refusal.map(|refusal| (refusal, &mut *attempt)) {
+            Ok((refusal, attempt)) => match self.back_off(table, attempt, refusal) {
+                (table, Ok(pause)) => (table, Progress::Refused(pause)),
+                (table, Err(error)) => (table, Progress::Done(Err(error))),
+            },
+            Err(error) => (table, Progress::Done(Err(error))),
         }
     }
 
-    /// Leases a range, which must not be empty, as one slot.
-    pub(crate) fn lease_whole(
-        self: &Arc<Self>,
-        region: &Arc<Region>,
-        range: &Range<u64>,
-        timeout: Duration,
-    ) -> Result<Claim> {
-        self.check_lease(range, region.segment(range.start).end)?;
-        self.claim(self.request(region, Purpose::Lease, range, range), range, timeout)
-    }
-
-    /// Leases the slot with `at`, for a stream over `span`, and has the next ones made meanwhile.
-    pub(crate) fn lease_next(
-        self: &Arc<Self>,
-        region: &Arc<Region>,
-        at: u64,
-        span: &Range<u64>,
-        timeout: Duration,
-    ) -> Result<Claim> {
-        let claim = self.claim(self.request(region, Purpose::Piece, &(at..at + 1), span), span, timeout)?;
-        self.read_ahead(region, claim.place.range.end, span);
-        Ok(claim)
+    /// Drops one lease on each of these slots, and unmaps those that their region does not cache.
+    fn release<'a>(
+        &'a self,
+        mut table: TableGuard<'a>,
+        ids: impl Iterator<Item = SlotId>,
+        epoch: u64,
+    ) -> TableGuard<'a> {
+        let had_no_idle_slot = table.evictable.is_empty();
+        let closed = ids.filter_map(|id| table.drop_lease(&self.fast_path, id, epoch)).collect();
+        self.notify_queue(&table);
+        self.start_idle_timer(&table, had_no_idle_slot);
+        self.unmap(table, closed)
     }
 
     /// Whether a lease holds any of `range`.
-    pub(crate) fn is_leased(&self, region: &Region, range: &Range<u64>) -> bool {
-        self.lock().overlapping(region, range).any(|(_, entry)| entry.leases > 0)
+    pub(crate) fn is_leased<K>(&self, region: &Region<K>, range: &Range<u64>) -> bool {
+        self.lock().overlapping(&region.raw, range).any(|(_, entry)| entry.leases > 0)
     }
 }

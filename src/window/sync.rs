@@ -1,12 +1,23 @@
 //! The synchronisation types of the window: loom's when model checking, else the standard ones.
 
+use std::{
+    sync::PoisonError,
+    time::{Duration, Instant},
+};
+
 #[cfg(all(test, gdr_loom))]
 pub(super) use loom::sync::{Condvar, Mutex, MutexGuard, atomic};
 #[cfg(not(all(test, gdr_loom)))]
 pub(super) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
 
-/// How many copies of each hold counter there are, so that threads do not share cache lines.
+/// How many copies of each guard counter there are, so that threads do not share cache lines.
 pub(super) const SHARDS: usize = if cfg!(all(test, gdr_loom)) { 1 } else { 32 };
+
+/// A period after which the window acts by itself. A model must not depend on the clock, so under
+/// loom it never ends.
+pub(super) const fn period(millis: u64) -> Duration {
+    if cfg!(all(test, gdr_loom)) { Duration::from_secs(3600) } else { Duration::from_millis(millis) }
+}
 
 /// Stands between a `SeqCst` write and a `SeqCst` read that must not pass it. The language
 /// promises that order by itself; loom models it only for fences.
@@ -17,11 +28,28 @@ pub(super) fn store_then_load() {
 }
 
 /// Pauses before trying again. Under loom, that is to let the other threads run.
-pub(super) fn sleep(_time: std::time::Duration) {
+pub(super) fn sleep(_time: Duration) {
     #[cfg(all(test, gdr_loom))]
     loom::thread::yield_now();
     #[cfg(not(all(test, gdr_loom)))]
     std::thread::sleep(_time);
+}
+
+/// Waits for a signal, or until the deadline if there is one.
+pub(super) fn wait<'a, T>(
+    signal: &Condvar,
+    guard: MutexGuard<'a, T>,
+    deadline: Option<Instant>,
+) -> MutexGuard<'a, T> {
+    match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+        Some(time) => signal.wait_timeout(guard, time).unwrap_or_else(PoisonError::into_inner).0,
+        None => signal.wait(guard).unwrap_or_else(PoisonError::into_inner),
+    }
+}
+
+/// Returns the earlier of two deadlines, where `None` means never.
+pub(super) fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.into_iter().chain(other).min()
 }
 
 /// This thread's shard.

@@ -8,23 +8,31 @@ use std::{
 };
 
 use super::{
-    budget::{Budget, slot_worth},
-    eviction::Queues,
-    fast_path::{FastPath, Place},
-    region::{Kind, Region},
+    SlotId,
+    budget::{Amount, Budget, amortising_slot_size},
+    eviction::EvictionOrder,
+    fast_path::{FastPath, SlotInfo},
+    queue::WaitQueue,
+    region::RawRegion,
 };
 use crate::{
-    backend::{Slot, Source},
+    backend::{MapError, Slot, User},
+    intervals::IntervalIndex,
     range,
     stats::Stats,
 };
 
 /// A slot, in any phase of its life.
 pub(super) struct Entry {
-    pub(super) region: Arc<Region>,
+    pub(super) region: Arc<RawRegion>,
     pub(super) range: Range<u64>,
     pub(super) leases: u64,
-    /// `None` while a thread is making or undoing it outside the lock.
+    /// How many of the leases count as long-lived.
+    long_leases: u64,
+    /// The boundaries between the driver's BAR1 extents within the slot. There are some only if the
+    /// slot was mapped over others whose extents it shares.
+    pub(super) inner_extent_edges: Vec<u64>,
+    /// `None` while a thread is mapping or unmapping it outside the lock.
     slot: Option<Box<dyn Slot>>,
 }
 
@@ -32,200 +40,290 @@ impl Entry {
     pub(super) fn is_resident(&self) -> bool {
         self.slot.is_some()
     }
+
+    pub(super) fn size(&self) -> Amount {
+        Amount::one_slot(range::len(&self.range))
+    }
 }
 
-/// A slot that is closed to new users. It counts against the budget until it is removed.
-pub(super) struct Victim {
-    pub(super) cell: usize,
+/// A slot that takes no new users. It counts against the budget until it is removed.
+pub(super) struct ClosedSlot {
+    pub(super) id: SlotId,
     pub(super) slot: Box<dyn Slot>,
 }
 
-/// An open region.
-pub(super) struct Tenant {
-    pub(super) source: Arc<dyn Source>,
-    /// The last slot made, by which a run of small accesses is seen to be sequential.
-    pub(super) front: Range<u64>,
-    /// How long its slots take to make. It follows a fall at once, and a rise by doubling.
-    pub(super) making: Duration,
+/// A region's source, without its kind.
+pub(super) type MapFn = Arc<dyn Fn(Range<u64>) -> Result<Box<dyn Slot>, MapError> + Send + Sync>;
+
+pub(super) struct RegionState {
+    pub(super) map: MapFn,
+    slots: IntervalIndex<SlotId>,
+    /// The last slot mapped, by which a run of small accesses is seen to be sequential.
+    pub(super) last_mapped: Range<u64>,
+    /// How long its slots take to map. It follows a fall at once, and a rise by doubling.
+    map_time: Duration,
 }
 
-/// A wish that `wanted` become resident in the background, for a stream over `span`.
-pub(super) struct Ahead {
-    pub(super) region: Arc<Region>,
+impl RegionState {
+    pub(super) fn new(map: MapFn) -> Self {
+        Self { map, slots: IntervalIndex::default(), last_mapped: 0..0, map_time: Duration::ZERO }
+    }
+}
+
+/// A request to map `wanted` in the background, ahead of a stream over `span`.
+pub(super) struct ReadAhead {
+    pub(super) region: Arc<RawRegion>,
     pub(super) wanted: Range<u64>,
     pub(super) span: Range<u64>,
 }
 
+/// The outcome of looking for room for new slots.
+pub(super) enum Room {
+    Enough,
+    /// Unmap these slots, and look again.
+    Evict(Vec<ClosedSlot>),
+    /// Nothing can be evicted now.
+    Lacking,
+}
+
 pub(super) struct Table {
     pub(super) budget: Budget,
-    pub(super) queues: Queues,
-    pub(super) tenants: HashMap<u64, Tenant>,
-    /// Slots being made or undone.
+    pub(super) evictable: EvictionOrder,
+    pub(super) queue: WaitQueue,
+    pub(super) regions: HashMap<u64, RegionState>,
+    /// How many slots are being mapped or unmapped.
     pub(super) in_flight: usize,
+    /// How many leases keep losing the room that they clear. While there are any, copies map nothing.
+    pub(super) urgent_leases: usize,
+    /// Leases taken before the present epoch count as long-lived.
+    pub(super) lease_epoch: u64,
     /// The event counters. The other figures are filled in when they are asked for.
     pub(super) counts: Stats,
-    pub(super) ahead: VecDeque<Ahead>,
+    pub(super) read_ahead: VecDeque<ReadAhead>,
     pub(super) stopping: bool,
     pub(super) last_region: u64,
-    entries: BTreeMap<usize, Entry>,
-    /// From a region and a slot's start to its cell.
-    index: BTreeMap<(u64, u64), usize>,
-    free_cells: Vec<usize>,
+    entries: BTreeMap<SlotId, Entry>,
+    free_ids: Vec<SlotId>,
 }
 
 impl Table {
-    pub(super) fn new(budget: Budget, cells: usize) -> Self {
+    pub(super) fn new(budget: Budget) -> Self {
         Self {
-            budget,
-            queues: Queues::new(cells),
-            tenants: HashMap::new(),
+            evictable: EvictionOrder::new(budget.slot_ids()),
+            queue: WaitQueue::default(),
+            regions: HashMap::new(),
             in_flight: 0,
+            urgent_leases: 0,
+            lease_epoch: 0,
             counts: Stats::default(),
-            ahead: VecDeque::new(),
+            read_ahead: VecDeque::new(),
             stopping: false,
             last_region: 0,
             entries: BTreeMap::new(),
-            index: BTreeMap::new(),
-            free_cells: (0..cells).rev().collect(),
+            free_ids: (0..budget.slot_ids()).rev().collect(),
+            budget,
         }
     }
 
-    pub(super) fn stats(&self, cells: &FastPath) -> Stats {
+    pub(super) fn stats(&self, fast_path: &FastPath) -> Stats {
         Stats {
-            budget: self.budget.bytes,
+            budget: self.budget.limits.budget,
             limit: self.budget.limit,
-            mapped: self.budget.held,
-            leased: self.budget.leased(),
+            mapped: self.budget.mapped,
+            leased: self.budget.leased.total().bytes,
             slots: self.entries.len() as u64,
-            hits: cells.hits(),
+            hits: fast_path.hits(),
             ..self.counts
         }
     }
 
     /// The size of the slots of a stream over `region`.
-    pub(super) fn stream_slot(&self, region: &Region) -> u64 {
-        let most = self.budget.stream_slot(self.queues.steady_bytes());
-        let tenant = self.tenants.get(&region.id).filter(|_| region.kind == Kind::Cpu);
-        tenant.map_or(most, |tenant| most.min(slot_worth(tenant.making).max(self.budget.grain())))
+    pub(super) fn stream_slot_size(&self, region: &RawRegion) -> u64 {
+        let most = self.budget.max_stream_slot(self.evictable.protected_bytes());
+        let state = self.regions.get(&region.id).filter(|_| region.user == User::Cpu);
+        state.map_or(most, |state| {
+            most.min(amortising_slot_size(state.map_time).max(self.budget.min_copy_slot()))
+        })
     }
 
-    pub(super) fn note_making(&mut self, region: &Region, took: Duration) {
-        if let Some(tenant) = self.tenants.get_mut(&region.id) {
-            tenant.making = if tenant.making.is_zero() { took } else { took.min(2 * tenant.making) };
+    /// The stream slot that holds `at`. Streams cut on a grid, so that threads and read-ahead agree.
+    pub(super) fn stream_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
+        let size = self.stream_slot_size(region);
+        let start = at - (at - range::floor(region.range.start, self.budget.min_copy_slot())) % size;
+        start..start + size
+    }
+
+    pub(super) fn record_map_time(&mut self, region: &RawRegion, took: Duration) {
+        if let Some(state) = self.regions.get_mut(&region.id) {
+            state.map_time = if state.map_time.is_zero() { took } else { took.min(2 * state.map_time) };
         }
     }
 
-    pub(super) fn has_free_cell(&self) -> bool {
-        !self.free_cells.is_empty()
-    }
-
-    fn slots(&self, region: &Region, starts: Range<u64>) -> impl DoubleEndedIterator<Item = (usize, &Entry)> {
-        let keys = (region.id, starts.start)..(region.id, starts.end);
-        self.index.range(keys).filter_map(|(_, cell)| Some((*cell, self.entries.get(cell)?)))
-    }
-
-    /// The region's slots that touch `range`, in order.
-    pub(super) fn overlapping(
-        &self,
-        region: &Region,
+    /// The region's slots that share a byte with `range`, in no particular order.
+    pub(super) fn overlapping<'a>(
+        &'a self,
+        region: &RawRegion,
         range: &Range<u64>,
-    ) -> impl Iterator<Item = (usize, &Entry)> {
-        let before = self.slots(region, 0..range.start).next_back();
-        before
-            .filter(|(_, entry)| entry.range.end > range.start)
-            .into_iter()
-            .chain(self.slots(region, range.clone()))
+    ) -> impl Iterator<Item = (SlotId, &'a Entry)> + use<'a> {
+        let ids = self.regions.get(&region.id).map(|state| state.slots.overlapping(range));
+        ids.into_iter().flatten().filter_map(|id| Some((id, self.entries.get(&id)?)))
     }
 
-    /// The range around `at`, which no slot holds, that a new slot may take.
-    pub(super) fn gap(&self, region: &Region, at: u64) -> Range<u64> {
-        let start = self.slots(region, 0..at).next_back().map_or(0, |(_, entry)| entry.range.end);
-        let end = self.slots(region, at..u64::MAX).next().map_or(u64::MAX, |(_, entry)| entry.range.start);
-        range::intersect(&(start..end), &region.segment(at))
+    /// Cuts `wanted`, which holds `at`, back from the region's cuts and from slots that lie wholly
+    /// before or after `at`.
+    pub(super) fn clip(&self, region: &RawRegion, at: u64, wanted: &Range<u64>) -> Range<u64> {
+        let wanted = range::intersect(wanted, &region.slot_bounds(at));
+        self.overlapping(region, &wanted).fold(wanted.clone(), |free, (_, Entry { range: slot, .. })| {
+            let start = if slot.end <= at { free.start.max(slot.end) } else { free.start };
+            start..if slot.start > at { free.end.min(slot.start) } else { free.end }
+        })
     }
 
-    /// Sets a cell and budget aside for a slot that the caller will now make.
-    pub(super) fn reserve(&mut self, region: &Arc<Region>, range: Range<u64>) -> Option<usize> {
-        let cell = self.free_cells.pop()?;
-        self.budget.held += range::len(&range);
+    /// Chooses and closes slots, other than those in `keep`, so that `needed` fits under the limit.
+    /// Only an `urgent` need takes slots that are still of use.
+    pub(super) fn make_room(
+        &mut self,
+        fast_path: &FastPath,
+        needed: Amount,
+        keep: &[SlotId],
+        urgent: bool,
+    ) -> Room {
+        let limit = self.budget.limit;
+        let mut bytes = (self.budget.mapped + needed.bytes).saturating_sub(limit);
+        let slots = (needed.slots as usize).saturating_sub(self.free_ids.len());
+        if needed.slots == 0 || (bytes == 0 && slots == 0) {
+            return Room::Enough;
+        }
+        let kept: Vec<_> = keep.iter().filter_map(|&id| Some((id, self.evictable.remove(id)?))).collect();
+        let mut closed = Vec::new();
+        while (bytes > 0 || closed.len() < slots)
+            && let Some(id) = self.evictable.next_victim(fast_path, limit, urgent)
+            && let Some(victim) = self.close(fast_path, id)
+        {
+            bytes = bytes.saturating_sub(range::len(&fast_path.info(id).range));
+            closed.push(victim);
+        }
+        kept.into_iter().for_each(|(id, bytes)| self.evictable.push(id, bytes));
+        self.counts.evictions += closed.len() as u64;
+        if closed.is_empty() { Room::Lacking } else { Room::Evict(closed) }
+    }
+
+    /// Sets an ID and budget aside for a slot that the caller will now map. It returns `None` if
+    /// that would exceed the budget or the count of slots.
+    pub(super) fn reserve(
+        &mut self,
+        region: &Arc<RawRegion>,
+        range: Range<u64>,
+        inner_extent_edges: Vec<u64>,
+    ) -> Option<SlotId> {
+        let mapped = self.budget.mapped + range::len(&range);
+        let state = self.regions.get_mut(&region.id).filter(|_| mapped <= self.budget.limits.budget)?;
+        let id = self.free_ids.pop()?;
+        state.slots.insert(&range, id);
+        self.budget.mapped = mapped;
         self.in_flight += 1;
-        self.index.insert((region.id, range.start), cell);
-        self.entries.insert(cell, Entry { region: region.clone(), range, leases: 0, slot: None });
-        Some(cell)
+        let entry = Entry {
+            region: region.clone(),
+            range,
+            leases: 0,
+            long_leases: 0,
+            inner_extent_edges,
+            slot: None,
+        };
+        self.entries.insert(id, entry);
+        Some(id)
     }
 
-    /// Makes a reserved slot resident.
-    pub(super) fn install(&mut self, cells: &FastPath, cell: usize, slot: Box<dyn Slot>, ahead: bool) {
-        let Some(entry) = self.entries.get_mut(&cell) else { return };
-        cells.open(
-            cell,
-            entry.region.id,
-            &Place { range: entry.range.clone(), translation: slot.translation() },
-            ahead,
-        );
-        entry.region.record(&entry.range, Some(cell));
+    /// Makes a reserved slot resident. Pages that another slot covers already keep leading to that one.
+    pub(super) fn install(&mut self, fast_path: &FastPath, id: SlotId, slot: Box<dyn Slot>, ahead: bool) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        let info = SlotInfo { range: entry.range.clone(), translation: slot.translation() };
+        fast_path.open(id, entry.region.id, &info, ahead);
+        entry.region.replace(&entry.range, None, Some(id));
         entry.slot = Some(slot);
         if entry.leases == 0 {
-            self.queues.push(cell, range::len(&entry.range));
+            self.evictable.push(id, range::len(&entry.range));
         }
-        if let Some(tenant) = self.tenants.get_mut(&entry.region.id) {
-            tenant.front = entry.range.clone();
+        if let Some(state) = self.regions.get_mut(&entry.region.id) {
+            state.last_mapped = info.range;
         }
         self.in_flight -= 1;
         self.counts.maps += 1;
         self.counts.maps_ahead += u64::from(ahead);
-        self.counts.peak_mapped = self.counts.peak_mapped.max(self.budget.held);
+        self.counts.peak_mapped = self.counts.peak_mapped.max(self.budget.mapped);
     }
 
-    /// Closes a slot, if it is resident and has no lease.
-    pub(super) fn condemn(&mut self, cells: &FastPath, cell: usize) -> Option<Victim> {
-        let entry = self.entries.get_mut(&cell).filter(|entry| entry.leases == 0)?;
+    /// Closes a slot to new users, if it is resident and has no lease.
+    fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
+        let entry = self.entries.get_mut(&id).filter(|entry| entry.leases == 0)?;
         let slot = entry.slot.take()?;
-        entry.region.record(&entry.range, None);
-        cells.close(cell);
-        self.queues.remove(cell);
-        self.in_flight += 1;
-        Some(Victim { cell, slot })
-    }
-
-    pub(super) fn condemn_all(&mut self, cells: &FastPath, which: Vec<usize>) -> Vec<Victim> {
-        which.into_iter().filter_map(|cell| self.condemn(cells, cell)).collect()
-    }
-
-    /// Returns the cell and budget of a slot that was undone, or could not be made.
-    pub(super) fn remove(&mut self, cell: usize) {
-        let Some(entry) = self.entries.remove(&cell) else { return };
-        if entry.leases > 0 {
-            self.budget.refund_lease(entry.region.kind, range::len(&entry.range));
+        let (region, range) = (entry.region.clone(), entry.range.clone());
+        for (other, entry) in self.overlapping(&region, &range).filter(|(_, entry)| entry.is_resident()) {
+            region.replace(&range::intersect(&entry.range, &range), Some(id), Some(other));
         }
-        self.index.remove(&(entry.region.id, entry.range.start));
-        self.budget.held -= range::len(&entry.range);
-        self.in_flight -= 1;
-        self.free_cells.push(cell);
+        region.replace(&range, Some(id), None);
+        fast_path.close(id);
+        self.evictable.remove(id);
+        self.in_flight += 1;
+        Some(ClosedSlot { id, slot })
     }
 
-    pub(super) fn add_lease(&mut self, cell: usize) {
-        let Some(entry) = self.entries.get_mut(&cell) else { return };
+    pub(super) fn close_all(&mut self, fast_path: &FastPath, ids: Vec<SlotId>) -> Vec<ClosedSlot> {
+        ids.into_iter().filter_map(|id| self.close(fast_path, id)).collect()
+    }
+
+    /// Returns the ID and budget of a slot that was unmapped, or that could not be mapped.
+    pub(super) fn remove(&mut self, id: SlotId) {
+        let Some(entry) = self.entries.remove(&id) else { return };
+        if entry.leases > 0 {
+            self.budget.leased[entry.region.user] -= entry.size();
+        }
+        if entry.long_leases > 0 {
+            self.budget.long_leased[entry.region.user] -= entry.size();
+        }
+        if let Some(state) = self.regions.get_mut(&entry.region.id) {
+            state.slots.remove(&entry.range, id);
+        }
+        self.budget.mapped -= range::len(&entry.range);
+        self.in_flight -= 1;
+        self.free_ids.push(id);
+    }
+
+    pub(super) fn add_lease(&mut self, id: SlotId) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.leases += 1;
         if entry.leases == 1 {
-            self.queues.remove(cell);
-            self.budget.charge_lease(entry.region.kind, range::len(&entry.range));
+            self.evictable.remove(id);
+            self.budget.leased[entry.region.user] += entry.size();
         }
     }
 
-    /// Drops a lease. Returns the slot if its region wants it undone at once.
-    pub(super) fn drop_lease(&mut self, cells: &FastPath, cell: usize) -> Option<Victim> {
-        let entry = self.entries.get_mut(&cell)?;
+    /// Drops a lease that was taken in `epoch`. Returns the slot if it is to be unmapped at once.
+    pub(super) fn drop_lease(&mut self, fast_path: &FastPath, id: SlotId, epoch: u64) -> Option<ClosedSlot> {
+        let entry = self.entries.get_mut(&id)?;
+        if epoch < self.lease_epoch {
+            entry.long_leases -= 1;
+            if entry.long_leases == 0 {
+                self.budget.long_leased[entry.region.user] -= entry.size();
+            }
+        }
         entry.leases -= 1;
         if entry.leases > 0 {
             return None;
         }
-        self.budget.refund_lease(entry.region.kind, range::len(&entry.range));
+        self.budget.leased[entry.region.user] -= entry.size();
         if !entry.region.cached {
-            return self.condemn(cells, cell);
+            return self.close(fast_path, id);
         }
-        cells.note_use(cell, None);
-        self.queues.push(cell, range::len(&entry.range));
+        fast_path.record_use(id, None);
+        self.evictable.push(id, range::len(&entry.range));
         None
+    }
+
+    /// Counts every lease that is alive now as long-lived.
+    pub(super) fn start_lease_epoch(&mut self) {
+        self.lease_epoch += 1;
+        self.budget.long_leased = self.budget.leased;
+        self.entries.values_mut().for_each(|entry| entry.long_leases = entry.leases);
     }
 }

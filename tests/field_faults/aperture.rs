@@ -40,8 +40,9 @@ fn a_221_mib_buffer_on_a_256_mib_bar() {
 
 #[test]
 fn a_full_bar_reported_by_a_pin_as_enomem_or_einval() {
-    for errno in [libc::ENOMEM, libc::EINVAL] {
-        cleanly(gdrcopy(), || {
+    // Only the proprietary kernel module, which exports no dma-buf, says EINVAL for a full BAR1.
+    for (errno, is_proprietary) in [(libc::ENOMEM, false), (libc::ENOMEM, true), (libc::EINVAL, true)] {
+        cleanly(gdrcopy().knob("no_dma_buf_export", is_proprietary.into()), || {
             let gpu = Gpu::builder().threads(0).timeout(Duration::from_millis(20)).open().unwrap();
             let buffer = gpu.alloc(8 * MIB).unwrap();
             round_trip(&buffer, Route::Window, 0, MIB);
@@ -57,6 +58,19 @@ fn a_full_bar_reported_by_a_pin_as_enomem_or_einval() {
             );
         });
     }
+}
+
+#[test]
+fn einval_from_the_open_kernel_module_evicts_nothing_and_does_not_blame_bar1() {
+    cleanly(gdrcopy(), || {
+        let gpu = Gpu::builder().threads(0).idle_timeout(None).open().unwrap();
+        let buffer = gpu.alloc(8 * MIB).unwrap();
+        round_trip(&buffer, Route::Window, 0, MIB);
+        doubles::fail("gdr_pin_buffer", 1, libc::EINVAL.into());
+        let error = refused(buffer.lease(7 * MIB..), &["gdr_pin_buffer", "Invalid argument"]);
+        assert!(matches!(error, Error::Call { .. }), "{error}");
+        assert_eq!((gpu.stats().refusals, gpu.stats().evictions, gpu.stats().mapped), (0, 0, MIB));
+    });
 }
 
 #[test]

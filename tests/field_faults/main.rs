@@ -25,6 +25,7 @@ macro_rules! rows {
 mod aperture;
 mod deployment;
 mod events;
+mod gdrdrv;
 mod leases;
 mod memory;
 mod sharing;

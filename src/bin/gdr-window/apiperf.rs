@@ -29,9 +29,9 @@ fn lifetime(fixture: &Fixture, bytes: &[u8]) -> Result<[f64; 4]> {
     let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed().as_secs_f64() * 1e6;
     let slot = BareSlot::new(&fixture.buffer, fixture.offset, bytes.len() as u64)?;
     let map = lap();
-    slot.write(bytes);
+    slot.write(bytes)?;
     let first = lap();
-    slot.write(bytes);
+    slot.write(bytes)?;
     let second = lap();
     drop(slot);
     Ok([map, first, second, lap()])
@@ -47,7 +47,8 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     for &bytes in progress.wrap_iter(sizes.iter()) {
         let host = &mut host[..bytes as usize];
         Pattern(bytes).fill(0, host);
-        let rounds = (0..ROUNDS).map(|_| lifetime(&fixture, host)).collect::<Result<Vec<_>>>()?;
+        let rounds = (0..ROUNDS).map(|_| lifetime(&fixture, host)).collect::<Result<Vec<_>>>();
+        let Some(rounds) = fixture.unless_busy(&format!("{} slots", size(bytes)), rounds)? else { continue };
         fixture.check(fixture.offset, bytes, Pattern(bytes), 0)?;
         let median = |step: usize| spread(rounds.iter().map(|round| round[step]).collect())[1];
         rows.extend(STEPS.iter().enumerate().map(|(step, name)| Row { name, bytes, micros: median(step) }));
@@ -61,11 +62,11 @@ pub fn run(options: &BenchOptions) -> Result<()> {
             .collect()
     });
     let text = report::table(&[&["slot, µs"], &STEPS[..]].concat(), lines);
-    // These slots were made past the window, so its counters have not seen them.
+    // These slots were mapped past the window, so its counters have not seen them.
     let (mut stats, lead): (Stats, _) =
         (fixture.gpu.stats(), (fixture.buffer.device_ptr() + fixture.offset) % page);
-    stats.peak_mapped = sizes.last().map_or(0, |largest| (lead + largest).next_multiple_of(page));
-    stats.maps = (sizes.len() * ROUNDS) as u64;
+    stats.peak_mapped = rows.last().map_or(0, |largest| (lead + largest.bytes).next_multiple_of(page));
+    stats.maps = (rows.len() / STEPS.len() * ROUNDS) as u64;
     stats.unmaps = stats.maps;
     fixture.finish(stats, &rows, &text)
 }

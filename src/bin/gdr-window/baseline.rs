@@ -41,28 +41,30 @@ mod avx2 {
 
 /// Writes from the slot's start, and fences. The bytes must fit the slot. A CPU without AVX2 uses
 /// the library's own loop.
-pub fn write(slot: &BareSlot, bytes: &[u8]) {
-    if slot.gdrcopy_write(bytes) {
-        return;
+pub fn write(slot: &BareSlot, bytes: &[u8]) -> Result<()> {
+    if slot.gdrcopy_write(bytes)? {
+        return Ok(());
     }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && bytes.len() <= slot.size() {
         // SAFETY: the CPU has AVX2, the bytes fit, and only this thread uses the slot.
-        return unsafe { avx2::copy(slot.as_mut_ptr(), bytes.as_ptr(), bytes.len(), true) };
+        unsafe { avx2::copy(slot.as_mut_ptr(), bytes.as_ptr(), bytes.len(), true) };
+        return Ok(());
     }
-    slot.write(bytes);
+    Ok(slot.write(bytes)?)
 }
 
-fn read(slot: &BareSlot, out: &mut [u8]) {
-    if slot.gdrcopy_read(out) {
-        return;
+fn read(slot: &BareSlot, out: &mut [u8]) -> Result<()> {
+    if slot.gdrcopy_read(out)? {
+        return Ok(());
     }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && out.len() <= slot.size() {
         // SAFETY: as in `write`.
-        return unsafe { avx2::copy(out.as_mut_ptr(), slot.as_mut_ptr(), out.len(), false) };
+        unsafe { avx2::copy(out.as_mut_ptr(), slot.as_mut_ptr(), out.len(), false) };
+        return Ok(());
     }
-    slot.read(out);
+    Ok(slot.read(out)?)
 }
 
 /// One thread maps a budget's worth, hands it to `copy` with its place in the host bytes, unmaps
@@ -71,12 +73,12 @@ fn slide(
     fixture: &Fixture,
     offset: u64,
     len: usize,
-    mut copy: impl FnMut(&BareSlot, std::ops::Range<usize>),
+    mut copy: impl FnMut(&BareSlot, std::ops::Range<usize>) -> Result<()>,
 ) -> Result<()> {
     let lead = (fixture.buffer.device_ptr() + offset) % fixture.gpu.page_size();
     for piece in pieces(lead + len as u64, fixture.gpu.stats().limit) {
         let (start, end) = (piece.start.max(lead) - lead, piece.end - lead);
-        copy(&BareSlot::new(&fixture.buffer, offset + start, end - start)?, start as usize..end as usize);
+        copy(&BareSlot::new(&fixture.buffer, offset + start, end - start)?, start as usize..end as usize)?;
     }
     Ok(())
 }

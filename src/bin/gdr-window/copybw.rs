@@ -41,7 +41,7 @@ struct Bench<'a> {
     fixture: &'a Fixture,
     runs: usize,
     rows: Vec<Row>,
-    /// What the row at hand writes. Each has its own, so that it cannot pass on older bytes.
+    /// What the current row writes. Each has its own, so that it cannot pass on older bytes.
     pattern: Pattern,
     progress: ProgressBar,
 }
@@ -161,16 +161,20 @@ impl Bench<'_> {
         })?;
         self.read("resident", &mut host[..len], last, false, |offset, out| {
             Ok(buffer.read_via(Route::Window, offset, out).map(drop)?)
-        })?;
-        gpu.trim();
+        })
+    }
 
+    /// Times one thread's writes to one bare slot, with our routine and with the baseline's.
+    fn one_thread(&mut self, host: &mut [u8]) -> Result<()> {
+        let Fixture { buffer, gpu, offset, .. } = self.fixture;
+        let len = self.fixture.max_mappable().min(host.len() as u64) as usize;
+        gpu.trim();
         let slot = BareSlot::new(buffer, *offset, len as u64)?;
-        let ours: fn(&BareSlot, &[u8]) = |slot, bytes| slot.write(bytes);
+        let ours: fn(&BareSlot, &[u8]) -> Result<()> = |slot, bytes| Ok(slot.write(bytes)?);
         for (name, write) in [("resident-1", ours), ("plain-1", baseline::write)] {
             self.overwrite(name, host, len, |bytes| {
-                write(&slot, bytes);
-                slot.flush();
-                Ok(())
+                write(&slot, bytes)?;
+                Ok(slot.flush()?)
             })?;
         }
         Ok(())
@@ -225,18 +229,19 @@ pub fn run(options: &BenchOptions) -> Result<()> {
         progress: report::progress((runs * rows) as u64)?,
     };
 
-    bench.route("window", Route::Window, &mut host)?;
+    fixture.unless_busy("window", bench.route("window", Route::Window, &mut host))?;
     fixture.gpu.trim();
     let window_stats = fixture.gpu.stats();
     ensure!(window_stats.engine_bytes == 0, "the window rows used the copy engine");
-    bench.naive(&mut host)?;
-    bench.resident(&mut host)?;
+    fixture.unless_busy("naive", bench.naive(&mut host))?;
+    fixture.unless_busy("resident", bench.resident(&mut host))?;
+    fixture.unless_busy("resident-1 and plain-1", bench.one_thread(&mut host))?;
     bench.route("auto", Route::Auto, &mut host)?;
     if real {
         bench.cuda("cuda-pageable", host, len)?;
         match fixture.gpu.alloc_host(len.min(PINNED) as usize) {
             Ok(pinned) => bench.cuda("cuda-pinned", pinned, len)?,
-            Err(error) => bench.progress.suspend(|| eprintln!("note: no cuda-pinned rows: {error}")),
+            Err(error) => fixture.skip("cuda-pinned", &error),
         }
     }
     let Bench { rows, progress, .. } = bench;

@@ -88,7 +88,7 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// Where a warm-up copy and a burst go: one place for each way, or for `auto-cold` a new place for each copy.
+    /// Where a warm-up copy and a burst go: one place for each method, or for `auto-cold` a new place for each copy.
     fn places(&mut self, method: Method, bytes: u64) -> Vec<u64> {
         let stride = bytes.next_multiple_of(4096);
         let count = (self.fixture.size - bytes) / stride + 1;
@@ -117,7 +117,7 @@ impl Bench<'_> {
             distinct.iter().try_for_each(|&offset| fixture.verifier.write(&fixture.buffer, offset, host))?;
             host.fill(0);
         }
-        // Every way gets the same untimed copy, so that none pays for the state of the host's caches.
+        // Every method gets the same untimed copy, so that none pays for the state of the host's caches.
         method.copy(fixture, direction, places[0], host)?;
         let places = &places[1..];
         let started = Instant::now();
@@ -164,27 +164,32 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     let largest = *sizes.last().ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
     let fixture = Fixture::new(options)?;
     if fixture.size < 4 * fixture.gpu.stats().budget {
-        eprintln!("note: --size is not far larger than the window, so auto-cold will not stay cold");
+        report::note("--size is not far larger than the window, so auto-cold will not stay cold");
     }
     let mut host = host_memory(largest)?;
     let mut bench = Bench { fixture: &fixture, pattern: Pattern(0), scattered: 0 };
     let (progress, mut rows) = (report::progress((2 * sizes.len() * ROUNDS) as u64)?, Vec::new());
+    let mut usable = Method::ALL.to_vec();
     for &bytes in &sizes {
         progress.set_message(size(bytes));
         for direction in [Direction::Write, Direction::Read] {
-            let mut methods: Vec<_> = Method::ALL
-                .into_iter()
+            let mut methods: Vec<_> = usable
+                .iter()
+                .copied()
                 .filter(|method| method.applies(&fixture, direction, bytes))
                 .map(|method| (method, Vec::new()))
                 .collect();
             for _ in 0..ROUNDS {
                 for (method, samples) in &mut methods {
                     let sample = bench.sample(*method, direction, &mut host[..bytes as usize]);
-                    samples.push(
-                        sample
-                            .with_context(|| format!("the {} row failed at {bytes} bytes", method.name()))?,
-                    );
+                    let sample =
+                        sample.with_context(|| format!("the {} row failed at {bytes} bytes", method.name()));
+                    match fixture.unless_busy(method.name(), sample)? {
+                        Some(sample) => samples.push(sample),
+                        None => usable.retain(|usable| usable != method),
+                    }
                 }
+                methods.retain(|(method, _)| usable.contains(method));
                 progress.inc(1);
             }
             rows.extend(methods.into_iter().map(|(method, samples)| Row {

@@ -1,11 +1,11 @@
-//! What the benchmarks share: a buffer with guard bytes around the range, and the report's head.
+//! What the benchmarks share: a buffer with guard bytes around the range, and the report.
 
 use std::{
     cell::RefCell,
     io::{self, Write},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gdr_window::{Buffer, Gpu, Stats};
 use memmap2::MmapMut;
 use serde::Serialize;
@@ -23,6 +23,13 @@ const GUARD_PATTERN: Pattern = Pattern(u64::MAX);
 /// How much is read back at a time to be checked.
 const CHECK_PIECE: u64 = 8 << 20;
 
+/// Rows that could not be measured.
+#[derive(Serialize)]
+struct Skipped {
+    name: String,
+    reason: String,
+}
+
 #[derive(Serialize)]
 struct Report<'a, R> {
     device: &'a str,
@@ -37,6 +44,7 @@ struct Report<'a, R> {
     /// A run that finds a wrong byte fails, and prints no report.
     verified: bool,
     results: &'a [R],
+    skipped: &'a [Skipped],
 }
 
 pub struct Fixture {
@@ -46,8 +54,9 @@ pub struct Fixture {
     pub offset: u64,
     pub size: u64,
     json: bool,
-    /// Where bytes are read back. It is had first, so that a check cannot run out of memory.
+    /// Where bytes are read back. It is allocated first, so that a check cannot run out of memory.
     scratch: RefCell<MmapMut>,
+    skipped: RefCell<Vec<Skipped>>,
 }
 
 impl Fixture {
@@ -65,8 +74,8 @@ impl Fixture {
             .alloc(len)
             .with_context(|| format!("no buffer for --offset, --size and {GUARD} guard bytes"))?;
         buffer.backend()?;
-        let fixture =
-            Self { verifier: Verifier::new(&opened)?, buffer, gpu: opened.gpu, offset, size, json, scratch };
+        let (verifier, skipped) = (Verifier::new(&opened)?, RefCell::default());
+        let fixture = Self { verifier, buffer, gpu: opened.gpu, offset, size, json, scratch, skipped };
         for (start, len) in fixture.guards() {
             let mut bytes = vec![0; len as usize];
             GUARD_PATTERN.fill(start, &mut bytes);
@@ -101,11 +110,28 @@ impl Fixture {
         Ok(())
     }
 
+    /// Records that the rows of this name are left out, and why.
+    pub fn skip(&self, name: &str, reason: &dyn std::fmt::Display) {
+        self.skipped.borrow_mut().push(Skipped { name: name.into(), reason: reason.to_string() });
+    }
+
+    /// Passes on the result of measuring some rows, but only skips them if BAR1 had no room.
+    pub fn unless_busy<T>(&self, name: &str, measured: Result<T>) -> Result<Option<T>> {
+        match measured {
+            Err(error) if report::is_bar1_busy(&error) => {
+                self.skip(name, error.root_cause());
+                Ok(None)
+            }
+            measured => measured.map(Some),
+        }
+    }
+
     /// Checks the guards, prints the report, and closes the GPU. `window_stats` has the window's counters.
     pub fn finish<R: Serialize>(self, window_stats: Stats, results: &[R], text: &str) -> Result<()> {
         for (start, len) in self.guards() {
             self.check(start, len, GUARD_PATTERN, start).context("a byte beside the range changed")?;
         }
+        let skipped = self.skipped.take();
         let report = Report {
             device: self.gpu.name(),
             simulated: self.gpu.is_simulated(),
@@ -118,13 +144,18 @@ impl Fixture {
             unmaps: window_stats.unmaps,
             verified: true,
             results,
+            skipped: &skipped,
         };
         if self.gpu.stats().page_lock_failures > 0 {
-            eprintln!(
-                "note: page-locking host memory failed, so the engine used smaller staging chunks or none"
+            report::note(
+                "page-locking host memory failed, so the engine used smaller staging chunks or none",
             );
         }
         if self.json { report::print_json(&report) } else { report.print(text) }?;
+        ensure!(
+            !results.is_empty() && skipped.iter().all(|rows| rows.name != "window"),
+            "BAR1 is too full to measure the window; stop its other users (see `gdr-window doctor`)"
+        );
         drop(self.buffer);
         Ok(self.gpu.close()?)
     }
@@ -144,6 +175,9 @@ impl<R> Report<'_, R> {
             self.offset,
             size(self.window)
         )?;
+        for Skipped { name, reason } in self.skipped {
+            writeln!(out, "Skipped {name}: {reason}\n")?;
+        }
         let checker = if self.simulated { "the simulator's own reads" } else { "cuMemcpy" };
         writeln!(
             out,

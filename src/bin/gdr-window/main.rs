@@ -1,5 +1,7 @@
 //! The `gdr-window` command.
 #![deny(unsafe_code)]
+// These macros panic if their stream is closed or full.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod apiperf;
 mod baseline;
@@ -39,7 +41,7 @@ enum Command {
     Copybw(options::BenchOptions),
     /// Measure the time of one copy, from 8 bytes to 128 MiB, by each route
     Copylat(options::BenchOptions),
-    /// Measure the cost of making, first writing and undoing a slot, by its size
+    /// Measure the cost of mapping, first writing and unmapping a slot, by its size
     Apiperf(options::BenchOptions),
     /// Say what works on this machine, why the rest does not, and what to do about it
     Doctor(doctor::Options),

@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use gdr_window::{Backend, Error, Gpu, GpuBuilder, MIB, probe::Card, sim::Sim};
 
-use crate::report::size;
+use crate::report::{note, size};
 
 /// What an RTX A4000 can pin. With no `--window`, commands use no more, so they slide on any card.
 const SMALL_WINDOW: u64 = 220 * MIB;
 
-/// Flags that make no sense together. The exit status is 2.
+/// A flag that is wrong, or flags that make no sense together. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct BadUsage(pub String);
@@ -20,9 +20,14 @@ pub fn is_bad_usage(error: &anyhow::Error) -> bool {
     error.is::<BadUsage>() || matches!(error.downcast_ref(), Some(Error::BudgetTooSmall { .. }))
 }
 
-pub fn parse_size(text: &str) -> Result<u64, String> {
+fn parse_threads(text: &str) -> Result<u16, BadUsage> {
+    let threads = text.trim().parse().ok().filter(|&threads| threads <= 256);
+    threads.ok_or_else(|| BadUsage("give a number from 0 to 256".into()))
+}
+
+pub fn parse_size(text: &str) -> Result<u64, BadUsage> {
     let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
-    parsed.map_err(|error| format!("{error}; give a size such as 4096, 220M or 1.5G"))
+    parsed.map_err(|error| BadUsage(format!("{error}; give a size such as 4096, 220M or 1.5G")))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,9 +58,9 @@ pub struct GpuOptions {
     /// Map with this back end alone: gdrcopy, driver or sim
     #[arg(long, value_name = "NAME")]
     pub backend: Option<Backend>,
-    /// Worker threads beside the main one [default: one fewer than the CPUs, at most 15]
-    #[arg(long, value_name = "N", value_parser = |text: &str| text.trim().parse::<u8>())]
-    pub threads: Option<u8>,
+    /// Worker threads beside the main one, up to 256 [default: one fewer than the CPUs, at most 15]
+    #[arg(long, value_name = "N", value_parser = parse_threads)]
+    pub threads: Option<u16>,
 }
 
 /// An open GPU, and the simulator behind it if it is simulated.
@@ -83,7 +88,7 @@ impl GpuOptions {
         };
         match self.open_device(device, builder.clone()) {
             Err(error @ Error::NoGpu { .. }) if self.device.is_none() && self.backend.is_none() => {
-                eprintln!("note: using a simulated GPU (sim), so every figure is simulated: {error}");
+                note(format!("using a simulated GPU (sim), so every figure is simulated: {error}"));
                 Ok(self.open_device(Device::Sim, builder)?)
             }
             opened => Ok(opened?),

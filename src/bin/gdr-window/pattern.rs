@@ -1,6 +1,6 @@
 //! Test bytes that differ with every position and seed.
 
-use std::{ops::Range, thread};
+use std::{ops::Range, sync::Mutex, thread};
 
 use anyhow::{Context, Result, bail};
 
@@ -37,11 +37,13 @@ impl Pattern {
         if out.len() < PARALLEL {
             return self.fill_here(position, out);
         }
-        let share = out.len().div_ceil(thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)));
+        let parts = Mutex::new(out.chunks_mut(PARALLEL / 4).zip((position..).step_by(PARALLEL / 4)));
+        let next = || parts.lock().ok()?.next();
+        let work = || std::iter::from_fn(next).for_each(|(part, position)| self.fill_here(position, part));
         thread::scope(|scope| {
-            for (part, position) in out.chunks_mut(share).zip((position..).step_by(share)) {
-                scope.spawn(move || self.fill_here(position, part));
-            }
+            // If a thread cannot be started, the others do its part.
+            (1..4).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
+            work();
         });
     }
 

@@ -1,9 +1,13 @@
 //! Results on standard output, and progress on standard error.
 
-use std::io::{self, Write};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
+use gdr_window::{Error, Limit};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
@@ -22,6 +26,25 @@ pub fn size(bytes: u64) -> String {
 pub fn spread(mut samples: Vec<f64>) -> [f64; 3] {
     samples.sort_by(f64::total_cmp);
     [samples[0], samples[samples.len() / 2], samples[samples.len() - 1]]
+}
+
+/// Writes to standard error. A note that cannot be written is no reason to stop.
+pub fn note(text: impl Display) {
+    _ = writeln!(io::stderr(), "note: {text}");
+}
+
+/// Whether a failure comes from a lack of BAR1 space, which other programs can cause at any time.
+pub fn is_bar1_busy(error: &anyhow::Error) -> bool {
+    fn is_busy(error: &Error) -> bool {
+        match error {
+            Error::Partial { cause, .. } => is_busy(cause),
+            Error::BarFull { limit, .. } | Error::Leased { limit, .. } => *limit == Limit::Bar1,
+            _ => false,
+        }
+    }
+    // A cursor wraps the library's error in an `io::Error`.
+    let from_cursor = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref();
+    error.downcast_ref().or_else(from_cursor).is_some_and(is_busy)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {

@@ -14,7 +14,7 @@ use libloading::Library;
 
 use crate::{
     error::{Error, Result},
-    process::address_space_error,
+    process::{PerProcess, address_space_error},
 };
 
 pub(super) const OUT_OF_MEMORY: i32 = 2;
@@ -59,7 +59,7 @@ pub(super) struct CudaError {
 impl CudaError {
     pub(super) fn cause(self) -> String {
         let mut name = std::ptr::null();
-        if let Some(Ok(api)) = API.get() {
+        if let Some(Ok(api)) = API.get().get() {
             // SAFETY: the call stores a pointer to a static string, or a null one.
             _ = unsafe { api.cuGetErrorName(self.code, &mut name) };
         }
@@ -157,12 +157,12 @@ enum Unusable {
     NoSymbol(&'static str),
 }
 
-static API: OnceLock<Result<Api, Unusable>> = OnceLock::new();
+static API: PerProcess<OnceLock<Result<Api, Unusable>>> = PerProcess::new();
 
 impl Api {
     /// Loads and initialises CUDA, which makes no context. The library is never unloaded.
     pub(super) fn get() -> Result<&'static Self> {
-        let loaded = API.get_or_init(|| {
+        let loaded = API.get().get_or_init(|| {
             // SAFETY: libcuda's initialisers have no preconditions.
             let library = unsafe { Library::new("libcuda.so.1") }
                 .map_err(|error| Unusable::NoLibrary(error.source().unwrap_or(&error).to_string()))?;

@@ -17,6 +17,7 @@ use crate::{
     process::{address_space_error, report},
     range,
     stats::size,
+    unavailable::Unavailable,
 };
 
 const PINNED_ALLOCATION: u32 = 1;
@@ -68,7 +69,8 @@ impl Drop for Allocation {
 impl Cuda {
     pub(super) fn allocate(self: Arc<Self>, len: u64) -> Result<Memory> {
         if self.identity.attribute(Attribute::VirtualMemory) == 0 {
-            let cause = io::Error::other("this GPU has no virtual memory management");
+            let cause =
+                io::Error::new(io::ErrorKind::Unsupported, "this GPU has no virtual memory management");
             return Err(Error::Call {
                 call: "cuMemCreate",
                 cause,
@@ -109,7 +111,9 @@ impl Cuda {
                 let range = address..address + len;
                 Ok(Memory { segments: self.segments(&range)?, range, owner: Some(Box::new(allocation)) })
             }
-            Err(CudaError { call: "cuMemCreate", code: OUT_OF_MEMORY }) => Err(self.out_of_memory(len)),
+            Err(CudaError { code: OUT_OF_MEMORY, .. }) if allocation.handle.is_none() => {
+                Err(self.out_of_memory(len))
+            }
             Err(error @ CudaError { code: OUT_OF_MEMORY, .. }) => {
                 Err(address_space_error(format!("reserve addresses for {}", size(len)))
                     .unwrap_or_else(|| error.into()))
@@ -193,7 +197,7 @@ impl Cuda {
         let set =
             self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
         if let Err(error) = set {
-            report(|| tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
+            report(move || tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
         }
     }
 
@@ -218,26 +222,19 @@ impl Cuda {
         self.with_handle(address, |_| Ok(())).is_ok()
     }
 
-    /// A descriptor through which the kernel driver can find the allocation at `address`, or why
-    /// there is none.
-    pub(crate) fn export_allocation(&self, address: u64) -> Result<OwnedFd, String> {
-        let mut fd = -1;
-        // SAFETY: the handle is live, and this handle type is a descriptor.
-        let export =
-            |handle| unsafe { self.identity.api.cuMemExportToShareableHandle(&mut fd, handle, POSIX_FD, 0) };
-        let exported = self.with_handle(address, export);
-        // SAFETY: a successful export gave us a new descriptor.
-        let fd = (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) });
-        match (fd, exported) {
-            (Some(fd), _) => Ok(fd),
-            (_, Err(error)) if error.call == "cuMemExportToShareableHandle" => Err(format!(
-                "the memory cannot be exported, {}; create it with the POSIX descriptor handle type",
-                error.cause()
-            )),
-            _ => {
-                Err("it maps only memory from cuMemCreate, not from cudaMalloc or a stream-ordered pool"
-                    .into())
-            }
+    /// Returns a descriptor through which the kernel driver can find the allocation at `address`.
+    pub(crate) fn export_allocation(&self, address: u64) -> Result<OwnedFd, Unavailable> {
+        let (mut fd, mut is_virtual) = (-1, false);
+        let exported = self.with_handle(address, |handle| {
+            is_virtual = true;
+            // SAFETY: the handle is live, and this handle type is a descriptor.
+            unsafe { self.identity.api.cuMemExportToShareableHandle(&mut fd, handle, POSIX_FD, 0) }
+        });
+        match exported {
+            // SAFETY: a successful export gave us a new descriptor.
+            Ok(()) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+            Err(error) if is_virtual => Err(Unavailable::NotExportable(error.cause())),
+            Err(_) => Err(Unavailable::NotVirtualMemory),
         }
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     process::{TeardownErrors, address_space_error},
     range,
     stats::Bar1,
+    unavailable::Unavailable,
 };
 
 const NON_BLOCKING: u32 = 1;
@@ -35,7 +36,7 @@ const HOST_CAN_FLUSH: i32 = 1;
 pub(crate) struct Cuda {
     pub(crate) identity: Identity,
     /// The kernel driver, or why it cannot be reached.
-    pub(crate) rm: Result<Arc<Rm>, String>,
+    pub(crate) rm: Result<Arc<Rm>, Unavailable>,
     info: DeviceInfo,
     context: usize,
     teardown: Arc<TeardownErrors>,

@@ -27,6 +27,7 @@ pub(super) const BAR1_FREE_KIB: u32 = 0x1D;
 pub(super) const INSUFFICIENT_RESOURCES: u32 = 0x1A;
 pub(super) const INVALID_PARENT: u32 = 0x36;
 pub(super) const NO_MEMORY: u32 = 0x51;
+pub(super) const NOT_SUPPORTED: u32 = 0x56;
 
 /// The parameters of ioctl number `NUMBER`: plain integers, with no implicit padding.
 pub(super) trait Escape: Sized {

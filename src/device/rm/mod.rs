@@ -4,7 +4,6 @@ mod abi;
 
 use std::{
     ffi::CStr,
-    fmt,
     fs::File,
     io,
     ops::Range,
@@ -15,7 +14,13 @@ use std::{
     },
 };
 
-use crate::{error::Error, process::TeardownErrors, range, stats::Bar1};
+use crate::{
+    error::Error,
+    process::TeardownErrors,
+    range,
+    stats::Bar1,
+    unavailable::{NodeError, Unavailable},
+};
 
 const OLDEST_BRANCH: u32 = 525;
 /// The CUDA version that came with that branch.
@@ -25,38 +30,48 @@ const OLDEST_CUDA: u32 = 12000;
 const DEVICE: u32 = 1;
 const SUBDEVICE: u32 = 2;
 
-/// A failed call: the ioctl's own error, or RM's status.
+/// A failed call.
 pub(crate) struct RmError {
-    call: &'static str,
-    cause: Result<u32, io::Error>,
+    pub(crate) call: &'static str,
+    cause: RmCause,
+}
+
+enum RmCause {
+    /// The ioctl itself failed.
+    System(io::Error),
+    /// The ioctl succeeded, and RM left this status in its parameters.
+    Status(u32),
 }
 
 impl RmError {
-    /// Whether it means that BAR1 has no room.
-    pub(crate) fn is_full(&self) -> bool {
-        matches!(self.cause, Ok(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
+    pub(crate) fn is_bar1_full(&self) -> bool {
+        matches!(self.cause, RmCause::Status(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
     }
-}
 
-impl fmt::Display for RmError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.cause {
-            Ok(status) => write!(f, "{} gave driver status {status:#x}", self.call),
-            Err(error) => write!(f, "{} failed: {error}", self.call),
+    pub(crate) fn into_cause(self) -> io::Error {
+        match self.cause {
+            RmCause::System(error) => error,
+            RmCause::Status(status) => {
+                let kind = if status == abi::NOT_SUPPORTED {
+                    io::ErrorKind::Unsupported
+                } else {
+                    io::ErrorKind::Other
+                };
+                io::Error::new(kind, format!("driver status {status:#x}"))
+            }
         }
     }
 }
 
 impl From<RmError> for Error {
-    fn from(fault: RmError) -> Self {
-        let status = |status| io::Error::other(format!("driver status {status:#x}"));
-        Self::call(fault.call, fault.cause.map_or_else(|error| error, status))
+    fn from(error: RmError) -> Self {
+        Self::call(error.call, error.into_cause())
     }
 }
 
-impl From<RmError> for String {
-    fn from(fault: RmError) -> Self {
-        fault.to_string()
+impl From<RmError> for Unavailable {
+    fn from(error: RmError) -> Self {
+        Self::Declined(Arc::new(error.into()))
     }
 }
 
@@ -70,11 +85,11 @@ unsafe fn escape<T: abi::Escape>(
     status: fn(&T) -> u32,
 ) -> Result<T, RmError> {
     // SAFETY: the caller's promise.
-    let reply =
-        unsafe { abi::ioctl(control, parameters) }.map_err(|error| RmError { call, cause: Err(error) })?;
+    let reply = unsafe { abi::ioctl(control, parameters) }
+        .map_err(|error| RmError { call, cause: RmCause::System(error) })?;
     match status(&reply) {
         0 => Ok(reply),
-        status => Err(RmError { call, cause: Ok(status) }),
+        status => Err(RmError { call, cause: RmCause::Status(status) }),
     }
 }
 
@@ -82,9 +97,8 @@ fn open(path: &str) -> io::Result<File> {
     File::options().read(true).write(true).open(path)
 }
 
-fn open_or_advise(path: &str) -> Result<File, String> {
-    open(path)
-        .map_err(|error| format!("cannot open {path}: {error}; give this user or container access to it"))
+fn open_or_advise(path: &str) -> Result<File, NodeError> {
+    open(path).map_err(|error| NodeError::new(path, "nvidia", error))
 }
 
 /// Domain, bus and slot from `0000:3B:00.0`.
@@ -94,7 +108,7 @@ fn parse_pci(address: &str) -> Option<[u32; 3]> {
 }
 
 /// The driver's branch. Those up to 525 do not tell, but their CUDA version does.
-fn branch(control: &File, cuda_version: u32) -> Result<u32, String> {
+fn branch(control: &File, cuda_version: u32) -> Result<u32, Unavailable> {
     let query = abi::Version { command: b'2'.into(), ..Default::default() };
     // SAFETY: there is no pointer.
     let reply = unsafe { escape(control, "the version query", query, |_| 0) }?;
@@ -102,7 +116,7 @@ fn branch(control: &File, cuda_version: u32) -> Result<u32, String> {
     let told = version.split('.').next().and_then(|branch| branch.parse().ok());
     told.or((cuda_version >= OLDEST_CUDA).then_some(OLDEST_BRANCH))
         .filter(|&branch| branch >= OLDEST_BRANCH)
-        .ok_or_else(|| format!("the driver is older than branch {OLDEST_BRANCH}; update it"))
+        .ok_or(Unavailable::OldDriver(OLDEST_BRANCH))
 }
 
 pub(crate) struct Rm {
@@ -118,7 +132,11 @@ pub(crate) struct Rm {
 
 impl Rm {
     /// Finds the GPU by PCI address: its CUDA number, minor number and RM instance all differ.
-    pub(crate) fn open(pci: &str, cuda_version: u32, teardown: Arc<TeardownErrors>) -> Result<Self, String> {
+    pub(crate) fn open(
+        pci: &str,
+        cuda_version: u32,
+        teardown: Arc<TeardownErrors>,
+    ) -> Result<Self, Unavailable> {
         let control = open_or_advise("/dev/nvidiactl")?;
         let branch = branch(&control, cuda_version)?;
         // SAFETY: there is no pointer.
@@ -126,8 +144,7 @@ impl Rm {
         let is_ours = |card: &&abi::Card| {
             card.valid != 0 && parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()])
         };
-        let card =
-            cards.iter().find(is_ours).ok_or_else(|| format!("the kernel driver lists no GPU at {pci}"))?;
+        let card = cards.iter().find(is_ours).ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
         let node_path = format!("/dev/nvidia{}", card.minor);
         let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
         let mut rm = Self { control, _node, node_path, branch, client: 0, next_handle, teardown };
@@ -199,14 +216,14 @@ impl Rm {
     }
 
     /// Takes a reference to the allocation that CUDA exported as `fd`.
-    pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<Imported, String> {
+    pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<Imported, Unavailable> {
         let fd = fd.as_raw_fd() as u32;
         let (words, count_at) = if self.branch < 545 { (19, 2) } else { (20, 3) };
         let mut info = vec![0; words];
         info[0] = fd;
         self.control(self.client, "GET_EXPORT_OBJECT_INFO", abi::GET_EXPORT_OBJECT_INFO, &mut info)?;
         if info[count_at] & 0xFFFF != 1 {
-            return Err("CUDA exported the allocation in several pieces".into());
+            return Err(Unavailable::SplitExport);
         }
         let handle = self.next_handle.fetch_add(1, Relaxed);
         let import = |parent| {
@@ -216,14 +233,10 @@ impl Rm {
             Ok((Imported { rm: self.clone(), parent, handle }, words[abi::IMPORT_TYPES] & 0xFF))
         };
         let (imported, kind) = match import(DEVICE) {
-            Err(RmError { cause: Ok(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
+            Err(RmError { cause: RmCause::Status(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
             first => first,
         }?;
-        if kind == abi::VIDEO_MEMORY {
-            Ok(imported)
-        } else {
-            Err("the allocation is not video memory".into())
-        }
+        if kind == abi::VIDEO_MEMORY { Ok(imported) } else { Err(Unavailable::NotVideoMemory) }
     }
 
     /// A new descriptor of the GPU's node. Each takes one map call in its life.

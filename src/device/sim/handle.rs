@@ -5,7 +5,6 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 use super::{Simulator, shared_aperture::SharedAperture};
 use crate::{
     error::{Error, Result},
-    process::lock,
     stats::Bar1,
 };
 
@@ -123,7 +122,7 @@ impl SimBuilder {
 ///
 /// Its memory is a sparse file that is really mapped and unmapped, so a use after eviction faults.
 /// Clones are handles to the same GPU. Its speed says nothing about a real one's. A forked child
-/// cannot open, read or write an inherited one.
+/// cannot open, read or write an inherited one, and its other methods do nothing there.
 ///
 /// ```
 /// use gdr_window::{Gpu, Route, sim::Sim};
@@ -162,37 +161,38 @@ impl Sim {
 
     /// What it holds now.
     pub fn counts(&self) -> Counts {
-        lock(&self.0.state).counts
+        self.0.with_state(|state| state.counts).unwrap_or_default()
     }
 
     /// How often a call has been made, successfully or not.
     pub fn calls(&self, call: Call) -> u64 {
-        lock(&self.0.state).call_state(call).made
+        self.0.with_state(|state| state.call_state(call).made).unwrap_or(0)
     }
 
     /// Lets another program hold this much BAR1. Our pins stay; new ones must fit beside it.
     pub fn set_tenant(&self, bytes: u64) {
-        lock(&self.0.state).tenant = bytes;
+        self.0.with_state(|state| state.tenant = bytes);
     }
 
     /// Fragments the aperture, so that no pin larger than this succeeds. `None` mends it.
     pub fn set_largest_pin(&self, bytes: Option<u64>) {
-        lock(&self.0.state).largest_pin = bytes;
+        self.0.with_state(|state| state.largest_pin = bytes);
     }
 
     /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps and their undoing take
     /// turns, as under the real driver's lock.
     pub fn set_delay(&self, call: Call, fixed: Duration, per_mib: Duration) {
-        lock(&self.0.state).call_state(call).delay = (fixed, per_mib);
+        self.0.with_state(|state| state.call_state(call).delay = (fixed, per_mib));
     }
 
     /// After `skip` more of these calls, fails the next `times` with an I/O error. This replaces
     /// any earlier plan for the call. A failed undoing call still releases what it held.
     pub fn fail(&self, call: Call, skip: u64, times: u64) {
-        let mut state = lock(&self.0.state);
-        let call_state = state.call_state(call);
-        let first = call_state.made.saturating_add(skip);
-        call_state.failing = first..first.saturating_add(times);
+        self.0.with_state(|state| {
+            let call = state.call_state(call);
+            let first = call.made.saturating_add(skip);
+            call.failing = first..first.saturating_add(times);
+        });
     }
 
     /// Reads device memory as a kernel would, past any window.

@@ -15,7 +15,6 @@ use std::{
 };
 
 use memmap2::{MmapOptions, MmapRaw};
-use range_alloc::RangeAllocator;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
@@ -23,6 +22,7 @@ use self::shared_aperture::SharedAperture;
 use super::{CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment};
 use crate::{
     error::{Error, Result},
+    free_list::FreeList,
     process::{ForkGeneration, TeardownErrors, lock},
     range,
     stats::Bar1,
@@ -43,7 +43,7 @@ struct CallState {
 
 struct State {
     counts: Counts,
-    addresses: RangeAllocator<u64>,
+    addresses: FreeList,
     allocations: BTreeMap<u64, Segment>,
     last_id: u64,
     tenant: u64,
@@ -64,7 +64,7 @@ impl State {
 
 pub(crate) struct Simulator {
     /// A forked child has the same file but its own copy of the books, so it must keep out.
-    pub(crate) generation: ForkGeneration,
+    generation: ForkGeneration,
     settings: SimBuilder,
     info: DeviceInfo,
     file: File,
@@ -87,9 +87,11 @@ impl Simulator {
         let is_a4000 =
             (settings.memory, settings.pinnable, settings.can_pin) == (16 << 30, Bar1::A4000.pinnable, true);
         let name = if is_a4000 { "simulated RTX A4000" } else { "simulated GPU" }.into();
+        let mut free = FreeList::new(settings.page);
+        free.free(0, BASE..BASE + addresses);
         let state = State {
             counts: Counts::default(),
-            addresses: RangeAllocator::new(BASE..BASE + addresses),
+            addresses: free,
             allocations: BTreeMap::new(),
             last_id: 0,
             tenant: 0,
@@ -107,6 +109,20 @@ impl Simulator {
             driver: Mutex::new(()),
             teardown: Arc::default(),
         })
+    }
+
+    /// Returns the simulator as a newly opened device. It outlives its openings, and an earlier one's
+    /// teardown failure is not the new one's.
+    pub(crate) fn open(self: &Arc<Self>) -> Result<Arc<dyn Device>> {
+        self.generation.check()?;
+        _ = self.teardown.take();
+        Ok(self.clone())
+    }
+
+    /// Runs `work` on the state. In a forked child, whose copy of the lock may be held for ever, it
+    /// does nothing and returns `None`.
+    fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
+        self.generation.check().ok().map(|()| work(&mut lock(&self.state)))
     }
 
     pub(crate) fn can_pin(&self) -> bool {
@@ -286,7 +302,7 @@ impl Drop for Allocation {
         sim.teardown.record(punched.map_err(|errno| Error::call("fallocate", errno)));
         let mut state = lock(&sim.state);
         state.allocations.remove(&range.start);
-        state.addresses.free_range(range.clone());
+        state.addresses.free(0, range.clone());
         state.counts.allocated -= range::len(range);
     }
 }
@@ -310,10 +326,8 @@ impl Device for Simulator {
     }
 
     fn bar1(&self) -> Option<Bar1> {
-        let state = lock(&self.state);
-        let used = state
-            .tenant
-            .saturating_add(state.counts.pinned + self.shared.as_ref().map_or(0, SharedAperture::others));
+        let others = || self.shared.as_ref().map_or(0, SharedAperture::others);
+        let used = self.with_state(|state| state.tenant.saturating_add(state.counts.pinned + others()))?;
         let total = self.settings.pinnable + Bar1::A4000.total - Bar1::A4000.pinnable;
         Some(Bar1::new(total, (self.settings.pinnable + Bar1::RESERVED).saturating_sub(used)))
     }
@@ -323,7 +337,7 @@ impl Device for Simulator {
         let mut state = lock(&self.state);
         let (total, free) = (self.info.memory, self.info.memory - state.counts.allocated);
         let pages = len.checked_next_multiple_of(self.info.page).filter(|&pages| pages <= free);
-        let Some(whole) = pages.and_then(|pages| state.addresses.allocate_range(pages).ok()) else {
+        let Some((_, whole)) = pages.and_then(|pages| state.addresses.take(pages)) else {
             return Err(Error::OutOfMemory { requested: len, free, total, stats: Box::default() });
         };
         state.last_id += 1;

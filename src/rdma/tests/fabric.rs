@@ -6,7 +6,7 @@ use std::{
     io,
     ops::Range,
     ptr,
-    sync::{Arc, Mutex, MutexGuard, mpsc},
+    sync::{Arc, Mutex, mpsc},
     time::Duration,
 };
 
@@ -51,7 +51,7 @@ impl Drop for Region {
 }
 
 impl FakeNic {
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> impl std::ops::DerefMut<Target = State> {
         lock(&self.0)
     }
 

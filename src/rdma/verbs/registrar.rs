@@ -20,7 +20,6 @@ use crate::{
     Gpu,
     nic::{Piece, Registrar, Registration},
     process::{ProcessLocal, lock, report},
-    range,
     rdma::{
         nic::{Nic, Path},
         ring::Ring,
@@ -90,7 +89,7 @@ impl Verbs {
         }
         let (domain, (file, offset)) = (self.domain.get()?, piece.dma_buf()?);
         let (len, flags) = (piece.len() as usize, self.access.flags());
-        // SAFETY: the descriptor is open, and the kernel keeps its own hold on the pages.
+        // SAFETY: the descriptor is open, and the kernel keeps its own reference to the pages.
         let region = unsafe { domain.reg_dmabuf_mr(offset, len, piece.address(), file.as_raw_fd(), flags) };
         region.map_err(system_error).inspect_err(|error| {
             if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)) {
@@ -109,16 +108,6 @@ impl Verbs {
     }
 }
 
-/// A simulated slot is a fresh host mapping, which the kernel would fault in page by page to pin
-/// it. A GPU's memory has no such cost, and this does it in batches.
-fn prefault(piece: &Piece) {
-    let pages =
-        range::cover(&(piece.address()..piece.address() + piece.len()), rustix::param::page_size() as u64);
-    let start = std::ptr::without_provenance_mut(pages.start as usize);
-    // SAFETY: the advice changes no byte and no mapping. If it fails, pinning faults the pages in.
-    unsafe { libc::madvise(start, range::len(&pages) as usize, libc::MADV_POPULATE_READ) };
-}
-
 /// The window needs the error's number, to tell a lack of room from a fault.
 fn system_error(error: RegisterMemoryRegionError) -> io::Error {
     match error.0 {
@@ -129,9 +118,6 @@ fn system_error(error: RegisterMemoryRegionError) -> io::Error {
 
 impl Registrar for Verbs {
     fn register(&self, piece: &Piece) -> io::Result<Registration> {
-        if piece.is_simulated() {
-            prefault(piece);
-        }
         let (path, region) = match self.by_dma_buf(piece) {
             Ok(region) => (Path::DmaBuf, region),
             // SAFETY: a piece is device memory, to which no reference exists.
@@ -139,18 +125,19 @@ impl Registrar for Verbs {
                 Ok(region) => {
                     if self.path() != Some(Path::Pointer) {
                         report(
-                            || tracing::info!(error = %first, "fallback: no dma-buf, so slots are registered by pointer"),
+                            move || tracing::info!(error = %first, "fallback: no dma-buf, so slots are registered by pointer"),
                         );
                     }
                     (Path::Pointer, region)
                 }
-                // Where dma-buf is the way that works, its error is the one that tells.
+                // If dma-buf has worked before or has run out of room, its error names the real cause.
                 Err(_) if self.path() == Some(Path::DmaBuf) || first.kind() == io::ErrorKind::OutOfMemory => {
                     return Err(first);
                 }
                 Err(second) => {
+                    let pointer = second.to_string();
                     report(
-                        || tracing::info!(dma_buf = %first, pointer = %second, "the NIC took the slot neither way"),
+                        move || tracing::info!(dma_buf = %first, %pointer, "the NIC took the slot neither way"),
                     );
                     return Err(second);
                 }

@@ -55,6 +55,11 @@ enum knob {
     KNOB_TENANT_BYTES,
     KNOB_GDR_OPEN_FAILS,
     KNOB_GDR_DMA_BUF,
+    KNOB_GDR_NOT_PERSISTENT,
+    KNOB_GDR_LATE_CALLBACK_FLAG,
+    KNOB_GDR_WRONG_PAGE,
+    KNOB_FREE_WHILE_PINNED,
+    KNOB_OVERLAPPING_PINS,
     KNOB_RACE_MICROS,
     KNOB_END
 };
@@ -105,5 +110,9 @@ struct pin {
 EXPORT int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin);
 EXPORT void double_unpin(struct pin *pin);
 EXPORT bool double_pin_was_freed(const struct pin *pin);
+/* Names the CPU mapping that is revoked when the pin's memory is freed, or null for none. */
+EXPORT void double_pin_revokes(struct pin *pin, void *mapping, size_t size);
+/* Makes every access to a mapping raise SIGBUS. */
+EXPORT void double_revoke(void *mapping, size_t size);
 
 #endif

@@ -29,6 +29,11 @@ static struct {
     [KNOB_TENANT_BYTES] = {"tenant_bytes", 0},
     [KNOB_GDR_OPEN_FAILS] = {"gdr_open_fails", 0},
     [KNOB_GDR_DMA_BUF] = {"gdr_dma_buf", 0},
+    [KNOB_GDR_NOT_PERSISTENT] = {"gdr_not_persistent", 0},
+    [KNOB_GDR_LATE_CALLBACK_FLAG] = {"gdr_late_callback_flag", 0},
+    [KNOB_GDR_WRONG_PAGE] = {"gdr_wrong_page", 0},
+    [KNOB_FREE_WHILE_PINNED] = {"free_while_pinned", 0},
+    [KNOB_OVERLAPPING_PINS] = {"overlapping_pins", 0},
     [KNOB_RACE_MICROS] = {"race_micros", 20},
 };
 

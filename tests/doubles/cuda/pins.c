@@ -4,15 +4,30 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* BAR1 space. A pin shares the extents that it overlaps, and gets new ones for the gaps between
+ * them. An extent stays whole until its last pin has gone. A dma-buf shares nothing. */
+struct extent {
+    uint64_t start, end;
+    const void *space; /* the memory, or a dma-buf's own record */
+    long pins;
+    struct extent *next;
+};
 
 struct record {
     struct pin pin; /* first, so that a pin's address is its record's */
     struct memory *memory;
+    const void *space;
+    void *revocable;
+    size_t revocable_size;
     bool freed;
     struct record *next;
 };
 
 static struct record *records;
+static struct extent *extents;
 static long pinned_bytes[MAX_GPUS];
 
 static bool overlaps(const struct record *record, uint64_t start, uint64_t size) {
@@ -32,14 +47,60 @@ static void check_disjoint(uint64_t start, uint64_t size) {
     }
 }
 
-static void count(const struct record *record, long sign) {
-    long bytes = sign * (long)record->pin.size;
+static void count(const struct record *record, long bytes) {
     pinned_bytes[record->memory->gpu] += bytes;
-    double_add(COUNT_PINS, sign);
     long above_peak =
         double_add(COUNT_PINNED_BYTES, bytes) - double_add(COUNT_PEAK_PINNED_BYTES, 0);
     if (above_peak > 0)
         double_add(COUNT_PEAK_PINNED_BYTES, above_peak);
+}
+
+/* The lowest of a pin's extents that ends after `at`. */
+static struct extent *next_extent(const struct record *record, uint64_t at) {
+    struct extent *lowest = NULL;
+    for (struct extent *extent = extents; extent; extent = extent->next)
+        if (extent->space == record->space && extent->end > at &&
+            extent->start < record->pin.start + record->pin.size &&
+            (!lowest || extent->start < lowest->start))
+            lowest = extent;
+    return lowest;
+}
+
+/* Returns the bytes of new extents that a pin needs, and takes its extents if `take` is set. */
+static long walk_extents(const struct record *record, bool take) {
+    long added = 0;
+    for (uint64_t at = record->pin.start, end = at + record->pin.size; at < end;) {
+        struct extent *extent = next_extent(record, at);
+        if (extent && extent->start <= at) {
+            extent->pins += take;
+            at = extent->end;
+            continue;
+        }
+        uint64_t gap_end = extent ? extent->start : end;
+        if (take) {
+            extent = double_new(sizeof *extent);
+            *extent = (struct extent){at, gap_end, record->space, 1, extents};
+            extents = extent;
+        }
+        added += (long)(gap_end - at);
+        at = gap_end;
+    }
+    return added;
+}
+
+static void release_extents(const struct record *record) {
+    for (struct extent **link = &extents; *link;) {
+        struct extent *extent = *link;
+        bool is_ours = extent->space == record->space && extent->end > record->pin.start &&
+                       extent->start < record->pin.start + record->pin.size;
+        if (is_ours && --extent->pins == 0) {
+            count(record, -(long)(extent->end - extent->start));
+            *link = extent->next;
+            free(extent);
+        } else {
+            link = &extent->next;
+        }
+    }
 }
 
 int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin) {
@@ -50,12 +111,8 @@ int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin)
     const struct allocation *allocation = allocation_with_pages(start, length, GPU_PAGE);
     if (!allocation || !allocation_is_rdma_capable(allocation))
         return EINVAL;
-    check_disjoint(start, length);
-    long room = double_knob(KNOB_PIN_LIMIT) - double_knob(KNOB_TENANT_BYTES);
-    if (pinned_bytes[allocation->gpu] + (long)length > room) {
-        double_add(COUNT_REFUSED_PINS, 1);
-        return ENOMEM;
-    }
+    if (!double_knob(KNOB_OVERLAPPING_PINS))
+        check_disjoint(start, length);
 
     struct record *record = double_new(sizeof *record);
     *record = (struct record){
@@ -63,9 +120,17 @@ int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin)
         .memory = allocation->memory,
         .next = records,
     };
+    record->space = page == GPU_PAGE ? (const void *)record->memory : record;
+    long room = double_knob(KNOB_PIN_LIMIT) - double_knob(KNOB_TENANT_BYTES);
+    if (pinned_bytes[allocation->gpu] + walk_extents(record, false) > room) {
+        double_add(COUNT_REFUSED_PINS, 1);
+        free(record);
+        return ENOMEM;
+    }
     records = record;
     record->memory->references++;
-    count(record, 1);
+    count(record, walk_extents(record, true));
+    double_add(COUNT_PINS, 1);
     *pin = &record->pin;
     return 0;
 }
@@ -76,7 +141,8 @@ void double_unpin(struct pin *pin) {
     while (*link != record)
         link = &(*link)->next;
     *link = record->next;
-    count(record, -1);
+    release_extents(record);
+    double_add(COUNT_PINS, -1);
     memory_release(record->memory);
     free(record);
 }
@@ -86,9 +152,29 @@ bool double_pin_was_freed(const struct pin *pin) {
     return ((const struct record *)pin)->freed;
 }
 
+/* A mapping past the end of a file faults as one with no page table entries does. */
+void double_revoke(void *mapping, size_t size) {
+    int empty = memfd_create("double-revoked", MFD_CLOEXEC);
+    if (mmap(mapping, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, empty, 0) == MAP_FAILED)
+        abort();
+    close(empty);
+}
+
+void double_pin_revokes(struct pin *pin, void *mapping, size_t size) {
+    HOLD(&driver_lock);
+    struct record *record = (struct record *)pin;
+    record->revocable = mapping;
+    record->revocable_size = size;
+    if (mapping && record->freed)
+        double_revoke(mapping, size);
+}
+
 static void report_freed(struct record *record) {
     record->freed = true;
-    double_violation("memory at %#" PRIx64 " is freed while pinned", record->pin.start);
+    if (record->revocable)
+        double_revoke(record->revocable, record->revocable_size);
+    if (!double_knob(KNOB_FREE_WHILE_PINNED))
+        double_violation("memory at %#" PRIx64 " is freed while pinned", record->pin.start);
 }
 
 /* Small allocations share pages, so a pin stays valid while any allocation accounts for it. */

@@ -59,7 +59,7 @@ EXPORT int gdr_get_attribute(gdr_t g, int attribute, int *value) {
     TRY(find_connection(g, &connection));
     switch (attribute) {
     case USE_PERSISTENT_MAPPING:
-        *value = 1;
+        *value = is_persistent(connection);
         return 0;
     case SUPPORT_PIN_FLAG_FORCE_PCIE:
         *value = 0;

@@ -22,11 +22,13 @@ struct connection {
     pid_t opener;
     bool dma_buf;
     long pins;
+    uint64_t next_number; /* the module's running count of pinned host pages */
 };
 
 struct handle {
     struct connection *connection;
     struct pin *pin;
+    uint64_t number; /* the module's handle, of which the library keeps the low 32 bits */
     uint64_t page;
     bool aligned;
     int fd; /* in dma-buf mode; otherwise -1 */
@@ -69,6 +71,10 @@ int find_handle_of(gdr_t g, gdr_mh_t mh, struct handle **handle);
 /* pin.c */
 
 void unpin_all(const struct connection *connection);
+/* The pin that the module acts on when the library names this one. */
+struct handle *module_lookup(struct handle *handle);
+/* Whether pins outlive a free of their memory. */
+bool is_persistent(const struct connection *connection);
 /* Whether the driver took the pin back. It does so only without persistent mappings. */
 bool is_revoked(const struct handle *handle);
 

@@ -38,7 +38,7 @@ EXPORT int gdr_get_callback_flag(gdr_t g, gdr_mh_t mh, int *flag) {
     TRY(INJECTED());
     struct handle *handle;
     TRY(find_handle_of(g, mh, &handle));
-    *flag = is_revoked(handle);
+    *flag = is_revoked(module_lookup(handle)) && !double_knob(KNOB_GDR_LATE_CALLBACK_FLAG);
     return 0;
 }
 

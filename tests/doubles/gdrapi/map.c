@@ -10,15 +10,19 @@ static size_t whole_host_pages(size_t size) {
 }
 
 static int map(struct handle *handle, void **va, size_t size) {
-    const struct pin *pin = handle->pin;
     REQUIRE(!handle->mapping, EAGAIN);
-    REQUIRE(handle->aligned && size > 0 && size <= pin->size && !is_revoked(handle), EINVAL);
+    const struct handle *found = module_lookup(handle);
+    const struct pin *pin = found->pin;
+    REQUIRE(!found->mapping, EBUSY);
+    REQUIRE(found->aligned && size > 0 && size <= pin->size && !is_revoked(found), EINVAL);
     size_t length = whole_host_pages(size);
-    void *mapping =
-        mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, pin->fd, (off_t)pin->fd_offset);
+    uint64_t offset = pin->fd_offset + (double_knob(KNOB_GDR_WRONG_PAGE) ? GPU_PAGE : 0);
+    void *mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, pin->fd, (off_t)offset);
     REQUIRE(mapping != MAP_FAILED, errno);
     if (!handle->connection->dma_buf)
         madvise(mapping, length, MADV_DONTFORK);
+    if (!is_persistent(handle->connection))
+        double_pin_revokes(handle->pin, mapping, length);
     *va = handle->mapping = mapping;
     handle->mapped_size = length;
     double_add(COUNT_MAPPINGS, 1);
@@ -28,6 +32,7 @@ static int map(struct handle *handle, void **va, size_t size) {
 void remove_mapping(struct handle *handle) {
     if (!handle->mapping)
         return;
+    double_pin_revokes(handle->pin, NULL, 0);
     munmap(handle->mapping, handle->mapped_size);
     handle->mapping = NULL;
     handle->unmap_failed = false;

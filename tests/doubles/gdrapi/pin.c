@@ -38,6 +38,8 @@ static int pin(gdr_t g, uint64_t address, uint64_t size, gdr_mh_t *mh) {
                                  : pin_with_module(&made, address, size));
     made.aligned = address % made.page == 0;
     made.connection->pins++;
+    made.number = made.connection->next_number;
+    made.connection->next_number += made.pin->size / (uint64_t)sysconf(_SC_PAGESIZE);
     struct handle *handle = double_new(sizeof *handle);
     *handle = made;
     mh->h = handle_insert(&handles, handle);
@@ -62,8 +64,29 @@ void unpin_all(const struct connection *connection) {
     }
 }
 
+/* The module answers a number that it does not know with its oldest live pin. */
+struct handle *module_lookup(struct handle *handle) {
+    if (handle->connection->dma_buf || handle->number <= UINT32_MAX)
+        return handle;
+    struct handle *oldest = handle;
+    for (size_t i = 0; i < handles.length; i++) {
+        struct handle *other = handles.items[i].owner;
+        if (other->connection != handle->connection)
+            continue;
+        if (other->number == (uint32_t)handle->number)
+            return other;
+        if (other->number < oldest->number)
+            oldest = other;
+    }
+    return oldest;
+}
+
+bool is_persistent(const struct connection *connection) {
+    return connection->dma_buf || (GDRAPI_MINOR >= 5 && !double_knob(KNOB_GDR_NOT_PERSISTENT));
+}
+
 bool is_revoked(const struct handle *handle) {
-    return GDRAPI_MINOR < 5 && double_pin_was_freed(handle->pin);
+    return !is_persistent(handle->connection) && double_pin_was_freed(handle->pin);
 }
 
 EXPORT int gdr_pin_buffer(gdr_t g, unsigned long address, size_t size, uint64_t p2p_token,
@@ -93,6 +116,16 @@ EXPORT int gdr_unpin_buffer(gdr_t g, gdr_mh_t mh) {
     TRY(find_handle_of(g, mh, &handle));
     if (handle->mapping && !handle->unmap_failed)
         double_violation("%#" PRIx64 " is unpinned while mapped", handle->pin->start);
+    struct handle *found = module_lookup(handle);
+    if (found != handle) {
+        /* The module undoes the wrong pin, whose mapping then faults, and keeps the right one. */
+        remove_mapping(handle);
+        if (found->mapping)
+            double_revoke(found->mapping, found->mapped_size);
+        struct pin *kept = handle->pin;
+        handle->pin = found->pin;
+        found->pin = kept;
+    }
     unpin(mh.h, handle);
     return injected;
 }

@@ -114,9 +114,9 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
 fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
     let Findings { limits, cuda, rdma, container, .. } = findings;
     if !cuda.works {
-        match (&findings.cuda_visible_devices, limits.address_space) {
-            (_, Some(_)) if cuda.detail.contains("ulimit -v") => {}
-            (Some(list), _) if findings.driver_version.is_some() => {
+        match &findings.cuda_visible_devices {
+            _ if findings.cuda_lacks_address_space => {}
+            Some(list) if findings.driver_version.is_some() => {
                 say("visible-devices", format!("CUDA_VISIBLE_DEVICES is {list:?}, which may hide every GPU. Unset it."));
             }
             _ if *container => say("container", "Start the container with `--gpus all`, on a host that has the NVIDIA driver and Container Toolkit.".into()),
@@ -125,7 +125,7 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
         }
         say("sim", "With no GPU, `--device sim` runs the commands on a simulated RTX A4000.".into());
     }
-    if *container && !rdma.works && rdma.detail.contains("/dev/infiniband") {
+    if *container && findings.lacks_rdma_nodes {
         say("container", "For RDMA, start the container with `--device /dev/infiniband --ulimit memlock=-1 --network host`.".into());
     }
     if let Some(limit) = limits.address_space {
@@ -211,6 +211,8 @@ mod tests {
             gdrcopy: verdict("gdrcopy", None),
             rdma: verdict("rdma", None),
             gpus: vec![gpu],
+            cuda_lacks_address_space: false,
+            lacks_rdma_nodes: false,
         };
         change(&mut findings);
         advise(&findings)
@@ -279,7 +281,7 @@ mod tests {
             let all = advice(|found| {
                 found.container = container;
                 found.cuda = verdict("cuda", Some("no libcuda"));
-                found.rdma = verdict("rdma", Some("there is no /dev/infiniband/uverbs*"));
+                (found.rdma, found.lacks_rdma_nodes) = (verdict("rdma", Some("no node")), true);
                 found.gpus[0].backends = Some(vec![verdict("gdrcopy", Some("")), verdict("driver", None)]);
             });
             all.into_iter().map(|advice| advice.text).collect::<String>()
@@ -292,7 +294,7 @@ mod tests {
     #[test]
     fn limits_are_named_and_a_limit_that_stops_cuda_is_not_blamed_on_the_driver() {
         let limited = topics(|found| {
-            found.cuda = verdict("cuda", Some("the address space is limited (`ulimit -v 4194304`)"));
+            (found.cuda, found.cuda_lacks_address_space) = (verdict("cuda", Some("no memory")), true);
             found.limits =
                 Limits { address_space: Some(4 * GIB), locked_memory: Some(MIB), open_files: Some(64) };
         });

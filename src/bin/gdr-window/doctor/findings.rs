@@ -4,6 +4,7 @@ use std::{env, fmt::Display};
 
 use anyhow::Result;
 use gdr_window::{
+    Error,
     probe::{Card, Host},
     sim::Sim,
 };
@@ -117,6 +118,11 @@ pub struct Findings {
     pub gdrcopy: Verdict,
     pub rdma: Verdict,
     pub gpus: Vec<GpuFindings>,
+    /// Whether CUDA failed to start because of `ulimit -v`.
+    #[serde(skip)]
+    pub cuda_lacks_address_space: bool,
+    #[serde(skip)]
+    pub lacks_rdma_nodes: bool,
 }
 
 impl Findings {
@@ -132,6 +138,7 @@ impl Findings {
             None => "simulated".into(),
         });
         let cuda = Verdict::new("cuda", cuda);
+        let cuda_lacks_address_space = matches!(cards, Err(Error::AddressSpace { .. }));
         let monitor = Monitor::default();
         let gpus = cards.into_iter().flatten().enumerate().map(|(place, card)| {
             // Read first, so that our own context is in none of the figures.
@@ -154,6 +161,8 @@ impl Findings {
                 open_files: host.open_files_limit,
             },
             cuda,
+            cuda_lacks_address_space,
+            lacks_rdma_nodes: host.lacks_rdma_nodes,
             gdrcopy: Verdict::new(
                 "gdrcopy",
                 host.gdrcopy.map(|(major, minor)| format!("libgdrapi {major}.{minor} loads")),

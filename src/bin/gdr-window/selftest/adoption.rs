@@ -1,8 +1,10 @@
 //! Checks of memory that the library did not allocate.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
-use gdr_window::{Backend, Buffer, Error, MIB, Route};
+use gdr_window::{Backend, Buffer, Error, Limit, MIB, Route};
 
 use super::{
     copies::BULK,
@@ -56,18 +58,38 @@ pub fn part(harness: &Harness) -> Result<String> {
     Ok("an unaligned range inside a larger block, whose other bytes stay".into())
 }
 
+pub fn owned(harness: &Harness) -> Result<String> {
+    let owner = Arc::new(harness.gpu.alloc(MIB)?);
+    let (address, watched) = (owner.device_ptr(), Arc::downgrade(&owner));
+    // SAFETY: the range is all of `owner`, which keeps it allocated.
+    let buffer = unsafe { harness.gpu.adopt_owned(address, MIB, owner) }.map_err(Error::from)?;
+    exercise(harness, &buffer.clone(), true)?;
+    let lease = buffer.lease(0..8)?;
+    drop(buffer);
+    ensure!(watched.strong_count() == 1, "the owner was dropped under a lease");
+    drop(lease);
+    ensure!(watched.strong_count() == 0, "the owner outlived the last lease");
+    Ok("its owner lives exactly as long as its clones and leases".into())
+}
+
 pub fn vmm(harness: &Harness) -> Result<String> {
     exercise(harness, &*Foreign::virtual_memory(harness.cuda()?, &[2])?.adopt(&harness.gpu)?, true)
 }
 
 pub fn segments(harness: &Harness) -> Result<String> {
     let memory = Foreign::virtual_memory(harness.cuda()?, &[1, 2, 1])?;
-    let (buffer, seam) = (memory.adopt(&harness.gpu)?, memory.len / 4);
+    let (buffer, boundary) = (memory.adopt(&harness.gpu)?, memory.len / 4);
     exercise(harness, &buffer, true)?;
     let mut mirror = harness.mirror(&buffer)?;
-    buffer.lease(seam - 50..seam + 50)?.write_at(0, mirror.change(seam - 50, 100))?;
+    buffer.lease(boundary - 50..boundary + 50)?.write_at(0, mirror.change(boundary - 50, 100))?;
     mirror.verify()?;
-    Ok("every route over three allocations in one range, and a lease over a seam".into())
+    match buffer.lease_contiguous(boundary - 70..boundary + 70) {
+        // One of gdrcopy's pins cannot span allocations.
+        Err(Error::LeaseTooLong { limit: Limit::Allocation, .. }) if harness.backend == Backend::Gdrcopy => {}
+        lease => super::leases::only_view(&lease?)?.write_at(0, mirror.change(boundary - 70, 140))?,
+    }
+    mirror.verify()?;
+    Ok("every route over three allocations in one range, and leases over a boundary".into())
 }
 
 pub fn malloc(harness: &Harness) -> Result<String> {
@@ -145,6 +167,7 @@ pub fn freed(harness: &Harness) -> Result<String> {
         refused("a write to freed memory", stale.write_via(route, 0, &[2; 64]), is_freed)?;
     }
     refused("a lease of freed memory", stale.lease(0..64), is_freed)?;
+    refused("a flush of freed memory", stale.flush(), is_freed)?;
     mirror.verify()?;
     let place =
         if successor.device_ptr() == stale.device_ptr() { "at the same address" } else { "elsewhere" };

@@ -12,7 +12,7 @@ use crate::{pattern::host_memory, report::size};
 const ATTEMPTS: usize = 3;
 /// How long to watch for those programs.
 const QUIET: Duration = Duration::from_millis(500);
-/// Reading the count takes the driver's lock, which making a slot needs too.
+/// Reading the count takes the driver's lock, which mapping a slot needs too.
 const SAMPLE_EVERY: Duration = Duration::from_micros(100);
 
 fn sliding_len(harness: &Harness) -> u64 {
@@ -46,7 +46,9 @@ fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched>
     let before = free()?;
     let (mut least, mut most) = (before, before);
     thread::scope(|scope| {
-        let worker = scope.spawn(work);
+        let worker = thread::Builder::new()
+            .spawn_scoped(scope, work)
+            .context("cannot start a thread; check `ulimit -u`")?;
         while !worker.is_finished() {
             let now = free()?;
             (least, most) = (least.min(now), most.max(now));

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::report::size;
 
-/// Long enough for worker threads and staging rings, and several of the largest pages.
-pub const BULK: u64 = 5 * MIB + 4099;
+/// Long enough for worker threads and the engine's staging buffers, as `routes` confirms.
+pub const BULK: u64 = 7 * MIB + 4099;
 
 pub fn odd_ranges(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(64 * KIB + 77)?;
@@ -76,6 +76,11 @@ pub fn past_4_gib(harness: &Harness) -> Result<String> {
 pub fn routes(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(BULK + 1000)?;
     let mut mirror = harness.mirror(&buffer)?;
+    let before = harness.gpu.stats().staging;
+    buffer.write_via(Route::Engine, 1, mirror.change(1, BULK))?;
+    let stats = harness.gpu.stats();
+    ensure!(stats.staging > before || stats.page_lock_failures > 0, "a bulk write was not staged: {stats}");
+    mirror.verify()?;
     for route in ROUTES {
         for len in [8, 4 * KIB + 1, 100_003, 700_001, BULK] {
             mirror.round_trip(route, 13, len)?;

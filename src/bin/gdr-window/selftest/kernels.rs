@@ -1,10 +1,7 @@
 //! Launching the kernels of `kernels.ptx`, and talking to the one that polls.
 #![allow(unsafe_code)]
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::{
@@ -68,7 +65,7 @@ impl Kernels {
         unsafe {
             launch.launch(LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 })
         }?;
-        echo.wait(STATE, RUNNING).context("the window never saw the kernel start")?;
+        echo.mailbox.wait_u32(STATE, RUNNING, TIME_LIMIT).context("the window never saw the kernel start")?;
         Ok(echo)
     }
 }
@@ -86,14 +83,6 @@ impl Echo {
         Ok(self.mailbox.load_u32(STATE)? == RUNNING)
     }
 
-    fn wait(&self, offset: u64, value: u32) -> Result<()> {
-        let started = Instant::now();
-        while self.mailbox.load_u32(offset)? != value {
-            ensure!(started.elapsed() < TIME_LIMIT, "nothing came in {TIME_LIMIT:?}");
-        }
-        Ok(())
-    }
-
     /// Writes a payload to one buffer, publishes a flag in another, and checks the kernel's sum.
     pub fn round_trip(&mut self) -> Result<()> {
         self.round += 1;
@@ -101,7 +90,9 @@ impl Echo {
         Pattern(round.into()).fill(0, &mut bytes);
         self.payload.write_via(Route::Window, 0, &bytes)?;
         self.mailbox.publish_u32(FLAG, round)?;
-        self.wait(ANSWER, round).with_context(|| format!("the kernel did not answer flag {round}"))?;
+        self.mailbox
+            .wait_u32(ANSWER, round, TIME_LIMIT)
+            .with_context(|| format!("the kernel did not answer flag {round}"))?;
         let sum = words(&bytes).fold(0, u32::wrapping_add);
         ensure!(self.mailbox.load_u32(SUM)? == sum, "the kernel saw flag {round} before its data");
         Ok(())

@@ -22,7 +22,7 @@ use serde::Serialize;
 use self::harness::{Harness, Skip};
 use crate::{
     options::{BadUsage, Device, GpuOptions, check_headroom},
-    report::{self, size},
+    report::{self, is_bar1_busy, size},
     verifier::Verifier,
 };
 
@@ -33,7 +33,7 @@ const MAX_BUDGET: u64 = 256 * MIB;
 /// A lease over a page edge needs this many.
 const MIN_PAGES: u64 = 4;
 
-/// Says what it saw hold, or fails, or gives [`Skip`].
+/// Returns a summary of what it verified, or fails, or gives [`Skip`].
 type Check = fn(&Harness) -> Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
@@ -52,7 +52,12 @@ const CHECKS: &[(&str, Check)] = &[
     ("lease-words", leases::words),
     ("lease-stays", leases::stays),
     ("lease-iterator", leases::iterator),
+    ("lease-contiguous", leases::contiguous),
+    ("lease-overlap", leases::overlap),
+    ("lease-small", leases::small),
+    ("lease-request", leases::request),
     ("adopt-part", adoption::part),
+    ("adopt-owned", adoption::owned),
     ("adopt-vmm", adoption::vmm),
     ("adopt-segments", adoption::segments),
     ("adopt-cudamalloc", adoption::malloc),
@@ -117,7 +122,7 @@ impl Report {
     fn add(&mut self, name: &'static str, backend: Backend, outcome: Result<String>) {
         let (status, count) = match &outcome {
             Ok(_) => (Status::Passed, &mut self.passed),
-            Err(error) if error.is::<Skip>() => (Status::Skipped, &mut self.skipped),
+            Err(error) if error.is::<Skip>() || is_bar1_busy(error) => (Status::Skipped, &mut self.skipped),
             Err(_) => (Status::Failed, &mut self.failed),
         };
         *count += 1;
@@ -155,9 +160,12 @@ impl Report {
 /// Each check opens the GPU afresh, so it meets the cold paths, and a failure spoils no other.
 fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
     let harness = Harness::open(options)?;
-    let detail = catch_unwind(AssertUnwindSafe(|| check(&harness)))
-        .map_err(|_| anyhow!("it panicked; the message is on standard error"))??;
-    harness.close().map(|()| detail)
+    let outcome = catch_unwind(AssertUnwindSafe(|| check(&harness)))
+        .map_err(|_| anyhow!("it panicked; the message is on standard error"))?;
+    if outcome.as_ref().is_err_and(|error| !error.is::<Skip>() && !is_bar1_busy(error)) {
+        return outcome;
+    }
+    harness.close().and(outcome)
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -191,6 +199,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     opened.gpu.close()?;
 
+    let (mut busy_checks, mut has_mapped) = (0, false);
     for backend in backends {
         let options =
             GpuOptions { device: Some(device), window: Some(window), backend: Some(backend), ..options.gpu };
@@ -203,16 +212,25 @@ pub fn run(options: &Options) -> Result<()> {
         let progress = report::progress(CHECKS.len() as u64)?;
         for &(name, check) in progress.wrap_iter(CHECKS.iter()) {
             progress.set_message(format!("{backend}: {name}"));
-            report.add(name, backend, run_check(&options, check));
+            let outcome = run_check(&options, check);
+            busy_checks += usize::from(outcome.as_ref().is_err_and(is_bar1_busy));
+            // The first check needs just one page of BAR1.
+            has_mapped |= name == CHECKS[0].0 && outcome.is_ok();
+            report.add(name, backend, outcome);
         }
     }
 
     if options.json { report::print_json(&report) } else { report.print() }?;
-    ensure!(report.backend.is_some(), "no back end opens, so nothing was checked; run `gdr-window doctor`");
     ensure!(
         report.failed == 0,
         "{} checks failed; put this output and that of `gdr-window doctor` in a bug report",
         report.failed
     );
+    ensure!(report.backend.is_some(), "no back end opens, so nothing was checked; run `gdr-window doctor`");
+    if busy_checks > 0 {
+        let text = format!("{busy_checks} checks were skipped because BAR1 is busy; stop its other users");
+        ensure!(has_mapped, text);
+        report::note(text + ", or give a smaller --window");
+    }
     Ok(())
 }

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use gdr_window::{Buffer, Gpu, KIB, MIB, instruments::BareSlot};
+use gdr_window::{Buffer, Error, Gpu, KIB, MIB, instruments::BareSlot};
 use serde::Serialize;
 
 use self::worker::{BUFFERS, PARTITION, Rng, Worker};
@@ -77,8 +77,12 @@ impl Tenant<'_> {
             sim.set_tenant(if self.present { space.saturating_sub(left) } else { 0 });
             self.visits += u64::from(self.present);
         } else if self.present && gpu.bar1().is_none_or(|bar1| bar1.pinnable > 64 * MIB) {
-            self.slot = Some(BareSlot::new(self.memory, 0, self.memory.len()).context("the tenant's slot")?);
-            self.visits += 1;
+            // Another program may have taken the space, and then it is the tenant.
+            self.slot = match BareSlot::new(self.memory, 0, self.memory.len()) {
+                Err(Error::BarFull { .. }) => None,
+                slot => Some(slot.context("the tenant's slot")?),
+            };
+            self.visits += u64::from(self.slot.is_some());
         } else {
             self.slot = None;
         }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
 
 use crate::{
-    pattern::{Pattern, same},
+    pattern::{Pattern, host_memory, same},
     verifier::Verifier,
 };
 
@@ -19,6 +19,9 @@ pub const BUFFERS: usize = 8;
 pub const PARTITION: u64 = MIB + 100_003;
 /// How far on either side of a write the verifier looks.
 const MARGIN: u64 = 64;
+
+/// Long enough for the engine's staging buffers, which a partition is not.
+const STAGED: u64 = 6 * MIB + 4099;
 
 pub struct Rng(DefaultHasher);
 
@@ -96,10 +99,13 @@ enum Operation {
     Cursor,
     CopyFrom,
     Lease,
+    ContiguousLease,
     Leases,
     /// The verifier writes, as a kernel would, and the window reads.
     Outside,
     NewBuffer,
+    /// A bulk copy by the engine, to a buffer of its own and back.
+    Staged,
     Trim,
 }
 
@@ -108,11 +114,13 @@ impl Operation {
         match rng.below(1000) {
             0 => Self::Trim,
             1..3 => Self::NewBuffer,
-            3..50 => Self::Fill,
+            3 => Self::Staged,
+            4..50 => Self::Fill,
             50..100 => Self::Batch,
             100..150 => Self::Cursor,
             150..200 => Self::CopyFrom,
-            200..300 => Self::Lease,
+            200..270 => Self::Lease,
+            270..300 => Self::ContiguousLease,
             300..350 => Self::Leases,
             350..400 => Self::Outside,
             400..700 => Self::Write(rng.route()),
@@ -218,6 +226,15 @@ impl<'a> Worker<'a> {
                     lease.publish_u32(skip, u32::from_le_bytes(word.try_into()?))?;
                 }
             }
+            Operation::ContiguousLease => {
+                // Two pages, unless a lease may hold only one under this budget.
+                let page = gpu.page_size();
+                let pages = if gpu.stats().budget >= 4 * page { 2 } else { 1 };
+                let len = (span.end - span.start).min(page).min(pages * page - span.start % page);
+                let lease = buffer.lease_contiguous(span.start..span.start + len)?;
+                let view = lease.views().next().context("the lease has no view")?;
+                view.write_at(0, partition.change(&(range.start..range.start + len), rng))?;
+            }
             Operation::Leases => {
                 let bytes = partition.change(range, rng);
                 for lease in buffer.leases(span.clone()) {
@@ -237,6 +254,15 @@ impl<'a> Worker<'a> {
                 let brief = gpu.alloc(out.len() as u64)?;
                 brief.write_via(Route::Window, 0, partition.change(range, rng))?;
                 buffer.copy_from(span.start, &brief, ..)?;
+            }
+            Operation::Staged => {
+                let (brief, mut host) = (gpu.alloc(STAGED)?, host_memory(STAGED)?);
+                let pattern = Pattern(rng.below(u64::MAX));
+                pattern.fill(0, &mut host);
+                brief.write_via(Route::Engine, 0, &host)?;
+                host.fill(0);
+                brief.read_via(Route::Engine, 0, &mut host)?;
+                pattern.check(0, &host)?;
             }
             Operation::Trim => gpu.trim(),
         }

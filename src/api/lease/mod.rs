@@ -1,44 +1,42 @@
 //! Ranges that stay resident for the CPU.
 
+pub(crate) mod core;
+mod request;
+
 use std::{
-    fmt,
+    fmt, hint,
     iter::FusedIterator,
-    ops::{Range, RangeBounds},
-    sync::Arc,
-    time::Duration,
+    ops::{Deref, Range},
+    thread,
+    time::{Duration, Instant},
 };
 
+use self::core::{LeaseCore, LeaseIter};
+pub use self::request::LeaseRequest;
 use crate::{
     copy::{VolatileSlice, full_fence, store_fence},
     error::{Error, Result},
     process::{ForkGeneration, ProcessLocal},
     range,
     transfer::{BufferState, HostData, mapped},
-    window::{Claim, Region},
 };
 
-/// Fields drop in order, so the slots are released while the buffer lives.
-struct Held {
-    claims: Vec<Claim>,
-    span: Range<u64>,
-    state: Arc<BufferState>,
-}
+/// How long a wait for a flag polls without a pause. A kernel that answers at once takes microseconds.
+const SPIN: Duration = Duration::from_micros(200);
+/// The longest pause between two later polls.
+const MAX_PAUSE: Duration = Duration::from_millis(1);
 
-impl Held {
-    /// The mapped pieces of a checked range of the lease.
+impl LeaseCore<BufferState> {
+    /// The mapped parts of a checked range of the lease.
     #[inline]
-    fn pieces(&self, span: Range<u64>) -> impl Iterator<Item = VolatileSlice<'_>> {
-        let first = self.claims.partition_point(|claim| claim.place().range.end <= span.start);
-        self.claims[first..]
-            .iter()
-            .map(move |claim| mapped::claimed(claim, &span))
-            .take_while(|piece| piece.len() > 0)
+    fn parts(&self, span: Range<u64>) -> impl Iterator<Item = VolatileSlice<'_>> {
+        mapped::leased(&self.slots, span)
     }
 
     #[inline]
     fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.span, offset, data.len())?;
-        self.pieces(span).for_each(|piece| data.take(piece.len() as u64).copy(piece));
+        self.parts(span).for_each(|part| data.take(part.len() as u64).copy(part));
         Ok(())
     }
 
@@ -46,7 +44,7 @@ impl Held {
     fn word(&self, operation: &'static str, offset: u64, width: u64) -> Result<VolatileSlice<'_>> {
         let span = range::locate(operation, &self.span, offset, width)?;
         let address = span.start;
-        self.pieces(span).next().filter(|_| address % width == 0).ok_or(Error::Misaligned {
+        self.parts(span).next().filter(|_| address % width == 0).ok_or(Error::Misaligned {
             offset,
             address,
             width,
@@ -64,39 +62,22 @@ impl Held {
 /// Each access fails if it is out of bounds, or is made in a forked child. A word's device address
 /// must be a multiple of its size.
 pub struct Lease {
-    held: ProcessLocal<Held>,
+    core: ProcessLocal<LeaseCore<BufferState>>,
 }
 
 impl Lease {
-    pub(super) fn new(
-        state: &Arc<BufferState>,
-        range: impl RangeBounds<u64>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let span = range::resolve("lease", &state.range, range)?;
-        let region = &state.cpu()?.region;
-        state.prepare(&span)?;
-        let claims = state
-            .gpu()
-            .window
-            .lease(region, &span, timeout)
-            .map_err(|error| state.gpu().with_stats(error))?;
-        Ok(Self::holding(state, claims, span))
-    }
-
-    fn holding(state: &Arc<BufferState>, claims: Vec<Claim>, span: Range<u64>) -> Self {
-        state.note_change();
-        Self { held: ProcessLocal::new(Held { claims, span, state: state.clone() }) }
+    pub(super) fn new(core: LeaseCore<BufferState>) -> Self {
+        Self { core: ProcessLocal::new(core) }
     }
 
     /// Where it starts in its buffer.
     pub fn offset(&self) -> u64 {
-        self.held.span.start - self.held.state.range.start
+        self.core.offset()
     }
 
     /// Its length in bytes.
     pub fn len(&self) -> u64 {
-        range::len(&self.held.span)
+        range::len(&self.core.span)
     }
 
     /// Whether it has no bytes.
@@ -107,26 +88,26 @@ impl Lease {
     /// Copies `bytes` to the GPU, on this thread. See [the errors](Self#errors).
     #[inline]
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.held.get()?.copy(offset, HostData::Write(bytes))
+        self.core.get()?.copy(offset, HostData::Write(bytes))
     }
 
     /// Fills `out` from the GPU, on this thread. Past a few KiB,
     /// [`Buffer::read_at`](crate::Buffer::read_at) is faster. See [the errors](Self#errors).
     #[inline]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.held.get()?.copy(offset, HostData::Read(out))
+        self.core.get()?.copy(offset, HostData::Read(out))
     }
 
     #[inline]
     fn load(&self, offset: u64, width: u64) -> Result<u64> {
-        let word = self.held.get()?.word("load", offset, width)?;
+        let word = self.core.get()?.word("load", offset, width)?;
         full_fence();
         Ok(word.load(width as usize))
     }
 
     #[inline]
     fn store(&self, offset: u64, width: u64, value: u64, after_flush: bool) -> Result<()> {
-        let word = self.held.get()?.word("store", offset, width)?;
+        let word = self.core.get()?.word("store", offset, width)?;
         if after_flush {
             word.flush();
         }
@@ -172,22 +153,59 @@ impl Lease {
         self.store(offset, 8, value, true)
     }
 
+    fn wait(&self, offset: u64, width: u64, expected: u64, timeout: Duration) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            // The clock is read first, so that the last load comes after the deadline.
+            let (waited, found) = (started.elapsed(), self.load(offset, width)?);
+            if found == expected {
+                return Ok(());
+            }
+            if waited >= timeout {
+                return Err(Error::TimedOut { offset, expected, found, waited });
+            }
+            if waited < SPIN {
+                hint::spin_loop();
+            } else {
+                thread::sleep((waited / 8).min(MAX_PAUSE).min(timeout - waited));
+            }
+        }
+    }
+
+    /// Waits until the 32-bit word at `offset` equals `value`, as set by a kernel. Later reads see
+    /// what that kernel wrote before a system-scope fence and the flag.
+    ///
+    /// It polls without a pause for 200 µs. Then it sleeps between polls, for an eighth of the time
+    /// waited so far and at most a millisecond. So the flag must keep its value until it has been seen.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], with the last value read; or those [of any access](Self#errors).
+    pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
+        self.wait(offset, 4, value.into(), timeout)
+    }
+
+    /// [`wait_u32`](Self::wait_u32) for a 64-bit flag.
+    pub fn wait_u64(&self, offset: u64, value: u64, timeout: Duration) -> Result<()> {
+        self.wait(offset, 8, value, timeout)
+    }
+
     /// Returns once every finished write to this GPU, through any buffer or lease, is visible to
     /// running kernels and NICs. It also fences this thread's stores through [`View::as_mut_ptr`].
     /// See [the errors](Self#errors).
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        let held = self.held.get()?;
-        match held.pieces(held.span.clone()).next() {
+        let core = self.core.get()?;
+        match core.parts(core.span.clone()).next() {
             Some(piece) => piece.flush(),
-            None => held.state.flush()?,
+            None => core.parent.flush()?,
         }
         Ok(())
     }
 
     /// The lease in pieces that are each contiguous in host memory, in order; none in a forked
-    /// child. A lease within one GPU page is one piece, and so is each from
-    /// [`Buffer::leases`](crate::Buffer::leases).
+    /// child. A lease within one GPU page is one piece, and so is a [`ContiguousLease`] and each lease
+    /// from [`Buffer::leases`](crate::Buffer::leases).
     ///
     /// A view cannot outlive its lease:
     ///
@@ -201,11 +219,11 @@ impl Lease {
     /// ```
     pub fn views(&self) -> impl Iterator<Item = View<'_>> {
         let generation = ForkGeneration::current();
-        self.held
+        self.core
             .get()
             .into_iter()
-            .flat_map(|held| held.pieces(held.span.clone()))
-            .map(move |span| View { span, generation })
+            .flat_map(|core| core.parts(core.span.clone()))
+            .map(move |memory| View { memory, generation })
     }
 }
 
@@ -215,11 +233,39 @@ impl fmt::Debug for Lease {
     }
 }
 
+/// A [`Lease`] that is contiguous in host memory. From
+/// [`Buffer::lease_contiguous`](crate::Buffer::lease_contiguous).
+#[derive(Debug)]
+pub struct ContiguousLease(pub(super) Lease);
+
+impl ContiguousLease {
+    /// The address of its first byte, from which all its bytes follow. The rules of
+    /// [`View::as_mut_ptr`] apply. It is null if the lease is empty, and in a forked child.
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.views().next().map_or(std::ptr::null_mut(), |view| view.as_mut_ptr())
+    }
+}
+
+impl Deref for ContiguousLease {
+    type Target = Lease;
+
+    #[inline]
+    fn deref(&self) -> &Lease {
+        &self.0
+    }
+}
+
+impl From<ContiguousLease> for Lease {
+    fn from(lease: ContiguousLease) -> Self {
+        lease.0
+    }
+}
+
 /// A piece of a [`Lease`] that is contiguous in host memory. The GPU may change it at any time,
 /// so it is no slice: bytes are copied in and out.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    span: VolatileSlice<'a>,
+    memory: VolatileSlice<'a>,
     generation: ForkGeneration,
 }
 
@@ -227,20 +273,20 @@ impl View<'_> {
     /// Its length in bytes, which is never zero.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
-        self.span.len() as u64
+        self.memory.len() as u64
     }
 
     /// Its address, for code that makes its own stores, such as `pread`. The memory is
     /// write-combined: make no reference to it, keep accesses aligned, and call [`Lease::flush`] on
     /// the thread that wrote. A NIC cannot use this address; see [`nic`](crate::nic).
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        self.span.as_ptr()
+        self.memory.as_ptr()
     }
 
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
         self.generation.check()?;
         range::locate(data.verb(), &(0..self.len()), offset, data.len())?;
-        data.copy(self.span.skip(offset as usize));
+        data.copy(self.memory.skip(offset as usize));
         Ok(())
     }
 
@@ -261,60 +307,14 @@ impl fmt::Debug for View<'_> {
     }
 }
 
-/// A walk over a range, slot by slot, that ends at its first error.
-#[derive(Debug)]
-pub(super) struct Walk {
-    span: Range<u64>,
-    at: u64,
-    error: Option<Error>,
-}
-
-impl Walk {
-    pub(super) fn new(span: Result<Range<u64>>) -> Self {
-        match span {
-            Ok(span) => Self { at: span.start, span, error: None },
-            Err(error) => Self { span: 0..0, at: 0, error: Some(error) },
-        }
-    }
-
-    /// Leases the next slot. `open` gives the buffer and its region, or why they cannot be used.
-    /// Without `wait`, a lack of room does not end the walk.
-    pub(super) fn step<'a>(
-        &mut self,
-        wait: bool,
-        open: impl FnOnce() -> Result<(&'a BufferState, &'a Arc<Region>)>,
-    ) -> Option<Result<(Claim, Range<u64>)>> {
-        if self.at == self.span.end {
-            return self.error.take().map(Err);
-        }
-        let rest = self.at..self.span.end;
-        let piece = open().and_then(|(state, region)| {
-            state.check_live(&(rest.start..rest.start + 1))?;
-            let timeout = if wait { state.handle.settings.timeout } else { Duration::ZERO };
-            let claim = state.gpu().window.lease_next(region, rest.start, &self.span, timeout);
-            let claim = claim.map_err(|error| state.gpu().with_stats(error))?;
-            let piece = range::intersect(&rest, &claim.place().range);
-            state.prepare(&piece).map(|()| (claim, piece))
-        });
-        self.at = match &piece {
-            Ok((_, piece)) => piece.end,
-            Err(Error::Leased { .. } | Error::BarFull { .. }) if !wait => rest.start,
-            Err(_) => rest.end,
-        };
-        Some(piece)
-    }
-}
-
 /// The pieces of a range, each leased in turn. From [`Buffer::leases`](crate::Buffer::leases).
 #[must_use = "nothing is leased until the iterator is used"]
-pub struct Leases<'a> {
-    state: &'a ProcessLocal<Arc<BufferState>>,
-    walk: Walk,
-}
+pub struct Leases<'a>(pub(super) LeaseIter<'a, BufferState>);
 
-impl<'a> Leases<'a> {
-    pub(super) fn new(state: &'a ProcessLocal<Arc<BufferState>>, range: impl RangeBounds<u64>) -> Self {
-        Self { state, walk: Walk::new(range::resolve("lease", &state.range, range)) }
+impl Leases<'_> {
+    /// Makes it keep its buffer alive in place of borrowing it.
+    pub fn into_owned(self) -> Leases<'static> {
+        Leases(self.0.into_owned())
     }
 }
 
@@ -322,8 +322,7 @@ impl Iterator for Leases<'_> {
     type Item = Result<Lease>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let piece = self.walk.step(true, || Ok((self.state.get()?, &self.state.cpu()?.region)))?;
-        Some(piece.map(|(claim, span)| Lease::holding(self.state, vec![claim], span)))
+        Some(self.0.next(true)?.map(Lease::new))
     }
 }
 
@@ -331,6 +330,6 @@ impl FusedIterator for Leases<'_> {}
 
 impl fmt::Debug for Leases<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.walk.fmt(f)
+        self.0.fmt(f)
     }
 }

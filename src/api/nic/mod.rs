@@ -1,0 +1,326 @@
+//! NIC registrations that slide, under the same budget as CPU mappings.
+//!
+//! Implement [`Registrar`] over your protection domain (verbs, UCX, libfabric), open a range of a
+//! buffer to it with [`Buffer::register`], and post work with the address and keys of each
+//! [`NicLease`].
+//!
+//! ```
+//! use std::{io, sync::Arc};
+//! use gdr_window::{Gpu, nic::{Piece, Registrar, Registration}, sim::Sim};
+//!
+//! struct Nic;
+//!
+//! impl Registrar for Nic {
+//!     fn register(&self, piece: &Piece) -> io::Result<Registration> {
+//!         // Call ibv_reg_dmabuf_mr or ibv_reg_mr here. Dropping the guard must deregister.
+//!         let (lkey, rkey, guard) = (1, 2, ());
+//!         Ok(Registration::new(piece.address(), lkey, rkey, guard))
+//!     }
+//! }
+//!
+//! let gpu = Gpu::builder().sim(&Sim::new()?).open()?;
+//! let buffer = gpu.alloc(1 << 30)?;
+//! for lease in buffer.register(.., Arc::new(Nic))?.leases(..) {
+//!     let lease = lease?;
+//!     // Post `lease.address()`, `lease.len()` and `lease.lkey()`, and keep the lease until the
+//!     // work has completed.
+//! }
+//! # Ok::<(), gdr_window::Error>(())
+//! ```
+//!
+//! # Safety of posted work
+//!
+//! Posting work is `unsafe` in every verbs crate, and this is its contract here: **keep a lease
+//! until all work that uses its address has completed, or its queue pair has been stopped.** That
+//! includes a peer's reads and writes with its rkey. Once it is dropped, the registration can be
+//! deregistered at any moment, and its BAR1 space and keys can come to mean other memory.
+//!
+//! A CPU [`Lease`](crate::Lease) has no keys, and a NIC cannot use its address:
+//!
+//! ```compile_fail,E0308
+//! fn post(lease: &gdr_window::nic::NicLease) {}
+//! # fn demo(buffer: &gdr_window::Buffer) -> gdr_window::Result<()> {
+//! post(&buffer.lease(0..64)?);
+//! # Ok(()) }
+//! ```
+
+mod registrar;
+
+use std::{
+    fmt,
+    iter::FusedIterator,
+    ops::{Range, RangeBounds},
+    sync::Arc,
+    time::Duration,
+};
+
+use self::registrar::{NicSource, catch_panic};
+pub use self::registrar::{Piece, Registrar, Registration};
+use super::{
+    buffer::Buffer,
+    lease::{
+        LeaseRequest,
+        core::{Leasable, LeaseCore, LeaseIter, Parent, Request},
+    },
+};
+use crate::{
+    backend::{Nic, Translation},
+    error::{Error, Result},
+    process::ProcessLocal,
+    range,
+    transfer::{BufferState, HostData, OpenToNic, Route},
+    window::{Layout, Region, Shape},
+};
+
+/// What all handles and leases of one [`NicRange`] share.
+struct RangeState {
+    region: Region<Nic>,
+    span: Range<u64>,
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
+    registrar: Arc<dyn Registrar>,
+    _open: OpenToNic,
+    buffer: Arc<BufferState>,
+}
+
+impl Leasable for RangeState {
+    type Kind = Nic;
+
+    fn buffer(&self) -> &BufferState {
+        &self.buffer
+    }
+
+    fn span(&self) -> &Range<u64> {
+        &self.span
+    }
+
+    fn region(&self) -> Result<&Region<Nic>> {
+        Ok(&self.region)
+    }
+
+    /// The NIC must see the CPU's earlier writes.
+    fn on_lease(&self, span: &Range<u64>) -> Result<()> {
+        self.buffer.read_back(span)
+    }
+}
+
+impl Drop for RangeState {
+    fn drop(&mut self) {
+        self.buffer.gpu().window.remove_region(&self.region);
+    }
+}
+
+impl Buffer {
+    /// Opens a range of the buffer to a NIC. Nothing is registered until it is leased, and no
+    /// registration reaches a byte outside the range.
+    ///
+    /// Ranges that overlap are registered apart, and each counts against the budget.
+    ///
+    /// # Errors
+    ///
+    /// The range is out of bounds, or its memory has been freed.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register(&self, range: impl RangeBounds<u64>, registrar: Arc<dyn Registrar>) -> Result<NicRange> {
+        let buffer = self.state.get()?.clone();
+        let span = range::resolve("register", &buffer.range, range)?;
+        buffer.check_live(&span)?;
+        let layout = Layout {
+            range: span.clone(),
+            allocation_boundaries: buffer.memory.allocation_boundaries(),
+            cuts: Vec::new(),
+            cached: catch_panic("the registrar", || registrar.is_cacheable())?,
+        };
+        let source = NicSource::new(buffer.gpu(), span.clone(), registrar.clone())?;
+        let region = buffer.gpu().window.add_region(layout, Arc::new(source));
+        let state = RangeState { region, span, registrar, _open: buffer.changes.open_to_a_nic(), buffer };
+        Ok(NicRange { state: ProcessLocal::new(Arc::new(state)) })
+    }
+}
+
+/// A range of a buffer that is open to one [`Registrar`]. Offsets count from the range's start.
+///
+/// It keeps the buffer alive, and clones are handles to the same range. Once they and their leases
+/// are dropped, nothing of it is registered.
+#[derive(Clone)]
+pub struct NicRange {
+    state: Parent<RangeState>,
+}
+
+impl NicRange {
+    /// Its length in bytes.
+    pub fn len(&self) -> u64 {
+        range::len(&self.state.span)
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether it is open to this very registrar.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn is_open_to(&self, registrar: &dyn Registrar) -> bool {
+        std::ptr::addr_eq(&*self.state.registrar, registrar)
+    }
+
+    /// Returns the device addresses of a lease.
+    fn resolve(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>> {
+        let span = range::resolve("lease", &self.state.get()?.span, range)?;
+        if span.is_empty() {
+            Err(Error::invalid("range", "a NIC lease needs at least one byte"))
+        } else {
+            Ok(span)
+        }
+    }
+
+    fn take_lease(&self, range: impl RangeBounds<u64>, timeout: Duration) -> Result<NicLease> {
+        LeaseCore::take(&self.state, self.resolve(range)?, Shape::Contiguous, timeout).map(NicLease::new)
+    }
+
+    /// Keeps a range registered, as one piece, until the lease is dropped. If other leases leave no
+    /// room, it waits its turn for up to the [timeout](crate::GpuBuilder::timeout).
+    ///
+    /// A lease that partly overlaps a live one is registered anew, together with the rest of the
+    /// slots that it overlaps, and both count against the budget.
+    ///
+    /// # Errors
+    ///
+    /// The range is empty, out of bounds, longer than
+    /// [`Gpu::max_lease_len`](crate::Gpu::max_lease_len) or spans two allocations; the registrar
+    /// fails; or the wait ran out.
+    pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<NicLease> {
+        self.take_lease(range, self.state.timeout())
+    }
+
+    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1.
+    ///
+    /// # Errors
+    ///
+    /// As for `lease`.
+    pub fn try_lease(&self, range: impl RangeBounds<u64>) -> Result<NicLease> {
+        self.take_lease(range, Duration::ZERO)
+    }
+
+    /// [`lease`](Self::lease) as a future, for async code and event loops.
+    pub fn request_lease(&self, range: impl RangeBounds<u64>) -> LeaseRequest<NicLease> {
+        let request = self.resolve(range).and_then(|span| Request::new(&self.state, span, Shape::Contiguous));
+        LeaseRequest::new(request, NicLease::new)
+    }
+
+    /// Leases a range of any length piece by piece, registering the next pieces in the background.
+    /// A piece is about an eighth of the budget, at most 32 MiB where the buffers do not all fit.
+    ///
+    /// An error is the last item.
+    pub fn leases(&self, range: impl RangeBounds<u64>) -> NicLeases<'_> {
+        NicLeases(LeaseIter::new(&self.state, range))
+    }
+
+    /// Makes a NIC's completed writes visible to kernels. A completion alone does not.
+    ///
+    /// # Errors
+    ///
+    /// CUDA fails, or adopted memory has been freed.
+    #[doc(alias = "cuFlushGPUDirectRDMAWrites")]
+    pub fn flush(&self) -> Result<()> {
+        let RangeState { buffer, span, .. } = &**self.state.get()?;
+        buffer.check_live(span)?;
+        if !buffer.gpu().device.flush_peer_writes()? && !span.is_empty() {
+            // CUDA orders peer writes before any work that is submitted after them.
+            buffer.copy(Route::Engine, span.start - buffer.range.start, HostData::Read(&mut [0]))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for NicRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NicRange").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// Keeps a range registered until it is dropped. Mind [the contract](self#safety-of-posted-work).
+///
+/// CPU writes made before it was taken are visible to the NIC. For later ones, call
+/// [`Buffer::flush`] before you post.
+pub struct NicLease {
+    core: ProcessLocal<LeaseCore<RangeState>>,
+}
+
+impl NicLease {
+    fn new(core: LeaseCore<RangeState>) -> Self {
+        Self { core: ProcessLocal::new(core) }
+    }
+
+    /// A NIC lease is never empty, and is always one slot.
+    fn translation(&self) -> Translation {
+        self.core.slots.slots()[0].info.translation
+    }
+
+    /// Where it starts in its [`NicRange`].
+    pub fn offset(&self) -> u64 {
+        self.core.offset()
+    }
+
+    /// Its length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        range::len(&self.core.span)
+    }
+
+    /// Returns the address to use in `ibv_sge.addr`, or as a peer's remote address.
+    pub fn address(&self) -> u64 {
+        self.translation().translate(self.core.span.start)
+    }
+
+    /// The key for local work requests.
+    pub fn lkey(&self) -> u32 {
+        self.translation().keys as u32
+    }
+
+    /// The key for a peer. It opens the lease's whole slot, but nothing outside the [`NicRange`].
+    pub fn rkey(&self) -> u32 {
+        (self.translation().keys >> 32) as u32
+    }
+}
+
+impl fmt::Debug for NicLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NicLease")
+            .field("offset", &self.offset())
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The pieces of a range, each leased in turn. From [`NicRange::leases`].
+#[must_use = "nothing is leased until the iterator is used"]
+pub struct NicLeases<'a>(LeaseIter<'a, RangeState>);
+
+impl NicLeases<'_> {
+    /// Like `next`, but gives [`Error::Leased`] or [`Error::BarFull`] at once where `next` would
+    /// wait, and can be called again after those. A sender with work in flight uses it to learn
+    /// that it should reap a completion and drop that lease first.
+    pub fn try_next(&mut self) -> Option<Result<NicLease>> {
+        Some(self.0.next(false)?.map(NicLease::new))
+    }
+
+    /// Makes it keep its range alive in place of borrowing it.
+    pub fn into_owned(self) -> NicLeases<'static> {
+        NicLeases(self.0.into_owned())
+    }
+}
+
+impl Iterator for NicLeases<'_> {
+    type Item = Result<NicLease>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.next(true)?.map(NicLease::new))
+    }
+}
+
+impl FusedIterator for NicLeases<'_> {}
+
+impl fmt::Debug for NicLeases<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

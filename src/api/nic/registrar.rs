@@ -1,0 +1,193 @@
+//! The user's [`Registrar`], and the source of NIC slots that calls it.
+
+use std::{
+    fmt, io,
+    ops::Range,
+    os::fd::OwnedFd,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use crate::{
+    backend::{MapError, Nic, Overlap, PeerAccess, Slot, Source, Translation},
+    device::Device,
+    error::{Error, Limit, Result},
+    process::TeardownErrors,
+    range,
+    transfer::GpuState,
+};
+
+/// Registers pieces of GPU memory with a NIC.
+///
+/// It is called from any thread, the library's own included, and from several at once. Neither it
+/// nor a guard's drop may call back into the GPU's buffers or leases. A panic in either becomes an
+/// error.
+pub trait Registrar: Send + Sync + 'static {
+    /// Registers exactly the bytes of `piece`.
+    ///
+    /// # Errors
+    ///
+    /// Pass the system's error on. `ENOMEM` means that there is no room, so the window shrinks and
+    /// tries again. So do `EFAULT` and `EINVAL`, if BAR1 is short or this range has been registered
+    /// before. Any other error fails the lease.
+    fn register(&self, piece: &Piece) -> io::Result<Registration>;
+
+    /// Whether a registration may stay after its last lease, and be made ahead of its first. Say
+    /// `false` if your transport keeps a registration cache of its own. The default is `true`.
+    fn is_cacheable(&self) -> bool {
+        true
+    }
+}
+
+/// What a [`Registrar`] is asked to register: bytes within one allocation.
+pub struct Piece<'a> {
+    device: &'a dyn Device,
+    span: Range<u64>,
+    address: u64,
+}
+
+impl Piece<'_> {
+    /// The pointer for `ibv_reg_mr`: a device address, which needs nvidia-peermem. On a simulated
+    /// GPU it is a host address, which any NIC takes.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        range::len(&self.span)
+    }
+
+    /// Exports the piece's pages for `ibv_reg_dmabuf_mr`, and returns the descriptor with the
+    /// piece's offset in it. The descriptor can be closed once it is registered.
+    ///
+    /// # Errors
+    ///
+    /// The GPU or its driver cannot export this memory.
+    pub fn dma_buf(&self) -> io::Result<(OwnedFd, u64)> {
+        let pages = range::cover(&self.span, rustix::param::page_size() as u64);
+        Ok((self.device.export_dma_buf(&pages)?, self.span.start - pages.start))
+    }
+}
+
+impl fmt::Debug for Piece<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Piece").field("address", &self.address).field("len", &self.len()).finish()
+    }
+}
+
+/// A registered [`Piece`].
+pub struct Registration {
+    address: u64,
+    keys: u64,
+    _guard: Box<dyn Send>,
+}
+
+impl Registration {
+    /// `address` is the value for `ibv_sge.addr` that names the piece's first byte. Dropping `guard` must undo the
+    /// registration.
+    pub fn new(address: u64, lkey: u32, rkey: u32, guard: impl Send + 'static) -> Self {
+        Self { address, keys: u64::from(rkey) << 32 | u64::from(lkey), _guard: Box::new(guard) }
+    }
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+/// Runs the user's code, which may be on one of our threads, and turns its panic into an error.
+pub(super) fn catch_panic<T>(call: &'static str, callback: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(callback)).map_err(|_| Error::Call {
+        call,
+        cause: io::Error::other("it panicked"),
+        remedy: "mend the registrar",
+    })
+}
+
+struct NicSlot {
+    translation: Translation,
+    registration: Option<Registration>,
+    /// What gives the registered addresses their meaning. It is dropped after the registration.
+    _exposed: Box<dyn Slot>,
+    teardown: Arc<TeardownErrors>,
+}
+
+impl Slot for NicSlot {
+    fn translation(&self) -> Translation {
+        self.translation
+    }
+}
+
+impl Drop for NicSlot {
+    fn drop(&mut self) {
+        self.teardown.record(catch_panic("dropping a registration's guard", || self.registration = None));
+    }
+}
+
+pub(super) struct NicSource {
+    registrar: Arc<dyn Registrar>,
+    device: Arc<dyn Device>,
+    peer_access: Arc<dyn PeerAccess>,
+    /// No registration reaches outside these device addresses.
+    span: Range<u64>,
+    has_worked: AtomicBool,
+}
+
+impl NicSource {
+    pub(super) fn new(gpu: &GpuState, span: Range<u64>, registrar: Arc<dyn Registrar>) -> Result<Self> {
+        let (device, peer_access) = (gpu.device.clone(), gpu.backends.peer_access()?);
+        Ok(Self { registrar, device, peer_access, span, has_worked: false.into() })
+    }
+
+    /// Tells a lack of room for `len` bytes from a lasting failure.
+    fn classify(&self, cause: io::Error, len: u64) -> MapError {
+        const CALL: &str = "registering with the NIC";
+        let bar1_is_short = || self.device.bar1().is_some_and(|bar1| bar1.pinnable < len);
+        let limit = match cause.raw_os_error() {
+            // These are also what a NIC says when it cannot reach GPU memory at all.
+            Some(libc::EFAULT | libc::EINVAL) => {
+                (self.has_worked.load(Relaxed) || bar1_is_short()).then_some(Limit::Bar1)
+            }
+            Some(libc::EMFILE | libc::ENFILE) => Some(Limit::OpenFiles),
+            _ => (cause.kind() == io::ErrorKind::OutOfMemory).then_some(Limit::Bar1),
+        };
+        let remedy = "a NIC needs dma-buf support or nvidia-peermem to reach GPU memory: see `gdr-window doctor`, or stage through host memory";
+        match limit {
+            Some(limit) => MapError::refused(CALL, &cause, limit),
+            None => Error::Call { call: CALL, cause, remedy }.into(),
+        }
+    }
+}
+
+impl Source<Nic> for NicSource {
+    fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
+        let (span, exposed) = (range::intersect(&pages, &self.span), self.peer_access.expose(pages.clone())?);
+        let piece =
+            Piece { device: &*self.device, address: exposed.translation().translate(span.start), span };
+        // Its error is the user's too, with its own `Display` and `Drop`.
+        let register =
+            || self.registrar.register(&piece).map_err(|cause| self.classify(cause, range::len(&pages)));
+        let registration = catch_panic("the registrar", register)??;
+        self.has_worked.store(true, Relaxed);
+        Ok(Box::new(NicSlot {
+            translation: Translation {
+                keys: registration.keys,
+                ..Translation::new(piece.span.start, registration.address)
+            },
+            registration: Some(registration),
+            _exposed: exposed,
+            teardown: self.device.teardown().clone(),
+        }))
+    }
+
+    /// The registrar may go through nvidia-peermem.
+    fn overlap(&self) -> Overlap {
+        Overlap::SharesExtents
+    }
+}

@@ -1,0 +1,138 @@
+//! What the window knows of a back end or a registrar: a source of slots, for the CPU or a NIC.
+
+use std::{any::Any, io, ops::Range, sync::Arc};
+
+use crate::error::{Error, Limit};
+
+/// Who uses a slot.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum User {
+    Cpu,
+    Nic,
+}
+
+/// A [`User`] as a type. Sources, regions and leases carry it, so that the compiler keeps a NIC's
+/// addresses away from the CPU's copy routines.
+pub(crate) trait Kind: Send + Sync + 'static {
+    const USER: User;
+}
+
+/// The kind of slots that the CPU loads from and stores to.
+pub(crate) struct Cpu;
+
+impl Kind for Cpu {
+    const USER: User = User::Cpu;
+}
+
+/// The kind of slots that are registered with a NIC.
+pub(crate) struct Nic;
+
+impl Kind for Nic {
+    const USER: User = User::Nic;
+}
+
+/// How to address a slot, as plain numbers that the window can hand out without a lock.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Translation {
+    /// Added, wrapping, to a device address to give the CPU's or the NIC's address.
+    pub(crate) address_offset: u64,
+    /// A NIC's lkey in the low half, and its rkey in the high half.
+    pub(crate) keys: u64,
+}
+
+impl Translation {
+    /// Describes a slot in which the device address `device` appears at `mapped`.
+    pub(crate) fn new(device: u64, mapped: u64) -> Self {
+        Self { address_offset: mapped.wrapping_sub(device), keys: 0 }
+    }
+
+    /// Returns the CPU's or the NIC's address for a device address in the slot.
+    #[inline]
+    pub(crate) fn translate(self, device: u64) -> u64 {
+        device.wrapping_add(self.address_offset)
+    }
+}
+
+/// A mapping or a registration. Dropping it returns its BAR1 space, and must not panic.
+pub(crate) trait Slot: Any + Send {
+    fn translation(&self) -> Translation;
+}
+
+/// A refusal for lack of some resource. A smaller slot or an eviction may help.
+#[derive(Clone)]
+pub(crate) struct Shortage {
+    /// What ran out.
+    pub(crate) limit: Limit,
+    /// The call and its error, for messages.
+    pub(crate) cause: String,
+}
+
+/// Why a slot was not mapped.
+pub(crate) enum MapError {
+    Refused(Shortage),
+    Failed(Error),
+}
+
+impl MapError {
+    /// Classifies a failed call. `ENOMEM` means that `memory` ran out.
+    pub(crate) fn classify(call: &'static str, error: io::Error, memory: Limit) -> Self {
+        match error.raw_os_error() {
+            Some(libc::ENOMEM) => Self::refused(call, &error, memory),
+            Some(libc::EMFILE | libc::ENFILE) => Self::refused(call, &error, Limit::OpenFiles),
+            _ => Error::call(call, error).into(),
+        }
+    }
+
+    pub(crate) fn refused(call: &str, error: &io::Error, limit: Limit) -> Self {
+        Self::Refused(Shortage { limit, cause: format!("{call} gave {error}") })
+    }
+}
+
+impl From<Error> for MapError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// What the driver does with a slot that overlaps an older one.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Overlap {
+    /// Each slot has BAR1 space of its own.
+    Independent,
+    /// The new slot shares the older one's BAR1 extents, and keeps the whole of each mapped. This
+    /// is how the driver treats the pins of gdrdrv and nvidia-peermem.
+    SharesExtents,
+}
+
+/// Maps the slots of one buffer. The memory must outlive the source and its slots.
+pub(crate) trait Source<K: Kind>: Send + Sync {
+    /// Maps whole pages as one contiguous slot, which reaches at least the buffer's bytes in those
+    /// pages. It must not panic.
+    fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError>;
+
+    fn overlap(&self) -> Overlap;
+
+    /// Whether `map` accepts pages that lie in several allocations.
+    fn spans_allocations(&self) -> bool {
+        false
+    }
+}
+
+/// A back end's source of slots for the CPU.
+pub(crate) trait CpuSource: Source<Cpu> {
+    /// Counts the slots that were unmapped without a flush, because reading them could have faulted.
+    fn unflushed_unmaps(&self) -> u64 {
+        0
+    }
+
+    /// Returns a source of read-only slots for the same memory, if the back end has those.
+    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
+        None
+    }
+}
+
+/// Gives device memory the addresses by which a NIC registers it.
+pub(crate) trait PeerAccess: Send + Sync {
+    /// Returns the addresses of whole pages of one allocation, which hold until the slot is dropped.
+    fn expose(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError>;
+}

@@ -1,0 +1,135 @@
+//! Keeping a forked child away from its parent's handles and locks.
+//!
+//! A child has a copy of every lock, but not of the thread that may have held it. So no `static` in
+//! this crate is a lock or a `Once` of its own: each is inside a [`PerProcess`].
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ops::{Deref, DerefMut},
+    ptr,
+    sync::atomic::{
+        AtomicBool, AtomicPtr, AtomicU32,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    },
+};
+
+use crate::error::{Error, Result};
+
+/// Grows in each child that is forked after the library was first used.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Identifies the process in which something was created.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct ForkGeneration(u32);
+
+impl ForkGeneration {
+    pub(crate) fn current() -> Self {
+        extern "C" fn in_child() {
+            GENERATION.fetch_add(1, Relaxed);
+        }
+        // Threads that race here each register the handler, which only makes the count grow faster.
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.load(Acquire) {
+            // SAFETY: the handler only adds to an atomic, which is safe after a fork.
+            REGISTERED.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
+        }
+        Self(GENERATION.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.0 == GENERATION.load(Relaxed) { Ok(()) } else { Err(Error::Forked) }
+    }
+}
+
+/// A value that a forked child must neither use nor drop: its mappings, threads and driver
+/// objects are the parent's. Every public handle keeps its state in one.
+pub(crate) struct ProcessLocal<T> {
+    value: ManuallyDrop<T>,
+    generation: ForkGeneration,
+}
+
+impl<T> ProcessLocal<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), generation: ForkGeneration::current() }
+    }
+
+    /// The value, unless this is a forked child. `Deref` is for reading plain figures.
+    #[inline]
+    pub(crate) fn get(&self) -> Result<&T> {
+        self.generation.check().map(|()| &*self.value)
+    }
+
+    pub(crate) fn into_inner(self) -> Result<T> {
+        self.generation.check()?;
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped or used again, so the value is taken once.
+        Ok(unsafe { ManuallyDrop::take(&mut this.value) })
+    }
+}
+
+impl<T: Clone> Clone for ProcessLocal<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value.clone(), generation: self.generation }
+    }
+}
+
+impl<T> Deref for ProcessLocal<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for ProcessLocal<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for ProcessLocal<T> {
+    fn drop(&mut self) {
+        if self.generation.check().is_ok() {
+            // SAFETY: this is the value's last use, and `into_inner` does not lead here.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
+    }
+}
+
+/// A global that each process creates anew on first use. A child leaks its parent's value.
+pub(crate) struct PerProcess<T> {
+    current: AtomicPtr<Instance<T>>,
+    _shared: PhantomData<T>,
+}
+
+struct Instance<T> {
+    /// The ID covers a fork that began before our handler was registered, and the generation a
+    /// child that has its ancestor's ID.
+    process: (u32, ForkGeneration),
+    value: T,
+}
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self { current: AtomicPtr::new(ptr::null_mut()), _shared: PhantomData }
+    }
+
+    pub(crate) fn get(&self) -> &T {
+        let process = (std::process::id(), ForkGeneration::current());
+        loop {
+            let seen = self.current.load(Acquire);
+            // SAFETY: the pointer is null or comes from a box below, which is never freed once shared.
+            if let Some(instance) = unsafe { seen.as_ref() }.filter(|instance| instance.process == process) {
+                return &instance.value;
+            }
+            let new = Box::into_raw(Box::new(Instance { process, value: T::default() }));
+            if self.current.compare_exchange(seen, new, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread won the race, so this box was never shared.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
+    }
+}

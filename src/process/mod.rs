@@ -1,0 +1,37 @@
+//! The process: forks, locks, limits, and failures that `Drop` cannot return.
+
+mod fork;
+mod locks;
+
+use std::sync::Mutex;
+
+use rustix::process::{Resource, getrlimit};
+
+pub(crate) use self::{
+    fork::{ForkGeneration, PerProcess, ProcessLocal},
+    locks::{lock, report, run_user_code},
+};
+use crate::error::{Error, Result};
+
+/// Blames a failure to get memory on `ulimit -v`, if there is such a limit.
+pub(crate) fn address_space_error(operation: String) -> Option<Error> {
+    getrlimit(Resource::As).current.map(|limit| Error::AddressSpace { operation, limit })
+}
+
+/// Keeps the first failure of a teardown step, for `Gpu::close` to return.
+#[derive(Default)]
+pub(crate) struct TeardownErrors(Mutex<Option<Error>>);
+
+impl TeardownErrors {
+    pub(crate) fn record(&self, result: Result<()>) {
+        if let Err(error) = result {
+            let text = error.to_string();
+            report(move || tracing::warn!(error = %text, "teardown step failed"));
+            lock(&self.0).get_or_insert(error);
+        }
+    }
+
+    pub(crate) fn take(&self) -> Result<()> {
+        lock(&self.0).take().map_or(Ok(()), Err)
+    }
+}

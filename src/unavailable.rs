@@ -1,0 +1,102 @@
+//! Why a back end, or the kernel driver beneath it, cannot be used.
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use crate::error::Error;
+
+/// The reason that a back end does not open, or does not take some memory.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Unavailable {
+    #[error(transparent)]
+    Library(#[from] gdrcopy_sys::LoadError),
+    #[error(transparent)]
+    DeviceNode(#[from] NodeError),
+    #[error("gdr_open failed though /dev/gdrdrv opens; install a library and a module of the same version")]
+    GdrcopyMismatch,
+    #[error("the driver is older than branch {0}; update it")]
+    OldDriver(u32),
+    #[error("the kernel driver lists no GPU at {0}")]
+    UnlistedGpu(String),
+    #[error("it does not serve this device ({0})")]
+    OtherDevice(String),
+    #[error(
+        "pinning is unsupported on this GPU, as on GeForce cards; GPUDirect RDMA needs a Quadro, RTX or data-centre card"
+    )]
+    NoGpuDirect,
+    #[error("pinning is unsupported on this GPU: {0}")]
+    PinRefused(String),
+    #[error("the driver says that this memory cannot be pinned, as with a stream-ordered pool's")]
+    NotPinnable,
+    #[error("it maps only memory from cuMemCreate, not from cudaMalloc or a stream-ordered pool")]
+    NotVirtualMemory,
+    #[error("the memory cannot be exported, {0}; create it with the POSIX descriptor handle type")]
+    NotExportable(String),
+    #[error("CUDA exported the allocation in several pieces")]
+    SplitExport,
+    #[error("the allocation is not video memory")]
+    NotVideoMemory,
+    /// The driver declined a call, as it does on MIG instances and under confidential computing.
+    #[error(transparent)]
+    Declined(Arc<Error>),
+    /// The back end is present and should work, but it failed or moved wrong bytes.
+    #[error("its self-test failed: {0}")]
+    SelfTest(Arc<Error>),
+}
+
+/// A device node that did not open. The remedy depends on the system's reason.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", self.describe())]
+pub(crate) struct NodeError {
+    path: PathBuf,
+    /// The kernel module that serves the node.
+    module: &'static str,
+    cause: Arc<io::Error>,
+}
+
+impl NodeError {
+    pub(crate) fn new(path: impl Into<PathBuf>, module: &'static str, cause: io::Error) -> Self {
+        Self { path: path.into(), module, cause: Arc::new(cause) }
+    }
+
+    fn describe(&self) -> String {
+        let (path, module) = (self.path.display(), self.module);
+        let remedy = match self.cause.raw_os_error().unwrap_or(0) {
+            libc::ENOENT => {
+                return format!(
+                    "there is no {path}; load the {module} module, and give a container `--device {path}`"
+                );
+            }
+            libc::ENXIO | libc::ENODEV => {
+                format!("no driver serves this node; load the {module} module, and create the node anew")
+            }
+            libc::EACCES => "give this user read and write permission".into(),
+            libc::EPERM => format!("a device cgroup forbids it; give a container `--device {path}`"),
+            libc::EMFILE => "close some files, or raise `ulimit -n`".into(),
+            libc::ENFILE => "raise the fs.file-max sysctl".into(),
+            _ => "see the kernel's log".into(),
+        };
+        format!("cannot open {path}: {}; {remedy}", self.cause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_reason_that_a_node_does_not_open_has_its_own_remedy() {
+        for (errno, remedy) in [
+            (libc::ENOENT, "there is no /dev/gdrdrv; load the gdrdrv module"),
+            (libc::ENXIO, "create the node anew"),
+            (libc::EACCES, "read and write permission"),
+            (libc::EPERM, "--device /dev/gdrdrv"),
+            (libc::EMFILE, "ulimit -n"),
+            (libc::EIO, "the kernel's log"),
+        ] {
+            let text =
+                NodeError::new("/dev/gdrdrv", "gdrdrv", io::Error::from_raw_os_error(errno)).to_string();
+            assert!(text.contains(remedy), "{text}");
+            assert_eq!(text.contains("read and write permission"), errno == libc::EACCES, "{text}");
+        }
+    }
+}

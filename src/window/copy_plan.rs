@@ -1,0 +1,85 @@
+//! Decides the next step towards a resident slot for a copy. It runs under the lock, and calls no
+//! driver. A copy's slot never overlaps another.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    SlotId,
+    budget::Amount,
+    fast_path::FastPath,
+    region::RawRegion,
+    table::{ClosedSlot, Room, Table},
+};
+use crate::{
+    error::Limit,
+    range::{self, cover, floor, intersect},
+};
+
+/// A page that is to become resident.
+pub(super) struct Miss<'a> {
+    pub(super) region: &'a Arc<RawRegion>,
+    /// A device address in that page.
+    pub(super) at: u64,
+    /// The whole transfer, which a new slot covers as far as it can.
+    pub(super) span: &'a Range<u64>,
+    /// Read-ahead takes nothing that is in use.
+    pub(super) is_read_ahead: bool,
+    pub(super) max_slot: u64,
+}
+
+pub(super) enum Step {
+    /// This resident slot serves.
+    Use(SlotId),
+    /// This slot is reserved, and the caller must map it.
+    Map(SlotId, Range<u64>),
+    /// Unmap these slots and ask again.
+    Unmap(Vec<ClosedSlot>),
+    /// Another thread is mapping or unmapping a slot that matters.
+    Wait,
+    /// Only a dropped lease can help.
+    Blocked(Limit),
+}
+
+impl Table {
+    pub(super) fn plan_copy(&mut self, fast_path: &FastPath, miss: &Miss) -> Step {
+        let page = self.budget.limits.page;
+        let at = floor(miss.at, page);
+        if let Some(id) = miss.region.lookup(at) {
+            return Step::Use(id);
+        }
+        if self.urgent_leases > 0 || self.overlapping(miss.region, &(at..at + 1)).next().is_some() {
+            return Step::Wait;
+        }
+        let trim = |slot: Range<u64>, most: u64| {
+            if range::len(&slot) <= most { slot } else { at..slot.end.min(at + most.max(page)) }
+        };
+        let mut slot = trim(self.preferred_slot(miss, at), miss.max_slot);
+        match self.make_room(fast_path, Amount::one_slot(range::len(&slot)), &[], !miss.is_read_ahead) {
+            Room::Enough => {}
+            Room::Evict(closed) => return Step::Unmap(closed),
+            Room::Lacking if self.in_flight > 0 || miss.is_read_ahead => return Step::Wait,
+            // Only leased slots are left. Take what the limit leaves, or else one page.
+            Room::Lacking => slot = trim(slot, self.budget.limit.saturating_sub(self.budget.mapped)),
+        }
+        match self.reserve(miss.region, slot.clone(), Vec::new()) {
+            Some(id) => Step::Map(id, slot),
+            None => Step::Blocked(self.budget.limit_on_copy(&self.budget.leased).unwrap_or(Limit::Budget)),
+        }
+    }
+
+    /// Returns the slot that would serve best around the page at `at`, between its neighbours.
+    fn preferred_slot(&self, miss: &Miss, at: u64) -> Range<u64> {
+        let grid = self.stream_slot_at(miss.region, at);
+        if miss.is_read_ahead {
+            let rest = at..cover(miss.span, self.budget.limits.page).end;
+            return self.clip(miss.region, at, &intersect(&grid, &rest));
+        }
+        let mut wanted = intersect(&grid, &cover(miss.span, self.budget.min_copy_slot()));
+        // Small accesses that run off the end of the last slot get one twice as long.
+        let last = self.regions.get(&miss.region.id).map(|state| &state.last_mapped);
+        if let Some(last) = last.filter(|last| last.end == at) {
+            wanted.end = wanted.end.max(at + range::len(&grid).min(2 * range::len(last)));
+        }
+        self.clip(miss.region, at, &wanted)
+    }
+}

@@ -1,0 +1,175 @@
+//! Keeps a CPU slot resident for the length of one copy.
+
+use std::{ops::Range, time::Duration};
+
+use super::{
+    Region, SlotId, TableGuard, Window,
+    copy_plan::{Miss, Step},
+    fast_path::SlotInfo,
+    mapping::{Attempt, Refusal},
+    queue::Need,
+    region::RawRegion,
+    sync,
+};
+use crate::{
+    backend::{Cpu, MapError},
+    error::Result,
+    range,
+};
+
+/// Keeps a CPU slot resident for one copy. An evictor may be waiting for it, so a thread that has
+/// one must call nothing of the window that waits.
+pub(crate) struct SlotGuard<'a> {
+    window: &'a Window,
+    id: SlotId,
+    shard: usize,
+    info: SlotInfo,
+}
+
+impl SlotGuard<'_> {
+    #[inline]
+    pub(crate) fn info(&self) -> &SlotInfo {
+        &self.info
+    }
+}
+
+impl Drop for SlotGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.window.fast_path.leave(self.id, self.shard) {
+            // Taking the lock ensures that the evictor has either not looked yet or is asleep.
+            drop(self.window.lock());
+            self.window.slots_changed.notify_all();
+        }
+    }
+}
+
+impl Window {
+    /// Returns a guard, and whether the slot is open for this region.
+    #[inline]
+    fn enter(&self, region: &RawRegion, id: SlotId) -> (SlotGuard<'_>, bool) {
+        let shard = sync::shard();
+        let open = self.fast_path.enter(id, shard, region.id);
+        (SlotGuard { window: self, id, shard, info: self.fast_path.info(id) }, open)
+    }
+
+    /// Guards the slot that holds `at` if it is resident, without counting that as a use.
+    #[inline]
+    pub(crate) fn peek(&self, region: &Region<Cpu>, at: u64) -> Option<SlotGuard<'_>> {
+        let (guard, open) = self.enter(&region.raw, region.raw.lookup(at)?);
+        (open && guard.info.range.contains(&at)).then_some(guard)
+    }
+
+    /// Guards the slot that holds `at`, for a transfer over `span`, if it is resident. It takes no lock.
+    #[inline]
+    pub(crate) fn hit(&self, region: &Region<Cpu>, at: u64, span: &Range<u64>) -> Option<SlotGuard<'_>> {
+        let guard = self.peek(region, at)?;
+        self.fast_path.count_hit(guard.shard);
+        self.record_use(guard.id, &guard.info.range, at, span);
+        Some(guard)
+    }
+
+    /// Records that a transfer over `span` has come to `at` in a slot.
+    #[inline]
+    pub(super) fn record_use(&self, id: SlotId, slot: &Range<u64>, at: u64, span: &Range<u64>) {
+        let visit = range::intersect(span, slot);
+        let counts = at == visit.start && range::len(span) <= self.budget() / 2;
+        self.fast_path.record_use(id, counts.then_some(visit));
+    }
+
+    /// Guards the slot that holds `at`, and maps it if need be. It waits up to `timeout` for leases
+    /// to end or for BAR1 space.
+    #[inline]
+    pub(crate) fn acquire(
+        &self,
+        region: &Region<Cpu>,
+        at: u64,
+        span: &Range<u64>,
+        timeout: Duration,
+    ) -> Result<SlotGuard<'_>> {
+        match self.hit(region, at, span) {
+            Some(guard) => Ok(guard),
+            None => self.miss(region, at, span, timeout),
+        }
+    }
+
+    #[inline(never)]
+    fn miss(
+        &self,
+        region: &Region<Cpu>,
+        at: u64,
+        span: &Range<u64>,
+        timeout: Duration,
+    ) -> Result<SlotGuard<'_>> {
+        let mut attempt = Attempt::new(self, timeout);
+        let miss = Miss { region: &region.raw, at, span, is_read_ahead: false, max_slot: attempt.max_slot };
+        let (mut table, found) = self.make_resident(miss, &mut attempt);
+        self.leave_queue(&mut table, &mut attempt);
+        // Slots are closed only under the lock, so this one is open.
+        let guard = found.map(|id| self.enter(&region.raw, id).0);
+        if guard.is_ok() {
+            self.count_request(&mut table, &attempt);
+        }
+        drop(table);
+        guard.inspect(|guard| self.record_use(guard.id, &guard.info.range, at, span))
+    }
+
+    fn make_resident(&self, mut miss: Miss, attempt: &mut Attempt) -> (TableGuard<'_>, Result<SlotId>) {
+        let mut table = self.lock();
+        loop {
+            table = self.regrow_if_due(table);
+            let step = table.plan_copy(&self.fast_path, &miss);
+            attempt.missed |= !matches!(step, Step::Use(_));
+            table = match step {
+                Step::Use(id) => return (table, Ok(id)),
+                Step::Unmap(closed) => self.unmap(table, closed),
+                Step::Wait => self.wait_for_slots(table),
+                Step::Blocked(limit) => match self.next_look(&table, attempt, self.page(), limit) {
+                    Ok(deadline) => {
+                        table.queue.join(&mut attempt.ticket, Need::Copy);
+                        sync::wait(&self.queue_changed, table, deadline)
+                    }
+                    Err(error) => return (table, Err(error)),
+                },
+                Step::Map(id, pages) => {
+                    let (table, shortage) = match self.map(table, miss.region, id, &pages, false) {
+                        (table, Ok(())) => return (table, Ok(id)),
+                        (table, Err(MapError::Failed(error))) => return (table, Err(error)),
+                        (table, Err(MapError::Refused(shortage))) => (table, shortage),
+                    };
+                    let refusal = Refusal::new(&table, range::len(&pages), self.page(), shortage);
+                    let (table, pause) = self.back_off(table, attempt, refusal);
+                    miss.max_slot = attempt.max_slot;
+                    match pause {
+                        Ok(pause) => self.pause(table, pause),
+                        Err(error) => return (table, Err(error)),
+                    }
+                }
+            };
+        }
+    }
+
+    /// Sleeps with the lock released.
+    pub(super) fn pause<'a>(&'a self, table: TableGuard<'a>, time: Duration) -> TableGuard<'a> {
+        if time.is_zero() {
+            return table;
+        }
+        drop(table);
+        sync::sleep(time);
+        self.lock()
+    }
+
+    /// Guards any resident slot of a region. `None` means that every slot which the region had at
+    /// the call has been unmapped.
+    pub(crate) fn any_slot(&self, region: &Region<Cpu>) -> Option<SlotGuard<'_>> {
+        let (region, mut table) = (&*region.raw, self.lock());
+        loop {
+            table.overlapping(region, &region.range).next()?;
+            let resident = table.overlapping(region, &region.range).find(|(_, entry)| entry.is_resident());
+            match resident.map(|(id, _)| id) {
+                Some(id) => return Some(self.enter(region, id).0),
+                None => table = self.wait_for_slots(table),
+            }
+        }
+    }
+}

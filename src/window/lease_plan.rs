@@ -1,0 +1,234 @@
+//! Chooses the slots of a lease. It runs under the lock, changes nothing and calls no driver.
+
+use std::{cmp::Reverse, ops::Range, sync::Arc};
+
+use super::{
+    SlotId,
+    budget::Amount,
+    region::RawRegion,
+    table::{Entry, Table},
+};
+use crate::{
+    backend::Overlap,
+    range::{self, contains, cover, intersect},
+};
+
+/// A lease of up to this many pages gets a slot of its own inside a larger leased one, where it can.
+/// Otherwise it would keep all of that slot after the larger lease has gone.
+const SMALL_LEASE_PAGES: u64 = 2;
+/// An unleased slot of at least this size is worth keeping under a lease's own slot.
+const WORTH_KEEPING: u64 = 1 << 20;
+
+/// How a lease's range is laid over slots.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    /// All of the range, in as many slots as it takes. It shares the slots of other leases.
+    Scattered,
+    /// All of the range in one slot, which may overlap others.
+    Contiguous,
+    /// One slot of a stream over the range: the slot that holds this device address.
+    Next(u64),
+}
+
+/// What a lease asks for.
+#[derive(Clone)]
+pub(super) struct Wanted {
+    pub(super) region: Arc<RawRegion>,
+    /// Device addresses within the region.
+    pub(super) span: Range<u64>,
+    pub(super) shape: Shape,
+}
+
+/// One slot of a planned lease.
+pub(super) struct Part {
+    /// The pages that the lease reaches through it. For a new slot, these are the slot's pages.
+    pub(super) pages: Range<u64>,
+    /// A resident slot, or `None` for a new one.
+    pub(super) slot: Option<SlotId>,
+    /// As in [`Entry`], for a new slot.
+    pub(super) inner_extent_edges: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct LeasePlan {
+    /// In order of address.
+    pub(super) parts: Vec<Part>,
+    /// What newly comes under lease.
+    pub(super) cost: Amount,
+    /// What is to be mapped.
+    pub(super) new: Amount,
+    /// Unleased slots that must be unmapped first.
+    pub(super) displaced: Vec<SlotId>,
+    /// Whether another thread is mapping or unmapping a slot in the way.
+    pub(super) must_wait: bool,
+}
+
+/// What a plan tries to save.
+#[derive(Clone, Copy, PartialEq)]
+enum Goal {
+    /// Driver calls: it reuses resident slots where that ties up no more than it should.
+    FewMaps,
+    /// The leases' share of the budget: it reuses every leased slot, and no other.
+    LowCost,
+}
+
+struct Planner<'a> {
+    table: &'a Table,
+    region: &'a RawRegion,
+    /// The whole pages of the lease's range.
+    pages: Range<u64>,
+    goal: Goal,
+    plan: LeasePlan,
+}
+
+impl Table {
+    /// Returns a plan that costs no more than `room`. If there is none, it returns the least that
+    /// the lease could cost. New slots are at most `max_slot` long, where the shape allows that.
+    pub(super) fn plan_lease(
+        &self,
+        wanted: &Wanted,
+        room: Option<Amount>,
+        max_slot: u64,
+    ) -> Result<LeasePlan, Amount> {
+        let plan = |goal| {
+            let pages = cover(&wanted.span, self.budget.limits.page);
+            let mut planner =
+                Planner { table: self, region: &wanted.region, pages, goal, plan: LeasePlan::default() };
+            match wanted.shape {
+                Shape::Scattered => planner.scattered(max_slot),
+                Shape::Contiguous => planner.contiguous(),
+                Shape::Next(at) => planner.next(at, max_slot.min(room.unwrap_or_default().bytes)),
+            }
+            planner.plan
+        };
+        let fits = |plan: &LeasePlan| room.is_some_and(|room| plan.cost.fits(room));
+        if let Some(plan) = room.map(|_| plan(Goal::FewMaps)).filter(fits) {
+            return Ok(plan);
+        }
+        let cheapest = plan(Goal::LowCost);
+        match wanted.shape {
+            _ if fits(&cheapest) => Ok(cheapest),
+            // A stream's slot shrinks to whatever room there is.
+            Shape::Next(_) => {
+                Err(Amount { bytes: cheapest.cost.bytes.min(self.budget.limits.page), ..cheapest.cost })
+            }
+            _ => Err(cheapest.cost),
+        }
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn page(&self) -> u64 {
+        self.table.budget.limits.page
+    }
+
+    /// Whether the lease may use this slot.
+    fn accepts(&self, entry: &Entry) -> bool {
+        if entry.leases == 0 && self.goal == Goal::LowCost {
+            return false;
+        }
+        if contains(&self.pages, &entry.range) || self.table.budget.lease_may_hold_excess(self.region.user) {
+            return true;
+        }
+        let gets_own_slot = self.goal == Goal::FewMaps
+            && self.region.overlap == Overlap::Independent
+            && range::len(&self.pages) <= SMALL_LEASE_PAGES * self.page();
+        entry.leases > 0 && !gets_own_slot
+    }
+
+    /// Returns the slots over `pages` that the lease may use, ordered by their start.
+    fn candidates(&mut self, pages: &Range<u64>) -> Vec<(SlotId, &'a Entry)> {
+        let mut slots: Vec<_> = self.table.overlapping(self.region, pages).collect();
+        self.plan.must_wait |= slots.iter().any(|(_, entry)| !entry.is_resident());
+        slots.retain(|(_, entry)| self.accepts(entry));
+        slots.sort_unstable_by_key(|(_, entry)| entry.range.start);
+        slots
+    }
+
+    /// Picks the slot that reaches furthest. Among equals it prefers the smallest, then a leased one.
+    fn best(&self, slots: impl Iterator<Item = (SlotId, &'a Entry)>) -> Option<(SlotId, &'a Entry)> {
+        slots.max_by_key(|(_, entry)| {
+            (entry.range.end.min(self.pages.end), Reverse(range::len(&entry.range)), entry.leases > 0)
+        })
+    }
+
+    fn reuse(&mut self, (id, entry): (SlotId, &Entry), from: u64) {
+        if entry.leases == 0 {
+            self.plan.cost += entry.size();
+        }
+        let pages = from..entry.range.end.min(self.pages.end);
+        self.plan.parts.push(Part { pages, slot: Some(id), inner_extent_edges: Vec::new() });
+    }
+
+    fn create(&mut self, pages: Range<u64>, inner_extent_edges: Vec<u64>) {
+        let may_keep = self.region.overlap == Overlap::Independent && self.table.budget.everything_fits();
+        for (id, entry) in self.table.overlapping(self.region, &pages) {
+            self.plan.must_wait |= !entry.is_resident();
+            let keep =
+                may_keep && range::len(&entry.range) >= WORTH_KEEPING && !contains(&self.pages, &entry.range);
+            if entry.leases == 0 && !keep {
+                self.plan.displaced.push(id);
+            }
+        }
+        let size = Amount::one_slot(range::len(&pages));
+        self.plan.cost += size;
+        self.plan.new += size;
+        self.plan.parts.push(Part { pages, slot: None, inner_extent_edges });
+    }
+
+    fn scattered(&mut self, max_slot: u64) {
+        let (mut at, end) = (self.pages.start, self.pages.end);
+        let mut slots = self.candidates(&(at..end)).into_iter().peekable();
+        while at < end {
+            let started = std::iter::from_fn(|| slots.next_if(|(_, entry)| entry.range.start <= at));
+            match self.best(started).filter(|(_, entry)| entry.range.end > at) {
+                Some(slot) => self.reuse(slot, at),
+                None => {
+                    let next_slot = slots.peek().map_or(end, |(_, entry)| entry.range.start);
+                    self.create(
+                        at..next_slot.min(self.region.slot_bounds(at).end).min(at + max_slot),
+                        Vec::new(),
+                    );
+                }
+            }
+            at = self.plan.parts.last().map_or(end, |part| part.pages.end);
+        }
+    }
+
+    fn next(&mut self, at: u64, max_slot: u64) {
+        let at = range::floor(at, self.page());
+        let slots = self.candidates(&(at..at + 1));
+        if let Some(slot) = self.best(slots.into_iter()) {
+            return self.reuse(slot, at);
+        }
+        let allowed = at..self.pages.end.min(at + max_slot.max(self.page()));
+        let wanted = intersect(&self.table.stream_slot_at(self.region, at), &allowed);
+        self.create(self.table.clip(self.region, at, &wanted), Vec::new());
+    }
+
+    fn contiguous(&mut self) {
+        let pages = self.pages.clone();
+        let slots = self.candidates(&pages);
+        if let Some(slot) = self.best(slots.into_iter().filter(|(_, entry)| contains(&entry.range, &pages))) {
+            return self.reuse(slot, pages.start);
+        }
+        if self.region.overlap == Overlap::Independent {
+            return self.create(pages, Vec::new());
+        }
+        // The new slot will keep the whole of each BAR1 extent that it shares with a leased slot,
+        // even after that slot has gone. Widening it to those extents makes the budget count them.
+        let leased = self.table.overlapping(self.region, &pages).filter(|(_, entry)| entry.leases > 0);
+        let (mut widened, mut edges) = (pages.clone(), Vec::new());
+        for (_, entry) in leased {
+            let own = [&[entry.range.start][..], &entry.inner_extent_edges, &[entry.range.end]].concat();
+            for extent in own.windows(2).filter(|extent| extent[0] < pages.end && pages.start < extent[1]) {
+                widened = widened.start.min(extent[0])..widened.end.max(extent[1]);
+                edges.extend_from_slice(extent);
+            }
+        }
+        edges.retain(|&edge| widened.start < edge && edge < widened.end);
+        edges.sort_unstable();
+        edges.dedup();
+        self.create(widened, edges);
+    }
+}
