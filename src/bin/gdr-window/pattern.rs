@@ -37,14 +37,16 @@ impl Pattern {
         if out.len() < PARALLEL {
             return self.fill_here(position, out);
         }
-        let parts = Mutex::new(out.chunks_mut(PARALLEL / 4).zip((position..).step_by(PARALLEL / 4)));
+        let threads = thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
+        let share = out.len().div_ceil(threads);
+        let parts = Mutex::new(out.chunks_mut(share).zip((position..).step_by(share)));
         let next = || parts.lock().ok()?.next();
-        let work = || std::iter::from_fn(next).for_each(|(part, position)| self.fill_here(position, part));
+        let fill = |(part, position)| self.fill_here(position, part);
         thread::scope(|scope| {
-            // If a thread cannot be started, the others do its part.
-            (1..4).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
-            work();
+            (0..threads).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, || next().map(fill)));
         });
+        // These are the parts of threads that could not be started.
+        std::iter::from_fn(next).for_each(fill);
     }
 
     /// Checks that `bytes` are the pattern from `position` on.
