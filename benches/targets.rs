@@ -8,6 +8,7 @@ mod common;
 use std::{
     fs,
     io::Write,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -163,6 +164,38 @@ fn bookkeeping(buffers: u64, size: u64) -> Result<f64> {
     })
 }
 
+/// Fills a pool, frees every other piece, and times placing pieces that fit none of the gaps.
+fn fragmented_pool(pieces: usize) -> Result<f64> {
+    let pool = Gpu::builder().sim(&Sim::new()?).route(Route::Window).open()?.pool().build()?;
+    let mut small = (0..pieces).map(|_| pool.alloc(512)).collect::<std::result::Result<Vec<_>, _>>()?;
+    let mut keep = false;
+    small.retain(|_| {
+        keep = !keep;
+        keep
+    });
+    let mut large = Vec::new();
+    seconds(|| (0..pieces / 10).try_for_each(|_| Ok(pool.alloc(1024).map(|piece| large.push(piece))?)))
+}
+
+/// The seconds that the longest lease takes, while some threads each keep taking 64 bytes for 1 ms.
+fn longest_lease(threads: u64) -> Result<f64> {
+    let gpu = Gpu::builder().sim(&Sim::new()?).open()?;
+    let (buffer, stop) = (gpu.alloc(GIB)?, AtomicBool::new(false));
+    let keep_leasing = |offset: u64| {
+        while !stop.load(Relaxed) {
+            let _lease = buffer.lease(offset..offset + 64);
+            thread::sleep(Duration::from_millis(1));
+        }
+    };
+    thread::scope(|scope| {
+        (0..threads).for_each(|index| _ = scope.spawn(move || keep_leasing(GIB / 2 + index * MIB)));
+        thread::sleep(Duration::from_millis(20));
+        let waited = seconds(|| Ok(buffer.lease(1..1 + gpu.max_lease_len()).map(drop)?));
+        stop.store(true, Relaxed);
+        waited
+    })
+}
+
 fn main() -> Result {
     on_the_device()?;
     if common::device().is_some() {
@@ -173,6 +206,13 @@ fn main() -> Result {
     let [count, ..] = ratio(|tenfold| bookkeeping(if tenfold { 10_000 } else { 1000 }, 16 * MIB))?;
     println!(
         "  time for ten times the buffer size: {size:.1} times; for ten times the buffers: {count:.1} times"
+    );
+    let [pool, ..] = ratio(|tenfold| fragmented_pool(if tenfold { 100_000 } else { 10_000 }))?;
+    println!("  time for ten times the pieces in a fragmented pool: {pool:.1} times");
+    let [_, contested, alone] = ratio(|contested| longest_lease(if contested { 8 } else { 0 }))?;
+    println!(
+        "  wait for the longest lease / the 1 ms that 8 threads hold theirs: {:.1}",
+        (contested - alone) * 1e3
     );
     Ok(())
 }

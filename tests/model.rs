@@ -1,4 +1,4 @@
-//! Random operations over several buffers and tiny budgets, held against plain byte arrays.
+//! Random operations over several buffers and tiny budgets, compared with plain byte arrays.
 
 use std::{
     io::{Read, Seek, SeekFrom, Write},
@@ -22,9 +22,10 @@ enum Op {
     Batch,
     Cursor(usize),
     Lease,
+    ContiguousLease,
     UseLease,
     DropLease,
-    Walk,
+    Iterate,
     Replace,
     Trim,
     Tenant(u64),
@@ -39,9 +40,10 @@ fn op() -> impl Strategy<Value = Op> {
         2 => Just(Op::Batch),
         2 => (700..9000_usize).prop_map(Op::Cursor),
         3 => Just(Op::Lease),
+        3 => Just(Op::ContiguousLease),
         3 => Just(Op::UseLease),
         2 => Just(Op::DropLease),
-        1 => Just(Op::Walk),
+        1 => Just(Op::Iterate),
         1 => Just(Op::Replace),
         1 => Just(Op::Trim),
         1 => (0..8 * PAGE).prop_map(Op::Tenant),
@@ -116,6 +118,11 @@ impl Mirrored {
                 assert!(out == data);
             }
             Op::Lease => leases.push(buffer.try_lease(offset..end)?),
+            Op::ContiguousLease => {
+                let lease = buffer.try_lease_contiguous(offset..end)?;
+                assert!(lease.views().count() <= 1);
+                leases.push(lease.into());
+            }
             Op::UseLease => {
                 for lease in leases {
                     let mirror = &mut model[lease.offset() as usize..][..lease.len() as usize];
@@ -130,7 +137,7 @@ impl Mirrored {
             Op::DropLease => {
                 drop((!leases.is_empty()).then(|| leases.swap_remove(span.start % leases.len())))
             }
-            Op::Walk => {
+            Op::Iterate => {
                 let mut at = offset;
                 for lease in buffer.leases(offset..end) {
                     let lease = lease?;
@@ -176,7 +183,7 @@ proptest! {
                 Op::Tenant(bytes) => sim.set_tenant(bytes),
                 _ => if let Err(error) = buffers[which].apply(&op, span, &data) {
                     let leased = buffers.iter().any(|mirrored| !mirrored.leases.is_empty());
-                    prop_assert!(is_lack_of_room(&error) && (leased || matches!(op, Op::Lease)), "{error}");
+                    prop_assert!(is_lack_of_room(&error) && (leased || matches!(op, Op::Lease | Op::ContiguousLease)), "{error}");
                 },
             }
             prop_assert!(sim.counts().peak_pinned <= budget && gpu.stats().peak_mapped <= budget);

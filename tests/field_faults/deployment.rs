@@ -1,6 +1,11 @@
 //! Processes, containers, library versions and limits.
 
-use std::{fs, path::Path, thread};
+use std::{
+    fs,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use gdr_window::{Backend, Error, GIB, Gpu, MIB, Route, sim::Sim};
 use rustix::process::Resource;
@@ -10,7 +15,7 @@ use crate::{
     support::{
         cuda::{Context, Plain, adopt},
         doubles::{self, Doubles, Setup, count},
-        kit::{Forked, PAGE, limit, refused, round_trip, windowed},
+        kit::{Forked, PAGE, STAGED, limit, refused, round_trip, windowed},
     },
 };
 
@@ -42,6 +47,35 @@ fn a_forked_child_cannot_use_its_parent_s_simulator() {
         });
         assert!(child.succeeded());
     });
+}
+
+#[test]
+fn a_child_opens_a_gpu_whatever_another_thread_was_doing_at_the_fork() {
+    Doubles::none().time_limit(100).run(|| {
+        let use_a_gpu = || {
+            let gpu = windowed(&Sim::new().unwrap()).open().unwrap();
+            round_trip(&gpu.alloc(8).unwrap(), Route::Window, 0, 8);
+        };
+        let stop = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !stop.load(Relaxed) {
+                    use_a_gpu();
+                }
+            });
+            let succeeded = (0..200).all(|_| Forked::run(use_a_gpu).succeeded());
+            stop.store(true, Relaxed);
+            assert!(succeeded);
+        });
+    });
+}
+
+#[test]
+fn growing_host_buffers_leave_a_bounded_amount_page_locked() {
+    let sim = Sim::new().unwrap();
+    let gpu = Gpu::builder().sim(&sim).open().unwrap();
+    (1..=200).for_each(|step| assert_eq!(gpu.alloc_host(step << 16).unwrap().len(), step << 16));
+    assert!(sim.counts().page_locked <= 4 * 200 * PAGE, "{:?}", sim.counts());
 }
 
 /// The double lingers in each call, and aborts when a second thread comes in.
@@ -152,17 +186,17 @@ fn the_simulator_runs_under_an_address_space_limit() {
 #[test]
 fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
     cleanly(gdrcopy(), || {
-        let (_context, theirs) = (Context::of(0), Plain::new(4 * MIB));
+        let (_context, theirs) = (Context::of(0), Plain::new(STAGED));
         doubles::set("kernel_spinning", 1);
         let gpu = Gpu::builder().budget(MIB).open().unwrap();
-        for buffer in [gpu.alloc(4 * MIB).unwrap(), adopt(&gpu, theirs.0, 4 * MIB).unwrap()] {
+        for buffer in [gpu.alloc(STAGED).unwrap(), adopt(&gpu, theirs.0, STAGED).unwrap()] {
             for route in [Route::Window, Route::Engine, Route::Auto] {
-                [8, 4 * MIB].into_iter().for_each(|len| round_trip(&buffer, route, 0, len));
+                [8, 4 * MIB, STAGED].into_iter().for_each(|len| round_trip(&buffer, route, 0, len));
             }
             buffer.fill(.., 0).and(buffer.copy_from(0, &buffer, MIB..2 * MIB)).and(buffer.flush()).unwrap();
             buffer.lease(0..4).unwrap().publish_u32(0, 1).unwrap();
         }
-        drop(gpu.alloc_host(4096).unwrap());
+        (1..=20).for_each(|step| drop(gpu.alloc_host(step << 16).unwrap()));
         gpu.trim();
         doubles::set("kernel_spinning", 0);
         gpu.close().unwrap();

@@ -2,11 +2,15 @@
 
 use std::{
     io,
-    sync::{Mutex, OnceLock},
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use gdr_window::{
     GIB, Gpu, MIB, Route,
+    pool::Pool,
     sim::{Call, Sim},
 };
 use tracing::Level;
@@ -86,5 +90,24 @@ fn a_subscriber_that_panics_strands_nothing() {
         let gpu = open(&sim);
         be_eventful(&sim, &gpu);
         assert_eq!((gpu.stats().mapped, sim.counts().pins), (0, 0));
+    });
+}
+
+#[test]
+fn a_subscriber_may_call_the_pool_that_it_hears_from() {
+    static POOL: OnceLock<Pool> = OnceLock::new();
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    Doubles::none().time_limit(60).run(|| {
+        subscribe(|_| {
+            if let Some(pool) = POOL.get() {
+                assert!(pool.usage().pieces <= 1);
+                CALLS.fetch_add(1, Relaxed);
+            }
+        });
+        // A new buffer without a window is traced while the pool grows.
+        let sim = Sim::builder().can_pin(false).build().unwrap();
+        let pool = POOL.get_or_init(|| Gpu::builder().sim(&sim).open().unwrap().pool().build().unwrap());
+        pool.alloc_guarded(100).unwrap().free().unwrap();
+        assert!(CALLS.load(Relaxed) > 0);
     });
 }

@@ -7,13 +7,52 @@ use std::{
     time::Duration,
 };
 
-use gdr_window::{Error, GIB, MIB, Route, nic::Registration, sim::Sim};
+use gdr_window::{Error, GIB, Gpu, Limit, MIB, Route, nic::Registration, sim::Sim};
 use rustix::process::Resource;
 
-use crate::support::{
-    doubles::Doubles,
-    kit::{PAGE, limit, refused, registrar, round_trip, windowed},
+use crate::{
+    cleanly, gdrcopy,
+    support::{
+        doubles::{Doubles, count},
+        kit::{PAGE, limit, refused, registrar, round_trip, windowed},
+    },
 };
+
+#[test]
+fn leases_that_run_out_of_slots_blame_the_limit_that_caps_them() {
+    for (files, most, limit_met, remedy) in
+        [(1024, 384, Limit::OpenFiles, "raise `ulimit -n`"), (8192, 3072, Limit::SlotCount, "`Pool`")]
+    {
+        Doubles::none().run(|| {
+            limit(Resource::Nofile, files);
+            let sim = Sim::builder().pinnable(GIB).page_size(PAGE).build().unwrap();
+            let buffer = windowed(&sim).budget(512 * MIB).open().unwrap().alloc(GIB).unwrap();
+            let lease = |index: u64| buffer.lease(2 * index * PAGE..=2 * index * PAGE);
+            let _held: Vec<_> = (0..most).map(|index| lease(index).unwrap()).collect();
+            let error = refused(lease(most), &[remedy]);
+            assert!(matches!(error, Error::Leased { limit, .. } if limit == limit_met), "{error}");
+            assert!(!error.to_string().contains("raise the budget"), "{error}");
+        });
+    }
+}
+
+/// With gdrcopy, a pin keeps all of every earlier pin that it overlaps, even after that one has gone.
+#[test]
+fn a_chain_of_overlapping_contiguous_leases_keeps_to_the_budget() {
+    cleanly(gdrcopy().knob("overlapping_pins", 1), || {
+        let gpu = Gpu::builder().budget(32 * PAGE).threads(0).timeout(Duration::ZERO).open().unwrap();
+        let buffer = gpu.alloc(64 * MIB).unwrap();
+        let mut held = buffer.lease_contiguous(..4 * PAGE).unwrap();
+        for step in 1..100 {
+            let start = 3 * step * PAGE;
+            held.store_u64(3 * PAGE, step).unwrap();
+            held = buffer.lease_contiguous(start..start + 4 * PAGE).unwrap();
+            assert_eq!(held.load_u64(0).unwrap(), step);
+            assert!(count("pinned_bytes") <= gpu.stats().mapped, "in step {step}");
+        }
+        assert!(count("peak_pinned_bytes") <= 32 * PAGE);
+    });
+}
 
 #[test]
 fn a_lease_over_more_small_slots_than_leases_may_hold() {

@@ -13,7 +13,7 @@ use crate::{
     support::{
         cuda::{self, Context},
         doubles::{Doubles, count},
-        kit::{Forked, PAGE, eventually, refused, round_trip, windowed},
+        kit::{Forked, PAGE, STAGED, eventually, refused, round_trip, windowed},
     },
 };
 
@@ -22,8 +22,8 @@ rows! { gdrcopy() => threads_without_a_context_are_left_without_one, }
 /// Uses a GPU by both routes, closes it, and returns the GPUs whose contexts were ever retained.
 fn contexts_after_using(device: u32) -> Vec<u32> {
     let gpu = Gpu::builder().device(device).threads(2).open().unwrap();
-    let buffer = gpu.alloc(4 * MIB).unwrap();
-    [Route::Window, Route::Engine].into_iter().for_each(|route| round_trip(&buffer, route, 0, 4 * MIB));
+    let buffer = gpu.alloc(STAGED).unwrap();
+    [Route::Window, Route::Engine].into_iter().for_each(|route| round_trip(&buffer, route, 0, STAGED));
     drop(buffer);
     gpu.close().unwrap();
     (0..8).filter(|gpu| count(&format!("total_retains.{gpu}")) > 0).collect()
