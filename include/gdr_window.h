@@ -28,8 +28,11 @@ typedef struct gdrw_gpu gdrw_gpu;
 // count from the lease's start, and every store is fenced before its call returns.
 typedef struct gdrw_lease gdrw_lease;
 
-// A walk over a range of any length, which maps the next pieces in the background. For one thread
-// at a time.
+// A lease that an event loop is waiting for. It keeps its buffer alive. Use it from one thread at a time.
+typedef struct gdrw_lease_request gdrw_lease_request;
+
+// An iterator over a range of any length, which maps the next pieces in the background. It keeps its
+// buffer alive. Use it from one thread at a time.
 typedef struct gdrw_leases gdrw_leases;
 
 // Waits for senders. For one thread at a time.
@@ -40,8 +43,11 @@ typedef struct gdrw_listener gdrw_listener;
 // the NIC; for later ones, call `gdrw_buffer_flush` before you post.
 typedef struct gdrw_nic_lease gdrw_nic_lease;
 
-// A walk over a range of any length, which registers the next pieces in the background. For one
-// thread at a time.
+// As `gdrw_lease_request`, for a NIC lease.
+typedef struct gdrw_nic_lease_request gdrw_nic_lease_request;
+
+// An iterator over a range of any length, which registers the next pieces in the background. It keeps
+// its range alive. Use it from one thread at a time.
 typedef struct gdrw_nic_leases gdrw_nic_leases;
 
 // What a registrar is asked to register. It lasts until the callback returns.
@@ -112,11 +118,11 @@ typedef struct {
     uint64_t hits;
     // Those that did not.
     uint64_t misses;
-    // Slots made.
+    // Slots mapped.
     uint64_t maps;
-    // The part of `maps` that was made ahead of a stream.
+    // The part of `maps` that was mapped ahead of a stream.
     uint64_t maps_ahead;
-    // Slots undone, for any reason.
+    // Slots unmapped, for any reason.
     uint64_t unmaps;
     // The part of `unmaps` that made room for other slots.
     uint64_t evictions;
@@ -134,7 +140,7 @@ typedef struct {
 
 // A registered piece. The library makes this struct, and the registrar fills it.
 typedef struct {
-    // What work requests call the piece's first byte. It starts as the piece's address.
+    // The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's address.
     uint64_t address;
     // The key for local work requests.
     uint32_t lkey;
@@ -147,7 +153,7 @@ typedef struct {
 // Registers pieces of GPU memory with a NIC. The callbacks run on any thread, the library's own
 // included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 typedef struct {
-    // Passed to the callbacks. It must last until the range, its walks and its leases are dropped.
+    // Passed to the callbacks. It must last until the range, its iterators and its leases are dropped.
     void *context;
     // Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     // simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -256,7 +262,7 @@ typedef struct {
 // No back end can map this memory. The auto and engine routes still copy.
 #define GDRW_ERROR_NO_WINDOW 12
 
-// The driver gave no BAR1 space, even after every unleased slot was undone.
+// The driver gave no BAR1 space, even after every unleased slot was unmapped.
 #define GDRW_ERROR_BAR_FULL 13
 
 // Live leases stand in the way.
@@ -295,13 +301,13 @@ typedef struct {
 // No connection came about.
 #define GDRW_ERROR_CONNECT 25
 
-// The peer did nothing for too long.
+// A flag did not get its value in time, or the peer did nothing for too long.
 #define GDRW_ERROR_TIMED_OUT 26
 
 // The peer closed the connection in good order.
 #define GDRW_ERROR_CLOSED 27
 
-// The peer went without a word.
+// The connection was lost without a message from the peer.
 #define GDRW_ERROR_DISCONNECTED 28
 
 // The peer said that it has given up.
@@ -412,8 +418,21 @@ gdrw_status gdrw_gpu_alloc(const gdrw_gpu *gpu, uint64_t len, gdrw_buffer **out)
 // gdrcopy, and `GDRW_ROUTE_AUTO` copies with or without one.
 gdrw_status gdrw_gpu_adopt_raw(const gdrw_gpu *gpu, uint64_t device_ptr, uint64_t len, gdrw_buffer **out);
 
-// Undoes the buffer's slots and frees what it owns, once its leases have gone too. It waits for no
-// kernel, so keep the buffer until yours have finished with it.
+// Adopts device memory that stays allocated until `release(context)` is called. That happens once, on
+// any thread, when the buffer and all its clones, leases and NIC ranges have gone. After a failure it is
+// not called. It must not throw.
+gdrw_status gdrw_gpu_adopt_owned(const gdrw_gpu *gpu,
+                                 uint64_t device_ptr,
+                                 uint64_t len,
+                                 void (*release)(void *context),
+                                 void *context,
+                                 gdrw_buffer **out);
+
+// Makes another handle to the same buffer. Each handle must be dropped.
+gdrw_status gdrw_buffer_clone(const gdrw_buffer *buffer, gdrw_buffer **out);
+
+// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. It waits
+// for no kernel, so keep the buffer until yours have finished with it.
 void gdrw_buffer_drop(gdrw_buffer *buffer);
 
 // Its length in bytes.
@@ -455,11 +474,24 @@ gdrw_status gdrw_buffer_flush(const gdrw_buffer *buffer);
 // After it, reads, leases and NICs see what that work wrote, and writes cannot disturb it.
 gdrw_status gdrw_buffer_wait_for(const gdrw_buffer *buffer, void *stream);
 
-// Keeps a range resident. If other leases leave no room, it waits up to `timeout_ms`.
+// Keeps a range resident. If other leases leave no room, it waits its turn for up to `timeout_ms`.
 gdrw_status gdrw_buffer_lease(const gdrw_buffer *buffer, uint64_t offset, uint64_t len, gdrw_lease **out);
 
 // `gdrw_buffer_lease` that waits neither for other leases nor for BAR1.
 gdrw_status gdrw_buffer_try_lease(const gdrw_buffer *buffer, uint64_t offset, uint64_t len, gdrw_lease **out);
+
+// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives. Two
+// such leases that overlap may each count against the budget.
+gdrw_status gdrw_buffer_lease_contiguous(const gdrw_buffer *buffer,
+                                         uint64_t offset,
+                                         uint64_t len,
+                                         gdrw_lease **out);
+
+// `gdrw_buffer_lease_contiguous` that waits neither for other leases nor for BAR1.
+gdrw_status gdrw_buffer_try_lease_contiguous(const gdrw_buffer *buffer,
+                                             uint64_t offset,
+                                             uint64_t len,
+                                             gdrw_lease **out);
 
 // Lets the range be unmapped.
 void gdrw_lease_drop(gdrw_lease *lease);
@@ -494,23 +526,36 @@ gdrw_status gdrw_lease_publish_u32(const gdrw_lease *lease, uint64_t offset, uin
 // Flushes, then makes one 64-bit store. A kernel that sees it sees every write that had returned.
 gdrw_status gdrw_lease_publish_u64(const gdrw_lease *lease, uint64_t offset, uint64_t value);
 
+// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. After 200
+// microseconds it sleeps between polls, so the flag must keep its value until it has been seen.
+gdrw_status gdrw_lease_wait_u32(const gdrw_lease *lease,
+                                uint64_t offset,
+                                uint32_t value,
+                                uint32_t timeout_ms);
+
+// `gdrw_lease_wait_u32` for a 64-bit flag.
+gdrw_status gdrw_lease_wait_u64(const gdrw_lease *lease,
+                                uint64_t offset,
+                                uint64_t value,
+                                uint32_t timeout_ms);
+
 // Returns once every finished write to this GPU is visible to running kernels and NICs. It also
 // fences this thread's stores through `gdrw_lease_view`.
 gdrw_status gdrw_lease_flush(const gdrw_lease *lease);
 
 // The host address of the byte at `offset`, and how many bytes are contiguous from there: all the
-// rest, if the lease is within one GPU page or from `gdrw_leases_next`. The memory is
+// rest, if the lease is contiguous, within one GPU page or from `gdrw_leases_next`. The memory is
 // write-combined: keep accesses aligned, and call `gdrw_lease_flush` on the thread that wrote. The
-// address ends with the lease, and a NIC cannot use it.
+// address is valid until the lease is dropped, and a NIC cannot use it.
 gdrw_status gdrw_lease_view(const gdrw_lease *lease, uint64_t offset, void **out, uint64_t *out_len);
 
-// Starts a walk. A range out of bounds is reported by the first `gdrw_leases_next`.
+// Starts an iterator. A range out of bounds is reported by the first `gdrw_leases_next`.
 gdrw_status gdrw_buffer_leases(const gdrw_buffer *buffer, uint64_t offset, uint64_t len, gdrw_leases **out);
 
-// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the walk.
+// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
 gdrw_status gdrw_leases_next(gdrw_leases *leases, gdrw_lease **out);
 
-// Ends the walk. The leases that it gave stay.
+// Ends the iterator. The leases that it gave stay.
 void gdrw_leases_drop(gdrw_leases *leases);
 
 // Exports the piece's pages for `ibv_reg_dmabuf_mr`: a descriptor, and the piece's offset in it.
@@ -525,13 +570,14 @@ gdrw_status gdrw_buffer_register(const gdrw_buffer *buffer,
                                  size_t registrar_size,
                                  gdrw_nic_range **out);
 
-// Deregisters all of the range, once its walks and leases have gone too.
+// Deregisters all of the range, once its iterators and leases have gone too.
 void gdrw_nic_range_drop(gdrw_nic_range *range);
 
 // Makes a NIC's completed writes visible to kernels. A completion alone does not.
 gdrw_status gdrw_nic_range_flush(const gdrw_nic_range *range);
 
-// Keeps bytes registered as one piece. If other leases are in the way, it waits up to `timeout_ms`.
+// Keeps bytes registered as one piece. If other leases leave no room, it waits its turn for up to
+// `timeout_ms`.
 gdrw_status gdrw_nic_range_lease(const gdrw_nic_range *range,
                                  uint64_t offset,
                                  uint64_t len,
@@ -543,7 +589,7 @@ gdrw_status gdrw_nic_range_try_lease(const gdrw_nic_range *range,
                                      uint64_t len,
                                      gdrw_nic_lease **out);
 
-// Lets the registration be undone.
+// Lets the range be deregistered.
 void gdrw_nic_lease_drop(gdrw_nic_lease *lease);
 
 // Where it starts in its `gdrw_nic_range`.
@@ -552,7 +598,7 @@ gdrw_status gdrw_nic_lease_offset(const gdrw_nic_lease *lease, uint64_t *out);
 // Its length in bytes, which is never zero.
 gdrw_status gdrw_nic_lease_len(const gdrw_nic_lease *lease, uint64_t *out);
 
-// What work requests call its first byte.
+// The address to use in `ibv_sge.addr`, or as a peer's remote address.
 gdrw_status gdrw_nic_lease_address(const gdrw_nic_lease *lease, uint64_t *out);
 
 // The key for local work requests.
@@ -561,20 +607,20 @@ gdrw_status gdrw_nic_lease_lkey(const gdrw_nic_lease *lease, uint32_t *out);
 // The key for a peer. It opens the lease's whole slot, but nothing outside the `gdrw_nic_range`.
 gdrw_status gdrw_nic_lease_rkey(const gdrw_nic_lease *lease, uint32_t *out);
 
-// Starts a walk. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
+// Starts an iterator. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
 gdrw_status gdrw_nic_range_leases(const gdrw_nic_range *range,
                                   uint64_t offset,
                                   uint64_t len,
                                   gdrw_nic_leases **out);
 
-// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the walk.
+// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
 gdrw_status gdrw_nic_leases_next(gdrw_nic_leases *leases, gdrw_nic_lease **out);
 
 // Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
-// that would wait. Those do not end the walk: reap a completion, drop its lease, and call again.
+// that would wait. Those do not end the iteration: reap a completion, drop its lease, and call again.
 gdrw_status gdrw_nic_leases_try_next(gdrw_nic_leases *leases, gdrw_nic_lease **out);
 
-// Ends the walk. The leases that it gave stay.
+// Ends the iterator. The leases that it gave stay.
 void gdrw_nic_leases_drop(gdrw_nic_leases *leases);
 
 // Makes a pool. Null `options` are all zero.
@@ -668,6 +714,41 @@ gdrw_status gdrw_receiver_receive(gdrw_receiver *receiver,
 
 // Closes the connection.
 void gdrw_receiver_drop(gdrw_receiver *receiver);
+
+// `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is readable,
+// as it is at first. That descriptor belongs to the request: do not read or close it.
+gdrw_status gdrw_buffer_request_lease(const gdrw_buffer *buffer,
+                                      uint64_t offset,
+                                      uint64_t len,
+                                      gdrw_lease_request **out,
+                                      int *out_fd);
+
+// `gdrw_buffer_request_lease` for a contiguous lease.
+gdrw_status gdrw_buffer_request_lease_contiguous(const gdrw_buffer *buffer,
+                                                 uint64_t offset,
+                                                 uint64_t len,
+                                                 gdrw_lease_request **out,
+                                                 int *out_fd);
+
+// Gives the lease, or `GDRW_OK` and null if its turn has not come. It fails as the blocking call does,
+// once `timeout_ms` has passed since the request was made. After a lease or an error, drop the request.
+gdrw_status gdrw_lease_request_poll(gdrw_lease_request *request, gdrw_lease **out);
+
+// Cancels the request if it still waits. Take its descriptor out of your event loop first.
+void gdrw_lease_request_drop(gdrw_lease_request *request);
+
+// `gdrw_nic_range_lease` that does not block, as `gdrw_buffer_request_lease` describes.
+gdrw_status gdrw_nic_range_request_lease(const gdrw_nic_range *range,
+                                         uint64_t offset,
+                                         uint64_t len,
+                                         gdrw_nic_lease_request **out,
+                                         int *out_fd);
+
+// As `gdrw_lease_request_poll`. Your registrar may be called.
+gdrw_status gdrw_nic_lease_request_poll(gdrw_nic_lease_request *request, gdrw_nic_lease **out);
+
+// As `gdrw_lease_request_drop`.
+void gdrw_nic_lease_request_drop(gdrw_nic_lease_request *request);
 
 // The allocation hook of a `torch.cuda.memory.CUDAPluggableAllocator`. It gives memory that every
 // back end can map, and needs no open handle. Returns null on failure, or if `size` is zero.
