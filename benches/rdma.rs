@@ -27,7 +27,7 @@ const LEN: u64 = 64 * MIB;
 /// The sender's and the receiver's. A stream's slots are an eighth of each.
 const BUDGETS: [u64; 2] = [4 * MIB, 6 * MIB];
 const ROUNDS: usize = 9;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A connection between two GPUs, each with a buffer.
 struct Stream {
@@ -44,10 +44,10 @@ impl Stream {
         let open = |budget| Gpu::builder().sim(&Sim::new()?).budget(budget).open();
         let gpus = [open(budgets[0])?, open(budgets[1])?];
         let buffers = [gpus[0].alloc(LEN)?, gpus[1].alloc(LEN)?];
-        let options = Options::new().mode(mode).timeout(PATIENCE);
+        let options = Options::new().mode(mode).timeout(TIMEOUT);
         let listener = options.listen(&gpus[1], address)?;
         let (sender, receiver) =
-            together(|| options.connect(&gpus[0], address), || listener.accept(PATIENCE))?;
+            together(|| options.connect(&gpus[0], address), || listener.accept(TIMEOUT))?;
         Ok(Self { sender, receiver, gpus, buffers, resident: None })
     }
 

@@ -132,7 +132,7 @@ typedef struct {
     uint64_t allocated;
     // Bytes that travelled by the copy engine.
     uint64_t engine_bytes;
-    // Page-locked host memory in the engine's staging ring.
+    // Page-locked host memory in the engine's staging buffers.
     uint64_t staging;
     // Times that page-locking failed.
     uint64_t page_lock_failures;
@@ -163,7 +163,7 @@ typedef struct {
                           uint64_t address,
                           uint64_t len,
                           gdrw_registration *out);
-    // Undoes one successful `register_piece`.
+    // Deregisters after one successful `register_piece`.
     void (*deregister_piece)(void *context, void *guard);
     // 1 if your transport has a registration cache of its own: each registration then lasts just as
     // long as its leases.
@@ -699,7 +699,7 @@ gdrw_status gdrw_listener_accept(gdrw_listener *listener, uint32_t timeout_ms, g
 void gdrw_listener_drop(gdrw_listener *listener);
 
 // Waits for the sender's next transfer, and gives its length and tag without taking it. The length
-// is the peer's word: check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
+// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
 // more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
 gdrw_status gdrw_receiver_offer(gdrw_receiver *receiver, uint64_t *out_len, uint64_t *out_tag);
 

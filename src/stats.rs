@@ -15,7 +15,7 @@ pub struct Stats {
     pub budget: u64,
     /// What the window keeps to now: less than the budget while the driver has less to give.
     pub limit: u64,
-    /// BAR1 held now, by CPU and NIC slots, counting those being made or undone.
+    /// BAR1 held now, by CPU and NIC slots, counting those being mapped or unmapped.
     pub mapped: u64,
     /// The highest that `mapped` has been.
     pub peak_mapped: u64,
@@ -25,13 +25,13 @@ pub struct Stats {
     pub slots: u64,
     /// Accesses and leases that found their slot resident.
     pub hits: u64,
-    /// Accesses and leases that had to make their slot, or wait for it to be made.
+    /// Accesses and leases that had to map their slot, or wait.
     pub misses: u64,
-    /// Slots made.
+    /// Slots mapped.
     pub maps: u64,
-    /// The part of `maps` that was made in the background, ahead of a stream.
+    /// The part of `maps` that was mapped in the background, ahead of a stream.
     pub maps_ahead: u64,
-    /// Slots undone, for any reason.
+    /// Slots unmapped, for any reason.
     pub unmaps: u64,
     /// The part of `unmaps` that made room for other slots.
     pub evictions: u64,
@@ -41,7 +41,7 @@ pub struct Stats {
     pub allocated: u64,
     /// Bytes that travelled by the copy engine.
     pub engine_bytes: u64,
-    /// Page-locked host memory in the engine's staging ring.
+    /// Page-locked host memory in the engine's staging buffers.
     pub staging: u64,
     /// Times that page-locking failed, so that the engine used smaller chunks or none.
     pub page_lock_failures: u64,

@@ -61,9 +61,9 @@ fn a_hit_allocates_nothing() {
     }
 }
 
-/// Walks over `count` buffers on this thread alone. Returns the slots made, the bytes allocated on
+/// Scans `count` buffers on this thread alone. Returns the slots mapped, the bytes allocated on
 /// the way, and those held at the end. The cost of opening the GPU, which is fixed, is left out.
-fn walk(count: usize, len: u64) -> [u64; 3] {
+fn scan(count: usize, len: u64) -> [u64; 3] {
     // In a budget this small, the size of a slot does not follow the time that it takes to make.
     let gpu = windowed(&Sim::builder().memory(40 * GIB).build().unwrap())
         .budget(32 * MIB)
@@ -80,7 +80,7 @@ fn walk(count: usize, len: u64) -> [u64; 3] {
 #[test]
 fn bookkeeping_grows_no_faster_than_the_job() {
     for (usual, tenfold) in
-        [(walk(1, 4 * GIB), walk(1, 40 * GIB)), (walk(100, 16 * MIB), walk(1000, 16 * MIB))]
+        [(scan(1, 4 * GIB), scan(1, 40 * GIB)), (scan(100, 16 * MIB), scan(1000, 16 * MIB))]
     {
         println!("maps, bytes allocated and bytes held: {usual:?}, and at ten times {tenfold:?}");
         // Tables that double in size can be a little ahead.

@@ -28,7 +28,7 @@ use support::{
 
 /// Long enough for worker threads.
 const LEN: u64 = MIB + 256 * KIB;
-/// Long enough for the engine's rings.
+/// Long enough for the engine's staging buffers.
 const STAGED_LEN: u64 = 6 * MIB + 256 * KIB;
 const BUDGET: u64 = 16 * PAGE;
 
@@ -95,7 +95,7 @@ impl Run {
         let buffer = self.persist(|| gpu.alloc(STAGED_LEN)).unwrap();
         self.write(&buffer, Route::Engine, 3);
         self.read(&buffer, Route::Engine);
-        assert!(gpu.stats().staging > 0 || !self.errors.is_empty(), "the rings were not used");
+        assert!(gpu.stats().staging > 0 || !self.errors.is_empty(), "the staging buffers were not used");
         drop(buffer);
 
         let buffer = self.persist(|| gpu.alloc(LEN)).unwrap();

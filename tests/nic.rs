@@ -18,7 +18,7 @@ const PAGE: u64 = 64 * KIB;
 const BUDGET: u64 = 4 * MIB;
 
 #[derive(Default)]
-struct Books {
+struct NicState {
     /// The address and length behind each live key.
     live: BTreeMap<u32, (u64, u64)>,
     made: u32,
@@ -29,33 +29,33 @@ struct Books {
     guards_panic: bool,
 }
 
-impl Books {
+impl NicState {
     fn bytes(&self) -> u64 {
         self.live.values().map(|(_, len)| len).sum()
     }
 }
 
 #[derive(Clone, Default)]
-struct Nic(Arc<Mutex<Books>>);
+struct Nic(Arc<Mutex<NicState>>);
 
 struct Guard(Nic, u32);
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.0.books().live.remove(&self.1);
-        let panics = self.0.books().guards_panic;
+        self.0.state().live.remove(&self.1);
+        let panics = self.0.state().guards_panic;
         assert!(!panics, "the guard");
     }
 }
 
 impl Nic {
-    fn books(&self) -> MutexGuard<'_, Books> {
+    fn state(&self) -> MutexGuard<'_, NicState> {
         self.0.lock().unwrap()
     }
 
     /// Where a work request on this lease would go, if its key is good for that.
     fn resolve(&self, lease: &NicLease) -> *mut u8 {
-        let (address, len) = self.books().live[&lease.lkey()];
+        let (address, len) = self.state().live[&lease.lkey()];
         assert!(address <= lease.address() && lease.address() + lease.len() <= address + len);
         assert_eq!(lease.rkey(), !lease.lkey());
         ptr::with_exposed_provenance_mut(lease.address() as usize)
@@ -74,21 +74,21 @@ impl Nic {
 
 impl Registrar for Nic {
     fn register(&self, piece: &Piece) -> io::Result<Registration> {
-        let panics = self.books().panics;
+        let panics = self.state().panics;
         assert!(!panics, "the registrar");
         assert_eq!(piece.dma_buf().unwrap_err().kind(), io::ErrorKind::Unsupported);
-        let mut books = self.books();
-        if let Some((_, errno)) = books.limit.filter(|(limit, _)| books.bytes() + piece.len() > *limit) {
+        let mut state = self.state();
+        if let Some((_, errno)) = state.limit.filter(|(limit, _)| state.bytes() + piece.len() > *limit) {
             return Err(io::Error::from_raw_os_error(errno));
         }
-        books.made += 1;
-        let key = books.made;
-        books.live.insert(key, (piece.address(), piece.len()));
+        state.made += 1;
+        let key = state.made;
+        state.live.insert(key, (piece.address(), piece.len()));
         Ok(Registration::new(piece.address(), key, !key, Guard(self.clone(), key)))
     }
 
     fn is_cacheable(&self) -> bool {
-        !self.books().uncached
+        !self.state().uncached
     }
 }
 
@@ -132,7 +132,7 @@ impl Rig {
 
     fn check_released(&self) {
         self.gpu.trim();
-        assert_eq!((self.nic.books().bytes(), self.sim.counts().pinned), (0, 0));
+        assert_eq!((self.nic.state().bytes(), self.sim.counts().pinned), (0, 0));
         assert!(self.sim.counts().peak_pinned <= BUDGET);
     }
 }
@@ -158,7 +158,7 @@ fn a_registration_reaches_no_byte_outside_its_range() {
     let rig = Rig::new();
     let opened = rig.open(100..PAGE + 200);
     let lease = opened.lease(5..PAGE).unwrap();
-    assert_eq!(rig.nic.books().live[&lease.lkey()], (lease.address() - 5, PAGE + 100));
+    assert_eq!(rig.nic.state().live[&lease.lkey()], (lease.address() - 5, PAGE + 100));
     assert!(matches!(opened.lease(0..PAGE + 101), Err(Error::OutOfBounds { .. })));
     assert!(matches!(opened.lease(3..3), Err(Error::Invalid { .. })));
     assert!(matches!(rig.open(..).lease(..), Err(Error::LeaseTooLong { .. })));
@@ -173,7 +173,7 @@ fn a_lease_outlives_its_range_and_buffer_and_sees_earlier_writes() {
     drop(rig.buffer);
     assert_eq!(rig.nic.read(&lease), b"hello");
     drop(lease);
-    assert_eq!((rig.nic.books().bytes(), rig.sim.counts().pinned, rig.sim.counts().allocated), (0, 0, 0));
+    assert_eq!((rig.nic.state().bytes(), rig.sim.counts().pinned, rig.sim.counts().allocated), (0, 0, 0));
 }
 
 #[test]
@@ -215,8 +215,8 @@ fn cpu_leases_do_not_starve_a_stream() {
 fn try_next_says_when_to_reap_and_then_goes_on() {
     let rig = Rig::new();
     let opened = rig.open(..);
-    let (mut walk, mut held, mut at, mut reaped) = (opened.leases(..), Vec::new(), 0, 0);
-    while let Some(next) = walk.try_next() {
+    let (mut pieces, mut held, mut at, mut reaped) = (opened.leases(..), Vec::new(), 0, 0);
+    while let Some(next) = pieces.try_next() {
         match next {
             Ok(lease) => {
                 assert_eq!(lease.offset(), at);
@@ -236,13 +236,13 @@ fn try_next_says_when_to_reap_and_then_goes_on() {
 #[test]
 fn an_uncached_slot_lasts_exactly_as_long_as_its_lease() {
     let rig = Rig::new();
-    rig.nic.books().uncached = true;
+    rig.nic.state().uncached = true;
     let opened = rig.open(..);
     for lease in opened.leases(..8 * MIB) {
         let lease = lease.unwrap();
-        assert_eq!(rig.nic.books().bytes(), lease.len());
+        assert_eq!(rig.nic.state().bytes(), lease.len());
         drop(lease);
-        assert_eq!(rig.nic.books().bytes(), 0);
+        assert_eq!(rig.nic.state().bytes(), 0);
     }
     assert_eq!(rig.gpu.stats().maps_ahead, 0);
 }
@@ -252,7 +252,7 @@ fn a_cached_slot_serves_again() {
     let rig = Rig::new();
     let opened = rig.open(..);
     let keys = [(); 2].map(|()| opened.lease(0..100).unwrap().lkey());
-    assert_eq!((keys, rig.nic.books().made), ([1, 1], 1));
+    assert_eq!((keys, rig.nic.state().made), ([1, 1], 1));
 }
 
 #[test]
@@ -261,7 +261,7 @@ fn a_nic_without_room_shrinks_the_window() {
         let rig = Rig::new();
         // Until a first success, only ENOMEM means a lack of room.
         let limit = if errno == libc::ENOMEM { PAGE } else { 600 * KIB };
-        rig.nic.books().limit = Some((limit, errno));
+        rig.nic.state().limit = Some((limit, errno));
         rig.receive(5, 10 * MIB);
         assert!(rig.gpu.stats().refusals > 0);
         rig.check_released();
@@ -271,7 +271,7 @@ fn a_nic_without_room_shrinks_the_window() {
 #[test]
 fn a_nic_with_no_room_at_all_fails_with_figures() {
     let rig = Rig::with(Gpu::builder().timeout(Duration::from_millis(20)));
-    rig.nic.books().limit = Some((0, libc::ENOMEM));
+    rig.nic.state().limit = Some((0, libc::ENOMEM));
     let error = rig.open(..).leases(..).next().unwrap().unwrap_err();
     assert!(matches!(error, Error::BarFull { requested: PAGE, .. }), "{error}");
     assert!(error.to_string().contains("ulimit -l"), "{error}");
@@ -282,7 +282,7 @@ fn a_nic_with_no_room_at_all_fails_with_figures() {
 fn a_nic_that_cannot_reach_the_gpu_evicts_nothing() {
     let rig = Rig::new();
     rig.buffer.write_at(0, b"resident").unwrap();
-    rig.nic.books().limit = Some((0, libc::EFAULT));
+    rig.nic.state().limit = Some((0, libc::EFAULT));
     let opened = rig.open(..);
     let [Err(error)] = &opened.leases(..).collect::<Vec<_>>()[..] else { panic!("not one error") };
     assert!(error.to_string().contains("dma-buf support or nvidia-peermem"), "{error}");
@@ -293,13 +293,13 @@ fn a_nic_that_cannot_reach_the_gpu_evicts_nothing() {
 fn a_panic_in_the_registrar_is_an_error_and_the_window_goes_on() {
     let rig = Rig::new();
     let opened = rig.open(..);
-    let mut walk = opened.leases(..);
-    walk.next().unwrap().unwrap();
-    rig.nic.books().panics = true;
-    let error = walk.find_map(Result::err).unwrap();
+    let mut pieces = opened.leases(..);
+    pieces.next().unwrap().unwrap();
+    rig.nic.state().panics = true;
+    let error = pieces.find_map(Result::err).unwrap();
     assert!(error.to_string().contains("the registrar failed: it panicked"), "{error}");
     drop(opened);
-    rig.nic.books().panics = false;
+    rig.nic.state().panics = false;
     rig.receive(1, 6 * MIB);
     rig.check_released();
 }
@@ -307,7 +307,7 @@ fn a_panic_in_the_registrar_is_an_error_and_the_window_goes_on() {
 #[test]
 fn a_panic_in_a_guard_is_reported_at_close() {
     let rig = Rig::new();
-    rig.nic.books().guards_panic = true;
+    rig.nic.state().guards_panic = true;
     drop(rig.open(..).lease(0..1).unwrap());
     rig.check_released();
     drop(rig.buffer);

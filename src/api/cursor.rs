@@ -15,7 +15,7 @@ use crate::{
 
 /// The most that is read ahead. Reads of half this go straight to the caller's memory.
 const BATCH: u64 = 1 << 20;
-/// How long a sequential run must be before slots are made ahead of it.
+/// How long a sequential run must be before slots are mapped ahead of it.
 const STREAM: u64 = 256 << 10;
 
 /// A position in a [`Buffer`](crate::Buffer), for `Read`, `Write` and `Seek`.
@@ -60,7 +60,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Has slots made for as far ahead as the run has come so far.
+    /// Asks for slots to be mapped ahead, by as many bytes as the run has covered.
     fn map_ahead(&mut self, len: u64) {
         let (run, Ok(cpu)) = (self.position - self.run_start, self.state.cpu()) else { return };
         if run < STREAM || self.position < self.next_hint || len > self.left() {
@@ -76,7 +76,7 @@ impl<'a> Cursor<'a> {
         );
     }
 
-    /// What was read ahead of the position, if it still holds.
+    /// Returns the bytes that were read ahead of the position, if they are still current.
     fn ready(&self) -> &[u8] {
         let skip = self
             .position
@@ -85,7 +85,7 @@ impl<'a> Cursor<'a> {
         skip.and_then(|skip| self.ahead.get(skip as usize..)).unwrap_or_default()
     }
 
-    /// Reads ahead about as far as the run has come, unless a lease could write there unseen.
+    /// Reads ahead by about as much as the run has covered, unless a lease could write there unnoticed.
     /// A failure is left to the read itself, since it may lie beyond what was asked for.
     fn refill(&mut self, wanted: u64) {
         let state = self.state;
@@ -133,7 +133,7 @@ impl Write for Cursor<'_> {
         if bytes.is_empty() {
             return Ok(0);
         }
-        // With no room at all, the whole write goes on, to be refused with its figures.
+        // At the end of the buffer the whole write is passed on, so that its error has the right figures.
         let len = if self.left() == 0 { bytes.len() } else { self.left().min(bytes.len() as u64) as usize };
         let written = self.copy(HostData::Write(&bytes[..len]))?;
         self.position += written as u64;

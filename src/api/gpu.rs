@@ -17,7 +17,7 @@ use crate::{
     transfer::{GpuHandle, GpuState, Hardware, Route, Settings, WindowSettings},
 };
 
-/// With the caller, sixteen threads: more add nothing once the link is full.
+/// With the caller that makes sixteen threads, which are enough to fill the link.
 const DEFAULT_THREADS: usize = 15;
 const MAX_THREADS: usize = 256;
 
@@ -111,8 +111,8 @@ impl GpuBuilder {
         self
     }
 
-    /// On which recent small copy to a page [`Route::Auto`] maps that page: 1 is the first. By
-    /// default it is when the copies have cost as much as a slot does.
+    /// How many recent small copies to a page make [`Route::Auto`] map it; with 1, the first does. By
+    /// default it is mapped once those copies have cost as much as mapping does.
     pub fn map_after(mut self, copies: u32) -> Self {
         self.settings.map_after = Some(copies);
         self

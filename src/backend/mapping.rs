@@ -31,7 +31,7 @@ pub(super) unsafe fn flush(host: u64) {
     unsafe { VolatileSlice::new(host, 1) }.flush();
 }
 
-/// Where the next mapping of `len` bytes should go, or zero for anywhere.
+/// Returns an address hint for the next mapping of `len` bytes, or zero for anywhere.
 ///
 /// The first store to each page of a fresh mapping makes the CPU set that page's dirty bit, and
 /// cores that do so contend for every level of page table that their addresses share. Side by
@@ -43,9 +43,9 @@ fn next_address(len: usize) -> usize {
     const ZONES: usize = 16;
     /// The zones lie above CUDA's low reservations and below a program's own image and heap.
     const FIRST_ZONE: usize = 2;
-    /// Places in each zone, so that a slot which stays does not block its successors.
+    /// Each zone has several addresses, so that a long-lived slot does not block later ones.
     const PLACES: usize = 4096;
-    /// Smaller slots do not repay the page tables of a place of their own.
+    /// For smaller slots, the extra page tables of a distant address cost more than they save.
     const WORTHWHILE: usize = 1 << 20;
     static TURN: AtomicUsize = AtomicUsize::new(0);
 

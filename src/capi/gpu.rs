@@ -214,7 +214,7 @@ pub struct gdrw_stats {
     pub allocated: u64,
     /// Bytes that travelled by the copy engine.
     pub engine_bytes: u64,
-    /// Page-locked host memory in the engine's staging ring.
+    /// Page-locked host memory in the engine's staging buffers.
     pub staging: u64,
     /// Times that page-locking failed.
     pub page_lock_failures: u64,

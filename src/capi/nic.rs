@@ -54,7 +54,7 @@ pub struct gdrw_registrar {
             out: *mut gdrw_registration,
         ) -> c_int,
     >,
-    /// Undoes one successful `register_piece`.
+    /// Deregisters after one successful `register_piece`.
     pub deregister_piece: Option<unsafe extern "C" fn(context: *mut c_void, guard: *mut c_void)>,
     /// 1 if your transport has a registration cache of its own: each registration then lasts just as
     /// long as its leases.
@@ -93,7 +93,7 @@ unsafe impl Send for Guard {}
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        // SAFETY: this undoes one registration, once, and the context outlasts every registration.
+        // SAFETY: this deregisters one piece, once, and the context outlasts every registration.
         unsafe { (self.deregister)(self.context, self.guard) }
     }
 }

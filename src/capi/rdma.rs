@@ -250,7 +250,7 @@ pub extern "C" fn gdrw_listener_drop(listener: Option<Box<gdrw_listener>>) {
 }
 
 /// Waits for the sender's next transfer, and gives its length and tag without taking it. The length
-/// is the peer's word: check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
+/// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
 /// more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_receiver_offer(

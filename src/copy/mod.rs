@@ -104,21 +104,21 @@ impl VolatileSlice<'_> {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// What follows the first `bytes`.
+    /// Returns the part that follows the first `bytes`.
     #[inline]
     pub(crate) fn skip(self, bytes: usize) -> Self {
         let bytes = bytes.min(self.len);
         Self { address: self.address + bytes, len: self.len - bytes, ..self }
     }
 
-    /// Splits `len` bytes into the lengths before, and of, their whole lines.
+    /// For `len` bytes, returns how many come before the first whole line, and how many are in whole lines.
     #[inline]
     fn lines(self, len: usize) -> (usize, usize) {
         let head = (self.address.wrapping_neg() % LINE).min(len);
         (head, (len - head) / LINE * LINE)
     }
 
-    /// Stores `src`. The caller owes a [`store_fence`].
+    /// Stores `src`. The caller must then call [`store_fence`].
     #[inline]
     pub(crate) fn write(self, src: &[u8]) {
         let src = &src[..src.len().min(self.len)];
@@ -146,7 +146,7 @@ impl VolatileSlice<'_> {
         }
     }
 
-    /// Stores `len` copies of `byte`. The caller owes a [`store_fence`].
+    /// Stores `len` copies of `byte`. The caller must then call [`store_fence`].
     pub(crate) fn fill(self, byte: u8, len: usize) {
         let pattern = [byte; PAGE];
         let (head, _) = self.lines(len);

@@ -43,7 +43,7 @@ pub enum Error {
     Full {
         /// The length asked for.
         requested: u64,
-        /// That with guards and padding.
+        /// That length with guards and padding.
         needed: u64,
         /// The pool's cap.
         cap: u64,

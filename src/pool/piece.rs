@@ -18,7 +18,7 @@ use crate::{
 
 const GUARD: usize = 512;
 
-/// What the guard at an address holds. No byte is 0 or 0xff, and no two neighbours are equal, so
+/// Returns the bytes of the guard at an address. No byte is 0 or 0xff, and no two neighbours are equal, so
 /// that a stray fill shows.
 fn pattern(address: u64) -> [u8; GUARD] {
     array::from_fn(|index| 1 + ((address + index as u64) % 251) as u8)

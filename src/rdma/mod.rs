@@ -29,7 +29,7 @@
 //!
 //! A transfer that fails once it has begun gives [`Error::Transfer`], with the count of bytes known
 //! to be delivered, and ends the connection. By then the queue pair has been stopped, and after it
-//! every registration undone. An error from before that point, such as a range out of bounds,
+//! every slot deregistered. An error from before that point, such as a range out of bounds,
 //! leaves the connection as it was.
 //!
 //! Peers are not authenticated and nothing is encrypted, as is usual for RDMA.

@@ -33,7 +33,7 @@ pub(super) trait Nic: Registrar {
     /// How the latest slot was registered.
     fn latest_path(&self) -> Option<Path>;
 
-    /// Registers host memory, and returns its lkey, its rkey and the guard that undoes that.
+    /// Registers host memory, and returns its lkey, its rkey and a guard that deregisters it.
     ///
     /// # Safety
     ///

@@ -105,7 +105,7 @@ impl<'a> Parts<'a> {
         Ok(Some(part))
     }
 
-    /// Lets go of the oldest part, whose writes have completed. What was received is then in the
+    /// Releases the oldest part, whose writes have completed. What was received is then in the
     /// buffer, and visible to kernels.
     pub(super) fn retire(&mut self) -> Result<()> {
         let Some(part) = self.held.pop_front() else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! Whose turn it is, and what each message may say. No verbs here: only a [`Link`] and a [`Parts`].
+//! The order of the protocol's messages, and the checks on each. It uses a [`Link`], and no verbs.
 
 use std::{collections::VecDeque, io, ops::Range, time::Duration};
 
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::MIB;
 
-/// Longer writes are no faster, and each completion shows that the peer lives.
+/// Longer writes are no faster, and each completion shows that the peer is still there.
 const MAX_WRITE_LEN: u64 = MIB;
 /// How long a side that is leaving waits for its last message to arrive.
 const LINGER: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ const LINGER: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Offer {
-    /// Its length in bytes. It is the peer's word: check it before you allocate.
+    /// Its length in bytes. It comes from the peer, so check it before you allocate.
     pub len: u64,
     /// The sender's [tag](super::Outgoing::tag).
     pub tag: u64,
@@ -55,7 +55,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-/// One end of a connection. Dropping it says goodbye and stops the link.
+/// One end of a connection. Dropping it sends BYE and stops the link.
 pub(super) struct Peer {
     link: Box<dyn Link>,
     timeout: Duration,
@@ -183,8 +183,8 @@ fn out_of_turn(event: &Event) -> Error {
     }
 }
 
-/// The sender's books. Its parts and the receiver's grants cut the transfer at different places,
-/// and each write lies within one of each.
+/// The sender's state during one transfer. Its parts and the receiver's grants cut the transfer at
+/// different places, and each write lies within one of each.
 #[derive(Default)]
 struct SendState {
     /// The bytes granted, and the bytes posted.
@@ -218,7 +218,7 @@ impl SendState {
         Err(Error::protocol(fault))
     }
 
-    /// Posts all that can be. A part is taken only once it has somewhere to go, so a sender that
+    /// Posts every write that it can. A part is taken only once a grant covers it, so a sender that
     /// waits for its receiver holds one at most.
     fn post(&mut self, link: &mut dyn Link, parts: &mut Parts) -> Result<()> {
         while let Some(&grant) = self.grants.front().filter(|_| self.writes.len() < MAX_WRITES) {

@@ -32,7 +32,7 @@ pub(super) enum ByeReason {
 }
 
 impl ByeReason {
-    /// What to tell the peer about an error of ours, if it can still be told.
+    /// Returns the reason to send for an error of ours, unless the peer can no longer be reached.
     pub(super) fn after(error: &Error) -> Option<Self> {
         Some(match *error.reason() {
             Error::Closed | Error::Disconnected | Error::PeerFailed { .. } | Error::Completion { .. } => {
@@ -46,7 +46,7 @@ impl ByeReason {
         })
     }
 
-    /// The error that the peer's reason is to us.
+    /// Converts the peer's reason into our error.
     pub(super) fn into_error(self) -> Error {
         let reason = match self {
             Self::Closed => return Error::Closed,
@@ -93,7 +93,7 @@ impl Message {
         bytes
     }
 
-    /// Takes only what `encode` can give.
+    /// Parses a message, and refuses any bytes that `encode` could not have produced.
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         let Some((&[v0, v1, k0, k1], body)) = bytes.strip_prefix(&MAGIC).and_then(<[u8]>::split_first_chunk)
         else {

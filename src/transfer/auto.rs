@@ -1,7 +1,7 @@
 //! The auto route.
 //!
 //! A resident slot beats the engine up to a crossover size. A slot that is not resident costs as
-//! much as many engine copies, so it is made only once that many have gone to its page. Nothing
+//! much as many engine copies, so it is mapped only once that many have gone to its page. Nothing
 //! here waits for a lease or for space: the engine is always there.
 
 use std::{
@@ -80,7 +80,7 @@ impl BufferState {
         Ok(Route::Engine)
     }
 
-    /// Copies on this thread as far as slots are resident or worth making, and says how far.
+    /// Copies on this thread as far as slots are resident or worth mapping, and returns how far.
     fn copy_through_slots(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
         let (gpu, read, mut at) = (self.gpu(), data.is_read(), span.start);
         let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
@@ -100,7 +100,8 @@ impl BufferState {
         at
     }
 
-    /// The same with worker threads, for all of the span or none of it.
+    /// Copies the whole span through slots with worker threads if that is worthwhile. Returns how
+    /// far it came.
     fn slide_if_worthwhile(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
         let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
         let slide =
@@ -127,7 +128,7 @@ impl BufferState {
         worthwhile
     }
 
-    /// Makes the slot at `at`, for a copy over `span`, if that is worth it.
+    /// Maps the slot at `at`, for a copy over `span`, if that is worth it.
     #[cold]
     pub(super) fn map_if_worthwhile(
         &self,

@@ -37,7 +37,7 @@ impl<'d> Batch<'_, 'd> {
         }
     }
 
-    /// Holds a resident slot with all of `span` in it, and returns its place among the guards.
+    /// Guards a resident slot with all of `span` in it, and returns its index among the guards.
     fn find(&mut self, span: &Range<u64>) -> Option<usize> {
         let covers = |guard: &SlotGuard| range::intersect(&guard.info().range, span) == *span;
         let known = self.guards[..self.guarded].iter().rposition(|guard| guard.as_ref().is_some_and(covers));
@@ -118,7 +118,7 @@ impl BufferState {
             let span = range::locate(data.verb(), &self.range, offset, data.len())?;
             written = (!data.is_read()).then_some(span.start);
             let in_order = batch.queued.is_empty();
-            // What a failing range did counts only if nothing before it is still in doubt.
+            // A failed range's partial progress counts only if every range before it is known to be done.
             batch
                 .copy(&span, data)
                 .map_err(|error| if in_order { error } else { error.without_progress() })?;

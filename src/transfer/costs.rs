@@ -1,4 +1,4 @@
-//! What copies have cost on this GPU, and which pages they went to: the auto route's evidence.
+//! What copies have cost on this GPU, and which pages they went to. The auto route decides by these.
 
 use std::{
     ops::Range,
@@ -123,7 +123,7 @@ impl Costs {
         uses.uses.max(misses.streak)
     }
 
-    /// Forgets a page's uses, once a slot has been tried for it.
+    /// Forgets a page's uses, once mapping it has been tried.
     pub(super) fn forget_misses(&self, at: u64, page: u64) {
         let mut misses = lock(&self.misses);
         (misses.streak, misses.pages[(at / page) as usize % TRACKED].uses) = (0, 0);

@@ -19,7 +19,7 @@ use crate::{
 /// writer does best with a slot to itself.
 const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_STREAM_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
-/// Writers that fill the link even on fresh slots. More only crowd out the upkeep threads.
+/// This many writers fill the link even on fresh slots. More only slow the background threads down.
 const WRITERS: usize = 10;
 /// Chunks for each thread, so that they finish together.
 const CHUNKS_PER_THREAD: u64 = 4;

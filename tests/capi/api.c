@@ -150,12 +150,12 @@ static void a_nic_fills_more_than_the_budget(void) {
     gdrw_buffer *buffer = alloc(gpu, GIB);
     Nic nic = {.refusals = 1, .error = -ENOMEM};
     gdrw_nic_range *range = open_to(&nic, buffer, 0);
-    gdrw_nic_leases *walk = NULL;
-    OK(gdrw_nic_range_leases(range, 0, sizeof sample, &walk));
+    gdrw_nic_leases *pieces = NULL;
+    OK(gdrw_nic_range_leases(range, 0, sizeof sample, &pieces));
     for (uint64_t done = 0, offset = 0, len = 0, address = 0;; done += len) {
         gdrw_nic_lease *lease = NULL;
         uint32_t lkey = 0, rkey = 0;
-        OK(gdrw_nic_leases_next(walk, &lease));
+        OK(gdrw_nic_leases_next(pieces, &lease));
         CHECK(!lease == (done == sizeof sample));
         if (!lease)
             break;
@@ -169,7 +169,7 @@ static void a_nic_fills_more_than_the_budget(void) {
     }
     OK(gdrw_nic_range_flush(range));
     gdrw_nic_range_drop(range);
-    gdrw_nic_leases_drop(walk);
+    gdrw_nic_leases_drop(pieces);
     CHECK(nic.live == 0 && holds(buffer, 3, sample, sizeof sample));
     CHECK(stats_of(gpu).peak_mapped <= MIB && stats_of(gpu).refusals == 1);
     gdrw_buffer_drop(buffer);
@@ -182,17 +182,17 @@ static void a_nic_can_refuse_and_can_have_its_own_cache(void) {
     Nic nic = {.refusals = 1, .error = EACCES};
     gdrw_nic_range *range = open_to(&nic, buffer, 1);
     gdrw_nic_lease *first = NULL, *second = NULL;
-    gdrw_nic_leases *walk = NULL;
+    gdrw_nic_leases *pieces = NULL;
     FAILS(gdrw_nic_range_lease(range, 0, 8, &first), CALL, "Permission denied");
     OK(gdrw_nic_range_try_lease(range, 0, 8, &first));
-    OK(gdrw_nic_range_leases(range, MIB, 8, &walk));
-    FAILS(gdrw_nic_leases_try_next(walk, &second), LEASED, "drop a lease");
+    OK(gdrw_nic_range_leases(range, MIB, 8, &pieces));
+    FAILS(gdrw_nic_leases_try_next(pieces, &second), LEASED, "drop a lease");
     CHECK(nic.live == 1);
     gdrw_nic_lease_drop(first);
     CHECK(nic.live == 0);
-    CHECK(gdrw_nic_leases_try_next(walk, &second) == GDRW_OK && second);
+    CHECK(gdrw_nic_leases_try_next(pieces, &second) == GDRW_OK && second);
     gdrw_nic_lease_drop(second);
-    gdrw_nic_leases_drop(walk);
+    gdrw_nic_leases_drop(pieces);
     gdrw_nic_range_drop(range);
     gdrw_buffer_drop(buffer);
     OK(gdrw_gpu_close(gpu));

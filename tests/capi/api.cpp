@@ -21,8 +21,8 @@ Handle<T> make(void (*drop)(T *), Make call, Args... args) {
 
 // Fills a range in place, through the addresses of its leases.
 void fill_by_leases(const gdrw_buffer *buffer, uint64_t start, uint64_t len) {
-    auto walk = make(gdrw_leases_drop, gdrw_buffer_leases, buffer, start, len);
-    while (auto lease = make(gdrw_lease_drop, gdrw_leases_next, walk.get())) {
+    auto pieces = make(gdrw_leases_drop, gdrw_buffer_leases, buffer, start, len);
+    while (auto lease = make(gdrw_lease_drop, gdrw_leases_next, pieces.get())) {
         uint64_t offset = 0, length = 0, contiguous = 0;
         void *view = nullptr;
         OK(gdrw_lease_offset(lease.get(), &offset));

@@ -14,7 +14,7 @@ use gdr_window::{
 };
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::rig::{PATIENCE, Side, address, apart, both, options};
+use crate::rig::{Side, TIMEOUT, address, apart, both, options};
 
 const LEN: u64 = 32 * MIB;
 /// Where a side fails.
@@ -72,7 +72,7 @@ fn is_gone(error: &Error) -> bool {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn the_sender_is_killed() {
-    receive_from_a_failing_sender("faults::the_sender_is_killed", 7511, Signal::KILL, PATIENCE, is_gone);
+    receive_from_a_failing_sender("faults::the_sender_is_killed", 7511, Signal::KILL, TIMEOUT, is_gone);
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn a_write_completes_in_error() {
             let (_other, mut sender) = (connect(), connect());
             done.send(sender.send(&source.buffer, 0..MIB).unwrap_err()).unwrap();
         });
-        let (other, mut receiver) = (listener.accept(PATIENCE).unwrap(), listener.accept(PATIENCE).unwrap());
+        let (other, mut receiver) = (listener.accept(TIMEOUT).unwrap(), listener.accept(TIMEOUT).unwrap());
         let foreign = target.buffer.register(0..MIB, other.registrar()).unwrap();
         let error = receiver.receive_registered(&foreign).unwrap_err();
         assert!(matches!(error, Error::Transfer { delivered: 0, .. }), "{error}");
@@ -172,6 +172,6 @@ fn nobody_listens_or_nobody_accepts() {
     assert!(listener.accept(Duration::from_secs(1)).is_err());
     thread::scope(|scope| {
         scope.spawn(|| options().connect(&side.gpu, address).unwrap());
-        assert_eq!(listener.accept(PATIENCE).unwrap().offer().unwrap(), None);
+        assert_eq!(listener.accept(TIMEOUT).unwrap().offer().unwrap(), None);
     });
 }

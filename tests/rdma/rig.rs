@@ -16,7 +16,7 @@ use gdr_window::{
 };
 
 /// An emulated guest on a busy machine can stand still for many seconds.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 const MARGIN: u64 = 4096;
 const MARK: u8 = 0xEE;
 const ROLE: &str = "GDR_TEST_ROLE";
@@ -30,7 +30,7 @@ pub fn address(port: u16) -> SocketAddr {
 }
 
 pub fn options() -> Options {
-    Options::new().timeout(PATIENCE)
+    Options::new().timeout(TIMEOUT)
 }
 
 /// What the kernel has pinned for this process's registrations, in KiB.
@@ -109,7 +109,7 @@ impl Side {
     pub fn accept(&self, options: Options, port: u16) -> Receiver {
         let listener = options.listen(&self.gpu, address(port)).unwrap();
         println!("{READY}");
-        listener.accept(PATIENCE).unwrap()
+        listener.accept(TIMEOUT).unwrap()
     }
 }
 

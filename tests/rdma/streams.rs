@@ -9,7 +9,7 @@ use gdr_window::{
 };
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::rig::{PATIENCE, Side, address, both, options, vm_pin};
+use crate::rig::{Side, TIMEOUT, address, both, options, vm_pin};
 
 /// Moves `len` bytes between two processes, at odd offsets, under budgets of 6 and 4 MiB.
 fn stream(
@@ -150,7 +150,7 @@ fn receivers_share_a_listener_and_outlive_it() {
             let send = || options().connect(&source.gpu, address)?.send(&source.buffer, source.range.clone());
             scope.spawn(move || send().unwrap());
         }
-        let receivers = [(); 3].map(|()| listener.accept(PATIENCE).unwrap());
+        let receivers = [(); 3].map(|()| listener.accept(TIMEOUT).unwrap());
         drop(listener);
         for (mut receiver, target) in receivers.into_iter().zip(&targets) {
             scope.spawn(move || {

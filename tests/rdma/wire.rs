@@ -24,7 +24,7 @@ use gdr_window::{
 };
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::rig::{PATIENCE, Side, address, bytes, options};
+use crate::rig::{Side, TIMEOUT, address, bytes, options};
 
 const CELL: usize = 64;
 const RECEIVES: usize = 8;
@@ -49,9 +49,9 @@ impl Stranger {
         let channel = EventChannel::new().unwrap();
         let expect = |event| assert_eq!(channel.get_cm_event().unwrap().event_type(), event);
         let id = channel.create_id(PortSpace::Tcp).unwrap();
-        id.resolve_addr(None, address(port), PATIENCE).unwrap();
+        id.resolve_addr(None, address(port), TIMEOUT).unwrap();
         expect(EventType::AddressResolved);
-        id.resolve_route(PATIENCE).unwrap();
+        id.resolve_route(TIMEOUT).unwrap();
         expect(EventType::RouteResolved);
 
         let (device, memory) =
@@ -86,7 +86,7 @@ impl Stranger {
             if let Ok(completions) = queue.start_poll() {
                 return completions.map(|completion| completion.status()).collect();
             }
-            assert!(started.elapsed() < PATIENCE);
+            assert!(started.elapsed() < TIMEOUT);
             thread::yield_now();
         }
     }
@@ -150,7 +150,7 @@ fn a_grant_works_until_its_transfer_ends() {
         assert_eq!(peer.post(&[0; 8], Some(grant)), REMOTE_ACCESS_ERROR);
     };
     meet(7531, stranger, |side, listener| {
-        let mut receiver = listener.accept(PATIENCE).unwrap();
+        let mut receiver = listener.accept(TIMEOUT).unwrap();
         assert_eq!(receiver.receive(&side.buffer, side.range.clone()).unwrap().tag, 77);
         assert!(receiver.offer().is_err());
         side.check(2000);
@@ -169,7 +169,7 @@ fn a_grant_opens_no_byte_beside_its_range() {
             );
         };
         meet(port, stranger, |side, listener| {
-            let outcome = listener.accept(PATIENCE).unwrap().receive(&side.buffer, side.range.clone());
+            let outcome = listener.accept(TIMEOUT).unwrap().receive(&side.buffer, side.range.clone());
             assert!(matches!(outcome, Err(Error::Transfer { delivered: 0, .. })), "{outcome:?}");
             side.check(0);
         });
@@ -190,7 +190,7 @@ fn a_strange_greeting_is_named() {
             peer.hear(1);
         };
         meet(port, stranger, |_, listener| {
-            let error = listener.accept(PATIENCE).unwrap_err();
+            let error = listener.accept(TIMEOUT).unwrap_err();
             assert!(error.to_string().contains(words), "{error}");
         });
     }

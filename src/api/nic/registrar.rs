@@ -88,8 +88,8 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// `address` is the value for `ibv_sge.addr` that names the piece's first byte. Dropping `guard` must undo the
-    /// registration.
+    /// `address` is the value for `ibv_sge.addr` that names the piece's first byte. Dropping
+    /// `guard` must deregister the piece.
     pub fn new(address: u64, lkey: u32, rkey: u32, guard: impl Send + 'static) -> Self {
         Self { address, keys: u64::from(rkey) << 32 | u64::from(lkey), _guard: Box::new(guard) }
     }
@@ -106,7 +106,7 @@ pub(super) fn catch_panic<T>(call: &'static str, callback: impl FnOnce() -> T) -
     catch_unwind(AssertUnwindSafe(callback)).map_err(|_| Error::Call {
         call,
         cause: io::Error::other("it panicked"),
-        remedy: "mend the registrar",
+        remedy: "fix the registrar",
     })
 }
 

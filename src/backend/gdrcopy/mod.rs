@@ -142,7 +142,7 @@ pub(crate) struct GdrcopySlot {
     pin: Pin,
     host: usize,
     addresses: Range<u64>,
-    /// As in the source.
+    /// Its source's count of unflushed unmaps, if the memory can be revoked.
     unflushed_unmaps: Option<Arc<AtomicU64>>,
 }
 

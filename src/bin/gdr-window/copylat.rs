@@ -88,7 +88,8 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// Where a warm-up copy and a burst go: one place for each method, or for `auto-cold` a new place for each copy.
+    /// Where a warm-up copy and a burst go: one place for each method, or for `auto-cold` a new
+    /// place for each copy.
     fn places(&mut self, method: Method, bytes: u64) -> Vec<u64> {
         let stride = bytes.next_multiple_of(4096);
         let count = (self.fixture.size - bytes) / stride + 1;

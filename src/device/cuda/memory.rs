@@ -54,14 +54,14 @@ impl Drop for Allocation {
             // SAFETY: we own the mapping and the reservation, and undo them in that order.
             unsafe {
                 if self.mapped {
-                    cuda.undo(|api| api.cuMemUnmap(address, len));
+                    cuda.tear_down(|api| api.cuMemUnmap(address, len));
                 }
-                cuda.undo(|api| api.cuMemAddressFree(address, len));
+                cuda.tear_down(|api| api.cuMemAddressFree(address, len));
             }
         }
         if let Some(handle) = self.handle {
             // SAFETY: we own this reference to the memory.
-            cuda.undo(|api| unsafe { api.cuMemRelease(handle) });
+            cuda.tear_down(|api| unsafe { api.cuMemRelease(handle) });
         }
     }
 }

@@ -81,8 +81,8 @@ impl Cuda {
         self.call(&wait).inspect_err(|_| _ = self.call(&wait))
     }
 
-    /// A teardown step, whose failure must not stop the next one.
-    fn undo(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
+    /// Runs a teardown step and records its failure, which must not stop the next step.
+    fn tear_down(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
         self.teardown.record(self.call(step).map_err(Error::from));
     }
 }
@@ -100,7 +100,7 @@ struct LockedHost(Arc<Cuda>, usize);
 impl Drop for LockedHost {
     fn drop(&mut self) {
         // SAFETY: the address is from `cuMemHostAlloc`, and its block is being dropped.
-        self.0.undo(|api| unsafe { api.cuMemFreeHost(self.1) });
+        self.0.tear_down(|api| unsafe { api.cuMemFreeHost(self.1) });
     }
 }
 

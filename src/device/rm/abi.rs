@@ -9,18 +9,7 @@ pub(super) const ROOT_CLIENT: u32 = 0x41;
 pub(super) const DEVICE: u32 = 0x80;
 pub(super) const SUBDEVICE: u32 = 0x2080;
 
-/// Eight words: the GPU's id in, its device instance out in word 2.
-pub(super) const GET_ID_INFO: u32 = 0x205;
-/// The descriptor in; the device instance, and from 545 the MIG instance, before the object count.
-pub(super) const GET_EXPORT_OBJECT_INFO: u32 = 0x3D08;
-/// The descriptor, the parent, 128 handles, 128 one-byte types, and a 16-bit count and index.
-pub(super) const IMPORT_OBJECTS: u32 = 0x3D0C;
-pub(super) const IMPORT_WORDS: usize = 163;
-pub(super) const IMPORT_TYPES: usize = 130;
-pub(super) const VIDEO_MEMORY: u32 = 1;
-/// A count, then pairs of index and value. The number of pairs differs between branches.
-pub(super) const FB_GET_INFO: u32 = 0x2080_1303;
-pub(super) const FB_INFO_PAIRS: [usize; 4] = [128, 57, 55, 54];
+pub(super) const VIDEO_MEMORY: u8 = 1;
 pub(super) const BAR1_KIB: u32 = 0x05;
 pub(super) const BAR1_FREE_KIB: u32 = 0x1D;
 
@@ -59,6 +48,56 @@ escape!(
     Version = 0xD2, 72 { command: u32, reply: u32, text: [[u8; 32]; 2] }
 );
 
+/// The parameters of a control call: plain integers, with no implicit padding and no pointer.
+pub(super) trait ControlParameters: Sized {
+    const NAME: &str;
+    const COMMAND: u32;
+
+    fn zeroed() -> Self {
+        // SAFETY: the type is plain integers.
+        unsafe { std::mem::zeroed() }
+    }
+}
+
+macro_rules! control {
+    ($(#[$doc:meta])* $name:ident = $call:literal, $command:literal, $size:literal { $($field:ident: $type:ty),* }) => {
+        $(#[$doc])*
+        #[repr(C)]
+        pub(super) struct $name { $(pub(super) $field: $type),* }
+        impl ControlParameters for $name { const NAME: &str = $call; const COMMAND: u32 = $command; }
+        const _: () = assert!(size_of::<$name>() == $size && $size == 0 $(+ size_of::<$type>())*);
+    };
+}
+
+control!(IdInfo = "GET_ID_INFO", 0x205, 32 { gpu_id: u32, _flags: u32, device_instance: u32, _rest: [u32; 5] });
+control!(
+    /// The layout up to branch 535.
+    OldExportInfo = "GET_EXPORT_OBJECT_INFO", 0x3D08, 76 { fd: i32, _device_instance: u32, objects: u16, _metadata: [u8; 66] }
+);
+control!(ExportInfo = "GET_EXPORT_OBJECT_INFO", 0x3D08, 80 { fd: i32, _device_instance: u32, _mig_instance: u32, objects: u16, _metadata: [u8; 66] });
+control!(Import = "IMPORT_OBJECTS", 0x3D0C, 652 { fd: i32, parent: u32, handles: [u32; 128], kinds: [u8; 128], count: u16, _first: u16 });
+control!(
+    /// Older branches have fewer entries, and refuse any size but their own.
+    FbInfo = "FB_GET_INFO", 0x2080_1303, 1028 { count: u32, entries: [FbEntry; 128] }
+);
+/// The sizes of [`FbInfo`] in the known branches, newest first.
+pub(super) const FB_INFO_SIZES: [usize; 4] = [1028, 460, 444, 436];
+
+#[repr(C)]
+pub(super) struct FbEntry {
+    pub(super) index: u32,
+    pub(super) value: u32,
+}
+
+/// The parameters for allocating a device. Zeroed, they also serve for its first subdevice.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct DeviceParameters {
+    pub(super) instance: u32,
+    pub(super) shared_client: u32,
+    pub(super) _rest: [u64; 6],
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Card {
@@ -81,7 +120,7 @@ pub(super) unsafe fn ioctl<T: Escape>(control: &File, mut parameters: T) -> io::
     const READ_WRITE: u64 = 3 << 30;
     let request = READ_WRITE | (size_of::<T>() as u64) << 16 | u64::from(b'F') << 8 | T::NUMBER;
     // SAFETY: the driver copies exactly `size_of::<T>()` bytes in and out, and any bytes are a
-    // valid `T`. The caller answers for pointers.
+    // valid `T`. The caller vouches for any pointers.
     while unsafe { libc::ioctl(control.as_raw_fd(), request as _, &raw mut parameters) } < 0 {
         let error = io::Error::last_os_error();
         if error.kind() != io::ErrorKind::Interrupted {

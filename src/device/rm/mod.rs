@@ -8,12 +8,14 @@ use std::{
     io,
     ops::Range,
     os::fd::{AsRawFd, OwnedFd},
+    ptr,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
 };
 
+use self::abi::ControlParameters;
 use crate::{
     error::Error,
     process::TeardownErrors,
@@ -150,12 +152,14 @@ impl Rm {
         let mut rm = Self { control, _node, node_path, branch, client: 0, next_handle, teardown };
 
         rm.client = rm.alloc(0, 0, abi::ROOT_CLIENT, None)?;
-        let mut id = [card.gpu_id, 0, 0, 0, 0, 0, 0, 0];
-        rm.control(rm.client, "GET_ID_INFO", abi::GET_ID_INFO, &mut id)?;
-        let mut parameters = [0; 14];
-        (parameters[0], parameters[1]) = (id[2], rm.client);
-        rm.alloc(rm.client, DEVICE, abi::DEVICE, Some(parameters))?;
-        rm.alloc(DEVICE, SUBDEVICE, abi::SUBDEVICE, Some([0; 14]))?;
+        let id = rm.control(rm.client, abi::IdInfo { gpu_id: card.gpu_id, ..abi::IdInfo::zeroed() })?;
+        let device = abi::DeviceParameters {
+            instance: id.device_instance,
+            shared_client: rm.client,
+            ..Default::default()
+        };
+        rm.alloc(rm.client, DEVICE, abi::DEVICE, Some(device))?;
+        rm.alloc(DEVICE, SUBDEVICE, abi::SUBDEVICE, Some(abi::DeviceParameters::default()))?;
         Ok(rm)
     }
 
@@ -164,27 +168,40 @@ impl Rm {
         parent: u32,
         object: u32,
         class: u32,
-        mut words: Option<[u32; 14]>,
+        mut parameters: Option<abi::DeviceParameters>,
     ) -> Result<u32, RmError> {
-        let parameters = words.as_mut().map_or(0, |words| words.as_mut_ptr().expose_provenance() as u64);
+        let parameters = parameters.as_mut().map_or(0, |it| ptr::from_mut(it).expose_provenance() as u64);
         let request =
             abi::Alloc { client: self.client, parent, object, class, parameters, ..Default::default() };
         // SAFETY: none of our classes has more than 56 bytes of parameters.
         Ok(unsafe { escape(&self.control, "RM_ALLOC", request, |reply| reply.size | reply.status) }?.object)
     }
 
-    fn control(
+    /// Makes a control call, and returns its parameters as RM has filled them in.
+    fn control<T: ControlParameters>(&self, object: u32, values: T) -> Result<T, RmError> {
+        self.control_with_size(object, values, size_of::<T>())
+    }
+
+    /// Makes a control call with only the first `size` bytes of its parameters.
+    fn control_with_size<T: ControlParameters>(
         &self,
         object: u32,
-        call: &'static str,
-        command: u32,
-        words: &mut [u32],
-    ) -> Result<(), RmError> {
-        let (parameters, size) = (words.as_mut_ptr().expose_provenance() as u64, size_of_val(words) as u32);
-        let request =
-            abi::Control { client: self.client, object, command, parameters, size, ..Default::default() };
-        // SAFETY: RM touches `size` bytes there, and our controls hold no further pointers.
-        unsafe { escape(&self.control, call, request, |reply| reply.status) }.map(drop)
+        mut values: T,
+        size: usize,
+    ) -> Result<T, RmError> {
+        let (parameters, size) =
+            ((&raw mut values).expose_provenance() as u64, size.min(size_of::<T>()) as u32);
+        let request = abi::Control {
+            client: self.client,
+            object,
+            command: T::COMMAND,
+            parameters,
+            size,
+            ..Default::default()
+        };
+        // SAFETY: RM touches `size` bytes there, which hold no further pointers, and any bytes are a `T`.
+        unsafe { escape(&self.control, T::NAME, request, |reply| reply.status) }?;
+        Ok(values)
     }
 
     fn free(&self, parent: u32, object: u32) {
@@ -197,12 +214,13 @@ impl Rm {
     /// The aperture over all processes. `None` if RM does not tell, or the GPU has no BAR1.
     pub(crate) fn bar1(&self) -> Option<Bar1> {
         // RM refuses a wrong size, so those of the known branches can be tried in turn.
-        let words = abi::FB_INFO_PAIRS.into_iter().find_map(|pairs| {
-            let mut words = vec![0; 1 + 2 * pairs];
-            (words[0], words[1], words[3]) = (2, abi::BAR1_KIB, abi::BAR1_FREE_KIB);
-            self.control(SUBDEVICE, "FB_GET_INFO", abi::FB_GET_INFO, &mut words).ok().map(|()| words)
+        let info = abi::FB_INFO_SIZES.into_iter().find_map(|size| {
+            let mut query = abi::FbInfo { count: 2, ..abi::FbInfo::zeroed() };
+            (query.entries[0].index, query.entries[1].index) = (abi::BAR1_KIB, abi::BAR1_FREE_KIB);
+            self.control_with_size(SUBDEVICE, query, size).ok()
         })?;
-        (words[2] > 0).then(|| Bar1::new(u64::from(words[2]) << 10, u64::from(words[4]) << 10))
+        let [total, free] = [0, 1].map(|entry| u64::from(info.entries[entry].value) << 10);
+        (total > 0).then(|| Bar1::new(total, free))
     }
 
     /// The unit in which BAR1 is spent. The driver uses 64 KiB pages only in an aperture of up to
@@ -217,20 +235,21 @@ impl Rm {
 
     /// Takes a reference to the allocation that CUDA exported as `fd`.
     pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<Imported, Unavailable> {
-        let fd = fd.as_raw_fd() as u32;
-        let (words, count_at) = if self.branch < 545 { (19, 2) } else { (20, 3) };
-        let mut info = vec![0; words];
-        info[0] = fd;
-        self.control(self.client, "GET_EXPORT_OBJECT_INFO", abi::GET_EXPORT_OBJECT_INFO, &mut info)?;
-        if info[count_at] & 0xFFFF != 1 {
+        let fd = fd.as_raw_fd();
+        let objects = if self.branch < 545 {
+            self.control(self.client, abi::OldExportInfo { fd, ..abi::OldExportInfo::zeroed() })?.objects
+        } else {
+            self.control(self.client, abi::ExportInfo { fd, ..abi::ExportInfo::zeroed() })?.objects
+        };
+        if objects != 1 {
             return Err(Unavailable::SplitExport);
         }
         let handle = self.next_handle.fetch_add(1, Relaxed);
         let import = |parent| {
-            let mut words = [0; abi::IMPORT_WORDS];
-            (words[0], words[1], words[2], words[abi::IMPORT_WORDS - 1]) = (fd, parent, handle, 1);
-            self.control(self.client, "IMPORT_OBJECTS", abi::IMPORT_OBJECTS, &mut words)?;
-            Ok((Imported { rm: self.clone(), parent, handle }, words[abi::IMPORT_TYPES] & 0xFF))
+            let mut request = abi::Import { fd, parent, count: 1, ..abi::Import::zeroed() };
+            request.handles[0] = handle;
+            let kind = self.control(self.client, request)?.kinds[0];
+            Ok((Imported { rm: self.clone(), parent, handle }, kind))
         };
         let (imported, kind) = match import(DEVICE) {
             Err(RmError { cause: RmCause::Status(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
@@ -239,7 +258,7 @@ impl Rm {
         if kind == abi::VIDEO_MEMORY { Ok(imported) } else { Err(Unavailable::NotVideoMemory) }
     }
 
-    /// A new descriptor of the GPU's node. Each takes one map call in its life.
+    /// A new descriptor of the GPU's node. RM allows only one map call on each.
     pub(crate) fn open_node(&self) -> io::Result<File> {
         open(&self.node_path)
     }

@@ -1,4 +1,4 @@
-//! The public face of the simulator.
+//! The public handle to the simulator.
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -20,9 +20,9 @@ pub enum Call {
     Pin,
     /// Mapping a pin for the CPU.
     Map,
-    /// Undoing `Map`.
+    /// Unmapping it.
     Unmap,
-    /// Undoing `Pin`.
+    /// Returning BAR1 space.
     Unpin,
     /// One piece of work for the copy engine.
     Copy,
@@ -174,19 +174,19 @@ impl Sim {
         self.0.with_state(|state| state.tenant = bytes);
     }
 
-    /// Fragments the aperture, so that no pin larger than this succeeds. `None` mends it.
+    /// Fragments the aperture, so that no pin larger than this succeeds. `None` lifts that.
     pub fn set_largest_pin(&self, bytes: Option<u64>) {
         self.0.with_state(|state| state.largest_pin = bytes);
     }
 
-    /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps and their undoing take
+    /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps, unmaps and unpins take
     /// turns, as under the real driver's lock.
     pub fn set_delay(&self, call: Call, fixed: Duration, per_mib: Duration) {
         self.0.with_state(|state| state.call_state(call).delay = (fixed, per_mib));
     }
 
     /// After `skip` more of these calls, fails the next `times` with an I/O error. This replaces
-    /// any earlier plan for the call. A failed undoing call still releases what it held.
+    /// any earlier plan for the call. A failed free, unmap or unpin still releases what it held.
     pub fn fail(&self, call: Call, skip: u64, times: u64) {
         self.0.with_state(|state| {
             let call = state.call_state(call);

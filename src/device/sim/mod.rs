@@ -1,4 +1,4 @@
-//! A simulated GPU: a sparse memory file, and the books of a small aperture.
+//! A simulated GPU: a sparse memory file, and the accounting of a small aperture.
 
 mod handle;
 mod shared_aperture;
@@ -33,7 +33,7 @@ const BASE: u64 = 1 << 60;
 /// The piece in which the simulated engine fills and copies.
 const ENGINE_PIECE: u64 = 1 << 20;
 
-/// What one kind of call has done and is to do.
+/// The count, the delay and the planned failures of one kind of call.
 #[derive(Default)]
 struct CallState {
     made: u64,
@@ -63,14 +63,14 @@ impl State {
 }
 
 pub(crate) struct Simulator {
-    /// A forked child has the same file but its own copy of the books, so it must keep out.
+    /// A forked child has the same file but its own copy of the state, so it must not use either.
     generation: ForkGeneration,
     settings: SimBuilder,
     info: DeviceInfo,
     file: File,
     shared: Option<SharedAperture>,
     state: Mutex<State>,
-    /// Held through the delays of pins, maps and their undoing.
+    /// Held through the delays of pins, maps, unmaps and unpins.
     driver: Mutex<()>,
     teardown: Arc<TeardownErrors>,
 }
@@ -152,7 +152,7 @@ impl Simulator {
         if fails { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
     }
 
-    fn undo(&self, name: &'static str, call: Call, bytes: u64) {
+    fn tear_down(&self, name: &'static str, call: Call, bytes: u64) {
         self.teardown.record(self.begin_call(call, bytes).map_err(|error| Error::call(name, error)));
     }
 
@@ -273,7 +273,7 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         let len = range::len(&self.range);
-        self.sim.undo("the simulated unpin", Call::Unpin, len);
+        self.sim.tear_down("the simulated unpin", Call::Unpin, len);
         let mut state = lock(&self.sim.state);
         state.counts.pinned -= len;
         state.counts.pins -= 1;
@@ -287,7 +287,7 @@ pub(crate) struct MappedPin(Pin);
 
 impl Drop for MappedPin {
     fn drop(&mut self) {
-        self.0.sim.undo("the simulated unmap", Call::Unmap, range::len(&self.0.range));
+        self.0.sim.tear_down("the simulated unmap", Call::Unmap, range::len(&self.0.range));
         lock(&self.0.sim.state).counts.mappings -= 1;
     }
 }
@@ -297,7 +297,7 @@ struct Allocation(Arc<Simulator>, Range<u64>);
 impl Drop for Allocation {
     fn drop(&mut self) {
         let (Self(sim, range), hole) = (&*self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
-        sim.undo("the simulated free", Call::Free, range::len(range));
+        sim.tear_down("the simulated free", Call::Free, range::len(range));
         let punched = fallocate(&sim.file, hole, range.start - BASE, range::len(range));
         sim.teardown.record(punched.map_err(|errno| Error::call("fallocate", errno)));
         let mut state = lock(&sim.state);

@@ -1,12 +1,12 @@
 //! One simulated aperture shared by several processes.
 //!
-//! Each process takes a seat in a file, and locks as many bytes there as it has pinned. The kernel
-//! drops a dead process's locks, as the driver drops its pins.
+//! Each process claims one range of a file's offsets, and locks as many bytes there as it has pinned.
+//! The kernel drops a dead process's locks, as the driver drops its pins.
 
 use std::{fs::File, io, os::fd::AsRawFd, path::Path};
 
 const MAX_PROCESSES: i64 = 32;
-/// The bytes of the file's offset space for each seat. SharedAperture 0 is the lock on the whole ledger.
+/// The length of each process's range. Range 0 is no process's: its lock guards all the others.
 const STRIDE: i64 = 1 << 48;
 
 pub(super) struct SharedAperture {

@@ -28,7 +28,7 @@ pub(super) struct State {
     last_key: u32,
     /// The keys that a running link has posted or granted, and has not seen the end of.
     in_use: VecDeque<u32>,
-    undone_in_use: u64,
+    deregistered_in_use: u64,
     /// Like `RLIMIT_MEMLOCK`.
     pub(super) limit: Option<u64>,
     /// It has neither dma-buf nor nvidia-peermem.
@@ -46,7 +46,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         let mut state = lock(&self.0);
         state.regions.remove(&self.1);
-        state.undone_in_use += u64::from(state.in_use.contains(&self.1));
+        state.deregistered_in_use += u64::from(state.in_use.contains(&self.1));
     }
 }
 
@@ -59,8 +59,8 @@ impl FakeNic {
         self.state().regions.values().map(range::len).sum()
     }
 
-    pub(super) fn undone_in_use(&self) -> u64 {
-        self.state().undone_in_use
+    pub(super) fn deregistered_in_use(&self) -> u64 {
+        self.state().deregistered_in_use
     }
 
     /// All that a key opens.

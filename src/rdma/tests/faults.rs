@@ -12,7 +12,7 @@ use crate::{
 const BRIEF: Duration = Duration::from_millis(30);
 const OFFER: Message = Message::Offer { len: MIB, tag: 0 };
 
-/// A host that cuts its transfer into pages, and soon tires of waiting.
+/// A host that cuts its transfer into pages, and has a short timeout.
 fn host(mode: Mode) -> Host {
     let mut host = Host::new(mode, 8, 0, MIB);
     host.settings.timeout = BRIEF;
@@ -65,7 +65,7 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
     let broken = Some(ByeReason::Protocol);
     let wraps = Message::Grant(Grant { offset: 0, len: 2, address: u64::MAX, rkey: 1 });
     let flood: Vec<_> = (0..=MAX_GRANTS as u64).map(|offset| grant(offset, 1)).collect();
-    // After a grant that passes, the reason is behind a write that the far NIC refuses.
+    // After a grant that passes, the BYE is queued behind a write that the peer's NIC refuses.
     let scripts: [(&[Message], &str, _); 12] = [
         (&[OFFER], "out of turn", broken),
         (&[grant(1, 1)], "starts at byte 1, not at 0", broken),

@@ -1,4 +1,4 @@
-//! The protocol, the supplies and the order of teardown, over a fabric in memory.
+//! The protocol, the registered parts and the order of teardown, over a fabric in memory.
 
 mod fabric;
 mod faults;
@@ -69,7 +69,7 @@ impl Host {
 
     #[track_caller]
     fn check_released(&self) {
-        assert_eq!((self.nic.registered(), self.nic.undone_in_use()), (0, 0));
+        assert_eq!((self.nic.registered(), self.nic.deregistered_in_use()), (0, 0));
         assert!(self.sim.counts().peak_pinned <= self.gpu.stats().budget);
     }
 

@@ -1,5 +1,5 @@
 //! The connection manager's events. A listener and its connections share one channel, so whoever
-//! reads it files each event with the identifier that it is for.
+//! reads it puts each event in the queue of the identifier that it is for.
 #![allow(unsafe_code)]
 
 use std::{
@@ -22,25 +22,25 @@ use crate::{
 
 /// How many senders may wait to be accepted, and how many events an identifier keeps.
 pub(super) const BACKLOG: usize = 16;
-/// The longest sleep, since another thread may read the channel and file an event for us.
+/// The longest sleep, since another thread may read the channel and queue an event for us.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// An event and its status.
 pub(super) type CmEvent = (EventType, i32);
 
-/// What has been filed with one identifier.
+/// The events that are queued for one identifier.
 #[derive(Default)]
 struct PendingEvents {
     events: Mutex<VecDeque<CmEvent>>,
     requests: Mutex<VecDeque<CmId>>,
 }
 
-/// An identifier of the connection manager. Dropping a request's rejects the request.
+/// An identifier of the connection manager. Dropping that of a request rejects the request.
 pub(super) struct CmId {
     pub(super) raw: Arc<Identifier>,
     pending: Arc<PendingEvents>,
     channel: Arc<EventChannel>,
-    /// Held from reading an event until it is filed, so that events keep their order.
+    /// Held from reading an event until it is queued, so that events keep their order.
     reading: Arc<Mutex<()>>,
 }
 

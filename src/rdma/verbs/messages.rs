@@ -14,9 +14,9 @@ pub(super) const BUFFERS: usize = 64;
 
 type MessageBuffer = [u8; MAX_LEN];
 
-/// `BUFFERS` cells to receive in, and then as many to send from. No peer has a key to them.
+/// `BUFFERS` receive buffers, followed by as many send buffers. No peer has a key to them.
 pub(super) struct MessageBuffers {
-    /// Fields drop in order, so this is undone before the memory is unmapped.
+    /// Fields drop in order, so this is deregistered before the memory is unmapped.
     region: Arc<MemoryRegion>,
     memory: MmapRaw,
 }
@@ -44,14 +44,14 @@ impl MessageBuffers {
     }
 
     pub(super) fn read(&self, index: usize) -> MessageBuffer {
-        // SAFETY: the cell is inside the mapping, and any bytes are a `MessageBuffer`.
+        // SAFETY: the buffer is inside the mapping, and any bytes are a `MessageBuffer`.
         unsafe { self.buffer(index).read_volatile() }
     }
 
     pub(super) fn write(&mut self, index: usize, message: &[u8]) {
         let mut buffer = [0; MAX_LEN];
         buffer[..message.len()].copy_from_slice(message);
-        // SAFETY: the cell is inside the mapping, and `&mut self` keeps other threads out.
+        // SAFETY: the buffer is inside the mapping, and `&mut self` keeps other threads out.
         unsafe { self.buffer(index).write_volatile(buffer) }
     }
 }

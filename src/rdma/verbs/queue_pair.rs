@@ -34,7 +34,7 @@ use crate::rdma::{
     wire::{MAX_LEN, Message},
 };
 
-/// The identifiers of work requests. A receive's is its cell.
+/// The identifiers of work requests. That of a receive is the index of its buffer.
 const SEND: u64 = u64::MAX;
 const WRITE: u64 = u64::MAX - 1;
 /// The code for a pause of 0.64 ms before a message that found no receive is sent again.
@@ -42,7 +42,7 @@ const RNR_TIMER: u8 = 12;
 
 /// A completion that the protocol has yet to see.
 enum Completed {
-    /// The cell is posted again only once it has been read, which bounds what a peer can queue.
+    /// The buffer is posted again only once it has been read, which bounds what a peer can queue.
     Message {
         buffer: usize,
         len: usize,
@@ -64,7 +64,7 @@ pub(in crate::rdma) struct QueuePairLink {
     domain: Arc<ProtectionDomain>,
     pub(super) id: CmId,
     completed: VecDeque<Completed>,
-    /// The first failure. It is reported after the completed.
+    /// The first failure. It is reported after the completions that came before it.
     failure: Option<Error>,
     /// How many messages have been posted, and how many of those have completed.
     sent: usize,
@@ -120,7 +120,7 @@ impl QueuePairLink {
         Ok(self.resources()?.pair.qp_number())
     }
 
-    /// Moves the queue pair on, with the path that the connection manager has found.
+    /// Moves the queue pair to its next state, with the path that the connection manager has found.
     pub(super) fn modify_to(&mut self, state: QueuePairState) -> Result<()> {
         let mut attributes = self.id.raw.get_qp_attr(state).map_err(failed("rdma_init_qp_attr"))?;
         if state == QueuePairState::ReadyToReceive {
@@ -141,7 +141,7 @@ impl QueuePairLink {
     fn post_receive(&mut self, buffer: usize) -> Result<()> {
         let Resources { pair, messages, .. } = self.resources()?;
         let mut batch = pair.start_post_recv();
-        // SAFETY: the cell stays registered until the queue pair has gone.
+        // SAFETY: the buffer stays registered until the queue pair has gone.
         unsafe {
             batch.construct_wr(buffer as u64).setup_sge(
                 messages.lkey(),
@@ -161,7 +161,7 @@ impl QueuePairLink {
         messages.write(buffer, &bytes);
         let mut batch = pair.start_post_send();
         let request = batch.construct_wr(SEND, WorkRequestFlags::Signaled).setup_send();
-        // SAFETY: the cell stays registered until the queue pair has gone, and is not written
+        // SAFETY: the buffer stays registered until the queue pair has gone, and is not written
         // again before this request has completed.
         unsafe { request.setup_sge(messages.lkey(), messages.address(buffer), bytes.len() as u32) };
         batch.post().map_err(failed("ibv_post_send"))?;
@@ -189,7 +189,7 @@ impl QueuePairLink {
                 (ibv_wc_status::IBV_WC_SUCCESS, SEND) => self.acknowledged += 1,
                 (ibv_wc_status::IBV_WC_SUCCESS, WRITE) => self.completed.push_back(Completed::Written),
                 (ibv_wc_status::IBV_WC_SUCCESS, buffer) => {
-                    // A write with immediate data also takes a receive, and leaves its cell as it was.
+                    // A write with immediate data also takes a receive, and leaves its buffer as it was.
                     let is_message = done.opcode() == rdma_mummy_sys::ibv_wc_opcode::IBV_WC_RECV;
                     let len = if is_message { MAX_LEN.min(done.byte_len() as usize) } else { 0 };
                     self.completed.push_back(Completed::Message { buffer: buffer as usize, len });
@@ -201,7 +201,7 @@ impl QueuePairLink {
         Ok(())
     }
 
-    /// Takes one step towards the next completion: asks to be woken by it, or sleeps.
+    /// Asks to be woken by the next completion, or sleeps if that has been asked already.
     fn await_completion(&mut self, max_wait: Duration) -> Result<()> {
         let Some(Resources { completions, channel, .. }) = &self.resources else { return Err(Error::Ended) };
         if !self.armed {
@@ -234,7 +234,7 @@ impl QueuePairLink {
     fn wait_until(&mut self, max_wait: Duration, is_done: fn(&Self) -> bool) -> bool {
         let started = Instant::now();
         while !is_done(self) {
-            // This comes before the failure is looked at: a peer's last words precede its going.
+            // Drain completions first: the peer's BYE may precede the disconnect.
             let reaped = self.reap();
             self.record_failure(reaped);
             let left = max_wait.saturating_sub(started.elapsed());
@@ -301,7 +301,7 @@ impl Drop for QueuePairLink {
     }
 }
 
-/// What follows any other error, for every request that was left.
+/// The status of every request that is still queued after another one has failed.
 const FLUSHED: u32 = ibv_wc_status::IBV_WC_WR_FLUSH_ERR;
 
 fn status_meaning(status: u32, request: u64) -> &'static str {

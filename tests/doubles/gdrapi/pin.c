@@ -118,7 +118,7 @@ EXPORT int gdr_unpin_buffer(gdr_t g, gdr_mh_t mh) {
         double_violation("%#" PRIx64 " is unpinned while mapped", handle->pin->start);
     struct handle *found = module_lookup(handle);
     if (found != handle) {
-        /* The module undoes the wrong pin, whose mapping then faults, and keeps the right one. */
+        /* The module releases the wrong pin, whose mapping then faults, and keeps the right one. */
         remove_mapping(handle);
         if (found->mapping)
             double_revoke(found->mapping, found->mapped_size);

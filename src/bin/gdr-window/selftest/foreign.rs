@@ -12,11 +12,11 @@ use gdr_window::{Buffer, Error, Gpu};
 
 use super::harness::skip;
 
-/// An allocation, which undoes its making in reverse when dropped.
+/// An allocation, whose cleanup steps run in reverse order when it is dropped.
 pub struct Foreign {
     address: u64,
     pub len: u64,
-    undo: Vec<Box<dyn FnOnce() -> Result<(), DriverError>>>,
+    cleanup: Vec<Box<dyn FnOnce() -> Result<(), DriverError>>>,
 }
 
 /// A buffer that cannot outlive the memory under it.
@@ -46,7 +46,7 @@ fn or_skip(what: &str, made: Result<u64, DriverError>) -> Result<u64> {
 
 impl Foreign {
     fn new(address: u64, len: u64, free: impl FnOnce() -> Result<(), DriverError> + 'static) -> Self {
-        Self { address, len, undo: vec![Box::new(free)] }
+        Self { address, len, cleanup: vec![Box::new(free)] }
     }
 
     pub fn malloc(context: &CudaContext, len: u64) -> Result<Self> {
@@ -85,7 +85,7 @@ impl Foreign {
             context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         // SAFETY: all zeroes are valid properties. A location is a kind (1 is a device) and a number
         // in every CUDA version, though the field's name differs. Each call uses what an earlier one
-        // made, and each is undone once, in reverse order.
+        // made, and each cleanup runs once, in reverse order.
         unsafe {
             let location = mem::transmute::<[i32; 2], sys::CUmemLocation>([1, context.cu_device()]);
             let mut properties: sys::CUmemAllocationProp = mem::zeroed();
@@ -106,9 +106,9 @@ impl Foreign {
             for len in granules.iter().map(|count| count * granule) {
                 let mut handle = 0;
                 sys::cuMemCreate(&mut handle, len, &properties, 0).result()?;
-                whole.undo.push(Box::new(move || sys::cuMemRelease(handle).result()));
+                whole.cleanup.push(Box::new(move || sys::cuMemRelease(handle).result()));
                 sys::cuMemMap(at, len, 0, handle, 0).result()?;
-                whole.undo.push(Box::new(move || sys::cuMemUnmap(at, len).result()));
+                whole.cleanup.push(Box::new(move || sys::cuMemUnmap(at, len).result()));
                 at += len as u64;
             }
             let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
@@ -127,7 +127,7 @@ impl Foreign {
 impl Drop for Foreign {
     fn drop(&mut self) {
         // A context that is broken enough to fail here fails the checks that follow.
-        self.undo.drain(..).rev().for_each(|step| _ = step());
+        self.cleanup.drain(..).rev().for_each(|step| _ = step());
     }
 }
 

@@ -143,7 +143,7 @@ fn phase(workers: &mut [Worker], tenant: &mut Tenant, run: &RunState, percent: u
 struct Footprint {
     /// Resident anonymous memory, which leaves out the simulated GPU's.
     memory: u64,
-    /// The library's staging rings. They fill when first needed, up to a fixed size.
+    /// The library's staging buffers. They are allocated when first needed, up to a fixed size.
     staging: u64,
     descriptors: usize,
 }

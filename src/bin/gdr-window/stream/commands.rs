@@ -69,7 +69,7 @@ fn advance(bar: ProgressBar) -> impl FnMut(Range<u64>) -> io::Result<()> {
     }
 }
 
-/// Walks `len` bytes in chunks that `step` fills, and returns their CRC-32.
+/// Goes through `len` bytes in chunks that `step` fills, and returns their CRC-32.
 fn checksum(
     len: u64,
     activity: &'static str,

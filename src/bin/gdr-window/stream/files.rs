@@ -28,7 +28,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// Finds a path that cannot be written before the transfer, and leaves nothing behind.
+    /// Checks before the transfer that the path can be written, and leaves nothing behind.
     pub fn check(path: &Path) -> Result<()> {
         if is_special(path) { Ok(()) } else { Self::create(path).map(drop) }
     }
@@ -46,7 +46,7 @@ impl Output {
         };
         let names_a_file = path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(names_a_file, "it does not name a file");
-        // Through a link, it is the file that is replaced.
+        // If the path is a symbolic link, its target is replaced.
         let path = if existing.is_some() { path.canonicalize()? } else { path.into() };
         let draft = path.with_file_name(format!(".gdr-window-{}.part", process::id()));
         let output = Self { file: File::create_new(&draft)?, path, draft: Some(draft) };
