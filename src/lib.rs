@@ -21,8 +21,9 @@
 //! # Ok::<(), gdr_window::Error>(())
 //! ```
 //!
-//! Start at [`Gpu`] and [`Buffer`]. [`Lease`] gives the lowest latency, [`nic`] serves RDMA, and
-//! [`sim`] lets you test without a GPU.
+//! Start at [`Gpu`] and [`Buffer`]. [`Lease`] gives the lowest latency, [`ContiguousLease`] one
+//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves RDMA, and [`sim`] lets
+//! you test without a GPU.
 //!
 //! # Ordering
 //!
