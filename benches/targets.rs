@@ -8,7 +8,9 @@ mod common;
 use std::{
     fs,
     io::Write,
+    pin::Pin,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::{Context, Poll, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -196,6 +198,23 @@ fn longest_lease(threads: u64) -> Result<f64> {
     })
 }
 
+/// Times queueing requests behind a lease that leaves no room, and serving them once it has gone.
+fn long_queue(requests: u64) -> Result<f64> {
+    let gpu = Gpu::builder().sim(&Sim::new()?).budget(MIB).timeout(Duration::MAX).open()?;
+    let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
+    let in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
+    let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
+    let mut queue: Vec<_> = offsets.map(|offset| buffer.request_lease(offset..offset + 8)).collect();
+    seconds(|| {
+        queue.iter_mut().for_each(|request| _ = Pin::new(request).poll(&mut context));
+        drop(in_the_way);
+        queue.iter_mut().try_for_each(|request| match Pin::new(request).poll(&mut context) {
+            Poll::Ready(lease) => Ok(lease.map(drop)?),
+            Poll::Pending => Err("the first request in the queue was not served".into()),
+        })
+    })
+}
+
 fn main() -> Result {
     on_the_device()?;
     if common::device().is_some() {
@@ -209,6 +228,8 @@ fn main() -> Result {
     );
     let [pool, ..] = ratio(|tenfold| fragmented_pool(if tenfold { 100_000 } else { 10_000 }))?;
     println!("  time for ten times the pieces in a fragmented pool: {pool:.1} times");
+    let [queue, ..] = ratio(|tenfold| long_queue(if tenfold { 10_000 } else { 1000 }))?;
+    println!("  time for ten times the waiting requests: {queue:.1} times");
     let [_, contested, alone] = ratio(|contested| longest_lease(if contested { 8 } else { 0 }))?;
     println!(
         "  wait for the longest lease / the 1 ms that 8 threads hold theirs: {:.1}",

@@ -132,6 +132,27 @@ fn small_leases_that_keep_coming_do_not_starve_the_longest_one() {
 }
 
 #[test]
+fn later_waiters_do_not_starve_the_longest_lease_when_leases_outlast_the_grace_period() {
+    let (_, gpu, buffer) = sixteen_pages(LONG);
+    let (stop, taken) = (AtomicBool::new(false), AtomicU64::new(0));
+    let keep_leasing = |index: u64| {
+        while !stop.load(Relaxed) {
+            let _lease = buffer.lease((8 + index) * MIB..(8 + index) * MIB + 2 * PAGE).unwrap();
+            // The times differ, so that the leases do not end together.
+            let turn = taken.fetch_add(1, Relaxed);
+            thread::sleep(Duration::from_millis(250 + turn * 97 % 250));
+        }
+    };
+    thread::scope(|scope| {
+        (0..16).for_each(|index| _ = scope.spawn(move || keep_leasing(index)));
+        eventually("the small leases take turns", || taken.load(Relaxed) > 12);
+        let longest = buffer.lease(1..1 + gpu.max_lease_len()).map(drop);
+        stop.store(true, Relaxed);
+        longest.unwrap();
+    });
+}
+
+#[test]
 fn a_request_that_cannot_be_served_does_not_hold_others_back_for_ever() {
     let (_, gpu, buffer) = sixteen_pages(LONG);
     let held = buffer.lease(MIB..MIB + 1).unwrap();
@@ -156,12 +177,47 @@ fn small_leases_in_a_filled_buffer_hold_only_their_pages() {
 
 #[test]
 fn a_small_lease_does_not_keep_the_slot_of_a_large_one() {
-    let (sim, gpu, buffer) = sixteen_pages(Duration::ZERO);
-    let large = buffer.lease(..8 * PAGE).unwrap();
-    let _small = buffer.lease(3 * PAGE..3 * PAGE + 8).unwrap();
-    drop(large);
-    gpu.trim();
-    assert_eq!(sim.counts().pinned, PAGE);
+    let sim = Sim::new().unwrap();
+    let gpu = windowed(&sim).open().unwrap();
+    let buffer = gpu.alloc(GIB).unwrap();
+    for (small, pages) in [(PAGE..PAGE + 8, 1), (PAGE - 4..2 * PAGE + 4, 3), (MIB..2 * MIB, 16)] {
+        gpu.trim();
+        let large = buffer.lease(..128 * MIB).unwrap();
+        let lease = buffer.lease(small.clone()).unwrap();
+        assert_eq!(gpu.stats().leased, 128 * MIB + pages * PAGE);
+        large.store_u32(small.start, 7).unwrap();
+        drop(large);
+        gpu.trim();
+        assert_eq!([sim.counts().pinned, gpu.stats().leased], [pages * PAGE; 2]);
+        assert_eq!(lease.load_u32(0).unwrap(), 7);
+        // Its slot now counts against the share like any other.
+        assert!(buffer.try_lease(512 * MIB..512 * MIB + gpu.max_lease_len() + 1 - pages * PAGE).is_ok());
+        assert!(buffer.try_lease(512 * MIB + 1..512 * MIB + 1 + gpu.max_lease_len()).is_err());
+    }
+}
+
+#[test]
+fn leases_inside_another_take_nothing_from_the_share_and_leave_room_for_copies() {
+    let (_, gpu, buffer) = sixteen_pages(Duration::ZERO);
+    let _large = buffer.lease(..6 * PAGE).unwrap();
+    for _ in 0..2 {
+        let _inside: Vec<_> = (0..6).map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap()).collect();
+        let _other = buffer.lease(MIB..MIB + 6 * PAGE).unwrap();
+        let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+        let _nic = buffer.register(.., nic).unwrap().lease(..2 * PAGE).unwrap();
+        // One of the six has a slot of its own, and the others share.
+        assert_eq!(gpu.stats().leased, 15 * PAGE);
+        round_trip(&buffer, Route::Window, 2 * MIB, MIB);
+    }
+}
+
+#[test]
+fn a_lease_inside_another_needs_no_bar1_space() {
+    let (sim, gpu, buffer) = sixteen_pages(LONG);
+    let large = buffer.lease(..6 * PAGE).unwrap();
+    sim.set_tenant(220 * MIB);
+    buffer.try_lease(0..8).unwrap().store_u32(4, 9).unwrap();
+    assert_eq!((large.load_u32(4).unwrap(), gpu.stats().refusals), (9, 1));
 }
 
 #[test]
@@ -192,6 +248,43 @@ fn a_request_is_woken_to_time_out_and_a_dropped_one_leaves_nothing() {
     assert!(matches!(outside, Poll::Ready(Err(Error::OutOfBounds { .. }))));
     drop((in_the_way, buffer));
     gpu.close().unwrap();
+}
+
+#[test]
+fn a_request_that_is_not_polled_after_its_timeout_holds_nobody_back() {
+    let (_, gpu, buffer) = sixteen_pages(Duration::from_millis(300));
+    let held = buffer.lease(MIB..MIB + 1).unwrap();
+    let _forgotten = Waiting::new(buffer.request_lease(1..1 + gpu.max_lease_len()));
+    thread::sleep(Duration::from_millis(300));
+    drop(held);
+    buffer.try_lease(2 * MIB..2 * MIB + 1).unwrap();
+}
+
+#[test]
+fn a_request_is_woken_when_a_window_that_shrank_meanwhile_grows_back() {
+    let (sim, gpu, buffer) = sixteen_pages(Duration::MAX);
+    let (_kept, in_the_way) = (buffer.lease(MIB..=MIB).unwrap(), buffer.lease(..4 * PAGE).unwrap());
+    let mut request = Waiting::new(buffer.request_lease(2 * MIB..2 * MIB + 8 * PAGE));
+    sim.set_tenant(220 * MIB);
+    let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+    assert!(matches!(buffer.register(.., nic).unwrap().try_lease(..8), Err(Error::BarFull { .. })));
+    assert!(gpu.stats().limit <= 5 * PAGE);
+    sim.set_tenant(0);
+    drop(in_the_way);
+    assert_eq!(request.finish().unwrap().len(), 8 * PAGE);
+}
+
+#[test]
+fn a_request_that_another_lease_widens_past_the_share_is_woken_when_that_lease_ends() {
+    let (_, _, buffer) = sixteen_pages(Duration::MAX);
+    let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+    let region = buffer.register(.., nic).unwrap();
+    let overlapped = region.lease(..8 * PAGE).unwrap();
+    let mut request = Waiting::new(region.request_lease(7 * PAGE..15 * PAGE));
+    // It has stepped aside, since 15 pages can never be leased.
+    region.try_lease(MIB..=MIB).unwrap();
+    drop(overlapped);
+    assert_eq!(request.finish().unwrap().len(), 8 * PAGE);
 }
 
 #[test]

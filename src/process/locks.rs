@@ -2,9 +2,11 @@
 //!
 //! A `tracing` subscriber or the drop of a memory's owner may call back into this library. If such
 //! code falls due while its thread holds a lock from [`lock`], it runs when the last one is released.
+//! A [`Deferral`] does the same for anything else that other calls wait for.
 
 use std::{
     cell::{Cell, RefCell},
+    marker::PhantomData,
     ops::{Deref, DerefMut},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Mutex, MutexGuard, PoisonError},
@@ -16,22 +18,41 @@ thread_local! {
     static DEFERRED: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Counts one lock that this thread holds.
-struct LockCount;
+/// Counts as one lock that this thread holds, so user code waits until it is dropped.
+pub(crate) struct Deferral(PhantomData<*const ()>);
 
-impl Drop for LockCount {
-    fn drop(&mut self) {
+impl Deferral {
+    pub(crate) fn new() -> Self {
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
+        Self(PhantomData)
+    }
+
+    /// Whether user code is waiting for this deferral alone.
+    pub(crate) fn is_due(&self) -> bool {
+        LOCKS_HELD.get() == 1 && HAS_DEFERRED.get()
+    }
+
+    /// Runs the user code that is waiting for this deferral alone.
+    pub(crate) fn run_due(&self) {
         LOCKS_HELD.set(LOCKS_HELD.get() - 1);
         if LOCKS_HELD.get() == 0 && HAS_DEFERRED.replace(false) {
             DEFERRED.try_with(RefCell::take).into_iter().flatten().for_each(run_user_code);
         }
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
+    }
+}
+
+impl Drop for Deferral {
+    fn drop(&mut self) {
+        self.run_due();
+        LOCKS_HELD.set(LOCKS_HELD.get() - 1);
     }
 }
 
 /// Fields drop in order, so the mutex is released before deferred code runs.
 pub(crate) struct Guard<'a, T> {
     guard: MutexGuard<'a, T>,
-    _count: LockCount,
+    _deferral: Deferral,
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -51,8 +72,7 @@ impl<T> DerefMut for Guard<'_, T> {
 /// Locks a mutex. No user code runs under it, so poison says nothing about its data.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Guard<'_, T> {
     let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    LOCKS_HELD.set(LOCKS_HELD.get() + 1);
-    Guard { guard, _count: LockCount }
+    Guard { guard, _deferral: Deferral::new() }
 }
 
 /// Runs code that may reach the user's, as soon as this thread holds no lock. A panic is caught,

@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 pub(crate) use self::{
     fork::{ForkGeneration, PerProcess, ProcessLocal},
-    locks::{lock, report, run_user_code},
+    locks::{Deferral, lock, report, run_user_code},
 };
 use crate::error::{Error, Result};
 

@@ -10,7 +10,11 @@ use super::{
     sync,
     table::{ReadAhead, Table},
 };
-use crate::{backend::MapError, process::run_user_code, range};
+use crate::{
+    backend::MapError,
+    process::{Deferral, run_user_code},
+    range,
+};
 
 /// How far ahead of a stream slots are mapped, in slots of the largest size that it may have.
 const DEPTH: u64 = 4;
@@ -48,7 +52,7 @@ impl Window {
 
     /// Unmaps every slot that has no lease.
     pub(crate) fn trim(&self) {
-        let mut table = self.lock();
+        let (_deferral, mut table) = (Deferral::new(), self.lock());
         table.read_ahead.clear();
         // Let a slot that is being mapped ahead arrive, but do not chase threads that keep copying.
         let settled = table.counts.maps + table.counts.unmaps + table.in_flight as u64;
@@ -70,13 +74,15 @@ impl Window {
     /// The body of a background thread. Only one of them `sweeps` for idle slots. With nothing to
     /// map and no unleased slot to watch, it never wakes.
     pub(crate) fn run_background(&self, sweeps: bool) {
-        let mut table = self.lock();
+        let (deferral, mut table) = (Deferral::new(), self.lock());
         let mut last_sweep = Instant::now();
         while !table.stopping {
             // A slot goes after one to two periods without use.
             let timeout = self.config.idle_timeout.filter(|_| sweeps && !table.evictable.is_empty());
             let next_sweep = timeout.and_then(|timeout| last_sweep.checked_add(timeout / 2));
-            table = if !table.read_ahead.is_empty() {
+            table = if deferral.is_due() {
+                self.run_deferred(table, &deferral)
+            } else if !table.read_ahead.is_empty() {
                 self.advance_read_ahead(table)
             } else if next_sweep.is_some_and(|at| at <= Instant::now()) {
                 last_sweep = Instant::now();
@@ -126,10 +132,9 @@ impl Window {
                     let refusal = Refusal::new(&table, range::len(&pages), 0, shortage);
                     return self.shrink(table, &refusal, 1);
                 }
-                // The error may be a registrar's own, whose drop is user code.
-                drop(table);
+                // The error may be a registrar's own, whose drop is user code and so is deferred.
                 run_user_code(|| drop(error));
-                self.lock()
+                table
             }
             // Another thread may be about to free the space.
             Step::Wait if table.in_flight > 0 => {

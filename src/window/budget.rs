@@ -94,7 +94,7 @@ impl SubAssign for Amount {
 }
 
 /// What the leases of each user hold.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Leased([Amount; 2]);
 
 impl Leased {
@@ -126,7 +126,9 @@ pub(super) struct Budget {
     pub(super) mapped: u64,
     /// The size of all regions together.
     pub(super) region_bytes: u64,
-    /// The slots that have at least one lease.
+    /// The leased slots that lie within larger leased ones.
+    pub(super) nested: Amount,
+    /// The other slots that have at least one lease.
     pub(super) leased: Leased,
     /// The part of `leased` that is under leases which have outlasted a waiter's grace period.
     pub(super) long_leased: Leased,
@@ -142,6 +144,7 @@ impl Budget {
             limit: limits.budget,
             mapped: 0,
             region_bytes: 0,
+            nested: Amount::default(),
             leased: Leased::default(),
             long_leased: Leased::default(),
             largest: limits.budget,
@@ -194,6 +197,19 @@ impl Budget {
     pub(super) fn lease_room(&self, leased: &Leased, user: User) -> Amount {
         let whole = if leased.total().slots == 0 { self.limits.budget } else { self.limit };
         self.room_within(whole, leased, user)
+    }
+
+    /// Returns how much more nested slots may hold. They have a sixteenth of the window, which is
+    /// half of what leases leave to copies, and they never take the other half.
+    pub(super) fn nested_room(&self) -> Amount {
+        let (page, leased) = (self.limits.page, self.leased.total());
+        let room = |whole: u64, leased: u64, nested: u64| {
+            (whole / 16).min((whole - whole / 16).saturating_sub(leased)).saturating_sub(nested)
+        };
+        Amount {
+            bytes: room(self.limit / page, leased.bytes / page, self.nested.bytes / page) * page,
+            slots: room(self.limits.max_slots, leased.slots, self.nested.slots),
+        }
     }
 
     /// Returns the limit that keeps a lease of this cost from being granted now.

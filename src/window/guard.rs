@@ -14,6 +14,7 @@ use super::{
 use crate::{
     backend::{Cpu, MapError},
     error::Result,
+    process::Deferral,
     range,
 };
 
@@ -24,6 +25,8 @@ pub(crate) struct SlotGuard<'a> {
     id: SlotId,
     shard: usize,
     info: SlotInfo,
+    /// After a miss, it keeps the events back until the copy has ended.
+    deferral: Option<Deferral>,
 }
 
 impl SlotGuard<'_> {
@@ -50,7 +53,7 @@ impl Window {
     fn enter(&self, region: &RawRegion, id: SlotId) -> (SlotGuard<'_>, bool) {
         let shard = sync::shard();
         let open = self.fast_path.enter(id, shard, region.id);
-        (SlotGuard { window: self, id, shard, info: self.fast_path.info(id) }, open)
+        (SlotGuard { window: self, id, shard, info: self.fast_path.info(id), deferral: None }, open)
     }
 
     /// Guards the slot that holds `at` if it is resident, without counting that as a use.
@@ -101,9 +104,9 @@ impl Window {
         span: &Range<u64>,
         timeout: Duration,
     ) -> Result<SlotGuard<'_>> {
-        let mut attempt = Attempt::new(self, timeout);
+        let (deferral, mut attempt) = (Deferral::new(), Attempt::new(self, timeout));
         let miss = Miss { region: &region.raw, at, span, is_read_ahead: false, max_slot: attempt.max_slot };
-        let (mut table, found) = self.make_resident(miss, &mut attempt);
+        let (mut table, found) = self.make_resident(miss, &mut attempt, &deferral);
         self.leave_queue(&mut table, &mut attempt);
         // Slots are closed only under the lock, so this one is open.
         let guard = found.map(|id| self.enter(&region.raw, id).0);
@@ -111,10 +114,18 @@ impl Window {
             self.count_request(&mut table, &attempt);
         }
         drop(table);
-        guard.inspect(|guard| self.record_use(guard.id, &guard.info.range, at, span))
+        let mut guard = guard?;
+        self.record_use(guard.id, &guard.info.range, at, span);
+        guard.deferral = Some(deferral);
+        Ok(guard)
     }
 
-    fn make_resident(&self, mut miss: Miss, attempt: &mut Attempt) -> (TableGuard<'_>, Result<SlotId>) {
+    fn make_resident(
+        &self,
+        mut miss: Miss,
+        attempt: &mut Attempt,
+        deferral: &Deferral,
+    ) -> (TableGuard<'_>, Result<SlotId>) {
         let mut table = self.lock();
         loop {
             table = self.regrow_if_due(table);
@@ -126,8 +137,8 @@ impl Window {
                 Step::Wait => self.wait_for_slots(table),
                 Step::Blocked(limit) => match self.next_look(&table, attempt, self.page(), limit) {
                     Ok(deadline) => {
-                        table.queue.join(&mut attempt.ticket, Need::Copy);
-                        sync::wait(&self.queue_changed, table, deadline)
+                        self.join_queue(&mut table, attempt, Need::Copy);
+                        self.wait_in_queue(table, deadline, deferral)
                     }
                     Err(error) => return (table, Err(error)),
                 },

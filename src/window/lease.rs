@@ -14,12 +14,13 @@ use super::{
     lease_plan::{LeasePlan, Part, Shape, Wanted},
     mapping::{Attempt, Refusal},
     queue::{Ahead, Need, Ticket},
-    sync::{self, earlier},
+    sync::earlier,
     table::{Room, Table},
 };
 use crate::{
-    backend::MapError,
+    backend::{MapError, User},
     error::{Error, Limit, Result},
+    process::Deferral,
     range::{self, cover},
 };
 
@@ -50,6 +51,7 @@ impl<K> LeasedSlots<K> {
 
 impl<K> Drop for LeasedSlots<K> {
     fn drop(&mut self) {
+        let _deferral = Deferral::new();
         let ids = self.grant.slots.iter().map(|slot| slot.id);
         drop(self.window.release(self.window.lock(), ids, self.grant.epoch));
     }
@@ -72,9 +74,9 @@ pub(super) enum Progress {
 
 impl Table {
     /// Works out what the waiters ahead of a request leave for it.
-    fn ahead_of(&mut self, ticket: Option<Ticket>) -> Ahead {
+    fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
         while !self.queue.is_empty() {
-            match self.queue.ahead_of(ticket, &self.budget, Instant::now()) {
+            match self.queue.ahead_of(ticket, user, &self.budget, Instant::now()) {
                 Ok(ahead) => return ahead,
                 Err(_) => self.start_lease_epoch(),
             }
@@ -115,10 +117,10 @@ impl Window {
         timeout: Duration,
     ) -> Result<LeasedSlots<K>> {
         let wanted = self.wanted(region, span, shape)?;
-        let (mut attempt, mut table) = (Attempt::new(self, timeout), self.lock());
+        let (deferral, mut attempt, mut table) = (Deferral::new(), Attempt::new(self, timeout), self.lock());
         loop {
             table = match self.advance(table, &wanted, &mut attempt) {
-                (table, Progress::Queued(deadline)) => sync::wait(&self.queue_changed, table, deadline),
+                (table, Progress::Queued(deadline)) => self.wait_in_queue(table, deadline, &deferral),
                 (table, Progress::Refused(pause)) => self.pause(table, pause),
                 (table, Progress::Done(grant)) => {
                     drop(table);
@@ -176,9 +178,9 @@ impl Window {
         let (mut rounds, mut urgent) = (0, false);
         let outcome = loop {
             table = self.regrow_if_due(table);
-            let ahead = table.ahead_of(attempt.ticket);
+            let ahead = table.ahead_of(attempt.ticket, user);
             let room = ahead.room(&table.budget, user);
-            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot) {
+            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot, attempt.may_nest) {
                 Ok(plan) => plan,
                 Err(cost) => break Err(self.enqueue(&mut table, wanted, attempt, cost, &ahead)),
             };
@@ -223,7 +225,7 @@ impl Window {
         match self.next_look(table, attempt, requested, table.budget.limit_on_lease(user, cost)) {
             Ok(deadline) => {
                 attempt.missed = true;
-                table.queue.join(&mut attempt.ticket, Need::Lease(user, cost));
+                self.join_queue(table, attempt, Need::Lease(user, cost));
                 Progress::Queued(earlier(deadline, ahead.changes_at))
             }
             Err(error) => Progress::Done(Err(error)),
@@ -241,19 +243,18 @@ impl Window {
     ) -> (TableGuard<'a>, Progress) {
         if attempt.ticket.is_some() {
             // It keeps its place in case the driver refuses, but its room is now counted as leased.
-            table.queue.join(&mut attempt.ticket, Need::Nothing);
-            self.notify_queue(&table);
+            self.join_queue(&mut table, attempt, Need::Nothing);
         }
         let (epoch, mut failure) = (table.lease_epoch, None);
         let (mut parts, mut unmapped) = (Vec::new(), Vec::new());
-        for Part { pages, slot, inner_extent_edges } in plan.parts {
+        for Part { pages, slot, inner_extent_edges, is_nested } in plan.parts {
             // The leases' share lies within the budget, so the reservation does not fail.
             let Some(id) = slot.or_else(|| table.reserve(&wanted.region, pages.clone(), inner_extent_edges))
             else {
                 failure = Some((0, Error::invalid("lease", "it does not fit the budget").into()));
                 break;
             };
-            table.add_lease(id);
+            table.add_lease(id, is_nested);
             unmapped.push(slot.is_none());
             parts.push((id, pages));
         }
@@ -292,8 +293,13 @@ impl Window {
             MapError::Failed(error) => Err(error),
         };
         let table = self.release(table, resident.iter().map(|slot| slot.id), epoch);
-        match refusal.map(|refusal| (refusal, &mut *attempt)) {
-            Ok((refusal, attempt)) => match self.back_off(table, attempt, refusal) {
+        match refusal {
+            // Sharing the larger slots takes less BAR1 space, and perhaps none.
+            Ok(refusal) if plan.nested.slots > 0 => {
+                attempt.may_nest = false;
+                (self.shrink(table, &refusal, 1), Progress::Refused(Duration::ZERO))
+            }
+            Ok(refusal) => match self.back_off(table, attempt, refusal) {
                 (table, Ok(pause)) => (table, Progress::Refused(pause)),
                 (table, Err(error)) => (table, Progress::Done(Err(error))),
             },

@@ -13,9 +13,9 @@ use crate::{
     range::{self, contains, cover, intersect},
 };
 
-/// A lease of up to this many pages gets a slot of its own inside a larger leased one, where it can.
-/// Otherwise it would keep all of that slot after the larger lease has gone.
-const SMALL_LEASE_PAGES: u64 = 2;
+/// A lease of up to this size, or of up to two pages, gets a nested slot inside a larger leased one
+/// where it can. Otherwise it would keep all of that slot after the larger lease has gone.
+const SMALL_LEASE: u64 = 1 << 20;
 /// An unleased slot of at least this size is worth keeping under a lease's own slot.
 const WORTH_KEEPING: u64 = 1 << 20;
 
@@ -47,14 +47,18 @@ pub(super) struct Part {
     pub(super) slot: Option<SlotId>,
     /// As in [`Entry`], for a new slot.
     pub(super) inner_extent_edges: Vec<u64>,
+    /// Whether it becomes a nested slot.
+    pub(super) is_nested: bool,
 }
 
 #[derive(Default)]
 pub(super) struct LeasePlan {
     /// In order of address.
     pub(super) parts: Vec<Part>,
-    /// What newly comes under lease.
+    /// What is newly charged to the leases' share.
     pub(super) cost: Amount,
+    /// What is newly charged to the allowance for nested slots.
+    pub(super) nested: Amount,
     /// What is to be mapped.
     pub(super) new: Amount,
     /// Unleased slots that must be unmapped first.
@@ -78,6 +82,7 @@ struct Planner<'a> {
     /// The whole pages of the lease's range.
     pages: Range<u64>,
     goal: Goal,
+    may_nest: bool,
     plan: LeasePlan,
 }
 
@@ -89,31 +94,44 @@ impl Table {
         wanted: &Wanted,
         room: Option<Amount>,
         max_slot: u64,
+        may_nest: bool,
     ) -> Result<LeasePlan, Amount> {
-        let plan = |goal| {
-            let pages = cover(&wanted.span, self.budget.limits.page);
-            let mut planner =
-                Planner { table: self, region: &wanted.region, pages, goal, plan: LeasePlan::default() };
-            match wanted.shape {
-                Shape::Scattered => planner.scattered(max_slot),
-                Shape::Contiguous => planner.contiguous(),
-                Shape::Next(at) => planner.next(at, max_slot.min(room.unwrap_or_default().bytes)),
-            }
-            planner.plan
-        };
-        let fits = |plan: &LeasePlan| room.is_some_and(|room| plan.cost.fits(room));
-        if let Some(plan) = room.map(|_| plan(Goal::FewMaps)).filter(fits) {
+        let Some(room) = room else { return Err(self.least_cost(wanted)) };
+        let max_slot = if let Shape::Next(_) = wanted.shape { max_slot.min(room.bytes) } else { max_slot };
+        let plan = self.plan_for(Goal::FewMaps, wanted, max_slot, may_nest);
+        if plan.cost.fits(room) {
             return Ok(plan);
         }
-        let cheapest = plan(Goal::LowCost);
+        let cheapest = self.plan_for(Goal::LowCost, wanted, max_slot, may_nest);
+        if cheapest.cost.fits(room) { Ok(cheapest) } else { Err(self.cost_to_wait_for(wanted, &cheapest)) }
+    }
+
+    /// Returns the least that a lease could cost now.
+    pub(super) fn least_cost(&self, wanted: &Wanted) -> Amount {
+        self.cost_to_wait_for(wanted, &self.plan_for(Goal::LowCost, wanted, self.budget.limits.budget, false))
+    }
+
+    fn cost_to_wait_for(&self, wanted: &Wanted, plan: &LeasePlan) -> Amount {
         match wanted.shape {
-            _ if fits(&cheapest) => Ok(cheapest),
             // A stream's slot shrinks to whatever room there is.
-            Shape::Next(_) => {
-                Err(Amount { bytes: cheapest.cost.bytes.min(self.budget.limits.page), ..cheapest.cost })
-            }
-            _ => Err(cheapest.cost),
+            Shape::Next(_) => Amount { bytes: plan.cost.bytes.min(self.budget.limits.page), ..plan.cost },
+            _ => plan.cost,
         }
+    }
+
+    fn plan_for(&self, goal: Goal, wanted: &Wanted, max_slot: u64, may_nest: bool) -> LeasePlan {
+        let (region, page) = (&*wanted.region, self.budget.limits.page);
+        let pages = cover(&wanted.span, page);
+        let may_nest = may_nest
+            && region.overlap == Overlap::Independent
+            && range::len(&pages) <= SMALL_LEASE.max(2 * page);
+        let mut planner = Planner { table: self, region, pages, goal, may_nest, plan: LeasePlan::default() };
+        match wanted.shape {
+            Shape::Scattered => planner.scattered(max_slot),
+            Shape::Contiguous => planner.contiguous(),
+            Shape::Next(at) => planner.next(at, max_slot),
+        }
+        planner.plan
     }
 }
 
@@ -124,16 +142,24 @@ impl<'a> Planner<'a> {
 
     /// Whether the lease may use this slot.
     fn accepts(&self, entry: &Entry) -> bool {
-        if entry.leases == 0 && self.goal == Goal::LowCost {
-            return false;
-        }
-        if contains(&self.pages, &entry.range) || self.table.budget.lease_may_hold_excess(self.region.user) {
+        if entry.leases > 0 {
             return true;
         }
-        let gets_own_slot = self.goal == Goal::FewMaps
-            && self.region.overlap == Overlap::Independent
-            && range::len(&self.pages) <= SMALL_LEASE_PAGES * self.page();
-        entry.leases > 0 && !gets_own_slot
+        let is_within_bounds =
+            contains(&self.pages, &entry.range) || self.table.budget.lease_may_hold_excess(self.region.user);
+        self.goal == Goal::FewMaps && is_within_bounds && !self.table.is_covered(entry)
+    }
+
+    /// Whether the lease should reach `pages` through a nested slot rather than share this leased one.
+    fn should_nest(&self, entry: &Entry, pages: &Range<u64>) -> bool {
+        let (budget, mut nested) = (&self.table.budget, self.plan.nested);
+        nested += Amount::one_slot(range::len(pages));
+        self.may_nest
+            && !entry.is_nested
+            && !contains(&self.pages, &entry.range)
+            && 2 * range::len(pages) <= range::len(&entry.range)
+            && nested.fits(budget.nested_room())
+            && !budget.lease_may_hold_excess(self.region.user)
     }
 
     /// Returns the slots over `pages` that the lease may use, ordered by their start.
@@ -153,16 +179,40 @@ impl<'a> Planner<'a> {
     }
 
     fn reuse(&mut self, (id, entry): (SlotId, &Entry), from: u64) {
+        let pages = from..entry.range.end.min(self.pages.end);
         if entry.leases == 0 {
             self.plan.cost += entry.size();
+        } else if self.should_nest(entry, &pages) {
+            return self.nest(pages);
         }
-        let pages = from..entry.range.end.min(self.pages.end);
-        self.plan.parts.push(Part { pages, slot: Some(id), inner_extent_edges: Vec::new() });
+        self.plan.parts.push(Part {
+            pages,
+            slot: Some(id),
+            inner_extent_edges: Vec::new(),
+            is_nested: false,
+        });
+    }
+
+    fn nest(&mut self, pages: Range<u64>) {
+        let mut overlapping = self.table.overlapping(self.region, &pages);
+        let slot = overlapping.find(|(_, entry)| entry.range == pages && entry.leases == 0).map(|(id, _)| id);
+        if slot.is_none() {
+            self.make_way(&pages);
+        }
+        self.plan.nested += Amount::one_slot(range::len(&pages));
+        self.plan.parts.push(Part { pages, slot, inner_extent_edges: Vec::new(), is_nested: true });
     }
 
     fn create(&mut self, pages: Range<u64>, inner_extent_edges: Vec<u64>) {
+        self.make_way(&pages);
+        self.plan.cost += Amount::one_slot(range::len(&pages));
+        self.plan.parts.push(Part { pages, slot: None, inner_extent_edges, is_nested: false });
+    }
+
+    /// Plans to map a new slot, in place of the unleased slots there.
+    fn make_way(&mut self, pages: &Range<u64>) {
         let may_keep = self.region.overlap == Overlap::Independent && self.table.budget.everything_fits();
-        for (id, entry) in self.table.overlapping(self.region, &pages) {
+        for (id, entry) in self.table.overlapping(self.region, pages) {
             self.plan.must_wait |= !entry.is_resident();
             let keep =
                 may_keep && range::len(&entry.range) >= WORTH_KEEPING && !contains(&self.pages, &entry.range);
@@ -170,10 +220,7 @@ impl<'a> Planner<'a> {
                 self.plan.displaced.push(id);
             }
         }
-        let size = Amount::one_slot(range::len(&pages));
-        self.plan.cost += size;
-        self.plan.new += size;
-        self.plan.parts.push(Part { pages, slot: None, inner_extent_edges });
+        self.plan.new += Amount::one_slot(range::len(pages));
     }
 
     fn scattered(&mut self, max_slot: u64) {

@@ -1,4 +1,8 @@
 //! Maps and unmaps slots outside the lock, and handles the driver's refusals.
+//!
+//! Other threads wait for a slot that is being mapped or unmapped as they would for a lock. So
+//! whoever calls `map` or `unmap` holds a [`Deferral`](crate::process::Deferral), and the events
+//! reach a subscriber only afterwards.
 
 use std::{
     ops::Range,
@@ -7,7 +11,7 @@ use std::{
 
 use super::{
     SlotId, TableGuard, Window,
-    queue::Ticket,
+    queue::{Need, Ticket},
     region::RawRegion,
     sync::{atomic::Ordering::Relaxed, earlier},
     table::{ClosedSlot, Table},
@@ -34,6 +38,8 @@ pub(super) struct Attempt {
     pub(super) ticket: Option<Ticket>,
     /// The largest slot to ask the driver for. Each refusal halves it.
     pub(super) max_slot: u64,
+    /// Whether a lease may get nested slots. It shares instead once the driver has refused one.
+    pub(super) may_nest: bool,
     refusals: u32,
     full_bar_retries: u32,
     /// Whether it has had to map or wait.
@@ -43,7 +49,20 @@ pub(super) struct Attempt {
 impl Attempt {
     pub(super) fn new(window: &Window, timeout: Duration) -> Self {
         let (started, max_slot) = (Instant::now(), window.budget());
-        Self { started, timeout, ticket: None, max_slot, refusals: 0, full_bar_retries: 0, missed: false }
+        Self {
+            started,
+            timeout,
+            ticket: None,
+            max_slot,
+            may_nest: true,
+            refusals: 0,
+            full_bar_retries: 0,
+            missed: false,
+        }
+    }
+
+    fn expires(&self) -> Option<Instant> {
+        self.started.checked_add(self.timeout)
     }
 
     fn time_left(&self) -> Duration {
@@ -146,6 +165,8 @@ impl Window {
     ) -> TableGuard<'a> {
         table.counts.refusals += 1;
         table.budget.shrink(refusal.bytes, refusal.bytes <= refusal.least, nth, Instant::now());
+        // Waiters must now look again when the window is due to grow back.
+        self.notify_queue(&table);
         let (refused, limit, cause) = (refusal.bytes, table.budget.limit, refusal.shortage.cause.clone());
         drop(table);
         report(move || tracing::info!(refused, limit, cause, "shrink"));
@@ -193,13 +214,21 @@ impl Window {
             let (waited, stats) = (attempt.started.elapsed(), Box::new(table.stats(&self.fast_path)));
             return Err(Error::Leased { requested, waited, reason: limit.lease_reason(), limit, stats });
         }
-        Ok(earlier(attempt.started.checked_add(attempt.timeout), table.budget.regrow_at()))
+        Ok(earlier(attempt.expires(), table.budget.regrow_at()))
+    }
+
+    /// Puts a request in the wait queue, or records what it needs now.
+    pub(super) fn join_queue(&self, table: &mut Table, attempt: &mut Attempt, need: Need) {
+        let expires = attempt.expires();
+        if table.queue.join(&mut attempt.ticket, need, expires) {
+            self.notify_queue(table);
+        }
     }
 
     /// Takes a request out of the wait queue, if it is there.
     pub(super) fn leave_queue(&self, table: &mut Table, attempt: &mut Attempt) {
         if let Some(ticket) = attempt.ticket.take() {
-            table.queue.waiters.remove(&ticket);
+            table.queue.leave(ticket);
             self.notify_queue(table);
         }
     }

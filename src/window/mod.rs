@@ -9,6 +9,7 @@
 //! whoever waits for one does so in a fair queue and with a deadline.
 #![forbid(unsafe_code)]
 
+mod accounting;
 mod background;
 mod budget;
 mod copy_plan;
@@ -28,7 +29,7 @@ mod waking;
 
 use std::{
     sync::{Arc, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use self::{
@@ -51,6 +52,7 @@ pub(crate) use self::{
 };
 use crate::{
     backend::{Kind, Source},
+    process::Deferral,
     range,
     stats::{Bar1, Stats},
 };
@@ -116,6 +118,26 @@ impl Window {
         sync::wait(&self.slots_changed, table, None)
     }
 
+    /// Runs the user code that this thread has deferred, with the lock released.
+    fn run_deferred<'a>(&'a self, table: TableGuard<'a>, deferral: &Deferral) -> TableGuard<'a> {
+        drop(table);
+        deferral.run_due();
+        self.lock()
+    }
+
+    /// Waits until a queued request should look again. That may take long, so deferred code runs first.
+    fn wait_in_queue<'a>(
+        &'a self,
+        table: TableGuard<'a>,
+        deadline: Option<Instant>,
+        deferral: &Deferral,
+    ) -> TableGuard<'a> {
+        if deferral.is_due() {
+            return self.run_deferred(table, deferral);
+        }
+        sync::wait(&self.queue_changed, table, deadline)
+    }
+
     fn notify_queue(&self, table: &Table) {
         if !table.queue.is_empty() {
             self.queue_changed.notify_all();
@@ -159,7 +181,7 @@ impl Window {
 
     /// Unmaps every slot of a region, and then drops its source. No lease or request may be left.
     pub(crate) fn remove_region<K>(&self, region: &Region<K>) {
-        let (region, mut table) = (&*region.raw, self.lock());
+        let (region, _deferral, mut table) = (&*region.raw, Deferral::new(), self.lock());
         table.read_ahead.retain(|request| request.region.id != region.id);
         loop {
             let slots = table.overlapping(region, &region.range).filter(|(_, entry)| entry.leases == 0);

@@ -28,7 +28,9 @@ pub(super) struct Entry {
     pub(super) range: Range<u64>,
     pub(super) leases: u64,
     /// How many of the leases count as long-lived.
-    long_leases: u64,
+    pub(super) long_leases: u64,
+    /// Whether it is leased and lies within a larger leased slot, which alone counts against the share.
+    pub(super) is_nested: bool,
     /// The boundaries between the driver's BAR1 extents within the slot. There are some only if the
     /// slot was mapped over others whose extents it shares.
     pub(super) inner_extent_edges: Vec<u64>,
@@ -102,7 +104,7 @@ pub(super) struct Table {
     pub(super) read_ahead: VecDeque<ReadAhead>,
     pub(super) stopping: bool,
     pub(super) last_region: u64,
-    entries: BTreeMap<SlotId, Entry>,
+    pub(super) entries: BTreeMap<SlotId, Entry>,
     free_ids: Vec<SlotId>,
 }
 
@@ -130,7 +132,7 @@ impl Table {
             budget: self.budget.limits.budget,
             limit: self.budget.limit,
             mapped: self.budget.mapped,
-            leased: self.budget.leased.total().bytes,
+            leased: self.budget.leased.total().bytes + self.budget.nested.bytes,
             slots: self.entries.len() as u64,
             hits: fast_path.hits(),
             ..self.counts
@@ -227,6 +229,7 @@ impl Table {
             range,
             leases: 0,
             long_leases: 0,
+            is_nested: false,
             inner_extent_edges,
             slot: None,
         };
@@ -254,7 +257,7 @@ impl Table {
     }
 
     /// Closes a slot to new users, if it is resident and has no lease.
-    fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
+    pub(super) fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
         let entry = self.entries.get_mut(&id).filter(|entry| entry.leases == 0)?;
         let slot = entry.slot.take()?;
         let (region, range) = (entry.region.clone(), entry.range.clone());
@@ -275,55 +278,12 @@ impl Table {
     /// Returns the ID and budget of a slot that was unmapped, or that could not be mapped.
     pub(super) fn remove(&mut self, id: SlotId) {
         let Some(entry) = self.entries.remove(&id) else { return };
-        if entry.leases > 0 {
-            self.budget.leased[entry.region.user] -= entry.size();
-        }
-        if entry.long_leases > 0 {
-            self.budget.long_leased[entry.region.user] -= entry.size();
-        }
+        entry.uncharge(&mut self.budget);
         if let Some(state) = self.regions.get_mut(&entry.region.id) {
             state.slots.remove(&entry.range, id);
         }
         self.budget.mapped -= range::len(&entry.range);
         self.in_flight -= 1;
         self.free_ids.push(id);
-    }
-
-    pub(super) fn add_lease(&mut self, id: SlotId) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        entry.leases += 1;
-        if entry.leases == 1 {
-            self.evictable.remove(id);
-            self.budget.leased[entry.region.user] += entry.size();
-        }
-    }
-
-    /// Drops a lease that was taken in `epoch`. Returns the slot if it is to be unmapped at once.
-    pub(super) fn drop_lease(&mut self, fast_path: &FastPath, id: SlotId, epoch: u64) -> Option<ClosedSlot> {
-        let entry = self.entries.get_mut(&id)?;
-        if epoch < self.lease_epoch {
-            entry.long_leases -= 1;
-            if entry.long_leases == 0 {
-                self.budget.long_leased[entry.region.user] -= entry.size();
-            }
-        }
-        entry.leases -= 1;
-        if entry.leases > 0 {
-            return None;
-        }
-        self.budget.leased[entry.region.user] -= entry.size();
-        if !entry.region.cached {
-            return self.close(fast_path, id);
-        }
-        fast_path.record_use(id, None);
-        self.evictable.push(id, range::len(&entry.range));
-        None
-    }
-
-    /// Counts every lease that is alive now as long-lived.
-    pub(super) fn start_lease_epoch(&mut self) {
-        self.lease_epoch += 1;
-        self.budget.long_leased = self.budget.leased;
-        self.entries.values_mut().for_each(|entry| entry.long_leases = entry.leases);
     }
 }

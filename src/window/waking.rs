@@ -12,14 +12,18 @@ use std::{
 
 use super::{
     LeasedSlots, Region, Shape, TableGuard, Window,
+    budget::Amount,
     lease::Progress,
     lease_plan::Wanted,
     mapping::Attempt,
-    queue::{Ahead, GraceEnded, Need, Wakeup},
+    queue::{Need, Wakeup},
     sync::{self, earlier},
-    table::Table,
 };
-use crate::{error::Result, process::run_user_code};
+use crate::{
+    error::Result,
+    process::{Deferral, run_user_code},
+    range,
+};
 
 /// A request for a lease that is polled. Dropping it gives up its place in the queue. Its region
 /// must outlive it, and a thread must be running [`Window::wake_requests`].
@@ -48,16 +52,19 @@ impl<K> QueuedLease<K> {
     pub(crate) fn wake_after(&mut self, time: Duration, waker: &Waker) {
         let (window, waker) = (self.window.clone(), waker.clone());
         let mut table = window.lock();
-        table.queue.join(&mut self.attempt.ticket, Need::Nothing);
+        window.join_queue(&mut table, &mut self.attempt, Need::Nothing);
         self.set_wakeup(table, waker, Some(Instant::now() + time));
     }
 
     /// Stores the waker of a request that is in the queue, and releases the lock.
     fn set_wakeup(&self, mut table: TableGuard, waker: Waker, at: Option<Instant>) {
-        let waiter = self.attempt.ticket.and_then(|ticket| table.queue.waiters.get_mut(&ticket));
-        let wakeup = Wakeup { waker, wanted: self.wanted.clone(), at };
-        let _previous = waiter.map(|waiter| waiter.wakeup.replace(wakeup));
-        self.window.notify_queue(&table);
+        let plain_cost = Amount::one_slot(range::len(&range::cover(&self.wanted.span, self.window.page())));
+        let wakeup = Wakeup { waker, wanted: self.wanted.clone(), plain_cost, at };
+        let next_timer = table.queue.next_timer();
+        let _previous = self.attempt.ticket.map(|ticket| table.queue.replace_wakeup(ticket, Some(wakeup)));
+        if table.queue.next_timer() != next_timer {
+            self.window.notify_queue(&table);
+        }
         drop(table);
     }
 
@@ -70,9 +77,8 @@ impl<K> QueuedLease<K> {
                 self.wake_after(pause, waker);
                 return Poll::Pending;
             }
-            let mut table = window.lock();
-            let waiter = self.attempt.ticket.and_then(|ticket| table.queue.waiters.get_mut(&ticket));
-            let _previous = waiter.and_then(|waiter| waiter.wakeup.take());
+            let (_deferral, mut table) = (Deferral::new(), window.lock());
+            let _previous = self.attempt.ticket.map(|ticket| table.queue.replace_wakeup(ticket, None));
             let (table, progress) = window.advance(table, &self.wanted, &mut self.attempt);
             match progress {
                 Progress::Queued(deadline) => {
@@ -96,44 +102,10 @@ impl<K> Drop for QueuedLease<K> {
     fn drop(&mut self) {
         if let Some(ticket) = self.attempt.ticket {
             let mut table = self.window.lock();
-            let _waiter = table.queue.waiters.remove(&ticket);
+            let _wakeup = table.queue.leave(ticket);
             self.window.notify_queue(&table);
             drop(table);
         }
-    }
-}
-
-impl Table {
-    /// Moves the wakers of the requests whose turn or time has come to `due`. Returns when the next
-    /// one falls due if nothing changes.
-    fn take_due_wakers(&mut self, due: &mut Vec<Waker>, now: Instant) -> Result<Option<Instant>, GraceEnded> {
-        // Planning reads the rest of the table, so the waiters are taken out of it meanwhile.
-        let mut waiters = std::mem::take(&mut self.queue.waiters);
-        let (mut ahead, mut next) = (Ahead::new(&self.budget), None);
-        let scanned = waiters.values_mut().try_for_each(|waiter| {
-            let mut has_turn = false;
-            if let (Need::Lease(user, cost), Some(wakeup)) = (&mut waiter.need, &waiter.wakeup)
-                && let Some(room) = ahead.room(&self.budget, *user)
-            {
-                // Other leases may have come to share its pages, or stopped sharing them.
-                *cost =
-                    self.plan_lease(&wakeup.wanted, None, self.budget.limits.budget).err().unwrap_or(*cost);
-                has_turn = cost.fits(room);
-            }
-            ahead.add(waiter, &self.budget, now)?;
-            match waiter.wakeup.take_if(|wakeup| has_turn || wakeup.at.is_some_and(|at| at <= now)) {
-                Some(wakeup) => due.push(wakeup.waker),
-                None => {
-                    next = earlier(
-                        next,
-                        waiter.wakeup.as_ref().and_then(|wakeup| earlier(wakeup.at, ahead.changes_at)),
-                    )
-                }
-            }
-            Ok(())
-        });
-        self.queue.waiters = waiters;
-        scanned.map(|()| next)
     }
 }
 
@@ -142,8 +114,21 @@ impl Window {
     pub(crate) fn wake_requests(&self) {
         let mut table = self.lock();
         while !table.stopping {
-            let mut due = Vec::new();
-            let next = table.take_due_wakers(&mut due, Instant::now());
+            // A request may be waiting for a shrunken window to grow back.
+            let regrow_at = table.budget.regrow_at().filter(|_| !table.queue.is_empty());
+            if regrow_at.is_some_and(|at| at <= Instant::now()) {
+                table = self.regrow_if_due(table);
+                continue;
+            }
+            // Planning reads the rest of the table, so the queue is taken out of it meanwhile.
+            let (mut queue, mut due) = (std::mem::take(&mut table.queue), Vec::new());
+            let next = queue.take_due_wakers(
+                &table.budget,
+                Instant::now(),
+                |wanted| table.least_cost(wanted),
+                &mut due,
+            );
+            table.queue = queue;
             if next.is_err() {
                 table.start_lease_epoch();
             }
@@ -152,7 +137,7 @@ impl Window {
                 due.into_iter().for_each(|waker| run_user_code(|| waker.wake()));
                 table = self.lock();
             } else if let Ok(next) = next {
-                table = sync::wait(&self.queue_changed, table, next);
+                table = sync::wait(&self.queue_changed, table, earlier(next, regrow_at));
             }
         }
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use gdr_window::{
-    GIB, Gpu, MIB, Route,
+    Buffer, GIB, Gpu, MIB, Route,
     pool::Pool,
     sim::{Call, Sim},
 };
@@ -17,7 +17,7 @@ use tracing::Level;
 
 use crate::support::{
     doubles::Doubles,
-    kit::{round_trip, windowed},
+    kit::{eventually, round_trip, windowed},
 };
 
 /// Sends each event's line to `on_line`, for the rest of the process.
@@ -90,6 +90,26 @@ fn a_subscriber_that_panics_strands_nothing() {
         let gpu = open(&sim);
         be_eventful(&sim, &gpu);
         assert_eq!((gpu.stats().mapped, sim.counts().pins), (0, 0));
+    });
+}
+
+#[test]
+fn a_subscriber_may_flush_and_trim_on_hearing_of_a_map_or_an_eviction() {
+    static OPEN: OnceLock<(Gpu, Buffer)> = OnceLock::new();
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    Doubles::none().time_limit(60).run(|| {
+        subscribe(|_| {
+            if let Some((gpu, buffer)) = OPEN.get() {
+                buffer.flush().unwrap();
+                gpu.trim();
+                CALLS.fetch_add(1, Relaxed);
+            }
+        });
+        let gpu = open(&Sim::new().unwrap());
+        let (_, buffer) = OPEN.get_or_init(|| (gpu.clone(), gpu.alloc(GIB).unwrap()));
+        round_trip(buffer, Route::Window, 0, 8 * MIB);
+        buffer.leases(..4 * MIB).for_each(|lease| drop(lease.unwrap()));
+        eventually("every call returned", || CALLS.load(Relaxed) >= gpu.stats().maps + gpu.stats().unmaps);
     });
 }
 

@@ -65,7 +65,7 @@ impl Pending {
 
 impl Model {
     fn until_queued(&self, waiters: usize) {
-        while self.window.lock().queue.waiters.len() < waiters {
+        while self.window.lock().queue.len() < waiters {
             thread::yield_now();
         }
     }
@@ -210,7 +210,7 @@ fn contiguous_leases_overlap_beside_a_copy() {
 
 #[test]
 fn a_small_lease_does_not_keep_a_large_slot() {
-    check(budget(6), 4, |model| {
+    check(budget(16), 4, |model| {
         let large = model.take(0..3, Shape::Scattered);
         let leaving = model.spawn(move |model| {
             drop(large);
