@@ -155,6 +155,7 @@ bool double_pin_was_freed(const struct pin *pin) {
 /* A mapping past the end of a file faults as one with no page table entries does. */
 void double_revoke(void *mapping, size_t size) {
     int empty = memfd_create("double-revoked", MFD_CLOEXEC);
+    /* cppcheck-suppress leakReturnValNotUsed ; it replaces a mapping that the caller owns */
     if (mmap(mapping, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, empty, 0) == MAP_FAILED)
         abort();
     close(empty);
