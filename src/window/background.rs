@@ -7,14 +7,10 @@ use super::{
     copy_plan::{Miss, Step},
     mapping::Refusal,
     region::RawRegion,
-    sync,
+    sync::{self, Deferral},
     table::{ReadAhead, Table},
 };
-use crate::{
-    backend::MapError,
-    process::{Deferral, run_user_code},
-    range,
-};
+use crate::{backend::MapError, process::run_user_code, range};
 
 /// How far ahead of a stream slots are mapped, in slots of the largest size that it may have.
 const DEPTH: u64 = 4;

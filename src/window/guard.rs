@@ -9,12 +9,11 @@ use super::{
     mapping::{Attempt, Refusal},
     queue::Need,
     region::RawRegion,
-    sync,
+    sync::{self, Deferral},
 };
 use crate::{
     backend::{Cpu, MapError},
     error::Result,
-    process::Deferral,
     range,
 };
 

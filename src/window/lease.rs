@@ -14,13 +14,12 @@ use super::{
     lease_plan::{LeasePlan, Part, Shape, Wanted},
     mapping::{Attempt, Refusal},
     queue::{Ahead, Need, Ticket},
-    sync::earlier,
+    sync::{Deferral, earlier},
     table::{Room, Table},
 };
 use crate::{
     backend::{MapError, User},
     error::{Error, Limit, Result},
-    process::Deferral,
     range::{self, cover},
 };
 

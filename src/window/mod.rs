@@ -36,7 +36,7 @@ use self::{
     budget::Budget,
     fast_path::FastPath,
     sync::{
-        Condvar, Mutex, MutexGuard,
+        Condvar, Deferral, Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     table::{RegionState, Table},
@@ -52,7 +52,6 @@ pub(crate) use self::{
 };
 use crate::{
     backend::{Kind, Source},
-    process::Deferral,
     range,
     stats::{Bar1, Stats},
 };

@@ -10,6 +10,27 @@ pub(super) use loom::sync::{Condvar, Mutex, MutexGuard, atomic};
 #[cfg(not(all(test, gdr_loom)))]
 pub(super) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
 
+#[cfg(not(all(test, gdr_loom)))]
+pub(super) use crate::process::Deferral;
+
+/// A model's threads share one set of thread-local variables, so a real deferral on one thread would
+/// hold back the wakers of another. This one defers nothing.
+#[cfg(all(test, gdr_loom))]
+pub(super) struct Deferral;
+
+#[cfg(all(test, gdr_loom))]
+impl Deferral {
+    pub(super) fn new() -> Self {
+        Self
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        false
+    }
+
+    pub(super) fn run_due(&self) {}
+}
+
 /// How many copies of each guard counter there are, so that threads do not share cache lines.
 pub(super) const SHARDS: usize = if cfg!(all(test, gdr_loom)) { 1 } else { 32 };
 

@@ -17,13 +17,9 @@ use super::{
     lease_plan::Wanted,
     mapping::Attempt,
     queue::{Need, Wakeup},
-    sync::{self, earlier},
+    sync::{self, Deferral, earlier},
 };
-use crate::{
-    error::Result,
-    process::{Deferral, run_user_code},
-    range,
-};
+use crate::{error::Result, process::run_user_code, range};
 
 /// A request for a lease that is polled. Dropping it gives up its place in the queue. Its region
 /// must outlive it, and a thread must be running [`Window::wake_requests`].
