@@ -3,7 +3,6 @@
 use std::{
     io,
     ops::Range,
-    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
@@ -132,29 +131,29 @@ fn the_sizes_differ() {
     both("faults::the_sizes_differ", receiver, sender);
 }
 
-/// The receiver grants keys of another connection's protection domain, so its NIC refuses them.
+/// Each side refuses such a range before the peer hears of it, so the connection stays usable.
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
-fn a_write_completes_in_error() {
+fn a_range_is_registered_with_another_connection() {
     let (source, target, address) = (Side::new(MIB, 0, MIB).filled(), Side::new(MIB, 0, MIB), address(7515));
     let listener = options().listen(&target.gpu, address).unwrap();
-    let (done, wait) = mpsc::channel();
+    let check =
+        |error: Error| assert!(error.to_string().contains("this connection's `registrar()`"), "{error}");
     thread::scope(|scope| {
-        let (source, connect) = (&source, || options().connect(&source.gpu, address).unwrap());
-        scope.spawn(move || {
-            let (_other, mut sender) = (connect(), connect());
-            done.send(sender.send(&source.buffer, 0..MIB).unwrap_err()).unwrap();
+        scope.spawn(|| {
+            let [other, mut sender] = [(); 2].map(|()| options().connect(&source.gpu, address).unwrap());
+            let register = |registrar| source.buffer.register(0..MIB, registrar).unwrap();
+            check(sender.send_registered(&register(other.registrar())).unwrap_err());
+            sender.send_registered(&register(sender.registrar())).unwrap();
         });
-        let (other, mut receiver) = (listener.accept(TIMEOUT).unwrap(), listener.accept(TIMEOUT).unwrap());
-        let foreign = target.buffer.register(0..MIB, other.registrar()).unwrap();
-        let error = receiver.receive_registered(&foreign).unwrap_err();
-        assert!(matches!(error, Error::Transfer { delivered: 0, .. }), "{error}");
-        let error = wait.recv().unwrap();
-        assert!(matches!(error, Error::Transfer { delivered: 0, .. }) && is_gone(error.reason()), "{error}");
+        let [other, mut receiver] = [(); 2].map(|()| listener.accept(TIMEOUT).unwrap());
+        let register = |registrar| target.buffer.register(0..MIB, registrar).unwrap();
+        check(receiver.receive_registered(&register(other.registrar())).unwrap_err());
+        receiver.receive_registered(&register(receiver.registrar())).unwrap();
     });
-    let mut first = [1; 64];
-    target.sim.read(target.buffer.device_ptr(), &mut first).unwrap();
-    assert_eq!((first, source.gpu.stats().mapped, target.gpu.stats().mapped), ([0; 64], 0, 0));
+    target.check(MIB);
+    source.check_released();
+    target.check_released();
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Our receiver, and a sender that is written from `docs/wire-protocol.md` alone.
+//! Our sender and receiver, against a peer that is written from `docs/wire-protocol.md` alone.
 
 use std::{sync::Arc, thread, time::Instant};
 
@@ -41,7 +41,7 @@ struct Stranger {
     region: Arc<MemoryRegion>,
     memory: MmapRaw,
     heard: usize,
-    _id: Arc<Identifier>,
+    id: Arc<Identifier>,
 }
 
 impl Stranger {
@@ -53,7 +53,24 @@ impl Stranger {
         expect(EventType::AddressResolved);
         id.resolve_route(TIMEOUT).unwrap();
         expect(EventType::RouteResolved);
+        let mut peer = Self::new(id);
+        peer.id.connect(peer.parameters()).unwrap();
+        expect(EventType::ConnectResponse);
+        peer.make_ready();
+        peer.id.establish().unwrap();
+        peer
+    }
 
+    /// Accepts the next connection to an identifier that listens on `channel`.
+    fn accept(channel: &Arc<EventChannel>) -> Self {
+        let mut peer = Self::new(channel.get_cm_event().unwrap().cm_id().unwrap());
+        peer.make_ready();
+        peer.id.accept(peer.parameters()).unwrap();
+        assert_eq!(channel.get_cm_event().unwrap().event_type(), EventType::Established);
+        peer
+    }
+
+    fn new(id: Arc<Identifier>) -> Self {
         let (device, memory) =
             (id.get_device_context().unwrap(), MmapRaw::from(MmapMut::map_anon(4096).unwrap()));
         let (domain, queues) =
@@ -61,22 +78,26 @@ impl Stranger {
         // SAFETY: the mapping outlives the region, and is reached only by pointer.
         let region = unsafe { domain.reg_mr(memory.as_ptr().addr(), 4096, AccessFlags::LocalWrite) }.unwrap();
         let mut builder = domain.create_qp_builder();
-        let mut pair =
-            builder.setup_send_cq(queues[0].clone()).setup_recv_cq(queues[1].clone()).build().unwrap();
-        id.connect(std::mem::take(ConnectionParameter::default().setup_qp_number(pair.qp_number()))).unwrap();
-        expect(EventType::ConnectResponse);
+        let pair = builder.setup_send_cq(queues[0].clone()).setup_recv_cq(queues[1].clone()).build().unwrap();
+        Self { pair, queues, region, memory, heard: 0, id }
+    }
+
+    fn parameters(&self) -> ConnectionParameter {
+        std::mem::take(ConnectionParameter::default().setup_qp_number(self.pair.qp_number()))
+    }
+
+    /// Connects the queue pair, and posts its receives.
+    fn make_ready(&mut self) {
         for state in [QueuePairState::Init, QueuePairState::ReadyToReceive, QueuePairState::ReadyToSend] {
-            pair.modify(&id.get_qp_attr(state).unwrap()).unwrap();
+            self.pair.modify(&self.id.get_qp_attr(state).unwrap()).unwrap();
         }
-        let mut batch = pair.start_post_recv();
+        let mut batch = self.pair.start_post_recv();
         for cell in 0..RECEIVES {
-            let address = (region.get_ptr() + cell * CELL) as u64;
+            let address = (self.region.get_ptr() + cell * CELL) as u64;
             // SAFETY: the region outlives the queue pair.
-            unsafe { batch.construct_wr(0).setup_sge(region.lkey(), address, CELL as u32) };
+            unsafe { batch.construct_wr(0).setup_sge(self.region.lkey(), address, CELL as u32) };
         }
         batch.post().unwrap();
-        id.establish().unwrap();
-        Self { pair, queues, region, memory, heard: 0, _id: id }
     }
 
     /// The statuses of the next completions.
@@ -174,6 +195,28 @@ fn a_grant_opens_no_byte_beside_its_range() {
             side.check(0);
         });
     }
+}
+
+/// The receiver grants memory that is closed to remote writes, so its NIC refuses ours.
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn a_write_completes_in_error() {
+    let (side, address) = (Side::new(MIB, 0, 2000).filled(), address(7537));
+    let channel = EventChannel::new().unwrap();
+    let listener = channel.create_id(PortSpace::Tcp).unwrap();
+    listener.bind_addr(address).unwrap();
+    listener.listen(1).unwrap();
+    thread::scope(|scope| {
+        let sender = scope.spawn(|| options().connect(&side.gpu, address)?.send(&side.buffer, 0..2000));
+        let mut peer = Stranger::accept(&channel);
+        peer.post(&message(1, 1, [0; 4]), None);
+        assert_eq!(peer.hear(1), [u64::from_le_bytes(*b"GDRW\x01\0\x02\0"), 2000, 0, 0, 0]);
+        peer.post(&message(1, 3, [0, 2000, peer.region.get_ptr() as u64, peer.region.rkey().into()]), None);
+        let error = sender.join().unwrap().unwrap_err();
+        assert!(matches!(error, Error::Transfer { delivered: 0, .. }), "{error}");
+        assert!(matches!(error.reason(), Error::Completion { status: REMOTE_ACCESS_ERROR, .. }), "{error}");
+    });
+    side.check_released();
 }
 
 #[test]
