@@ -55,13 +55,15 @@ fn the_caller_s_context_on_another_gpu_stays_current() {
 fn two_processes_on_one_aperture_both_finish() {
     Doubles::none().run(|| {
         let ledger = tempfile::NamedTempFile::new().unwrap();
-        // The first fills the aperture before the second starts, and stays until that has finished.
+        // The first leases half the aperture, and stays until the second has finished. Both open before
+        // that: a window that opens on a busy aperture starts small, and may never be refused.
         let work = |mut peer: &UnixStream, first: bool| {
             let sim = Sim::builder().pinnable(4 * MIB).shared_aperture(ledger.path()).build().unwrap();
             let gpu = Gpu::builder().sim(&sim).budget(4 * MIB).idle_timeout(Some(Duration::from_millis(100)));
             let gpu = gpu.open().unwrap();
             let buffer = gpu.alloc(24 * MIB).unwrap();
             let mut meet = || peer.write_all(&[0]).and_then(|()| peer.read_exact(&mut [0])).unwrap();
+            meet();
             let leased = first.then(|| buffer.lease(..2 * MIB).unwrap());
             meet();
             assert!(first || gpu.bar1().unwrap().pinnable <= 2 * MIB);
