@@ -9,7 +9,7 @@ use std::{
 };
 
 use gdr_window::{
-    Buffer, Error, Gpu, GpuBuilder, KIB, MIB, Route,
+    Buffer, Error, Gpu, GpuBuilder, KIB, MIB, Route, Stats,
     nic::{NicLease, NicRange, Piece, Registrar, Registration},
     sim::Sim,
 };
@@ -321,7 +321,10 @@ fn registration_runs_ahead_of_a_stream() {
     for (lease, index) in opened.leases(..).zip(1..) {
         let (_lease, started) = (lease.unwrap(), Instant::now());
         // The wire is slower than registration: this slot lasts until the next one is ready.
-        while rig.gpu.stats().maps < slots.min(index + 1) {
+        // Registrations can end out of order, so none may still be under way.
+        let is_ready =
+            |stats: Stats| stats.maps >= slots.min(index + 1) && stats.slots == stats.maps - stats.unmaps;
+        while !is_ready(rig.gpu.stats()) {
             assert!(started.elapsed() < Duration::from_secs(60), "nothing is registered ahead");
             thread::sleep(Duration::from_micros(200));
         }
