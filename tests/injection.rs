@@ -92,7 +92,8 @@ impl Run {
     }
 
     fn work(&mut self, gpu: &Gpu, nic: &Arc<dyn Registrar>) {
-        // This comes first, since the number of staging buffers, and so of calls, varies with threads.
+        // Only this page-lock has no fallback, so only its failure is reported. It comes first so that
+        // it is always the same call: the number of staging buffers varies with threads.
         self.persist(|| gpu.alloc_host(LEN as usize)).unwrap();
         let buffer = self.persist(|| gpu.alloc(STAGED_LEN)).unwrap();
         self.write(&buffer, Route::Engine, 3);

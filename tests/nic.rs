@@ -1,20 +1,24 @@
 //! NIC slots on the simulator, with a registrar that records what it is asked.
 
+mod support {
+    pub mod kit;
+}
+
 use std::{
     collections::BTreeMap,
     io, ptr,
     sync::{Arc, Mutex, MutexGuard},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use gdr_window::{
-    Buffer, Error, Gpu, GpuBuilder, KIB, MIB, Route, Stats,
+    Buffer, Error, Gpu, GpuBuilder, KIB, MIB, Route,
     nic::{NicLease, NicRange, Piece, Registrar, Registration},
     sim::Sim,
 };
+use support::kit::{PAGE, eventually};
 
-const PAGE: u64 = 64 * KIB;
 const BUDGET: u64 = 4 * MIB;
 
 #[derive(Default)]
@@ -319,15 +323,14 @@ fn registration_runs_ahead_of_a_stream() {
     let rig = Rig::new();
     let (opened, slots) = (rig.open(..), 64);
     for (lease, index) in opened.leases(..).zip(1..) {
-        let (_lease, started) = (lease.unwrap(), Instant::now());
+        let _lease = lease.unwrap();
         // The wire is slower than registration: this slot lasts until the next one is ready.
         // Registrations can end out of order, so none may still be under way.
-        let is_ready =
-            |stats: Stats| stats.maps >= slots.min(index + 1) && stats.slots == stats.maps - stats.unmaps;
-        while !is_ready(rig.gpu.stats()) {
-            assert!(started.elapsed() < Duration::from_secs(60), "nothing is registered ahead");
-            thread::sleep(Duration::from_micros(200));
-        }
+        eventually("the next slot is registered ahead", || {
+            let stats = rig.gpu.stats();
+            let registered = stats.maps - stats.unmaps;
+            stats.maps >= slots.min(index + 1) && registered == stats.slots
+        });
     }
     let stats = rig.gpu.stats();
     assert_eq!((stats.maps, stats.maps_ahead, stats.misses), (slots, slots - 1, 1));
