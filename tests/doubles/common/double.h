@@ -25,6 +25,10 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
     return round_down(value + unit - 1, unit);
 }
 
+static inline uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
 static inline pthread_mutex_t *guard_acquire(pthread_mutex_t *mutex) {
     pthread_mutex_lock(mutex);
     return mutex;
@@ -61,6 +65,16 @@ enum knob {
     KNOB_FREE_WHILE_PINNED,
     KNOB_OVERLAPPING_PINS,
     KNOB_RACE_MICROS,
+    KNOB_RM_BRANCH,
+    KNOB_BAR1_BYTES,
+    KNOB_BAR1_LARGEST_RUN,
+    KNOB_IPC_LAYOUT,
+    KNOB_EXPORT_LAYOUT,
+    KNOB_RM_SUBDEVICE_PARENT,
+    KNOB_RM_SYSTEM_MEMORY,
+    KNOB_RM_WRONG_PAGE,
+    KNOB_WSL2,
+    KNOB_GLOBAL_CAPTURE,
     KNOB_END
 };
 
@@ -81,6 +95,14 @@ enum counter {
     COUNT_PINNED_BYTES,
     COUNT_PEAK_PINNED_BYTES,
     COUNT_REFUSED_PINS,
+    COUNT_RM_CLIENTS,
+    COUNT_RM_OBJECTS,
+    COUNT_RM_MAPS,
+    COUNT_RM_WINDOWS,
+    COUNT_RM_SPLIT_MAPS,
+    COUNT_RM_MAPPED_BYTES,
+    COUNT_RM_PEAK_MAPPED_BYTES,
+    COUNT_RM_REFUSED_MAPS,
     COUNT_RETAINS, /* one for each GPU */
     COUNT_TOTAL_RETAINS = COUNT_RETAINS + MAX_GPUS,
     COUNT_END = COUNT_TOTAL_RETAINS + MAX_GPUS

@@ -70,6 +70,14 @@ const struct allocation *allocation_with_pages(uint64_t start, uint64_t size, ui
     return NULL;
 }
 
+struct backing allocation_backing(const struct allocation *allocation, uint64_t address) {
+    struct backing pooled = pool_backing(address);
+    if (pooled.memory)
+        return pooled;
+    uint64_t offset = allocation->fd_offset - allocation->memory->fd_offset;
+    return (struct backing){allocation->memory, allocation->start - offset};
+}
+
 bool allocations_cover(uint64_t start, uint64_t size, int access) {
     const struct allocation *allocation = allocation_at(start);
     while (allocation && (allocation->access & access) == access) {

@@ -35,6 +35,16 @@ static struct {
     [KNOB_FREE_WHILE_PINNED] = {"free_while_pinned", 0},
     [KNOB_OVERLAPPING_PINS] = {"overlapping_pins", 0},
     [KNOB_RACE_MICROS] = {"race_micros", 20},
+    [KNOB_RM_BRANCH] = {"rm_branch", 0},
+    [KNOB_BAR1_BYTES] = {"bar1_bytes", 256 * MIB},
+    [KNOB_BAR1_LARGEST_RUN] = {"bar1_largest_run", 0},
+    [KNOB_IPC_LAYOUT] = {"ipc_layout", 0},
+    [KNOB_EXPORT_LAYOUT] = {"export_layout", 0},
+    [KNOB_RM_SUBDEVICE_PARENT] = {"rm_subdevice_parent", 0},
+    [KNOB_RM_SYSTEM_MEMORY] = {"rm_system_memory", 0},
+    [KNOB_RM_WRONG_PAGE] = {"rm_wrong_page", 0},
+    [KNOB_WSL2] = {"wsl2", 0},
+    [KNOB_GLOBAL_CAPTURE] = {"global_capture", 0},
 };
 
 static const char *const counter_names[COUNT_RETAINS] = {
@@ -54,6 +64,14 @@ static const char *const counter_names[COUNT_RETAINS] = {
     [COUNT_PINNED_BYTES] = "pinned_bytes",
     [COUNT_PEAK_PINNED_BYTES] = "peak_pinned_bytes",
     [COUNT_REFUSED_PINS] = "refused_pins",
+    [COUNT_RM_CLIENTS] = "rm_clients",
+    [COUNT_RM_OBJECTS] = "rm_objects",
+    [COUNT_RM_MAPS] = "rm_maps",
+    [COUNT_RM_WINDOWS] = "rm_windows",
+    [COUNT_RM_SPLIT_MAPS] = "rm_split_maps",
+    [COUNT_RM_MAPPED_BYTES] = "rm_mapped_bytes",
+    [COUNT_RM_PEAK_MAPPED_BYTES] = "rm_peak_mapped_bytes",
+    [COUNT_RM_REFUSED_MAPS] = "rm_refused_maps",
 };
 static atomic_long counters[COUNT_END];
 
@@ -65,7 +83,7 @@ struct function {
 };
 
 pthread_mutex_t functions_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct function functions[128];
+static struct function functions[192];
 static size_t function_count;
 
 static struct function *function_named(const char *name) {
@@ -82,7 +100,7 @@ static struct function *function_named(const char *name) {
 
 /* Lets a misspelt name fail its test, where it would otherwise count no calls. */
 static bool is_function(const char *name) {
-    /* Listed, because libgdrapi may not be loaded yet. */
+    /* Listed, because libgdrapi may not be loaded yet and RM's calls are not symbols. */
     static const char *const others[] = {
         "any",
         "gdr_open",
@@ -101,6 +119,16 @@ static bool is_function(const char *name) {
         "gdr_driver_get_version",
         "gdr_get_attribute",
         "gdr_get_mapping_type_string",
+        "rm_open",
+        "rm_version",
+        "rm_card_info",
+        "rm_alloc",
+        "rm_free",
+        "rm_control",
+        "rm_dup",
+        "rm_map",
+        "rm_unmap",
+        "rm_mmap",
     };
     for (size_t i = 0; i < LENGTH(others); i++)
         if (strcmp(others[i], name) == 0)
@@ -184,6 +212,12 @@ long double_knob(enum knob knob) {
 
 long double_add(enum counter counter, long delta) {
     return atomic_fetch_add(&counters[counter], delta) + delta;
+}
+
+void count_with_peak(enum counter counter, enum counter peak, long delta) {
+    long above_peak = double_add(counter, delta) - double_add(peak, 0);
+    if (above_peak > 0)
+        double_add(peak, above_peak);
 }
 
 void double_violation(const char *format, ...) {

@@ -12,21 +12,19 @@ enum direction { FROM_DEVICE, TO_DEVICE };
 
 static unsigned char scratch[256 * KIB];
 
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
-/* Moves bytes between host memory and a device range, segment by segment. */
+/* Moves bytes between host memory and a device range, one physical memory at a time. */
 static void transfer(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
     unsigned char *bytes = host;
     while (size > 0) {
         const struct allocation *allocation = allocation_at(device);
         ssize_t done = -1;
         if (allocation) {
-            uint64_t offset = device - allocation->start;
-            size_t length = smaller(size, allocation->size - offset);
-            off_t position = (off_t)(allocation->fd_offset + offset);
+            size_t length = smaller(size, allocation->start + allocation->size - device);
             if (allocation->memory) {
+                struct backing backing = allocation_backing(allocation, device);
+                uint64_t offset = device - backing.base;
+                off_t position = (off_t)(backing.memory->fd_offset + offset);
+                length = smaller(length, backing.memory->size - offset);
                 done = direction == TO_DEVICE ? pwrite(memory_fd, bytes, length, position)
                                               : pread(memory_fd, bytes, length, position);
             } else {

@@ -5,13 +5,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_PCI_BUS 0xa0
-
 static int visible[MAX_GPUS];
 static int visible_count;
 
 bool devices_ready(void) {
     return visible_count > 0;
+}
+
+int installed_gpus(void) {
+    long installed = double_knob(KNOB_GPUS);
+    return installed < MAX_GPUS ? (int)installed : MAX_GPUS;
 }
 
 CUresult gpu_of_ordinal(int ordinal, int *gpu) {
@@ -29,9 +32,7 @@ int ordinal_of_gpu(int gpu) {
 
 /* CUDA_VISIBLE_DEVICES counts up to its first entry that names no further GPU. */
 static void find_visible_gpus(void) {
-    long installed = double_knob(KNOB_GPUS);
-    if (installed > MAX_GPUS)
-        installed = MAX_GPUS;
+    int installed = installed_gpus();
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     if (!list)
         list = "0,1,2,3,4,5,6,7";

@@ -27,10 +27,18 @@ enum {
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900,
     UNKNOWN = 999
 };
 
 #define GRANULARITY (2 * MIB)
+#define ALLOCATION_ALIGNMENT 512
+#define FIRST_PCI_BUS 0xa0
+
+/* The branch of the kernel driver, or 0 if there is no double of it. */
+static inline long rm_branch(void) {
+    return double_knob(KNOB_RM_BRANCH);
+}
 
 #define TRY(expression)                                                                            \
     do {                                                                                           \
@@ -46,6 +54,7 @@ enum {
 enum needs { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT };
 extern pthread_mutex_t driver_lock;
 CUresult enter(const char *function, enum needs needs);
+bool is_forked_after_init(void);
 
 /* Opens every CUDA call: locks, counts, injects a failure and checks what the call needs. */
 #define ENTER(needs)                                                                               \
@@ -55,10 +64,12 @@ CUresult enter(const char *function, enum needs needs);
 /* control.c */
 
 extern pthread_mutex_t functions_lock;
+void count_with_peak(enum counter counter, enum counter peak, long delta);
 
 /* device.c. A `gpu` numbers all GPUs; an ordinal numbers the visible ones. */
 
 bool devices_ready(void);
+int installed_gpus(void);
 CUresult gpu_of_ordinal(int ordinal, int *gpu);
 int ordinal_of_gpu(int gpu);
 
@@ -68,12 +79,20 @@ CUresult context_check_current(void);
 int current_gpu(void);
 CUcontext context_of_gpu(int gpu);
 
+/* capture.c */
+
+/* Checks a call that would ruin another thread's graph capture. */
+CUresult capture_check(const char *function);
+
 /* memory.c: physical memory, and device addresses. */
 
 struct memory {
-    int gpu, references;
-    uint64_t size, fd_offset;
-    bool rdma_capable, exportable;
+    int gpu;
+    int references; /* libcuda's own, which keep `object` alive */
+    int holds;      /* the kernel driver's: `object`, pins, exports and duplicates */
+    uint32_t object;
+    uint64_t size, fd_offset, block_id;
+    bool rdma_capable, exportable, in_system_memory;
     uint64_t handle; /* from cuMemCreate, with `retains` references of the caller's */
     int retains;
 };
@@ -81,7 +100,9 @@ struct memory {
 extern int memory_fd;
 CUresult memory_init(void);
 CUresult memory_create(int gpu, uint64_t size, struct memory **memory);
+/* These give up one of `references` and one of `holds`. */
 void memory_release(struct memory *memory);
+void memory_drop_hold(struct memory *memory);
 uint64_t memory_free_bytes(int gpu);
 uint64_t address_space_limit(void);
 CUresult addresses_take(uint64_t size, uint64_t align, CUdeviceptr *start);
@@ -89,6 +110,17 @@ void addresses_give_back(CUdeviceptr start, uint64_t size);
 bool is_device_address(uint64_t address);
 CUresult new_descriptor(const char *name, uint64_t size, int *fd);
 CUresult new_host_pages(size_t size, void **pages);
+
+/* objects.c: libcuda's own RM client, which has one object for each physical memory. */
+
+#define LIBCUDA_CLIENT UINT32_C(0xc1d00007)
+
+uint32_t libcuda_object_add(struct memory *memory);
+void libcuda_object_remove(uint32_t object);
+/* The memory of a live object, or null. */
+struct memory *libcuda_object_memory(uint32_t object);
+/* Another live object of the same size, or else a dead handle. */
+uint32_t libcuda_object_like(const struct memory *memory);
 
 /* allocation.c: everything that a pointer can point into. */
 
@@ -104,6 +136,12 @@ struct allocation {
     bool sync_memops;
 };
 
+/* One physical memory, and the device address of its first byte. */
+struct backing {
+    struct memory *memory;
+    uint64_t base;
+};
+
 extern struct ranges allocations;
 struct allocation *allocation_add(enum kind kind, int gpu, uint64_t start, uint64_t size);
 void allocation_remove(struct allocation *allocation);
@@ -114,8 +152,18 @@ struct allocation *allocation_to_free(const char *function, uint64_t start, enum
 const struct allocation *allocation_with_pages(uint64_t start, uint64_t size, uint64_t page);
 /* Whether one allocation, or adjoining VMM segments, hold the range with this access. */
 bool allocations_cover(uint64_t start, uint64_t size, int access);
+/* What is behind an address in the pages of an allocation that has `memory`. */
+struct backing allocation_backing(const struct allocation *allocation, uint64_t address);
 bool allocation_is_host(const struct allocation *allocation);
 bool allocation_is_rdma_capable(const struct allocation *allocation);
+
+/* pool.c: the stream-ordered pool, where `rm_branch` is set. */
+
+CUresult pool_allocate(int gpu, uint64_t size, CUdeviceptr *pointer);
+/* Releases the objects of a range that have nothing left in them. */
+void pool_trim(int gpu, uint64_t start, uint64_t size);
+/* The memory is null if no pool has an object there. */
+struct backing pool_backing(uint64_t address);
 
 /* vmm.c */
 
@@ -123,6 +171,7 @@ const struct range *reservation_at(CUdeviceptr address);
 
 /* pins.c */
 
+uint64_t pins_bar1_bytes(int gpu);
 void pins_check_freed(uint64_t start, uint64_t size);
 void pins_check_context_destroyed(int gpu);
 

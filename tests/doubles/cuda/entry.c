@@ -11,6 +11,10 @@ CUresult enter(const char *function, enum needs needs) {
     return needs == NEEDS_CONTEXT ? context_check_current() : SUCCESS;
 }
 
+bool is_forked_after_init(void) {
+    return forked_after_init;
+}
+
 static void before_fork(void) {
     pthread_mutex_lock(&driver_lock);
     pthread_mutex_lock(&functions_lock);

@@ -27,6 +27,7 @@ static const struct error {
     {800, "CUDA_ERROR_NOT_PERMITTED", "not permitted"},
     {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "not supported"},
     {803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "driver mismatch"},
+    {CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "not allowed during a capture"},
     {UNKNOWN, "CUDA_ERROR_UNKNOWN", "unknown error"},
 };
 

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define ALIGNMENT 512
 #define LARGEST_PACKED MIB
 /* A real driver's pool does not work under an RLIMIT_AS of this much. */
 #define TOO_LITTLE_FOR_POOLS (64 * GIB)
@@ -41,7 +40,7 @@ static struct block *block_with_room(enum kind kind, int gpu, uint64_t size, CUd
         struct block *block = blocks.items[i].owner;
         if (!block->packed || block->kind != kind || block->memory->gpu != gpu)
             continue;
-        *start = ranges_first_gap(&allocations, block->start, size, ALIGNMENT);
+        *start = ranges_first_gap(&allocations, block->start, size, ALLOCATION_ALIGNMENT);
         if (*start + size <= block->start + block->memory->size)
             return block;
     }
@@ -49,6 +48,8 @@ static struct block *block_with_room(enum kind kind, int gpu, uint64_t size, CUd
 }
 
 static CUresult heap_allocate(enum kind kind, int gpu, uint64_t size, CUdeviceptr *pointer) {
+    if (kind == KIND_POOL && rm_branch())
+        return pool_allocate(gpu, size, pointer);
     CUdeviceptr start = 0;
     struct block *block = size <= LARGEST_PACKED ? block_with_room(kind, gpu, size, &start) : NULL;
     if (!block) {
@@ -64,9 +65,12 @@ static CUresult heap_allocate(enum kind kind, int gpu, uint64_t size, CUdevicept
 
 static void heap_free(struct allocation *allocation) {
     uint64_t start = allocation->start, size = allocation->size;
+    int gpu = allocation->gpu;
     allocation_remove(allocation);
     struct block *block = ranges_find(&blocks, start);
-    if (!block) {
+    if (pool_backing(start).memory) {
+        pool_trim(gpu, start, size);
+    } else if (!block) {
         munmap((void *)start, size); /* managed memory */
     } else if (!ranges_overlap(&allocations, block->start, block->memory->size)) {
         ranges_remove(&blocks, block->start);
@@ -91,6 +95,7 @@ static CUresult check_pool(void) {
 EXPORT CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     ENTER(NEEDS_CONTEXT);
     REQUIRE(size > 0, INVALID_VALUE);
+    TRY(capture_check(__func__));
     return heap_allocate(KIND_DEVICE, current_gpu(), size, pointer);
 }
 
@@ -117,6 +122,7 @@ EXPORT CUresult cuMemFree_v2(CUdeviceptr pointer) {
     ENTER(NEEDS_CONTEXT);
     if (!pointer)
         return SUCCESS;
+    TRY(capture_check(__func__));
     const struct allocation *found = allocation_at(pointer);
     if (found)
         wait_for_gpu(__func__, found->gpu);

@@ -17,6 +17,8 @@
 
 int memory_fd = -1;
 static uint64_t file_size;
+/* It starts far from the buffer IDs, so that one is not mistaken for the other. */
+static uint64_t next_block_id = 0x700000;
 static uint64_t used_bytes[MAX_GPUS];
 static struct ranges addresses;
 static uint64_t addresses_taken;
@@ -48,13 +50,24 @@ uint64_t memory_free_bytes(int gpu) {
     return total > used_bytes[gpu] ? total - used_bytes[gpu] : 0;
 }
 
-/* File offsets are never reused, so a stale mapping cannot reach a later allocation. */
+/* File offsets are never reused, so a stale mapping cannot reach a later allocation. With RM a gap
+ * follows each memory, so that running past one object's end does not reach the next. */
 CUresult memory_create(int gpu, uint64_t size, struct memory **memory) {
     REQUIRE(size <= memory_free_bytes(gpu), OUT_OF_MEMORY);
-    REQUIRE(ftruncate(memory_fd, (off_t)(file_size + size)) == 0, OUT_OF_MEMORY);
+    uint64_t grown = file_size + size + (rm_branch() ? GRANULARITY : 0);
+    REQUIRE(ftruncate(memory_fd, (off_t)grown) == 0, OUT_OF_MEMORY);
     *memory = double_new(sizeof **memory);
-    **memory = (struct memory){.gpu = gpu, .references = 1, .size = size, .fd_offset = file_size};
-    file_size += size;
+    **memory = (struct memory){
+        .gpu = gpu,
+        .references = 1,
+        .holds = 1,
+        .object = libcuda_object_add(*memory),
+        .size = size,
+        .fd_offset = file_size,
+        .block_id = next_block_id++,
+        .in_system_memory = double_knob(KNOB_RM_SYSTEM_MEMORY),
+    };
+    file_size = grown;
     used_bytes[gpu] += size;
     double_add(COUNT_DEVICE_BYTES, (long)size);
     return SUCCESS;
@@ -62,6 +75,13 @@ CUresult memory_create(int gpu, uint64_t size, struct memory **memory) {
 
 void memory_release(struct memory *memory) {
     if (--memory->references > 0)
+        return;
+    libcuda_object_remove(memory->object);
+    memory_drop_hold(memory);
+}
+
+void memory_drop_hold(struct memory *memory) {
+    if (--memory->holds > 0)
         return;
     fallocate(memory_fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)memory->fd_offset,
               (off_t)memory->size);

@@ -49,10 +49,11 @@ static void check_disjoint(uint64_t start, uint64_t size) {
 
 static void count(const struct record *record, long bytes) {
     pinned_bytes[record->memory->gpu] += bytes;
-    long above_peak =
-        double_add(COUNT_PINNED_BYTES, bytes) - double_add(COUNT_PEAK_PINNED_BYTES, 0);
-    if (above_peak > 0)
-        double_add(COUNT_PEAK_PINNED_BYTES, above_peak);
+    count_with_peak(COUNT_PINNED_BYTES, COUNT_PEAK_PINNED_BYTES, bytes);
+}
+
+uint64_t pins_bar1_bytes(int gpu) {
+    return (uint64_t)pinned_bytes[gpu];
 }
 
 /* The lowest of a pin's extents that ends after `at`. */
@@ -128,7 +129,7 @@ int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin)
         return ENOMEM;
     }
     records = record;
-    record->memory->references++;
+    record->memory->holds++;
     count(record, walk_extents(record, true));
     double_add(COUNT_PINS, 1);
     *pin = &record->pin;
@@ -143,7 +144,7 @@ void double_unpin(struct pin *pin) {
     *link = record->next;
     release_extents(record);
     double_add(COUNT_PINS, -1);
-    memory_release(record->memory);
+    memory_drop_hold(record->memory);
     free(record);
 }
 

@@ -1,8 +1,7 @@
-/* Questions about a pointer, and the export of a range as a dma-buf. */
+/* Questions about a pointer. */
 #include "driver.h"
 
 #include <string.h>
-#include <unistd.h>
 
 enum attribute {
     CONTEXT = 1,
@@ -13,12 +12,16 @@ enum attribute {
     BUFFER_ID = 7,
     IS_MANAGED = 8,
     DEVICE_ORDINAL = 9,
+    IS_LEGACY_IPC_CAPABLE = 10,
     RANGE_START_ADDR = 11,
     RANGE_SIZE = 12,
     MAPPED = 13,
     ALLOWED_HANDLE_TYPES = 14,
     IS_GPU_DIRECT_RDMA_CAPABLE = 15,
-    MEMPOOL_HANDLE = 17
+    MEMPOOL_HANDLE = 17,
+    MAPPING_SIZE = 18,
+    MAPPING_BASE_ADDR = 19,
+    MEMORY_BLOCK_ID = 20
 };
 
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, NO_ORDINAL = -2, FIRST_POOL = 0xb000 };
@@ -30,6 +33,7 @@ static size_t width(int attribute) {
     case SYNC_MEMOPS:
     case IS_MANAGED:
     case DEVICE_ORDINAL:
+    case IS_LEGACY_IPC_CAPABLE:
     case MAPPED:
     case IS_GPU_DIRECT_RDMA_CAPABLE:
         return sizeof(uint32_t);
@@ -41,6 +45,9 @@ static size_t width(int attribute) {
     case RANGE_SIZE:
     case ALLOWED_HANDLE_TYPES:
     case MEMPOOL_HANDLE:
+    case MAPPING_SIZE:
+    case MAPPING_BASE_ADDR:
+    case MEMORY_BLOCK_ID:
         return sizeof(uint64_t);
     default:
         return 0;
@@ -53,6 +60,9 @@ static uint64_t value_of(int attribute, CUdeviceptr pointer) {
         return attribute == DEVICE_ORDINAL ? (uint64_t)NO_ORDINAL : 0;
     const struct range *reservation = reservation_at(pointer);
     bool pooled = allocation->kind == KIND_POOL;
+    struct backing backing = {NULL, allocation->start};
+    if (allocation->memory)
+        backing = allocation_backing(allocation, pointer);
     switch (attribute) {
     case CONTEXT:
         return reservation || pooled ? 0 : context_of_gpu(allocation->gpu);
@@ -70,6 +80,8 @@ static uint64_t value_of(int attribute, CUdeviceptr pointer) {
         return allocation->kind == KIND_MANAGED;
     case DEVICE_ORDINAL:
         return (uint64_t)ordinal_of_gpu(allocation->gpu);
+    case IS_LEGACY_IPC_CAPABLE:
+        return allocation->kind == KIND_DEVICE;
     case RANGE_START_ADDR:
         return reservation ? reservation->start : allocation->start;
     case RANGE_SIZE:
@@ -82,6 +94,12 @@ static uint64_t value_of(int attribute, CUdeviceptr pointer) {
         return allocation_is_rdma_capable(allocation);
     case MEMPOOL_HANDLE:
         return pooled ? FIRST_POOL + (uint64_t)allocation->gpu : 0;
+    case MAPPING_SIZE:
+        return backing.memory ? backing.memory->size : allocation->size;
+    case MAPPING_BASE_ADDR:
+        return backing.base;
+    case MEMORY_BLOCK_ID:
+        return backing.memory ? backing.memory->block_id : 0;
     default:
         return 0;
     }
@@ -133,20 +151,4 @@ EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *size, CUdevi
     if (size)
         *size = allocation->size;
     return SUCCESS;
-}
-
-EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t size, int type,
-                                              uint64_t flags) {
-    ENTER(NEEDS_CONTEXT);
-    enum { DMA_BUF_FD = 1, FLAG_PCIE = 1 };
-    REQUIRE(!double_knob(KNOB_NO_DMA_BUF_EXPORT) && !double_knob(KNOB_GEFORCE), NOT_SUPPORTED);
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    REQUIRE(type == DMA_BUF_FD && flags <= FLAG_PCIE, INVALID_VALUE);
-    REQUIRE(size > 0 && start % page == 0 && size % page == 0, INVALID_VALUE);
-    const struct allocation *allocation = allocations_cover(start, size, 0)
-                                              ? allocation_at(start)
-                                              : allocation_with_pages(start, size, GPU_PAGE);
-    if (!allocation || !(allocation_is_rdma_capable(allocation) || allocation->kind == KIND_POOL))
-        return INVALID_VALUE;
-    return new_descriptor("double-dma-buf", size, fd);
 }

@@ -180,6 +180,9 @@ EXPORT CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const struct acce
                                size_t count) {
     ENTER(NEEDS_INIT);
     REQUIRE(count > 0 && is_whole_segments(start, size), INVALID_VALUE);
+    if (double_knob(KNOB_WSL2))
+        for (CUdeviceptr at = start; at < start + size; at += allocation_at(at)->size)
+            REQUIRE(!allocation_at(at)->memory->rdma_capable, UNKNOWN);
     for (size_t i = 0; i < count; i++) {
         int gpu, flags = list[i].flags;
         TRY(gpu_of_location(list[i].location, &gpu));

@@ -1,0 +1,121 @@
+/* The export of a range as a dma-buf, and the request that it sends to the kernel driver. */
+#include "driver.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define EXPORT_ESCAPE 217
+#define MAX_OBJECTS 128
+#define NONSENSICAL_SIZE UINT64_C(0xfffffffffe001000)
+
+enum { LAYOUT_KNOWN, LAYOUT_UNKNOWN_SIZE, LAYOUT_WRONG_OFFSET, LAYOUT_NO_REQUEST };
+
+struct header {
+    int fd;
+    uint32_t client, total_objects, objects, index, padding;
+    uint64_t total_size;
+};
+
+/* The layout up to branch 565. */
+struct old_request {
+    struct header header;
+    uint32_t handles[MAX_OBJECTS];
+    uint64_t offsets[MAX_OBJECTS], sizes[MAX_OBJECTS];
+    uint32_t status;
+};
+_Static_assert(sizeof(struct old_request) == 2600, "nv_ioctl_export_to_dma_buf_fd_t");
+
+struct request {
+    struct header header;
+    uint8_t mapping_type;
+    uint32_t handles[MAX_OBJECTS];
+    uint64_t offsets[MAX_OBJECTS], sizes[MAX_OBJECTS];
+    uint32_t status;
+};
+_Static_assert(sizeof(struct request) == 2608, "nv_ioctl_export_to_dma_buf_fd_t");
+
+/* Lists the objects behind a range that begins in the pages of `allocation`. */
+static void describe(struct request *request, const struct allocation *allocation, uint64_t start,
+                     uint64_t size) {
+    struct header *header = &request->header;
+    *header = (struct header){.fd = -1, .client = LIBCUDA_CLIENT, .total_size = size};
+    for (uint64_t at = start; at < start + size; header->total_objects++) {
+        const struct allocation *here = allocation_at(at);
+        struct backing backing = allocation_backing(here ? here : allocation, at);
+        uint64_t end = smaller(start + size, backing.base + backing.memory->size);
+        if (header->objects < MAX_OBJECTS) {
+            request->handles[header->objects] = backing.memory->object;
+            request->offsets[header->objects] = at - backing.base;
+            request->sizes[header->objects++] = end - at;
+        }
+        at = end;
+    }
+}
+
+/* Makes a real system call, which a seccomp listener can see. The listener may call the doubles
+ * before it answers, so the lock is not held meanwhile. */
+static CUresult system_call(void *parameters, size_t size) {
+    unsigned long command = _IOC(_IOC_READ | _IOC_WRITE, 'F', EXPORT_ESCAPE, size);
+    pthread_mutex_unlock(&driver_lock);
+    bool sent = syscall(SYS_ioctl, memory_fd, command, parameters) == 0 || errno == ENOTTY;
+    pthread_mutex_lock(&driver_lock);
+    return sent ? SUCCESS : OPERATING_SYSTEM;
+}
+
+static CUresult send_request(struct request *request) {
+    long layout = double_knob(KNOB_EXPORT_LAYOUT);
+    if (layout == LAYOUT_NO_REQUEST)
+        return SUCCESS;
+    if (layout == LAYOUT_WRONG_OFFSET)
+        request->offsets[0] += 4 * KIB;
+    if (layout == LAYOUT_UNKNOWN_SIZE) {
+        unsigned char longer[sizeof *request + 16] = {0};
+        memcpy(longer + 16, request, sizeof *request);
+        return system_call(longer, sizeof longer);
+    }
+    if (rm_branch() >= 570)
+        return system_call(request, sizeof *request);
+    struct old_request old = {.header = request->header};
+    memcpy(old.handles, request->handles, sizeof old.handles);
+    memcpy(old.offsets, request->offsets, sizeof old.offsets);
+    memcpy(old.sizes, request->sizes, sizeof old.sizes);
+    return system_call(&old, sizeof old);
+}
+
+/* The real libcuda gets the size wrong for a range that starts inside an object of a pool. */
+static CUresult ask_rm(const struct allocation *allocation, uint64_t start, uint64_t size,
+                       uint8_t mapping_type) {
+    struct request request = {.mapping_type = mapping_type};
+    describe(&request, allocation, start, size);
+    bool wrong_size = allocation->kind == KIND_POOL && request.offsets[0] > 0;
+    if (wrong_size)
+        request.sizes[0] = NONSENSICAL_SIZE;
+    TRY(send_request(&request));
+    return wrong_size ? INVALID_VALUE : SUCCESS;
+}
+
+static bool can_export(const struct allocation *allocation) {
+    return allocation_is_rdma_capable(allocation) || allocation->kind == KIND_POOL ||
+           (allocation->kind == KIND_SEGMENT && rm_branch());
+}
+
+EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t size, int type,
+                                              uint64_t flags) {
+    ENTER(NEEDS_CONTEXT);
+    enum { DMA_BUF_FD = 1, FLAG_PCIE = 1 };
+    REQUIRE(!double_knob(KNOB_NO_DMA_BUF_EXPORT) && !double_knob(KNOB_GEFORCE), NOT_SUPPORTED);
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    REQUIRE(type == DMA_BUF_FD && flags <= FLAG_PCIE, INVALID_VALUE);
+    REQUIRE(size > 0 && start % page == 0 && size % page == 0, INVALID_VALUE);
+    const struct allocation *allocation = allocations_cover(start, size, 0)
+                                              ? allocation_at(start)
+                                              : allocation_with_pages(start, size, GPU_PAGE);
+    if (!allocation || !can_export(allocation))
+        return INVALID_VALUE;
+    if (rm_branch())
+        TRY(ask_rm(allocation, start, size, (uint8_t)flags));
+    return new_descriptor("double-dma-buf", size, fd);
+}

@@ -1,0 +1,31 @@
+/* The memory objects in libcuda's own RM client. */
+#include "driver.h"
+
+#define FIRST_OBJECT UINT32_C(0x5c000020)
+#define DEAD_OBJECT (FIRST_OBJECT - 1)
+
+static struct ranges objects;
+
+/* The lowest free handle is reused, so a handle says nothing about which memory it names. */
+uint32_t libcuda_object_add(struct memory *memory) {
+    uint32_t object = (uint32_t)ranges_first_gap(&objects, FIRST_OBJECT, 1, 1);
+    ranges_insert(&objects, object, 1, memory);
+    return object;
+}
+
+void libcuda_object_remove(uint32_t object) {
+    ranges_remove(&objects, object);
+}
+
+struct memory *libcuda_object_memory(uint32_t object) {
+    return ranges_find(&objects, object);
+}
+
+uint32_t libcuda_object_like(const struct memory *memory) {
+    for (size_t i = 0; i < objects.length; i++) {
+        const struct memory *other = objects.items[i].owner;
+        if (other != memory && other->size == memory->size)
+            return other->object;
+    }
+    return DEAD_OBJECT;
+}
