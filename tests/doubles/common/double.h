@@ -38,7 +38,8 @@ static inline void guard_release(pthread_mutex_t *const *mutex) {
     pthread_mutex_unlock(*mutex);
 }
 
-/* Holds a mutex until the end of the block. The order is: libgdrapi, driver, function table. */
+/* Holds a mutex until the end of the block. The order is: libgdrapi, driver, windows, function
+ * table. */
 #define HOLD(mutex)                                                                                \
     pthread_mutex_t *guard __attribute__((cleanup(guard_release), unused)) = guard_acquire(mutex)
 

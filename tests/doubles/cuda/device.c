@@ -51,6 +51,8 @@ EXPORT CUresult cuInit(unsigned flags) {
     REQUIRE(flags == 0, INVALID_VALUE);
     REQUIRE(!double_knob(KNOB_NO_DEVICE), NO_DEVICE);
     TRY(memory_init());
+    if (rm_branch())
+        TRY(files_init());
     if (!devices_ready())
         find_visible_gpus();
     return devices_ready() ? SUCCESS : NO_DEVICE;

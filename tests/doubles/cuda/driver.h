@@ -217,4 +217,17 @@ CUresult query_mark(struct mark mark);
 
 CUresult event_mark(CUevent handle, struct mark *mark);
 
+/* ../rm/files.c */
+
+/* Opens the descriptors that the RM double keeps for good. */
+CUresult files_init(void);
+/* Makes a descriptor that RM can import, and that holds the memory until it is closed. */
+CUresult file_export(struct memory *memory, int *fd);
+
+/* ../rm/windows.c */
+
+extern pthread_mutex_t windows_lock;
+/* Called on both sides of a fork, with `windows_lock` held. */
+void windows_forked(bool in_child);
+
 #endif

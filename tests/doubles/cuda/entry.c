@@ -17,19 +17,27 @@ bool is_forked_after_init(void) {
 
 static void before_fork(void) {
     pthread_mutex_lock(&driver_lock);
+    pthread_mutex_lock(&windows_lock);
     pthread_mutex_lock(&functions_lock);
 }
 
 static void after_fork(void) {
     pthread_mutex_unlock(&functions_lock);
+    pthread_mutex_unlock(&windows_lock);
     pthread_mutex_unlock(&driver_lock);
 }
 
+static void after_fork_in_parent(void) {
+    windows_forked(false);
+    after_fork();
+}
+
 static void after_fork_in_child(void) {
+    windows_forked(true);
     forked_after_init = devices_ready();
     after_fork();
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }

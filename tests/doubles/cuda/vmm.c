@@ -130,6 +130,8 @@ EXPORT CUresult cuMemExportToShareableHandle(int *fd, uint64_t handle, int type,
     struct memory *memory;
     TRY(memory_of_handle(handle, &memory));
     REQUIRE(memory->exportable && type == HANDLE_POSIX_FD && flags == 0, INVALID_VALUE);
+    if (rm_branch())
+        return file_export(memory, fd);
     return new_descriptor("double-shareable", memory->size, fd);
 }
 
