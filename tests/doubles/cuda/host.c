@@ -1,6 +1,7 @@
 /* Page-locked host memory. Nothing is really locked. */
 #include "driver.h"
 
+#include <string.h>
 #include <sys/mman.h>
 
 static CUresult check_lock_limit(uint64_t size) {
@@ -17,6 +18,9 @@ EXPORT CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
         return SUCCESS;
     void *memory;
     TRY(new_host_pages(size, &memory));
+    /* Locked pages are resident at once. Touched later, they would look like a leak. */
+    if (rm_branch())
+        memset(memory, 0, size);
     allocation_add(KIND_HOST, current_gpu(), (uint64_t)memory, size);
     *pointer = memory;
     return SUCCESS;
