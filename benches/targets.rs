@@ -12,33 +12,16 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Poll, Waker},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use common::{Result, ratio, seconds};
 use gdr_window::{
     Buffer, GIB, Gpu, MIB, Route,
     sim::{Call, Sim},
 };
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
-
 const BUDGET: u64 = 220 * MIB;
-const ROUNDS: usize = 7;
-
-/// The median of `measure(true) / measure(false)` over interleaved rounds, and of each.
-fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
-    let mut round = |_| measure(false).and_then(|base| measure(true).map(|ours| [ours / base, ours, base]));
-    let mut rounds = (0..ROUNDS).map(&mut round).collect::<Result<Vec<_>>>()?;
-    Ok([0, 1, 2].map(|column| {
-        rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
-        rounds[ROUNDS / 2][column]
-    }))
-}
-
-fn seconds(work: impl FnOnce() -> Result) -> Result<f64> {
-    let started = Instant::now();
-    work().map(|()| started.elapsed().as_secs_f64())
-}
 
 /// Millions of 8-byte writes a second, from threads that write `stride` apart.
 fn small_writes(buffer: &Buffer, threads: u64, stride: u64) -> Result<f64> {

@@ -369,7 +369,7 @@ fn pin_remedy(limit: Limit, bar1: &Option<Bar1>, stats: &Stats) -> String {
         return format!("drop leases, or {}", limit.remedy());
     };
     let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
-    let remedy = if bar1.pinnable > OVERHEAD_BAR1 {
+    let remedy = if bar1.pinnable > OVERHEAD_BAR1 && others < bar1.free {
         ", so it is fragmented or another limit applies: check `ulimit -l`".into()
     } else if others > OVERHEAD_BAR1 {
         format!(

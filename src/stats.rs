@@ -11,9 +11,10 @@ pub(crate) fn size(bytes: u64) -> impl fmt::Display {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The most BAR1 that the process may hold.
+    /// The most BAR1 that the process may hold. A default budget grows if other programs leave.
     pub budget: u64,
-    /// What the window keeps to now: less than the budget while the driver has less to give.
+    /// What the window keeps to now: less than the budget while the driver has less to give, or
+    /// other processes take their shares.
     pub limit: u64,
     /// BAR1 held now, by CPU and NIC slots, counting those being mapped or unmapped.
     pub mapped: u64,
@@ -35,7 +36,7 @@ pub struct Stats {
     pub unmaps: u64,
     /// The part of `unmaps` that made room for other slots.
     pub evictions: u64,
-    /// Times that the driver or a registrar had no space, so that the window shrank.
+    /// Times that BAR1 or a registrar had no space for us, so that the window shrank.
     pub refusals: u64,
     /// GPU memory held by buffers from `Gpu::alloc`.
     pub allocated: u64,
@@ -72,32 +73,53 @@ pub struct Bar1 {
     pub total: u64,
     /// What nobody has mapped.
     pub free: u64,
-    /// The part of `free` that the driver lets a process pin.
+    /// The part of `free` that gdrcopy or nvidia-peermem could pin. The driver caps one process's pins
+    /// of those kinds at 36 MiB less than `total`. The `driver` back end and dma-buf can take all of `free`.
     pub pinnable: u64,
+    /// The longest run of free addresses.
+    pub(crate) largest_free: u64,
 }
 
 impl Bar1 {
-    /// What the driver keeps free for itself. With the 4 MiB that it maps, this is the 36 MiB
-    /// that an RTX A4000 never gives.
-    pub(crate) const RESERVED: u64 = 32 << 20;
+    /// By how much the cap on gdrcopy's and nvidia-peermem's pins falls short of the aperture.
+    pub(crate) const PIN_RESERVE: u64 = 36 << 20;
+    /// What the driver maps for itself on an idle card.
+    pub(crate) const DRIVER_OWN: u64 = 4 << 20;
 
     /// An idle RTX A4000's aperture.
-    pub(crate) const A4000: Self = Self::new(256 << 20, 252 << 20);
+    pub(crate) const A4000: Self = Self::idle(256 << 20);
 
     pub(crate) const fn new(total: u64, free: u64) -> Self {
-        Self { total, free, pinnable: free.saturating_sub(Self::RESERVED) }
+        let cap = total.saturating_sub(Self::PIN_RESERVE);
+        Self { total, free, pinnable: if free < cap { free } else { cap }, largest_free: free }
     }
 
-    /// Whether a pin of `len` bytes could fail for lack of space. Free space may be fragmented, and
-    /// may have changed since the pin, so this allows a wide margin.
+    /// An aperture that no process uses.
+    pub(crate) const fn idle(total: u64) -> Self {
+        Self::new(total, total.saturating_sub(Self::DRIVER_OWN))
+    }
+
+    /// Counts `pinned` bytes of this process against the cap on pins.
+    pub(crate) fn after_pins(self, pinned: u64) -> Self {
+        Self { pinnable: self.pinnable.min(self.total.saturating_sub(Self::PIN_RESERVE + pinned)), ..self }
+    }
+
+    /// Whether a pin of `len` bytes could fail for lack of space. The space may have changed since the
+    /// pin, and this process's other pins count against the cap, so this allows a wide margin.
     pub(crate) fn may_refuse(&self, len: u64) -> bool {
-        self.pinnable < 2 * len + Self::RESERVED
+        self.largest_free < 2 * (len + Self::PIN_RESERVE)
     }
 
-    /// What can be pinned while leaving headroom, since a full BAR1 can lock up a desktop.
-    pub(crate) fn spare(&self) -> u64 {
-        let headroom = (self.total / 16).max(64 << 20).min(self.free / 2);
-        self.pinnable.min(self.free - headroom)
+    /// What default budgets leave free where they can, since a full BAR1 can lock up a desktop.
+    pub(crate) fn headroom(&self) -> u64 {
+        (self.total / 16).max(64 << 20)
+    }
+
+    /// Returns how much default budgets may hold together, if they hold `held` now. They leave the
+    /// headroom, or half of the space where there is little.
+    pub(crate) fn usable(&self, held: u64) -> u64 {
+        let space = self.free + held;
+        space - self.headroom().min(space / 2)
     }
 }
 
@@ -106,12 +128,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spare_space_leaves_headroom() {
-        let spare = |total: u64, free: u64| Bar1::new(total << 20, free << 20).spare() >> 20;
-        assert_eq!(spare(256, 252), 188);
-        assert_eq!(spare(256, 100), 50);
-        assert_eq!(spare(256, 40), 8);
-        assert_eq!(spare(256, 20), 0);
-        assert_eq!(spare(32768, 32768), 30720);
+    fn usable_space_leaves_headroom() {
+        let usable =
+            |total: u64, free: u64, held: u64| Bar1::new(total << 20, free << 20).usable(held << 20) >> 20;
+        assert_eq!([usable(256, 252, 0), usable(256, 64, 188)], [188; 2]);
+        assert_eq!([usable(256, 100, 0), usable(256, 40, 0), usable(256, 0, 20)], [50, 20, 10]);
+        assert_eq!(usable(32768, 32768, 0), 30720);
+    }
+
+    #[test]
+    fn the_36_mib_are_a_cap_on_pins_and_not_a_reserve_of_free_space() {
+        let pinnable =
+            |free: u64, own: u64| Bar1::new(256 << 20, free << 20).after_pins(own << 20).pinnable >> 20;
+        assert_eq!(
+            [pinnable(252, 0), pinnable(32, 220), pinnable(100, 0), pinnable(20, 0)],
+            [220, 0, 100, 20]
+        );
     }
 }

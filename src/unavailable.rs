@@ -27,20 +27,32 @@ pub(crate) enum Unavailable {
     PinRefused(String),
     #[error("the driver says that this memory cannot be pinned, as with a stream-ordered pool's")]
     NotPinnable,
-    #[error("it maps only memory from cuMemCreate, not from cudaMalloc or a stream-ordered pool")]
-    NotVirtualMemory,
-    #[error("the memory cannot be exported, {0}; create it with the POSIX descriptor handle type")]
-    NotExportable(String),
-    #[error("CUDA exported the allocation in several pieces")]
-    SplitExport,
-    #[error("the allocation is not video memory")]
-    NotVideoMemory,
+    /// Why each of the `driver` back end's lookups stepped aside.
+    #[error("it cannot find the driver's object for this memory: {}", if .0.is_empty() { "CUDA cannot export it".into() } else { .0.join("; and ") })]
+    NoLookup(Vec<String>),
+    /// The driver's answers are not as we know them, so a mapping might reach the wrong bytes.
+    #[error("{0}")]
+    Doubt(String),
+    #[error("it is turned off by {0}")]
+    TurnedOff(&'static str),
+    #[error("this GPU or driver exports no dma-buf, which needs the open kernel module")]
+    NoDmaBuf,
+    #[error(
+        "the process may be under a seccomp filter, which could kill it for installing another; set GDR_WINDOW_SECCOMP=force if that filter allows `prctl` and `seccomp`, as Docker's default does"
+    )]
+    UnderSeccomp,
     /// The driver declined a call, as it does on MIG instances and under confidential computing.
     #[error(transparent)]
     Declined(Arc<Error>),
     /// The back end is present and should work, but it failed or moved wrong bytes.
     #[error("its self-test failed: {0}")]
     SelfTest(Arc<Error>),
+}
+
+impl Unavailable {
+    pub(crate) fn declined(error: impl Into<Error>) -> Self {
+        Self::Declined(Arc::new(error.into()))
+    }
 }
 
 /// A device node that did not open. The remedy depends on the system's reason.

@@ -6,7 +6,7 @@ mod doubles;
 
 use std::process::{Command, Output};
 
-use doubles::{Doubles, Setup};
+use doubles::{BRANCHES, Doubles, Setup};
 use serde_json::Value;
 
 /// What a driver that loads no kernels, and tells nothing of BAR1, cannot show.
@@ -73,6 +73,24 @@ fn gdrcopy_2_6_conforms() {
 #[test]
 fn gdrcopy_2_6_conforms_in_dma_buf_mode() {
     gdrcopy_conforms(Doubles::new(Setup::Gdrapi26).knob("gdr_dma_buf", 1));
+}
+
+#[test]
+fn the_driver_back_end_conforms_and_soaks_on_each_branch() {
+    for doubles in BRANCHES.map(|branch| Doubles::new(Setup::Driver(branch))) {
+        let suite = report(doubles.apply(&mut command("selftest -d 0 --backend driver --json")), 0);
+        assert_eq!(names(&suite, "driver", "skipped"), BEYOND_THE_DOUBLES[..5], "{suite}");
+        let soak = report(doubles.apply(&mut command("soak -d 0 --operations 2000 --json")), 0);
+        assert!(soak["backend"] == "driver" && soak["tenant_visits"].as_u64() > Some(0), "{soak}");
+    }
+}
+
+#[test]
+fn kinds_of_memory_that_the_driver_back_end_may_not_map_show_as_skipped() {
+    let doubles = Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off");
+    let report = report(doubles.apply(&mut command("selftest -d 0 --backend driver --json")), 0);
+    assert_eq!(names(&report, "driver", "skipped")[..3], ["adopt-vmm", "adopt-pool", "adopt-slice"]);
+    assert!(names(&report, "driver", "passed").contains(&"adopt-cudamalloc"));
 }
 
 #[test]
@@ -153,5 +171,6 @@ fn a_soak_keeps_to_the_rules_of_gdrcopy() {
 fn a_real_gpu_conforms() {
     let report = report(&mut command("selftest -d 0 --json"), 0);
     let passed = names(&report, report["backend"].as_str().unwrap(), "passed");
-    assert!(BEYOND_THE_DOUBLES[..5].iter().all(|check| passed.contains(check)), "{report}");
+    let kinds = ["adopt-vmm", "adopt-cudamalloc", "adopt-pool", "adopt-slice"];
+    assert!(BEYOND_THE_DOUBLES[..5].iter().chain(&kinds).all(|check| passed.contains(check)), "{report}");
 }

@@ -106,6 +106,21 @@ fn each_failing_back_end_and_path_has_its_reason() {
 }
 
 #[test]
+fn each_kind_of_memory_has_its_verdict() {
+    let doubles = Doubles::new(Setup::Driver(580));
+    let (_, text) = doctor(&doubles, "doctor");
+    assert_eq!(text.matches("memory: yes, by the driver back end").count(), 4, "{text}");
+    assert!(
+        text.contains("252.0 MiB free, 220.0 MiB pinnable by gdrcopy") && !text.contains("Install gdrcopy")
+    );
+
+    let report = report(&doubles.env("GDR_WINDOW_SECCOMP", "off"), "doctor");
+    let kinds = &report["gpus"][0]["memory_kinds"];
+    assert!(kinds[0]["works"] == true && kinds[1]["name"] == "pool" && advises(&report, "memory-kinds"));
+    assert_fails_with(&kinds[1], "GDR_WINDOW_SECCOMP");
+}
+
+#[test]
 fn limits_are_reported_and_blamed() {
     let report = report(&Doubles::new(Setup::CudaOnly), "ulimit -v 4194304; ulimit -n 64; doctor");
     assert_fails_with(&report["cuda"], "ulimit -v 4194304");

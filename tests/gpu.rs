@@ -1,8 +1,9 @@
 //! The field faults that need CUDA, on a real GPU: `cargo test --test gpu -- --ignored`.
 //!
-//! `field_faults` runs the same bodies against the doubles.
+//! `field_faults` and `driver` run the same bodies against the doubles.
 
 mod support {
+    pub mod any_memory;
     pub mod cuda;
     pub mod doubles;
     pub mod kit;
@@ -11,17 +12,31 @@ mod support {
 
 /// Each gets a process of its own, so that no budget, limit or context carries over.
 macro_rules! on_a_gpu {
-    ($($(#[$attribute:meta])* $name:ident,)*) => {$(
+    ($module:ident => $($(#[$attribute:meta])* $name:ident,)*) => {$(
         #[test]
         #[ignore = "needs an NVIDIA GPU that can pin"]
         $(#[$attribute])*
         fn $name() {
-            support::doubles::Doubles::none().time_limit(60).run(support::rows::$name);
+            support::doubles::Doubles::none().time_limit(60).run(support::$module::$name);
         }
     )*};
 }
 
-on_a_gpu! {
+on_a_gpu! { any_memory =>
+    every_kind_slides_from_an_interior_pointer_over_several_objects,
+    a_contiguous_lease_crosses_a_pool_s_blocks,
+    every_block_of_a_fragmented_pool_has_the_right_bytes,
+    freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu,
+    a_pool_s_next_allocation_at_the_same_address_is_not_reached,
+    the_rest_of_a_range_works_after_a_segment_is_remapped,
+    compressible_memory_has_the_right_bytes_or_no_window,
+    the_seccomp_filter_ends_with_its_own_thread,
+    under_a_filter_that_kills_pool_memory_goes_by_the_engine,
+    auto_maps_adopted_memory_only_once_that_pays,
+    threads_that_come_together_share_one_window,
+}
+
+on_a_gpu! { rows =>
     two_small_allocations_in_one_page,
     plain_memory_freed_and_allocated_again,
     a_segment_freed_and_mapped_again,
@@ -30,7 +45,7 @@ on_a_gpu! {
     a_range_over_several_segments,
     virtual_memory_refuses_sync_memops,
     a_blocking_copy_has_landed_when_it_returns,
-    pool_memory_goes_by_the_engine,
+    pool_memory_goes_by_the_engine_without_seccomp,
     managed_and_host_pointers_are_refused_by_name,
     sizes_and_numbers_out_of_range_are_refused,
     a_forked_child_fails_and_undoes_nothing,

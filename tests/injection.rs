@@ -8,6 +8,7 @@ mod support {
 }
 
 use std::{
+    cell::RefCell,
     fs,
     sync::{
         Arc,
@@ -21,8 +22,8 @@ use gdr_window::{
     sim::{Call, Counts, Sim},
 };
 use support::{
-    cuda,
-    doubles::{self, Doubles, Setup, count},
+    cuda::{self, Context, Kind},
+    doubles::{self, BRANCHES, Doubles, Setup, count},
     kit::{Forked, PAGE, eventually, pattern, registrar},
 };
 
@@ -172,31 +173,98 @@ fn each_call_of_the_simulator_fails_in_turn() {
     }
 }
 
+/// Runs `work` once to count its calls of the doubles, and then once for each, which is made to fail. Each run
+/// is a child, since a failed teardown step leaves its object in the double.
+fn fail_each_call(least_calls: i64, prepare: impl Fn(), work: impl Fn()) {
+    let run = |nth| {
+        cuda::call("cuInit", &[0]);
+        prepare();
+        let before = count("calls.any");
+        doubles::set("fail.any", nth);
+        work();
+        count("calls.any") - before
+    };
+    let total = tempfile::NamedTempFile::new().unwrap();
+    assert!(Forked::run(|| fs::write(&total, run(0).to_string()).unwrap()).succeeded());
+    let total: i64 = fs::read_to_string(&total).unwrap().parse().unwrap();
+    let failed: Vec<_> = (1..=total).filter(|&nth| !Forked::run(|| _ = run(nth)).succeeded()).collect();
+    assert!(
+        total > least_calls && failed.is_empty(),
+        "of {total} calls, failing these went wrong: {failed:?}"
+    );
+}
+
+/// Where CUDA answers a question with an error, the answer is taken to be no.
+const DOUBLES_CAUSES: [&str; 6] = [
+    "CUDA error 999",
+    "os error 5",
+    "status 0x40",
+    "cannot be mapped",
+    "cannot adopt",
+    "has no virtual memory",
+];
+
+fn each_call_of_the_job_fails_in_turn(doubles: Doubles) {
+    doubles.run(|| {
+        fail_each_call(
+            300,
+            || {},
+            || {
+                let (_, closed) = job(Gpu::builder().threads(1), &sound_nic(), &DOUBLES_CAUSES);
+                let left = doubles::left();
+                assert!(count("pins") + count("rm_windows") + count("violations") == 0, "{left:?}");
+                assert!(left.is_empty() || closed.is_err(), "{left:?}");
+            },
+        );
+    });
+}
+
 #[test]
 fn each_call_of_the_doubles_fails_in_turn() {
-    // Where CUDA answers a question with an error, the answer is taken to be no.
-    let causes =
-        ["CUDA error 999", "os error 5", "cannot be mapped", "cannot adopt", "has no virtual memory"];
-    Doubles::new(Setup::Gdrapi26).knob("race_micros", 0).run(|| {
-        // Each run is a child, since a failed teardown step leaves its object in the double.
-        let run = |nth| {
-            cuda::call("cuInit", &[0]);
-            let before = count("calls.any");
-            doubles::set("fail.any", nth);
-            let (_, closed) = job(Gpu::builder().threads(1), &sound_nic(), &causes);
-            let left = doubles::left();
-            assert!(
-                count("pins") + count("violations") == 0 && (left.is_empty() || closed.is_err()),
-                "{left:?}"
-            );
-            count("calls.any") - before
-        };
-        let total = tempfile::NamedTempFile::new().unwrap();
-        assert!(Forked::run(|| fs::write(&total, run(0).to_string()).unwrap()).succeeded());
-        let total: i64 = fs::read_to_string(&total).unwrap().parse().unwrap();
-        let failed: Vec<_> = (1..=total).filter(|&nth| !Forked::run(|| _ = run(nth)).succeeded()).collect();
-        assert!(total > 300 && failed.is_empty(), "of {total} calls, failing these went wrong: {failed:?}");
-    });
+    each_call_of_the_job_fails_in_turn(Doubles::new(Setup::Gdrapi26).knob("race_micros", 0));
+}
+
+#[test]
+fn each_call_fails_in_turn_on_each_branch_of_the_driver() {
+    for branch in BRANCHES {
+        each_call_of_the_job_fails_in_turn(Doubles::new(Setup::Driver(branch)));
+    }
+}
+
+#[test]
+fn each_call_fails_in_turn_while_each_kind_of_memory_gets_its_window() {
+    let memory = RefCell::new(Vec::new());
+    let allocate = || {
+        std::mem::forget(Context::of(0));
+        memory.replace(Kind::ALL.map(|kind| kind.alloc(3 * MIB)).into());
+    };
+    // This range crosses a seam in the memory from cuMemCreate.
+    let (offset, len) = (2 * MIB - 100, 200);
+    let work = || {
+        let open = || Gpu::builder().budget(BUDGET).threads(0).open();
+        let (gpu, mut written) = (open().or_else(|_| open()).unwrap(), Vec::new());
+        for (seed, memory) in (0..).zip(memory.borrow().iter()) {
+            let adopt = || cuda::adopt(&gpu, memory.start, memory.len);
+            let (buffer, bytes) = (adopt().or_else(|_| adopt()).unwrap(), pattern(seed, len));
+            if let Err(error) =
+                buffer.write_via(Route::Window, offset, &bytes).map_err(|error| error.to_string())
+            {
+                assert!(
+                    DOUBLES_CAUSES.iter().chain(&["has been freed"]).any(|cause| error.contains(cause)),
+                    "{error}"
+                );
+                buffer.write_via(Route::Auto, offset, &bytes).unwrap();
+            }
+            written.push((memory.start + offset, bytes));
+        }
+        _ = gpu.close();
+        doubles::set("fail.any", 0);
+        assert!(written.iter().all(|(address, bytes)| cuda::download(*address, len) == *bytes));
+        assert_eq!(["rm_clients", "rm_objects", "rm_maps", "rm_windows"].map(count), [0; 4]);
+    };
+    for branch in BRANCHES {
+        Doubles::new(Setup::Driver(branch)).run(|| fail_each_call(200, allocate, work));
+    }
 }
 
 /// Panics at the nth time that it, or a clone, is asked.

@@ -1,18 +1,104 @@
 //! Random operations over several buffers and tiny budgets, compared with plain byte arrays.
 
+mod support {
+    pub mod cuda;
+    pub mod doubles;
+}
+
 use std::{
+    cell::Cell,
     io::{Read, Seek, SeekFrom, Write},
     ops::Range,
     time::Duration,
 };
 
-use gdr_window::{Buffer, Error, Gpu, KIB, Lease, Route, sim::Sim};
+use gdr_window::{Buffer, Error, Gpu, GpuBuilder, KIB, Lease, MIB, Route, sim::Sim};
 use proptest::{
     prelude::*,
-    test_runner::{Config, RngSeed},
+    test_runner::{Config, RngSeed, TestCaseResult, TestRunner},
+};
+use support::{
+    cuda::{self, Allocation, Context, Kind},
+    doubles::{self, BRANCHES, Doubles, Setup, count},
 };
 
 const PAGE: u64 = 64 * KIB;
+/// The BAR1 space that is free when there is no tenant.
+const ROOM: u64 = 12 * PAGE;
+
+/// A GPU to run on, and the means to look past the library.
+trait Rig {
+    fn builder(&self) -> GpuBuilder;
+    /// Returns a buffer, with its memory if that is adopted.
+    fn alloc(&self, gpu: &Gpu, len: u64) -> (Buffer, Option<Allocation>);
+    fn set_tenant(&self, bytes: u64);
+    fn contents(&self, buffer: &Buffer) -> Vec<u8>;
+    /// The BAR1 space that the driver has given us.
+    fn pinned(&self) -> u64;
+    fn assert_nothing_is_left(&self);
+}
+
+impl Rig for Sim {
+    fn builder(&self) -> GpuBuilder {
+        Gpu::builder().sim(self)
+    }
+
+    fn alloc(&self, gpu: &Gpu, len: u64) -> (Buffer, Option<Allocation>) {
+        (gpu.alloc(len).unwrap(), None)
+    }
+
+    fn set_tenant(&self, bytes: u64) {
+        Sim::set_tenant(self, bytes);
+    }
+
+    fn contents(&self, buffer: &Buffer) -> Vec<u8> {
+        let mut bytes = vec![0; buffer.len() as usize];
+        self.read(buffer.device_ptr(), &mut bytes).map(|()| bytes).unwrap()
+    }
+
+    fn pinned(&self) -> u64 {
+        self.counts().peak_pinned
+    }
+
+    fn assert_nothing_is_left(&self) {
+        let left = self.counts();
+        assert_eq!((left.pins, left.pinned, left.mappings, left.allocated), (0, 0, 0, 0));
+    }
+}
+
+/// The double of the kernel driver. Its buffers are of each kind of memory in turn.
+#[derive(Default)]
+struct DriverDouble {
+    buffers: Cell<usize>,
+}
+
+impl Rig for DriverDouble {
+    fn builder(&self) -> GpuBuilder {
+        Gpu::builder()
+    }
+
+    fn alloc(&self, gpu: &Gpu, len: u64) -> (Buffer, Option<Allocation>) {
+        let kind = Kind::ALL.get(self.buffers.replace(self.buffers.get() + 1) % 5).filter(|_| len > 0);
+        let memory = kind.map(|kind| kind.alloc(len));
+        (memory.as_ref().map_or_else(|| gpu.alloc(len).unwrap(), |memory| memory.adopt(gpu)), memory)
+    }
+
+    fn set_tenant(&self, bytes: u64) {
+        doubles::set("tenant_bytes", (252 * MIB - ROOM + bytes) as i64);
+    }
+
+    fn contents(&self, buffer: &Buffer) -> Vec<u8> {
+        cuda::download(buffer.device_ptr(), buffer.len())
+    }
+
+    fn pinned(&self) -> u64 {
+        count("rm_mapped_bytes")
+    }
+
+    fn assert_nothing_is_left(&self) {
+        assert_eq!(["rm_objects", "rm_maps", "rm_windows", "rm_split_maps"].map(count), [0; 4]);
+    }
+}
 
 #[derive(Clone, Debug)]
 enum Op {
@@ -59,23 +145,25 @@ fn amount() -> impl Strategy<Value = u64> {
     ]
 }
 
+/// Fields drop in order, so adopted memory outlives its buffer and leases.
 struct Mirrored {
     buffer: Buffer,
     model: Vec<u8>,
     leases: Vec<Lease>,
+    _memory: Option<Allocation>,
 }
 
 impl Mirrored {
-    fn new(gpu: &Gpu, len: u64) -> Self {
-        let buffer = gpu.alloc(len).unwrap();
+    fn new(rig: &impl Rig, gpu: &Gpu, len: u64) -> Self {
+        let (buffer, _memory) = rig.alloc(gpu, len);
         let model = vec![0xA5; len as usize];
         buffer.write_via(Route::Engine, 0, &model).unwrap();
-        Self { buffer, model, leases: Vec::new() }
+        Self { buffer, model, leases: Vec::new(), _memory }
     }
 
     /// Applies an operation to `span`. A write that fails says how far it came.
     fn apply(&mut self, op: &Op, span: Range<usize>, data: &[u8]) -> Result<(), Error> {
-        let Self { buffer, model, leases } = self;
+        let Self { buffer, model, leases, .. } = self;
         let (offset, end) = (span.start as u64, span.end as u64);
         let mut out = vec![0; data.len()];
         match *op {
@@ -160,43 +248,61 @@ fn is_lack_of_room(error: &Error) -> bool {
     }
 }
 
-proptest! {
-    #![proptest_config(Config { cases: 192, rng_seed: RngSeed::Fixed(2026), failure_persistence: None, ..Config::default() })]
+/// The budget in pages, the threads, the buffers' sizes, and each step with its buffer, offset and length.
+type Case = (u64, usize, [u64; 3], Vec<(Op, usize, u64, u64)>);
 
-    #[test]
-    fn buffers_behave_like_byte_arrays_within_the_budget(
-        pages in 1..12_u64,
-        threads in 0..4_usize,
-        sizes in [amount(), amount(), amount()],
-        steps in prop::collection::vec((op(), 0..3_usize, amount(), amount()), 1..60),
-    ) {
-        let (budget, sim) = (pages * PAGE, Sim::builder().pinnable(12 * PAGE).build().unwrap());
-        let gpu = Gpu::builder().sim(&sim).budget(budget).threads(threads).timeout(Duration::ZERO).map_after(2).open().unwrap();
-        let mut buffers = sizes.map(|len| Mirrored::new(&gpu, len));
-        for (turn, (op, which, offset, len)) in steps.into_iter().enumerate() {
-            let size = buffers[which].buffer.len();
-            let span = (offset % (size + 1)) as usize..(offset % (size + 1) + len).min(size) as usize;
-            let data: Vec<u8> = span.clone().map(|at| (at % 251 + turn) as u8).collect();
-            match op {
-                Op::Replace => buffers[which] = Mirrored::new(&gpu, len),
-                Op::Trim => gpu.trim(),
-                Op::Tenant(bytes) => sim.set_tenant(bytes),
-                _ => if let Err(error) = buffers[which].apply(&op, span, &data) {
+fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseResult {
+    rig.set_tenant(0);
+    let budget = pages * PAGE;
+    let gpu =
+        rig.builder().budget(budget).threads(threads).timeout(Duration::ZERO).map_after(2).open().unwrap();
+    let mut buffers = sizes.map(|len| Mirrored::new(rig, &gpu, len));
+    for (turn, (op, which, offset, len)) in steps.into_iter().enumerate() {
+        let size = buffers[which].buffer.len();
+        let span = (offset % (size + 1)) as usize..(offset % (size + 1) + len).min(size) as usize;
+        let data: Vec<u8> = span.clone().map(|at| (at % 251 + turn) as u8).collect();
+        match op {
+            Op::Replace => buffers[which] = Mirrored::new(rig, &gpu, len),
+            Op::Trim => gpu.trim(),
+            Op::Tenant(bytes) => rig.set_tenant(bytes),
+            _ => {
+                if let Err(error) = buffers[which].apply(&op, span, &data) {
                     let leased = buffers.iter().any(|mirrored| !mirrored.leases.is_empty());
-                    prop_assert!(is_lack_of_room(&error) && (leased || matches!(op, Op::Lease | Op::ContiguousLease)), "{error}");
-                },
+                    let may_fail = leased || matches!(op, Op::Lease | Op::ContiguousLease);
+                    prop_assert!(is_lack_of_room(&error) && may_fail, "{error}");
+                }
             }
-            prop_assert!(sim.counts().peak_pinned <= budget && gpu.stats().peak_mapped <= budget);
         }
-        for Mirrored { buffer, model, .. } in buffers {
-            let mut actual = vec![0; model.len()];
-            if !model.is_empty() {
-                sim.read(buffer.device_ptr(), &mut actual).unwrap();
-            }
-            prop_assert!(actual == model);
-        }
-        let left = sim.counts();
-        prop_assert_eq!((left.pins, left.pinned, left.mappings, left.allocated), (0, 0, 0, 0));
-        gpu.close().unwrap();
+        prop_assert!(rig.pinned() <= budget && gpu.stats().peak_mapped <= budget);
+    }
+    for mirrored in buffers {
+        prop_assert!(mirrored.model.is_empty() || rig.contents(&mirrored.buffer) == mirrored.model);
+    }
+    rig.assert_nothing_is_left();
+    gpu.close().unwrap();
+    Ok(())
+}
+
+fn run_cases(cases: u32, seed: u64, run: impl Fn(Case) -> TestCaseResult) {
+    let steps = prop::collection::vec((op(), 0..3_usize, amount(), amount()), 1..60);
+    let config =
+        Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() };
+    TestRunner::new(config)
+        .run(&(1..12_u64, 0..4_usize, [amount(), amount(), amount()], steps), run)
+        .unwrap();
+}
+
+#[test]
+fn buffers_behave_like_byte_arrays_within_the_budget() {
+    run_cases(192, 2026, |case| run_case(&Sim::builder().pinnable(ROOM).build().unwrap(), case));
+}
+
+#[test]
+fn so_does_each_kind_of_memory_on_each_branch_of_the_driver() {
+    for branch in BRANCHES {
+        Doubles::new(Setup::Driver(branch)).run_cleanly(|| {
+            let (_context, rig) = (Context::of(0), DriverDouble::default());
+            run_cases(48, branch.into(), |case| run_case(&rig, case));
+        });
     }
 }

@@ -1,6 +1,13 @@
-//! Which GPU the benchmarks use.
+//! Which GPU the benchmarks use, and how they compare two things.
+#![allow(dead_code, reason = "each benchmark uses a part of this module")]
+
+use std::time::Instant;
 
 use gdr_window::{Gpu, GpuBuilder, sim::Sim};
+
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const ROUNDS: usize = 7;
 
 /// The real GPU that `GDR_WINDOW_DEVICE` names.
 pub fn device() -> Option<u32> {
@@ -15,4 +22,19 @@ pub fn builder() -> GpuBuilder {
         Some(index) => Gpu::builder().device(index),
         None => Gpu::builder().sim(&Sim::new().expect("the simulator starts")),
     }
+}
+
+/// The median of `measure(true) / measure(false)` over interleaved rounds, and of each.
+pub fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
+    let mut round = |_| measure(false).and_then(|base| measure(true).map(|ours| [ours / base, ours, base]));
+    let mut rounds = (0..ROUNDS).map(&mut round).collect::<Result<Vec<_>>>()?;
+    Ok([0, 1, 2].map(|column| {
+        rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
+        rounds[ROUNDS / 2][column]
+    }))
+}
+
+pub fn seconds(work: impl FnOnce() -> Result) -> Result<f64> {
+    let started = Instant::now();
+    work().map(|()| started.elapsed().as_secs_f64())
 }

@@ -56,13 +56,15 @@ impl Buffer {
         self.state.range.start
     }
 
-    /// The back end that maps it.
+    /// The back end that maps it. For adopted memory that has had no slot yet, finding out takes about a
+    /// millisecond, and may need one page of BAR1 for a moment.
     ///
     /// # Errors
     ///
-    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over.
+    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over. Any other error, such
+    /// as a full BAR1, may pass.
     pub fn backend(&self) -> Result<Backend> {
-        Ok(self.state.get()?.cpu()?.backend)
+        Ok(self.state.get()?.cpu(self.state.timeout())?.backend)
     }
 
     #[inline]

@@ -62,18 +62,14 @@ impl<'a> Cursor<'a> {
 
     /// Asks for slots to be mapped ahead, by as many bytes as the run has covered.
     fn map_ahead(&mut self, len: u64) {
-        let (run, Ok(cpu)) = (self.position - self.run_start, self.state.cpu()) else { return };
+        let (run, Some(region)) = (self.position - self.run_start, self.state.region()) else { return };
         if run < STREAM || self.position < self.next_hint || len > self.left() {
             return;
         }
         let (window, whole) = (&self.state.gpu().window, &self.state.range);
         self.next_hint = self.position + (run / 2).min(window.budget() / 16).min(8 << 20);
         let at = whole.start + self.position;
-        window.read_ahead(
-            &cpu.region,
-            at,
-            &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)),
-        );
+        window.read_ahead(region, at, &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)));
     }
 
     /// Returns the bytes that were read ahead of the position, if they are still current.

@@ -7,9 +7,13 @@ use std::{
     time::Duration,
 };
 
-use super::{buffer::Buffer, swap::HostBuffer};
+use super::{
+    buffer::Buffer,
+    environment::{self, MAX_THREADS},
+    swap::HostBuffer,
+};
 use crate::{
-    backend::Backend,
+    backend::{AllowedLookups, Backend, Seccomp},
     device::{Memory, sim::Sim},
     error::{Error, Rejected, Result},
     process::{ProcessLocal, lock, run_user_code},
@@ -19,7 +23,6 @@ use crate::{
 
 /// With the caller that makes sixteen threads, which are enough to fill the link.
 const DEFAULT_THREADS: usize = 15;
-const MAX_THREADS: usize = 256;
 
 /// Sets up a [`Gpu`]. Every setting is optional.
 #[derive(Clone)]
@@ -46,9 +49,14 @@ impl GpuBuilder {
 
     /// The most BAR1 that this process may hold on the GPU, rounded down to whole pages.
     ///
-    /// The default is what can be pinned while 64 MiB, or a sixteenth of a larger BAR1, stays
-    /// free; or half of what is free, if little is. A budget that the driver cannot give is no
-    /// error: the window uses what there is.
+    /// The default leaves 64 MiB free, or a sixteenth of a larger BAR1; or half of what is free, if
+    /// little is. On a small BAR1, processes with the default share that space fairly.
+    ///
+    /// A budget that you give leaves no such headroom, and is not shared. If the driver cannot give all
+    /// of it, the window uses what there is, and that can be all of BAR1.
+    ///
+    /// The environment variable `GDR_WINDOW_BUDGET` stands in for a budget that you do not give, and
+    /// caps one that you do.
     pub fn budget(mut self, bytes: u64) -> Self {
         self.window.budget = Some(bytes);
         self
@@ -68,6 +76,17 @@ impl GpuBuilder {
         self
     }
 
+    /// With `false`, the `driver` back end never uses seccomp, as with `GDR_WINDOW_SECCOMP=off`. Memory
+    /// from a stream-ordered pool, or from `cuMemCreate` with no descriptor handle, then has no window.
+    ///
+    /// To find such memory in the driver, the back end exports it as a dma-buf on a short-lived thread,
+    /// and reads that request through a filter which only this thread has. A process that is under a
+    /// filter already could be killed for that, so there it is done only with `GDR_WINDOW_SECCOMP=force`.
+    pub fn seccomp(mut self, allowed: bool) -> Self {
+        self.settings.lookups.seccomp = if allowed { Seccomp::On } else { Seccomp::Off };
+        self
+    }
+
     /// The route of copies that do not name one. The default is [`Route::Auto`].
     pub fn route(mut self, route: Route) -> Self {
         self.settings.route = route;
@@ -79,6 +98,8 @@ impl GpuBuilder {
     ///
     /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
     /// slots back. The one exception is the thread that wakes a [`LeaseRequest`](crate::LeaseRequest).
+    ///
+    /// The environment variable `GDR_WINDOW_THREADS` replaces the default, and caps what you give.
     pub fn threads(mut self, workers: usize) -> Self {
         self.threads = Some(workers);
         self
@@ -125,24 +146,27 @@ impl GpuBuilder {
     ///
     /// # Errors
     ///
-    /// There is no such GPU; the budget is under one page; the named back end does not open; or
-    /// the budget or idle timeout differs from that of a handle that is open.
+    /// There is no such GPU; the budget is under one page; the named back end does not open; the
+    /// budget or idle timeout differs from that of a handle that is open; or a `GDR_WINDOW_` variable has
+    /// a bad value.
     pub fn open(mut self) -> Result<Gpu> {
         let spare_cpus =
             || thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1).min(DEFAULT_THREADS);
-        self.settings.threads = self.threads.unwrap_or_else(spare_cpus);
-        if self.settings.threads > MAX_THREADS {
-            return Err(Error::invalid(
-                "thread count",
-                format!("{} is more than {MAX_THREADS}", self.settings.threads),
-            ));
+        if let Some(threads) = self.threads.filter(|&threads| threads > MAX_THREADS) {
+            return Err(Error::invalid("thread count", format!("{threads} is more than {MAX_THREADS}")));
         }
+        let threads = self.threads.into_iter().chain(environment::threads()?).min();
+        self.settings.threads = threads.unwrap_or_else(spare_cpus);
+        self.window.budget_cap = environment::budget()?;
+        let (asked, allowed) = (self.settings.lookups.seccomp, environment::lookups()?);
+        let seccomp = if asked == Seccomp::Off { asked } else { allowed.seccomp };
+        self.settings.lookups = AllowedLookups { seccomp, ..allowed };
         if self.window.idle_timeout.flatten().is_some_and(|timeout| timeout < Duration::from_millis(1)) {
             return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
         }
         let gpu = GpuState::open(&self.hardware, self.window)?;
         self.settings.backend.map_or(Ok(()), |wanted| gpu.backends.require(wanted))?;
-        if self.threads != Some(0) {
+        if threads != Some(0) {
             gpu.start_background_threads();
         }
         Ok(Gpu { handle: ProcessLocal::new(Arc::new(GpuHandle { gpu, settings: self.settings })) })
@@ -183,6 +207,7 @@ impl Gpu {
         let settings = Settings {
             route: Route::Auto,
             backend: None,
+            lookups: AllowedLookups { ipc: true, seccomp: Seccomp::On },
             threads: 0,
             timeout: Duration::from_secs(5),
             page_locking: true,
@@ -203,15 +228,23 @@ impl Gpu {
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
         let handle = self.handle.get()?;
         handle.gpu.host_memory.release_some_finished();
-        let memory = if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
+        let alloc = || if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
+        let memory = match alloc() {
+            // Our slots may be keeping adopted memory that its owner has just freed.
+            Err(Error::OutOfMemory { .. }) if handle.gpu.window.release_freed() => alloc(),
+            first => first,
+        };
         Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, true))
     }
 
     /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
     /// virtual-memory reservation.
     ///
-    /// A window on `cudaMalloc` memory needs gdrcopy, and pool memory has none; [`Route::Auto`]
-    /// copies either way. [`Buffer::backend`] tells which case this is.
+    /// Memory from `cudaMalloc`, a stream-ordered pool or `cuMemCreate` has a window as a rule, and
+    /// [`Route::Auto`] copies without one too. [`Buffer::backend`] tells which case this is.
+    ///
+    /// A buffer that has had a slot keeps its memory from returning to the GPU. If you free the memory
+    /// first, a background thread lets go of it within about 100 ms; so does [`trim`](Self::trim), at once.
     ///
     /// # Errors
     ///
@@ -298,7 +331,7 @@ impl Gpu {
 
     /// The aperture now, if the driver tells.
     pub fn bar1(&self) -> Option<Bar1> {
-        self.handle.get().ok()?.gpu.device.bar1()
+        self.handle.get().ok()?.gpu.window.bar1()
     }
 
     /// What this process holds and has done on the GPU. All zero in a forked child.
@@ -306,10 +339,11 @@ impl Gpu {
         self.handle.get().map_or_else(|_| Stats::default(), |handle| handle.gpu.stats())
     }
 
-    /// Gives every unleased slot back to the driver now.
+    /// Gives every unleased slot back to the driver now, and lets go of adopted memory that has been freed.
     pub fn trim(&self) {
         if let Ok(handle) = self.handle.get() {
             handle.gpu.window.trim();
+            handle.gpu.window.release_freed();
             handle.gpu.host_memory.release_all_finished();
         }
     }

@@ -13,7 +13,7 @@ use crate::{
     error::{Error, Result},
     process::ProcessLocal,
     range,
-    transfer::{HostData, cpu_layout},
+    transfer::HostData,
 };
 
 /// Returns the names of the copy routines that this CPU can run, fastest first.
@@ -52,13 +52,16 @@ impl<'a> BareSlot<'a> {
             ));
         }
         let pages = range::cover(&span, gpu.window.page());
-        let slot = state.cpu()?.source.map(pages.clone()).map_err(|error| match error {
-            MapError::Refused(Shortage { limit, cause }) => {
-                let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
-                Error::BarFull { requested, cause, limit, bar1: gpu.device.bar1(), stats }
-            }
-            MapError::Failed(error) => error,
-        })?;
+        let slot =
+            state.cpu(state.handle.settings.timeout)?.source.map(pages.clone()).map_err(
+                |error| match error {
+                    MapError::Refused(Shortage { limit, cause }) => {
+                        let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
+                        Error::BarFull { requested, cause, limit, bar1: gpu.window.bar1(), stats }
+                    }
+                    MapError::Failed(error) => error,
+                },
+            )?;
         Ok(Self { slot: ProcessLocal::new(slot), span, routine: None, _buffer: PhantomData })
     }
 
@@ -155,12 +158,13 @@ impl fmt::Debug for BareSlot<'_> {
 /// has none.
 pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]) -> Result<()> {
     let state = buffer.state.get()?;
-    let (span, cpu) = (range::locate("read", &state.range, offset, out.len() as u64)?, state.cpu()?);
-    let (window, reasons) = (&state.gpu().window, format!("{}: it has no read-only mappings", cpu.backend));
+    let (span, cpu) = (
+        range::locate("read", &state.range, offset, out.len() as u64)?,
+        state.cpu(state.handle.settings.timeout)?,
+    );
+    let (handle, reasons) = (&state.handle, format!("{}: it has no read-only mappings", cpu.backend));
     let source = cpu.source.read_only().ok_or(Error::NoWindow { reasons })?;
     state.prepare(&span)?;
-    let region = window.add_region(cpu_layout(&state.memory, window.page()), source);
-    let read = state.handle.slide(&region, &span, HostData::Read(out), state.handle.settings.timeout);
-    window.remove_region(&region);
-    read
+    let read = |region: &_| handle.slide(region, &span, HostData::Read(out), handle.settings.timeout);
+    state.gpu().with_region(&state.memory, source, read)
 }

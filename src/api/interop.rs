@@ -92,8 +92,8 @@ impl Gpu {
     /// Takes a cudarc slice, after waiting for the work that uses it and for its stream.
     /// [`Buffer::into_slice`] gives it back.
     ///
-    /// cudarc allocates from a stream-ordered pool, which as a rule has no window. Copies then take
-    /// the engine, and a lease says why it cannot be had. For a window, use [`Gpu::alloc`].
+    /// cudarc allocates from a stream-ordered pool. Only the `driver` back end maps that, with the help of
+    /// a [seccomp filter](crate::GpuBuilder::seccomp).
     ///
     /// # Errors
     ///

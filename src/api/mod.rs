@@ -2,6 +2,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod cursor;
+pub(crate) mod environment;
 pub(crate) mod gpu;
 pub mod instruments;
 #[cfg(feature = "cudarc")]

@@ -8,13 +8,17 @@ mod self_test;
 mod sim;
 mod source;
 
-use std::{fmt, ops::Range, str::FromStr, sync::Arc};
+use std::{fmt, ops::Range, str::FromStr, sync::Arc, time::Duration};
 
-pub(crate) use self::source::{
-    Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source, Translation, User,
+pub(crate) use self::{
+    driver::{AllowedLookups, Seccomp},
+    self_test::{Prover, SlotCheck},
+    source::{
+        Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source, Translation, User,
+    },
 };
 use crate::{
-    device::{Device, Memory, cuda::Cuda, sim::Simulator},
+    device::{Device, Memory, cuda::Cuda, rm::RmError, sim::Simulator},
     error::{Error, Result},
     process::report,
     unavailable::Unavailable,
@@ -26,8 +30,8 @@ use crate::{
 pub enum Backend {
     /// libgdrapi 2.3 or later. Maps any RDMA-capable device memory, including `cudaMalloc`'s.
     Gdrcopy,
-    /// The stock NVIDIA driver, 525 or later, with no module and no root. Maps exportable
-    /// `cuMemCreate` memory, which is what [`Gpu::alloc`](crate::Gpu::alloc) gives.
+    /// The stock NVIDIA driver, 525 or later, with no module and no root. Maps memory from
+    /// `cudaMalloc`, from stream-ordered pools and from `cuMemCreate`.
     Driver,
     /// The [simulator](crate::sim).
     Sim,
@@ -54,11 +58,49 @@ impl FromStr for Backend {
     }
 }
 
+/// Why a back end did not take some memory.
+enum AttachError {
+    Never(Unavailable),
+    /// Something was lacking, such as BAR1 space for a proof. A later try may work.
+    NotNow(Error),
+}
+
+impl From<Unavailable> for AttachError {
+    fn from(reason: Unavailable) -> Self {
+        Self::Never(reason)
+    }
+}
+
+impl From<RmError> for AttachError {
+    fn from(error: RmError) -> Self {
+        Self::Never(error.into())
+    }
+}
+
+impl From<Error> for AttachError {
+    fn from(error: Error) -> Self {
+        Self::NotNow(error)
+    }
+}
+
 /// An open back end.
 trait Mapper: Send + Sync {
-    /// Returns a source of slots for this memory, or the reason that this back end cannot map it.
-    fn attach(self: Arc<Self>, memory: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable>;
+    /// Returns a source of slots for this memory, which must not be freed meanwhile. There is no
+    /// `prover` in the back end's own self-test.
+    fn attach(
+        self: Arc<Self>,
+        memory: &Memory,
+        prover: Option<&Prover>,
+    ) -> Result<Arc<dyn CpuSource>, AttachError>;
+
+    /// About how long `attach` would take, or `None` if it would refuse this memory at once.
+    fn attach_time(&self, _: &Memory) -> Option<Duration> {
+        Some(Duration::ZERO)
+    }
 }
+
+/// The back end that takes some memory and its source of slots, or why each was passed over.
+pub(crate) type Attached = Result<(Backend, Arc<dyn CpuSource>), PassedOver>;
 
 /// Why each back end that was tried did not take some memory.
 #[derive(Clone, Debug)]
@@ -101,6 +143,8 @@ pub(crate) struct Backends {
     mappers: Vec<(Backend, OpenResult)>,
     peer_access: Result<Arc<dyn PeerAccess>, PassedOver>,
     device_name: String,
+    /// Whether the driver's cap on pins applies to the preferred back end.
+    pub(crate) has_pin_cap: bool,
 }
 
 impl Backends {
@@ -108,8 +152,10 @@ impl Backends {
         let device: Arc<dyn Device> = cuda.clone();
         let opened = [(Backend::Gdrcopy, gdrcopy::open(cuda)), (Backend::Driver, driver::open(cuda))];
         let tested = |mapper: OpenResult| mapper.and_then(|mapper| self_test::check(mapper, &device));
+        let mappers = opened.map(|(backend, mapper)| (backend, tested(mapper)));
         Self {
-            mappers: opened.map(|(backend, mapper)| (backend, tested(mapper))).into(),
+            has_pin_cap: matches!(mappers[0], (Backend::Gdrcopy, Ok(_))),
+            mappers: mappers.into(),
             peer_access: Ok(Arc::new(DeviceAddresses)),
             device_name: device.info().name.clone(),
         }
@@ -122,6 +168,7 @@ impl Backends {
             mappers: vec![(Backend::Sim, opened.map(|sim| sim as _))],
             peer_access: peer_access.map(|sim| sim as _),
             device_name: sim.info().name.clone(),
+            has_pin_cap: sim.has_pin_cap(),
         }
     }
 
@@ -136,33 +183,42 @@ impl Backends {
         found.unwrap_or_else(|| Err(Unavailable::OtherDevice(self.device_name.clone()))).map_err(|reason| {
             let text = format!("{wanted} cannot be used: {reason}");
             match reason {
-                Unavailable::SelfTest(_) => Error::call("opening the back end", std::io::Error::other(text)),
+                Unavailable::SelfTest(_) => Error::Call {
+                    call: "opening the back end",
+                    cause: std::io::Error::other(text),
+                    remedy: "or name no back end",
+                },
                 _ => Error::invalid("back end", text),
             }
         })
     }
 
-    /// Returns the first back end that takes the memory, or why each was passed over.
-    pub(crate) fn attach(
-        &self,
-        memory: &Memory,
-        only: Option<Backend>,
-    ) -> Result<(Backend, Arc<dyn CpuSource>), PassedOver> {
+    fn candidates(&self, only: Option<Backend>) -> impl Iterator<Item = &(Backend, OpenResult)> {
+        self.mappers.iter().filter(move |(backend, _)| only.is_none_or(|only| only == *backend))
+    }
+
+    /// Offers memory to each back end in turn. The memory must not be freed meanwhile. An error means
+    /// that the question is still open.
+    pub(crate) fn attach(&self, memory: &Memory, only: Option<Backend>, prover: &Prover) -> Result<Attached> {
         let mut reasons = Vec::new();
-        for (backend, mapper) in &self.mappers {
-            let backend = *backend;
-            if only.is_some_and(|only| only != backend) {
-                continue;
-            }
-            match mapper.clone().and_then(|mapper| mapper.attach(memory)) {
-                Ok(source) => return Ok((backend, source)),
-                Err(reason) => {
+        for (backend, mapper) in self.candidates(only) {
+            let (backend, mapper) = (*backend, mapper.clone().map_err(AttachError::Never));
+            match mapper.and_then(|mapper| mapper.attach(memory, Some(prover))) {
+                Ok(source) => return Ok(Ok((backend, source))),
+                Err(AttachError::NotNow(error)) => return Err(error),
+                Err(AttachError::Never(reason)) => {
                     reasons.push((backend, reason.clone()));
                     report(move || tracing::debug!(%backend, %reason, "fallback: back end passed over"));
                 }
             }
         }
-        Err(PassedOver(reasons))
+        Ok(Err(PassedOver(reasons)))
+    }
+
+    /// About how long `attach` would take.
+    pub(crate) fn attach_time(&self, memory: &Memory, only: Option<Backend>) -> Duration {
+        let time = self.candidates(only).find_map(|(_, mapper)| mapper.as_ref().ok()?.attach_time(memory));
+        time.unwrap_or_default()
     }
 
     /// Returns the way in which a NIC addresses this GPU's memory.

@@ -1,16 +1,20 @@
 //! A back end must move the right bytes on scratch memory before it is trusted with a buffer.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     io,
     ops::Range,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
-use super::{Cpu, CpuSource, MapError, Mapper, Overlap, Slot, Source};
+use super::{
+    AllowedLookups, AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Slot, Source, Translation,
+};
 use crate::{
     copy::{VolatileSlice, full_fence},
     device::{CopyOp, Device, Memory, OwnedStream},
-    error::{Error, Limit},
+    error::{Error, Limit, Result},
     process::lock,
     unavailable::Unavailable,
 };
@@ -31,32 +35,82 @@ impl From<Error> for NotPassed {
     }
 }
 
-/// Maps one page, not the first, and checks each direction against the copy engine.
-fn run(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), NotPassed> {
-    let page = device.info().page;
-    let scratch = device.clone().alloc(2 * page)?;
-    let at = scratch.range.start + page;
-    let source = mapper.clone().attach(&scratch).map_err(NotPassed::Declined)?;
-    let slot = source.map(at..at + page).map_err(NotPassed::Map)?;
-    let stream = OwnedStream::new(device)?;
+impl From<AttachError> for NotPassed {
+    fn from(error: AttachError) -> Self {
+        match error {
+            AttachError::Never(reason) => Self::Declined(reason),
+            AttachError::NotNow(error) => error.into(),
+        }
+    }
+}
 
-    let sent: [u8; 256] = std::array::from_fn(|index| index as u8);
+/// How many bytes are compared, at the end of the scratch memory.
+const COMPARED: usize = 256;
+
+fn compared_bytes(scratch: &Memory) -> Range<u64> {
+    scratch.range.end - COMPARED as u64..scratch.range.end
+}
+
+/// Checks each direction through a slot against the copy engine.
+///
+/// # Safety
+///
+/// The slot must be live, and reach the compared bytes of `scratch` or some other device memory.
+unsafe fn agrees(device: &Arc<dyn Device>, scratch: &Memory, slot: Translation) -> Result<bool> {
+    let (at, stream) = (compared_bytes(scratch).start, OwnedStream::new(device)?);
+    // The bytes are random, so that no other memory holds them from an earlier test.
+    let random = RandomState::new();
+    let sent: [u8; COMPARED] = std::array::from_fn(|index| random.hash_one(index) as u8);
     let answer = sent.map(|byte| !byte);
-    let (mut by_engine, mut by_window) = ([0; 256], [0; 256]);
-    // SAFETY: the slot is live and longer than the slice, and each engine copy has ended when
-    // `run` returns. Reading comes first, so that a mapping of the wrong memory is never written.
+    let (mut by_engine, mut by_window) = (sent, answer);
+    // SAFETY: the caller's promise, and each engine copy has ended when `run` returns. Reading comes
+    // first, so that a mapping of the wrong memory is never written.
     unsafe {
-        let mapped = VolatileSlice::new(slot.translation().translate(at), 256);
-        stream.run(CopyOp::Write(sent.as_ptr()), at, 256)?;
+        let mapped = VolatileSlice::new(slot.translate(at), COMPARED as u64);
+        stream.run(CopyOp::Write(sent.as_ptr()), at, COMPARED as u64)?;
         full_fence();
         mapped.read(&mut by_window);
         if by_window == sent {
             mapped.write(&answer);
             mapped.flush();
-            stream.run(CopyOp::Read(by_engine.as_mut_ptr()), at, 256)?;
+            stream.run(CopyOp::Read(by_engine.as_mut_ptr()), at, COMPARED as u64)?;
         }
     }
-    if by_engine == answer {
+    Ok(by_engine == answer)
+}
+
+/// A check that is run on a live slot.
+pub(crate) type SlotCheck<'a> = &'a dyn Fn(Translation) -> Result<bool>;
+
+/// What a back end needs to prove a way of mapping once the window is in use.
+pub(crate) struct Prover<'a> {
+    pub(crate) allowed: AllowedLookups,
+    /// Maps a span within one page of some memory, inside the budget, and runs a check on that slot.
+    #[allow(clippy::type_complexity)]
+    pub(crate) with_slot: &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,
+}
+
+/// Says whether a source's slots reach the bytes of `scratch` that the copy engine does.
+pub(super) fn agrees_through_window(
+    device: &Arc<dyn Device>,
+    scratch: &Memory,
+    source: Arc<dyn CpuSource>,
+    prover: &Prover,
+) -> Result<bool> {
+    // SAFETY: `with_slot` keeps a slot over the compared bytes live during the check.
+    (prover.with_slot)(scratch, source, &compared_bytes(scratch), &|slot| unsafe {
+        agrees(device, scratch, slot)
+    })
+}
+
+/// Maps one page of new memory, not the first, and checks it against the copy engine.
+fn run(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), NotPassed> {
+    let page = device.info().page;
+    let scratch = device.clone().alloc(2 * page)?;
+    let source = mapper.clone().attach(&scratch, None)?;
+    let slot = source.map(scratch.range.end - page..scratch.range.end).map_err(NotPassed::Map)?;
+    // SAFETY: the slot is live, and holds the last page.
+    if unsafe { agrees(device, &scratch, slot.translation()) }? {
         return Ok(());
     }
     let cause = io::Error::other("the window and the copy engine saw different bytes");
@@ -74,7 +128,8 @@ pub(super) fn check(
     mapper: Arc<dyn Mapper>,
     device: &Arc<dyn Device>,
 ) -> Result<Arc<dyn Mapper>, Unavailable> {
-    let has_room = || device.bar1().is_some_and(|bar1| bar1.pinnable > 4 * device.info().page);
+    let has_room =
+        || device.bar1().is_some_and(|bar1| bar1.pinnable.min(bar1.largest_free) > 4 * device.info().page);
     let failure = match run(&mapper, device) {
         Ok(()) => return Ok(mapper),
         Err(NotPassed::Declined(reason)) => return Err(reason),
@@ -107,8 +162,16 @@ struct UntestedSource {
 }
 
 impl Mapper for Untested {
-    fn attach(self: Arc<Self>, memory: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable> {
-        Ok(Arc::new(UntestedSource { source: self.mapper.clone().attach(memory)?, backend: self }))
+    fn attach(
+        self: Arc<Self>,
+        memory: &Memory,
+        prover: Option<&Prover>,
+    ) -> Result<Arc<dyn CpuSource>, AttachError> {
+        Ok(Arc::new(UntestedSource { source: self.mapper.clone().attach(memory, prover)?, backend: self }))
+    }
+
+    fn attach_time(&self, memory: &Memory) -> Option<Duration> {
+        self.mapper.attach_time(memory)
     }
 }
 
@@ -138,6 +201,10 @@ impl Source<Cpu> for UntestedSource {
 impl CpuSource for UntestedSource {
     fn unflushed_unmaps(&self) -> u64 {
         self.source.unflushed_unmaps()
+    }
+
+    fn release(&self, freed: &Range<u64>) {
+        self.source.release(freed);
     }
 
     fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {

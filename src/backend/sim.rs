@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Cpu, CpuSource, MapError, Mapper, Overlap, PeerAccess, Slot, Source,
+    AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, PeerAccess, Prover, Slot, Source,
     mapping::{Mapping, Protection},
 };
 use crate::{
@@ -37,7 +37,7 @@ impl SimSource {
 }
 
 impl Mapper for SimSource {
-    fn attach(self: Arc<Self>, _: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable> {
+    fn attach(self: Arc<Self>, _: &Memory, _: Option<&Prover>) -> Result<Arc<dyn CpuSource>, AttachError> {
         Ok(self)
     }
 }

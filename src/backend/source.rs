@@ -125,6 +125,9 @@ pub(crate) trait CpuSource: Source<Cpu> {
         0
     }
 
+    /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are unmapped.
+    fn release(&self, _freed: &Range<u64>) {}
+
     /// Returns a source of read-only slots for the same memory, if the back end has those.
     fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
         None

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cuda;
+pub(crate) mod ledger;
 pub(crate) mod rm;
 pub(crate) mod sim;
 mod stream;
@@ -9,6 +10,7 @@ mod stream;
 use std::{any::Any, io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 pub(crate) use self::stream::{Event, OwnedStream};
+use self::{cuda::Identity, ledger::Ledger};
 use crate::{error::Result, process::TeardownErrors, stats::Bar1};
 
 /// What does not change about a GPU.
@@ -17,7 +19,46 @@ pub(crate) struct DeviceInfo {
     pub(crate) memory: u64,
     /// The unit in which it spends BAR1.
     pub(crate) page: u64,
+    pub(crate) aperture: Aperture,
     pub(crate) simulated: bool,
+}
+
+/// How BAR1 compares with the GPU's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Aperture {
+    /// It is smaller, or its size is not known.
+    Small,
+    /// It can hold all of the memory.
+    Large,
+    /// There is none: the CPU reaches all memory over a coherent link, as in Grace Hopper.
+    Coherent,
+}
+
+impl Aperture {
+    fn of(size: Option<u64>, memory: u64) -> Self {
+        match size {
+            Some(0) => Self::Coherent,
+            Some(size) if size >= memory => Self::Large,
+            _ => Self::Small,
+        }
+    }
+}
+
+impl DeviceInfo {
+    /// Describes a real GPU, with its BAR1 as the kernel driver reports it.
+    pub(crate) fn real(identity: &Identity, bar1: Option<Bar1>) -> Self {
+        let (size, memory) = (bar1.map(|bar1| bar1.total), identity.memory);
+        // The driver uses 64 KiB pages only in an aperture of up to 256 MiB. In a larger one, the
+        // smallest mapping takes a 2 MiB page.
+        let page = if size > Some(Bar1::A4000.total) { 2 << 20 } else { 64 << 10 };
+        Self {
+            name: identity.name.clone(),
+            memory,
+            page,
+            aperture: Aperture::of(size, memory),
+            simulated: false,
+        }
+    }
 }
 
 /// The part of a range that lies in one allocation is one segment.
@@ -32,6 +73,12 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
+    /// Whether its address now holds another allocation, or none.
+    #[inline]
+    pub(crate) fn is_freed(&self, device: &dyn Device) -> bool {
+        device.allocation_id(self.range.start) != Some(self.id)
+    }
+
     /// Returns the indices of the segments that a range of device addresses touches.
     #[inline]
     pub(crate) fn touched(segments: &[Self], range: &Range<u64>) -> Range<usize> {
@@ -117,6 +164,8 @@ pub(crate) trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn teardown(&self) -> &Arc<TeardownErrors>;
     fn bar1(&self) -> Option<Bar1>;
+    /// Joins the ledger in which the windows of all processes on this GPU tell what they hold.
+    fn ledger(&self) -> Option<Ledger>;
 
     /// Allocates at least one byte of memory that every back end can map.
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory>;

@@ -4,10 +4,13 @@ use std::{fmt, path::Path, sync::Arc};
 
 use super::{Host, read_line};
 use crate::{
-    api::gpu::{Gpu, GpuBuilder},
+    api::{
+        environment,
+        gpu::{Gpu, GpuBuilder},
+    },
     backend::Backend,
     device::{
-        Device,
+        Aperture, Device, DeviceInfo,
         cuda::{Attribute, Identity},
         rm::Rm,
         sim::Sim,
@@ -37,7 +40,7 @@ pub struct Card {
     pub largest_bar1: Option<u64>,
     /// The unit in which BAR1 is spent.
     pub page_size: u64,
-    /// The budget that opening it would choose now.
+    /// What a default budget could take now, before any other process has given way.
     pub default_budget: u64,
     /// The NUMA node that it is attached to, where the machine tells.
     pub numa_node: Option<u32>,
@@ -55,6 +58,11 @@ struct Abilities {
 /// `resource1_resize` is a hexadecimal mask in which bit n stands for 2^n MiB.
 fn largest_size(mask: &str) -> Option<u64> {
     1u64.checked_shl(u64::from_str_radix(mask, 16).ok()?.checked_ilog2()? + 20)
+}
+
+/// The settings of a window that is opened with no budget.
+fn settings() -> Result<WindowSettings> {
+    Ok(WindowSettings { budget_cap: environment::budget()?, ..WindowSettings::default() })
 }
 
 impl Card {
@@ -75,9 +83,16 @@ impl Card {
     pub fn of(index: u32) -> Result<Self> {
         let identity = Identity::of(index)?;
         let rm = Rm::open(&identity.pci, identity.cuda_version, Arc::default());
-        let page_size = Rm::page(rm.as_ref().ok());
-        let bar1 = rm.map_err(|reason| reason.to_string());
-        let bar1 = bar1.and_then(|rm| rm.bar1().ok_or_else(|| "the driver reports no BAR1".into()));
+        let reported = rm.map_err(|reason| reason.to_string());
+        let reported = reported.and_then(|rm| rm.bar1().ok_or_else(|| "the driver does not tell".into()));
+        let info = DeviceInfo::real(&identity, reported.clone().ok());
+        let bar1 = match info.aperture {
+            Aperture::Coherent => {
+                Err("it has none, and needs none: the CPU reaches all of its memory over a coherent link"
+                    .into())
+            }
+            _ => reported,
+        };
         let pci = identity.pci.to_ascii_lowercase();
         let sysfs = |file| read_line(Path::new("/sys/bus/pci/devices").join(&pci).join(file));
         let has = |attribute| identity.attribute(attribute) != 0;
@@ -86,8 +101,8 @@ impl Card {
             memory: identity.memory,
             cuda_version: Some(identity.cuda_version),
             largest_bar1: sysfs("resource1_resize").as_deref().and_then(largest_size),
-            page_size,
-            default_budget: WindowSettings::default().budget(page_size, bar1.as_ref().ok().copied())?,
+            page_size: info.page,
+            default_budget: settings()?.budget(&info, bar1.clone().ok(), false)?,
             // No node is written as -1.
             numa_node: sysfs("numa_node").and_then(|node| node.parse().ok()),
             abilities: Abilities { rdma: has(Attribute::Rdma), dma_buf: has(Attribute::DmaBuf) },
@@ -110,7 +125,9 @@ impl Card {
             bar1: bar1.ok_or_else(|| "the simulator reports no BAR1".into()),
             largest_bar1: None,
             page_size: info.page,
-            default_budget: WindowSettings::default().budget(info.page, bar1).unwrap_or(info.page),
+            default_budget: settings()
+                .and_then(|settings| settings.budget(info, bar1, sim.0.has_pin_cap()))
+                .unwrap_or(info.page),
             numa_node: None,
             abilities: Abilities::default(),
             opener: Gpu::builder().sim(sim),

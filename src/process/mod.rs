@@ -1,9 +1,10 @@
-//! The process: forks, locks, limits, and failures that `Drop` cannot return.
+//! The process: forks, locks, limits, seccomp, and failures that `Drop` cannot return.
 // The loom models use a stand-in for `Deferral`.
 #![cfg_attr(all(test, gdr_loom), allow(dead_code, unused_imports))]
 
 mod fork;
 mod locks;
+pub(crate) mod seccomp;
 
 use std::sync::Mutex;
 

@@ -62,7 +62,9 @@ impl BufferState {
 
     pub(super) fn copy_auto(&self, span: &Range<u64>, mut data: HostData) -> Result<Route> {
         let mut at = span.start;
-        if let Some(region) = self.region().filter(|_| self.suits_window(data.is_read(), data.len())) {
+        if self.suits_window(data.is_read(), data.len())
+            && let Some(region) = self.region_if_worthwhile(span)
+        {
             at = if data.len() > WRITE_CROSSOVER.end {
                 self.slide_if_worthwhile(region, span, &mut data)
             } else {
@@ -110,18 +112,47 @@ impl BufferState {
         if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
     }
 
+    /// Returns the buffer's region. A buffer that has not needed one yet gets it only once the engine
+    /// copies to one page have cost as much as that and a slot will.
+    #[inline]
+    pub(super) fn region_if_worthwhile(&self, span: &Range<u64>) -> Option<&Region<Cpu>> {
+        if self.cpu.get().is_none() {
+            self.attach_if_worthwhile(span);
+        }
+        self.region()
+    }
+
+    #[cold]
+    fn attach_if_worthwhile(&self, span: &Range<u64>) {
+        let gpu = self.gpu();
+        let attach_time = || gpu.backends.attach_time(&self.memory, self.handle.settings.backend);
+        let attach_time = *self.attach_time.get_or_init(attach_time);
+        if (attach_time.is_zero() || self.miss_pays_for(span, attach_time))
+            && self.cpu(Duration::ZERO).inspect_err(report_fallback).is_err()
+        {
+            gpu.costs.forget_misses(span.start, gpu.window.page());
+        }
+    }
+
+    /// Records a copy that found no slot. Says whether the recent ones to its page have cost as much as a
+    /// slot and `extra` would.
+    fn miss_pays_for(&self, span: &Range<u64>, extra: Duration) -> bool {
+        let GpuState { window, costs, .. } = self.gpu();
+        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
+        let break_even = || costs.break_even(window.slot_cost() + extra);
+        costs.record_miss(span, window.page(), memory)
+            >= self.handle.settings.map_after.map_or_else(break_even, u64::from)
+    }
+
     /// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
     /// small writes has just run off the end of a slot into it.
     fn is_worth_mapping(&self, region: &Region<Cpu>, span: &Range<u64>) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
-        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
-        let needed =
-            self.handle.settings.map_after.map_or_else(|| costs.break_even(window.slot_cost()), u64::from);
         let streaming = span.start.is_multiple_of(window.page())
             && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
             && range::len(span) <= SEQUENTIAL
             && region.is_resident(span.start - 1);
-        let worthwhile = costs.record_miss(span, window.page(), memory) >= needed || streaming;
+        let worthwhile = self.miss_pays_for(span, Duration::ZERO) || streaming;
         if worthwhile {
             costs.forget_misses(span.start, window.page());
         }

@@ -77,7 +77,9 @@ impl<'d> Batch<'_, 'd> {
             return state.copy_span(self.route, span, data).map(drop);
         }
         // This range goes by the engine, but later ones may find the slot.
-        if let Some(region) = state.region().filter(|region| small && !region.is_resident(span.start)) {
+        if let Some(region) = small.then(|| state.region_if_worthwhile(span)).flatten()
+            && !region.is_resident(span.start)
+        {
             state.map_if_worthwhile(region, span.start, span);
         }
         self.queued.push(span.start, data)

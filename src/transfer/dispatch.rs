@@ -49,7 +49,8 @@ impl BufferState {
         match route {
             Route::Auto => self.copy_auto(span, data),
             Route::Window => {
-                handle.slide(&self.cpu()?.region, span, data, handle.settings.timeout).map(|()| route)
+                let timeout = handle.settings.timeout;
+                handle.slide(&self.cpu(timeout)?.region, span, data, timeout).map(|()| route)
             }
             Route::Engine => handle.copy_by_engine(span.start, data).map(|()| route),
         }

@@ -33,7 +33,7 @@ impl BufferState {
     /// The caller has checked that `live` has not been freed.
     #[inline]
     pub(crate) fn read_back(&self, live: &Range<u64>) -> Result<()> {
-        let (window, Some(cpu)) = (&self.gpu().window, self.cpu_if_mapped()) else { return Ok(()) };
+        let (window, Some(cpu)) = (&self.gpu().window, self.cpu_if_attached()) else { return Ok(()) };
         if let Some(guard) = window.peek(&cpu.region, last_write()).or_else(|| window.any_slot(&cpu.region)) {
             let part = range::intersect(&self.range, &guard.info().range);
             if !range::contains(live, &part) {

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     backend::Backends,
     device::{
-        Device,
+        Aperture, Device, DeviceInfo,
         cuda::{Cuda, Identity},
         sim::Simulator,
     },
@@ -29,7 +29,7 @@ use crate::{
     process::{PerProcess, lock, report},
     range::floor,
     stats::{Bar1, Stats, size},
-    window::{Config, Limits, Window},
+    window::{Config, Limits, Space, Window},
 };
 
 /// A cap on slots whatever their size: each takes a mapping or a NIC's key.
@@ -39,6 +39,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// With two, one slot is unmapped while the next is mapped, which matters where pins are slow.
 const BACKGROUND_THREADS: usize = 2;
+
+/// The environment variable in which an administrator sets the budget.
+pub(crate) const BUDGET_VARIABLE: &str = "GDR_WINDOW_BUDGET";
 
 /// Which GPU to open.
 #[derive(Clone)]
@@ -63,18 +66,36 @@ impl Hardware {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WindowSettings {
     pub(crate) budget: Option<u64>,
+    /// The administrator's default budget, which also caps the one above.
+    pub(crate) budget_cap: Option<u64>,
     pub(crate) idle_timeout: Option<Option<Duration>>,
 }
 
 impl WindowSettings {
-    /// The budget in whole pages. An aperture that cannot be read is taken to be a small one.
-    pub(crate) fn budget(&self, page: u64, bar1: Option<Bar1>) -> Result<u64> {
-        match self.budget {
-            Some(budget) if budget < page => Err(Error::BudgetTooSmall { budget, page }),
-            // No aperture comes near the cap, which keeps sums of addresses and sizes from overflowing.
-            Some(budget) => Ok(floor(budget.min(1 << 56), page)),
-            None => Ok(floor(bar1.unwrap_or(Bar1::A4000).spare(), page).max(page)),
+    /// The budget that the program or the administrator gave, in whole pages.
+    fn given_budget(&self, page: u64) -> Result<Option<u64>> {
+        if let Some(cap) = self.budget_cap.filter(|&cap| cap < page) {
+            let reason = format!("{cap} bytes are less than one GPU page; give at least {}", size(page));
+            return Err(Error::invalid(BUDGET_VARIABLE, reason));
         }
+        match self.budget.into_iter().chain(self.budget_cap).min() {
+            Some(budget) if budget < page => Err(Error::BudgetTooSmall { budget, page }),
+            // No aperture comes near this bound, which keeps sums of addresses and sizes from overflowing.
+            budget => Ok(budget.map(|budget| floor(budget.min(1 << 56), page))),
+        }
+    }
+
+    /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An aperture
+    /// that cannot be read is taken to be an A4000's.
+    pub(crate) fn budget(&self, info: &DeviceInfo, bar1: Option<Bar1>, has_pin_cap: bool) -> Result<u64> {
+        let bar1 = bar1.unwrap_or(Bar1::A4000);
+        let default = match info.aperture {
+            // Nothing need slide, even with all of the memory leased to both the CPU and a NIC.
+            Aperture::Coherent => 4 * info.memory,
+            _ if has_pin_cap => bar1.usable(0).min(bar1.pinnable),
+            _ => bar1.usable(0),
+        };
+        Ok(self.given_budget(info.page)?.unwrap_or(floor(default, info.page).max(info.page)))
     }
 }
 
@@ -118,7 +139,7 @@ impl GpuState {
 
     fn check_agrees(&self, settings: WindowSettings) -> Result<()> {
         let budget = self.window.budget();
-        if settings.budget.is_some() && settings.budget(self.window.page(), None)? != budget {
+        if settings.budget.is_some() && settings.given_budget(self.window.page())? != Some(budget) {
             let reason = format!(
                 "this process has the GPU open with a budget of {}; give that, or none",
                 size(budget)
@@ -137,20 +158,25 @@ impl GpuState {
 
     fn new(hardware: &Hardware, settings: WindowSettings) -> Result<Self> {
         let (backends, device) = hardware.open()?;
-        let (page, bar1) = (device.info().page, device.bar1());
-        let small = bar1.is_none_or(|bar1| bar1.total < device.info().memory);
-        let idle_timeout = settings.idle_timeout.unwrap_or(small.then_some(IDLE_TIMEOUT));
+        let (info, bar1, has_pin_cap) = (device.info(), device.bar1(), backends.has_pin_cap);
+        let is_small = info.aperture == Aperture::Small;
+        let idle_timeout = settings.idle_timeout.unwrap_or(is_small.then_some(IDLE_TIMEOUT));
         // gdrcopy's dma-buf mode holds a descriptor for each slot.
         let by_files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| (files / 2).max(1));
         let (max_slots, slot_limit) =
             if by_files < MAX_SLOTS { (by_files, Limit::OpenFiles) } else { (MAX_SLOTS, Limit::SlotCount) };
-        let (budget, probed) = (settings.budget(page, bar1)?, device.clone());
-        let window = Window::new(Config {
-            limits: Limits { page, budget, max_slots, slot_limit, memory: device.info().memory },
-            idle_timeout,
-            keep_headroom: settings.budget.is_none(),
-            bar1: Box::new(move || probed.bar1()),
-        });
+        // On a small BAR1, a default budget may grow to what an idle card would give.
+        let roomiest = bar1.map(|bar1| if is_small { Bar1::idle(bar1.total) } else { bar1 });
+        let max_budget = settings.budget(info, roomiest, has_pin_cap)?;
+        let budget = settings.budget(info, bar1, has_pin_cap)?.min(max_budget);
+        let probed = device.clone();
+        let mut space = Space::new(move || probed.bar1(), has_pin_cap);
+        if settings.given_budget(info.page)?.is_none() {
+            space = space.keeping_headroom(bar1.filter(|_| is_small).and_then(|_| device.ledger()));
+        }
+        let limits =
+            Limits { page: info.page, budget, max_budget, max_slots, slot_limit, memory: info.memory };
+        let window = Window::new(Config { limits, idle_timeout, space: Arc::new(space) });
         Ok(Self {
             workers: Workers::new(),
             staging: Staging::new(device.clone()),

@@ -1,5 +1,6 @@
 //! Moving bytes: the two routes, the choice between them, and the threads that share the work.
 
+mod attach;
 mod auto;
 mod batch;
 mod buffer;
@@ -20,13 +21,13 @@ mod workers;
 use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    buffer::{BufferState, cpu_layout},
+    buffer::BufferState,
     changes::OpenToNic,
     data::HostData,
-    gpu::{GpuState, Hardware, WindowSettings},
+    gpu::{BUDGET_VARIABLE, GpuState, Hardware, WindowSettings},
     host_memory::PendingCopy,
 };
-use crate::backend::Backend;
+use crate::backend::{AllowedLookups, Backend};
 
 /// How a copy travels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -56,6 +57,7 @@ impl fmt::Display for Route {
 pub(crate) struct Settings {
     pub(crate) route: Route,
     pub(crate) backend: Option<Backend>,
+    pub(crate) lookups: AllowedLookups,
     /// Worker threads, beside the caller's.
     pub(crate) threads: usize,
     pub(crate) timeout: Duration,

@@ -1,14 +1,20 @@
-//! Work off the copying threads: mapping slots ahead of streams, and giving idle ones back.
+//! Work off the copying threads: mapping slots ahead of streams, and giving slots back that are idle,
+//! over freed memory, or past this process's share.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Region, TableGuard, Window,
+    budget::Amount,
     copy_plan::{Miss, Step},
     mapping::Refusal,
     region::RawRegion,
-    sync::{self, Deferral},
-    table::{ReadAhead, Table},
+    sync::{self, Deferral, earlier},
+    table::{FindFreed, ReadAhead, Room, Table},
 };
 use crate::{backend::MapError, process::run_user_code, range};
 
@@ -16,6 +22,8 @@ use crate::{backend::MapError, process::run_user_code, range};
 const DEPTH: u64 = 4;
 /// How many streams are served at once. Read-ahead is a hint, so the oldest is dropped.
 const MAX_STREAMS: usize = 16;
+/// How often memory that its owner may free is looked at.
+const WATCH_PERIOD: Duration = sync::period(100);
 
 impl Window {
     /// Asks for the slots from `from` onward, of a stream over `span`, to be mapped in the background.
@@ -41,9 +49,35 @@ impl Window {
 
     /// Wakes the thread that gives idle slots back, if it has just got its first slot to watch.
     pub(super) fn start_idle_timer(&self, table: &Table, had_no_idle_slot: bool) {
-        if had_no_idle_slot && !table.evictable.is_empty() && self.config.idle_timeout.is_some() {
+        let gives_back = self.config.idle_timeout.is_some() || self.config.space.is_shared();
+        if had_no_idle_slot && !table.evictable.is_empty() && gives_back {
             self.background_work.notify_all();
         }
+    }
+
+    /// Has a region's unleased slots unmapped soon after `find_freed` reports their memory.
+    pub(crate) fn watch<K>(&self, region: &Region<K>, find_freed: FindFreed) {
+        let mut table = self.lock();
+        if table.watched.is_empty() {
+            self.background_work.notify_all();
+        }
+        table.watched.insert(region.raw.id, (region.raw.clone(), find_freed));
+    }
+
+    /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is such memory.
+    pub(crate) fn release_freed(&self) -> bool {
+        let (_deferral, mut any) = (Deferral::new(), false);
+        let watched: Vec<_> = self.lock().watched.values().cloned().collect();
+        for (region, find_freed) in watched {
+            for freed in find_freed() {
+                let mut table = self.lock();
+                let slots = table.overlapping(&region, &freed).map(|(id, _)| id).collect();
+                let closed = table.close_all(&self.fast_path, slots);
+                drop(self.unmap(table, closed));
+                any = true;
+            }
+        }
+        any
     }
 
     /// Unmaps every slot that has no lease.
@@ -67,26 +101,49 @@ impl Window {
         self.queue_changed.notify_all();
     }
 
-    /// The body of a background thread. Only one of them `sweeps` for idle slots. With nothing to
-    /// map and no unleased slot to watch, it never wakes.
+    /// The body of a background thread. Only one of them `sweeps`, which is to give slots back. With
+    /// nothing to map, no unleased slot and no memory to watch, it never wakes.
     pub(crate) fn run_background(&self, sweeps: bool) {
         let (deferral, mut table) = (Deferral::new(), self.lock());
-        let mut last_sweep = Instant::now();
+        let (mut last_sweep, mut last_watch) = (Instant::now(), Instant::now());
+        let is_due = |time: Option<Instant>| time.is_some_and(|at| at <= Instant::now());
         while !table.stopping {
+            let has_idle_slot = sweeps && !table.evictable.is_empty();
             // A slot goes after one to two periods without use.
-            let timeout = self.config.idle_timeout.filter(|_| sweeps && !table.evictable.is_empty());
+            let timeout = self.config.idle_timeout.filter(|_| has_idle_slot);
             let next_sweep = timeout.and_then(|timeout| last_sweep.checked_add(timeout / 2));
+            let next_share =
+                table.budget.regrow_at().filter(|_| has_idle_slot && self.config.space.is_shared());
+            let next_watch = (sweeps && !table.watched.is_empty()).then(|| last_watch + WATCH_PERIOD);
             table = if deferral.is_due() {
                 self.run_deferred(table, &deferral)
+            } else if is_due(next_watch) {
+                drop(table);
+                self.release_freed();
+                last_watch = Instant::now();
+                self.lock()
             } else if !table.read_ahead.is_empty() {
                 self.advance_read_ahead(table)
-            } else if next_sweep.is_some_and(|at| at <= Instant::now()) {
+            } else if is_due(next_sweep) {
                 last_sweep = Instant::now();
                 self.sweep(table)
+            } else if is_due(next_share) {
+                self.keep_to_share(table)
             } else {
-                sync::wait(&self.background_work, table, next_sweep)
+                sync::wait(&self.background_work, table, earlier(next_sweep, earlier(next_share, next_watch)))
             };
         }
+    }
+
+    /// Reads this process's share, and evicts down to it. A window whose copies all hit would not otherwise.
+    fn keep_to_share<'a>(&'a self, table: TableGuard<'a>) -> TableGuard<'a> {
+        let mut table = self.regrow_if_due(table);
+        if table.budget.mapped > table.budget.limit
+            && let Room::Evict(closed) = table.make_room(&self.fast_path, Amount::one_slot(0), &[], true)
+        {
+            return self.unmap(table, closed);
+        }
+        table
     }
 
     fn sweep<'a>(&'a self, mut table: TableGuard<'a>) -> TableGuard<'a> {

@@ -8,10 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::sync;
+use super::{space::Reading, sync};
 use crate::{backend::User, error::Limit, range::floor};
 
-/// How long a shrunken window waits before it reads the free space again.
+/// How long a shrunken window, or one that shares BAR1 with other processes, waits before it reads the free space again.
 const REGROW_AFTER: Duration = sync::period(200);
 
 /// Past this size a stream's slots get no cheaper for each byte.
@@ -28,13 +28,15 @@ pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
     1 << bytes.clamp(MIN_STREAM_SLOT, MAX_STREAM_SLOT).ilog2()
 }
 
-/// The fixed bounds of a window.
+/// The bounds of a window.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     /// A power of two.
     pub(crate) page: u64,
-    /// A multiple of `page`, and not zero.
+    /// A multiple of `page`, and not zero. It never falls.
     pub(crate) budget: u64,
+    /// What `budget` may grow to, as other programs give BAR1 back.
+    pub(crate) max_budget: u64,
     /// From 1 to 65,535.
     pub(crate) max_slots: u64,
     /// What sets `max_slots`.
@@ -43,16 +45,9 @@ pub(crate) struct Limits {
     pub(crate) memory: u64,
 }
 
-impl Limits {
-    /// The most bytes, in whole pages, that one lease can hold.
-    pub(super) fn lease_cap(&self) -> u64 {
-        lease_shares(self.budget / self.page).0 * self.page
-    }
-}
-
 /// Of `whole` pages or slots, returns how many the leases of one user, and of both, may hold. The
 /// CPU and the NIC each leave an eighth to the other, and together they leave an eighth to copies.
-fn lease_shares(whole: u64) -> (u64, u64) {
+pub(super) fn lease_shares(whole: u64) -> (u64, u64) {
     let reserve = (whole / 8).max(1);
     match whole {
         0..=2 => (whole.min(1), whole),
@@ -134,11 +129,13 @@ pub(super) struct Budget {
     pub(super) long_leased: Leased,
     /// The largest slot that the driver seems able to give.
     largest: u64,
+    /// Whether other processes may come to want a part of the limit.
+    is_shared: bool,
     regrow_at: Instant,
 }
 
 impl Budget {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(limits: Limits, is_shared: bool) -> Self {
         Self {
             limits,
             limit: limits.budget,
@@ -148,13 +145,14 @@ impl Budget {
             leased: Leased::default(),
             long_leased: Leased::default(),
             largest: limits.budget,
+            is_shared,
             regrow_at: Instant::now(),
         }
     }
 
     /// How many slots can exist at once.
     pub(super) fn slot_ids(&self) -> usize {
-        self.limits.max_slots.min(self.limits.budget / self.limits.page) as usize
+        self.limits.max_slots.min(self.limits.max_budget / self.limits.page) as usize
     }
 
     /// Rounds down to whole pages, but to no less than one.
@@ -255,9 +253,9 @@ impl Budget {
         self.regrow_at = now + REGROW_AFTER;
     }
 
-    /// When a shrunken window is to read the free space again. `None` if it has not shrunk.
+    /// When the window is to read the free space again. `None` if nothing could come of that.
     pub(super) fn regrow_at(&self) -> Option<Instant> {
-        (self.limit.min(self.largest) < self.limits.budget).then_some(self.regrow_at)
+        (self.is_shared || self.limit.min(self.largest) < self.limits.max_budget).then_some(self.regrow_at)
     }
 
     /// Whether the caller should read the free space and call `regrow`. It says so once a period.
@@ -269,11 +267,13 @@ impl Budget {
         due
     }
 
-    /// Sets the limit from how much more the driver could give, if it tells.
-    pub(super) fn regrow(&mut self, spare: Option<u64>) {
-        let budget = self.limits.budget;
-        self.limit = spare.map_or(budget, |spare| self.whole_pages(self.mapped + spare).min(budget));
-        self.largest = budget;
+    /// Sets the limit from a reading of BAR1, if the driver gave one.
+    pub(super) fn regrow(&mut self, reading: Option<Reading>) {
+        let Limits { budget, max_budget, .. } = self.limits;
+        let Reading { alone, now } = reading.unwrap_or(Reading { alone: budget, now: budget });
+        self.limits.budget = self.whole_pages(alone).clamp(budget, max_budget);
+        self.limit = self.whole_pages(now).min(self.limits.budget);
+        self.largest = self.limits.budget;
     }
 }
 
@@ -283,13 +283,17 @@ pub(super) mod tests {
 
     /// A budget of 64 pages of one byte, in up to 32 slots.
     pub(in crate::window) fn small_budget() -> Budget {
-        Budget::new(Limits {
-            page: 1,
-            budget: 64,
-            max_slots: 32,
-            slot_limit: Limit::OpenFiles,
-            memory: 1 << 20,
-        })
+        Budget::new(
+            Limits {
+                page: 1,
+                budget: 64,
+                max_budget: 80,
+                max_slots: 32,
+                slot_limit: Limit::OpenFiles,
+                memory: 1 << 20,
+            },
+            false,
+        )
     }
 
     #[test]
@@ -320,9 +324,10 @@ pub(super) mod tests {
         assert_eq!((budget.limit, budget.max_stream_slot(0)), (24, 3));
         assert!(!budget.take_regrow_turn(now));
         assert!(budget.take_regrow_turn(now + REGROW_AFTER));
-        budget.regrow(Some(16));
-        assert_eq!(budget.limit, 40);
-        budget.regrow(Some(1000));
-        assert_eq!(budget.limit, 64);
+        let mut regrow = |alone, now| {
+            budget.regrow(Some(Reading { alone, now }));
+            (budget.limits.budget, budget.limit)
+        };
+        assert_eq!([regrow(50, 40), regrow(64, 1000), regrow(1000, 70)], [(64, 40), (64, 64), (80, 70)]);
     }
 }

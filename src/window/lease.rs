@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Region, SlotId, TableGuard, Window,
-    budget::Amount,
+    budget::{Amount, lease_shares},
     fast_path::SlotInfo,
     lease_plan::{LeasePlan, Part, Shape, Wanted},
     mapping::{Attempt, Refusal},
@@ -85,14 +85,23 @@ impl Table {
 }
 
 impl Window {
+    /// The most bytes, in whole pages, that one lease can hold.
+    fn lease_cap(&self) -> u64 {
+        lease_shares(self.budget() / self.page()).0 * self.page()
+    }
+
     /// The longest lease that fits wherever it starts; or one page, if a lease may hold only one.
     pub(crate) fn max_lease_len(&self) -> u64 {
-        (self.config.limits.lease_cap() - self.page()).max(self.page())
+        (self.lease_cap() - self.page()).max(self.page())
     }
 
     /// Describes a lease, or refuses one that could never be granted.
     pub(super) fn wanted<K>(&self, region: &Region<K>, span: &Range<u64>, shape: Shape) -> Result<Wanted> {
-        let fits = cover(span, self.page()).start + self.config.limits.lease_cap() - span.start;
+        if self.budget() < self.config.limits.max_budget && range::len(span) > self.max_lease_len() {
+            // The budget may be due to grow.
+            drop(self.regrow_if_due(self.lock()));
+        }
+        let fits = cover(span, self.page()).start + self.lease_cap() - span.start;
         let in_budget = (self.max_lease_len().min(fits), Limit::Budget);
         let in_one_slot =
             (region.raw.contiguous_bounds(span.start).end.saturating_sub(span.start), Limit::Allocation);
@@ -221,6 +230,7 @@ impl Window {
     ) -> Progress {
         let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
         let requested = if is_stream { self.page() } else { range::len(&cover(&wanted.span, self.page())) };
+        table.record_lease_demand(cost.bytes);
         match self.next_look(table, attempt, requested, table.budget.limit_on_lease(user, cost)) {
             Ok(deadline) => {
                 attempt.missed = true;
@@ -258,6 +268,7 @@ impl Window {
             parts.push((id, pages));
         }
 
+        table.record_lease_demand(0);
         let mut resident = Vec::new();
         for ((id, pages), is_new) in parts.into_iter().zip(unmapped) {
             if is_new && failure.is_some() {

@@ -192,8 +192,7 @@ impl Window {
             let (stats, Shortage { limit, cause }) =
                 (Box::new(table.stats(&self.fast_path)), refusal.shortage);
             drop(table);
-            let error =
-                Error::BarFull { requested: refusal.least, cause, limit, bar1: (self.config.bar1)(), stats };
+            let error = Error::BarFull { requested: refusal.least, cause, limit, bar1: self.bar1(), stats };
             return (self.lock(), Err(error));
         }
         let pause =
@@ -246,11 +245,13 @@ impl Window {
         if table.budget.regrow_at().is_none() || !table.budget.take_regrow_turn(Instant::now()) {
             return table;
         }
+        let demand = table.take_demand();
         drop(table);
-        let spare = self.config.spare();
-        report(move || tracing::debug!(spare, "regrow"));
+        let reading = self.config.space.read(demand, self.config.limits.max_budget);
+        report(move || tracing::debug!(limit = reading.map(|reading| reading.now), "regrow"));
         let mut table = self.lock();
-        table.budget.regrow(spare);
+        table.budget.regrow(reading);
+        self.budget.store(table.budget.limits.budget, Relaxed);
         self.notify_queue(&table);
         table
     }

@@ -23,11 +23,13 @@ mod mapping;
 mod model;
 mod queue;
 mod region;
+mod space;
 mod sync;
 mod table;
 mod waking;
 
 use std::{
+    ops::Range,
     sync::{Arc, PoisonError},
     time::{Duration, Instant},
 };
@@ -35,6 +37,7 @@ use std::{
 use self::{
     budget::Budget,
     fast_path::FastPath,
+    space::Demand,
     sync::{
         Condvar, Deferral, Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -48,6 +51,8 @@ pub(crate) use self::{
     lease::LeasedSlots,
     lease_plan::Shape,
     region::{Layout, Region},
+    space::Space,
+    table::FindFreed,
     waking::QueuedLease,
 };
 use crate::{
@@ -66,21 +71,13 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     /// How long an unleased slot may go unused.
     pub(crate) idle_timeout: Option<Duration>,
-    /// Whether growing back must leave other programs their headroom.
-    pub(crate) keep_headroom: bool,
-    /// Reads the aperture's present state.
-    pub(crate) bar1: Box<dyn Fn() -> Option<Bar1> + Send + Sync>,
-}
-
-impl Config {
-    /// Returns how much more the driver could give now, if it tells.
-    fn spare(&self) -> Option<u64> {
-        (self.bar1)().map(|bar1| if self.keep_headroom { bar1.spare() } else { bar1.pinnable })
-    }
+    pub(crate) space: Arc<Space>,
 }
 
 pub(crate) struct Window {
     config: Config,
+    /// A copy of the table's budget, for reading without the lock.
+    budget: std::sync::atomic::AtomicU64,
     fast_path: FastPath,
     table: Mutex<Table>,
     /// Signals that a slot was mapped or unmapped, or that a copy through a closed slot has ended.
@@ -95,9 +92,10 @@ pub(crate) struct Window {
 
 impl Window {
     pub(crate) fn new(config: Config) -> Self {
-        let mut budget = Budget::new(config.limits);
-        budget.regrow(config.spare());
+        let mut budget = Budget::new(config.limits, config.space.is_shared());
+        budget.regrow(config.space.read(Demand::default(), config.limits.max_budget));
         Self {
+            budget: budget.limits.budget.into(),
             fast_path: FastPath::new(budget.slot_ids()),
             table: Mutex::new(Table::new(budget)),
             slots_changed: Condvar::new(),
@@ -150,7 +148,13 @@ impl Window {
 
     #[inline]
     pub(crate) fn budget(&self) -> u64 {
-        self.config.limits.budget
+        self.budget.load(Relaxed)
+    }
+
+    /// The aperture now, if the driver tells.
+    pub(crate) fn bar1(&self) -> Option<Bar1> {
+        let mapped = self.lock().budget.mapped;
+        self.config.space.bar1(mapped)
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -174,7 +178,9 @@ impl Window {
         table.last_region += 1;
         let region = Region::new(table.last_region, layout, &*source, self.page());
         table.budget.region_bytes += range::len(&region.raw.range);
-        table.regions.insert(region.raw.id, RegionState::new(Arc::new(move |pages| source.map(pages))));
+        let space = self.config.space.clone();
+        let map = Arc::new(move |pages: Range<u64>| space.map(range::len(&pages), || source.map(pages)));
+        table.regions.insert(region.raw.id, RegionState::new(map));
         region
     }
 
@@ -191,12 +197,12 @@ impl Window {
             let closed = table.close_all(&self.fast_path, slots);
             table = if closed.is_empty() { self.wait_for_slots(table) } else { self.unmap(table, closed) };
         }
-        let removed = table.regions.remove(&region.id);
+        let (removed, watch) = (table.regions.remove(&region.id), table.watched.remove(&region.id));
         if removed.is_some() {
             table.budget.region_bytes -= range::len(&region.range);
         }
         // The source may own a registrar, whose drop is user code.
         drop(table);
-        drop(removed);
+        drop((removed, watch));
     }
 }

@@ -14,6 +14,7 @@ use super::{
     fast_path::{FastPath, SlotInfo},
     queue::WaitQueue,
     region::RawRegion,
+    space::Demand,
 };
 use crate::{
     backend::{MapError, Slot, User},
@@ -57,6 +58,9 @@ pub(super) struct ClosedSlot {
 /// A region's source, without its kind.
 pub(super) type MapFn = Arc<dyn Fn(Range<u64>) -> Result<Box<dyn Slot>, MapError> + Send + Sync>;
 
+/// Returns the parts of a region that their owner has freed.
+pub(crate) type FindFreed = Arc<dyn Fn() -> Vec<Range<u64>> + Send + Sync>;
+
 pub(super) struct RegionState {
     pub(super) map: MapFn,
     slots: IntervalIndex<SlotId>,
@@ -93,6 +97,12 @@ pub(super) struct Table {
     pub(super) evictable: EvictionOrder,
     pub(super) queue: WaitQueue,
     pub(super) regions: HashMap<u64, RegionState>,
+    /// The regions whose memory may be freed while they are open, by ID.
+    pub(super) watched: HashMap<u64, (Arc<RawRegion>, FindFreed)>,
+    /// The most that leases have held or waited for together, since BAR1 was last read.
+    peak_leases: u64,
+    /// The count of evictions and refusals at that reading.
+    shortages_seen: u64,
     /// How many slots are being mapped or unmapped.
     pub(super) in_flight: usize,
     /// How many leases keep losing the room that they clear. While there are any, copies map nothing.
@@ -114,6 +124,9 @@ impl Table {
             evictable: EvictionOrder::new(budget.slot_ids()),
             queue: WaitQueue::default(),
             regions: HashMap::new(),
+            watched: HashMap::new(),
+            peak_leases: 0,
+            shortages_seen: 0,
             in_flight: 0,
             urgent_leases: 0,
             lease_epoch: 0,
@@ -136,6 +149,23 @@ impl Table {
             slots: self.entries.len() as u64,
             hits: fast_path.hits(),
             ..self.counts
+        }
+    }
+
+    /// Records that leases want `more` bytes than they hold.
+    pub(super) fn record_lease_demand(&mut self, more: u64) {
+        self.peak_leases = self.peak_leases.max(self.budget.leased.total().bytes + more);
+    }
+
+    /// Returns the demand since the last call.
+    pub(super) fn take_demand(&mut self) -> Demand {
+        let (leased, shortages) =
+            (self.budget.leased.total().bytes, self.counts.evictions + self.counts.refusals);
+        Demand {
+            mapped: self.budget.mapped,
+            leased,
+            peak_leases: std::mem::take(&mut self.peak_leases).max(leased),
+            was_short: std::mem::replace(&mut self.shortages_seen, shortages) != shortages,
         }
     }
 

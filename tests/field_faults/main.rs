@@ -9,7 +9,7 @@ mod support {
     pub mod rows;
 }
 
-use support::doubles::{self, Doubles, Setup};
+use support::doubles::{Doubles, Setup};
 
 /// Makes tests of bodies that also run on a real GPU.
 macro_rules! rows {
@@ -38,8 +38,5 @@ fn gdrcopy() -> Doubles {
 /// Runs `body` against the doubles, which it must leave with nothing held and no rule broken.
 #[track_caller]
 fn cleanly(doubles: Doubles, body: impl FnOnce()) {
-    doubles.run(|| {
-        body();
-        doubles::assert_clean();
-    });
+    doubles.run_cleanly(body);
 }

@@ -18,7 +18,7 @@ rows! { gdrcopy().knob("lazy_blocking_copies", 1) =>
     a_cursor_reads_up_to_a_freed_segment,
     virtual_memory_refuses_sync_memops,
     a_blocking_copy_has_landed_when_it_returns,
-    pool_memory_goes_by_the_engine,
+    pool_memory_goes_by_the_engine_without_seccomp,
     managed_and_host_pointers_are_refused_by_name,
     sizes_and_numbers_out_of_range_are_refused,
     swaps_keep_their_stream_s_order,

@@ -1,13 +1,18 @@
 //! An application's own CUDA calls, on the double or on a real driver.
 #![allow(dead_code, reason = "each test binary uses a part of this module")]
 
-use std::sync::LazyLock;
+use std::{any::Any, sync::LazyLock};
 
 use gdr_window::{Buffer, Gpu, MIB, Result};
 use libloading::Library;
 
 /// The unit of virtual-memory allocations.
 pub const GRANULE: u64 = 2 * MIB;
+
+/// A handle type, and two allocation flags, of `cuMemCreate`.
+pub const POSIX_FD: u32 = 1;
+pub const COMPRESSIBLE: u32 = 1;
+pub const RDMA_CAPABLE: u32 = 0x100;
 
 /// Calls a function whose arguments are all integers or pointers, and returns its code.
 pub fn status(name: &str, arguments: &[u64]) -> i32 {
@@ -90,31 +95,40 @@ impl Drop for Plain {
     }
 }
 
-/// A reservation on GPU 0 with one exportable allocation in each granule, as PyTorch makes.
+/// A reservation on GPU 0 with allocations of one size side by side, as PyTorch makes.
 pub struct Segments {
     pub start: u64,
     count: u64,
+    each: u64,
+    /// `CUmemAllocationProp`, as words.
+    properties: [u32; 8],
 }
 
 impl Segments {
+    /// Allocations of one granule, with a POSIX descriptor and the RDMA flag.
     pub fn new(count: u64) -> Self {
-        let segments = Self { start: get("cuMemAddressReserve", &[count * GRANULE]), count };
+        Self::with(count, GRANULE, POSIX_FD, RDMA_CAPABLE)
+    }
+
+    pub fn with(count: u64, each: u64, handle_types: u32, flags: u32) -> Self {
+        // They are pinned, and on device 0.
+        let properties = [1, handle_types, 1, 0, 0, 0, flags, 0];
+        let segments = Self { start: get("cuMemAddressReserve", &[count * each]), count, each, properties };
         (0..count).for_each(|index| segments.map(index));
         segments
     }
 
     fn map(&self, index: u64) {
-        // Pinned, with a POSIX descriptor, on device 0, RDMA-capable; and read-write for device 0.
-        let (properties, access) = ([1_u32, 1, 1, 0, 0, 0, 0x100, 0], [1_u32, 0, 3]);
-        let (at, handle) =
-            (self.start + index * GRANULE, get("cuMemCreate", &[GRANULE, address(&properties)]));
-        call("cuMemMap", &[at, GRANULE, 0, handle]);
+        // Device 0 may read and write.
+        let (at, access) = (self.start + index * self.each, [1_u32, 0, 3]);
+        let handle = get("cuMemCreate", &[self.each, address(&self.properties)]);
+        call("cuMemMap", &[at, self.each, 0, handle]);
         call("cuMemRelease", &[handle]);
-        call("cuMemSetAccess", &[at, GRANULE, address(&access), 1]);
+        call("cuMemSetAccess", &[at, self.each, address(&access), 1]);
     }
 
     fn unmap(&self, index: u64) {
-        call("cuMemUnmap", &[self.start + index * GRANULE, GRANULE]);
+        call("cuMemUnmap", &[self.start + index * self.each, self.each]);
     }
 
     /// Frees one segment, and puts a new allocation at its address.
@@ -127,6 +141,75 @@ impl Segments {
 impl Drop for Segments {
     fn drop(&mut self) {
         (0..self.count).for_each(|index| self.unmap(index));
-        call("cuMemAddressFree", &[self.start, self.count * GRANULE]);
+        call("cuMemAddressFree", &[self.start, self.count * self.each]);
     }
+}
+
+/// Memory from the default stream-ordered pool.
+pub struct Pooled(pub u64);
+
+impl Pooled {
+    pub fn new(len: u64) -> Self {
+        let pooled = Self(get("cuMemAllocAsync", &[len, 0]));
+        call("cuStreamSynchronize", &[0]);
+        pooled
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        call("cuMemFreeAsync", &[self.0, 0]);
+        call("cuStreamSynchronize", &[0]);
+    }
+}
+
+/// A kind of device memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Malloc,
+    Pool,
+    /// From `cuMemCreate`, with a descriptor handle.
+    Exportable,
+    /// From `cuMemCreate`, with no handle type and no RDMA flag.
+    Private,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Malloc, Self::Pool, Self::Exportable, Self::Private];
+
+    /// Allocates `len` bytes. Those from `cuMemCreate` are two allocations, if that is not too many.
+    pub fn alloc(self, len: u64) -> Allocation {
+        let count = if len > GRANULE { 2 } else { 1 };
+        let segments =
+            |types, flags| Segments::with(count, len.div_ceil(count).next_multiple_of(GRANULE), types, flags);
+        fn keep<T: Any>(owner: T, start: fn(&T) -> u64) -> (u64, Box<dyn Any>) {
+            (start(&owner), Box::new(owner))
+        }
+        let (start, _owner) = match self {
+            Self::Malloc => keep(Plain::new(len), |plain| plain.0),
+            Self::Pool => keep(Pooled::new(len), |pooled| pooled.0),
+            Self::Exportable => keep(segments(POSIX_FD, RDMA_CAPABLE), |segments| segments.start),
+            Self::Private => keep(segments(0, 0), |segments| segments.start),
+        };
+        Allocation { start, len, _owner }
+    }
+}
+
+/// Memory of any kind, which is freed when this is dropped.
+pub struct Allocation {
+    pub start: u64,
+    pub len: u64,
+    _owner: Box<dyn Any>,
+}
+
+impl Allocation {
+    pub fn adopt(&self, gpu: &Gpu) -> Buffer {
+        adopt(gpu, self.start, self.len).unwrap()
+    }
+}
+
+/// The GPU's free memory, over all processes.
+pub fn free_memory() -> u64 {
+    let mut total = 0_u64;
+    get("cuMemGetInfo_v2", &[address(&raw mut total)])
 }

@@ -1,4 +1,4 @@
-//! Builds the C doubles of libcuda and libgdrapi, and runs tests against them.
+//! Builds the C doubles of libcuda, the kernel driver and libgdrapi, and runs tests against them.
 //!
 //! The dynamic linker reads `LD_LIBRARY_PATH` only when a process starts, so a test that needs
 //! the doubles runs again in a child process, which also gives it fresh knobs and counters.
@@ -38,13 +38,18 @@ pub enum Setup {
     Gdrapi23,
     /// libcuda and libgdrapi 2.6.
     Gdrapi26,
+    /// libcuda, and the kernel driver of this branch.
+    Driver(u32),
 }
+
+/// The branches of the kernel driver that the double models.
+pub const BRANCHES: [u32; 4] = [525, 550, 570, 580];
 
 impl Setup {
     /// The folders to put in `LD_LIBRARY_PATH`. Builds the doubles if they are out of date.
     pub fn folders(self) -> Vec<PathBuf> {
         let names: &[&str] = match self {
-            Self::CudaOnly => &["cuda"],
+            Self::CudaOnly | Self::Driver(_) => &["cuda"],
             Self::Gdrapi23 => &["cuda", "gdrapi-2.3"],
             Self::Gdrapi26 => &["cuda", "gdrapi-2.6"],
         };
@@ -72,7 +77,15 @@ pub struct Doubles {
 impl Doubles {
     /// One GPU like an RTX A4000, with every knob at its default.
     pub fn new(setup: Setup) -> Self {
-        Self { setup: Some(setup), ..Self::none() }
+        let doubles = Self { setup: Some(setup), ..Self::none() };
+        let Setup::Driver(branch) = setup else { return doubles };
+        // The tests themselves may run in a container, whose filter allows one more.
+        let is_filtered = !fs::read_to_string("/proc/self/status").unwrap().contains("Seccomp:\t0");
+        let library = built().join("cuda/libcuda.so.1");
+        doubles
+            .knob("rm_branch", branch.into())
+            .env("LD_PRELOAD", library.to_str().expect("the target folder's name is text"))
+            .env("GDR_WINDOW_SECCOMP", if is_filtered { "force" } else { "" })
     }
 
     /// No doubles, for a test that only needs a process of its own.
@@ -120,6 +133,15 @@ impl Doubles {
         };
         let finished = String::from_utf8_lossy(&child.stdout).contains(FINISHED);
         assert!(child.status.success() && finished, "{}", self.report("failed", &child));
+    }
+
+    /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held and no rule broken.
+    #[track_caller]
+    pub fn run_cleanly(&self, body: impl FnOnce()) {
+        self.run(|| {
+            body();
+            assert_clean();
+        });
     }
 
     /// Runs `body` like [`Self::run`], and panics unless the child dies with `message` on its
@@ -220,6 +242,10 @@ pub fn left() -> Vec<(String, u64)> {
         "gdr_connections",
         "pins",
         "mappings",
+        "rm_clients",
+        "rm_objects",
+        "rm_maps",
+        "rm_windows",
     ];
     let names = names.map(String::from).into_iter().chain((0..8).map(|gpu| format!("retains.{gpu}")));
     names.map(|name| (name.clone(), count(&name))).filter(|(_, value)| *value > 0).collect()
@@ -267,7 +293,7 @@ fn built() -> &'static Path {
         const LOCK_EX: c_int = 2;
         let mut hasher = DefaultHasher::new();
         FLAGS.hash(&mut hasher);
-        for file in ["common", "cuda", "gdrapi"].into_iter().flat_map(sources) {
+        for file in ["common", "cuda", "rm", "gdrapi"].into_iter().flat_map(sources) {
             fs::read(file).expect("the source is readable").hash(&mut hasher);
         }
         let parent = Path::new(env!("CARGO_TARGET_TMPDIR")).join("doubles");
@@ -293,18 +319,18 @@ fn build(folder: &Path) {
     if folder.exists() {
         fs::remove_dir_all(folder).expect("an interrupted build can be removed");
     }
-    let libcuda = compile("cuda", &folder.join("cuda"), "libcuda.so.1", &["-ldl".into()]);
+    let libcuda = compile(&["cuda", "rm"], &folder.join("cuda"), "libcuda.so.1", &["-ldl".into()]);
     symlink("libcuda.so.1", folder.join("cuda/libcuda.so")).expect("the link is new");
     for minor in [3, 6] {
         let extra = [format!("-DGDRAPI_MINOR={minor}").into(), libcuda.clone().into()];
-        compile("gdrapi", &folder.join(format!("gdrapi-2.{minor}")), "libgdrapi.so.2", &extra);
+        compile(&["gdrapi"], &folder.join(format!("gdrapi-2.{minor}")), "libgdrapi.so.2", &extra);
     }
 }
 
-fn compile(part: &str, folder: &Path, soname: &str, extra: &[OsString]) -> PathBuf {
+fn compile(parts: &[&str], folder: &Path, soname: &str, extra: &[OsString]) -> PathBuf {
     fs::create_dir_all(folder).expect("the target folder is writable");
     let library = folder.join(soname);
-    let files = ["common", part].into_iter().flat_map(sources);
+    let files = ["common"].iter().chain(parts).flat_map(|part| sources(part));
     let output = Command::new("cc")
         .args(FLAGS)
         .arg(format!("-Wl,-soname,{soname}"))

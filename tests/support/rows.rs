@@ -6,30 +6,21 @@ use std::{
     mem, thread,
 };
 
-use gdr_window::{Backend, Buffer, Error, GIB, Gpu, KIB, MIB, Route, Stream};
+use gdr_window::{Buffer, Error, GIB, Gpu, KIB, MIB, Route, Stream};
 use rustix::process::Resource;
 
 use super::{
-    cuda::{self, Context, GRANULE, Plain, Segments, address, adopt, download, upload},
+    cuda::{self, Context, GRANULE, Plain, Pooled, Segments, address, adopt, download, upload},
     kit::{Forked, limit, pattern, read, refused, round_trip},
 };
 
 /// Runs `body` in GPU 0's context, and checks that the GPU then closes cleanly.
-fn on_gpu(body: impl FnOnce(&Gpu)) {
+pub fn on_gpu(body: impl FnOnce(&Gpu)) {
     let _context = Context::of(0);
     let gpu = Gpu::builder().budget(32 * MIB).threads(2).idle_timeout(None).open().unwrap();
     body(&gpu);
     assert_eq!(gpu.stats().mapped, 0);
     gpu.close().unwrap();
-}
-
-/// The route for `cuMemAlloc` memory, which has a window exactly where gdrcopy opens.
-fn plain_route(buffer: &Buffer) -> Route {
-    if Gpu::builder().backend(Backend::Gdrcopy).open().is_ok() {
-        return Route::Window;
-    }
-    refused(buffer.lease(0..1), &["gdrcopy: ", "Gpu::alloc"]);
-    Route::Auto
 }
 
 pub fn two_small_allocations_in_one_page() {
@@ -39,7 +30,7 @@ pub fn two_small_allocations_in_one_page() {
         for (first, second) in [(1, 2), (2, 1)] {
             blocks.iter().for_each(|block| upload(block.0, &[0xEE; 40]));
             let [one, other] = [first, second].map(|index| adopt(gpu, blocks[index].0, 40).unwrap());
-            let route = plain_route(&one);
+            let route = Route::Window;
             one.write_via(route, 0, &[1; 40]).unwrap();
             other.write_via(route, 0, &[2; 40]).unwrap();
             drop(one);
@@ -54,27 +45,26 @@ pub fn two_small_allocations_in_one_page() {
 }
 
 /// Checks that a buffer whose first page was resident, and has been freed, reaches nothing.
-fn assert_stale(stale: &Buffer, fresh: &Buffer, route: Route) {
+pub fn assert_stale(stale: &Buffer, fresh: &Buffer) {
     fresh.fill(.., 9).unwrap();
-    for route in [route, Route::Auto, Route::Engine] {
+    for route in [Route::Window, Route::Auto, Route::Engine] {
         assert!(matches!(stale.write_via(route, 0, &[1; 8]), Err(Error::Freed { .. })), "{route}");
         assert!(matches!(stale.read_via(route, 0, &mut [0; 8]), Err(Error::Freed { .. })), "{route}");
     }
     assert!(stale.lease(0..8).is_err() && stale.write_batch(&[(0, &[1])]).is_err());
     assert_eq!(download(fresh.device_ptr(), 8), [9; 8]);
-    round_trip(fresh, route, 0, 100);
+    round_trip(fresh, Route::Window, 0, 100);
 }
 
 pub fn plain_memory_freed_and_allocated_again() {
     on_gpu(|gpu| {
         let old = Plain::new(GRANULE);
         let stale = adopt(gpu, old.0, GRANULE).unwrap();
-        let route = plain_route(&stale);
-        round_trip(&stale, route, 0, 100);
+        round_trip(&stale, Route::Window, 0, 100);
         drop(old);
         let new = Plain::new(GRANULE);
         assert_eq!(new.0, stale.device_ptr());
-        assert_stale(&stale, &adopt(gpu, new.0, GRANULE).unwrap(), route);
+        assert_stale(&stale, &adopt(gpu, new.0, GRANULE).unwrap());
         drop(stale);
     });
 }
@@ -85,7 +75,7 @@ pub fn a_segment_freed_and_mapped_again() {
         let stale = adopt(gpu, memory.start, GRANULE).unwrap();
         round_trip(&stale, Route::Window, 0, 100);
         memory.replace(0);
-        assert_stale(&stale, &adopt(gpu, memory.start, GRANULE).unwrap(), Route::Window);
+        assert_stale(&stale, &adopt(gpu, memory.start, GRANULE).unwrap());
     });
 }
 
@@ -104,12 +94,12 @@ pub fn a_cursor_reads_up_to_a_freed_segment() {
 }
 
 /// Fills the middle of a block through an adopted buffer, and checks all of the block.
-fn fill_the_middle(gpu: &Gpu, start: u64, size: u64, route: fn(&Buffer) -> Route) {
+pub fn fill_the_middle(gpu: &Gpu, start: u64, size: u64) {
     let (margin, mut expected) = (300_001, pattern(1, size));
     upload(start, &expected);
     cuda::call("cuCtxSynchronize", &[]);
     let tensor = adopt(gpu, start + margin, size - 2 * margin).unwrap();
-    let (bytes, route) = (pattern(2, tensor.len()), route(&tensor));
+    let (bytes, route) = (pattern(2, tensor.len()), Route::Window);
     tensor.write_via(route, 0, &bytes).unwrap();
     expected[margin as usize..][..bytes.len()].copy_from_slice(&bytes);
     assert!(download(start, size) == expected && read(&tensor, route, 0, tensor.len()) == bytes);
@@ -118,7 +108,7 @@ fn fill_the_middle(gpu: &Gpu, start: u64, size: u64, route: fn(&Buffer) -> Route
 pub fn a_tensor_in_the_middle_of_a_block() {
     on_gpu(|gpu| {
         let block = Plain::new(4 * MIB);
-        fill_the_middle(gpu, block.0, 4 * MIB, plain_route);
+        fill_the_middle(gpu, block.0, 4 * MIB);
         refused(adopt(gpu, block.0 + 8, 4 * MIB), &["allocation ends after 4194296 bytes"]);
     });
 }
@@ -126,7 +116,7 @@ pub fn a_tensor_in_the_middle_of_a_block() {
 pub fn a_range_over_several_segments() {
     on_gpu(|gpu| {
         let memory = Segments::new(3);
-        fill_the_middle(gpu, memory.start, 3 * GRANULE, |_| Route::Window);
+        fill_the_middle(gpu, memory.start, 3 * GRANULE);
         let buffer = adopt(gpu, memory.start, 3 * GRANULE).unwrap();
         let lease = buffer.lease(GRANULE - 5..GRANULE + 3).unwrap();
         assert_eq!(lease.views().map(|view| view.len()).collect::<Vec<_>>(), [5, 3]);
@@ -156,20 +146,21 @@ pub fn a_blocking_copy_has_landed_when_it_returns() {
         let buffer = adopt(gpu, block.0, GRANULE).unwrap();
         assert_eq!((cuda::get("cuPointerGetAttribute", &[SYNC_MEMOPS, block.0]), gpu.stats().maps), (1, 0));
         upload(block.0, &[5; 4096]);
-        assert_eq!(read(&buffer, plain_route(&buffer), 0, 4096), [5; 4096]);
+        assert_eq!(read(&buffer, Route::Window, 0, 4096), [5; 4096]);
     });
 }
 
-pub fn pool_memory_goes_by_the_engine() {
-    on_gpu(|gpu| {
-        let pointer = cuda::get("cuMemAllocAsync", &[MIB, 0]);
-        cuda::call("cuStreamSynchronize", &[0]);
-        let buffer = adopt(gpu, pointer, MIB).unwrap();
+pub fn pool_memory_goes_by_the_engine_without_seccomp() {
+    on_gpu(|_| {
+        let (pooled, gpu) = (Pooled::new(MIB), Gpu::builder().seccomp(false).map_after(2).open().unwrap());
+        let buffer = adopt(&gpu, pooled.0, MIB).unwrap();
         (0..20).for_each(|_| assert_eq!(buffer.write_via(Route::Auto, 0, &[1]).unwrap(), Route::Engine));
         round_trip(&buffer, Route::Auto, 0, MIB);
-        assert!(matches!(refused(buffer.lease(0..8), &["pool", "Gpu::alloc"]), Error::NoWindow { .. }));
+        assert!(matches!(
+            refused(buffer.lease(0..8), &["gdrcopy: ", "driver: ", "Gpu::alloc"]),
+            Error::NoWindow { .. }
+        ));
         assert!(matches!(buffer.write_via(Route::Window, 0, &[1]), Err(Error::NoWindow { .. })));
-        cuda::call("cuMemFreeAsync", &[pointer, 0]);
     });
 }
 

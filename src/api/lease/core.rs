@@ -28,7 +28,8 @@ pub(crate) trait Leasable: Send + Sync + 'static {
     fn buffer(&self) -> &BufferState;
     /// The device addresses that leases' offsets count in.
     fn span(&self) -> &Range<u64>;
-    fn region(&self) -> Result<&Region<Self::Kind>>;
+    /// The first call may wait up to `timeout` for a page of BAR1.
+    fn region(&self, timeout: Duration) -> Result<&Region<Self::Kind>>;
     /// Runs when `span` has been leased, before the lease is handed out.
     fn on_lease(&self, span: &Range<u64>) -> Result<()>;
 
@@ -49,8 +50,8 @@ impl Leasable for BufferState {
         &self.range
     }
 
-    fn region(&self) -> Result<&Region<Cpu>> {
-        Ok(&self.cpu()?.region)
+    fn region(&self, timeout: Duration) -> Result<&Region<Cpu>> {
+        Ok(&self.cpu(timeout)?.region)
     }
 
     /// Stores through a lease are not tracked, so cursors drop what they have read ahead.
@@ -85,9 +86,9 @@ impl<P: Leasable> LeaseCore<P> {
         shape: Shape,
         timeout: Duration,
     ) -> Result<Self> {
-        let (region, buffer) = (parent.get()?.region()?, parent.buffer());
+        let buffer = parent.get()?.buffer();
         buffer.prepare(&span)?;
-        let slots = buffer.gpu().window.lease(region, &span, shape, timeout);
+        let slots = buffer.gpu().window.lease(parent.region(timeout)?, &span, shape, timeout);
         Self::new(parent, span, slots)
     }
 
@@ -106,7 +107,7 @@ pub(crate) struct Request<P: Leasable> {
 
 impl<P: Leasable> Request<P> {
     pub(crate) fn new(parent: &Parent<P>, span: Range<u64>, shape: Shape) -> Result<Self> {
-        let (region, gpu) = (parent.get()?.region()?, parent.buffer().gpu());
+        let (region, gpu) = (parent.get()?.region(Duration::ZERO)?, parent.buffer().gpu());
         let queued = QueuedLease::new(&gpu.window, region, &span, shape, parent.timeout())?;
         gpu.start_waking_thread()?;
         Ok(Self { queued, span, parent: Arc::clone(parent) })
@@ -163,7 +164,7 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
 
     fn lease_piece(&self, timeout: Duration) -> Result<LeaseCore<P>> {
         let (parent, at) = (self.parent.get()?, self.at);
-        let (region, buffer) = (parent.region()?, parent.buffer());
+        let (region, buffer) = (parent.region(timeout)?, parent.buffer());
         buffer.check_live(&(at..at + 1))?;
         let slots = buffer.gpu().window.lease(region, &self.span, Shape::Next(at), timeout);
         let end = slots.iter().flat_map(LeasedSlots::slots).last().map_or(at, |slot| slot.info.range.end);

@@ -93,7 +93,7 @@ impl Leasable for RangeState {
         &self.span
     }
 
-    fn region(&self) -> Result<&Region<Nic>> {
+    fn region(&self, _: Duration) -> Result<&Region<Nic>> {
         Ok(&self.region)
     }
 
@@ -131,6 +131,7 @@ impl Buffer {
         };
         let source = NicSource::new(buffer.gpu(), span.clone(), registrar.clone())?;
         let region = buffer.gpu().window.add_region(layout, Arc::new(source));
+        buffer.watch_for_frees(&region, None);
         let state = RangeState { region, span, registrar, _open: buffer.changes.open_to_a_nic(), buffer };
         Ok(NicRange { state: ProcessLocal::new(Arc::new(state)) })
     }

@@ -11,12 +11,15 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use gdrcopy_sys::{GPU_PAGE_SIZE, Gdrapi, gdr_mh_t};
 
 use self::connection::{Connection, CurrentConnection};
-use super::{Cpu, CpuSource, MapError, Mapper, Overlap, Slot, Source, Translation, mapping::flush};
+use super::{
+    AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Prover, Slot, Source, Translation, mapping::flush,
+};
 use crate::{
     device::{
         Device, Memory, Segment,
@@ -51,12 +54,18 @@ struct GdrcopySource {
 }
 
 impl Mapper for Gdrcopy {
-    fn attach(self: Arc<Self>, memory: &Memory) -> Result<Arc<dyn CpuSource>, Unavailable> {
-        if !memory.segments.iter().all(|segment| segment.pinnable) {
-            return Err(Unavailable::NotPinnable);
-        }
+    fn attach(
+        self: Arc<Self>,
+        memory: &Memory,
+        _: Option<&Prover>,
+    ) -> Result<Arc<dyn CpuSource>, AttachError> {
+        self.attach_time(memory).ok_or(Unavailable::NotPinnable)?;
         let unflushed_unmaps = memory.may_be_freed().then(Arc::default);
         Ok(Arc::new(GdrcopySource { backend: self, segments: memory.segments.clone(), unflushed_unmaps }))
+    }
+
+    fn attach_time(&self, memory: &Memory) -> Option<Duration> {
+        memory.segments.iter().all(|segment| segment.pinnable).then_some(Duration::ZERO)
     }
 }
 
@@ -71,7 +80,7 @@ impl GdrcopySource {
             return MapError::classify(CALL, error, Limit::Bar1);
         }
         let cuda = &self.backend.cuda;
-        if cuda.allocation_id(segment.range.start) != Some(segment.id) {
+        if segment.is_freed(&**cuda) {
             return Error::Freed { address: segment.range.start }.into();
         }
         // Only the open modules export dma-bufs.

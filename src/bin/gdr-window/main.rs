@@ -9,6 +9,7 @@ mod copybw;
 mod copylat;
 mod doctor;
 mod fixture;
+mod foreign;
 mod options;
 mod pattern;
 mod report;

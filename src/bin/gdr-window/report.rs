@@ -64,3 +64,12 @@ pub fn progress(steps: u64) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
     Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
 }
+
+/// Why a check does not apply.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skip(pub String);
+
+pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Skip(reason.into()).into())
+}

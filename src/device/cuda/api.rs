@@ -20,7 +20,11 @@ use crate::{
 pub(super) const OUT_OF_MEMORY: i32 = 2;
 const STUB_LIBRARY: i32 = 34;
 const NO_DEVICE: i32 = 100;
+const NOT_FOUND: i32 = 500;
 pub(super) const NOT_READY: i32 = 600;
+
+/// The `CUmemAllocationHandleType` of a descriptor.
+pub(super) const POSIX_FD: u32 = 1;
 
 /// `CUmemLocation`.
 #[derive(Clone, Copy)]
@@ -48,6 +52,27 @@ pub(super) struct Access {
     pub(super) location: Location,
     pub(super) flags: u32,
 }
+
+/// `CUipcMemHandle`. NVIDIA documents it as 64 opaque bytes; these are the fields seen on branch 580.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct IpcHandle {
+    _start: u64,
+    pub(crate) process: u32,
+    _after_process: u32,
+    /// The allocation's length.
+    pub(crate) len: u64,
+    _after_len: u32,
+    /// Where the allocation starts in its block.
+    pub(crate) offset: u32,
+    _after_offset: u64,
+    pub(crate) block_id: u32,
+    _after_block_id: u32,
+    pub(crate) client: u32,
+    pub(crate) object: u32,
+    _end: u64,
+}
+const _: () = assert!(size_of::<IpcHandle>() == 64);
 
 /// A call that did not return success.
 #[derive(Clone, Copy)]
@@ -77,25 +102,32 @@ impl From<CudaError> for Error {
     }
 }
 
+/// Declares the functions. An `#[optional]` one may be missing, and then calling it gives an error.
 macro_rules! api {
-    ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+    ($($(#[$optional:ident])? $name:ident($($argument:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
         pub(super) struct Api {
-            $($name: unsafe extern "C" fn($($type),*) -> i32,)*
+            $($name: Option<unsafe extern "C" fn($($type),*) -> i32>,)*
         }
 
         #[allow(non_snake_case)]
         impl Api {
             fn resolve(library: &'static Library) -> Result<Self, &'static str> {
-                // SAFETY: each type is that of the function in CUDA 12, and the library stays loaded.
-                Ok(Self { $($name: *unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }.map_err(|_| stringify!($name))?,)* })
+                Ok(Self { $($name: {
+                    // SAFETY: each type is that of the function in CUDA 12, and the library stays loaded.
+                    let function = unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }.ok();
+                    if function.is_none() && stringify!($($optional)?).is_empty() {
+                        return Err(stringify!($name));
+                    }
+                    function.map(|function| *function)
+                },)* })
             }
 
             $(
                 #[inline]
                 pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), CudaError> {
                     // SAFETY: the caller keeps the CUDA function's contract.
-                    match unsafe { (self.$name)($($argument),*) } {
+                    match self.$name.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                         0 => Ok(()),
                         code => Err(CudaError { call: stringify!($name), code }),
                     }
@@ -121,6 +153,12 @@ api! {
     cuCtxPushCurrent_v2(context: usize);
     cuCtxPopCurrent_v2(context: &mut usize);
     cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
+    cuMemAlloc_v2(address: &mut u64, len: u64);
+    cuMemFree_v2(address: u64);
+    #[optional]
+    cuThreadExchangeStreamCaptureMode(mode: &mut u32);
+    #[optional]
+    cuIpcGetMemHandle(handle: &mut IpcHandle, address: u64);
     cuMemGetAllocationGranularity(bytes: &mut u64, properties: &AllocationProperties, option: u32);
     cuMemCreate(handle: &mut u64, len: u64, properties: &AllocationProperties, flags: u64);
     cuMemRelease(handle: u64);

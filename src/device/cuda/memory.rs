@@ -1,44 +1,33 @@
-//! Allocating device memory, and finding out what a pointer is.
+//! Allocating device memory.
 
-use std::{
-    io,
-    ops::Range,
-    os::fd::{FromRawFd, OwnedFd},
-    sync::Arc,
-};
+use std::{io, ops::Range, sync::Arc};
 
 use super::{
     Attribute, Cuda,
-    api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY},
+    api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY, POSIX_FD},
 };
 use crate::{
-    device::{Memory, Segment},
+    device::Memory,
     error::{Error, Result},
     process::{address_space_error, report},
-    range,
     stats::size,
-    unavailable::Unavailable,
 };
 
 const PINNED_ALLOCATION: u32 = 1;
 const ON_DEVICE: u32 = 1;
-const POSIX_FD: u32 = 1;
 const READ_WRITE: u32 = 3;
-pub(super) const HOST_MEMORY: u64 = 1;
-const DEVICE_MEMORY: u64 = 2;
 
-/// The `CUpointer_attribute` values that we use.
-#[derive(Clone, Copy)]
-pub(super) enum Pointer {
-    MemoryType = 2,
-    SyncMemops = 6,
-    BufferId = 7,
-    IsManaged = 8,
-    Ordinal = 9,
-    IsRdmaCapable = 15,
+/// Memory from `cuMemAlloc`, by its address.
+struct PlainAllocation(Arc<Cuda>, u64);
+
+impl Drop for PlainAllocation {
+    fn drop(&mut self) {
+        // SAFETY: we own the allocation.
+        self.0.during_any_capture(|| self.0.tear_down(|api| unsafe { api.cuMemFree_v2(self.1) }));
+    }
 }
 
-/// Exportable memory from `cuMemCreate`. Unlike `cuMemFree`, freeing it waits for no kernel.
+/// Memory from `cuMemCreate`. Unlike `cuMemFree`, freeing it waits for no kernel.
 struct Allocation {
     cuda: Arc<Cuda>,
     len: u64,
@@ -67,7 +56,8 @@ impl Drop for Allocation {
 }
 
 impl Cuda {
-    pub(super) fn allocate(self: Arc<Self>, len: u64) -> Result<Memory> {
+    /// Allocates with `cuMemCreate`. Memory that is `exportable` can be had as a descriptor.
+    pub(crate) fn allocate(self: &Arc<Self>, len: u64, exportable: bool) -> Result<Memory> {
         if self.identity.attribute(Attribute::VirtualMemory) == 0 {
             let cause =
                 io::Error::new(io::ErrorKind::Unsupported, "this GPU has no virtual memory management");
@@ -80,15 +70,20 @@ impl Cuda {
         if len > self.identity.memory {
             return Err(self.out_of_memory(len));
         }
-        let location = Location { kind: ON_DEVICE, id: self.identity.handle };
         let supports = |attribute| self.identity.attribute(attribute) != 0;
+        let handle_types = if exportable && supports(Attribute::PosixHandles) { POSIX_FD } else { 0 };
+        self.create(len, handle_types, supports(Attribute::RdmaWithVirtualMemory))
+    }
+
+    fn create(self: &Arc<Self>, len: u64, handle_types: u32, rdma_capable: bool) -> Result<Memory> {
+        let location = Location { kind: ON_DEVICE, id: self.identity.handle };
         let properties = AllocationProperties {
             kind: PINNED_ALLOCATION,
-            handle_types: if supports(Attribute::PosixHandles) { POSIX_FD } else { 0 },
+            handle_types,
             location,
             win32_metadata: 0,
             compression: 0,
-            rdma_capable: supports(Attribute::RdmaWithVirtualMemory).into(),
+            rdma_capable: rdma_capable.into(),
             reserved: [0; 6],
         };
         let mut allocation =
@@ -107,9 +102,13 @@ impl Cuda {
             api.cuMemSetAccess(address, allocation.len, &Access { location, flags: READ_WRITE }, 1)
         });
         match made {
-            Ok(()) => {
-                let range = address..address + len;
-                Ok(Memory { segments: self.segments(&range)?, range, owner: Some(Box::new(allocation)) })
+            Ok(()) => self.owned(address..address + len, allocation),
+            // WSL2 says that it supports the RDMA flag, and then denies access to such memory.
+            Err(error) if rdma_capable && allocation.mapped => {
+                drop(allocation);
+                let code = error.code;
+                report(move || tracing::warn!(code, "fallback: allocating without the RDMA flag"));
+                self.create(len, handle_types, false)
             }
             Err(CudaError { code: OUT_OF_MEMORY, .. }) if allocation.handle.is_none() => {
                 Err(self.out_of_memory(len))
@@ -131,110 +130,18 @@ impl Cuda {
         }
     }
 
-    /// A pointer's attribute, or `None` if CUDA does not know the pointer. Needs no context.
-    #[inline]
-    pub(super) fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
-        let mut value = 0;
-        // SAFETY: each attribute that we ask for is an integer of at most eight bytes.
-        unsafe { self.identity.api.cuPointerGetAttribute(&mut value, attribute as u32, address) }
-            .ok()
-            .map(|()| value)
-    }
-
-    /// The allocations under a range. Only virtual-memory segments can adjoin by design; ordinary
-    /// allocations that happen to adjoin are not one range.
-    pub(super) fn segments(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
-        let refuse =
-            |reason: String| Error::NotDeviceMemory { address: range.start, len: range::len(range), reason };
-        let mut segments: Vec<Segment> = Vec::new();
-        let mut at = range.start;
-        while at < range.end {
-            let ends = || refuse(format!("its allocation ends after {} bytes", at - range.start));
-            let attribute = |which| self.pointer(which, at);
-            if at > range.start && !(self.is_virtual(at - 1) && self.is_virtual(at)) {
-                return Err(ends());
-            }
-            if attribute(Pointer::IsManaged).is_some_and(|managed| managed != 0) {
-                return Err(refuse("it is managed memory, which migrates and cannot be pinned".into()));
-            }
-            match attribute(Pointer::MemoryType) {
-                Some(DEVICE_MEMORY) => {}
-                Some(HOST_MEMORY) => return Err(refuse("it is page-locked host memory".into())),
-                _ if at > range.start => return Err(ends()),
-                _ => {
-                    return Err(refuse(
-                        "CUDA does not know it, so it is a host pointer or has been freed".into(),
-                    ));
-                }
-            }
-            if let Some(other) =
-                attribute(Pointer::Ordinal).filter(|&ordinal| ordinal != u64::from(self.identity.index))
-            {
-                return Err(refuse(format!("it belongs to GPU {other}, not GPU {}", self.identity.index)));
-            }
-            let (mut base, mut len) = (0, 0);
-            // SAFETY: the call only stores the two figures.
-            self.call(|api| unsafe { api.cuMemGetAddressRange_v2(&mut base, &mut len, at) })?;
-            if !(base..base + len).contains(&at) {
-                return Err(ends());
-            }
-            let id =
-                attribute(Pointer::BufferId).ok_or_else(|| refuse("CUDA gives it no buffer ID".into()))?;
-            segments.push(Segment {
-                range: base..base + len,
-                id,
-                pinnable: attribute(Pointer::IsRdmaCapable) == Some(1),
-            });
-            at = base + len;
-        }
-        Ok(segments)
-    }
-
-    /// Makes CUDA's blocking copies to this allocation finish before they return, so that a NIC
-    /// cannot read old bytes. Virtual-memory allocations refuse; they are ordered by streams.
-    pub(super) fn sync_memops(&self, address: u64) {
-        // SAFETY: the attribute takes a 32-bit flag.
-        let set =
-            self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
-        if let Err(error) = set {
-            report(move || tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
+    /// Allocates with `cuMemAlloc`. Dropping the result waits for every kernel on the GPU.
+    pub(crate) fn allocate_plain(self: &Arc<Self>, len: u64) -> Result<Memory> {
+        let mut address = 0;
+        // SAFETY: the call only stores the address.
+        match self.call(|api| unsafe { api.cuMemAlloc_v2(&mut address, len) }) {
+            Ok(()) => self.owned(address..address + len, PlainAllocation(self.clone(), address)),
+            Err(CudaError { code: OUT_OF_MEMORY, .. }) => Err(self.out_of_memory(len)),
+            Err(error) => Err(error.into()),
         }
     }
 
-    /// Runs `work` on the handle of the virtual-memory allocation at `address`.
-    fn with_handle(
-        &self,
-        address: u64,
-        work: impl FnOnce(u64) -> Result<(), CudaError>,
-    ) -> Result<(), CudaError> {
-        let mut handle = 0;
-        self.call(|api| {
-            // SAFETY: the call only stores the handle.
-            unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
-            let done = work(handle);
-            // SAFETY: this is the reference just taken, and its use is over.
-            self.teardown.record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
-            done
-        })
-    }
-
-    fn is_virtual(&self, address: u64) -> bool {
-        self.with_handle(address, |_| Ok(())).is_ok()
-    }
-
-    /// Returns a descriptor through which the kernel driver can find the allocation at `address`.
-    pub(crate) fn export_allocation(&self, address: u64) -> Result<OwnedFd, Unavailable> {
-        let (mut fd, mut is_virtual) = (-1, false);
-        let exported = self.with_handle(address, |handle| {
-            is_virtual = true;
-            // SAFETY: the handle is live, and this handle type is a descriptor.
-            unsafe { self.identity.api.cuMemExportToShareableHandle(&mut fd, handle, POSIX_FD, 0) }
-        });
-        match exported {
-            // SAFETY: a successful export gave us a new descriptor.
-            Ok(()) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-            Err(error) if is_virtual => Err(Unavailable::NotExportable(error.cause())),
-            Err(_) => Err(Unavailable::NotVirtualMemory),
-        }
+    fn owned(&self, range: Range<u64>, owner: impl Send + Sync + 'static) -> Result<Memory> {
+        Ok(Memory { segments: self.segments(&range)?, range, owner: Some(Box::new(owner)) })
     }
 }

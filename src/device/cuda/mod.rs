@@ -1,34 +1,34 @@
 //! A real GPU, through its primary context.
 
 mod api;
+mod export;
 mod identity;
 mod memory;
+mod pointer;
 
-use std::{
-    io,
-    ops::Range,
-    os::fd::{FromRawFd, OwnedFd},
-    ptr::NonNull,
-    sync::Arc,
-};
+use std::{io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
-pub(crate) use self::identity::{Attribute, Identity};
 use self::{
     api::{Api, CudaError, NOT_READY},
-    memory::{HOST_MEMORY, Pointer},
+    pointer::{HOST_MEMORY, Pointer},
 };
-use super::{CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, rm::Rm};
+pub(crate) use self::{
+    identity::{Attribute, Identity},
+    pointer::Block,
+};
+use super::{
+    CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, ledger::Ledger, rm::Rm,
+};
 use crate::{
     error::{Error, Result},
     process::{TeardownErrors, address_space_error},
-    range,
     stats::Bar1,
     unavailable::Unavailable,
 };
 
 const NON_BLOCKING: u32 = 1;
 const NO_TIMING: u32 = 2;
-const DMA_BUF: u32 = 1;
+const RELAXED_CAPTURE: u32 = 2;
 /// The scope of ordering, or of a flush, that covers kernels on the GPU that owns the memory.
 const TO_OWNER: i32 = 100;
 const HOST_CAN_FLUSH: i32 = 1;
@@ -49,9 +49,7 @@ impl Cuda {
         unsafe { identity.api.cuDevicePrimaryCtxRetain(&mut context, identity.handle) }?;
         let teardown = Arc::<TeardownErrors>::default();
         let rm = Rm::open(&identity.pci, identity.cuda_version, teardown.clone()).map(Arc::new);
-        let page = Rm::page(rm.as_deref().ok());
-        let info =
-            DeviceInfo { name: identity.name.clone(), memory: identity.memory, page, simulated: false };
+        let info = DeviceInfo::real(&identity, rm.as_ref().ok().and_then(|rm| rm.bar1()));
         Ok(Arc::new(Self { identity, rm, info, context, teardown }))
     }
 
@@ -79,6 +77,20 @@ impl Cuda {
     /// their memory, so it is made once more. Failing twice means that the context's work is dead.
     fn wait_or_retry(&self, wait: impl Fn(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         self.call(&wait).inspect_err(|_| _ = self.call(&wait))
+    }
+
+    /// Runs calls that have nothing to do with any graph. Otherwise CUDA would fail them while a thread
+    /// is capturing one, and spoil that capture.
+    pub(crate) fn during_any_capture<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut mode = RELAXED_CAPTURE;
+        // SAFETY: the call only swaps this thread's mode with `mode`.
+        let mut exchange = || unsafe { self.identity.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        let is_relaxed = exchange().is_ok();
+        let result = work();
+        if is_relaxed {
+            self.teardown.record(exchange().map_err(Error::from));
+        }
+        result
     }
 
     /// Runs a teardown step and records its failure, which must not stop the next step.
@@ -114,11 +126,15 @@ impl Device for Cuda {
     }
 
     fn bar1(&self) -> Option<Bar1> {
-        self.rm.as_ref().ok()?.bar1()
+        self.rm.as_ref().ok()?.bar1().filter(|bar1| bar1.total > 0)
+    }
+
+    fn ledger(&self) -> Option<Ledger> {
+        Ledger::join(self.rm.as_ref().ok()?.open_node().ok()?, Ledger::WINDOWS).ok()
     }
 
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
-        self.allocate(len)
+        self.allocate(len, true)
     }
 
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
@@ -157,18 +173,7 @@ impl Device for Cuda {
     }
 
     fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd> {
-        if self.identity.attribute(Attribute::DmaBuf) == 0 {
-            let reason = "this GPU or driver cannot export a dma-buf, which needs the open kernel module";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
-        }
-        let mut fd = -1;
-        // SAFETY: CUDA checks the range, and this handle type is a descriptor.
-        self.call(|api| unsafe {
-            api.cuMemGetHandleForAddressRange(&mut fd, range.start, range::len(range), DMA_BUF, 0)
-        })
-        .map_err(|error| io::Error::other(format!("{}: {}", error.call, error.cause())))?;
-        // SAFETY: the export gave us a new descriptor.
-        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+        self.dma_buf(range)
     }
 
     fn flush_peer_writes(&self) -> Result<bool> {

@@ -9,9 +9,17 @@ pub(super) const ROOT_CLIENT: u32 = 0x41;
 pub(super) const DEVICE: u32 = 0x80;
 pub(super) const SUBDEVICE: u32 = 0x2080;
 
-pub(super) const VIDEO_MEMORY: u8 = 1;
+/// The indices of [`FbInfo`].
 pub(super) const BAR1_KIB: u32 = 0x05;
 pub(super) const BAR1_FREE_KIB: u32 = 0x1D;
+pub(super) const BAR1_LARGEST_FREE_KIB: u32 = 0x1F;
+
+/// The indices of [`SurfaceInfo`], and the values that they give.
+pub(super) const SURFACE_ATTRIBUTES: u32 = 1;
+pub(super) const COMPRESSED: u32 = 2;
+pub(super) const SURFACE_SIZE_IN_4_KIB: u32 = 7;
+pub(super) const SURFACE_ADDRESS_SPACE: u32 = 9;
+pub(super) const VIDEO_MEMORY: u32 = 2;
 
 pub(super) const INSUFFICIENT_RESOURCES: u32 = 0x1A;
 pub(super) const INVALID_PARENT: u32 = 0x36;
@@ -40,6 +48,7 @@ escape!(
     /// The status is in `size` up to branch 530. RM ignores the size, so both go in as zero.
     Alloc = 0x2B, 32 { client: u32, parent: u32, object: u32, class: u32, parameters: u64, size: u32, status: u32 }
 );
+escape!(Duplicate = 0x34, 28 { client: u32, parent: u32, object: u32, source_client: u32, source_object: u32, flags: u32, status: u32 });
 escape!(Map = 0x4E, 56 { client: u32, device: u32, memory: u32, _pad: u32, offset: u64, len: u64, token: u64, status: u32, flags: u32, fd: i32, _end: u32 });
 escape!(Unmap = 0x4F, 32 { client: u32, device: u32, memory: u32, _pad: u32, token: u64, status: u32, flags: u32 });
 escape!(Cards = 0xC8, 2304 { cards: [Card; 32] });
@@ -48,7 +57,7 @@ escape!(
     Version = 0xD2, 72 { command: u32, reply: u32, text: [[u8; 32]; 2] }
 );
 
-/// The parameters of a control call: plain integers, with no implicit padding and no pointer.
+/// The parameters of a control call: plain integers, with no implicit padding.
 pub(super) trait ControlParameters: Sized {
     const NAME: &str;
     const COMMAND: u32;
@@ -75,19 +84,46 @@ control!(
     OldExportInfo = "GET_EXPORT_OBJECT_INFO", 0x3D08, 76 { fd: i32, _device_instance: u32, objects: u16, _metadata: [u8; 66] }
 );
 control!(ExportInfo = "GET_EXPORT_OBJECT_INFO", 0x3D08, 80 { fd: i32, _device_instance: u32, _mig_instance: u32, objects: u16, _metadata: [u8; 66] });
-control!(Import = "IMPORT_OBJECTS", 0x3D0C, 652 { fd: i32, parent: u32, handles: [u32; 128], kinds: [u8; 128], count: u16, _first: u16 });
+control!(Import = "IMPORT_OBJECTS", 0x3D0C, 652 { fd: i32, parent: u32, handles: [u32; 128], _kinds: [u8; 128], count: u16, _first: u16 });
 control!(
     /// Older branches have fewer entries, and refuse any size but their own.
-    FbInfo = "FB_GET_INFO", 0x2080_1303, 1028 { count: u32, entries: [FbEntry; 128] }
+    FbInfo = "FB_GET_INFO", 0x2080_1303, 1028 { count: u32, entries: [InfoEntry; 128] }
 );
 /// The sizes of [`FbInfo`] in the known branches, newest first.
 pub(super) const FB_INFO_SIZES: [usize; 4] = [1028, 460, 444, 436];
 
+control!(
+    /// Questions about a memory object. `entries` is the address of `count` [`InfoEntry`] values.
+    SurfaceInfo = "GET_SURFACE_INFO", 0x41_0110, 16 { count: u32, _pad: u32, entries: u64 }
+);
+
+/// One question, and RM's answer.
 #[repr(C)]
-pub(super) struct FbEntry {
+pub(super) struct InfoEntry {
     pub(super) index: u32,
     pub(super) value: u32,
 }
+
+/// The number of the ioctl by which libcuda exports a dma-buf, with its type byte. We never make it.
+pub(crate) const EXPORT_DMA_BUF: u16 = u16::from_be_bytes([b'F', 217]);
+
+/// That ioctl's parameters. `OPTIONS` is 0 up to branch 565, and 4 from 570.
+#[repr(C)]
+pub(crate) struct DmaBufExport<const OPTIONS: usize> {
+    /// It is -1 for a new dma-buf.
+    pub(crate) fd: i32,
+    pub(crate) client: u32,
+    pub(crate) total_objects: u32,
+    pub(crate) objects: u32,
+    pub(crate) first_index: u32,
+    pub(crate) total_size: u64,
+    _options: [u8; OPTIONS],
+    pub(crate) handles: [u32; 128],
+    pub(crate) offsets: [u64; 128],
+    _sizes: [u64; 128],
+    _status: u32,
+}
+const _: () = assert!(size_of::<DmaBufExport<0>>() == 2600 && size_of::<DmaBufExport<4>>() == 2608);
 
 /// The parameters for allocating a device. Zeroed, they also serve for its first subdevice.
 #[derive(Default)]

@@ -1,25 +1,23 @@
-//! A client of the stock kernel driver: BAR1's figures, and BAR1 space for our own allocations.
+//! A client of the stock kernel driver: BAR1's figures, and BAR1 space for this process's memory.
 
 mod abi;
+mod object;
 
 use std::{
     ffi::CStr,
     fs::File,
-    io,
-    ops::Range,
-    os::fd::{AsRawFd, OwnedFd},
-    ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    io, ptr,
+    sync::{Arc, OnceLock, atomic::AtomicU32},
 };
 
 use self::abi::ControlParameters;
+pub(crate) use self::{
+    abi::{DmaBufExport, EXPORT_DMA_BUF},
+    object::{Bar1Mapping, Handles, MemoryObject},
+};
 use crate::{
     error::Error,
     process::TeardownErrors,
-    range,
     stats::Bar1,
     unavailable::{NodeError, Unavailable},
 };
@@ -28,7 +26,7 @@ const OLDEST_BRANCH: u32 = 525;
 /// The CUDA version that came with that branch.
 const OLDEST_CUDA: u32 = 12000;
 
-/// Our handles for the device and its subdevice. Imported memory is numbered after them.
+/// Our handles for the device and its subdevice. Memory objects are numbered after them.
 const DEVICE: u32 = 1;
 const SUBDEVICE: u32 = 2;
 
@@ -73,7 +71,7 @@ impl From<RmError> for Error {
 
 impl From<RmError> for Unavailable {
     fn from(error: RmError) -> Self {
-        Self::Declined(Arc::new(error.into()))
+        Self::declined(error)
     }
 }
 
@@ -126,9 +124,11 @@ pub(crate) struct Rm {
     /// RM lets a process use only the GPUs whose node it has open.
     _node: File,
     node_path: String,
-    pub(crate) branch: u32,
+    branch: u32,
     client: u32,
     next_handle: AtomicU32,
+    /// The size of [`abi::FbInfo`] that this driver takes.
+    fb_info_size: OnceLock<usize>,
     teardown: Arc<TeardownErrors>,
 }
 
@@ -149,10 +149,21 @@ impl Rm {
         let card = cards.iter().find(is_ours).ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
         let node_path = format!("/dev/nvidia{}", card.minor);
         let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
-        let mut rm = Self { control, _node, node_path, branch, client: 0, next_handle, teardown };
+        let mut rm = Self {
+            control,
+            _node,
+            node_path,
+            branch,
+            client: 0,
+            next_handle,
+            fb_info_size: OnceLock::new(),
+            teardown,
+        };
 
         rm.client = rm.alloc(0, 0, abi::ROOT_CLIENT, None)?;
-        let id = rm.control(rm.client, abi::IdInfo { gpu_id: card.gpu_id, ..abi::IdInfo::zeroed() })?;
+        let query = abi::IdInfo { gpu_id: card.gpu_id, ..abi::IdInfo::zeroed() };
+        // SAFETY: there is no pointer.
+        let id = unsafe { rm.control(rm.client, query) }?;
         let device = abi::DeviceParameters {
             instance: id.device_instance,
             shared_client: rm.client,
@@ -178,12 +189,21 @@ impl Rm {
     }
 
     /// Makes a control call, and returns its parameters as RM has filled them in.
-    fn control<T: ControlParameters>(&self, object: u32, values: T) -> Result<T, RmError> {
-        self.control_with_size(object, values, size_of::<T>())
+    ///
+    /// # Safety
+    ///
+    /// A pointer among the parameters must be valid for what the call reads and writes there.
+    unsafe fn control<T: ControlParameters>(&self, object: u32, values: T) -> Result<T, RmError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.control_with_size(object, values, size_of::<T>()) }
     }
 
     /// Makes a control call with only the first `size` bytes of its parameters.
-    fn control_with_size<T: ControlParameters>(
+    ///
+    /// # Safety
+    ///
+    /// As for [`control`](Self::control).
+    unsafe fn control_with_size<T: ControlParameters>(
         &self,
         object: u32,
         mut values: T,
@@ -199,7 +219,7 @@ impl Rm {
             size,
             ..Default::default()
         };
-        // SAFETY: RM touches `size` bytes there, which hold no further pointers, and any bytes are a `T`.
+        // SAFETY: RM touches `size` bytes there, and any bytes are a `T`. The caller vouches for pointers.
         unsafe { escape(&self.control, T::NAME, request, |reply| reply.status) }?;
         Ok(values)
     }
@@ -211,51 +231,25 @@ impl Rm {
         self.teardown.record(freed.map(drop).map_err(Error::from));
     }
 
-    /// The aperture over all processes. `None` if RM does not tell, or the GPU has no BAR1.
+    /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches over
+    /// a coherent link, as in Grace Hopper, reports a size of zero.
     pub(crate) fn bar1(&self) -> Option<Bar1> {
+        const INDICES: [u32; 3] = [abi::BAR1_KIB, abi::BAR1_FREE_KIB, abi::BAR1_LARGEST_FREE_KIB];
+        let ask = |size| {
+            let mut query = abi::FbInfo { count: INDICES.len() as u32, ..abi::FbInfo::zeroed() };
+            query.entries.iter_mut().zip(INDICES).for_each(|(entry, index)| entry.index = index);
+            // SAFETY: there is no pointer.
+            let info = unsafe { self.control_with_size(SUBDEVICE, query, size) }.ok()?;
+            Some((size, info))
+        };
         // RM refuses a wrong size, so those of the known branches can be tried in turn.
-        let info = abi::FB_INFO_SIZES.into_iter().find_map(|size| {
-            let mut query = abi::FbInfo { count: 2, ..abi::FbInfo::zeroed() };
-            (query.entries[0].index, query.entries[1].index) = (abi::BAR1_KIB, abi::BAR1_FREE_KIB);
-            self.control_with_size(SUBDEVICE, query, size).ok()
-        })?;
-        let [total, free] = [0, 1].map(|entry| u64::from(info.entries[entry].value) << 10);
-        (total > 0).then(|| Bar1::new(total, free))
-    }
-
-    /// The unit in which BAR1 is spent. The driver uses 64 KiB pages only in an aperture of up to
-    /// 256 MiB; in a larger one the smallest window takes a 2 MiB page.
-    pub(crate) fn page(rm: Option<&Self>) -> u64 {
-        if rm.and_then(Self::bar1).is_some_and(|bar1| bar1.total > Bar1::A4000.total) {
-            2 << 20
-        } else {
-            64 << 10
-        }
-    }
-
-    /// Takes a reference to the allocation that CUDA exported as `fd`.
-    pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<Imported, Unavailable> {
-        let fd = fd.as_raw_fd();
-        let objects = if self.branch < 545 {
-            self.control(self.client, abi::OldExportInfo { fd, ..abi::OldExportInfo::zeroed() })?.objects
-        } else {
-            self.control(self.client, abi::ExportInfo { fd, ..abi::ExportInfo::zeroed() })?.objects
-        };
-        if objects != 1 {
-            return Err(Unavailable::SplitExport);
-        }
-        let handle = self.next_handle.fetch_add(1, Relaxed);
-        let import = |parent| {
-            let mut request = abi::Import { fd, parent, count: 1, ..abi::Import::zeroed() };
-            request.handles[0] = handle;
-            let kind = self.control(self.client, request)?.kinds[0];
-            Ok((Imported { rm: self.clone(), parent, handle }, kind))
-        };
-        let (imported, kind) = match import(DEVICE) {
-            Err(RmError { cause: RmCause::Status(abi::INVALID_PARENT), .. }) => import(SUBDEVICE),
-            first => first,
+        let (size, info) = match self.fb_info_size.get() {
+            Some(&size) => ask(size),
+            None => abi::FB_INFO_SIZES.into_iter().find_map(ask),
         }?;
-        if kind == abi::VIDEO_MEMORY { Ok(imported) } else { Err(Unavailable::NotVideoMemory) }
+        _ = self.fb_info_size.set(size);
+        let [total, free, largest_free] = [0, 1, 2].map(|entry| u64::from(info.entries[entry].value) << 10);
+        Some(Bar1 { largest_free, ..Bar1::new(total, free) })
     }
 
     /// A new descriptor of the GPU's node. RM allows only one map call on each.
@@ -270,66 +264,6 @@ impl Drop for Rm {
         if self.client != 0 {
             self.free(0, self.client);
         }
-    }
-}
-
-/// RM's reference to one allocation. It keeps the memory from being returned.
-pub(crate) struct Imported {
-    rm: Arc<Rm>,
-    parent: u32,
-    handle: u32,
-}
-
-impl Imported {
-    /// Takes BAR1 space for `offsets`, after which `node` can be mapped at file offset 0.
-    pub(crate) fn pin(
-        self: &Arc<Self>,
-        offsets: &Range<u64>,
-        node: &File,
-        read_only: bool,
-    ) -> Result<Bar1Mapping, RmError> {
-        let request = abi::Map {
-            client: self.rm.client,
-            device: SUBDEVICE,
-            memory: self.handle,
-            offset: offsets.start,
-            len: range::len(offsets),
-            flags: read_only.into(),
-            fd: node.as_raw_fd(),
-            ..Default::default()
-        };
-        // SAFETY: there is no pointer.
-        let reply = unsafe { escape(&self.rm.control, "RM_MAP_MEMORY", request, |reply| reply.status) }?;
-        Ok(Bar1Mapping { memory: self.clone(), token: reply.token })
-    }
-}
-
-impl Drop for Imported {
-    fn drop(&mut self) {
-        self.rm.free(self.parent, self.handle);
-    }
-}
-
-/// BAR1 space. RM does not remove CPU page table entries, so any CPU mapping must go first: one
-/// left behind would reach whatever is put there next.
-pub(crate) struct Bar1Mapping {
-    memory: Arc<Imported>,
-    token: u64,
-}
-
-impl Drop for Bar1Mapping {
-    fn drop(&mut self) {
-        let Imported { rm, handle, .. } = &*self.memory;
-        let request = abi::Unmap {
-            client: rm.client,
-            device: SUBDEVICE,
-            memory: *handle,
-            token: self.token,
-            ..Default::default()
-        };
-        // SAFETY: there is no pointer.
-        let unmapped = unsafe { escape(&rm.control, "RM_UNMAP_MEMORY", request, |reply| reply.status) };
-        rm.teardown.record(unmapped.map(drop).map_err(Error::from));
     }
 }
 

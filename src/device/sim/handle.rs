@@ -2,8 +2,9 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Simulator, shared_aperture::SharedAperture};
+use super::{Simulator, aperture};
 use crate::{
+    device::ledger::Ledger,
     error::{Error, Result},
     stats::Bar1,
 };
@@ -40,6 +41,9 @@ pub struct Counts {
     pub pinned: u64,
     /// The highest that `pinned` has been.
     pub peak_pinned: u64,
+    /// The most that all simulators on a [shared aperture](SimBuilder::shared_aperture) have held
+    /// together, just after a pin of this one.
+    pub peak_pinned_by_all: u64,
     /// Live pins.
     pub pins: u64,
     /// Live CPU mappings.
@@ -56,7 +60,8 @@ pub struct SimBuilder {
     pub(super) pinnable: u64,
     pub(super) page: u64,
     pub(super) can_pin: bool,
-    shared: Option<PathBuf>,
+    pub(super) pin_cap: bool,
+    pub(super) shared: Option<PathBuf>,
 }
 
 impl SimBuilder {
@@ -68,9 +73,19 @@ impl SimBuilder {
         Self { memory: bytes, ..self }
     }
 
-    /// How much can be pinned: 220 MiB by default. BAR1 is 36 MiB larger.
+    /// How much can be pinned under the [cap](Self::pin_cap): 220 MiB by default. BAR1 is 36 MiB
+    /// larger, and the driver maps 4 MiB of it for itself.
     pub fn pinnable(self, bytes: u64) -> Self {
         Self { pinnable: bytes, ..self }
+    }
+
+    /// Whether pins are capped at 36 MiB less than BAR1, as those of gdrcopy and nvidia-peermem are. With
+    /// `false` they can take BAR1 to zero, as the `driver` back end and dma-buf can.
+    ///
+    /// The default is `true`. It is stricter than a real driver, whose cap is for each process: here a
+    /// tenant and the other simulators on a shared aperture count against it too.
+    pub fn pin_cap(self, capped: bool) -> Self {
+        Self { pin_cap: capped, ..self }
     }
 
     /// The GPU's page size: a power of two from 64 KiB, the default, to 2 MiB.
@@ -83,7 +98,7 @@ impl SimBuilder {
         Self { can_pin, ..self }
     }
 
-    /// Shares the aperture with up to 31 other simulators, in any process, that name this file.
+    /// Shares the aperture with up to 255 other simulators, in any process, that name this file.
     /// The file is created if need be, and nothing is written to it.
     pub fn shared_aperture(self, path: impl Into<PathBuf>) -> Self {
         Self { shared: Some(path.into()), ..self }
@@ -109,11 +124,13 @@ impl SimBuilder {
             return Err(Error::invalid("simulator size", reason));
         }
         let shared =
-            self.shared.as_deref().map(SharedAperture::take).transpose().map_err(|cause| Error::Call {
-                call: "sharing the simulated aperture",
-                cause,
-                remedy: "name a file that this user can write",
-            })?;
+            self.shared.as_deref().map(|path| aperture::join(path, Ledger::SIMULATORS)).transpose().map_err(
+                |cause| Error::Call {
+                    call: "sharing the simulated aperture",
+                    cause,
+                    remedy: "name a file that this user can write",
+                },
+            )?;
         Ok(Sim(Arc::new(Simulator::new(self, shared)?)))
     }
 }
@@ -155,6 +172,7 @@ impl Sim {
             pinnable: Bar1::A4000.pinnable,
             page: 64 << 10,
             can_pin: true,
+            pin_cap: true,
             shared: None,
         }
     }

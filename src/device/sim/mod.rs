@@ -1,7 +1,7 @@
 //! A simulated GPU: a sparse memory file, and the accounting of a small aperture.
 
+mod aperture;
 mod handle;
-mod shared_aperture;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -18,8 +18,9 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
-use self::shared_aperture::SharedAperture;
-use super::{CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment};
+use super::{
+    Aperture, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, ledger::Ledger,
+};
 use crate::{
     error::{Error, Result},
     free_list::FreeList,
@@ -68,7 +69,7 @@ pub(crate) struct Simulator {
     settings: SimBuilder,
     info: DeviceInfo,
     file: File,
-    shared: Option<SharedAperture>,
+    shared: Option<Ledger>,
     state: Mutex<State>,
     /// Held through the delays of pins, maps, unmaps and unpins.
     driver: Mutex<()>,
@@ -76,7 +77,7 @@ pub(crate) struct Simulator {
 }
 
 impl Simulator {
-    fn new(settings: SimBuilder, shared: Option<SharedAperture>) -> Result<Self> {
+    fn new(settings: SimBuilder, shared: Option<Ledger>) -> Result<Self> {
         // Spare addresses keep fragmentation from looking like a lack of memory.
         let addresses = 4 * settings.memory;
         let file = File::from(
@@ -98,7 +99,9 @@ impl Simulator {
             largest_pin: None,
             calls: HashMap::new(),
         };
-        let info = DeviceInfo { name, memory: settings.memory, page: settings.page, simulated: true };
+        let aperture = Aperture::of(Some(settings.bar1_size()), settings.memory);
+        let info =
+            DeviceInfo { name, memory: settings.memory, page: settings.page, aperture, simulated: true };
         Ok(Self {
             generation: ForkGeneration::current(),
             settings,
@@ -127,6 +130,10 @@ impl Simulator {
 
     pub(crate) fn can_pin(&self) -> bool {
         self.settings.can_pin
+    }
+
+    pub(crate) fn has_pin_cap(&self) -> bool {
+        self.settings.pin_cap
     }
 
     /// The file and offset that hold a device address.
@@ -227,16 +234,7 @@ impl Simulator {
         if range::cover(&range, self.info.page) != range || self.containing(range.start, len).is_err() {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
-        let mut state = lock(&self.state);
-        let (pinned, capacity) =
-            (state.counts.pinned + len, self.settings.pinnable.saturating_sub(state.tenant));
-        let fits = pinned <= capacity && state.largest_pin.is_none_or(|largest| len <= largest);
-        if !fits || !self.shared.as_ref().map_or(Ok(true), |shared| shared.grow(pinned, capacity))? {
-            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
-        }
-        let counts = &mut state.counts;
-        (counts.pinned, counts.peak_pinned, counts.pins) =
-            (pinned, counts.peak_pinned.max(pinned), counts.pins + 1);
+        self.take_space(&mut lock(&self.state), len)?;
         Ok(Pin { sim: self.clone(), range })
     }
 
@@ -274,12 +272,8 @@ impl Drop for Pin {
     fn drop(&mut self) {
         let len = range::len(&self.range);
         self.sim.tear_down("the simulated unpin", Call::Unpin, len);
-        let mut state = lock(&self.sim.state);
-        state.counts.pinned -= len;
-        state.counts.pins -= 1;
-        let shrunk = self.sim.shared.as_ref().map_or(Ok(()), |shared| shared.shrink(state.counts.pinned));
-        drop(state);
-        self.sim.teardown.record(shrunk.map_err(|error| Error::call("fcntl", error)));
+        let returned = self.sim.return_space(&mut lock(&self.sim.state), len);
+        self.sim.teardown.record(returned.map_err(|error| Error::call("fcntl", error)));
     }
 }
 
@@ -326,10 +320,11 @@ impl Device for Simulator {
     }
 
     fn bar1(&self) -> Option<Bar1> {
-        let others = || self.shared.as_ref().map_or(0, SharedAperture::others);
-        let used = self.with_state(|state| state.tenant.saturating_add(state.counts.pinned + others()))?;
-        let total = self.settings.pinnable + Bar1::A4000.total - Bar1::A4000.pinnable;
-        Some(Bar1::new(total, (self.settings.pinnable + Bar1::RESERVED).saturating_sub(used)))
+        self.with_state(|state| self.aperture(state).0)
+    }
+
+    fn ledger(&self) -> Option<Ledger> {
+        aperture::join(self.settings.shared.as_ref()?, Ledger::WINDOWS).ok()
     }
 
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {

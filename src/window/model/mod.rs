@@ -129,11 +129,12 @@ impl Model {
         let limits = Limits {
             page: PAGE,
             budget: budget * PAGE,
+            max_budget: budget * PAGE,
             max_slots: 64,
             slot_limit: Limit::SlotCount,
             memory: 1 << 20,
         };
-        let config = Config { limits, idle_timeout, keep_headroom: false, bar1: Box::new(|| None) };
+        let config = Config { limits, idle_timeout, space: Arc::new(super::Space::new(|| None, false)) };
         let window = Arc::new(Window::new(config));
         Self { region: add_region(&window, &driver, cached), window, driver }
     }

@@ -41,6 +41,7 @@ static struct {
     [KNOB_IPC_LAYOUT] = {"ipc_layout", 0},
     [KNOB_EXPORT_LAYOUT] = {"export_layout", 0},
     [KNOB_RM_SUBDEVICE_PARENT] = {"rm_subdevice_parent", 0},
+    [KNOB_FRAGMENTED_POOL] = {"fragmented_pool", 0},
     [KNOB_RM_SYSTEM_MEMORY] = {"rm_system_memory", 0},
     [KNOB_RM_WRONG_PAGE] = {"rm_wrong_page", 0},
     [KNOB_WSL2] = {"wsl2", 0},

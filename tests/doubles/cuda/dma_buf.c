@@ -90,6 +90,9 @@ static CUresult ask_rm(const struct allocation *allocation, uint64_t start, uint
                        uint8_t mapping_type) {
     struct request request = {.mapping_type = mapping_type};
     describe(&request, allocation, start, size);
+    bool turned_down = double_knob(KNOB_FRAGMENTED_POOL) && allocation->kind == KIND_POOL &&
+                       size < allocation_backing(allocation, start).memory->size;
+    REQUIRE(!turned_down, INVALID_VALUE);
     bool wrong_size = allocation->kind == KIND_POOL && request.offsets[0] > 0;
     if (wrong_size)
         request.sizes[0] = NONSENSICAL_SIZE;
@@ -113,6 +116,15 @@ EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t
     const struct allocation *allocation = allocations_cover(start, size, 0)
                                               ? allocation_at(start)
                                               : allocation_with_pages(start, size, GPU_PAGE);
+    /* A pool exports its objects' bytes whether or not they are allocated. */
+    for (size_t i = ranges_seek(&allocations, start); !allocation && i < allocations.length; i++) {
+        const struct allocation *next = allocations.items[i].owner;
+        if (!rm_branch() || next->kind != KIND_POOL || next->start >= start + size)
+            break;
+        struct backing backing = allocation_backing(next, start > next->start ? start : next->start);
+        if (backing.base == start && backing.memory->size == size)
+            allocation = next;
+    }
     if (!allocation || !can_export(allocation))
         return INVALID_VALUE;
     if (rm_branch())

@@ -92,7 +92,7 @@ struct memory {
     int holds;      /* the kernel driver's: `object`, pins, exports and duplicates */
     uint32_t object;
     uint64_t size, fd_offset, block_id;
-    bool rdma_capable, exportable, in_system_memory;
+    bool rdma_capable, exportable, compressed, in_system_memory;
     uint64_t handle; /* from cuMemCreate, with `retains` references of the caller's */
     int retains;
 };

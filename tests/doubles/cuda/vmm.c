@@ -80,6 +80,7 @@ EXPORT CUresult cuMemCreate(uint64_t *handle, size_t size, const struct properti
     TRY(memory_create(gpu, size, &memory));
     memory->rdma_capable = properties->rdma_capable;
     memory->exportable = properties->handle_types == HANDLE_POSIX_FD;
+    memory->compressed = properties->compression;
     memory->retains = 1;
     *handle = memory->handle = handle_insert(&handles, memory);
     double_add(COUNT_HANDLES, 1);

@@ -105,12 +105,15 @@ static rm_status import_objects(struct client *client, struct import *import) {
 }
 
 static rm_status get_surface_info(const struct memory *memory, const struct surface_info *info) {
-    enum { SIZE_IN_4_KIB = 7, ADDRESS_SPACE = 9 };
+    enum { ATTRIBUTES = 1, SIZE_IN_4_KIB = 7, ADDRESS_SPACE = 9 };
+    enum { COMPRESSED = 2 };
     enum { SPACE_SYSTEM = 1, SPACE_VIDEO = 2 };
     REQUIRE(info->count == 0 || info->entries, RM_INVALID_ARGUMENT);
     for (uint32_t i = 0; i < info->count; i++) {
         struct entry *entry = &info->entries[i];
-        if (entry->index == SIZE_IN_4_KIB)
+        if (entry->index == ATTRIBUTES)
+            entry->data = memory->compressed ? COMPRESSED : 0;
+        else if (entry->index == SIZE_IN_4_KIB)
             entry->data = (uint32_t)(memory->size / (4 * KIB));
         else if (entry->index == ADDRESS_SPACE)
             entry->data = memory->in_system_memory ? SPACE_SYSTEM : SPACE_VIDEO;

@@ -4,7 +4,7 @@ use gdr_window::{GIB, MIB};
 use serde::Serialize;
 
 use super::findings::{Aperture, Findings, GpuFindings};
-use crate::report::size;
+use crate::{foreign::Kind, report::size};
 
 /// The cards for NVIDIA's Display Mode Selector. It rewrites firmware, so it is named for no other.
 const SELECTOR_CARDS: [&str; 9] = [
@@ -74,13 +74,13 @@ fn on_small_bar(gpu: &GpuFindings, bar1: Aperture, say: &mut impl FnMut(&'static
                 size(held)
             ),
         );
-    } else if held > DRIVER_BAR1 && bar1.pinnable < bar1.total / 2 {
+    } else if held > DRIVER_BAR1 && bar1.free < bar1.total / 2 {
         say(
             "crowded",
             format!(
-                "Other processes hold {} of BAR1, which leaves {} to pin. The window shrinks to fit; stop them for more speed.",
+                "Other processes hold {} of BAR1, which leaves {} free. Those that use this library with a default budget give way; stop the others for more speed.",
                 size(held),
-                size(bar1.pinnable)
+                size(bar1.free)
             ),
         );
     }
@@ -100,12 +100,24 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
     let gdrcopy = backends.iter().find(|backend| backend.name == "gdrcopy");
     if !backends.iter().any(|backend| backend.works) {
         say("no-window", "No back end maps this GPU, so leases and the window route fail. Mend one of the reasons given; the auto and engine routes need no window.".into());
-    } else if gdrcopy.is_some_and(|gdrcopy| !gdrcopy.works) {
+    }
+    let lacking = gpu.memory_kinds.iter().flatten().filter(|kind| !kind.works);
+    let lacking: Vec<_> = lacking.map(|kind| kind.name.as_str()).collect();
+    if !lacking.is_empty() {
+        let kinds = lacking.join(", ");
+        say(
+            "memory-kinds",
+            format!(
+                "These kinds of adopted memory have no window here, and copy by the engine: {kinds}. Mend the reasons given, or allocate with `Gpu::alloc`."
+            ),
+        );
+    }
+    if lacking.contains(&Kind::Malloc.name()) && gdrcopy.is_some_and(|gdrcopy| !gdrcopy.works) {
         let flag = if container { ", and give the container `--device /dev/gdrdrv`" } else { "" };
         say(
             "gdrcopy",
             format!(
-                "Buffers from `Gpu::alloc` have a window. Adopted cudaMalloc memory has none, and copies by the engine. To map it on a card with GPUDirect RDMA, install gdrcopy 2.3 or later{flag}."
+                "On a card with GPUDirect RDMA, gdrcopy also maps cudaMalloc memory. Install gdrcopy 2.3 or later{flag}."
             ),
         );
     }
@@ -160,7 +172,7 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
         );
     }
     if findings.mps_pipe.is_some() {
-        say("mps", "MPS seems to be on. Its clients share one BAR1 but each has its own budget, so on a small BAR1 give each a part.".into());
+        say("mps", "MPS seems to be on. Its clients share one BAR1, so on a small one keep the default budget, or give each a part.".into());
     }
 }
 
@@ -186,7 +198,8 @@ mod tests {
 
     fn small_bar(gpu: &mut GpuFindings, name: &str, free_mib: u64) {
         gpu.name = name.into();
-        gpu.bar1 = Some(Aperture { total: 256 * MIB, free: free_mib * MIB, pinnable: (free_mib - 32) * MIB });
+        gpu.bar1 =
+            Some(Aperture { total: 256 * MIB, free: free_mib * MIB, pinnable: free_mib.min(220) * MIB });
     }
 
     /// The advice for a machine on which everything works, after a change.
@@ -283,6 +296,7 @@ mod tests {
                 found.cuda = verdict("cuda", Some("no libcuda"));
                 (found.rdma, found.lacks_rdma_nodes) = (verdict("rdma", Some("no node")), true);
                 found.gpus[0].backends = Some(vec![verdict("gdrcopy", Some("")), verdict("driver", None)]);
+                found.gpus[0].memory_kinds = Some(vec![verdict("cudaMalloc", Some(""))]);
             });
             all.into_iter().map(|advice| advice.text).collect::<String>()
         };

@@ -1,17 +1,18 @@
 //! What the probes found, as plain data that is also the JSON. Sizes are in bytes.
 
-use std::{env, fmt::Display};
+use std::{env, fmt::Display, time::Duration};
 
 use anyhow::Result;
+use cudarc::driver::CudaContext;
 use gdr_window::{
-    Error,
+    Error, Gpu,
     probe::{Card, Host},
     sim::Sim,
 };
 use serde::Serialize;
 
 use super::users::{Monitor, Usage};
-use crate::options::Device;
+use crate::{foreign::Kind, options::Device};
 
 /// Whether one thing works.
 #[derive(Serialize)]
@@ -52,20 +53,37 @@ pub struct GpuFindings {
     pub default_budget: u64,
     /// Missing if this GPU was not asked for, since trying them takes a context.
     pub backends: Option<Vec<Verdict>>,
+    /// Whether each kind of memory has a window. It is missing unless a real back end works.
+    pub memory_kinds: Option<Vec<Verdict>>,
     pub rdma_paths: Vec<Verdict>,
     #[serde(flatten)]
     pub usage: Usage,
 }
 
+/// Leases one page of each kind of memory. It returns `None` if the GPU does not open.
+fn try_memory_kinds(index: u32) -> Option<Vec<Verdict>> {
+    let gpu = Gpu::builder().device(index).threads(0).timeout(Duration::ZERO).open().ok()?;
+    let context = CudaContext::new(index as usize).ok()?;
+    let map_a_page = |kind: Kind| -> Result<String> {
+        let memory = kind.sample(&context)?;
+        let buffer = memory.adopt(&gpu)?;
+        buffer.lease(..1)?;
+        Ok(format!("by the {} back end", buffer.backend()?))
+    };
+    Some(Kind::ALL.map(|kind| Verdict::new(kind.name(), map_a_page(kind))).into())
+}
+
 impl GpuFindings {
     fn new(card: Card, host: &Host, usage: Usage, try_backends: bool) -> Self {
-        let backends = try_backends.then(|| match card.backends() {
+        let backends: Option<Vec<_>> = try_backends.then(|| match card.backends() {
             Ok(backends) => backends
                 .into_iter()
                 .map(|(backend, works)| Verdict::new(backend, works.map(|()| "mapped a page")))
                 .collect(),
             Err(error) => ["gdrcopy", "driver"].map(|name| Verdict::new(name, Err::<&str, _>(&error))).into(),
         });
+        let works = backends.iter().flatten().any(|backend: &Verdict| backend.works);
+        let memory_kinds = card.index.filter(|_| works).and_then(try_memory_kinds);
         let (dma_buf, peermem) = (card.dma_buf(host), card.peermem(host));
         let paths = [
             ("dma-buf", dma_buf.clone()),
@@ -90,6 +108,7 @@ impl GpuFindings {
             largest_bar1: card.largest_bar1,
             page_size: card.page_size,
             default_budget: card.default_budget,
+            memory_kinds,
             backends,
             usage,
         }

@@ -35,7 +35,9 @@ fn gpu(out: &mut impl Write, gpu: &GpuFindings) -> Result<()> {
     line(out, "Memory", &format!("{}{free}", size(gpu.memory)))?;
     let unknown = |reason: &Option<String>| format!("unknown: {}", reason.as_deref().unwrap_or_default());
     let bar1 = gpu.bar1.map(|bar1| [bar1.total, bar1.free, bar1.pinnable].map(size));
-    let bar1 = bar1.map(|[total, free, pinnable]| format!("{total}, {free} free, {pinnable} pinnable"));
+    let bar1 = bar1.map(|[total, free, pinnable]| {
+        format!("{total}, {free} free, {pinnable} pinnable by gdrcopy or nvidia-peermem")
+    });
     line(out, "BAR1", &bar1.unwrap_or_else(|| unknown(&gpu.bar1_error)))?;
     line(out, "Default budget", &format!("{}, in {} pages", size(gpu.default_budget), size(gpu.page_size)))?;
     if let Some(display) = gpu.usage.drives_display {
@@ -51,6 +53,14 @@ fn gpu(out: &mut impl Write, gpu: &GpuFindings) -> Result<()> {
     }
     for backend in gpu.backends.iter().flatten() {
         verdict(out, &format!("Back end {}", backend.name), backend)?;
+    }
+    for (place, kind) in gpu.memory_kinds.iter().flatten().enumerate() {
+        let answer = if kind.works { "yes" } else { "no" };
+        line(
+            out,
+            if place == 0 { "Has a window" } else { "" },
+            &format!("{} memory: {answer}, {}", kind.name, kind.detail),
+        )?;
     }
     gpu.rdma_paths.iter().try_for_each(|path| verdict(out, &format!("RDMA {}", path.name), path))
 }

@@ -8,31 +8,43 @@ use gdr_window::{Backend, Buffer, Error, Limit, MIB, Route};
 
 use super::{
     copies::BULK,
-    foreign::Foreign,
-    harness::{Harness, ROUTES, refused},
+    harness::{Harness, ROUTES, Skip, refused, skip},
 };
-use crate::pattern::same;
+use crate::{
+    foreign::{Foreign, Kind},
+    pattern::same,
+};
 
 fn not_device_memory(error: &Error) -> bool {
     matches!(error, Error::NotDeviceMemory { .. })
 }
 
+/// Whether a back end must map some memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Window {
+    Required,
+    /// The `driver` back end maps it unless a setting or the machine stands in the way. The check is then
+    /// skipped, with the reason.
+    Expected,
+}
+
 /// Copies by each route that the buffer has. One with no window must say so, and copy all the same.
-fn exercise(harness: &Harness, buffer: &Buffer, needs_window: bool) -> Result<String> {
-    let (routes, detail) = match buffer.backend() {
+fn exercise(harness: &Harness, buffer: &Buffer, window: Window) -> Result<String> {
+    let no_window = |error: &Error| matches!(error, Error::NoWindow { .. });
+    let (routes, outcome) = match buffer.backend() {
         Ok(backend) => {
             ensure!(backend == harness.backend, "the {backend} back end took the memory");
-            (&ROUTES[..], "copied by every route")
+            (&ROUTES[..], Ok("copied by every route".into()))
         }
-        Err(error) if needs_window => return Err(error.into()),
-        Err(_) => {
-            let no_window = |error: &Error| matches!(error, Error::NoWindow { .. });
+        Err(error) if window == Window::Required || !no_window(&error) => return Err(error.into()),
+        Err(error) => {
             refused("a lease with no window", buffer.lease(0..1), no_window)?;
             refused("a window write with no window", buffer.write_via(Route::Window, 0, &[0]), no_window)?;
-            (
-                &[Route::Engine, Route::Auto][..],
-                "this back end cannot map it and says so; engine and auto copy",
-            )
+            let outcome = match harness.backend {
+                Backend::Driver => skip(format!("engine and auto copy, but {error}")),
+                _ => Ok("this back end cannot map it and says so; engine and auto copy".into()),
+            };
+            (&[Route::Engine, Route::Auto][..], outcome)
         }
     };
     let mut mirror = harness.mirror(buffer)?;
@@ -41,7 +53,19 @@ fn exercise(harness: &Harness, buffer: &Buffer, needs_window: bool) -> Result<St
             mirror.round_trip(route, offset, len)?;
         }
     }
-    mirror.verify().map(|()| detail.into())
+    mirror.verify().and(outcome)
+}
+
+/// Exercises a buffer from an odd address inside some memory, whose other bytes must stay.
+fn exercise_inside(harness: &Harness, memory: &Foreign, window: Window) -> Result<String> {
+    let (whole, start) = (memory.adopt(&harness.gpu)?, memory.len / 3 + 1);
+    let detail = exercise(harness, &whole, window)?;
+    let mut mirror = harness.mirror(&whole)?;
+    // SAFETY: the range is in `memory`, which is dropped later.
+    let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, start) }?;
+    let route = if part.backend().is_ok() { Route::Window } else { Route::Engine };
+    part.write_via(route, 0, mirror.change(start, start))?;
+    mirror.verify().context("through an interior pointer").map(|()| detail)
 }
 
 pub fn part(harness: &Harness) -> Result<String> {
@@ -49,7 +73,7 @@ pub fn part(harness: &Harness) -> Result<String> {
     let (mut mirror, start, len) = (harness.mirror(&whole)?, harness.page / 2 + 1, 2 * harness.page + 2);
     // SAFETY: the range is in `whole`, which is dropped later.
     let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, len) }?;
-    exercise(harness, &part, true)?;
+    exercise(harness, &part, Window::Required)?;
     part.write_via(Route::Window, 0, mirror.change(start, len))?;
     mirror.verify()?;
     // SAFETY: nothing is done with a buffer that results.
@@ -63,7 +87,7 @@ pub fn owned(harness: &Harness) -> Result<String> {
     let (address, watched) = (owner.device_ptr(), Arc::downgrade(&owner));
     // SAFETY: the range is all of `owner`, which keeps it allocated.
     let buffer = unsafe { harness.gpu.adopt_owned(address, MIB, owner) }.map_err(Error::from)?;
-    exercise(harness, &buffer.clone(), true)?;
+    exercise(harness, &buffer.clone(), Window::Required)?;
     let lease = buffer.lease(0..8)?;
     drop(buffer);
     ensure!(watched.strong_count() == 1, "the owner was dropped under a lease");
@@ -73,13 +97,16 @@ pub fn owned(harness: &Harness) -> Result<String> {
 }
 
 pub fn vmm(harness: &Harness) -> Result<String> {
-    exercise(harness, &*Foreign::virtual_memory(harness.cuda()?, &[2])?.adopt(&harness.gpu)?, true)
+    exercise_inside(harness, &Foreign::virtual_memory(harness.cuda()?, &[2], true)?, Window::Required)?;
+    let private = Foreign::virtual_memory(harness.cuda()?, &[1, 2], false)?;
+    let detail = exercise_inside(harness, &private, Window::Expected).context("with no handle type")?;
+    Ok(format!("exportable: copied by every route; with no handle type: {detail}"))
 }
 
 pub fn segments(harness: &Harness) -> Result<String> {
-    let memory = Foreign::virtual_memory(harness.cuda()?, &[1, 2, 1])?;
+    let memory = Foreign::virtual_memory(harness.cuda()?, &[1, 2, 1], true)?;
     let (buffer, boundary) = (memory.adopt(&harness.gpu)?, memory.len / 4);
-    exercise(harness, &buffer, true)?;
+    exercise(harness, &buffer, Window::Required)?;
     let mut mirror = harness.mirror(&buffer)?;
     buffer.lease(boundary - 50..boundary + 50)?.write_at(0, mirror.change(boundary - 50, 100))?;
     mirror.verify()?;
@@ -93,23 +120,27 @@ pub fn segments(harness: &Harness) -> Result<String> {
 }
 
 pub fn malloc(harness: &Harness) -> Result<String> {
-    let (context, needs_window) = (harness.cuda()?, harness.backend == Backend::Gdrcopy);
-    let detail = exercise(harness, &*Foreign::malloc(context, BULK)?.adopt(&harness.gpu)?, needs_window)?;
+    let window = if harness.backend == Backend::Gdrcopy { Window::Required } else { Window::Expected };
+    let context = harness.cuda()?;
+    let detail = exercise_inside(harness, &Foreign::malloc(context, BULK)?, window)?;
 
     // Small allocations share a GPU page.
     let memory = [Foreign::malloc(context, 40)?, Foreign::malloc(context, 40)?];
     let (first, second) = (memory[0].adopt(&harness.gpu)?, memory[1].adopt(&harness.gpu)?);
-    exercise(harness, &first, needs_window)?;
+    exercise(harness, &first, window)?;
     let mut neighbour = harness.mirror(&first)?;
-    exercise(harness, &second, needs_window)?;
+    exercise(harness, &second, window)?;
     neighbour.verify().context("in a neighbouring allocation")?;
     drop(first);
-    exercise(harness, &second, needs_window).context("after its neighbour was dropped")?;
+    exercise(harness, &second, window).context("after its neighbour was dropped")?;
     Ok(detail)
 }
 
 pub fn pool(harness: &Harness) -> Result<String> {
-    exercise(harness, &*Foreign::pool(&harness.cuda()?.new_stream()?, BULK)?.adopt(&harness.gpu)?, false)
+    // The pool's blocks are 32 MiB, so the second allocation starts inside one and ends in another.
+    let stream = harness.cuda()?.new_stream()?;
+    let memory = [Foreign::pool(&stream, 30 * MIB + 40)?, Foreign::pool(&stream, 4 * MIB)?];
+    exercise_inside(harness, &memory[1], Window::Expected)
 }
 
 pub fn slice(harness: &Harness) -> Result<String> {
@@ -123,14 +154,14 @@ pub fn slice(harness: &Harness) -> Result<String> {
     let mut out = vec![0; first.len()];
     buffer.read_at(0, &mut out)?;
     same(0, &out, &first).context("adoption did not wait for the slice's stream")?;
-    exercise(harness, &buffer, false)?;
+    let exercised = exercise(harness, &buffer, Window::Expected);
 
     buffer.write_at(0, &last)?;
     let slice = buffer.into_slice::<u8>().map_err(Error::from)?;
     stream.memcpy_dtoh(&slice, &mut out)?;
     stream.synchronize()?;
     same(0, &out, &last).context("in the slice that was given back")?;
-    Ok("taken with its stream's work done, and given back with ours".into())
+    exercised.map(|_| "taken with its stream's work done, and given back with ours".into())
 }
 
 pub fn host(harness: &Harness) -> Result<String> {
@@ -149,6 +180,30 @@ pub fn managed(harness: &Harness) -> Result<String> {
     Ok("a managed pointer is refused by name".into())
 }
 
+/// Frees one kind of memory under a buffer that has a slot, and checks the allocation that follows it.
+fn freed_kind(harness: &Harness, kind: Kind) -> Result<()> {
+    let memory = kind.sample(harness.cuda()?)?;
+    let address = memory.adopt(&harness.gpu)?.device_ptr();
+    // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
+    let stale = unsafe { harness.gpu.adopt_raw(address, MIB) }?;
+    let route = if stale.backend().is_ok() { Route::Window } else { Route::Engine };
+    stale.write_via(route, 0, &[1; 64])?;
+    drop(memory);
+    let successor = kind.sample(harness.cuda()?)?;
+    check_stale(harness, &stale, &*successor.adopt(&harness.gpu)?)
+}
+
+fn check_stale(harness: &Harness, stale: &Buffer, successor: &Buffer) -> Result<()> {
+    let mut mirror = harness.mirror(successor)?;
+    let is_freed = |error: &Error| matches!(error, Error::Freed { .. });
+    for route in ROUTES {
+        refused("a write to freed memory", stale.write_via(route, 0, &[2; 64]), is_freed)?;
+    }
+    refused("a flush of freed memory", stale.flush(), is_freed)?;
+    refused("a lease of freed memory", stale.lease(0..64), is_freed)?;
+    mirror.verify()
+}
+
 pub fn freed(harness: &Harness) -> Result<String> {
     let owner = harness.gpu.alloc(MIB)?;
     // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
@@ -161,14 +216,13 @@ pub fn freed(harness: &Harness) -> Result<String> {
     drop(owner);
 
     let successor = harness.gpu.alloc(MIB)?;
-    let mut mirror = harness.mirror(&successor)?;
-    let is_freed = |error: &Error| matches!(error, Error::Freed { .. });
-    for route in ROUTES {
-        refused("a write to freed memory", stale.write_via(route, 0, &[2; 64]), is_freed)?;
+    check_stale(harness, &stale, &successor)?;
+    for kind in Kind::ALL.into_iter().filter(|_| harness.backend == Backend::Driver) {
+        match freed_kind(harness, kind) {
+            Err(error) if error.is::<Skip>() => {}
+            checked => checked.with_context(|| format!("with {} memory", kind.name()))?,
+        }
     }
-    refused("a lease of freed memory", stale.lease(0..64), is_freed)?;
-    refused("a flush of freed memory", stale.flush(), is_freed)?;
-    mirror.verify()?;
     let place =
         if successor.device_ptr() == stale.device_ptr() { "at the same address" } else { "elsewhere" };
     Ok(format!("calls fail, and a new allocation {place} is untouched"))

@@ -5,10 +5,8 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use anyhow::{Context, Result, ensure};
 use gdr_window::{Error, GIB, KIB, MIB, Route, Stream};
 
-use super::{
-    foreign,
-    harness::{Harness, ROUTES, refused},
-};
+use super::harness::{Harness, ROUTES, refused};
+use crate::foreign;
 use crate::report::size;
 
 /// Long enough for worker threads and the engine's staging buffers, as `routes` confirms.

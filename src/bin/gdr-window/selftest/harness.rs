@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::CudaContext;
 use gdr_window::{Backend, Buffer, Error, Gpu, Route};
 
+pub use crate::report::{Skip, skip};
 use crate::{
     options::GpuOptions,
     pattern::{Pattern, same},
@@ -16,15 +17,6 @@ use crate::{
 pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
 /// How far on either side of a write the verifier looks at once.
 const MARGIN: u64 = 256;
-
-/// Why a check does not apply.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Skip(pub String);
-
-pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
-    Err(Skip(reason.into()).into())
-}
 
 /// Checks that a call failed, and with the right kind of error.
 pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, is_right: fn(&Error) -> bool) -> Result<()> {

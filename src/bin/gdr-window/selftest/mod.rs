@@ -3,7 +3,6 @@
 mod adoption;
 mod aperture;
 mod copies;
-mod foreign;
 mod harness;
 mod kernels;
 mod leases;

@@ -7,10 +7,10 @@ use gdr_window::{Error, MIB, Route};
 
 use super::{
     copies::BULK,
-    foreign::Foreign,
     harness::{Harness, ROUTES},
     kernels::{Kernels, words},
 };
+use crate::foreign::Kind;
 use crate::pattern::same;
 use crate::report::size;
 
@@ -86,7 +86,8 @@ pub fn swap_behind_kernel(harness: &Harness) -> Result<String> {
 pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     let (gpu, context, kernels) = (&harness.gpu, harness.cuda()?, Kernels::load(harness)?);
     let stream = context.new_stream()?;
-    let foreign = [Foreign::malloc(context, MIB)?, Foreign::virtual_memory(context, &[1])?];
+    // A kind that this GPU lacks has its own check.
+    let foreign: Vec<_> = Kind::ALL.into_iter().filter_map(|kind| kind.sample(context).ok()).collect();
     let kept = gpu.alloc(BULK)?;
     let (mut mirror, mut out) = (harness.mirror(&kept)?, vec![0; BULK as usize]);
 
@@ -117,7 +118,9 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     for memory in &foreign {
         let adopted = memory.adopt(gpu)?;
         after("adopting")?;
-        adopted.write_at(0, mirror.at(0, MIB))?;
+        let route = if adopted.backend().is_ok() { Route::Window } else { Route::Auto };
+        after("finding adopted memory in the driver")?;
+        adopted.write_via(route, 0, mirror.at(0, MIB))?;
         adopted.read_at(0, &mut out[..MIB as usize])?;
         mirror.expect(0, &out[..MIB as usize])?;
         drop(adopted);

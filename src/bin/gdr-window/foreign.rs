@@ -8,9 +8,41 @@ use cudarc::driver::{
     CudaContext, CudaStream, DriverError, result,
     sys::{self, CUdevice_attribute as Attribute},
 };
-use gdr_window::{Buffer, Error, Gpu};
+use gdr_window::{Buffer, Error, Gpu, MIB};
 
-use super::harness::skip;
+use crate::report::skip;
+
+/// A kind of device memory that programs have.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Malloc,
+    Pool,
+    Exportable,
+    Private,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Malloc, Self::Pool, Self::Exportable, Self::Private];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Malloc => "cudaMalloc",
+            Self::Pool => "pool",
+            Self::Exportable => "exportable cuMemCreate",
+            Self::Private => "other cuMemCreate",
+        }
+    }
+
+    /// Allocates a little memory of this kind.
+    pub fn sample(self, context: &Arc<CudaContext>) -> Result<Foreign> {
+        match self {
+            Self::Malloc => Foreign::malloc(context, MIB),
+            Self::Pool => Foreign::pool(&context.new_stream()?, MIB),
+            Self::Exportable => Foreign::virtual_memory(context, &[1], true),
+            Self::Private => Foreign::virtual_memory(context, &[1], false),
+        }
+    }
+}
 
 /// An allocation, whose cleanup steps run in reverse order when it is dropped.
 pub struct Foreign {
@@ -79,8 +111,10 @@ impl Foreign {
         }
     }
 
-    /// Exportable allocations side by side in one reservation, each of `granules[n]` granules.
-    pub fn virtual_memory(context: &CudaContext, granules: &[usize]) -> Result<Self> {
+    /// Allocations side by side in one reservation, each of `granules[n]` granules. `exportable` ones have
+    /// a descriptor handle and the RDMA flag, and the others have neither.
+    pub fn virtual_memory(context: &CudaContext, granules: &[usize], exportable: bool) -> Result<Self> {
+        require(context, Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, "cuMemCreate")?;
         let rdma =
             context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         // SAFETY: all zeroes are valid properties. A location is a kind (1 is a device) and a number
@@ -90,10 +124,12 @@ impl Foreign {
             let location = mem::transmute::<[i32; 2], sys::CUmemLocation>([1, context.cu_device()]);
             let mut properties: sys::CUmemAllocationProp = mem::zeroed();
             properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            properties.requestedHandleTypes =
-                sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
             properties.location = location;
-            properties.allocFlags.gpuDirectRDMACapable = rdma as u8;
+            if exportable {
+                properties.requestedHandleTypes =
+                    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+                properties.allocFlags.gpuDirectRDMACapable = rdma as u8;
+            }
             let (mut granule, mut address) = (0, 0);
             let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             sys::cuMemGetAllocationGranularity(&mut granule, &properties, least).result()?;

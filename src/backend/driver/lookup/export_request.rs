@@ -1,0 +1,115 @@
+//! Finds any device memory through the request that libcuda sends to the kernel driver when we export
+//! it as a dma-buf. A seccomp filter on a short-lived thread shows us that request.
+
+use std::{io, ops::Range, sync::Mutex};
+
+use super::{AllowedLookups, Driver, KnownClient, Lookup, Seccomp, doubt, fail_on_shortage};
+use crate::{
+    backend::AttachError,
+    device::{
+        Device, Memory,
+        cuda::{Attribute, Block},
+        rm::{DmaBufExport, EXPORT_DMA_BUF, Handles, MemoryObject},
+    },
+    error::{Error, Result},
+    process::{lock, seccomp},
+    range,
+    unavailable::Unavailable,
+};
+
+#[derive(Default)]
+pub(super) struct ExportRequest(KnownClient);
+
+/// What libcuda asked the driver to export.
+struct Request {
+    handles: Handles,
+    /// Where the range starts in the object.
+    offset: u64,
+    len: u64,
+}
+
+impl Request {
+    /// Reads a request for a new dma-buf of one object, in either of the known layouts.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        Self::parse_as::<0>(bytes).or_else(|| Self::parse_as::<4>(bytes))
+    }
+
+    fn parse_as<const OPTIONS: usize>(bytes: &[u8]) -> Option<Self> {
+        let is_this_layout = bytes.len() == size_of::<DmaBufExport<OPTIONS>>();
+        // SAFETY: the bytes are as many as the struct has, and it is plain integers.
+        let export = is_this_layout
+            .then(|| unsafe { bytes.as_ptr().cast::<DmaBufExport<OPTIONS>>().read_unaligned() })?;
+        let handles = Handles { client: export.client, object: export.handles[0] };
+        let is_whole = (export.fd, export.total_objects, export.objects, export.first_index) == (-1, 1, 1, 0);
+        is_whole.then_some(Self { handles, offset: export.offsets[0], len: export.total_size })
+    }
+}
+
+/// The ranges of a block to export, in turn. In a pool that has been fragmented, CUDA turns some down
+/// before it asks the driver. It may also fail one afterwards, though its request named the right object.
+fn ranges_to_try(block: &Block) -> [Range<u64>; 4] {
+    let (page, Range { start, end }) = (rustix::param::page_size() as u64, block.range.clone());
+    let own = range::floor(block.address(), page);
+    [own..own + page, start..end, start..start + page, end - page..end]
+}
+
+impl Lookup for ExportRequest {
+    fn name(&self) -> &'static str {
+        "the dma-buf export request"
+    }
+
+    fn serves(&self, _: &Block) -> bool {
+        true
+    }
+
+    fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {
+        let has_filter =
+            || seccomp::has_filter().or_else(|error| fail_on_shortage("reading /proc", error).map(|_| true));
+        let reason = match allowed.seccomp {
+            Seccomp::Off => Unavailable::TurnedOff("GDR_WINDOW_SECCOMP or `GpuBuilder::seccomp`"),
+            _ if driver.cuda.identity.attribute(Attribute::DmaBuf) == 0 => Unavailable::NoDmaBuf,
+            Seccomp::On if has_filter()? => Unavailable::UnderSeccomp,
+            _ => return Ok(()),
+        };
+        Err(reason.into())
+    }
+
+    fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
+        Some(driver.cuda.allocate(1 << 20, false))
+    }
+
+    fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
+        // The requests of the export that is under way, each if it could be read.
+        let requests = Mutex::new(Vec::new());
+        let read_handles = |block: &&Block| {
+            for range in ranges_to_try(block) {
+                drop(driver.cuda.export_dma_buf(&range));
+                let expected = (range.start - block.range.start, range::len(&range));
+                match std::mem::take(&mut *lock(&requests)).pop() {
+                    None => {}
+                    Some(Some(Request { handles, offset, len })) if (offset, len) == expected => {
+                        return Ok(handles);
+                    }
+                    Some(_) => return doubt("this driver gives it an unknown layout"),
+                }
+            }
+            doubt("CUDA does not export this memory")
+        };
+        let found: Result<Vec<_>, _> = seccomp::watch_ioctls(
+            EXPORT_DMA_BUF,
+            || driver.cuda.during_any_capture(|| blocks.iter().map(read_handles).collect()),
+            |bytes| lock(&requests).push(Request::parse(bytes)),
+        )
+        .map_err(seccomp_error)?;
+        found?.into_iter().map(|handles| self.0.duplicate(driver, handles)).collect()
+    }
+}
+
+fn seccomp_error(cause: io::Error) -> AttachError {
+    const CALL: &str = "installing a seccomp filter";
+    let remedy = "it needs Linux 5.5, and no sandbox that forbids a filter with a listener";
+    match fail_on_shortage(CALL, cause) {
+        Ok(cause) => Unavailable::declined(Error::Call { call: CALL, cause, remedy }).into(),
+        Err(shortage) => shortage,
+    }
+}

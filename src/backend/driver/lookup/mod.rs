@@ -1,0 +1,198 @@
+//! Lookups: the ways to find the kernel driver's memory object behind a block of device addresses.
+//!
+//! They rest on what NVIDIA does not promise, so none is trusted. Each must first find scratch memory
+//! whose bytes then agree with the copy engine's, and each object that it finds is checked against what
+//! CUDA says in public. On any doubt it steps aside for the next.
+//!
+//! A lookup runs only inside a call on the buffer, during which its owner may not free it.
+
+mod descriptor;
+mod export_request;
+mod ipc_handle;
+
+use std::{
+    io,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+use self::{descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle};
+use super::{Driver, DriverSource};
+use crate::{
+    backend::{AttachError, Prover, self_test},
+    device::{
+        Device, Memory,
+        cuda::Block,
+        rm::{Handles, MemoryObject},
+    },
+    error::{Error, Result},
+    process::{lock, report},
+    range,
+    unavailable::Unavailable,
+};
+
+/// When the lookup that needs a seccomp filter may be used.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Seccomp {
+    Off,
+    /// Only on a thread that is under no filter yet.
+    On,
+    /// Also under a filter, which the user knows to allow it.
+    Force,
+}
+
+/// Which of the lookups with side effects the user allows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AllowedLookups {
+    pub(crate) ipc: bool,
+    pub(crate) seccomp: Seccomp,
+}
+
+trait Lookup: Send + Sync {
+    /// What it reads, for messages.
+    fn name(&self) -> &'static str;
+
+    /// Whether it is meant for this kind of memory.
+    fn serves(&self, block: &Block) -> bool;
+
+    /// Fails if it may not or cannot run here. It has no side effect.
+    fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError>;
+
+    /// Allocates memory of its kind to prove it on. `None` if the back end's own self-test does that.
+    fn scratch(&self, driver: &Driver) -> Option<Result<Memory>>;
+
+    /// Takes a reference to the object of each block.
+    fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError>;
+}
+
+fn doubt<T>(text: impl Into<String>) -> Result<T, AttachError> {
+    Err(Unavailable::Doubt(text.into()).into())
+}
+
+/// Fails if `cause` is a lack of descriptors, threads or memory, which may pass. Otherwise it gives it back.
+fn fail_on_shortage(call: &'static str, cause: io::Error) -> Result<io::Error, AttachError> {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM) => {
+            Err(Error::Call { call, cause, remedy: "check `ulimit -n`, `ulimit -u` and `ulimit -v`" }.into())
+        }
+        _ => Ok(cause),
+    }
+}
+
+/// libcuda's client, as a lookup first saw it on scratch memory.
+#[derive(Default)]
+struct KnownClient(OnceLock<u32>);
+
+impl KnownClient {
+    /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that other
+    /// processes have shared, and a misread handle must never lead there.
+    fn duplicate(&self, driver: &Driver, handles: Handles) -> Result<MemoryObject, AttachError> {
+        if *self.0.get_or_init(|| handles.client) != handles.client {
+            return doubt("it names another client of the driver than it did for scratch memory");
+        }
+        Ok(driver.rm.duplicate(handles)?)
+    }
+}
+
+/// A lookup, and what its proof showed.
+struct Candidate {
+    lookup: Box<dyn Lookup>,
+    proof: OnceLock<Result<(), Unavailable>>,
+    /// Scratch memory is kept until the GPU closes, since `cuMemFree` waits for every kernel.
+    spare_scratch: Mutex<Vec<Memory>>,
+}
+
+impl Candidate {
+    /// Finds objects, and checks each against CUDA's and RM's own descriptions.
+    fn find_and_check(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
+        let objects = self.lookup.find(driver, blocks)?;
+        for (&block, object) in blocks.iter().zip(&objects) {
+            let (surface, len) = (object.surface()?, range::len(&block.range));
+            if !surface.is_video_memory {
+                return doubt("its object is not video memory");
+            } else if surface.size != len {
+                return doubt(format!("its object has {} bytes, where CUDA maps {len}", surface.size));
+            } else if surface.is_compressed && !block.is_exportable {
+                return doubt("the memory is compressed");
+            } else if driver.cuda.block_at(&block.allocation, block.address()).as_ref() != Some(block) {
+                return doubt("the memory changed meanwhile");
+            }
+        }
+        Ok(objects)
+    }
+
+    fn run_proof(&self, driver: &Arc<Driver>, scratch: &Memory, prover: &Prover) -> Result<(), AttachError> {
+        let blocks = driver.blocks(scratch)?;
+        let objects = self.find_and_check(driver, &blocks.iter().collect::<Vec<_>>())?;
+        let source = Arc::new(DriverSource::new(driver.clone(), scratch, blocks.into_iter().zip(objects)));
+        let device: Arc<dyn Device> = driver.cuda.clone();
+        if self_test::agrees_through_window(&device, scratch, source, prover)? {
+            return Ok(());
+        }
+        doubt("on scratch memory, the window and the copy engine saw different bytes")
+    }
+
+    /// Proves the lookup, unless that has been done. Threads that come together each run a proof, so
+    /// that none waits for another's turn at BAR1.
+    fn prove(&self, driver: &Arc<Driver>, prover: &Prover) -> Result<(), AttachError> {
+        if let Some(proof) = self.proof.get() {
+            return Ok(proof.clone()?);
+        }
+        let spare = lock(&self.spare_scratch).pop();
+        let Some(scratch) = spare.map(Ok).or_else(|| self.lookup.scratch(driver)).transpose()? else {
+            return Ok(());
+        };
+        let outcome = self.run_proof(driver, &scratch, prover);
+        lock(&self.spare_scratch).push(scratch);
+        let proof = match outcome {
+            Ok(()) => Ok(()),
+            Err(AttachError::Never(reason)) => Err(reason),
+            Err(shortage) => return Err(shortage),
+        };
+        Ok(self.proof.get_or_init(|| proof).clone()?)
+    }
+}
+
+/// The lookups of one GPU, the best supported first.
+pub(super) struct Lookups([Candidate; 3]);
+
+impl Lookups {
+    pub(super) fn new() -> Self {
+        let all: [Box<dyn Lookup>; 3] =
+            [Box::new(Descriptor), Box::<IpcHandle>::default(), Box::<ExportRequest>::default()];
+        Self(all.map(|lookup| Candidate { lookup, proof: OnceLock::new(), spare_scratch: Mutex::default() }))
+    }
+
+    /// Takes a reference to each block's object, by the first lookup that can. With no `prover`, as in
+    /// the back end's self-test, only the first lookup is tried.
+    pub(super) fn find(
+        &self,
+        driver: &Arc<Driver>,
+        blocks: &[Block],
+        prover: Option<&Prover>,
+    ) -> Result<Vec<MemoryObject>, AttachError> {
+        let (mut objects, mut reasons) = (Vec::from_iter(blocks.iter().map(|_| None)), Vec::new());
+        for candidate in &self.0[..if prover.is_some() { self.0.len() } else { 1 }] {
+            let (served, places): (Vec<_>, Vec<_>) = (blocks.iter().zip(&mut objects))
+                .filter(|(block, object)| object.is_none() && candidate.lookup.serves(block))
+                .unzip();
+            if served.is_empty() {
+                continue;
+            }
+            let ready = prover.map_or(Ok(()), |prover| {
+                candidate.lookup.check_usable(driver, prover.allowed)?;
+                candidate.prove(driver, prover)
+            });
+            match ready.and_then(|()| candidate.find_and_check(driver, &served)) {
+                Ok(found) => places.into_iter().zip(found).for_each(|(place, object)| *place = Some(object)),
+                Err(AttachError::Never(reason)) => {
+                    let lookup = candidate.lookup.name();
+                    reasons.push(format!("{lookup} does not serve, since {reason}"));
+                    report(move || tracing::debug!(lookup, %reason, "fallback: lookup passed over"));
+                }
+                Err(shortage) => return Err(shortage),
+            }
+        }
+        let objects: Option<_> = objects.into_iter().collect();
+        objects.ok_or_else(|| Unavailable::NoLookup(reasons).into())
+    }
+}

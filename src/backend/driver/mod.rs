@@ -1,0 +1,90 @@
+//! Slots from the stock NVIDIA driver, for any device memory.
+
+mod lookup;
+mod source;
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+pub(crate) use self::lookup::{AllowedLookups, Seccomp};
+use self::{lookup::Lookups, source::DriverSource};
+use super::{AttachError, CpuSource, Mapper, Prover};
+use crate::{
+    device::{
+        Device, Memory, Segment,
+        cuda::{Block, Cuda},
+        rm::Rm,
+    },
+    range,
+    unavailable::Unavailable,
+};
+
+/// About what finding an adopted buffer's memory takes on an H100: once, and for each block. A pool's
+/// blocks are 32 MiB each.
+const FIRST_LOOKUP: Duration = Duration::from_micros(500);
+const EACH_LOOKUP: Duration = Duration::from_micros(50);
+
+struct Driver {
+    rm: Arc<Rm>,
+    cuda: Arc<Cuda>,
+    /// Held from reading BAR1's free space to taking some of it.
+    pinning: Mutex<()>,
+}
+
+struct DriverMapper {
+    lookups: Lookups,
+    driver: Arc<Driver>,
+}
+
+pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
+    let driver = Arc::new(Driver { rm: cuda.rm.clone()?, cuda: cuda.clone(), pinning: Mutex::new(()) });
+    Ok(Arc::new(DriverMapper { lookups: Lookups::new(), driver }))
+}
+
+impl Driver {
+    /// Returns the blocks under some memory in order of address, without those that have been freed.
+    fn blocks(&self, memory: &Memory) -> Result<Vec<Block>, Unavailable> {
+        let is_live = |segment: &&Segment| !memory.may_be_freed() || !segment.is_freed(&*self.cuda);
+        let mut blocks: Vec<Block> = Vec::new();
+        for segment in memory.segments.iter().filter(is_live) {
+            let mut rest = range::intersect(&segment.range, &memory.range);
+            while !rest.is_empty() {
+                let follows =
+                    |block: &Block| blocks.last().is_none_or(|last| last.range.end <= block.range.start);
+                let is_whole_pages =
+                    |block: &Block| range::cover(&block.range, self.cuda.info().page) == block.range;
+                let block =
+                    self.cuda.block_at(&segment.range, rest.start).filter(follows).filter(is_whole_pages);
+                let block = block
+                    .ok_or_else(|| Unavailable::Doubt("CUDA gives no usable extent for the memory".into()))?;
+                rest.start = block.range.end;
+                blocks.push(block);
+            }
+        }
+        Ok(blocks)
+    }
+}
+
+impl Mapper for DriverMapper {
+    fn attach(
+        self: Arc<Self>,
+        memory: &Memory,
+        prover: Option<&Prover>,
+    ) -> Result<Arc<dyn CpuSource>, AttachError> {
+        let blocks = self.driver.blocks(memory)?;
+        let find = || self.lookups.find(&self.driver, &blocks, prover);
+        let objects = self.driver.cuda.during_any_capture(find)?;
+        Ok(Arc::new(DriverSource::new(self.driver.clone(), memory, blocks.into_iter().zip(objects))))
+    }
+
+    fn attach_time(&self, memory: &Memory) -> Option<Duration> {
+        let first = memory
+            .segments
+            .first()
+            .and_then(|first| self.driver.cuda.block_at(&first.range, memory.range.start));
+        let blocks = first.map_or(1, |block| range::len(&memory.range).div_ceil(range::len(&block.range)));
+        Some(FIRST_LOOKUP + EACH_LOOKUP * blocks.min(1 << 16) as u32)
+    }
+}

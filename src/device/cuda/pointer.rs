@@ -1,0 +1,165 @@
+//! Finding out what is behind a device pointer.
+
+use std::ops::Range;
+
+use super::{
+    Cuda,
+    api::{CudaError, POSIX_FD},
+};
+use crate::{
+    device::Segment,
+    error::{Error, Result},
+    process::report,
+    range,
+};
+
+pub(super) const HOST_MEMORY: u64 = 1;
+const DEVICE_MEMORY: u64 = 2;
+
+/// The `CUpointer_attribute` values that we use.
+#[derive(Clone, Copy)]
+pub(super) enum Pointer {
+    MemoryType = 2,
+    SyncMemops = 6,
+    BufferId = 7,
+    IsManaged = 8,
+    Ordinal = 9,
+    HasIpcHandle = 10,
+    HandleTypes = 14,
+    IsRdmaCapable = 15,
+    Pool = 17,
+    BlockSize = 18,
+    BlockStart = 19,
+    BlockId = 20,
+}
+
+/// The device addresses that one of the kernel driver's memory objects backs. Small allocations share
+/// a block, and one from a stream-ordered pool may span many.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Block {
+    pub(crate) range: Range<u64>,
+    pub(crate) id: u64,
+    /// The whole allocation through which we came to it.
+    pub(crate) allocation: Range<u64>,
+    /// Whether it is from `cuMemCreate`, with a handle that can be exported as a descriptor.
+    pub(crate) is_exportable: bool,
+    /// Whether it is from `cuMemAlloc`, for which CUDA gives IPC handles.
+    pub(crate) has_ipc_handle: bool,
+}
+
+impl Block {
+    /// The first address that is both in the block and in its allocation.
+    pub(crate) fn address(&self) -> u64 {
+        self.range.start.max(self.allocation.start)
+    }
+}
+
+impl Cuda {
+    /// A pointer's attribute, or `None` if CUDA does not know the pointer. Needs no context.
+    #[inline]
+    pub(super) fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
+        let mut value = 0;
+        // SAFETY: each attribute that we ask for is an integer of at most eight bytes.
+        unsafe { self.identity.api.cuPointerGetAttribute(&mut value, attribute as u32, address) }
+            .ok()
+            .map(|()| value)
+    }
+
+    /// The allocations under a range. Only virtual-memory segments can adjoin by design; ordinary
+    /// allocations that happen to adjoin are not one range.
+    pub(super) fn segments(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        let refuse =
+            |reason: String| Error::NotDeviceMemory { address: range.start, len: range::len(range), reason };
+        let mut segments: Vec<Segment> = Vec::new();
+        let mut at = range.start;
+        while at < range.end {
+            let ends = || refuse(format!("its allocation ends after {} bytes", at - range.start));
+            let attribute = |which| self.pointer(which, at);
+            if at > range.start && !(self.is_virtual(at - 1) && self.is_virtual(at)) {
+                return Err(ends());
+            }
+            if attribute(Pointer::IsManaged).is_some_and(|managed| managed != 0) {
+                return Err(refuse("it is managed memory, which migrates and cannot be pinned".into()));
+            }
+            match attribute(Pointer::MemoryType) {
+                Some(DEVICE_MEMORY) => {}
+                Some(HOST_MEMORY) => return Err(refuse("it is page-locked host memory".into())),
+                _ if at > range.start => return Err(ends()),
+                _ => {
+                    return Err(refuse(
+                        "CUDA does not know it, so it is a host pointer or has been freed".into(),
+                    ));
+                }
+            }
+            if let Some(other) =
+                attribute(Pointer::Ordinal).filter(|&ordinal| ordinal != u64::from(self.identity.index))
+            {
+                return Err(refuse(format!("it belongs to GPU {other}, not GPU {}", self.identity.index)));
+            }
+            let (mut base, mut len) = (0, 0);
+            // SAFETY: the call only stores the two figures.
+            self.call(|api| unsafe { api.cuMemGetAddressRange_v2(&mut base, &mut len, at) })?;
+            if !(base..base + len).contains(&at) {
+                return Err(ends());
+            }
+            let id =
+                attribute(Pointer::BufferId).ok_or_else(|| refuse("CUDA gives it no buffer ID".into()))?;
+            segments.push(Segment {
+                range: base..base + len,
+                id,
+                pinnable: attribute(Pointer::IsRdmaCapable) == Some(1),
+            });
+            at = base + len;
+        }
+        Ok(segments)
+    }
+
+    /// Makes CUDA's blocking copies to this allocation finish before they return, so that a NIC
+    /// cannot read old bytes. Virtual-memory allocations refuse; they are ordered by streams.
+    pub(super) fn sync_memops(&self, address: u64) {
+        // SAFETY: the attribute takes a 32-bit flag.
+        let set =
+            self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
+        if let Err(error) = set {
+            report(move || tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
+        }
+    }
+
+    /// Runs `work` on the handle of the virtual-memory allocation at `address`.
+    pub(super) fn with_handle(
+        &self,
+        address: u64,
+        work: impl FnOnce(u64) -> Result<(), CudaError>,
+    ) -> Result<(), CudaError> {
+        let mut handle = 0;
+        self.call(|api| {
+            // SAFETY: the call only stores the handle.
+            unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
+            let done = work(handle);
+            // SAFETY: this is the reference just taken, and its use is over.
+            self.teardown.record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            done
+        })
+    }
+
+    fn is_virtual(&self, address: u64) -> bool {
+        self.with_handle(address, |_| Ok(())).is_ok()
+    }
+
+    /// The block at an address in `allocation`, or `None` if CUDA does not tell.
+    pub(crate) fn block_at(&self, allocation: &Range<u64>, address: u64) -> Option<Block> {
+        let attribute = |which| self.pointer(which, address);
+        let is_set = |which, bits: u64| attribute(which).is_some_and(|value| value & bits != 0);
+        let is_exportable = is_set(Pointer::HandleTypes, POSIX_FD.into()) && !is_set(Pointer::Pool, u64::MAX);
+        // An exportable allocation is a whole object, so it needs none of the newer attributes.
+        let (range, id) = if is_exportable {
+            (allocation.clone(), attribute(Pointer::BufferId)?)
+        } else {
+            let start = attribute(Pointer::BlockStart)?;
+            (start..start.checked_add(attribute(Pointer::BlockSize)?)?, attribute(Pointer::BlockId)?)
+        };
+        let has_ipc_handle = is_set(Pointer::HasIpcHandle, 1);
+        let block = Block { range, id, allocation: allocation.clone(), is_exportable, has_ipc_handle };
+        block.range.contains(&address).then_some(block)
+    }
+}

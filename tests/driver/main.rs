@@ -1,0 +1,57 @@
+//! The `driver` back end, against the double of NVIDIA's kernel driver.
+
+#[path = "../support"]
+mod support {
+    pub mod any_memory;
+    pub mod cuda;
+    pub mod doubles;
+    pub mod kit;
+    pub mod rows;
+}
+
+mod aperture;
+mod lookups;
+
+use support::doubles::{BRANCHES, Doubles, Setup};
+
+/// The newest branch, for what does not differ between them.
+fn driver() -> Doubles {
+    Doubles::new(Setup::Driver(580)).time_limit(120)
+}
+
+/// Makes tests, on every branch, of bodies that also run on a real GPU.
+macro_rules! on_each_branch {
+    ($module:ident => $($name:ident,)*) => {$(
+        #[test]
+        fn $name() {
+            for branch in BRANCHES {
+                Doubles::new(Setup::Driver(branch)).time_limit(120).run_cleanly(support::$module::$name);
+            }
+        }
+    )*};
+}
+
+on_each_branch! { any_memory =>
+    every_kind_slides_from_an_interior_pointer_over_several_objects,
+    a_contiguous_lease_crosses_a_pool_s_blocks,
+    every_block_of_a_fragmented_pool_has_the_right_bytes,
+    freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu,
+    a_pool_s_next_allocation_at_the_same_address_is_not_reached,
+    the_rest_of_a_range_works_after_a_segment_is_remapped,
+    compressible_memory_has_the_right_bytes_or_no_window,
+    the_seccomp_filter_ends_with_its_own_thread,
+    auto_maps_adopted_memory_only_once_that_pays,
+    threads_that_come_together_share_one_window,
+}
+
+on_each_branch! { rows =>
+    two_small_allocations_in_one_page,
+    plain_memory_freed_and_allocated_again,
+    a_segment_freed_and_mapped_again,
+    a_cursor_reads_up_to_a_freed_segment,
+    a_range_over_several_segments,
+    pool_memory_goes_by_the_engine_without_seccomp,
+    managed_and_host_pointers_are_refused_by_name,
+    a_forked_child_fails_and_undoes_nothing,
+    threads_without_a_context_are_left_without_one,
+}

@@ -1,0 +1,183 @@
+//! Default budgets on one small BAR1, and the administrator's settings.
+//!
+//! Each simulator on a shared aperture stands for a process: it has its own window, and meets the others
+//! only through locks on the file.
+
+mod support {
+    pub mod doubles;
+    pub mod kit;
+}
+
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use gdr_window::{Buffer, Error, GIB, Gpu, MIB, Route, sim::Sim};
+use support::{
+    doubles::Doubles,
+    kit::{Forked, eventually, refused, round_trip},
+};
+use tempfile::NamedTempFile;
+
+const DEFAULT: u64 = 188 * MIB;
+
+struct Process {
+    sim: Sim,
+    gpu: Gpu,
+    buffer: Buffer,
+}
+
+impl Process {
+    fn new(aperture: &NamedTempFile) -> Self {
+        let sim = Sim::builder().pin_cap(false).shared_aperture(aperture.path()).build().unwrap();
+        let gpu = Gpu::builder().sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
+        Self { buffer: gpu.alloc(GIB).unwrap(), sim, gpu }
+    }
+
+    /// Maps the buffer from end to end, and touches none of it.
+    fn scan(&self) {
+        self.buffer.leases(..).for_each(|lease| drop(lease.unwrap()));
+    }
+
+    fn held(&self) -> u64 {
+        self.sim.counts().pinned
+    }
+}
+
+/// Runs `body` while the processes keep scanning, and checks that 48 MiB stayed free.
+fn while_busy(processes: &[Process], body: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Stop(&stop);
+        for process in processes {
+            scope.spawn(|| (0..).take_while(|_: &u64| !stop.load(Relaxed)).for_each(|_| process.scan()));
+        }
+        body();
+    });
+    assert!(processes.iter().all(|process| process.sim.counts().peak_pinned_by_all <= (252 - 48) * MIB));
+}
+
+#[test]
+fn eight_busy_processes_each_get_a_share_and_the_last_one_grows_back() {
+    let aperture = NamedTempFile::new().unwrap();
+    let mut all = vec![Process::new(&aperture)];
+    all[0].scan();
+    all.extend((1..8).map(|_| Process::new(&aperture)));
+    while_busy(&all, || {
+        eventually("each had half a share", || {
+            all.iter().all(|process| process.gpu.stats().limit >= DEFAULT / 16)
+        });
+    });
+    all.drain(..7);
+    while_busy(&all, || eventually("the last had it all", || all[0].gpu.stats().limit == DEFAULT));
+}
+
+#[test]
+fn a_process_whose_copies_all_hit_gives_way_to_a_lease() {
+    let aperture = NamedTempFile::new().unwrap();
+    let first = Process::new(&aperture);
+    first.scan();
+    let second = Process::new(&aperture);
+    assert!(first.held() > 160 * MIB && second.gpu.stats().budget == DEFAULT);
+    eventually("the lease was granted", || second.buffer.lease_contiguous(..100 * MIB).is_ok());
+    assert!(second.sim.counts().peak_pinned_by_all <= DEFAULT);
+}
+
+#[test]
+fn a_process_with_a_doorbell_costs_the_others_only_that() {
+    let aperture = NamedTempFile::new().unwrap();
+    let [first, second] = [(); 2].map(|()| Process::new(&aperture));
+    let _doorbell = first.buffer.lease(..8).unwrap();
+    while_busy(std::slice::from_ref(&second), || {
+        eventually("the doorbell was seen", || second.gpu.stats().limit == DEFAULT - (64 << 10));
+    });
+}
+
+#[test]
+fn beside_leases_that_hold_the_space_copies_finish_and_a_long_lease_says_why() {
+    let aperture = NamedTempFile::new().unwrap();
+    let [first, second, third] = [(); 3].map(|()| Process::new(&aperture));
+    let _held = [first.buffer.lease(..140 * MIB).unwrap(), second.buffer.lease(..48 * MIB).unwrap()];
+    round_trip(&third.buffer, Route::Window, 0, 8 * MIB);
+    let words = ["other processes' windows hold 188.0 MiB", "other processes hold"];
+    assert!(matches!(refused(third.buffer.try_lease_contiguous(..8 * MIB), &words), Error::BarFull { .. }));
+    assert!(third.sim.counts().peak_pinned_by_all <= DEFAULT + 2 * MIB);
+}
+
+#[test]
+fn what_a_dead_process_claimed_goes_to_the_others() {
+    Doubles::none().run(|| {
+        let aperture = NamedTempFile::new().unwrap();
+        let dead = Forked::run(|| {
+            let process = Process::new(&aperture);
+            std::mem::forget((process.buffer.lease(..140 * MIB).unwrap(), process));
+        });
+        assert!(dead.succeeded());
+        assert_eq!(Process::new(&aperture).gpu.stats().limit, DEFAULT);
+    });
+}
+
+fn simulated() -> gdr_window::GpuBuilder {
+    Gpu::builder().sim(&Sim::new().unwrap())
+}
+
+#[test]
+fn the_administrator_s_budget_is_the_default_and_a_cap() {
+    for text in ["32M", " 32 mib ", "0.03125g", "33554432"] {
+        Doubles::none().env("GDR_WINDOW_BUDGET", text).run(|| {
+            let builders = [simulated(), simulated().budget(GIB), simulated().budget(MIB)];
+            assert_eq!(
+                builders.map(|builder| builder.open().unwrap().stats().budget),
+                [32 * MIB, 32 * MIB, MIB]
+            );
+            let again = simulated().budget(GIB);
+            let _first = again.clone().open().unwrap();
+            again.open().unwrap();
+        });
+    }
+    Doubles::none()
+        .env("GDR_WINDOW_BUDGET", " ")
+        .run(|| assert_eq!(simulated().open().unwrap().stats().budget, DEFAULT));
+}
+
+#[test]
+fn the_administrator_s_threads_are_the_default_and_a_cap() {
+    // With any worker there are also two background threads.
+    for (text, asked, started) in
+        [("0", None, 0), ("0", Some(4), 0), (" 3", None, 5), ("3", Some(8), 5), ("3", Some(1), 3)]
+    {
+        Doubles::none().env("GDR_WINDOW_THREADS", text).run(|| {
+            let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+            let (before, builder) =
+                (threads(), asked.map_or_else(simulated, |asked| simulated().threads(asked)));
+            let buffer = builder.open().unwrap().alloc(16 * MIB).unwrap();
+            round_trip(&buffer, Route::Window, 0, 16 * MIB);
+            assert_eq!(threads() - before, started);
+        });
+    }
+}
+
+#[test]
+fn a_bad_value_is_an_error_that_names_its_variable() {
+    for (name, text, cause) in [
+        ("GDR_WINDOW_BUDGET", "lots", "\"lots\" is not a size"),
+        ("GDR_WINDOW_BUDGET", "-1", "not a size"),
+        ("GDR_WINDOW_BUDGET", "220", "less than one GPU page"),
+        ("GDR_WINDOW_THREADS", "257", "from 0 to 256"),
+        ("GDR_WINDOW_THREADS", "1\x1b[2J", "\\u{1b}"),
+        ("GDR_WINDOW_SECCOMP", "maybe", "on, off or force"),
+        ("GDR_WINDOW_IPC", "force", "on or off"),
+    ] {
+        Doubles::none().env(name, text).run(|| {
+            assert!(matches!(refused(simulated().budget(MIB).open(), &[name, cause]), Error::Invalid { .. }));
+        });
+    }
+}
