@@ -115,9 +115,9 @@ def demonstrate(pool: torch.cuda.MemPool) -> None:
 
         ordinary = torch.zeros(1000, dtype=torch.int64, device="cuda")
         with adopted(gpu, ordinary) as other:
-            write_at(other, 0, host.data_ptr(), ordinary.nbytes)
+            write_via(other, ROUTE_WINDOW, 0, host.data_ptr(), ordinary.nbytes)
         assert torch.equal(ordinary.cpu(), host[:1000])
-        print("An ordinary tensor works by the auto route")
+        print("An ordinary tensor has a window too")
 
 
 if __name__ == "__main__":

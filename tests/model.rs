@@ -33,8 +33,8 @@ trait Rig {
     fn alloc(&self, gpu: &Gpu, len: u64) -> (Buffer, Option<Allocation>);
     fn set_tenant(&self, bytes: u64);
     fn contents(&self, buffer: &Buffer) -> Vec<u8>;
-    /// The BAR1 space that the driver has given us.
-    fn pinned(&self) -> u64;
+    /// The BAR1 space that the driver has given us: at its peak, or else now.
+    fn bar1_taken(&self) -> u64;
     fn assert_nothing_is_left(&self);
 }
 
@@ -56,7 +56,7 @@ impl Rig for Sim {
         self.read(buffer.device_ptr(), &mut bytes).map(|()| bytes).unwrap()
     }
 
-    fn pinned(&self) -> u64 {
+    fn bar1_taken(&self) -> u64 {
         self.counts().peak_pinned
     }
 
@@ -91,7 +91,7 @@ impl Rig for DriverDouble {
         cuda::download(buffer.device_ptr(), buffer.len())
     }
 
-    fn pinned(&self) -> u64 {
+    fn bar1_taken(&self) -> u64 {
         count("rm_mapped_bytes")
     }
 
@@ -273,7 +273,7 @@ fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseRes
                 }
             }
         }
-        prop_assert!(rig.pinned() <= budget && gpu.stats().peak_mapped <= budget);
+        prop_assert!(rig.bar1_taken() <= budget && gpu.stats().peak_mapped <= budget);
     }
     for mirrored in buffers {
         prop_assert!(mirrored.model.is_empty() || rig.contents(&mirrored.buffer) == mirrored.model);

@@ -1,11 +1,12 @@
 """Checks of the C library against PyTorch's allocators. Needs a GPU.
 
 Usage: PYTHONPATH=examples python3 tests/capi/pytorch_checks.py [path of libgdr_window.so]
-Run it again with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
+Run it again with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and backend:cudaMallocAsync.
 """
 
 import ctypes as ct
 import gc
+import time
 import unittest
 from types import SimpleNamespace
 
@@ -61,6 +62,8 @@ class Checks(unittest.TestCase):
 
     def mappable(self, length: int) -> torch.Tensor:
         """Make zero bytes with the hooks."""
+        if torch.cuda.get_allocator_backend() != "native":
+            self.skipTest("only the native allocator takes hooks")
         if not self.pools:
             self.pools.append(torch.cuda.MemPool(hooks.allocator()))
         with torch.cuda.use_mem_pool(self.pools[0]):
@@ -93,7 +96,7 @@ class Checks(unittest.TestCase):
             self.assert_window_round_trip(second)
         self.assertEqual(first.tolist(), [7] * 40)
 
-    def test_any_tensor_takes_auto_and_gives_a_window_or_a_reason(self) -> None:
+    def test_any_tensor_takes_auto_and_has_a_window(self) -> None:
         _before, tensor = zeros(3 * MIB), zeros(70 * MIB)  # spans several expandable segments
         sent, back = noise(len(tensor)), torch.zeros(len(tensor), dtype=torch.uint8)
         with adopted(self.gpu, tensor) as buffer:
@@ -101,12 +104,29 @@ class Checks(unittest.TestCase):
             self.assertTrue(torch.equal(tensor.cpu(), sent))
             read_at(buffer, 0, back.data_ptr(), len(back))
             self.assertTrue(torch.equal(back, sent))
-        try:
-            self.assert_window_round_trip(tensor.zero_())
-            print("\nan ordinary tensor has a window")
-        except RuntimeError as refusal:
-            self.assertIn("cannot be mapped through BAR1", str(refusal))
-            print(f"\nan ordinary tensor has no window: {refusal}")
+        self.assert_window_round_trip(tensor.zero_())
+
+    def test_a_first_slot_does_not_disturb_a_graph_capture(self) -> None:
+        tensor, graph = zeros(MIB), torch.cuda.CUDAGraph()
+        with adopted(self.gpu, tensor) as buffer:
+            with torch.cuda.graph(graph):
+                tensor.add_(1)
+                write_via(buffer, ROUTE_WINDOW, 0, b"\7", 1)
+            graph.replay()
+        self.assertEqual(tensor[:2].tolist(), [8, 1])
+
+    def test_a_freed_tensor_s_memory_returns_with_no_further_call(self) -> None:
+        tensor, buffer = zeros(1024 * MIB), PTR()
+        torch.cuda.synchronize()
+        adopt_raw(self.gpu, tensor.data_ptr(), tensor.nbytes, ct.byref(buffer))
+        self.addCleanup(lib.gdrw_buffer_drop, buffer)
+        write_via(buffer, ROUTE_WINDOW, 0, b"old", 3)
+        wanted, deadline = torch.cuda.mem_get_info()[0] + 900 * MIB, time.monotonic() + 60
+        del tensor
+        self.release_memory()
+        while torch.cuda.mem_get_info()[0] < wanted:
+            self.assertLess(time.monotonic(), deadline)
+        self.assertRaisesRegex(RuntimeError, "been freed", write_at, buffer, 0, b"new", 3)
 
     def test_a_freed_tensor_is_refused_even_if_its_address_is_reused(self) -> None:
         for make in (self.mappable, zeros):
