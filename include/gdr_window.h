@@ -414,8 +414,8 @@ gdrw_status gdrw_gpu_stats(const gdrw_gpu *gpu, gdrw_stats *out, size_t out_size
 gdrw_status gdrw_gpu_alloc(const gdrw_gpu *gpu, uint64_t len, gdrw_buffer **out);
 
 // Adopts device memory, which stays yours. Do not free it during a call on the buffer, or while a
-// lease of it lives; later calls give `GDRW_ERROR_FREED`. A window on `cudaMalloc` memory needs
-// gdrcopy, and `GDRW_ROUTE_AUTO` copies with or without one.
+// lease of it lives; later calls give `GDRW_ERROR_FREED`. Memory from `cudaMalloc`, a pool or
+// `cuMemCreate` has a window as a rule, and `GDRW_ROUTE_AUTO` copies with or without one.
 gdrw_status gdrw_gpu_adopt_raw(const gdrw_gpu *gpu, uint64_t device_ptr, uint64_t len, gdrw_buffer **out);
 
 // Adopts device memory that stays allocated until `release(context)` is called. That happens once, on

@@ -1,6 +1,6 @@
 //! Lets a CPU or an RDMA NIC reach a GPU buffer of any size through a small BAR1.
 //!
-//! An RTX A4000 has 16 GB of memory but can pin only 220 MiB. This library keeps a window of
+//! An RTX A4000 has 16 GB of memory behind only 256 MiB of BAR1. This library keeps a window of
 //! *slots* (pinned and mapped pieces of buffers) within one hard *budget* for each GPU, and slides
 //! it on demand. Each copy takes the faster of two [routes](Route): through that window, or by the
 //! GPU's copy engine.

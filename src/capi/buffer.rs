@@ -35,8 +35,8 @@ pub extern "C" fn gdrw_gpu_alloc(
 }
 
 /// Adopts device memory, which stays yours. Do not free it during a call on the buffer, or while a
-/// lease of it lives; later calls give `GDRW_ERROR_FREED`. A window on `cudaMalloc` memory needs
-/// gdrcopy, and `GDRW_ROUTE_AUTO` copies with or without one.
+/// lease of it lives; later calls give `GDRW_ERROR_FREED`. Memory from `cudaMalloc`, a pool or
+/// `cuMemCreate` has a window as a rule, and `GDRW_ROUTE_AUTO` copies with or without one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_gpu_adopt_raw(
     gpu: Option<&gdrw_gpu>,

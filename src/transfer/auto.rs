@@ -139,7 +139,7 @@ impl BufferState {
     fn miss_pays_for(&self, span: &Range<u64>, extra: Duration) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
         let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
-        let break_even = || costs.break_even(window.slot_cost() + extra);
+        let break_even = || costs.break_even(window.slot_cost()) + costs.engine_copies_in(extra);
         costs.record_miss(span, window.page(), memory)
             >= self.handle.settings.map_after.map_or_else(break_even, u64::from)
     }

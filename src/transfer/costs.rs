@@ -102,9 +102,14 @@ impl Costs {
         (self.engine_nanos.get() * 1000 / slower_by).clamp(bounds.start, bounds.end)
     }
 
+    /// How many small engine copies take this long together.
+    pub(super) fn engine_copies_in(&self, time: Duration) -> u64 {
+        time.as_nanos() as u64 / self.engine_nanos.get()
+    }
+
     /// After how many engine copies a slot that costs `slot` would have paid for itself.
     pub(super) fn break_even(&self, slot: Duration) -> u64 {
-        if slot.is_zero() { 8 } else { (slot.as_nanos() as u64 / self.engine_nanos.get()).clamp(4, 4096) }
+        if slot.is_zero() { 8 } else { self.engine_copies_in(slot).clamp(4, 4096) }
     }
 
     /// Records a small copy that found no slot. Returns how often its page has been used lately,

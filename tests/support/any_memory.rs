@@ -186,7 +186,7 @@ pub fn auto_maps_adopted_memory_only_once_that_pays() {
             buffer.write_at(0, &pattern(1, 8 * MIB)).unwrap();
             let write = || buffer.write_via(Route::Auto, 64, &[1; 8]).unwrap();
             assert!((0..2).all(|_| write() == Route::Engine) && gpu.stats().maps == maps, "{kind:?}");
-            assert!((0..10_000).any(|_| write() == Route::Window), "{kind:?}");
+            assert!((0..100_000).any(|_| write() == Route::Window), "{kind:?}");
         }
     });
 }

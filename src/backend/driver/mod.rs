@@ -21,11 +21,6 @@ use crate::{
     unavailable::Unavailable,
 };
 
-/// About what finding an adopted buffer's memory takes on an H100: once, and for each block. A pool's
-/// blocks are 32 MiB each.
-const FIRST_LOOKUP: Duration = Duration::from_micros(500);
-const EACH_LOOKUP: Duration = Duration::from_micros(50);
-
 struct Driver {
     rm: Arc<Rm>,
     cuda: Arc<Cuda>,
@@ -80,11 +75,8 @@ impl Mapper for DriverMapper {
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
-        let first = memory
-            .segments
-            .first()
-            .and_then(|first| self.driver.cuda.block_at(&first.range, memory.range.start));
-        let blocks = first.map_or(1, |block| range::len(&memory.range).div_ceil(range::len(&block.range)));
-        Some(FIRST_LOOKUP + EACH_LOOKUP * blocks.min(1 << 16) as u32)
+        let first = self.driver.cuda.block_at(&memory.segments.first()?.range, memory.range.start)?;
+        let blocks = range::len(&memory.range).div_ceil(range::len(&first.range));
+        Some(self.lookups.time(&first, blocks.try_into().unwrap_or(u32::MAX)))
     }
 }

@@ -1,5 +1,7 @@
 //! Finds exportable `cuMemCreate` memory through the descriptor that CUDA exports it as.
 
+use std::time::Duration;
+
 use super::{AllowedLookups, Driver, Lookup, fail_on_shortage};
 use crate::{
     backend::AttachError,
@@ -17,6 +19,10 @@ impl Lookup for Descriptor {
 
     fn serves(&self, block: &Block) -> bool {
         block.is_exportable
+    }
+
+    fn time(&self, blocks: u32) -> Duration {
+        Duration::from_millis(1) * blocks
     }
 
     fn check_usable(&self, _: &Driver, _: AllowedLookups) -> Result<(), AttachError> {

@@ -1,7 +1,7 @@
 //! Finds any device memory through the request that libcuda sends to the kernel driver when we export
 //! it as a dma-buf. A seccomp filter on a short-lived thread shows us that request.
 
-use std::{io, ops::Range, sync::Mutex};
+use std::{io, ops::Range, sync::Mutex, time::Duration};
 
 use super::{AllowedLookups, Driver, KnownClient, Lookup, Seccomp, doubt, fail_on_shortage};
 use crate::{
@@ -60,6 +60,10 @@ impl Lookup for ExportRequest {
 
     fn serves(&self, _: &Block) -> bool {
         true
+    }
+
+    fn time(&self, blocks: u32) -> Duration {
+        Duration::from_millis(1) + Duration::from_micros(75) * blocks
     }
 
     fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {

@@ -2,7 +2,7 @@
 //!
 //! Asking for the handle makes libcuda mark the block as shared, as it does for any user of CUDA IPC.
 
-use std::process;
+use std::{process, time::Duration};
 
 use super::{AllowedLookups, Driver, KnownClient, Lookup, doubt};
 use crate::{
@@ -30,6 +30,10 @@ impl Lookup for IpcHandle {
 
     fn serves(&self, block: &Block) -> bool {
         block.has_ipc_handle
+    }
+
+    fn time(&self, blocks: u32) -> Duration {
+        Duration::from_micros(500) * blocks
     }
 
     fn check_usable(&self, _: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {

@@ -13,6 +13,7 @@ mod ipc_handle;
 use std::{
     io,
     sync::{Arc, Mutex, OnceLock},
+    time::Duration,
 };
 
 use self::{descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle};
@@ -53,6 +54,9 @@ trait Lookup: Send + Sync {
 
     /// Whether it is meant for this kind of memory.
     fn serves(&self, block: &Block) -> bool;
+
+    /// About how long it takes on an H100 for this many blocks, with its proof.
+    fn time(&self, blocks: u32) -> Duration;
 
     /// Fails if it may not or cannot run here. It has no side effect.
     fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError>;
@@ -160,6 +164,12 @@ impl Lookups {
         let all: [Box<dyn Lookup>; 3] =
             [Box::new(Descriptor), Box::<IpcHandle>::default(), Box::<ExportRequest>::default()];
         Self(all.map(|lookup| Candidate { lookup, proof: OnceLock::new(), spare_scratch: Mutex::default() }))
+    }
+
+    /// About how long `find` takes for `blocks` blocks that are like `first`.
+    pub(super) fn time(&self, first: &Block, blocks: u32) -> Duration {
+        let serving = self.0.iter().find(|candidate| candidate.lookup.serves(first));
+        serving.map_or(Duration::ZERO, |candidate| candidate.lookup.time(blocks))
     }
 
     /// Takes a reference to each block's object, by the first lookup that can. With no `prover`, as in
