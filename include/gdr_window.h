@@ -343,7 +343,7 @@ typedef struct {
 // libgdrapi 2.3 or later. Maps any RDMA-capable device memory, including `cudaMalloc`'s.
 #define GDRW_BACKEND_GDRCOPY 1
 
-// The stock NVIDIA driver. Maps exportable `cuMemCreate` memory, such as `gdrw_gpu_alloc`'s.
+// The stock NVIDIA driver. Maps memory from `cudaMalloc`, stream-ordered pools and `cuMemCreate`.
 #define GDRW_BACKEND_DRIVER 2
 
 // The simulator.

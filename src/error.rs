@@ -278,6 +278,8 @@ pub enum Limit {
     Allocation,
     /// There is room, but a request that has been waiting longer needs it.
     EarlierRequest,
+    /// The part of a small BAR1 that the default budgets of other processes leave.
+    Share,
 }
 
 impl Limit {
@@ -301,6 +303,7 @@ impl Limit {
             Self::AddressSpace => "raise `ulimit -v` or the vm.max_map_count sysctl",
             Self::Allocation => "stay within one allocation, as a NIC and the gdrcopy back end must",
             Self::EarlierRequest => "wait for longer",
+            Self::Share => "have the other processes drop theirs",
         }
     }
 }
@@ -369,7 +372,7 @@ fn pin_remedy(limit: Limit, bar1: &Option<Bar1>, stats: &Stats) -> String {
         return format!("drop leases, or {}", limit.remedy());
     };
     let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
-    let remedy = if bar1.pinnable > OVERHEAD_BAR1 && others < bar1.free {
+    let remedy = if bar1.pinnable > OVERHEAD_BAR1 {
         ", so it is fragmented or another limit applies: check `ulimit -l`".into()
     } else if others > OVERHEAD_BAR1 {
         format!(

@@ -14,7 +14,7 @@ use std::{
     thread,
 };
 
-use gdr_window::{Buffer, Error, GIB, Gpu, MIB, Route, sim::Sim};
+use gdr_window::{Buffer, Error, GIB, Gpu, GpuBuilder, Limit, MIB, Route, sim::Sim};
 use support::{
     doubles::Doubles,
     kit::{Forked, eventually, refused, round_trip},
@@ -31,8 +31,12 @@ struct Process {
 
 impl Process {
     fn new(aperture: &NamedTempFile) -> Self {
+        Self::with(aperture, Gpu::builder())
+    }
+
+    fn with(aperture: &NamedTempFile, builder: GpuBuilder) -> Self {
         let sim = Sim::builder().pin_cap(false).shared_aperture(aperture.path()).build().unwrap();
-        let gpu = Gpu::builder().sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
+        let gpu = builder.sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
         Self { buffer: gpu.alloc(GIB).unwrap(), sim, gpu }
     }
 
@@ -106,10 +110,53 @@ fn beside_leases_that_hold_the_space_copies_finish_and_a_long_lease_says_why() {
     let aperture = NamedTempFile::new().unwrap();
     let [first, second, third] = [(); 3].map(|()| Process::new(&aperture));
     let _held = [first.buffer.lease(..140 * MIB).unwrap(), second.buffer.lease(..48 * MIB).unwrap()];
-    round_trip(&third.buffer, Route::Window, 0, 8 * MIB);
-    let words = ["other processes' windows hold 188.0 MiB", "other processes hold"];
-    assert!(matches!(refused(third.buffer.try_lease_contiguous(..8 * MIB), &words), Error::BarFull { .. }));
+    for process in [&first, &second, &third] {
+        round_trip(&process.buffer, Route::Window, 512 * MIB, 8 * MIB);
+        process.gpu.trim();
+    }
+    let words = ["other processes' windows hold 188.0 MiB", "drop theirs"];
+    assert!(matches!(
+        refused(third.buffer.try_lease_contiguous(..8 * MIB), &words),
+        Error::BarFull { limit: Limit::Share, .. }
+    ));
     assert!(third.sim.counts().peak_pinned_by_all <= DEFAULT + 2 * MIB);
+}
+
+#[test]
+fn a_lease_that_does_not_wait_gets_its_room_from_busy_processes() {
+    let aperture = NamedTempFile::new().unwrap();
+    let busy = [(); 2].map(|()| Process::new(&aperture));
+    busy[0].scan();
+    let late = Process::new(&aperture);
+    while_busy(&busy, || {
+        let longest = || late.buffer.try_lease_contiguous(..late.gpu.max_lease_len());
+        eventually("the longest lease was granted", || longest().is_ok());
+    });
+}
+
+#[test]
+fn small_auto_copies_earn_a_share() {
+    let aperture = NamedTempFile::new().unwrap();
+    let first = Process::new(&aperture);
+    first.scan();
+    let late = Process::new(&aperture);
+    while_busy(std::slice::from_ref(&first), || {
+        let is_window =
+            |page: &u64| late.buffer.write_via(Route::Auto, page << 17, &[1]).unwrap() == Route::Window;
+        eventually("20 MiB stayed mapped", || {
+            (0..320).filter(is_window).count() == 320 && late.held() >= 20 * MIB
+        });
+    });
+}
+
+#[test]
+fn a_process_that_cannot_give_way_leaves_others_half_of_what_is_free() {
+    let aperture = NamedTempFile::new().unwrap();
+    let idle = Process::with(&aperture, Gpu::builder().threads(0));
+    (0..47).for_each(|index| idle.buffer.write_at(index * 8 * MIB, &vec![1; 4 << 20]).unwrap());
+    let late = Process::new(&aperture);
+    eventually("a lease was granted", || late.buffer.try_lease(..24 * MIB).is_ok());
+    assert_eq!((idle.held(), late.gpu.stats().limit), (DEFAULT, 32 * MIB));
 }
 
 #[test]
@@ -125,7 +172,7 @@ fn what_a_dead_process_claimed_goes_to_the_others() {
     });
 }
 
-fn simulated() -> gdr_window::GpuBuilder {
+fn simulated() -> GpuBuilder {
     Gpu::builder().sim(&Sim::new().unwrap())
 }
 
@@ -146,6 +193,16 @@ fn the_administrator_s_budget_is_the_default_and_a_cap() {
     Doubles::none()
         .env("GDR_WINDOW_BUDGET", " ")
         .run(|| assert_eq!(simulated().open().unwrap().stats().budget, DEFAULT));
+}
+
+#[test]
+fn an_administrator_s_budget_beyond_all_of_bar1_keeps_the_headroom() {
+    Doubles::none().env("GDR_WINDOW_BUDGET", "1G").run(|| {
+        let aperture = NamedTempFile::new().unwrap();
+        let process = Process::new(&aperture);
+        process.scan();
+        assert!(process.gpu.stats().budget == GIB && process.sim.counts().peak_pinned <= DEFAULT);
+    });
 }
 
 #[test]

@@ -195,7 +195,8 @@ impl<O> Drop for UserOwner<O> {
 /// An open GPU. Clones are handles to the same one, and its buffers keep it open.
 ///
 /// Between open and close, nothing here waits for a kernel unless you name its stream. Closing, by
-/// [`close`](Self::close) or the last drop, frees page-locked memory, and that waits for them all.
+/// [`close`](Self::close) or the last drop, frees page-locked and scratch memory, and that waits for
+/// them all.
 #[derive(Clone)]
 pub struct Gpu {
     pub(crate) handle: ProcessLocal<Arc<GpuHandle>>,

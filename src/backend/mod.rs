@@ -73,7 +73,7 @@ impl From<Unavailable> for AttachError {
 
 impl From<RmError> for AttachError {
     fn from(error: RmError) -> Self {
-        Self::Never(error.into())
+        if error.is_out_of_space() { Self::NotNow(error.into()) } else { Self::Never(error.into()) }
     }
 }
 

@@ -27,7 +27,7 @@ pub type gdrw_backend = u32;
 pub const GDRW_BACKEND_AUTO: gdrw_backend = 0;
 /// libgdrapi 2.3 or later. Maps any RDMA-capable device memory, including `cudaMalloc`'s.
 pub const GDRW_BACKEND_GDRCOPY: gdrw_backend = 1;
-/// The stock NVIDIA driver. Maps exportable `cuMemCreate` memory, such as `gdrw_gpu_alloc`'s.
+/// The stock NVIDIA driver. Maps memory from `cudaMalloc`, stream-ordered pools and `cuMemCreate`.
 pub const GDRW_BACKEND_DRIVER: gdrw_backend = 2;
 /// The simulator.
 pub const GDRW_BACKEND_SIM: gdrw_backend = 3;

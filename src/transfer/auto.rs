@@ -6,6 +6,7 @@
 
 use std::{
     ops::Range,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -112,8 +113,8 @@ impl BufferState {
         if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
     }
 
-    /// Returns the buffer's region. A buffer that has not needed one yet gets it only once the engine
-    /// copies to one page have cost as much as that and a slot will.
+    /// Returns the buffer's region. A buffer that has not needed one yet gets it only once its own small
+    /// engine copies have cost as much as that will, and this one's page is worth a slot.
     #[inline]
     pub(super) fn region_if_worthwhile(&self, span: &Range<u64>) -> Option<&Region<Cpu>> {
         if self.cpu.get().is_none() {
@@ -127,19 +128,23 @@ impl BufferState {
         let gpu = self.gpu();
         let attach_time = || gpu.backends.attach_time(&self.memory, self.handle.settings.backend);
         let attach_time = *self.attach_time.get_or_init(attach_time);
-        if (attach_time.is_zero() || self.miss_pays_for(span, attach_time))
+        let copies = self.copies_before_attach.fetch_add(1, Relaxed) + 1;
+        let has_paid =
+            self.handle.settings.map_after.is_some() || copies >= gpu.costs.engine_copies_in(attach_time);
+        if (attach_time.is_zero() || (self.miss_pays_for_slot(span) && has_paid))
             && self.cpu(Duration::ZERO).inspect_err(report_fallback).is_err()
         {
+            self.copies_before_attach.store(0, Relaxed);
             gpu.costs.forget_misses(span.start, gpu.window.page());
         }
     }
 
     /// Records a copy that found no slot. Says whether the recent ones to its page have cost as much as a
-    /// slot and `extra` would.
-    fn miss_pays_for(&self, span: &Range<u64>, extra: Duration) -> bool {
+    /// slot would.
+    fn miss_pays_for_slot(&self, span: &Range<u64>) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
         let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
-        let break_even = || costs.break_even(window.slot_cost()) + costs.engine_copies_in(extra);
+        let break_even = || costs.break_even(window.slot_cost());
         costs.record_miss(span, window.page(), memory)
             >= self.handle.settings.map_after.map_or_else(break_even, u64::from)
     }
@@ -152,7 +157,7 @@ impl BufferState {
             && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
             && range::len(span) <= SEQUENTIAL
             && region.is_resident(span.start - 1);
-        let worthwhile = self.miss_pays_for(span, Duration::ZERO) || streaming;
+        let worthwhile = self.miss_pays_for_slot(span) || streaming;
         if worthwhile {
             costs.forget_misses(span.start, window.page());
         }

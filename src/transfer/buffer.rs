@@ -2,7 +2,10 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -20,6 +23,8 @@ pub(crate) struct BufferState {
     pub(super) cpu: OnceLock<Result<CpuAccess, PassedOver>>,
     /// About how long that takes. It is set when the auto route first needs it.
     pub(super) attach_time: OnceLock<Duration>,
+    /// How many copies the auto route has sent by the engine for want of that.
+    pub(super) copies_before_attach: AtomicU64,
     pub(crate) swaps: PendingSwaps,
     pub(crate) changes: ChangeTracker,
     /// The bytes that count as allocated by us.
@@ -38,6 +43,7 @@ impl BufferState {
         let state = Self {
             cpu: OnceLock::new(),
             attach_time: OnceLock::new(),
+            copies_before_attach: AtomicU64::new(0),
             swaps: PendingSwaps::default(),
             changes: ChangeTracker::default(),
             allocated,
@@ -46,7 +52,7 @@ impl BufferState {
             handle,
         };
         if allocated_here {
-            // Beside an allocation this takes no time. A failure shows when the window is needed.
+            // This is cheap compared with the allocation. A failure shows when the window is needed.
             _ = state.cpu(Duration::ZERO);
         }
         state

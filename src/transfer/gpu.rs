@@ -171,12 +171,14 @@ impl GpuState {
         let budget = settings.budget(info, bar1, has_pin_cap)?.min(max_budget);
         let probed = device.clone();
         let mut space = Space::new(move || probed.bar1(), has_pin_cap);
-        if settings.given_budget(info.page)?.is_none() {
+        // An administrator's figure that exceeds all of BAR1 is meant for other cards, and must not fill this one.
+        let is_out_of_reach = |cap| bar1.is_some_and(|bar1| cap > bar1.total);
+        if settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach) {
             space = space.keeping_headroom(bar1.filter(|_| is_small).and_then(|_| device.ledger()));
         }
         let limits =
             Limits { page: info.page, budget, max_budget, max_slots, slot_limit, memory: info.memory };
-        let window = Window::new(Config { limits, idle_timeout, space: Arc::new(space) });
+        let window = Window::new(Config { limits, idle_timeout, space });
         Ok(Self {
             workers: Workers::new(),
             staging: Staging::new(device.clone()),

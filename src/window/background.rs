@@ -69,12 +69,17 @@ impl Window {
         let (_deferral, mut any) = (Deferral::new(), false);
         let watched: Vec<_> = self.lock().watched.values().cloned().collect();
         for (region, find_freed) in watched {
-            for freed in find_freed() {
+            let freed = find_freed();
+            any |= !freed.is_empty();
+            for freed in freed {
                 let mut table = self.lock();
                 let slots = table.overlapping(&region, &freed).map(|(id, _)| id).collect();
                 let closed = table.close_all(&self.fast_path, slots);
-                drop(self.unmap(table, closed));
-                any = true;
+                let mut table = self.unmap(table, closed);
+                let is_all_gone = range::contains(&range::cover(&freed, self.page()), &region.range);
+                if is_all_gone && table.overlapping(&region, &region.range).next().is_none() {
+                    table.watched.remove(&region.id);
+                }
             }
         }
         any
@@ -105,7 +110,7 @@ impl Window {
     /// nothing to map, no unleased slot and no memory to watch, it never wakes.
     pub(crate) fn run_background(&self, sweeps: bool) {
         let (deferral, mut table) = (Deferral::new(), self.lock());
-        let (mut last_sweep, mut last_watch) = (Instant::now(), Instant::now());
+        let (mut last_sweep, mut watch_at) = (Instant::now(), Instant::now());
         let is_due = |time: Option<Instant>| time.is_some_and(|at| at <= Instant::now());
         while !table.stopping {
             let has_idle_slot = sweeps && !table.evictable.is_empty();
@@ -114,13 +119,15 @@ impl Window {
             let next_sweep = timeout.and_then(|timeout| last_sweep.checked_add(timeout / 2));
             let next_share =
                 table.budget.regrow_at().filter(|_| has_idle_slot && self.config.space.is_shared());
-            let next_watch = (sweeps && !table.watched.is_empty()).then(|| last_watch + WATCH_PERIOD);
+            let next_watch = (sweeps && !table.watched.is_empty()).then_some(watch_at);
             table = if deferral.is_due() {
                 self.run_deferred(table, &deferral)
             } else if is_due(next_watch) {
                 drop(table);
-                self.release_freed();
-                last_watch = Instant::now();
+                let started = Instant::now();
+                // With very many buffers it looks less often, so that looking takes a hundredth of a CPU.
+                let looking = if self.release_freed() { Duration::ZERO } else { started.elapsed() };
+                watch_at = Instant::now() + (100 * looking).clamp(WATCH_PERIOD, 10 * WATCH_PERIOD);
                 self.lock()
             } else if !table.read_ahead.is_empty() {
                 self.advance_read_ahead(table)

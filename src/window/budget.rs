@@ -150,6 +150,11 @@ impl Budget {
         }
     }
 
+    /// The bytes of all slots that have a lease.
+    pub(super) fn leased_bytes(&self) -> u64 {
+        self.leased.total().bytes + self.nested.bytes
+    }
+
     /// How many slots can exist at once.
     pub(super) fn slot_ids(&self) -> usize {
         self.limits.max_slots.min(self.limits.max_budget / self.limits.page) as usize
@@ -250,7 +255,10 @@ impl Budget {
         if nth > 1 {
             self.largest = self.largest.min(self.whole_pages(refused / 2));
         }
-        self.regrow_at = now + REGROW_AFTER;
+        // A reading also tells other processes what we need, so refusals must not keep putting it off.
+        if !self.is_shared {
+            self.regrow_at = now + REGROW_AFTER;
+        }
     }
 
     /// When the window is to read the free space again. `None` if nothing could come of that.

@@ -13,6 +13,7 @@ use super::{
     SlotId, TableGuard, Window,
     queue::{Need, Ticket},
     region::RawRegion,
+    space::Claim,
     sync::{atomic::Ordering::Relaxed, earlier},
     table::{ClosedSlot, Table},
 };
@@ -97,10 +98,12 @@ impl Window {
         ahead: bool,
     ) -> (TableGuard<'a>, Result<(), MapError>) {
         let map = table.regions.get(&region.id).map(|state| state.map.clone());
+        let (leased, is_leased) =
+            (table.budget.leased_bytes(), table.entries.get(&id).is_some_and(|slot| slot.leases > 0));
         drop(table);
         let (started, address, bytes, kind) = (Instant::now(), pages.start, range::len(pages), region.user);
         let mapped = match map {
-            Some(map) => map(pages.clone()),
+            Some(map) => self.config.space.map(Claim { bytes, leased, is_leased }, || map(pages.clone())),
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
         };
         let took = started.elapsed();

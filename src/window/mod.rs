@@ -29,7 +29,6 @@ mod table;
 mod waking;
 
 use std::{
-    ops::Range,
     sync::{Arc, PoisonError},
     time::{Duration, Instant},
 };
@@ -71,7 +70,7 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     /// How long an unleased slot may go unused.
     pub(crate) idle_timeout: Option<Duration>,
-    pub(crate) space: Arc<Space>,
+    pub(crate) space: Space,
 }
 
 pub(crate) struct Window {
@@ -168,8 +167,10 @@ impl Window {
 
     /// How many one-page slots can be resident together, or `None` if every region fits.
     pub(crate) fn capacity(&self) -> Option<u64> {
-        let table = self.lock();
-        let slots = (table.budget.limit / self.page()).min(self.config.limits.max_slots);
+        let table = self.regrow_if_due(self.lock());
+        // A share grows only once it is in use.
+        let bytes = if self.config.space.is_shared() { self.budget() } else { table.budget.limit };
+        let slots = (bytes / self.page()).min(self.config.limits.max_slots);
         (!table.budget.everything_fits()).then_some(slots)
     }
 
@@ -178,9 +179,7 @@ impl Window {
         table.last_region += 1;
         let region = Region::new(table.last_region, layout, &*source, self.page());
         table.budget.region_bytes += range::len(&region.raw.range);
-        let space = self.config.space.clone();
-        let map = Arc::new(move |pages: Range<u64>| space.map(range::len(&pages), || source.map(pages)));
-        table.regions.insert(region.raw.id, RegionState::new(map));
+        table.regions.insert(region.raw.id, RegionState::new(Arc::new(move |pages| source.map(pages))));
         region
     }
 

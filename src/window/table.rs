@@ -145,7 +145,7 @@ impl Table {
             budget: self.budget.limits.budget,
             limit: self.budget.limit,
             mapped: self.budget.mapped,
-            leased: self.budget.leased.total().bytes + self.budget.nested.bytes,
+            leased: self.budget.leased_bytes(),
             slots: self.entries.len() as u64,
             hits: fast_path.hits(),
             ..self.counts
@@ -154,13 +154,12 @@ impl Table {
 
     /// Records that leases want `more` bytes than they hold.
     pub(super) fn record_lease_demand(&mut self, more: u64) {
-        self.peak_leases = self.peak_leases.max(self.budget.leased.total().bytes + more);
+        self.peak_leases = self.peak_leases.max(self.budget.leased_bytes() + more);
     }
 
     /// Returns the demand since the last call.
     pub(super) fn take_demand(&mut self) -> Demand {
-        let (leased, shortages) =
-            (self.budget.leased.total().bytes, self.counts.evictions + self.counts.refusals);
+        let (leased, shortages) = (self.budget.leased_bytes(), self.counts.evictions + self.counts.refusals);
         Demand {
             mapped: self.budget.mapped,
             leased,

@@ -62,6 +62,9 @@ fn adopting_and_a_few_auto_copies_look_nothing_up() {
                 (0..4).for_each(|index| round_trip(&buffer, Route::Auto, index * 4 * MIB + 9, 8));
                 buffer.write_batch(&[(MIB, &[1])]).and_then(|()| buffer.flush()).unwrap();
             }
+            // A caching allocator gives each short-lived tensor the same address.
+            let reused = Kind::Malloc.alloc(MIB);
+            (0..1000).for_each(|_| reused.adopt(gpu).write_at(0, &[1]).unwrap());
             assert_eq!((lookups(), driver_calls()), ([0, 0], before));
         });
     });

@@ -38,8 +38,15 @@ fn memory_freed_and_a_new_allocation_made_at_the_same_address() {
 }
 
 #[test]
-fn plain_memory_without_gdrcopy_goes_by_the_engine() {
-    cleanly(Doubles::new(Setup::CudaOnly), rows::two_small_allocations_in_one_page);
+fn plain_memory_with_no_back_end_goes_by_the_engine() {
+    Doubles::new(Setup::CudaOnly).run_cleanly(|| {
+        rows::on_gpu(|gpu| {
+            let block = Plain::new(4 * MIB);
+            let tensor = adopt(gpu, block.0 + 300_001, MIB).unwrap();
+            refused(tensor.lease(0..1), &["gdrcopy: ", "driver: ", "Gpu::alloc"]);
+            [8, MIB].into_iter().for_each(|len| round_trip(&tensor, Route::Auto, 0, len));
+        });
+    });
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl Mapper for DriverMapper {
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
         let blocks = self.driver.blocks(memory)?;
         let find = || self.lookups.find(&self.driver, &blocks, prover);
-        let objects = self.driver.cuda.during_any_capture(find)?;
+        let objects = self.driver.cuda.with_relaxed_capture_mode(find)?;
         Ok(Arc::new(DriverSource::new(self.driver.clone(), memory, blocks.into_iter().zip(objects))))
     }
 

@@ -67,7 +67,7 @@ impl DriverSource {
     /// small BAR1 we ask only for what fits one run.
     fn longest_piece(&self, rest: u64, whole: u64) -> Result<u64, MapError> {
         let (cuda, page) = (&self.driver.cuda, self.driver.cuda.info().page);
-        let Some(bar1) = self.is_tight().then(|| cuda.bar1()).flatten() else { return Ok(rest) };
+        let Some(bar1) = self.has_small_bar1().then(|| cuda.bar1()).flatten() else { return Ok(rest) };
         let run = range::floor(bar1.largest_free, page);
         if rest <= bar1.free && run >= rest.min((whole / MAX_PIECES).max(page)) {
             return Ok(run);
@@ -76,7 +76,7 @@ impl DriverSource {
         Err(MapError::Refused(Shortage { limit: Limit::Bar1, cause }))
     }
 
-    fn is_tight(&self) -> bool {
+    fn has_small_bar1(&self) -> bool {
         self.driver.cuda.info().aperture == Aperture::Small
     }
 
@@ -95,12 +95,12 @@ impl DriverSource {
         let node =
             node.map_err(|error| MapError::classify("opening the GPU's device node", error, Limit::Bar1))?;
 
-        let turn = self.is_tight().then(|| lock(&self.driver.pinning));
+        let turn = self.has_small_bar1().then(|| lock(&self.driver.pinning));
         let longest = self.longest_piece(range::len(rest), whole)?;
         let piece = rest.start..rest.end.min(block.end).min(rest.start + longest);
         let offsets = piece.start - block.start..piece.end - block.start;
         let pin = object.pin(&offsets, &node, self.protection == Protection::ReadOnly).map_err(|error| {
-            if error.is_bar1_full() {
+            if error.is_out_of_space() {
                 MapError::refused(error.call, &error.into_cause(), Limit::Bar1)
             } else {
                 Error::from(error).into()

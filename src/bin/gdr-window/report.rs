@@ -38,7 +38,9 @@ pub fn is_bar1_busy(error: &anyhow::Error) -> bool {
     fn is_busy(error: &Error) -> bool {
         match error {
             Error::Partial { cause, .. } => is_busy(cause),
-            Error::BarFull { limit, .. } | Error::Leased { limit, .. } => *limit == Limit::Bar1,
+            Error::BarFull { limit, .. } | Error::Leased { limit, .. } => {
+                matches!(limit, Limit::Bar1 | Limit::Share)
+            }
             _ => false,
         }
     }

@@ -23,7 +23,7 @@ struct PlainAllocation(Arc<Cuda>, u64);
 impl Drop for PlainAllocation {
     fn drop(&mut self) {
         // SAFETY: we own the allocation.
-        self.0.during_any_capture(|| self.0.tear_down(|api| unsafe { api.cuMemFree_v2(self.1) }));
+        self.0.with_relaxed_capture_mode(|| self.0.tear_down(|api| unsafe { api.cuMemFree_v2(self.1) }));
     }
 }
 

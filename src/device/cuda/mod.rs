@@ -81,7 +81,7 @@ impl Cuda {
 
     /// Runs calls that have nothing to do with any graph. Otherwise CUDA would fail them while a thread
     /// is capturing one, and spoil that capture.
-    pub(crate) fn during_any_capture<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub(crate) fn with_relaxed_capture_mode<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut mode = RELAXED_CAPTURE;
         // SAFETY: the call only swaps this thread's mode with `mode`.
         let mut exchange = || unsafe { self.identity.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
@@ -183,7 +183,7 @@ impl Device for Cuda {
         if self.identity.attribute(Attribute::FlushOptions) & HOST_CAN_FLUSH == 0 {
             return Ok(false);
         }
-        // SAFETY: the call takes no pointer. BufferState 0 is the current context.
+        // SAFETY: the call takes no pointer. Target 0 is the current context.
         self.call(|api| unsafe { api.cuFlushGPUDirectRDMAWrites(0, TO_OWNER as u32) })?;
         Ok(true)
     }

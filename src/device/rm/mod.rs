@@ -44,7 +44,8 @@ enum RmCause {
 }
 
 impl RmError {
-    pub(crate) fn is_bar1_full(&self) -> bool {
+    /// Whether RM lacked memory or, for a map, BAR1 space.
+    pub(crate) fn is_out_of_space(&self) -> bool {
         matches!(self.cause, RmCause::Status(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
     }
 

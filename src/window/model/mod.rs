@@ -134,7 +134,7 @@ impl Model {
             slot_limit: Limit::SlotCount,
             memory: 1 << 20,
         };
-        let config = Config { limits, idle_timeout, space: Arc::new(super::Space::new(|| None, false)) };
+        let config = Config { limits, idle_timeout, space: super::Space::new(|| None, false) };
         let window = Arc::new(Window::new(config));
         Self { region: add_region(&window, &driver, cached), window, driver }
     }

@@ -31,6 +31,15 @@ pub(super) struct Reading {
     pub(super) now: u64,
 }
 
+/// A slot that is about to be mapped.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) bytes: u64,
+    pub(super) is_leased: bool,
+    /// What all the window's leases hold, this slot included if it is leased.
+    pub(super) leased: u64,
+}
+
 pub(crate) struct Space {
     read_bar1: Box<dyn Fn() -> Option<Bar1> + Send + Sync>,
     /// Whether the driver's cap on pins applies to the window's slots.
@@ -63,30 +72,30 @@ impl Space {
         (self.read_bar1)().map(|bar1| if self.has_pin_cap { bar1.after_pins(mapped) } else { bar1 })
     }
 
-    /// Takes a reading, if the driver tells. `most` is the most that the budget can ever be.
-    pub(super) fn read(&self, demand: Demand, most: u64) -> Option<Reading> {
+    /// Takes a reading, if the driver tells. `max_budget` is the most that the budget can ever be.
+    pub(super) fn read(&self, demand: Demand, max_budget: u64) -> Option<Reading> {
         let resident_before = self.peers.as_ref().map(|peers| peers.resident());
         let bar1 = self.bar1(demand.mapped)?;
-        let given = demand.mapped + if self.has_pin_cap { bar1.pinnable } else { bar1.free };
+        let available = demand.mapped + if self.has_pin_cap { bar1.pinnable } else { bar1.free };
         let reading = match self.peers.as_ref().zip(resident_before) {
-            Some((peers, resident_before)) => peers.share(bar1, resident_before, demand, most),
+            Some((peers, resident_before)) => peers.share(bar1, resident_before, demand),
             None if self.keeps_headroom => {
-                let usable = bar1.usable(demand.mapped).min(given);
+                let usable = bar1.usable(demand.mapped).min(available);
                 Reading { alone: usable, now: usable }
             }
-            None => Reading { alone: most, now: given },
+            None => Reading { alone: max_budget, now: available },
         };
-        Some(Reading { now: reading.now.min(given), ..reading })
+        Some(Reading { now: reading.now.min(available), ..reading })
     }
 
-    /// Maps a slot of `bytes` by `map`, if the other processes' windows leave room for it.
+    /// Maps a slot by `map`, if the other processes' windows leave room for it.
     pub(super) fn map(
         &self,
-        bytes: u64,
+        claim: Claim,
         map: impl FnOnce() -> Result<Box<dyn Slot>, MapError>,
     ) -> Result<Box<dyn Slot>, MapError> {
         match &self.peers {
-            Some(peers) => peers.map(bytes, map),
+            Some(peers) => peers.map(claim, map),
             None => map(),
         }
     }

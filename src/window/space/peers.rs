@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{
-    Demand, Reading,
+    Claim, Demand, Reading,
     fair_share::{Peer, fair_share},
 };
 use crate::{
@@ -29,19 +29,20 @@ enum Column {
     Claimed = 0,
     /// The bytes that are surely mapped.
     Resident = 1,
-    /// What the window's leases need.
-    Least = 2,
+    /// What the window's leases hold or wait for.
+    Needed = 2,
     /// What the window would use. It is [`Ledger::MAX`] while the window is short of room.
-    Most = 3,
-    /// When it last set those two, in milliseconds of the Unix epoch.
+    Wanted = 3,
+    /// When it last took a reading, in milliseconds of the Unix epoch.
     Updated = 4,
 }
 
 /// A window that has told nothing for this long is idle or stopped. It keeps what it holds, and no
-/// room is set aside for it.
+/// room is set aside for it. What it holds without a lease counts like any other program's, so that it
+/// cannot leave the rest with next to nothing.
 const STALE_AFTER: Duration = Duration::from_millis(1500);
 /// How long a [`RecentPeak`] remembers, at the least.
-const MEMORY: Duration = Duration::from_millis(600);
+const PEAK_PERIOD: Duration = Duration::from_millis(600);
 /// This many windows can start at once on an aperture that others have filled. Each takes a little of
 /// the headroom, and together at most a quarter of it, until the others have given way.
 const NEWCOMERS: u64 = 8;
@@ -57,8 +58,8 @@ struct RecentPeak {
 impl RecentPeak {
     fn update(&mut self, value: u64) -> u64 {
         let age = self.period_start.map_or(Duration::MAX, |start| start.elapsed());
-        if age >= MEMORY {
-            let previous = if age < 2 * MEMORY { self.peaks[0] } else { 0 };
+        if age >= PEAK_PERIOD {
+            let previous = if age < 2 * PEAK_PERIOD { self.peaks[0] } else { 0 };
             (self.peaks, self.period_start) = ([0, previous], Some(Instant::now()));
         }
         self.peaks[0] = self.peaks[0].max(value);
@@ -74,8 +75,16 @@ struct State {
     usable: u64,
     overdraft: u64,
     recent_usable: RecentPeak,
-    recent_least: RecentPeak,
-    recent_most: RecentPeak,
+    recent_needed: RecentPeak,
+    recent_wanted: RecentPeak,
+}
+
+/// What the ledger says of the other windows.
+struct Others {
+    peers: Vec<Peer>,
+    claimed: u64,
+    /// The part of `claimed` that stale windows hold without a lease.
+    stuck: u64,
 }
 
 pub(super) struct Peers {
@@ -108,60 +117,72 @@ impl Peers {
         lock(&self.state).own[Column::Resident as usize] + self.ledger.sum_of_others(Column::Resident as u8)
     }
 
-    /// Returns what the other windows ask for, and the sum of their claims.
-    fn others(&self) -> (Vec<Peer>, u64) {
-        let [claimed, least, most, updated] = [Column::Claimed, Column::Least, Column::Most, Column::Updated]
-            .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
-        let peer = |(place, &claimed): (&u8, &u64)| {
-            let number = |column: &HashMap<u8, u64>| column.get(place).copied().unwrap_or(0);
-            if number(&updated).abs_diff(unix_millis()) > STALE_AFTER.as_millis() as u64 {
-                return Peer { least: claimed, most: claimed };
+    fn others(&self) -> Others {
+        let [claimed, needed, wanted, updated] =
+            [Column::Claimed, Column::Needed, Column::Wanted, Column::Updated]
+                .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
+        let mut others = Others { peers: Vec::new(), claimed: claimed.values().sum(), stuck: 0 };
+        for (place, &claimed) in &claimed {
+            let [needed, wanted, updated] =
+                [&needed, &wanted, &updated].map(|column| column.get(place).copied().unwrap_or(0));
+            if updated.abs_diff(unix_millis()) <= STALE_AFTER.as_millis() as u64 {
+                others.peers.push(Peer::Active { needed, wanted: wanted.max(claimed) });
+            } else if claimed > 0 {
+                others.peers.push(Peer::Stale { holds: claimed });
+                others.stuck += claimed.saturating_sub(needed);
             }
-            Peer { least: number(&least), most: number(&most).max(number(&least)).max(claimed) }
-        };
-        (claimed.iter().map(peer).filter(|peer| peer.most > 0).collect(), claimed.values().sum())
+        }
+        others
     }
 
-    /// Tells the others of our demand, and returns our share. `resident_before` is from just before
-    /// `bar1` was read, and `most` is the most that all may hold together.
-    pub(super) fn share(&self, bar1: Bar1, resident_before: u64, demand: Demand, most: u64) -> Reading {
-        let (resident, (peers, claimed)) = (self.resident().min(resident_before), self.others());
+    /// Tells the others of our demand, and returns our share. `resident_before` is from just before `bar1`
+    /// was read.
+    pub(super) fn share(&self, bar1: Bar1, resident_before: u64, demand: Demand) -> Reading {
+        let (resident, Others { peers, claimed, stuck }) =
+            (self.resident().min(resident_before), self.others());
         let state = &mut *lock(&self.state);
         // Slots on their way in or out look like another program's, so each reading may be too low.
-        let held = if peers.is_empty() { demand.mapped } else { resident };
-        let usable = state.recent_usable.update(bar1.usable(held)).min(most);
+        let held = if claimed == 0 { demand.mapped } else { resident.saturating_sub(stuck) };
+        let when_idle = Bar1::idle(bar1.total).usable(0);
+        let usable = state.recent_usable.update(bar1.usable(held).min(when_idle) + stuck);
         (state.usable, state.overdraft) = (usable, bar1.headroom() / 4);
 
-        // Leases may hold three quarters of a window.
-        let least = state.recent_least.update(demand.peak_leases.div_ceil(3) * 4);
-        let would_use = state.recent_most.update(if demand.was_short { Ledger::MAX } else { 0 });
-        self.set(state, Column::Least, least);
-        self.set(state, Column::Most, would_use.max(demand.mapped));
+        let needed = state.recent_needed.update(demand.peak_leases);
+        let wanted = state.recent_wanted.update(if demand.was_short { Ledger::MAX } else { 0 });
+        self.set(state, Column::Needed, needed);
+        self.set(state, Column::Wanted, wanted.max(demand.mapped));
         self.set(state, Column::Updated, unix_millis());
 
-        let share = fair_share(usable, least, &peers).min(usable.saturating_sub(claimed));
-        let to_start = if peers.is_empty() { 0 } else { demand.leased + state.overdraft / NEWCOMERS };
-        Reading { alone: usable, now: share.max(to_start) }
+        let share = fair_share(usable, needed, &peers).min(usable.saturating_sub(claimed));
+        let min_limit = if claimed == 0 { 0 } else { demand.leased + state.overdraft / NEWCOMERS };
+        Reading { alone: usable.min(when_idle), now: share.max(min_limit) }
     }
 
-    /// Claims `bytes`, and maps them by `map` if all the claims fit.
+    /// Claims a slot's bytes, and maps it by `map` if all the claims fit.
     pub(super) fn map(
         self: &Arc<Self>,
-        bytes: u64,
+        Claim { bytes, is_leased, leased }: Claim,
         map: impl FnOnce() -> Result<Box<dyn Slot>, MapError>,
     ) -> Result<Box<dyn Slot>, MapError> {
         let mut state = lock(&self.state);
         let claimed = self.add(&mut state, Column::Claimed, bytes);
+        // A window that only holds leases takes no further reading.
+        if leased > state.own[Column::Needed as usize] {
+            self.set(&mut state, Column::Needed, leased);
+        }
         let (own, usable, overdraft) = (state.own[Column::Claimed as usize], state.usable, state.overdraft);
         drop(state);
+        // Copies can always have a little, however much the window's leases hold.
+        let counted = if is_leased { own } else { own.saturating_sub(leased) };
+        let room = usable + if counted <= overdraft / NEWCOMERS { overdraft } else { 0 };
         let others = self.ledger.sum_of_others(Column::Claimed as u8);
-        if others > 0 && own + others > usable + if own <= overdraft / NEWCOMERS { overdraft } else { 0 } {
+        if others > 0 && own + others > room {
             let cause = format!(
                 "other processes' windows hold {} of the {} that they share",
                 size(others),
                 size(usable)
             );
-            return Err(MapError::Refused(Shortage { limit: Limit::Bar1, cause }));
+            return Err(MapError::Refused(Shortage { limit: Limit::Share, cause }));
         }
         let slot = map()?;
         let resident = self.add(&mut lock(&self.state), Column::Resident, bytes);
@@ -183,7 +204,7 @@ impl Drop for Entry {
     }
 }
 
-/// Fields drop in order, so the slot is claimed for longer than it is mapped, and resident for less long.
+/// Fields drop in order, so it counts as resident until just before the unmap, and as claimed until after.
 struct ClaimedSlot {
     _resident: Entry,
     slot: Box<dyn Slot>,

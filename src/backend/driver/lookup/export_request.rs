@@ -101,7 +101,7 @@ impl Lookup for ExportRequest {
         };
         let found: Result<Vec<_>, _> = seccomp::watch_ioctls(
             EXPORT_DMA_BUF,
-            || driver.cuda.during_any_capture(|| blocks.iter().map(read_handles).collect()),
+            || driver.cuda.with_relaxed_capture_mode(|| blocks.iter().map(read_handles).collect()),
             |bytes| lock(&requests).push(Request::parse(bytes)),
         )
         .map_err(seccomp_error)?;

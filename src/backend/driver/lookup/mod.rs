@@ -142,7 +142,12 @@ impl Candidate {
             return Ok(proof.clone()?);
         }
         let spare = lock(&self.spare_scratch).pop();
-        let Some(scratch) = spare.map(Ok).or_else(|| self.lookup.scratch(driver)).transpose()? else {
+        let scratch = spare.map(Ok).or_else(|| self.lookup.scratch(driver)).transpose().map_err(|error| Error::Call {
+            call: "allocating scratch memory, on which a lookup is proved,",
+            cause: io::Error::other(error),
+            remedy: "leave 2 MiB of the GPU's memory free until the first buffer of this kind has had a slot",
+        });
+        let Some(scratch) = scratch? else {
             return Ok(());
         };
         let outcome = self.run_proof(driver, &scratch, prover);
