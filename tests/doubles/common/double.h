@@ -77,6 +77,8 @@ enum knob {
     KNOB_RM_WRONG_PAGE,
     KNOB_WSL2,
     KNOB_GLOBAL_CAPTURE,
+    KNOB_MIG,
+    KNOB_CONFIDENTIAL,
     KNOB_END
 };
 

@@ -46,6 +46,8 @@ static struct {
     [KNOB_RM_WRONG_PAGE] = {"rm_wrong_page", 0},
     [KNOB_WSL2] = {"wsl2", 0},
     [KNOB_GLOBAL_CAPTURE] = {"global_capture", 0},
+    [KNOB_MIG] = {"mig", 0},
+    [KNOB_CONFIDENTIAL] = {"confidential", 0},
 };
 
 static const char *const counter_names[COUNT_RETAINS] = {

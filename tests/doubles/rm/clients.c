@@ -5,7 +5,12 @@
 
 #define FIRST_CHOSEN_HANDLE UINT32_C(0xcaf00000)
 
-enum { CLASS_CLIENT = 0x41, CLASS_DEVICE = 0x80, CLASS_SUBDEVICE = 0x2080 };
+enum {
+    CLASS_CLIENT = 0x41,
+    CLASS_DEVICE = 0x80,
+    CLASS_SUBDEVICE = 0x2080,
+    CLASS_CONFIDENTIAL = 0xcb33
+};
 
 struct client {
     uint32_t handle;
@@ -122,6 +127,14 @@ static rm_status alloc_subdevice(struct client *client, const struct object *par
     return object_add(client, &call->object, subdevice);
 }
 
+static rm_status alloc_confidential(struct client *client, const struct object *parent,
+                                    struct alloc_call *call) {
+    REQUIRE(rm_branch() >= 535, RM_INVALID_CLASS);
+    REQUIRE(parent->kind == OBJECT_CLIENT, RM_INVALID_PARENT);
+    struct object confidential = {.kind = OBJECT_CONFIDENTIAL, .parent = parent};
+    return object_add(client, &call->object, confidential);
+}
+
 rm_status rm_alloc(const struct file *control, struct alloc_call *call) {
     if (call->class_id == CLASS_CLIENT) {
         call->object = client_create(control);
@@ -135,6 +148,8 @@ rm_status rm_alloc(const struct file *control, struct alloc_call *call) {
         return alloc_device(client, parent, call);
     if (call->class_id == CLASS_SUBDEVICE)
         return alloc_subdevice(client, parent, call);
+    if (call->class_id == CLASS_CONFIDENTIAL)
+        return alloc_confidential(client, parent, call);
     return RM_INVALID_CLASS;
 }
 

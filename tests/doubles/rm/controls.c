@@ -1,13 +1,18 @@
 /* Control calls. Each is valid on one kind of object, with exactly its branch's size. */
 #include "rm.h"
 
+#include <string.h>
+
 enum {
     GET_ID_INFO = 0x205,
     GET_EXPORT_OBJECT_INFO = 0x3d08,
     IMPORT_OBJECTS = 0x3d0c,
     GET_SURFACE_INFO = 0x410110,
+    GPU_GET_INFO = 0x20800101,
     FB_GET_INFO = 0x20801303
 };
+/* Too large for an enumerator. */
+#define GET_CONFIDENTIAL_CAPABILITIES UINT32_C(0xcb330101)
 
 struct id_info {
     uint32_t gpu_id, flags, device_instance, subdevice_instance, sli_status, board_id, gpu_instance;
@@ -44,16 +49,23 @@ struct entry {
     uint32_t index, data;
 };
 
-struct surface_info {
+/* Also NV2080_CTRL_GPU_GET_INFO_PARAMS. */
+struct info_list {
     uint32_t count;
     struct entry *entries;
 };
-_Static_assert(sizeof(struct surface_info) == 16, "NV0041_CTRL_GET_SURFACE_INFO_PARAMS");
+_Static_assert(sizeof(struct info_list) == 16, "NV0041_CTRL_GET_SURFACE_INFO_PARAMS");
 
 struct fb_info {
     uint32_t count;
     struct entry entries[]; /* as many as `fb_info_entries` says */
 };
+
+struct confidential_capabilities {
+    uint8_t cpu, gpus, environment, enabled, developer_tools;
+    uint8_t multi_gpu; /* from branch 550 */
+};
+_Static_assert(sizeof(struct confidential_capabilities) == 6, "SYSTEM_GET_CAPABILITIES from 550");
 
 static rm_status get_id_info(struct id_info *info) {
     for (int gpu = 0; gpu < installed_gpus(); gpu++) {
@@ -104,7 +116,7 @@ static rm_status import_objects(struct client *client, struct import *import) {
     return RM_OK;
 }
 
-static rm_status get_surface_info(const struct memory *memory, const struct surface_info *info) {
+static rm_status get_surface_info(const struct memory *memory, const struct info_list *info) {
     enum { ATTRIBUTES = 1, SIZE_IN_4_KIB = 7, ADDRESS_SPACE = 9 };
     enum { COMPRESSED = 2 };
     enum { SPACE_SYSTEM = 1, SPACE_VIDEO = 2 };
@@ -120,6 +132,28 @@ static rm_status get_surface_info(const struct memory *memory, const struct surf
         else
             return RM_INVALID_ARGUMENT;
     }
+    return RM_OK;
+}
+
+static rm_status get_gpu_info(const struct info_list *info) {
+    enum { MIG_MODE = 0x2a, MIG_DISABLED = 2 };
+    REQUIRE(info->count > 0 && info->entries, RM_INVALID_ARGUMENT);
+    long mode = double_knob(KNOB_MIG);
+    for (uint32_t i = 0; i < info->count; i++) {
+        REQUIRE(info->entries[i].index == MIG_MODE, RM_INVALID_ARGUMENT);
+        info->entries[i].data = mode ? (uint32_t)mode : MIG_DISABLED;
+    }
+    return RM_OK;
+}
+
+static size_t confidential_capabilities_size(void) {
+    return rm_branch() >= 550 ? sizeof(struct confidential_capabilities)
+                              : offsetof(struct confidential_capabilities, multi_gpu);
+}
+
+static rm_status get_confidential_capabilities(void *parameters) {
+    struct confidential_capabilities reply = {.enabled = double_knob(KNOB_CONFIDENTIAL) != 0};
+    memcpy(parameters, &reply, confidential_capabilities_size());
     return RM_OK;
 }
 
@@ -170,8 +204,14 @@ rm_status rm_control(const struct file *control, const struct control_call *call
         TRY(check(call, object, OBJECT_CLIENT, sizeof(struct import)));
         return import_objects(client, call->parameters);
     case GET_SURFACE_INFO:
-        TRY(check(call, object, OBJECT_MEMORY, sizeof(struct surface_info)));
+        TRY(check(call, object, OBJECT_MEMORY, sizeof(struct info_list)));
         return get_surface_info(object->memory, call->parameters);
+    case GPU_GET_INFO:
+        TRY(check(call, object, OBJECT_SUBDEVICE, sizeof(struct info_list)));
+        return get_gpu_info(call->parameters);
+    case GET_CONFIDENTIAL_CAPABILITIES:
+        TRY(check(call, object, OBJECT_CONFIDENTIAL, confidential_capabilities_size()));
+        return get_confidential_capabilities(call->parameters);
     case FB_GET_INFO:
         TRY(check(call, object, OBJECT_SUBDEVICE,
                   sizeof(struct fb_info) + fb_info_entries() * sizeof(struct entry)));

@@ -59,7 +59,13 @@ int escape(const struct file *file, unsigned number, size_t size, void *paramete
 
 /* clients.c: clients, and the tree of objects in each. */
 
-enum object_kind { OBJECT_CLIENT, OBJECT_DEVICE, OBJECT_SUBDEVICE, OBJECT_MEMORY };
+enum object_kind {
+    OBJECT_CLIENT,
+    OBJECT_DEVICE,
+    OBJECT_SUBDEVICE,
+    OBJECT_MEMORY,
+    OBJECT_CONFIDENTIAL
+};
 
 struct object {
     enum object_kind kind;
