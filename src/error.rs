@@ -268,7 +268,7 @@ pub enum Limit {
     Budget,
     /// The space that the driver or the NIC can give, which may be less than the budget.
     Bar1,
-    /// The window's fixed cap of 4,096 slots.
+    /// The window's fixed cap on slots: 4,096, or 16,384 with a [copy reserve](crate::GpuBuilder::copy_reserve).
     SlotCount,
     /// `ulimit -n`. Some slots need a descriptor, so the window keeps to half as many slots.
     OpenFiles,
@@ -287,7 +287,7 @@ impl Limit {
     pub(crate) fn lease_reason(self) -> &'static str {
         match self {
             Self::Bar1 => "BAR1 is short, and leases hold all that they may of what is left",
-            Self::SlotCount => "leases hold all that they may of the 4096 slots",
+            Self::SlotCount => "leases hold all that they may of the window's slots",
             Self::OpenFiles => "leases hold all the slots that they may under the limit on open files",
             Self::EarlierRequest => "an earlier request is waiting for the room",
             _ => "leases hold all of the budget that they may",

@@ -22,7 +22,8 @@
 //! ```
 //!
 //! Start at [`Gpu`] and [`Buffer`]. [`Lease`] gives the lowest latency, [`ContiguousLease`] one
-//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves RDMA, and [`sim`] lets
+//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves RDMA, [`mapping`] code that
+//! expects gdrcopy's pointers, and [`sim`] lets
 //! you test without a GPU.
 //!
 //! # Ordering
@@ -95,7 +96,7 @@ pub use self::{
         gpu::{Gpu, GpuBuilder},
         instruments,
         lease::{ContiguousLease, Lease, LeaseRequest, Leases, View},
-        nic,
+        mapping, nic,
         swap::{HostBuffer, Stream, Swap},
     },
     backend::Backend,

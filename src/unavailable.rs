@@ -13,6 +13,10 @@ pub(crate) enum Unavailable {
     DeviceNode(#[from] NodeError),
     #[error("gdr_open failed though /dev/gdrdrv opens; install a library and a module of the same version")]
     GdrcopyMismatch,
+    #[error("this libgdrapi is gdr-window's own drop-in, which maps through the `driver` back end")]
+    DropIn,
+    #[error("{0}, and then the driver lets no process map GPU memory")]
+    Isolated(&'static str),
     #[error("the driver is older than branch {0}; update it")]
     OldDriver(u32),
     #[error("the kernel driver lists no GPU at {0}")]

@@ -50,3 +50,8 @@ pub(super) fn lookups() -> Result<AllowedLookups> {
     let ipc = variable("GDR_WINDOW_IPC", "on or off", switch)?;
     Ok(AllowedLookups { ipc: ipc.unwrap_or(true), seccomp: seccomp.unwrap_or(Seccomp::On) })
 }
+
+/// Fails if any of the variables has a bad value.
+pub(crate) fn check() -> Result<()> {
+    budget().and(threads()).and(lookups()).map(drop)
+}

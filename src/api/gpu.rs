@@ -70,6 +70,16 @@ impl GpuBuilder {
         self
     }
 
+    /// Lets leases and [mappings](crate::mapping) hold all of the budget but this much, in place of three
+    /// quarters. At most half of the budget is reserved. With zero, a window copy fails while they hold it all.
+    ///
+    /// It is for programs that keep many ranges mapped, so it also raises the cap on slots to 16,384, unless
+    /// gdrcopy is in use. Like the budget, it belongs to the first handle that opens the GPU.
+    pub fn copy_reserve(mut self, bytes: u64) -> Self {
+        self.window.copy_reserve = Some(bytes);
+        self
+    }
+
     /// Maps with this back end alone. By default each buffer gets the first that takes its memory.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.settings.backend = Some(backend);

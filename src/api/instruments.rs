@@ -8,7 +8,7 @@ use gdrcopy_sys::{Gdrapi, gdr_mh_t};
 
 use super::buffer::Buffer;
 use crate::{
-    backend::{MapError, Shortage, Slot, gdrcopy::GdrcopySlot},
+    backend::{MapError, Placement, Shortage, Slot, gdrcopy::GdrcopySlot},
     copy::{Routine, VolatileSlice},
     error::{Error, Result},
     process::ProcessLocal,
@@ -163,7 +163,7 @@ pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]
         state.cpu(state.handle.settings.timeout)?,
     );
     let (handle, reasons) = (&state.handle, format!("{}: it has no read-only mappings", cpu.backend));
-    let source = cpu.source.read_only().ok_or(Error::NoWindow { reasons })?;
+    let source = cpu.source.placed(Placement::ReadOnly).ok_or(Error::NoWindow { reasons })?;
     state.prepare(&span)?;
     let read = |region: &_| handle.slide(region, &span, HostData::Read(out), handle.settings.timeout);
     state.gpu().with_region(&state.memory, source, read)

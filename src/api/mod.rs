@@ -8,5 +8,6 @@ pub mod instruments;
 #[cfg(feature = "cudarc")]
 mod interop;
 pub(crate) mod lease;
+pub mod mapping;
 pub mod nic;
 pub(crate) mod swap;

@@ -7,18 +7,69 @@ use std::{
     ops::Range,
     os::fd::AsRawFd,
     ptr,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use super::{MapError, Slot, Translation};
+use super::{MapError, Overlap, Slot, Translation};
 use crate::{copy::VolatileSlice, error::Limit, range};
 
-/// Whether a slot can be written. The driver spends real BAR1 space on read-only slots even where
-/// it keeps all memory mapped, which lets a large-BAR card show a small one's behaviour.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Protection {
-    ReadWrite,
+/// How a source maps its slots.
+#[derive(Clone)]
+pub(crate) enum Placement {
+    /// Writable, wherever there is room.
+    Anywhere,
+    /// The driver spends real BAR1 space on read-only slots even where it keeps all memory mapped, which
+    /// lets a large-BAR card show a small one's behaviour.
     ReadOnly,
+    /// Writable, each at its own place in one range of host addresses. No two slots may overlap.
+    Within(Arc<Reservation>),
+}
+
+impl Placement {
+    pub(super) fn overlap(&self) -> Overlap {
+        if matches!(self, Self::Within(_)) { Overlap::Forbidden } else { Overlap::Independent }
+    }
+}
+
+/// Maps memory that faults on any access, over `at` or else anywhere near it.
+///
+/// # Safety
+///
+/// With `MAP_FIXED` in `flags`, the caller must own the addresses.
+unsafe fn map_nothing(at: *mut c_void, len: usize, flags: i32) -> io::Result<usize> {
+    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the caller's promise.
+    let host = unsafe { libc::mmap(at, len, libc::PROT_NONE, flags, -1, 0) };
+    if host == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(host.expose_provenance()) }
+}
+
+/// Host addresses for whole pages of device memory. They fault wherever no slot is mapped.
+pub(crate) struct Reservation {
+    host: usize,
+    pages: Range<u64>,
+}
+
+impl Reservation {
+    pub(crate) fn new(pages: Range<u64>) -> io::Result<Self> {
+        // SAFETY: the new mapping replaces nothing.
+        Ok(Self { host: unsafe { map_nothing(ptr::null_mut(), range::len(&pages) as usize, 0) }?, pages })
+    }
+
+    pub(crate) fn translation(&self) -> Translation {
+        Translation::new(self.pages.start, self.host as u64)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: we own the addresses, and each slot in them has kept us alive.
+        unsafe {
+            libc::munmap(ptr::with_exposed_provenance_mut(self.host), range::len(&self.pages) as usize)
+        };
+    }
 }
 
 /// Waits until the writes through a mapping have reached the GPU, before it is unmapped.
@@ -59,17 +110,23 @@ fn next_address(len: usize) -> usize {
 /// One range of host addresses, over one pin for each allocation in it. `Drop` runs before the
 /// fields drop, so the CPU's mapping goes before the pins.
 pub(super) struct Mapping<P> {
-    /// Zero until the first part is added.
+    /// Outside a reservation, it is zero until the first part is added.
     host: usize,
     addresses: Range<u64>,
-    protection: Protection,
+    placement: Placement,
+    /// The length of the parts so far.
+    mapped: usize,
     pins: Vec<P>,
 }
 
 impl<P> Mapping<P> {
     /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in order.
-    pub(super) fn new(addresses: Range<u64>, protection: Protection) -> Self {
-        Self { host: 0, addresses, protection, pins: Vec::new() }
+    pub(super) fn new(addresses: Range<u64>, placement: Placement) -> Self {
+        let host = match &placement {
+            Placement::Within(reservation) => reservation.translation().translate(addresses.start) as usize,
+            _ => 0,
+        };
+        Self { host, addresses, placement, mapped: 0, pins: Vec::new() }
     }
 
     fn start(&self) -> *mut c_void {
@@ -91,28 +148,30 @@ impl<P> Mapping<P> {
         let failed = |call| MapError::classify(call, io::Error::last_os_error(), Limit::AddressSpace);
         let mmap = |at, len, protection, flags, fd, offset| {
             // SAFETY: without `MAP_FIXED` a new mapping replaces nothing, and with it this replaces
-            // only a part of our own reservation that nothing uses yet.
+            // only a part of our own reservation that has no other slot.
             let host = unsafe { libc::mmap(at, len, protection, flags, fd, offset) };
             if host == libc::MAP_FAILED { Err(failed("mmap")) } else { Ok(host) }
         };
         let hint = |len| ptr::without_provenance_mut(next_address(len));
         let (len, fd, offset) = (range::len(part) as usize, file.as_raw_fd(), offset as i64);
-        let writable = if self.protection == Protection::ReadWrite { libc::PROT_WRITE } else { 0 };
+        let writable = if matches!(self.placement, Placement::ReadOnly) { 0 } else { libc::PROT_WRITE };
         let protection = libc::PROT_READ | writable;
-        let host = if *part == self.addresses {
+        let host = if *part == self.addresses && self.host == 0 {
             let host = mmap(hint(len), len, protection, libc::MAP_SHARED, fd, offset)?;
             self.host = host.expose_provenance();
             host
         } else {
             if self.host == 0 {
-                let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-                self.host = mmap(hint(self.len()), self.len(), libc::PROT_NONE, anonymous, -1, 0)?
-                    .expose_provenance();
+                // SAFETY: the new mapping replaces nothing.
+                let reserved = unsafe { map_nothing(hint(self.len()), self.len(), 0) };
+                self.host =
+                    reserved.map_err(|error| MapError::classify("mmap", error, Limit::AddressSpace))?;
             }
             let at = self.start().wrapping_byte_add((part.start - self.addresses.start) as usize);
             mmap(at, len, protection, libc::MAP_SHARED | libc::MAP_FIXED, fd, offset)?
         };
         self.pins.push(pin);
+        self.mapped += len;
         // The driver lets children inherit the mapping, which would outlive our unmap.
         // SAFETY: this is exactly the new mapping, and the advice changes no byte.
         if unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) } == 0 {
@@ -131,11 +190,26 @@ impl<P: Send + 'static> Slot for Mapping<P> {
 
 impl<P> Drop for Mapping<P> {
     fn drop(&mut self) {
-        if !self.pins.is_empty() {
-            // SAFETY: the first part is mapped. Its pin keeps the memory even if the owner has freed it.
-            unsafe { flush(self.host as u64) }
+        let is_in_reservation = matches!(self.placement, Placement::Within(_));
+        if self.mapped > 0 {
+            // SAFETY: we own these addresses, which are mapped. A pin keeps its memory even if the owner has
+            // freed it.
+            unsafe {
+                // Other threads may be storing through raw pointers. Taking write access away interrupts
+                // their CPUs, which sends their last stores ahead of the flush. Later ones fault.
+                if is_in_reservation && libc::mprotect(self.start(), self.mapped, libc::PROT_READ) != 0 {
+                    return std::mem::forget(std::mem::take(&mut self.pins));
+                }
+                flush(self.host as u64);
+            }
         }
-        if self.host != 0 {
+        if is_in_reservation {
+            // SAFETY: we own the addresses.
+            if unsafe { map_nothing(self.start(), self.len(), libc::MAP_FIXED) }.is_err() {
+                // The mapping may still be there, so its BAR1 space must never be given to other memory.
+                std::mem::forget(std::mem::take(&mut self.pins));
+            }
+        } else if self.host != 0 {
             // SAFETY: we own the addresses, and the window unmaps a slot only when it has no user.
             // Unmapping a whole mapping cannot fail.
             unsafe { libc::munmap(self.start(), self.len()) };

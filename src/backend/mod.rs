@@ -12,6 +12,7 @@ use std::{fmt, ops::Range, str::FromStr, sync::Arc, time::Duration};
 
 pub(crate) use self::{
     driver::{AllowedLookups, Seccomp},
+    mapping::{Placement, Reservation},
     self_test::{Prover, SlotCheck},
     source::{
         Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source, Translation, User,

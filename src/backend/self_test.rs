@@ -9,7 +9,8 @@ use std::{
 };
 
 use super::{
-    AllowedLookups, AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Slot, Source, Translation,
+    AllowedLookups, AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Placement, Slot, Source,
+    Translation,
 };
 use crate::{
     copy::{VolatileSlice, full_fence},
@@ -207,7 +208,7 @@ impl CpuSource for UntestedSource {
         self.source.release(freed);
     }
 
-    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
-        self.source.read_only().filter(|_| *lock(&self.backend.passed))
+    fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
+        self.source.placed(placement).filter(|_| *lock(&self.backend.passed))
     }
 }

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, PeerAccess, Prover, Slot, Source,
-    mapping::{Mapping, Protection},
+    mapping::{Mapping, Placement},
 };
 use crate::{
     device::{
@@ -17,11 +17,11 @@ use crate::{
 
 pub(super) struct SimSource {
     sim: Arc<Simulator>,
-    protection: Protection,
+    placement: Placement,
 }
 
 pub(super) fn open(sim: &Arc<Simulator>) -> Result<Arc<SimSource>, Unavailable> {
-    let source = Arc::new(SimSource { sim: sim.clone(), protection: Protection::ReadWrite });
+    let source = Arc::new(SimSource { sim: sim.clone(), placement: Placement::Anywhere });
     sim.can_pin().then_some(source).ok_or(Unavailable::NoGpuDirect)
 }
 
@@ -31,7 +31,7 @@ impl SimSource {
         let pin = self.sim.pin(pages.clone()).map_err(failed("the simulated pin"))?;
         let pin = pin.count_mapping().map_err(failed("the simulated map"))?;
         let (file, offset) = self.sim.backing(pages.start);
-        let mut mapping = Mapping::new(pages.clone(), self.protection);
+        let mut mapping = Mapping::new(pages.clone(), self.placement.clone());
         mapping.add(&pages, pin, file, offset).map(|()| mapping)
     }
 }
@@ -48,13 +48,13 @@ impl Source<Cpu> for SimSource {
     }
 
     fn overlap(&self) -> Overlap {
-        Overlap::Independent
+        self.placement.overlap()
     }
 }
 
 impl CpuSource for SimSource {
-    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
-        Some(Arc::new(Self { sim: self.sim.clone(), protection: Protection::ReadOnly }))
+    fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
+        Some(Arc::new(Self { sim: self.sim.clone(), placement }))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{any::Any, io, ops::Range, sync::Arc};
 
+use super::Placement;
 use crate::error::{Error, Limit};
 
 /// Who uses a slot.
@@ -102,6 +103,8 @@ pub(crate) enum Overlap {
     /// The new slot shares the older one's BAR1 extents, and keeps the whole of each mapped. This
     /// is how the driver treats the pins of gdrdrv and nvidia-peermem.
     SharesExtents,
+    /// There must be none, so the region takes no contiguous lease.
+    Forbidden,
 }
 
 /// Maps the slots of one buffer. The memory must outlive the source and its slots.
@@ -128,8 +131,8 @@ pub(crate) trait CpuSource: Source<Cpu> {
     /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are unmapped.
     fn release(&self, _freed: &Range<u64>) {}
 
-    /// Returns a source of read-only slots for the same memory, if the back end has those.
-    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
+    /// Returns a source for the same memory that places its slots otherwise, if the back end can.
+    fn placed(&self, _: Placement) -> Option<Arc<dyn Source<Cpu>>> {
         None
     }
 }

@@ -23,6 +23,18 @@ pub(crate) struct DeviceInfo {
     pub(crate) simulated: bool,
 }
 
+/// How the CPU treats its loads and stores to mapped GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Caching {
+    /// Stores are gathered until a fence, and loads are not cached. This is the rule over PCIe.
+    WriteCombined,
+    /// Like ordinary memory, over a coherent link or on the simulator.
+    Cached,
+    /// Arm's device memory, in which every access must be aligned.
+    Device,
+}
+
 /// How BAR1 compares with the GPU's memory.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Aperture {
@@ -171,6 +183,10 @@ pub(crate) trait Device: Send + Sync {
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory>;
     /// Checks that a range, not empty, is this GPU's device memory, and readies it for pinning.
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
+    /// Like `describe`, but the range may take in what shares its first and last [`cuda::PIN_UNIT`], and
+    /// nothing about the memory is changed.
+    fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
+    fn caching(&self) -> Caching;
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;
     /// Runs `work` with our context current. The caller's comes back even if `work` changes it.

@@ -13,7 +13,10 @@ use libloading::Library;
 use rustix::process::{Resource, getrlimit};
 
 use super::read_line;
-use crate::unavailable::NodeError;
+use crate::{
+    backend::gdrcopy,
+    unavailable::{NodeError, Unavailable},
+};
 
 /// What was found about this process and its machine. A limit of `None` is no limit.
 #[derive(Clone, Debug)]
@@ -56,8 +59,8 @@ enum NoRdma {
     Library(libloading::Error),
 }
 
-fn gdrcopy_version() -> Result<(u32, u32), gdrcopy_sys::LoadError> {
-    let (api, mut major, mut minor) = (gdrcopy_sys::load()?, 0, 0);
+fn gdrcopy_version() -> Result<(u32, u32), Unavailable> {
+    let (api, mut major, mut minor) = (gdrcopy::load()?, 0, 0);
     // SAFETY: `load` checked the symbol, and the call only stores the two numbers.
     unsafe { api.gdr_runtime_get_version(&raw mut major, &raw mut minor) };
     Ok((major as u32, minor as u32))
@@ -117,8 +120,9 @@ impl Host {
             container: ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(exists)
                 || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|name| env::var_os(name).is_some()),
             mps_pipe: Some(Path::new(&mps).join("control")).filter(|pipe| pipe.exists()),
-            gdrcopy: gdrcopy_version().map_err(|error| {
-                format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH")
+            gdrcopy: gdrcopy_version().map_err(|error| match error {
+                Unavailable::DropIn => error.to_string(),
+                _ => format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH"),
             }),
             lacks_rdma_nodes: matches!(rdma, Err(NoRdma::MissingNode { .. } | NoRdma::ClosedNode(_))),
             rdma: rdma.map_err(|reason| reason.to_string()),

@@ -24,9 +24,44 @@
 mod card;
 mod host;
 
-use std::{fs, path::Path};
+use std::{env, fs, io, path::Path};
 
 pub use self::{card::Card, host::Host};
+use crate::{
+    api::environment,
+    device::{cuda, rm},
+    error::{Error, Result},
+    unavailable::Unavailable,
+};
+
+/// Checks that the `driver` back end could map memory on some GPU that this process may use.
+///
+/// It does not initialise CUDA, starts no thread and leaves nothing open, so the process may fork afterwards.
+/// For the same reason it maps nothing: only [`Card::backends`] is proof.
+///
+/// # Errors
+///
+/// There is no driver or no GPU, the driver is too old, MIG or confidential computing is on, or a
+/// `GDR_WINDOW_` variable has a bad value.
+pub fn check_driver() -> Result<()> {
+    environment::check()?;
+    let is_on_mig = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.trim().starts_with("MIG-"));
+    let checked = match cuda::cuda_version()? {
+        _ if is_on_mig => Err(Unavailable::Isolated("CUDA_VISIBLE_DEVICES names a MIG instance")),
+        version => rm::check_some_gpu_maps(version),
+    };
+    checked.map_err(|reason| Error::call("checking the driver", io::Error::other(reason)))
+}
+
+/// Returns the CUDA number of the GPU that has memory at a device address, or within the same 64 KiB.
+/// It does not initialise CUDA, and needs no context.
+///
+/// # Errors
+///
+/// There is no driver, or CUDA knows no memory there.
+pub fn device_of(device_ptr: u64) -> Result<u32> {
+    cuda::device_of(device_ptr)
+}
 
 /// A one-line file of sysfs or procfs.
 fn read_line(path: impl AsRef<Path>) -> Option<String> {

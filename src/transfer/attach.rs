@@ -9,9 +9,9 @@ use std::{
     time::Duration,
 };
 
-use super::{BufferState, GpuState};
+use super::{BufferState, GpuHandle, GpuState};
 use crate::{
-    backend::{Backend, Cpu, CpuSource, PassedOver, Prover, SlotCheck, Source},
+    backend::{Attached, Backend, Cpu, CpuSource, PassedOver, Prover, SlotCheck, Source},
     device::{Memory, Segment},
     error::Result,
     process::report,
@@ -51,6 +51,26 @@ impl GpuState {
     }
 }
 
+impl GpuHandle {
+    /// Offers memory to the back ends, or to one. A proof may wait up to `timeout` for a page of BAR1.
+    pub(crate) fn attach(
+        &self,
+        memory: &Memory,
+        only: Option<Backend>,
+        timeout: Duration,
+    ) -> Result<Attached> {
+        let gpu = &self.gpu;
+        let with_slot =
+            |scratch: &Memory, source: Arc<dyn CpuSource>, span: &Range<u64>, check: SlotCheck| {
+                gpu.with_region(scratch, source, |region| {
+                    check(gpu.window.acquire(region, span.start, span, timeout)?.info().translation)
+                })
+            };
+        let prover = Prover { allowed: self.settings.lookups, with_slot: &with_slot };
+        gpu.backends.attach(memory, only, &prover).map_err(|error| gpu.with_stats(error))
+    }
+}
+
 impl BufferState {
     /// Returns the buffer's window, or the reasons that it has none. The first call may have to wait for
     /// a page of BAR1, up to `timeout`.
@@ -77,16 +97,8 @@ impl BufferState {
     /// Threads that come together each ask the back ends, so that none waits for another's timeout.
     #[cold]
     fn attach(&self, timeout: Duration) -> Result<&Result<CpuAccess, PassedOver>> {
-        let (gpu, settings) = (self.gpu(), &self.handle.settings);
-        let with_slot =
-            |scratch: &Memory, source: Arc<dyn CpuSource>, span: &Range<u64>, check: SlotCheck| {
-                gpu.with_region(scratch, source, |region| {
-                    check(gpu.window.acquire(region, span.start, span, timeout)?.info().translation)
-                })
-            };
-        let prover = Prover { allowed: settings.lookups, with_slot: &with_slot };
-        let attached = gpu.backends.attach(&self.memory, settings.backend, &prover);
-        let attached = attached.map_err(|error| gpu.with_stats(error))?;
+        let (gpu, attached) =
+            (self.gpu(), self.handle.attach(&self.memory, self.handle.settings.backend, timeout)?);
         let mut is_first = false;
         let attached = self.cpu.get_or_init(|| {
             is_first = true;

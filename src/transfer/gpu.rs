@@ -19,7 +19,7 @@ use super::{
     workers::{STACK, Workers},
 };
 use crate::{
-    backend::Backends,
+    backend::{Backend, Backends},
     device::{
         Aperture, Device, DeviceInfo,
         cuda::{Cuda, Identity},
@@ -34,6 +34,8 @@ use crate::{
 
 /// A cap on slots whatever their size: each takes a mapping or a NIC's key.
 const MAX_SLOTS: u64 = 4096;
+/// The same for a program that sets a copy reserve, whose slots are mostly long-lived mappings.
+const MAX_MAPPINGS: u64 = 16_384;
 /// How long an unused slot stays on a small BAR, where other programs need the space.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -69,6 +71,7 @@ pub(crate) struct WindowSettings {
     /// The administrator's default budget, which also caps the one above.
     pub(crate) budget_cap: Option<u64>,
     pub(crate) idle_timeout: Option<Option<Duration>>,
+    pub(crate) copy_reserve: Option<u64>,
 }
 
 impl WindowSettings {
@@ -111,6 +114,7 @@ pub(crate) struct GpuState {
     pub(super) allocated: AtomicU64,
     pub(crate) engine_bytes: AtomicU64,
     idle_timeout: Option<Duration>,
+    copy_reserve: Option<u64>,
     /// The background threads, and last the one that wakes lease requests. Each starts when first needed.
     threads: Mutex<[Option<JoinHandle<()>>; BACKGROUND_THREADS + 1]>,
 }
@@ -153,6 +157,13 @@ impl GpuState {
             );
             return Err(Error::invalid("idle timeout", reason));
         }
+        if settings.copy_reserve.is_some() && settings.copy_reserve != self.copy_reserve {
+            let reason = format!(
+                "this process has the GPU open with {:?}; give that, or do not set one",
+                self.copy_reserve
+            );
+            return Err(Error::invalid("copy reserve", reason));
+        }
         Ok(())
     }
 
@@ -163,8 +174,11 @@ impl GpuState {
         let idle_timeout = settings.idle_timeout.unwrap_or(is_small.then_some(IDLE_TIMEOUT));
         // gdrcopy's dma-buf mode holds a descriptor for each slot.
         let by_files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| (files / 2).max(1));
-        let (max_slots, slot_limit) =
-            if by_files < MAX_SLOTS { (by_files, Limit::OpenFiles) } else { (MAX_SLOTS, Limit::SlotCount) };
+        let (max_slots, slot_limit) = match settings.copy_reserve {
+            Some(_) if backends.require(Backend::Gdrcopy).is_err() => (MAX_MAPPINGS, Limit::SlotCount),
+            _ if by_files < MAX_SLOTS => (by_files, Limit::OpenFiles),
+            _ => (MAX_SLOTS, Limit::SlotCount),
+        };
         // On a small BAR1, a default budget may grow to what an idle card would give.
         let roomiest = bar1.map(|bar1| if is_small { Bar1::idle(bar1.total) } else { bar1 });
         let max_budget = settings.budget(info, roomiest, has_pin_cap)?;
@@ -176,8 +190,15 @@ impl GpuState {
         if settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach) {
             space = space.keeping_headroom(bar1.filter(|_| is_small).and_then(|_| device.ledger()));
         }
-        let limits =
-            Limits { page: info.page, budget, max_budget, max_slots, slot_limit, memory: info.memory };
+        let limits = Limits {
+            page: info.page,
+            budget,
+            max_budget,
+            copy_reserve: settings.copy_reserve,
+            max_slots,
+            slot_limit,
+            memory: info.memory,
+        };
         let window = Window::new(Config { limits, idle_timeout, space });
         Ok(Self {
             workers: Workers::new(),
@@ -190,6 +211,7 @@ impl GpuState {
             allocated: AtomicU64::new(0),
             engine_bytes: AtomicU64::new(0),
             idle_timeout,
+            copy_reserve: settings.copy_reserve,
             threads: Mutex::default(),
         })
     }

@@ -37,6 +37,8 @@ pub(crate) struct Limits {
     pub(crate) budget: u64,
     /// What `budget` may grow to, as other programs give BAR1 back.
     pub(crate) max_budget: u64,
+    /// The bytes that leases leave to copies, in place of their usual shares.
+    pub(crate) copy_reserve: Option<u64>,
     /// From 1 to 65,535.
     pub(crate) max_slots: u64,
     /// What sets `max_slots`.
@@ -47,11 +49,30 @@ pub(crate) struct Limits {
 
 /// Of `whole` pages or slots, returns how many the leases of one user, and of both, may hold. The
 /// CPU and the NIC each leave an eighth to the other, and together they leave an eighth to copies.
-pub(super) fn lease_shares(whole: u64) -> (u64, u64) {
+fn lease_shares(whole: u64) -> (u64, u64) {
     let reserve = (whole / 8).max(1);
     match whole {
         0..=2 => (whole.min(1), whole),
         _ => (whole - 2 * reserve, whole - reserve),
+    }
+}
+
+impl Limits {
+    /// Of a window of `bytes`, returns how many pages the leases of one user, and of both, may hold.
+    pub(super) fn lease_pages(&self, bytes: u64) -> (u64, u64) {
+        let pages = bytes / self.page;
+        let Some(reserve) = self.copy_reserve else { return lease_shares(pages) };
+        let leasable = pages - reserve.div_ceil(self.page).min(pages / 2);
+        (leasable, leasable)
+    }
+
+    /// The same for the count of slots.
+    fn lease_slots(&self) -> (u64, u64) {
+        if self.copy_reserve == Some(0) {
+            (self.max_slots, self.max_slots)
+        } else {
+            lease_shares(self.max_slots)
+        }
     }
 }
 
@@ -185,13 +206,12 @@ impl Budget {
 
     fn room_within(&self, bytes: u64, leased: &Leased, user: User) -> Amount {
         let (page, total) = (self.limits.page, leased.total());
-        let room = |whole, own: u64, all: u64| {
-            let (one, both) = lease_shares(whole);
+        let room = |(one, both): (u64, u64), own: u64, all: u64| {
             one.saturating_sub(own).min(both.saturating_sub(all))
         };
         Amount {
-            bytes: room(bytes / page, leased[user].bytes / page, total.bytes / page) * page,
-            slots: room(self.limits.max_slots, leased[user].slots, total.slots),
+            bytes: room(self.limits.lease_pages(bytes), leased[user].bytes / page, total.bytes / page) * page,
+            slots: room(self.limits.lease_slots(), leased[user].slots, total.slots),
         }
     }
 
@@ -296,6 +316,7 @@ pub(super) mod tests {
                 page: 1,
                 budget: 64,
                 max_budget: 80,
+                copy_reserve: None,
                 max_slots: 32,
                 slot_limit: Limit::OpenFiles,
                 memory: 1 << 20,

@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Region, SlotId, TableGuard, Window,
-    budget::{Amount, lease_shares},
+    budget::Amount,
     fast_path::SlotInfo,
     lease_plan::{LeasePlan, Part, Shape, Wanted},
     mapping::{Attempt, Refusal},
@@ -87,7 +87,7 @@ impl Table {
 impl Window {
     /// The most bytes, in whole pages, that one lease can hold.
     fn lease_cap(&self) -> u64 {
-        lease_shares(self.budget() / self.page()).0 * self.page()
+        self.config.limits.lease_pages(self.budget()).0 * self.page()
     }
 
     /// The longest lease that fits wherever it starts; or one page, if a lease may hold only one.
@@ -102,7 +102,11 @@ impl Window {
             drop(self.regrow_if_due(self.lock()));
         }
         let fits = cover(span, self.page()).start + self.lease_cap() - span.start;
-        let in_budget = (self.max_lease_len().min(fits), Limit::Budget);
+        // As a rule, whether a lease is too long does not depend on where it starts. A program that sets the
+        // reserve counts on every page.
+        let longest =
+            if self.config.limits.copy_reserve.is_some() { fits } else { self.max_lease_len().min(fits) };
+        let in_budget = (longest, Limit::Budget);
         let in_one_slot =
             (region.raw.contiguous_bounds(span.start).end.saturating_sub(span.start), Limit::Allocation);
         let (len, (max, limit)) = match shape {

@@ -9,7 +9,7 @@ use super::Driver;
 use crate::{
     backend::{
         Cpu, CpuSource, MapError, Overlap, Shortage, Slot, Source,
-        mapping::{Mapping, Protection},
+        mapping::{Mapping, Placement},
     },
     device::{
         Aperture, Device, Memory,
@@ -38,7 +38,7 @@ pub(super) struct DriverSource {
     pages: Range<u64>,
     /// In order of address. There is a gap where memory was freed before the buffer's first slot.
     blocks: Arc<[HeldBlock]>,
-    protection: Protection,
+    placement: Placement,
 }
 
 impl DriverSource {
@@ -52,7 +52,7 @@ impl DriverSource {
             object: Mutex::new(Some(Arc::new(object))),
         };
         let pages = range::cover(&memory.range, driver.cuda.info().page);
-        Self { driver, pages, blocks: objects.map(hold).collect(), protection: Protection::ReadWrite }
+        Self { driver, pages, blocks: objects.map(hold).collect(), placement: Placement::Anywhere }
     }
 
     /// The blocks that end after `at`.
@@ -99,13 +99,14 @@ impl DriverSource {
         let longest = self.longest_piece(range::len(rest), whole)?;
         let piece = rest.start..rest.end.min(block.end).min(rest.start + longest);
         let offsets = piece.start - block.start..piece.end - block.start;
-        let pin = object.pin(&offsets, &node, self.protection == Protection::ReadOnly).map_err(|error| {
-            if error.is_out_of_space() {
-                MapError::refused(error.call, &error.into_cause(), Limit::Bar1)
-            } else {
-                Error::from(error).into()
-            }
-        })?;
+        let pin =
+            object.pin(&offsets, &node, matches!(self.placement, Placement::ReadOnly)).map_err(|error| {
+                if error.is_out_of_space() {
+                    MapError::refused(error.call, &error.into_cause(), Limit::Bar1)
+                } else {
+                    Error::from(error).into()
+                }
+            })?;
         drop(turn);
         mapping.add(&piece, pin, &node, 0).map(|()| range::len(&piece))
     }
@@ -114,7 +115,7 @@ impl DriverSource {
 impl Source<Cpu> for DriverSource {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let mut rest = range::intersect(&pages, &self.pages);
-        let (mut mapping, whole) = (Mapping::new(rest.clone(), self.protection), range::len(&rest));
+        let (mut mapping, whole) = (Mapping::new(rest.clone(), self.placement.clone()), range::len(&rest));
         while !rest.is_empty() {
             rest.start += self.add_piece(&mut mapping, &rest, whole)?;
         }
@@ -122,7 +123,7 @@ impl Source<Cpu> for DriverSource {
     }
 
     fn overlap(&self) -> Overlap {
-        Overlap::Independent
+        self.placement.overlap()
     }
 
     fn spans_allocations(&self) -> bool {
@@ -136,7 +137,7 @@ impl CpuSource for DriverSource {
         blocks.for_each(|block| _ = lock(&block.object).take());
     }
 
-    fn read_only(&self) -> Option<Arc<dyn Source<Cpu>>> {
-        Some(Arc::new(Self { protection: Protection::ReadOnly, ..self.clone() }))
+    fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
+        Some(Arc::new(Self { placement, ..self.clone() }))
     }
 }

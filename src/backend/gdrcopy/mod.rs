@@ -14,7 +14,8 @@ use std::{
     time::Duration,
 };
 
-use gdrcopy_sys::{GPU_PAGE_SIZE, Gdrapi, gdr_mh_t};
+use gdrcopy_sys::{GPU_PAGE_SIZE, Gdrapi, SONAME, gdr_mh_t};
+use libloading::Library;
 
 use self::connection::{Connection, CurrentConnection};
 use super::{
@@ -35,8 +36,19 @@ struct Gdrcopy {
     cuda: Arc<Cuda>,
 }
 
-pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
+/// Loads libgdrapi, unless that is our own drop-in. Going through it would only add a second window.
+pub(crate) fn load() -> Result<Gdrapi, Unavailable> {
     let api = gdrcopy_sys::load()?;
+    // SAFETY: the library is loaded already, and the symbol is only looked for.
+    let is_ours = unsafe {
+        Library::new(SONAME)
+            .is_ok_and(|library| library.get::<*const c_void>(b"gdr_window_drop_in\0").is_ok())
+    };
+    if is_ours { Err(Unavailable::DropIn) } else { Ok(api) }
+}
+
+pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
+    let api = load()?;
     if cuda.identity.attribute(Attribute::Rdma) == 0 {
         return Err(Unavailable::NoGpuDirect);
     }

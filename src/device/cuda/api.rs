@@ -198,22 +198,27 @@ enum Unusable {
 static API: PerProcess<OnceLock<Result<Api, Unusable>>> = PerProcess::new();
 
 impl Api {
-    /// Loads and initialises CUDA, which makes no context. The library is never unloaded.
-    pub(super) fn get() -> Result<&'static Self> {
+    /// Loads libcuda, and does not initialise it. The library is never unloaded.
+    pub(super) fn load() -> Result<&'static Self> {
         let loaded = API.get().get_or_init(|| {
             // SAFETY: libcuda's initialisers have no preconditions.
             let library = unsafe { Library::new("libcuda.so.1") }
                 .map_err(|error| Unusable::NoLibrary(error.source().unwrap_or(&error).to_string()))?;
             Self::resolve(Box::leak(Box::new(library))).map_err(Unusable::NoSymbol)
         });
-        let api = loaded.as_ref().map_err(|unusable| match unusable {
+        loaded.as_ref().map_err(|unusable| match unusable {
             Unusable::NoLibrary(reason) => Error::NoGpu { reason: reason.clone() },
             Unusable::NoSymbol(call) => Error::Call {
                 call,
                 cause: io::Error::other("libcuda.so.1 has no such function"),
                 remedy: "install NVIDIA driver 525 or later",
             },
-        })?;
+        })
+    }
+
+    /// Loads and initialises CUDA, which makes no context.
+    pub(super) fn get() -> Result<&'static Self> {
+        let api = Self::load()?;
         // SAFETY: it may be called any number of times, from any thread.
         match unsafe { api.cuInit(0) } {
             Ok(()) => Ok(api),

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 /// The `CUdevice_attribute` values that we ask for.
 #[derive(Clone, Copy)]
 pub(crate) enum Attribute {
+    UsesHostPageTables = 100,
     VirtualMemory = 102,
     PosixHandles = 103,
     RdmaWithVirtualMemory = 110,
@@ -37,6 +38,14 @@ fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), CudaError>) -> Result<Stri
     Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
 }
 
+/// The newest CUDA that the driver serves. This does not initialise CUDA.
+pub(crate) fn cuda_version() -> Result<u32> {
+    let mut version = 0;
+    // SAFETY: the call needs no initialisation, and only stores the version.
+    unsafe { Api::load()?.cuDriverGetVersion(&mut version) }?;
+    Ok(version as u32)
+}
+
 impl Identity {
     /// How many GPUs are visible; never zero.
     pub(crate) fn count() -> Result<u32> {
@@ -51,15 +60,14 @@ impl Identity {
         if index >= count {
             return Err(Error::NoSuchGpu { index, count });
         }
-        let (mut handle, mut memory, mut version) = (0, 0, 0);
+        let (mut handle, mut memory) = (0, 0);
         // SAFETY: CUDA is initialised, and each call stores no more than its output can hold.
         unsafe {
             api.cuDeviceGet(&mut handle, index as i32)?;
             api.cuDeviceTotalMem_v2(&mut memory, handle)?;
-            api.cuDriverGetVersion(&mut version)?;
             let name = text(|bytes, len| api.cuDeviceGetName(bytes, len, handle))?;
             let pci = text(|bytes, len| api.cuDeviceGetPCIBusId(bytes, len, handle))?;
-            Ok(Self { api, handle, index, name, pci, memory, cuda_version: version as u32 })
+            Ok(Self { api, handle, index, name, pci, memory, cuda_version: cuda_version()? })
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
     api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY, POSIX_FD},
 };
 use crate::{
-    device::Memory,
+    device::{Device, Memory},
     error::{Error, Result},
     process::{address_space_error, report},
     stats::size,
@@ -17,13 +17,21 @@ const PINNED_ALLOCATION: u32 = 1;
 const ON_DEVICE: u32 = 1;
 const READ_WRITE: u32 = 3;
 
-/// Memory from `cuMemAlloc`, by its address.
-struct PlainAllocation(Arc<Cuda>, u64);
+/// Memory from `cuMemAlloc`.
+struct PlainAllocation {
+    cuda: Arc<Cuda>,
+    address: u64,
+    id: Option<u64>,
+}
 
 impl Drop for PlainAllocation {
     fn drop(&mut self) {
-        // SAFETY: we own the allocation.
-        self.0.with_relaxed_capture_mode(|| self.0.tear_down(|api| unsafe { api.cuMemFree_v2(self.1) }));
+        let Self { cuda, address, id } = self;
+        // If the program has reset the context, the memory has gone, and the address may be its own by now.
+        if cuda.allocation_id(*address) == *id {
+            // SAFETY: we own the allocation.
+            cuda.with_relaxed_capture_mode(|| cuda.tear_down(|api| unsafe { api.cuMemFree_v2(*address) }));
+        }
     }
 }
 
@@ -135,7 +143,11 @@ impl Cuda {
         let mut address = 0;
         // SAFETY: the call only stores the address.
         match self.call(|api| unsafe { api.cuMemAlloc_v2(&mut address, len) }) {
-            Ok(()) => self.owned(address..address + len, PlainAllocation(self.clone(), address)),
+            Ok(()) => {
+                let allocation =
+                    PlainAllocation { cuda: self.clone(), address, id: self.allocation_id(address) };
+                self.owned(address..address + len, allocation)
+            }
             Err(CudaError { code: OUT_OF_MEMORY, .. }) => Err(self.out_of_memory(len)),
             Err(error) => Err(error.into()),
         }

@@ -13,11 +13,12 @@ use self::{
     pointer::{HOST_MEMORY, Pointer},
 };
 pub(crate) use self::{
-    identity::{Attribute, Identity},
-    pointer::Block,
+    identity::{Attribute, Identity, cuda_version},
+    pointer::{Block, PIN_UNIT, device_of},
 };
 use super::{
-    CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, ledger::Ledger, rm::Rm,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment,
+    ledger::Ledger, rm::Rm,
 };
 use crate::{
     error::{Error, Result},
@@ -141,6 +142,26 @@ impl Device for Cuda {
         let segments = self.segments(range)?;
         segments.iter().for_each(|segment| self.sync_memops(segment.range.start));
         Ok(segments)
+    }
+
+    fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        self.segments_around(range)
+    }
+
+    fn caching(&self) -> Caching {
+        /// The first branch whose mappings on Arm are ordinary uncached memory.
+        const ARM_COMBINES_WRITES: u32 = 595;
+        if self.info.aperture == Aperture::Coherent
+            || self.identity.attribute(Attribute::UsesHostPageTables) != 0
+        {
+            Caching::Cached
+        } else if cfg!(target_arch = "aarch64")
+            && self.rm.as_ref().is_ok_and(|rm| rm.branch < ARM_COMBINES_WRITES)
+        {
+            Caching::Device
+        } else {
+            Caching::WriteCombined
+        }
     }
 
     fn allocation_id(&self, address: u64) -> Option<u64> {

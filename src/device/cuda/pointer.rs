@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Cuda,
-    api::{CudaError, POSIX_FD},
+    api::{Api, CudaError, POSIX_FD},
 };
 use crate::{
     device::Segment,
@@ -15,6 +15,7 @@ use crate::{
 
 pub(super) const HOST_MEMORY: u64 = 1;
 const DEVICE_MEMORY: u64 = 2;
+const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has been freed";
 
 /// The `CUpointer_attribute` values that we use.
 #[derive(Clone, Copy)]
@@ -54,15 +55,62 @@ impl Block {
     }
 }
 
-impl Cuda {
+/// The unit in which gdrcopy pins, and in which retained ranges may reach past their allocations.
+pub(crate) const PIN_UNIT: u64 = 64 << 10;
+/// CUDA aligns every allocation to at least this.
+const ALIGNMENT: usize = 256;
+
+impl Api {
     /// A pointer's attribute, or `None` if CUDA does not know the pointer. Needs no context.
     #[inline]
-    pub(super) fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
+    fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
         let mut value = 0;
         // SAFETY: each attribute that we ask for is an integer of at most eight bytes.
-        unsafe { self.identity.api.cuPointerGetAttribute(&mut value, attribute as u32, address) }
-            .ok()
-            .map(|()| value)
+        unsafe { self.cuPointerGetAttribute(&mut value, attribute as u32, address) }.ok().map(|()| value)
+    }
+
+    /// Returns an allocated address in the pin unit that holds `address`: that address itself if it is
+    /// allocated, or else the last one that is.
+    fn allocated_near(&self, address: u64) -> Option<u64> {
+        let unit = range::floor(address, PIN_UNIT);
+        let others = (0..PIN_UNIT as usize).step_by(ALIGNMENT).rev().map(|offset| unit + offset as u64);
+        [address].into_iter().chain(others).find(|&at| self.pointer(Pointer::BufferId, at).is_some())
+    }
+}
+
+/// Returns the number of the GPU that has memory in the pin unit around `address`. This does not initialise
+/// CUDA.
+pub(crate) fn device_of(address: u64) -> Result<u32> {
+    let api = Api::load()?;
+    let ordinal = api.allocated_near(address).and_then(|at| api.pointer(Pointer::Ordinal, at));
+    let unknown = || Error::NotDeviceMemory { address, len: 1, reason: UNKNOWN.into() };
+    ordinal.map(|ordinal| ordinal as u32).ok_or_else(unknown)
+}
+
+impl Cuda {
+    #[inline]
+    pub(super) fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
+        self.identity.api.pointer(attribute, address)
+    }
+
+    /// Returns allocations whose blocks together hold a range. Its first and last pin units must each have
+    /// an allocation, and the rest of it may be other allocations or gaps in those blocks.
+    pub(super) fn segments_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        let refuse =
+            |reason: String| Error::NotDeviceMemory { address: range.start, len: range::len(range), reason };
+        let ends = |at: u64| match at - range.start {
+            0 => refuse(UNKNOWN.into()),
+            len => refuse(format!("the device memory there ends within {len} bytes")),
+        };
+        let (api, mut at, mut segments) = (self.identity.api, range.start, Vec::new());
+        while at < range.end {
+            let found = api.allocated_near(at).ok_or_else(|| ends(at))?;
+            let segment = self.segments(&(found..found + 1))?.remove(0);
+            let last = segment.range.end.min(range.end.next_multiple_of(PIN_UNIT)) - 1;
+            at = self.block_at(&segment.range, last).ok_or_else(|| ends(at))?.range.end;
+            segments.push(segment);
+        }
+        api.allocated_near(range.end - 1).map(|_| segments).ok_or_else(|| ends(range.end - 1))
     }
 
     /// The allocations under a range. Only virtual-memory segments can adjoin by design; ordinary
@@ -85,11 +133,7 @@ impl Cuda {
                 Some(DEVICE_MEMORY) => {}
                 Some(HOST_MEMORY) => return Err(refuse("it is page-locked host memory".into())),
                 _ if at > range.start => return Err(ends()),
-                _ => {
-                    return Err(refuse(
-                        "CUDA does not know it, so it is a host pointer or has been freed".into(),
-                    ));
-                }
+                _ => return Err(refuse(UNKNOWN.into())),
             }
             if let Some(other) =
                 attribute(Pointer::Ordinal).filter(|&ordinal| ordinal != u64::from(self.identity.index))

@@ -8,6 +8,7 @@ use std::{fs::File, io, os::fd::AsRawFd};
 pub(super) const ROOT_CLIENT: u32 = 0x41;
 pub(super) const DEVICE: u32 = 0x80;
 pub(super) const SUBDEVICE: u32 = 0x2080;
+pub(super) const CONFIDENTIAL_COMPUTING: u32 = 0xCB33;
 
 /// The indices of [`FbInfo`].
 pub(super) const BAR1_KIB: u32 = 0x05;
@@ -20,6 +21,10 @@ pub(super) const COMPRESSED: u32 = 2;
 pub(super) const SURFACE_SIZE_IN_4_KIB: u32 = 7;
 pub(super) const SURFACE_ADDRESS_SPACE: u32 = 9;
 pub(super) const VIDEO_MEMORY: u32 = 2;
+
+/// An index of [`GpuInfo`]. It gives one of the two values while the GPU is split into MIG instances.
+pub(super) const MIG_MODE: u32 = 0x2A;
+pub(super) const MIG_ON: [u32; 2] = [1, 4];
 
 pub(super) const INSUFFICIENT_RESOURCES: u32 = 0x1A;
 pub(super) const INVALID_PARENT: u32 = 0x36;
@@ -95,6 +100,15 @@ pub(super) const FB_INFO_SIZES: [usize; 4] = [1028, 460, 444, 436];
 control!(
     /// Questions about a memory object. `entries` is the address of `count` [`InfoEntry`] values.
     SurfaceInfo = "GET_SURFACE_INFO", 0x41_0110, 16 { count: u32, _pad: u32, entries: u64 }
+);
+
+control!(
+    /// Questions about a GPU, laid out like [`SurfaceInfo`].
+    GpuInfo = "GPU_GET_INFO", 0x2080_0101, 16 { count: u32, _pad: u32, entries: u64 }
+);
+control!(
+    /// Older branches lack the last byte, and refuse any size but their own.
+    ConfidentialInfo = "SYSTEM_GET_CAPABILITIES", 0xCB33_0101, 6 { _capabilities: [u8; 3], is_on: u8, _modes: [u8; 2] }
 );
 
 /// One question, and RM's answer.

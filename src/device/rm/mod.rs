@@ -2,6 +2,7 @@
 
 mod abi;
 mod object;
+mod support;
 
 use std::{
     ffi::CStr,
@@ -14,6 +15,7 @@ use self::abi::ControlParameters;
 pub(crate) use self::{
     abi::{DmaBufExport, EXPORT_DMA_BUF},
     object::{Bar1Mapping, Handles, MemoryObject},
+    support::check_some_gpu_maps,
 };
 use crate::{
     error::Error,
@@ -102,6 +104,17 @@ fn open_or_advise(path: &str) -> Result<File, NodeError> {
     open(path).map_err(|error| NodeError::new(path, "nvidia", error))
 }
 
+fn open_control() -> Result<File, NodeError> {
+    open_or_advise("/dev/nvidiactl")
+}
+
+/// The machine's GPUs, whether or not this process may use them.
+fn cards(control: &File) -> Result<impl Iterator<Item = abi::Card> + use<>, RmError> {
+    // SAFETY: there is no pointer.
+    let reply = unsafe { escape(control, "the list of cards", abi::Cards::default(), |_| 0) }?;
+    Ok(reply.cards.into_iter().filter(|card| card.valid != 0))
+}
+
 /// Domain, bus and slot from `0000:3B:00.0`.
 fn parse_pci(address: &str) -> Option<[u32; 3]> {
     let mut fields = address.split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
@@ -125,7 +138,7 @@ pub(crate) struct Rm {
     /// RM lets a process use only the GPUs whose node it has open.
     _node: File,
     node_path: String,
-    branch: u32,
+    pub(super) branch: u32,
     client: u32,
     next_handle: AtomicU32,
     /// The size of [`abi::FbInfo`] that this driver takes.
@@ -140,14 +153,20 @@ impl Rm {
         cuda_version: u32,
         teardown: Arc<TeardownErrors>,
     ) -> Result<Self, Unavailable> {
-        let control = open_or_advise("/dev/nvidiactl")?;
+        let is_ours =
+            |card: &abi::Card| parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()]);
+        let control = open_control()?;
+        let card = cards(&control)?.find(is_ours).ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
+        Self::open_card(control, &card, cuda_version, teardown)
+    }
+
+    fn open_card(
+        control: File,
+        card: &abi::Card,
+        cuda_version: u32,
+        teardown: Arc<TeardownErrors>,
+    ) -> Result<Self, Unavailable> {
         let branch = branch(&control, cuda_version)?;
-        // SAFETY: there is no pointer.
-        let cards = unsafe { escape(&control, "the list of cards", abi::Cards::default(), |_| 0) }?.cards;
-        let is_ours = |card: &&abi::Card| {
-            card.valid != 0 && parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()])
-        };
-        let card = cards.iter().find(is_ours).ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
         let node_path = format!("/dev/nvidia{}", card.minor);
         let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
         let mut rm = Self {

@@ -19,7 +19,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
 use super::{
-    Aperture, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment, ledger::Ledger,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment,
+    ledger::Ledger,
 };
 use crate::{
     error::{Error, Result},
@@ -349,6 +350,15 @@ impl Device for Simulator {
 
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
         Ok(vec![self.containing(range.start, range::len(range))?])
+    }
+
+    /// Its allocations are whole pin units.
+    fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
+        self.describe(range)
+    }
+
+    fn caching(&self) -> Caching {
+        Caching::Cached
     }
 
     fn allocation_id(&self, address: u64) -> Option<u64> {

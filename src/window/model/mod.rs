@@ -130,6 +130,7 @@ impl Model {
             page: PAGE,
             budget: budget * PAGE,
             max_budget: budget * PAGE,
+            copy_reserve: None,
             max_slots: 64,
             slot_limit: Limit::SlotCount,
             memory: 1 << 20,

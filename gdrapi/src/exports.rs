@@ -1,0 +1,343 @@
+//! gdrcopy 2.6's entry points.
+//!
+//! # Safety
+//!
+//! Each pointer must be null or valid for its type, except that any `gdr_t` or `gdr_mh_t` is checked. A
+//! handle must not be unmapped or unpinned during a copy through it.
+#![allow(unsafe_code, clippy::missing_safety_doc)]
+
+use std::{
+    ffi::{c_char, c_int, c_ulong, c_void},
+    mem::MaybeUninit,
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr, slice,
+};
+
+use gdr_window::{
+    mapping::{Caching, Mapping},
+    probe,
+};
+
+use crate::{
+    connections::Connection,
+    failure::{Failure, Result},
+    handles,
+    pins::{Pin, Pins},
+    settings, sliding,
+};
+
+const VERSION: (c_int, c_int) = (2, 6);
+const PAGE_SIZE: u32 = 64 << 10;
+/// How much of a copy between two sliding mappings passes through host memory at a time.
+const BOUNCE: usize = 1 << 20;
+
+/// The values of `gdr_mapping_type_t`, which `gdr_map_flags_t` shares.
+const NOT_MAPPED: c_int = 0;
+const WRITE_COMBINED: c_int = 1;
+const CACHED: c_int = 2;
+const DEVICE: c_int = 3;
+
+/// `gdr_t`.
+type Gdr = *const Connection;
+/// Where a result goes.
+type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// `gdr_mh_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct MemoryHandle(usize);
+
+/// `gdr_info_t` up to gdrcopy 2.3. Programs that load the symbol `gdr_get_info` have room for no more.
+#[repr(C)]
+pub struct Info {
+    address: u64,
+    len: u64,
+    page_size: u32,
+    cycles: u64,
+    cycles_per_ms: u32,
+    /// Bit 0 is `mapped`, and bit 1 is `wc_mapping`.
+    flags: u32,
+}
+
+/// `gdr_info_v2_t`.
+#[repr(C)]
+pub struct InfoV2 {
+    info: Info,
+    mapping_type: c_int,
+}
+const _: () = assert!(size_of::<Info>() == 40 && size_of::<InfoV2>() == 48);
+
+/// By this symbol gdr-window's `gdrcopy` back end knows that this is not gdrcopy.
+#[unsafe(no_mangle)]
+#[allow(non_upper_case_globals)]
+pub static gdr_window_drop_in: c_int = 1;
+
+/// Runs the body of an entry point, and returns its code.
+#[inline]
+fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+    let panicked = |_| Err(Failure::new(libc::EIO, "the library has a fault; please report it"));
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
+    outcome.inspect_err(|failure| failure.log(call)).map_or_else(|failure| failure.errno, |()| 0)
+}
+
+fn required<T>(out: Out<'_, T>) -> Result<&mut MaybeUninit<T>> {
+    out.ok_or_else(|| Failure::invalid("a pointer for a result is null"))
+}
+
+fn connection(gdr: Gdr) -> Result<&'static Connection> {
+    Connection::at(gdr).and_then(|connection| connection.check_ours().map(|()| connection))
+}
+
+fn with_pin<T>(gdr: Gdr, handle: MemoryHandle, work: impl FnOnce(&mut Pin) -> Result<T>) -> Result<T> {
+    Pins::get().with(connection(gdr)?, handle.0, work)
+}
+
+fn mapping_type(pin: &Pin) -> c_int {
+    match pin.caching() {
+        Caching::WriteCombined => WRITE_COMBINED,
+        Caching::Cached => CACHED,
+        _ => DEVICE,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_open() -> Gdr {
+    let mut opened = ptr::null();
+    status("gdr_open", || {
+        settings::may_slide()?;
+        probe::check_driver()?;
+        Connection::open().map(|connection| opened = connection)
+    });
+    opened
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_close(gdr: Gdr) -> c_int {
+    // A forked child may close its copy of a connection, which has no pin there.
+    status("gdr_close", || Connection::at(gdr).map(|connection| Pins::get().close(connection)))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdr_pin_buffer(
+    gdr: Gdr,
+    address: c_ulong,
+    len: usize,
+    _p2p_token: u64,
+    _va_space: u32,
+    out: Out<MemoryHandle>,
+) -> c_int {
+    // SAFETY: the caller's promises are the same.
+    unsafe { pin("gdr_pin_buffer", gdr, address, len, 0, out) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdr_pin_buffer_v2(
+    gdr: Gdr,
+    address: c_ulong,
+    len: usize,
+    flags: u32,
+    out: Out<MemoryHandle>,
+) -> c_int {
+    // SAFETY: the caller's promises are the same.
+    unsafe { pin("gdr_pin_buffer_v2", gdr, address, len, flags, out) }
+}
+
+/// # Safety
+///
+/// The memory must be the caller's, and must not be freed during the call.
+unsafe fn pin(call: &str, gdr: Gdr, address: u64, len: usize, flags: u32, out: Out<MemoryHandle>) -> c_int {
+    status(call, || {
+        let (connection, out) = (connection(gdr)?, required(out)?);
+        if flags != 0 {
+            return Err(Failure::invalid(format!(
+                "the flags {flags:#x} are not supported; pass GDR_PIN_FLAG_DEFAULT"
+            )));
+        }
+        // SAFETY: the caller's promise.
+        out.write(MemoryHandle(unsafe { Pins::get().pin(connection, address, len as u64) }?));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_unpin_buffer(gdr: Gdr, handle: MemoryHandle) -> c_int {
+    status("gdr_unpin_buffer", || Pins::get().unpin(connection(gdr)?, handle.0))
+}
+
+fn map(pin: &mut Pin, out: Out<*mut c_void>, len: usize, flags: c_int) -> Result<()> {
+    let out = required(out)?;
+    if !(NOT_MAPPED..=DEVICE).contains(&flags) {
+        return Err(Failure::invalid(format!("the flags {flags:#x} are unknown")));
+    } else if flags != 0 && flags != mapping_type(pin) {
+        let text = format!("mappings here are {:?}; pass GDR_MAP_FLAG_DEFAULT", pin.caching());
+        return Err(Failure::new(libc::EOPNOTSUPP, text));
+    }
+    out.write(pin.map(len as u64)?.cast());
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_map(gdr: Gdr, handle: MemoryHandle, out: Out<*mut c_void>, len: usize) -> c_int {
+    status("gdr_map", || with_pin(gdr, handle, |pin| map(pin, out, len, 0)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_map_v2(
+    gdr: Gdr,
+    handle: MemoryHandle,
+    out: Out<*mut c_void>,
+    len: usize,
+    flags: c_int,
+) -> c_int {
+    status("gdr_map_v2", || with_pin(gdr, handle, |pin| map(pin, out, len, flags)))
+}
+
+/// Some clients pass an address inside the mapping, so only the handle counts.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_unmap(gdr: Gdr, handle: MemoryHandle, _address: *mut c_void, _len: usize) -> c_int {
+    status("gdr_unmap", || with_pin(gdr, handle, Pin::unmap))
+}
+
+fn info(pin: &mut Pin) -> Result<InfoV2> {
+    let (range, mapping_type) = (pin.range(), if pin.is_mapped() { mapping_type(pin) } else { NOT_MAPPED });
+    let flags = u32::from(pin.is_mapped()) | u32::from(mapping_type == WRITE_COMBINED) << 1;
+    let (address, len) = (range.start, range.end - range.start);
+    Ok(InfoV2 {
+        info: Info { address, len, page_size: PAGE_SIZE, cycles: 0, cycles_per_ms: 0, flags },
+        mapping_type,
+    })
+}
+
+/// Stores the result of an entry point.
+fn give<T>(out: Out<T>, result: Result<T>) -> Result<()> {
+    let value = result?;
+    required(out).map(|out| _ = out.write(value))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_get_info(gdr: Gdr, handle: MemoryHandle, out: Out<Info>) -> c_int {
+    status("gdr_get_info", || give(out, with_pin(gdr, handle, info).map(|whole| whole.info)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_get_info_v2(gdr: Gdr, handle: MemoryHandle, out: Out<InfoV2>) -> c_int {
+    status("gdr_get_info_v2", || give(out, with_pin(gdr, handle, info)))
+}
+
+/// Mappings are persistent, so the driver never revokes one.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_get_callback_flag(gdr: Gdr, handle: MemoryHandle, out: Out<c_int>) -> c_int {
+    status("gdr_get_callback_flag", || give(out, with_pin(gdr, handle, |_| Ok(0))))
+}
+
+/// Runs `copy` on the mapping that holds `mapped`, with the offset there. gdrcopy does not check that this is
+/// the handle's own mapping, so any other pin's serves too.
+///
+/// # Safety
+///
+/// As for [`handles::mapping_of`].
+#[inline]
+unsafe fn with_mapping(
+    handle: MemoryHandle,
+    mapped: *const c_void,
+    host: *const c_void,
+    len: usize,
+    copy: impl FnOnce(&Mapping, u64) -> gdr_window::Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let own = unsafe { handles::mapping_of(handle.0) };
+    let own = own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
+    if len == 0 {
+        return Ok(());
+    } else if host.is_null() || isize::try_from(len).is_err() {
+        return Err(Failure::invalid("the host pointer is null, or the length is absurd"));
+    } else if let Some(offset) = sliding::offset_in(own, mapped.addr()) {
+        return Ok(copy(own, offset)?);
+    }
+    let other = Pins::get().mapping_at(mapped.addr());
+    let other = other.ok_or_else(|| Failure::invalid(format!("{mapped:p} is in no mapping from gdr_map")))?;
+    Ok(copy(&other, (mapped.addr() - other.as_mut_ptr().addr()) as u64)?)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdr_copy_to_mapping(
+    handle: MemoryHandle,
+    mapped: *mut c_void,
+    host: *const c_void,
+    len: usize,
+) -> c_int {
+    let write = |mapping: &Mapping, offset: u64| {
+        // SAFETY: the caller gives `len` readable bytes there.
+        let bytes = unsafe { slice::from_raw_parts(host.cast::<u8>(), len) };
+        if !sliding::is_served(host.addr()) {
+            return mapping.write_at(offset, bytes);
+        }
+        // A thread must not fault on one sliding mapping while it holds a slot of another.
+        let mut chunks = (offset..).step_by(BOUNCE).zip(bytes.chunks(BOUNCE));
+        chunks.try_for_each(|(offset, chunk)| mapping.write_at(offset, &std::hint::black_box(chunk.to_vec())))
+    };
+    // SAFETY: the caller keeps the handle mapped.
+    status("gdr_copy_to_mapping", || unsafe { with_mapping(handle, mapped, host, len, write) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdr_copy_from_mapping(
+    handle: MemoryHandle,
+    host: *mut c_void,
+    mapped: *const c_void,
+    len: usize,
+) -> c_int {
+    let read = |mapping: &Mapping, offset: u64| {
+        // SAFETY: the caller gives `len` writable bytes there, which are only written.
+        let out = unsafe { slice::from_raw_parts_mut(host.cast::<u8>(), len) };
+        if !sliding::is_served(host.addr()) {
+            return mapping.read_at(offset, out);
+        }
+        let mut bounce = vec![0; len.min(BOUNCE)];
+        (offset..).step_by(BOUNCE).zip(out.chunks_mut(BOUNCE)).try_for_each(|(offset, chunk)| {
+            let bounce = &mut bounce[..chunk.len()];
+            mapping.read_at(offset, bounce).map(|()| chunk.copy_from_slice(bounce))
+        })
+    };
+    // SAFETY: the caller keeps the handle mapped.
+    status("gdr_copy_from_mapping", || unsafe { with_mapping(handle, mapped, host, len, read) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_runtime_get_version(major: Out<c_int>, minor: Out<c_int>) {
+    _ = (give(major, Ok(VERSION.0)), give(minor, Ok(VERSION.1)));
+}
+
+/// There is no module. Clients compare this version with the features that they need.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_driver_get_version(gdr: Gdr, major: Out<c_int>, minor: Out<c_int>) -> c_int {
+    status("gdr_driver_get_version", || {
+        connection(gdr)?;
+        give(major, Ok(VERSION.0)).and(give(minor, Ok(VERSION.1)))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_get_attribute(gdr: Gdr, attribute: c_int, out: Out<c_int>) -> c_int {
+    const PERSISTENT_MAPPING: c_int = 1;
+    const CAN_FORCE_PCIE: c_int = 2;
+    const MAPS_DMA_BUF: c_int = 3;
+    let value = || match attribute {
+        PERSISTENT_MAPPING => Ok(1),
+        CAN_FORCE_PCIE | MAPS_DMA_BUF => Ok(0),
+        _ => Err(Failure::invalid(format!("the attribute {attribute} is unknown"))),
+    };
+    status("gdr_get_attribute", || give(out, connection(gdr).and_then(|_| value())))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn gdr_get_mapping_type_string(mapping_type: c_int, out: Out<*const c_char>) -> c_int {
+    let name = match mapping_type {
+        NOT_MAPPED => Ok(c"None"),
+        WRITE_COMBINED => Ok(c"Write Combining"),
+        CACHED => Ok(c"Caching"),
+        DEVICE => Ok(c"Device"),
+        _ => Err(Failure::invalid(format!("the mapping type {mapping_type} is unknown"))),
+    };
+    status("gdr_get_mapping_type_string", || give(out, name.map(|name| name.as_ptr())))
+}

@@ -1,0 +1,272 @@
+//! One host pointer for a whole range of device memory, which stays valid even after CUDA has freed that
+//! memory. This is how gdrcopy's mappings behave, and the drop-in libgdrapi is built on it. Other programs
+//! want a [`Buffer`](crate::Buffer) and its leases.
+//!
+//! Nothing here makes a CUDA call, except [`Gpu::retain`].
+//!
+//! ```
+//! use gdr_window::{GIB, Gpu, MIB};
+//!
+//! # let sim = gdr_window::sim::Sim::new()?;
+//! let gpu = Gpu::builder().budget(16 * MIB)
+//! #   .sim(&sim)
+//!     .open()?;
+//! let memory = gpu.alloc(GIB)?;
+//! // SAFETY: the memory is ours, and nothing frees it meanwhile.
+//! let retained = unsafe { gpu.retain(memory.device_ptr(), GIB) }?;
+//! assert!(retained.map().is_err()); // it does not fit the budget
+//!
+//! let mapping = retained.map_sliding()?;
+//! mapping.write_at(GIB - 8, &7_u64.to_ne_bytes())?;
+//! // SAFETY: the word is in the mapping, and resident during the call.
+//! let load = || unsafe { mapping.as_mut_ptr().add(GIB as usize - 8).cast::<u64>().read_volatile() };
+//! assert_eq!(mapping.with_resident(&[GIB - 8], load)?, 7);
+//! # Ok::<(), gdr_window::Error>(())
+//! ```
+
+use std::{fmt, ops::Range, sync::Arc, time::Duration};
+
+use super::gpu::Gpu;
+pub use crate::device::Caching;
+use crate::{
+    backend::{Backend, Cpu, CpuSource, Placement, Reservation, Source, Translation},
+    device::{Memory, cuda::PIN_UNIT},
+    error::{Error, Result},
+    process::{ProcessLocal, address_space_error},
+    range,
+    transfer::{GpuHandle, HostData, mapped},
+    window::{Layout, LeasedSlots, Region, Shape},
+};
+
+/// Shorter copies are too short for a second thread to help.
+const THREADED: u64 = 64 << 10;
+/// How often `with_resident` maps its addresses in turn, in the hope of finding them all resident after.
+const ROUNDS: usize = 8;
+
+impl Gpu {
+    /// Takes a reference to the physical memory behind a range, widened to multiples of 64 KiB. The memory
+    /// does not return to the GPU until the result and its mappings are dropped.
+    ///
+    /// The first and last 64 KiB must each hold some allocated memory. They may also hold other allocations,
+    /// or none. A real GPU needs the `driver` back end, and the simulator does not keep freed memory.
+    ///
+    /// # Errors
+    ///
+    /// The range is empty or is not this GPU's device memory, or it [has no window](Error::NoWindow).
+    ///
+    /// # Safety
+    ///
+    /// You must have the right to read and write the bytes that you reach through it. No allocation in the
+    /// widened range may be freed during this call.
+    #[allow(unsafe_code)]
+    pub unsafe fn retain(&self, device_ptr: u64, len: u64) -> Result<Retained> {
+        let handle = self.handle.get()?;
+        let end = device_ptr.checked_add(len).and_then(|end| end.checked_next_multiple_of(PIN_UNIT));
+        let refuse = || Error::NotDeviceMemory {
+            address: device_ptr,
+            len,
+            reason: "the range is empty or overflows".into(),
+        };
+        let range = range::floor(device_ptr, PIN_UNIT)..end.filter(|_| len > 0).ok_or_else(refuse)?;
+        let segments = handle.gpu.device.describe_around(&(device_ptr..device_ptr + len))?;
+        let memory = Memory { range: range.clone(), segments, owner: Some(Box::new(())) };
+        let backend = if self.is_simulated() { Backend::Sim } else { Backend::Driver };
+        let attached = handle.attach(&memory, Some(backend), Duration::ZERO)?;
+        let (_, source) = attached.map_err(|reasons| Error::from(&reasons))?;
+        let caching = handle.gpu.device.caching();
+        Ok(Retained(ProcessLocal::new(Arc::new(RetainedState {
+            range,
+            caching,
+            source,
+            handle: handle.clone(),
+        }))))
+    }
+}
+
+/// Fields drop in order: the back end's hold on the memory, and then the GPU.
+struct RetainedState {
+    range: Range<u64>,
+    caching: Caching,
+    source: Arc<dyn CpuSource>,
+    handle: Arc<GpuHandle>,
+}
+
+/// Physical GPU memory that we keep, from [`Gpu::retain`]. It takes no BAR1 space until it is mapped.
+pub struct Retained(ProcessLocal<Arc<RetainedState>>);
+
+impl Retained {
+    /// The device addresses that it had when it was retained, in multiples of 64 KiB.
+    pub fn range(&self) -> Range<u64> {
+        self.0.range.clone()
+    }
+
+    /// How the CPU treats its mappings.
+    pub fn caching(&self) -> Caching {
+        self.0.caching
+    }
+
+    fn open(&self, source: Arc<dyn Source<Cpu>>, cached: bool) -> Result<MappingState> {
+        let retained = self.0.get()?.clone();
+        let layout = Layout {
+            range: retained.range.clone(),
+            allocation_boundaries: Vec::new(),
+            cuts: Vec::new(),
+            cached,
+        };
+        let region = retained.handle.gpu.window.add_region(layout, source);
+        Ok(MappingState { lease: None, translation: Translation::default(), region, retained })
+    }
+
+    /// Maps all of it as one contiguous lease, without waiting. Dropping the mapping unmaps it at once.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Buffer::try_lease_contiguous`](crate::Buffer::try_lease_contiguous).
+    pub fn map(&self) -> Result<Mapping> {
+        let (mut state, gpu) = (self.open(self.0.source.clone(), false)?, &self.0.handle.gpu);
+        let lease = gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, Duration::ZERO);
+        let lease = lease.map_err(|error| gpu.with_stats(error))?;
+        state.translation = lease.slots().first().map(|slot| slot.info.translation).unwrap_or_default();
+        state.lease = Some(lease);
+        Ok(Mapping(ProcessLocal::new(state)))
+    }
+
+    /// Reserves host addresses for all of it, whatever the budget. Slots slide beneath them.
+    ///
+    /// A load or store through the pointer raises `SIGSEGV` where no slot is resident. This library handles no
+    /// signal: see [`Mapping::with_resident`]. A store that does not fault is never lost to an eviction.
+    ///
+    /// # Errors
+    ///
+    /// The process has too little address space.
+    pub fn map_sliding(&self) -> Result<Mapping> {
+        let RetainedState { range, source, handle, .. } = &**self.0.get()?;
+        let reservation =
+            Reservation::new(range::cover(range, handle.gpu.window.page())).map_err(|error| {
+                address_space_error("reserve addresses for a mapping".into())
+                    .unwrap_or(Error::call("mmap", error))
+            })?;
+        let translation = reservation.translation();
+        let untested =
+            || Error::NoWindow { reasons: "the back end has had no room in BAR1 for its self-test".into() };
+        let mut state =
+            self.open(source.placed(Placement::Within(Arc::new(reservation))).ok_or_else(untested)?, true)?;
+        state.translation = translation;
+        Ok(Mapping(ProcessLocal::new(state)))
+    }
+}
+
+impl fmt::Debug for Retained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Retained").field(&format_args!("{:#x?}", self.0.range)).finish()
+    }
+}
+
+struct MappingState {
+    /// `None` if the mapping slides.
+    lease: Option<LeasedSlots<Cpu>>,
+    translation: Translation,
+    region: Region<Cpu>,
+    retained: Arc<RetainedState>,
+}
+
+impl MappingState {
+    #[inline]
+    fn copy(&self, offset: u64, data: HostData) -> Result<()> {
+        let RetainedState { range, handle, .. } = &*self.retained;
+        let span = range::locate(data.verb(), range, offset, data.len())?;
+        match &self.lease {
+            Some(lease) if data.len() < THREADED => {
+                if let Some(memory) = mapped::leased(lease, span).next() {
+                    data.copy(memory);
+                }
+                Ok(())
+            }
+            _ => handle
+                .slide(&self.region, &span, data, handle.settings.timeout)
+                .map_err(|error| handle.gpu.with_stats(error)),
+        }
+    }
+}
+
+impl Drop for MappingState {
+    fn drop(&mut self) {
+        self.lease = None;
+        self.retained.handle.gpu.window.remove_region(&self.region);
+    }
+}
+
+/// Host addresses for all of some [`Retained`] memory, which it keeps. Offsets count from the start of that.
+///
+/// # Errors
+///
+/// Each access fails if it is out of bounds, or is made in a forked child. In a sliding mapping it can also
+/// fail as a copy by [`Route::Window`](crate::Route::Window) can.
+pub struct Mapping(ProcessLocal<MappingState>);
+
+impl Mapping {
+    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr) apply.
+    /// In a forked child every access faults.
+    #[inline]
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(
+            self.0.translation.translate(self.0.retained.range.start) as usize
+        )
+    }
+
+    /// Its length in bytes, which is never zero.
+    #[inline]
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        range::len(&self.0.retained.range)
+    }
+
+    /// Copies `bytes` to the GPU and fences them. Worker threads help with a large copy. See
+    /// [the errors](Self#errors).
+    #[inline]
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.0.get()?.copy(offset, HostData::Write(bytes))
+    }
+
+    /// Fills `out` from the GPU. Worker threads help with a large copy. See [the errors](Self#errors).
+    #[inline]
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.0.get()?.copy(offset, HostData::Read(out))
+    }
+
+    /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs. Afterwards
+    /// their slots stay until their space is needed. If the window is too small or too busy to hold them all,
+    /// only the last is sure to be resident.
+    ///
+    /// `work` must be brief and must not call this library, since evictions may be waiting for it. See
+    /// [the errors](Self#errors).
+    pub fn with_resident<T>(&self, offsets: &[u64], work: impl FnOnce() -> T) -> Result<T> {
+        let MappingState { region, retained, .. } = self.0.get()?;
+        let RetainedState { range, handle, .. } = &**retained;
+        let locate = |&offset: &u64| range::locate("map", range, offset, 1).map(|span| span.start);
+        let addresses = offsets.iter().map(locate).collect::<Result<Vec<_>>>()?;
+        let window = &handle.gpu.window;
+        let acquire = |at| {
+            window
+                .acquire(region, at, range, handle.settings.timeout)
+                .map_err(|error| handle.gpu.with_stats(error))
+        };
+        let Some((&last, others)) = addresses.split_last() else { return Ok(work()) };
+        // A thread must not wait for a slot while it guards another.
+        let mut rounds = 1..ROUNDS;
+        loop {
+            others.iter().try_for_each(|&at| acquire(at).map(drop))?;
+            let _last = acquire(last)?;
+            let guards: Option<Vec<_>> = others.iter().map(|&at| window.peek(region, at)).collect();
+            if guards.is_some() || rounds.next().is_none() {
+                return Ok(work());
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mapping").field("len", &self.len()).field("slides", &self.0.lease.is_none()).finish()
+    }
+}
