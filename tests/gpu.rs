@@ -10,6 +10,9 @@ mod support {
     pub mod rows;
 }
 
+use gdr_window::Route;
+use support::{cuda, doubles::Doubles, kit::round_trip, rows};
+
 /// Each gets a process of its own, so that no budget, limit or context carries over.
 macro_rules! on_a_gpu {
     ($module:ident => $($(#[$attribute:meta])* $name:ident,)*) => {$(
@@ -17,7 +20,7 @@ macro_rules! on_a_gpu {
         #[ignore = "needs an NVIDIA GPU that can pin"]
         $(#[$attribute])*
         fn $name() {
-            support::doubles::Doubles::none().time_limit(60).run(support::$module::$name);
+            Doubles::none().time_limit(60).run(support::$module::$name);
         }
     )*};
 }
@@ -56,4 +59,33 @@ on_a_gpu! { rows =>
     forgotten_leases_and_swaps_keep_what_they_use,
     #[cfg(feature = "cudarc")]
     a_cudarc_slice_is_adopted_and_given_back,
+}
+
+/// A graph gives its allocation the same address at each launch, and may give it other memory.
+#[test]
+#[ignore = "needs an NVIDIA GPU that can pin"]
+fn a_graph_s_allocation_is_a_new_one_at_each_launch() {
+    const LEN: u64 = 8 << 20;
+    const AUTO_FREE_ON_LAUNCH: u64 = 1;
+    Doubles::none().time_limit(60).run(|| {
+        rows::on_gpu(|gpu| {
+            let stream = cuda::get("cuStreamCreate", &[1]);
+            cuda::call("cuStreamBeginCapture_v2", &[stream, 0]);
+            let (pointer, mut graph) = (cuda::get("cuMemAllocAsync", &[LEN, stream]), 0_u64);
+            cuda::call("cuStreamEndCapture", &[stream, cuda::address(&raw mut graph)]);
+            let executable = cuda::get("cuGraphInstantiateWithFlags", &[graph, AUTO_FREE_ON_LAUNCH]);
+            let launch = || {
+                cuda::call("cuGraphLaunch", &[executable, stream]);
+                cuda::call("cuStreamSynchronize", &[stream]);
+                cuda::adopt(gpu, pointer, LEN).unwrap()
+            };
+            let first = launch();
+            round_trip(&first, Route::Window, 0, LEN);
+            let second = launch();
+            rows::assert_stale(&first, &second);
+            cuda::call("cuMemFree_v2", &[pointer]);
+            cuda::call("cuDeviceGraphMemTrim", &[0]);
+            rows::assert_stale(&second, &launch());
+        });
+    });
 }
