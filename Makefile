@@ -1,4 +1,4 @@
-# Builds and installs the C library. Rust users need only cargo.
+# Builds and installs the C library and the drop-in libgdrapi. Rust users need only cargo.
 #
 #     make install [PREFIX=/usr/local] [LIBDIR=PREFIX/lib] [DESTDIR=] [FEATURES=rdma]
 
@@ -19,8 +19,10 @@ lib := $(DESTDIR)$(LIBDIR)
 all:
 	$(CARGO) rustc --package gdr-window --lib --crate-type cdylib,staticlib --profile $(PROFILE) \
 		--no-default-features --features "capi $(FEATURES)" --target-dir "$(CARGO_TARGET_DIR)"
+	$(CARGO) build --package gdr-window-gdrapi --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
 
 # Under sudo there is often no cargo, and then this installs what `make` built.
+# The drop-in has folders of its own, so that it never hides NVIDIA's libgdrapi by accident.
 install: $(if $(shell command -v $(CARGO)),all)
 	install -D -m 755 "$(built)/libgdr_window.so" "$(lib)/libgdr_window.so.$(version)"
 	ln -sf libgdr_window.so.$(version) "$(lib)/$(soname)"
@@ -29,3 +31,6 @@ install: $(if $(shell command -v $(CARGO)),all)
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/gdr_window.h
 	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(version)|' \
 		include/gdr_window.pc.in | install -D -m 644 /dev/stdin "$(lib)/pkgconfig/gdr_window.pc"
+	install -D -m 755 "$(built)/libgdrapi.so" "$(lib)/gdr-window/libgdrapi.so.2"
+	ln -sf libgdrapi.so.2 "$(lib)/gdr-window/libgdrapi.so"
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include/gdr-window" gdrapi/include/gdrapi.h
