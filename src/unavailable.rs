@@ -37,6 +37,10 @@ pub(crate) enum Unavailable {
     /// The driver's answers are not as we know them, so a mapping might reach the wrong bytes.
     #[error("{0}")]
     Doubt(String),
+    #[error(
+        "it maps only memory from cudaMalloc, a pool or cuMemCreate, since other memory, such as a graph's own, may move unseen"
+    )]
+    OtherKind,
     #[error("it is turned off by {0}")]
     TurnedOff(&'static str),
     #[error("this GPU or driver exports no dma-buf, which needs the open kernel module")]

@@ -11,7 +11,12 @@ mod support {
 }
 
 use gdr_window::Route;
-use support::{cuda, doubles::Doubles, kit::round_trip, rows};
+use support::{
+    cuda,
+    doubles::Doubles,
+    kit::{refused, round_trip},
+    rows,
+};
 
 /// Each gets a process of its own, so that no budget, limit or context carries over.
 macro_rules! on_a_gpu {
@@ -61,10 +66,10 @@ on_a_gpu! { rows =>
     a_cudarc_slice_is_adopted_and_given_back,
 }
 
-/// A graph gives its allocation the same address at each launch, and may give it other memory.
+/// A graph's allocation keeps its address and its buffer ID over launches, whatever memory it gets.
 #[test]
 #[ignore = "needs an NVIDIA GPU that can pin"]
-fn a_graph_s_allocation_is_a_new_one_at_each_launch() {
+fn a_graph_s_allocation_has_no_window() {
     const LEN: u64 = 8 << 20;
     const AUTO_FREE_ON_LAUNCH: u64 = 1;
     Doubles::none().time_limit(60).run(|| {
@@ -74,18 +79,11 @@ fn a_graph_s_allocation_is_a_new_one_at_each_launch() {
             let (pointer, mut graph) = (cuda::get("cuMemAllocAsync", &[LEN, stream]), 0_u64);
             cuda::call("cuStreamEndCapture", &[stream, cuda::address(&raw mut graph)]);
             let executable = cuda::get("cuGraphInstantiateWithFlags", &[graph, AUTO_FREE_ON_LAUNCH]);
-            let launch = || {
-                cuda::call("cuGraphLaunch", &[executable, stream]);
-                cuda::call("cuStreamSynchronize", &[stream]);
-                cuda::adopt(gpu, pointer, LEN).unwrap()
-            };
-            let first = launch();
-            round_trip(&first, Route::Window, 0, LEN);
-            let second = launch();
-            rows::assert_stale(&first, &second);
-            cuda::call("cuMemFree_v2", &[pointer]);
-            cuda::call("cuDeviceGraphMemTrim", &[0]);
-            rows::assert_stale(&second, &launch());
+            cuda::call("cuGraphLaunch", &[executable, stream]);
+            cuda::call("cuStreamSynchronize", &[stream]);
+            let buffer = cuda::adopt(gpu, pointer, LEN).unwrap();
+            refused(buffer.lease(..8), &["a graph's own"]);
+            round_trip(&buffer, Route::Auto, 0, LEN);
         });
     });
 }

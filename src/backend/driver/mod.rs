@@ -54,6 +54,14 @@ impl Driver {
                     self.cuda.block_at(&segment.range, rest.start).filter(follows).filter(is_whole_pages);
                 let block = block
                     .ok_or_else(|| Unavailable::Doubt("CUDA gives no usable extent for the memory".into()))?;
+                // A graph's allocation keeps its address and its buffer ID when a launch gives it other memory.
+                if !(block.is_exportable
+                    || block.has_ipc_handle
+                    || block.is_pooled
+                    || self.cuda.is_virtual(rest.start))
+                {
+                    return Err(Unavailable::OtherKind);
+                }
                 rest.start = block.range.end;
                 blocks.push(block);
             }

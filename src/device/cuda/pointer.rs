@@ -46,6 +46,8 @@ pub(crate) struct Block {
     pub(crate) is_exportable: bool,
     /// Whether it is from `cuMemAlloc`, for which CUDA gives IPC handles.
     pub(crate) has_ipc_handle: bool,
+    /// Whether it is from a stream-ordered pool.
+    pub(crate) is_pooled: bool,
 }
 
 impl Block {
@@ -186,7 +188,8 @@ impl Cuda {
         })
     }
 
-    fn is_virtual(&self, address: u64) -> bool {
+    /// Whether the memory at an address is from `cuMemCreate`.
+    pub(crate) fn is_virtual(&self, address: u64) -> bool {
         self.with_handle(address, |_| Ok(())).is_ok()
     }
 
@@ -194,7 +197,8 @@ impl Cuda {
     pub(crate) fn block_at(&self, allocation: &Range<u64>, address: u64) -> Option<Block> {
         let attribute = |which| self.pointer(which, address);
         let is_set = |which, bits: u64| attribute(which).is_some_and(|value| value & bits != 0);
-        let is_exportable = is_set(Pointer::HandleTypes, POSIX_FD.into()) && !is_set(Pointer::Pool, u64::MAX);
+        let is_pooled = is_set(Pointer::Pool, u64::MAX);
+        let is_exportable = is_set(Pointer::HandleTypes, POSIX_FD.into()) && !is_pooled;
         // An exportable allocation is a whole object, so it needs none of the newer attributes.
         let (range, id) = if is_exportable {
             (allocation.clone(), attribute(Pointer::BufferId)?)
@@ -203,7 +207,8 @@ impl Cuda {
             (start..start.checked_add(attribute(Pointer::BlockSize)?)?, attribute(Pointer::BlockId)?)
         };
         let has_ipc_handle = is_set(Pointer::HasIpcHandle, 1);
-        let block = Block { range, id, allocation: allocation.clone(), is_exportable, has_ipc_handle };
+        let block =
+            Block { range, id, allocation: allocation.clone(), is_exportable, has_ipc_handle, is_pooled };
         block.range.contains(&address).then_some(block)
     }
 }
