@@ -5,7 +5,7 @@
  * - A function that returns int gives 0 or a positive errno.
  * - Any thread may make any call, with or without a CUDA context.
  * - A stale or unknown handle, a pin of another gdr_t, or a null output pointer gives EINVAL.
- * - A forked child inherits no mapping, and its calls on an inherited gdr_t give EACCES.
+ * - A forked child inherits no mapping. It may close an inherited gdr_t; other calls give EACCES.
  *
  * Environment variables:
  *
@@ -135,7 +135,8 @@ int gdr_map(gdr_t g, gdr_mh_t handle, void **va, size_t size);
 int gdr_map_v2(gdr_t g, gdr_mh_t handle, void **va, size_t size, int flags);
 
 /* Removes a pin's mapping and gives its BAR1 space back, which a later gdr_map takes again. `va`
- * and `size` are ignored. A pin that is not mapped gives EINVAL. */
+ * and `size` are ignored. It waits for copy calls that are using the mapping. A pin that is not
+ * mapped gives EINVAL. */
 int gdr_unmap(gdr_t g, gdr_mh_t handle, void *va, size_t size);
 
 /* Describes a pin. */

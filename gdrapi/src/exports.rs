@@ -2,34 +2,28 @@
 //!
 //! # Safety
 //!
-//! Each pointer must be null or valid for its type, except that any `gdr_t` or `gdr_mh_t` is checked. A
-//! handle must not be unmapped or unpinned during a copy through it.
+//! Each pointer must be null or valid for its type, except that any `gdr_t` or `gdr_mh_t` is checked.
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
 use std::{
     ffi::{c_char, c_int, c_ulong, c_void},
     mem::MaybeUninit,
     panic::{AssertUnwindSafe, catch_unwind},
-    ptr, slice,
+    ptr,
 };
 
-use gdr_window::{
-    mapping::{Caching, Mapping},
-    probe,
-};
+use gdr_window::{mapping::Caching, probe};
 
 use crate::{
     connections::Connection,
+    copies,
     failure::{Failure, Result},
-    handles,
     pins::{Pin, Pins},
-    settings, sliding,
+    settings,
 };
 
 const VERSION: (c_int, c_int) = (2, 6);
 const PAGE_SIZE: u32 = 64 << 10;
-/// How much of a copy between two sliding mappings passes through host memory at a time.
-const BOUNCE: usize = 1 << 20;
 
 /// The values of `gdr_mapping_type_t`, which `gdr_map_flags_t` shares.
 const NOT_MAPPED: c_int = 0;
@@ -73,7 +67,7 @@ const _: () = assert!(size_of::<Info>() == 40 && size_of::<InfoV2>() == 48);
 pub static gdr_window_drop_in: c_int = 1;
 
 /// Runs the body of an entry point, and returns its code.
-#[inline]
+#[inline(always)]
 fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     let panicked = |_| Err(Failure::new(libc::EIO, "the library has a fault; please report it"));
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
@@ -230,35 +224,6 @@ pub extern "C" fn gdr_get_callback_flag(gdr: Gdr, handle: MemoryHandle, out: Out
     status("gdr_get_callback_flag", || give(out, with_pin(gdr, handle, |_| Ok(0))))
 }
 
-/// Runs `copy` on the mapping that holds `mapped`, with the offset there. gdrcopy does not check that this is
-/// the handle's own mapping, so any other pin's serves too.
-///
-/// # Safety
-///
-/// As for [`handles::mapping_of`].
-#[inline]
-unsafe fn with_mapping(
-    handle: MemoryHandle,
-    mapped: *const c_void,
-    host: *const c_void,
-    len: usize,
-    copy: impl FnOnce(&Mapping, u64) -> gdr_window::Result<()>,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let own = unsafe { handles::mapping_of(handle.0) };
-    let own = own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
-    if len == 0 {
-        return Ok(());
-    } else if host.is_null() || isize::try_from(len).is_err() {
-        return Err(Failure::invalid("the host pointer is null, or the length is absurd"));
-    } else if let Some(offset) = sliding::offset_in(own, mapped.addr()) {
-        return Ok(copy(own, offset)?);
-    }
-    let other = Pins::get().mapping_at(mapped.addr());
-    let other = other.ok_or_else(|| Failure::invalid(format!("{mapped:p} is in no mapping from gdr_map")))?;
-    Ok(copy(&other, (mapped.addr() - other.as_mut_ptr().addr()) as u64)?)
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdr_copy_to_mapping(
     handle: MemoryHandle,
@@ -266,18 +231,8 @@ pub unsafe extern "C" fn gdr_copy_to_mapping(
     host: *const c_void,
     len: usize,
 ) -> c_int {
-    let write = |mapping: &Mapping, offset: u64| {
-        // SAFETY: the caller gives `len` readable bytes there.
-        let bytes = unsafe { slice::from_raw_parts(host.cast::<u8>(), len) };
-        if !sliding::is_served(host.addr()) {
-            return mapping.write_at(offset, bytes);
-        }
-        // A thread must not fault on one sliding mapping while it holds a slot of another.
-        let mut chunks = (offset..).step_by(BOUNCE).zip(bytes.chunks(BOUNCE));
-        chunks.try_for_each(|(offset, chunk)| mapping.write_at(offset, &std::hint::black_box(chunk.to_vec())))
-    };
-    // SAFETY: the caller keeps the handle mapped.
-    status("gdr_copy_to_mapping", || unsafe { with_mapping(handle, mapped, host, len, write) })
+    // SAFETY: the caller gives `len` readable bytes at `host`.
+    status("gdr_copy_to_mapping", || unsafe { copies::write(handle.0, mapped.addr(), host.cast(), len) })
 }
 
 #[unsafe(no_mangle)]
@@ -287,20 +242,8 @@ pub unsafe extern "C" fn gdr_copy_from_mapping(
     mapped: *const c_void,
     len: usize,
 ) -> c_int {
-    let read = |mapping: &Mapping, offset: u64| {
-        // SAFETY: the caller gives `len` writable bytes there, which are only written.
-        let out = unsafe { slice::from_raw_parts_mut(host.cast::<u8>(), len) };
-        if !sliding::is_served(host.addr()) {
-            return mapping.read_at(offset, out);
-        }
-        let mut bounce = vec![0; len.min(BOUNCE)];
-        (offset..).step_by(BOUNCE).zip(out.chunks_mut(BOUNCE)).try_for_each(|(offset, chunk)| {
-            let bounce = &mut bounce[..chunk.len()];
-            mapping.read_at(offset, bounce).map(|()| chunk.copy_from_slice(bounce))
-        })
-    };
-    // SAFETY: the caller keeps the handle mapped.
-    status("gdr_copy_from_mapping", || unsafe { with_mapping(handle, mapped, host, len, read) })
+    // SAFETY: the caller gives `len` writable bytes at `host`.
+    status("gdr_copy_from_mapping", || unsafe { copies::read(handle.0, mapped.addr(), host.cast(), len) })
 }
 
 #[unsafe(no_mangle)]

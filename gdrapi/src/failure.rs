@@ -64,9 +64,15 @@ impl From<Error> for Failure {
                 libc::ENOMEM,
                 format!("{len} bytes do not fit the BAR1 budget, which allows {max}; {REMEDY}"),
             ),
-            Error::Leased { requested, limit: Limit::Budget | Limit::Bar1, stats, .. } => Self::new(
+            Error::Leased { requested, limit: Limit::Budget, stats, .. } => Self::new(
                 libc::ENOMEM,
                 format!("there is no room for {requested} more bytes; {REMEDY} [{stats}]"),
+            ),
+            Error::Leased { requested, limit: Limit::Bar1, stats, .. } => Self::new(
+                libc::ENOMEM,
+                format!(
+                    "BAR1 has no room for {requested} more bytes; unpin other memory, stop other programs that use BAR1, or set GDR_WINDOW_SLIDE=1 [{stats}]"
+                ),
             ),
             Error::NoWindow { reasons, .. } => {
                 Self::invalid(format!("this memory cannot be mapped ({reasons})"))

@@ -17,7 +17,10 @@ use std::{
 
 use gdr_window::mapping::Mapping;
 
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    hazards::{self, Protection},
+};
 
 const MAX_PINS: usize = 1 << 16;
 const SERIALS: usize = 1 << 26;
@@ -78,6 +81,9 @@ impl Handle {
     pub fn set_mapping(&mut self, mapping: Option<Arc<Mapping>>) {
         let pointer = mapping.as_ref().map_or(ptr::null(), Arc::as_ptr);
         TABLE[self.value % MAX_PINS].mapping.store(pointer.cast_mut(), Release);
+        if self.mapping.is_some() {
+            hazards::wait_for_copies(self.value);
+        }
         self.mapping = mapping;
     }
 }
@@ -89,15 +95,16 @@ impl Drop for Handle {
     }
 }
 
-/// Returns the mapping of a handle, or `None` if the value is stale, foreign or not mapped.
-///
-/// # Safety
-///
-/// The handle must not be unmapped or unpinned during `'a`.
-#[inline]
-pub unsafe fn mapping_of<'a>(value: usize) -> Option<&'a Mapping> {
-    let entry =
-        Some(&TABLE[value % MAX_PINS]).filter(|entry| value != 0 && entry.handle.load(Acquire) == value)?;
-    // SAFETY: a live handle's pointer is null or its own mapping's, which by the caller's promise it keeps.
-    unsafe { entry.mapping.load(Acquire).as_ref() }
+/// Runs `copy` on the mapping of a handle, without a lock. An unmap waits for it, so it must not take the
+/// lock of the pins. Returns `None` if the value is stale, foreign or not mapped, or it cannot be protected.
+#[inline(always)]
+pub fn with_mapping<T>(value: usize, copy: impl FnOnce(&Mapping) -> Option<T>) -> Option<T> {
+    let (_protection, entry) = (Protection::new(value)?, &TABLE[value % MAX_PINS]);
+    // The handle is checked second, since the entry may pass to another pin in between.
+    let mapping = entry.mapping.load(Acquire);
+    if value == 0 || entry.handle.load(Acquire) != value {
+        return None;
+    }
+    // SAFETY: the pointer is null or this handle's own mapping, which it keeps while we have the protection.
+    copy(unsafe { mapping.as_ref() }?)
 }

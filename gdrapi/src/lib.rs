@@ -6,17 +6,32 @@
 mod failure;
 mod settings;
 
+mod hazards;
+
 mod connections;
 mod handles;
 mod sliding;
 
 mod pins;
 
+mod copies;
+
 mod exports;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
 
 /// Locks a mutex. A panic under one leaves its data usable, and must not fail every later call.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits for another thread to finish something, where that is too rare to be worth a wake-up.
+fn wait_while(is_busy: impl Fn() -> bool) {
+    while is_busy() {
+        thread::sleep(Duration::from_micros(20));
+    }
 }

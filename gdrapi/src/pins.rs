@@ -26,6 +26,7 @@ use crate::{
     handles::Handle,
     lock, settings,
     sliding::{self, FaultServer, Served},
+    wait_while,
 };
 
 /// What mappings that stay resident leave to those that slide: four of their slots.
@@ -33,8 +34,16 @@ const SLIDING_RESERVE: u64 = 16 * MIB;
 
 /// A mapping, which has its faults served for as long as this lives if it slides.
 struct Space {
-    _served: Option<Served>,
+    served: Option<Served>,
     mapping: Arc<Mapping>,
+}
+
+impl Drop for Space {
+    /// Waits for a fault or a copy that still has the mapping, so that its BAR1 space is back on return.
+    fn drop(&mut self) {
+        self.served = None;
+        wait_while(|| Arc::strong_count(&self.mapping) > 1);
+    }
 }
 
 /// Fields drop in order: copy calls lose the mapping before it is unmapped.
@@ -134,9 +143,9 @@ impl Pins {
         match memory.map() {
             Err(error) if is_lack_of_room(&error) && settings::may_slide()? => {
                 let mapping = Arc::new(memory.map_sliding()?);
-                Ok(Space { _served: Some(self.faults.serve(mapping.clone())?), mapping })
+                Ok(Space { served: Some(self.faults.serve(mapping.clone())?), mapping })
             }
-            mapped => Ok(Space { _served: None, mapping: Arc::new(mapped?) }),
+            mapped => Ok(Space { served: None, mapping: Arc::new(mapped?) }),
         }
     }
 
@@ -187,11 +196,14 @@ impl Pins {
         connection.close();
     }
 
-    /// Returns the mapping, of any pin, that holds a host address.
-    pub fn mapping_at(&self, address: usize) -> Option<Arc<Mapping>> {
+    /// Checks that a handle is mapped, and returns the mapping, of any pin, that holds a host address.
+    pub fn mapping_at(&self, handle: usize, address: usize) -> Result<Option<Arc<Mapping>>> {
         let pins = lock(&self.by_handle);
+        if !pins.get(&handle).is_some_and(Pin::is_mapped) {
+            return Err(Failure::invalid("the gdr_mh_t is not that of a mapped pin"));
+        }
         let mut mappings = pins.values().filter_map(|pin| pin.handle.mapping());
-        mappings.find(|mapping| sliding::offset_in(mapping, address).is_some()).cloned()
+        Ok(mappings.find(|mapping| sliding::offset_in(mapping, address).is_some()).cloned())
     }
 }
 

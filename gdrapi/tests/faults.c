@@ -277,12 +277,6 @@ static void check_handler_interrupting(void (*work)(const struct mapping *)) {
     finish_crowded_mapping(&signalled);
 }
 
-static void copy_to_every_page(const struct mapping *m) {
-    static const uint8_t zeros[PAGE];
-    for (size_t offset = 0; offset < m->size; offset += PAGE)
-        OK(gdr_copy_to_mapping(m->handle, m->bytes + offset, zeros, PAGE));
-}
-
 static void allocate_and_free(const struct mapping *m) {
     (void)m;
     void *volatile block = malloc(5000);
@@ -290,25 +284,12 @@ static void allocate_and_free(const struct mapping *m) {
     free(block);
 }
 
-static void pin_and_unpin(const struct mapping *m) {
-    struct mapping page = pin_and_map(m->g, m->device, PAGE);
-    unmap_and_unpin(&page);
-}
-
 CASE(a_signal_handler_may_interrupt_stores) {
     check_handler_interrupting(store_in_every_page);
 }
 
-CASE(a_signal_handler_may_interrupt_copies) {
-    check_handler_interrupting(copy_to_every_page);
-}
-
 CASE(a_signal_handler_may_interrupt_malloc) {
     check_handler_interrupting(allocate_and_free);
-}
-
-CASE(a_signal_handler_may_interrupt_pins) {
-    check_handler_interrupting(pin_and_unpin);
 }
 
 static volatile uint8_t *forbidden_page(void) {

@@ -178,10 +178,10 @@ CASE(a_child_cannot_use_a_sliding_mapping) {
 
 static void close_inherited(const void *argument) {
     const struct mapping *m = argument;
-    EQUAL(gdr_close(m->g), EACCES);
+    OK(gdr_close(m->g));
 }
 
-CASE(a_child_cannot_close_a_connection) {
+CASE(a_child_closes_only_its_own_copy_of_a_connection) {
     struct mapping m = new_mapping(open_connection(), PAGE);
     int status = in_child(close_inherited, &m);
     check_mapping(&m);

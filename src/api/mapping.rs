@@ -30,11 +30,12 @@ use super::gpu::Gpu;
 pub use crate::device::Caching;
 use crate::{
     backend::{Backend, Cpu, CpuSource, Placement, Reservation, Source, Translation},
+    copy::VolatileSlice,
     device::{Memory, cuda::PIN_UNIT},
-    error::{Error, Result},
+    error::{Error, Limit, Result},
     process::{ProcessLocal, address_space_error},
     range,
-    transfer::{GpuHandle, HostData, mapped},
+    transfer::{GpuHandle, HostData},
     window::{Layout, LeasedSlots, Region, Shape},
 };
 
@@ -114,7 +115,13 @@ impl Retained {
             cached,
         };
         let region = retained.handle.gpu.window.add_region(layout, source);
-        Ok(MappingState { lease: None, translation: Translation::default(), region, retained })
+        Ok(MappingState {
+            lease: None,
+            range: retained.range.clone(),
+            translation: Translation::default(),
+            region,
+            retained,
+        })
     }
 
     /// Maps all of it as one contiguous lease, without waiting. Dropping the mapping unmaps it at once.
@@ -124,7 +131,13 @@ impl Retained {
     /// Those of [`Buffer::try_lease_contiguous`](crate::Buffer::try_lease_contiguous).
     pub fn map(&self) -> Result<Mapping> {
         let (mut state, gpu) = (self.open(self.0.source.clone(), false)?, &self.0.handle.gpu);
-        let lease = gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, Duration::ZERO);
+        let try_lease = || gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, Duration::ZERO);
+        let mut lease = try_lease();
+        if let Err(Error::Leased { limit: Limit::Bar1, .. }) = lease {
+            // Others may have given BAR1 back since the window shrank.
+            gpu.window.regrow_now();
+            lease = try_lease();
+        }
         let lease = lease.map_err(|error| gpu.with_stats(error))?;
         state.translation = lease.slots().first().map(|slot| slot.info.translation).unwrap_or_default();
         state.lease = Some(lease);
@@ -165,27 +178,33 @@ impl fmt::Debug for Retained {
 struct MappingState {
     /// `None` if the mapping slides.
     lease: Option<LeasedSlots<Cpu>>,
+    /// A copy of the retained memory's, which saves a load.
+    range: Range<u64>,
     translation: Translation,
     region: Region<Cpu>,
     retained: Arc<RetainedState>,
 }
 
 impl MappingState {
-    #[inline]
+    /// The path of a few bytes is kept short, since it takes only 150 ns on the bus.
+    #[inline(always)]
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
-        let RetainedState { range, handle, .. } = &*self.retained;
-        let span = range::locate(data.verb(), range, offset, data.len())?;
-        match &self.lease {
-            Some(lease) if data.len() < THREADED => {
-                if let Some(memory) = mapped::leased(lease, span).next() {
-                    data.copy(memory);
-                }
-                Ok(())
-            }
-            _ => handle
-                .slide(&self.region, &span, data, handle.settings.timeout)
-                .map_err(|error| handle.gpu.with_stats(error)),
+        let span = range::locate(data.verb(), &self.range, offset, data.len())?;
+        if self.lease.is_none() || data.len() >= THREADED {
+            return self.slide(&span, data);
         }
+        // SAFETY: the lease keeps all of the range mapped, and this crate makes no reference to it.
+        #[allow(unsafe_code)]
+        data.copy(unsafe { VolatileSlice::new(self.translation.translate(span.start), range::len(&span)) });
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn slide(&self, span: &Range<u64>, data: HostData) -> Result<()> {
+        let handle = &self.retained.handle;
+        handle
+            .slide(&self.region, span, data, handle.settings.timeout)
+            .map_err(|error| handle.gpu.with_stats(error))
     }
 }
 
@@ -209,27 +228,25 @@ impl Mapping {
     /// In a forked child every access faults.
     #[inline]
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(
-            self.0.translation.translate(self.0.retained.range.start) as usize
-        )
+        std::ptr::with_exposed_provenance_mut(self.0.translation.translate(self.0.range.start) as usize)
     }
 
     /// Its length in bytes, which is never zero.
     #[inline]
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
-        range::len(&self.0.retained.range)
+        range::len(&self.0.range)
     }
 
     /// Copies `bytes` to the GPU and fences them. Worker threads help with a large copy. See
     /// [the errors](Self#errors).
-    #[inline]
+    #[inline(always)]
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.0.get()?.copy(offset, HostData::Write(bytes))
     }
 
     /// Fills `out` from the GPU. Worker threads help with a large copy. See [the errors](Self#errors).
-    #[inline]
+    #[inline(always)]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.0.get()?.copy(offset, HostData::Read(out))
     }

@@ -286,6 +286,11 @@ impl Budget {
         (self.is_shared || self.limit.min(self.largest) < self.limits.max_budget).then_some(self.regrow_at)
     }
 
+    /// Makes the next reading due at `now`.
+    pub(super) fn hasten_regrow(&mut self, now: Instant) {
+        self.regrow_at = now;
+    }
+
     /// Whether the caller should read the free space and call `regrow`. It says so once a period.
     pub(super) fn take_regrow_turn(&mut self, now: Instant) -> bool {
         let due = self.regrow_at().is_some_and(|at| now >= at);

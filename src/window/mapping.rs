@@ -244,6 +244,13 @@ impl Window {
         }
     }
 
+    /// Reads the free space at once, for a caller that cannot wait for the limit to grow back.
+    pub(crate) fn regrow_now(&self) {
+        let mut table = self.lock();
+        table.budget.hasten_regrow(Instant::now());
+        drop(self.regrow_if_due(table));
+    }
+
     pub(super) fn regrow_if_due<'a>(&'a self, mut table: TableGuard<'a>) -> TableGuard<'a> {
         if table.budget.regrow_at().is_none() || !table.budget.take_regrow_turn(Instant::now()) {
             return table;

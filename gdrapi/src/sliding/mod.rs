@@ -101,15 +101,16 @@ impl FaultServer {
             lock(&self.history).record(fault.thread(), fault.registers(), fault.address());
         let is_needed =
             |mapping: &&Arc<Mapping>| addresses.iter().any(|&at| offset_in(mapping, at).is_some());
-        let mappings: Vec<_> = lock(&self.mappings).iter().filter(is_needed).cloned().collect();
-        // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
         let offsets =
             |mapping: &Mapping| addresses.iter().filter_map(|&at| offset_in(mapping, at)).collect::<Vec<_>>();
-        let (own, others): (Vec<_>, Vec<_>) =
-            mappings.iter().partition(|mapping| offset_in(mapping, fault.address()).is_some());
-        let Some(own) = own.first() else { return Ok(()) };
-        let (mut fault, started) = (Some(fault), Instant::now());
+        let (address, mut fault, started) = (fault.address(), Some(fault), Instant::now());
         loop {
+            // They are looked up for each try, since an unmap waits for us to let go of its mapping.
+            let mappings: Vec<_> = lock(&self.mappings).iter().filter(is_needed).cloned().collect();
+            // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
+            let (own, others): (Vec<_>, Vec<_>) =
+                mappings.iter().partition(|mapping| offset_in(mapping, address).is_some());
+            let Some(own) = own.first() else { return Ok(()) };
             others.iter().for_each(|other| _ = other.with_resident(&offsets(other), || ()));
             let resume = || {
                 fault.take().into_iter().for_each(Fault::resume);
