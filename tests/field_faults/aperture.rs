@@ -18,7 +18,7 @@ use gdr_window::{
 use rustix::process::Resource;
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         doubles::{self, count},
         kit::{PAGE, limit, pattern, read, refused, registrar, round_trip, windowed},
@@ -29,7 +29,7 @@ rows! { gdrcopy() => two_small_allocations_in_one_page, }
 
 #[test]
 fn a_221_mib_buffer_on_a_256_mib_bar() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         // The doubles' aperture cannot be read, so the window learns its size from refusals.
         let gpu = Gpu::builder().budget(256 * MIB).idle_timeout(None).open().unwrap();
         round_trip(&gpu.alloc(231_735_296).unwrap(), Route::Window, 0, 231_735_296);
@@ -42,7 +42,7 @@ fn a_221_mib_buffer_on_a_256_mib_bar() {
 fn a_full_bar_reported_by_a_pin_as_enomem_or_einval() {
     // Only the proprietary kernel module, which exports no dma-buf, says EINVAL for a full BAR1.
     for (errno, is_proprietary) in [(libc::ENOMEM, false), (libc::ENOMEM, true), (libc::EINVAL, true)] {
-        cleanly(gdrcopy().knob("no_dma_buf_export", is_proprietary.into()), || {
+        gdrcopy().knob("no_dma_buf_export", is_proprietary.into()).run_cleanly(|| {
             let gpu = Gpu::builder().threads(0).timeout(Duration::from_millis(20)).open().unwrap();
             let buffer = gpu.alloc(8 * MIB).unwrap();
             round_trip(&buffer, Route::Window, 0, MIB);
@@ -62,7 +62,7 @@ fn a_full_bar_reported_by_a_pin_as_enomem_or_einval() {
 
 #[test]
 fn einval_from_the_open_kernel_module_evicts_nothing_and_does_not_blame_bar1() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let gpu = Gpu::builder().threads(0).idle_timeout(None).open().unwrap();
         let buffer = gpu.alloc(8 * MIB).unwrap();
         round_trip(&buffer, Route::Window, 0, MIB);
@@ -100,7 +100,7 @@ fn a_geforce_card_is_unsupported_and_auto_still_copies() {
         assert_eq!(gpu.stats().refusals, 0);
     };
     check(Gpu::builder().sim(&Sim::builder().can_pin(false).build().unwrap()).open().unwrap());
-    cleanly(gdrcopy().knob("geforce", 1), || {
+    gdrcopy().knob("geforce", 1).run_cleanly(|| {
         check(Gpu::builder().open().unwrap());
         assert_eq!(count("calls.gdr_pin_buffer"), 0);
     });
@@ -133,7 +133,7 @@ fn the_default_budget_leaves_headroom_and_no_probe_fills_the_aperture() {
         sim.set_tenant(tenant);
         assert_eq!((windowed(&sim).open().unwrap().stats().budget, sim.calls(Call::Pin)), (budget, 0));
     }
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         Gpu::builder().open().unwrap().close().unwrap();
         assert_eq!(count("peak_pinned_bytes"), PAGE);
     });
@@ -142,7 +142,7 @@ fn the_default_budget_leaves_headroom_and_no_probe_fills_the_aperture() {
 /// The double aborts on a pin that overlaps a live one with another extent.
 #[test]
 fn a_pin_never_overlaps_an_older_one() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let gpu = Gpu::builder().budget(4 * MIB).open().unwrap();
         let buffer = gpu.alloc(16 * MIB).unwrap();
         let small = buffer.lease(3 * PAGE..3 * PAGE + 8).unwrap();
@@ -168,7 +168,7 @@ fn the_count_of_slots_is_capped() {
 
 #[test]
 fn slots_stay_within_the_descriptor_limit() {
-    cleanly(gdrcopy().knob("gdr_dma_buf", 1).knob("race_micros", 0), || {
+    gdrcopy().knob("gdr_dma_buf", 1).knob("race_micros", 0).run_cleanly(|| {
         limit(Resource::Nofile, 64);
         let gpu = Gpu::builder().route(Route::Window).idle_timeout(None).open().unwrap();
         let buffer = gpu.alloc(1024 * MIB).unwrap();

@@ -11,7 +11,7 @@ use gdr_window::{Backend, Error, GIB, Gpu, MIB, Route, sim::Sim};
 use rustix::process::Resource;
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         cuda::{Context, Plain, adopt},
         doubles::{self, Doubles, Setup, count},
@@ -81,7 +81,7 @@ fn growing_host_buffers_leave_a_bounded_amount_page_locked() {
 /// The double lingers in each call, and aborts when a second thread comes in.
 #[test]
 fn two_threads_in_libgdrapi_take_turns_even_on_two_gpus() {
-    cleanly(gdrcopy().knob("gpus", 2).knob("race_micros", 200), || {
+    gdrcopy().knob("gpus", 2).knob("race_micros", 200).run_cleanly(|| {
         let work = |device| {
             let gpu = Gpu::builder().device(device).budget(4 * PAGE).open().unwrap();
             round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
@@ -98,7 +98,7 @@ fn a_container_without_the_library_or_the_device_node() {
     for (doubles, cause) in
         [(Doubles::new(Setup::CudaOnly), "libgdrapi"), (gdrcopy().knob("gdr_open_fails", 1), "/dev/gdrdrv")]
     {
-        cleanly(doubles, || {
+        doubles.run_cleanly(|| {
             refused(Gpu::builder().backend(Backend::Gdrcopy).open(), &[cause]);
             let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
             refused(buffer.backend(), &["gdrcopy: ", cause, "driver: "]);
@@ -121,12 +121,12 @@ fn no_libcuda_or_no_device() {
 
 #[test]
 fn libgdrapi_2_3_without_gdr_get_info_v2() {
-    cleanly(Doubles::new(Setup::Gdrapi23), slide_with_gdrcopy);
+    Doubles::new(Setup::Gdrapi23).run_cleanly(slide_with_gdrcopy);
 }
 
 #[test]
 fn the_dma_buf_mode_is_never_asked_for_its_driver_version() {
-    cleanly(gdrcopy().knob("gdr_dma_buf", 1), || {
+    gdrcopy().knob("gdr_dma_buf", 1).run_cleanly(|| {
         slide_with_gdrcopy();
         assert_eq!(count("calls.gdr_driver_get_version"), 0);
     });
@@ -134,7 +134,7 @@ fn the_dma_buf_mode_is_never_asked_for_its_driver_version() {
 
 #[test]
 fn the_dma_buf_mode_s_cuda_codes_are_not_read_as_errnos() {
-    cleanly(gdrcopy().knob("gdr_dma_buf", 1), || {
+    gdrcopy().knob("gdr_dma_buf", 1).run_cleanly(|| {
         let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
         doubles::fail("gdr_pin_buffer", 1, 1);
         refused(buffer.lease(0..8), &["CUDA error 1"]);
@@ -146,7 +146,7 @@ fn the_dma_buf_mode_s_cuda_codes_are_not_read_as_errnos() {
 #[test]
 fn page_locking_fails_on_a_machine_with_plenty_of_memory() {
     for lockable in [MIB, 0] {
-        cleanly(gdrcopy().knob("host_lock_limit", lockable as i64), || {
+        gdrcopy().knob("host_lock_limit", lockable as i64).run_cleanly(|| {
             let gpu = Gpu::builder().open().unwrap();
             round_trip(&gpu.alloc(40 * MIB).unwrap(), Route::Auto, 0, 40 * MIB);
             let stats = gpu.stats();
@@ -185,7 +185,7 @@ fn the_simulator_runs_under_an_address_space_limit() {
 /// The double aborts on any call that would wait for the kernel.
 #[test]
 fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let (_context, theirs) = (Context::of(0), Plain::new(STAGED));
         doubles::set("kernel_spinning", 1);
         let gpu = Gpu::builder().budget(MIB).open().unwrap();

@@ -5,7 +5,7 @@ use std::{io::Read, time::Duration};
 use gdr_window::{Buffer, Error, GIB, Gpu, MIB, Route, nic::Registration};
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         cuda::{Context, Plain, adopt, download},
         doubles::{self, Doubles, Setup, count},
@@ -15,7 +15,7 @@ use crate::{
 
 /// Opens a GPU with so large a BAR1 that 16 TiB of pins take only a few thousand calls.
 fn with_large_pins(setup: Setup, body: impl FnOnce(&Buffer, &mut dyn FnMut() -> gdr_window::Result<()>)) {
-    cleanly(Doubles::new(setup).knob("pin_limit", 8 << 30).knob("race_micros", 0), || {
+    Doubles::new(setup).knob("pin_limit", 8 << 30).knob("race_micros", 0).run_cleanly(|| {
         let gpu = Gpu::builder().budget(8 * GIB).threads(0).open().unwrap();
         let (small, large) = (gpu.alloc(MIB).unwrap(), gpu.alloc(4 * GIB).unwrap());
         body(&small, &mut || large.lease(..).map(drop).map(|()| gpu.trim()));
@@ -57,7 +57,7 @@ fn pins_stop_short_of_the_wrap_while_no_new_connection_opens() {
 /// Both versions revoke the mapping at the free, and a check of the callback flag comes too early.
 fn with_revocation(body: impl Fn()) {
     for doubles in [Doubles::new(Setup::Gdrapi23), gdrcopy().knob("gdr_not_persistent", 1)] {
-        cleanly(doubles.knob("free_while_pinned", 1).knob("gdr_late_callback_flag", 1), || {
+        doubles.knob("free_while_pinned", 1).knob("gdr_late_callback_flag", 1).run_cleanly(|| {
             let _context = Context::of(0);
             body();
         });

@@ -11,7 +11,7 @@ use gdr_window::{Error, GIB, Gpu, Limit, MIB, Route, nic::Registration, sim::Sim
 use rustix::process::Resource;
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         doubles::{Doubles, count},
         kit::{PAGE, limit, refused, registrar, round_trip, windowed},
@@ -39,7 +39,7 @@ fn leases_that_run_out_of_slots_blame_the_limit_that_caps_them() {
 /// With gdrcopy, a pin keeps all of every earlier pin that it overlaps, even after that one has gone.
 #[test]
 fn a_chain_of_overlapping_contiguous_leases_keeps_to_the_budget() {
-    cleanly(gdrcopy().knob("overlapping_pins", 1), || {
+    gdrcopy().knob("overlapping_pins", 1).run_cleanly(|| {
         let gpu = Gpu::builder().budget(32 * PAGE).threads(0).timeout(Duration::ZERO).open().unwrap();
         let buffer = gpu.alloc(64 * MIB).unwrap();
         let mut held = buffer.lease_contiguous(..4 * PAGE).unwrap();

@@ -17,7 +17,7 @@ macro_rules! rows {
         #[test]
         $(#[$attribute])*
         fn $name() {
-            crate::cleanly($doubles, crate::support::rows::$name);
+            $doubles.run_cleanly(crate::support::rows::$name);
         }
     )*};
 }
@@ -33,10 +33,4 @@ mod teardown;
 
 fn gdrcopy() -> Doubles {
     Doubles::new(Setup::Gdrapi26).time_limit(120)
-}
-
-/// Runs `body` against the doubles, which it must leave with nothing held and no rule broken.
-#[track_caller]
-fn cleanly(doubles: Doubles, body: impl FnOnce()) {
-    doubles.run_cleanly(body);
 }

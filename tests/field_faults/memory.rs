@@ -3,7 +3,7 @@
 use gdr_window::{Error, Gpu, MIB, Route, Stream, sim::Sim};
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         cuda::{Context, Plain, adopt},
         doubles::{self, Doubles, Setup, count},
@@ -64,7 +64,7 @@ fn a_buffer_dropped_while_its_slots_are_cached() {
 
 #[test]
 fn another_gpu_s_memory_is_refused() {
-    cleanly(gdrcopy().knob("gpus", 2), || {
+    gdrcopy().knob("gpus", 2).run_cleanly(|| {
         let (_context, gpu) = (Context::of(1), Gpu::builder().open().unwrap());
         refused(adopt(&gpu, Plain::new(64).0, 64), &["belongs to GPU 1, not GPU 0"]);
     });
@@ -73,7 +73,7 @@ fn another_gpu_s_memory_is_refused() {
 #[test]
 fn a_dropped_swap_keeps_both_sides_until_its_copy_ends() {
     // The double runs a copy only when it is waited for, and aborts if its memory went first.
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let gpu = Gpu::builder().open().unwrap();
         let buffer = gpu.alloc(MIB).unwrap();
         doubles::set("kernel_spinning", 1);
@@ -91,7 +91,7 @@ fn a_dropped_swap_keeps_both_sides_until_its_copy_ends() {
 
 #[test]
 fn a_wait_that_fails_leaves_no_copy_running() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
         doubles::fail("cuStreamSynchronize", 1, 999);
         assert!(matches!(buffer.write_via(Route::Engine, 0, &[1; 64]), Err(Error::Call { .. })));

@@ -9,7 +9,7 @@ use std::{
 use gdr_window::{Error, GIB, Gpu, MIB, Route, sim::Sim};
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         cuda::{self, Context},
         doubles::{Doubles, count},
@@ -31,12 +31,12 @@ fn contexts_after_using(device: u32) -> Vec<u32> {
 
 #[test]
 fn under_mps_only_the_chosen_gpu_s_primary_context_is_touched() {
-    cleanly(gdrcopy().knob("gpus", 4), || assert_eq!(contexts_after_using(2), [2]));
+    gdrcopy().knob("gpus", 4).run_cleanly(|| assert_eq!(contexts_after_using(2), [2]));
 }
 
 #[test]
 fn cuda_visible_devices_is_honoured() {
-    cleanly(gdrcopy().knob("gpus", 4).env("CUDA_VISIBLE_DEVICES", "3,1"), || {
+    gdrcopy().knob("gpus", 4).env("CUDA_VISIBLE_DEVICES", "3,1").run_cleanly(|| {
         refused(Gpu::builder().device(2).open(), &["CUDA sees 2", "CUDA_VISIBLE_DEVICES"]);
         assert_eq!(contexts_after_using(0), [3]);
     });
@@ -44,7 +44,7 @@ fn cuda_visible_devices_is_honoured() {
 
 #[test]
 fn the_caller_s_context_on_another_gpu_stays_current() {
-    cleanly(gdrcopy().knob("gpus", 3), || {
+    gdrcopy().knob("gpus", 3).run_cleanly(|| {
         let (_context, theirs) = (Context::of(0), cuda::current_context());
         assert_eq!((contexts_after_using(1), cuda::current_context()), (vec![0, 1], theirs));
         assert_eq!(count("total_retains.0"), 1);
@@ -119,7 +119,7 @@ fn a_full_bar_error_has_our_statistics_and_names_other_processes() {
 
 #[test]
 fn an_out_of_memory_error_has_our_statistics_and_names_other_processes() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
         let _ours = gpu.alloc(6 * GIB).unwrap();
         refused(gpu.alloc(11 * GIB), &["10.0 GiB free of 16.0 GiB", "drop a buffer", "6.0 GiB allocated"]);

@@ -8,7 +8,7 @@ use gdr_window::{
 };
 
 use crate::{
-    cleanly, gdrcopy,
+    gdrcopy,
     support::{
         doubles::{self, count},
         kit::{refused, round_trip, windowed},
@@ -20,7 +20,7 @@ use crate::{
 
 #[test]
 fn gdr_close_waits_for_the_last_lease() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let gpu = Gpu::builder().open().unwrap();
         let lease = gpu.alloc(MIB).unwrap().lease(0..8).unwrap();
         assert!(matches!(gpu.close(), Err(Error::InUse { count: 1, .. })));
@@ -31,7 +31,7 @@ fn gdr_close_waits_for_the_last_lease() {
 
 #[test]
 fn gdr_close_comes_last_in_unwinding() {
-    cleanly(gdrcopy(), || {
+    gdrcopy().run_cleanly(|| {
         let unwound = catch_unwind(AssertUnwindSafe(|| {
             let mut leases = Vec::new();
             let buffer = Gpu::builder().open().unwrap().alloc(512 * MIB).unwrap();
