@@ -328,6 +328,9 @@ typedef struct {
 // An earlier failure has ended this connection.
 #define GDRW_ERROR_ENDED 34
 
+// A file is too short, or could not be read or written.
+#define GDRW_ERROR_FILE 35
+
 // Whichever is faster for this size, direction and place. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
 
@@ -384,6 +387,23 @@ uint64_t gdrw_last_error_done(void);
 
 // The version of the library that is loaded, such as "0.1.0".
 const char *gdrw_version(void);
+
+// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read, host
+// memory stays bounded, and the file's own position is neither used nor moved. A file that is too short or
+// cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much was copied.
+gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
+                                       uint64_t offset,
+                                       uint64_t len,
+                                       int fd,
+                                       uint64_t file_offset);
+
+// Writes `len` bytes at `offset` to a file at `file_offset`, in the way that `gdrw_buffer_copy_from_file`
+// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
+gdrw_status gdrw_buffer_copy_to_file(const gdrw_buffer *buffer,
+                                     uint64_t offset,
+                                     uint64_t len,
+                                     int fd,
+                                     uint64_t file_offset);
 
 // Opens a GPU. Null `options` are all zero. Handles to one GPU in a process share its budget and
 // idle timeout, so a later open must give the same ones, or none.

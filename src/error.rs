@@ -258,6 +258,18 @@ pub enum Error {
         /// How long the call waited.
         waited: Duration,
     },
+
+    /// A file could not be read or written. This comes as the cause of a [`Partial`](Self::Partial).
+    #[error("cannot {operation} the file at offset {offset}: {cause}; {}", file_remedy(.cause))]
+    #[non_exhaustive]
+    File {
+        /// Either "read" or "write".
+        operation: &'static str,
+        /// The first offset in the file that failed.
+        offset: u64,
+        /// The system's error, or `UnexpectedEof` for a file that is too short.
+        cause: io::Error,
+    },
 }
 
 /// The limit that stopped a lease or a copy.
@@ -335,13 +347,17 @@ impl Error {
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error {
+        let kind = match &error {
             Error::OutOfBounds { .. } | Error::Misaligned { .. } | Error::Invalid { .. } => {
                 io::ErrorKind::InvalidInput
             }
             Error::NoWindow { .. } => io::ErrorKind::Unsupported,
             Error::Leased { .. } => io::ErrorKind::ResourceBusy,
             Error::TimedOut { .. } => io::ErrorKind::TimedOut,
+            Error::Partial { cause, .. } => match &**cause {
+                Error::File { cause, .. } => cause.kind(),
+                _ => io::ErrorKind::Other,
+            },
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -364,6 +380,19 @@ fn memory_remedy(requested: u64, free: u64, total: u64, stats: &Stats) -> String
         )
     } else {
         "drop a buffer or ask for less".into()
+    }
+}
+
+fn file_remedy(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        UnexpectedEof => "check the file's length, the offset and the size of the range",
+        StorageFull | QuotaExceeded | WriteZero => "make room on its disk",
+        FileTooLarge => "check `ulimit -f` and the file system's limit",
+        NotSeekable => "a pipe or a socket has no offsets, so copy it through host memory",
+        InvalidInput => "with O_DIRECT, the offset and the length must be multiples of the block size",
+        _ if cause.raw_os_error() == Some(libc::EBADF) => "open the file for that kind of access",
+        _ => "check the file and its disk",
     }
 }
 

@@ -60,6 +60,7 @@ on_a_gpu! { rows =>
     a_large_copy_with_page_locking_off,
     an_address_space_limit_of_16_gib,
     threads_without_a_context_are_left_without_one,
+    files_go_both_ways_after_a_swap,
     swaps_keep_their_stream_s_order,
     forgotten_leases_and_swaps_keep_what_they_use,
     #[cfg(feature = "cudarc")]

@@ -210,3 +210,27 @@ fn zero_threads_still_slide() {
     round_trip(&sim, &gpu.alloc(8 * MIB).unwrap());
     assert_eq!(gpu.stats().maps_ahead, 0);
 }
+
+#[test]
+fn a_budget_can_be_lowered_while_nothing_is_leased() {
+    let sim = Sim::new().unwrap();
+    let gpu = Gpu::builder().sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
+    let (buffer, default) = (gpu.alloc(64 * MIB).unwrap(), gpu.stats().budget);
+    buffer.fill(.., 1).unwrap();
+    let lease = buffer.lease(..8).unwrap();
+    gpu.lower_budget(2 * default).unwrap();
+    assert!(matches!(gpu.lower_budget(4 * MIB), Err(Error::InUse { count: 1, .. })));
+    assert!(matches!(gpu.lower_budget(1), Err(Error::BudgetTooSmall { .. })));
+    assert_eq!(gpu.stats().budget, default);
+
+    drop(lease);
+    gpu.lower_budget(4 * MIB + 1).unwrap();
+    assert!(matches!(buffer.lease(..4 * MIB), Err(Error::LeaseTooLong { .. })));
+    Gpu::builder().sim(&sim).budget(4 * MIB).open().unwrap();
+    // A default budget would grow back at its next reading of BAR1, which is due by now.
+    std::thread::sleep(std::time::Duration::from_millis(250));
+    for start in (0..64).map(|index| index * MIB) {
+        buffer.fill(start..start + MIB, 2).unwrap();
+        assert!(sim.counts().pinned <= 4 * MIB && gpu.stats().budget == 4 * MIB);
+    }
+}

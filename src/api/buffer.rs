@@ -1,6 +1,11 @@
 //! A range of GPU memory, and the copies to and from it.
 
-use std::{fmt, ops::RangeBounds, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    ops::RangeBounds,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::{
     cursor::Cursor,
@@ -23,7 +28,7 @@ use crate::{
 ///
 /// Clones are handles to the same buffer. Dropping the last one unmaps its slots and frees what it
 /// owns, once its leases and swaps have gone too. That waits for no kernel, so keep the buffer until
-/// your kernels have finished with it.
+/// your kernels have finished with it, or call [`free_after_kernels`](Self::free_after_kernels).
 ///
 /// # Errors of a copy
 ///
@@ -54,6 +59,16 @@ impl Buffer {
     #[doc(alias = "CUdeviceptr")]
     pub fn device_ptr(&self) -> u64 {
         self.state.range.start
+    }
+
+    /// Makes the last drop keep the memory until all the work that is then queued on the GPU has ended.
+    /// This is for memory that you hand to a framework, whose kernels you do not see.
+    ///
+    /// The drop does not wait: a thread frees the memory, or drops its owner, within about 5 ms of that
+    /// work's end. CUDA fails any graph capture that is under way at the drop. Before driver 555 it also fails
+    /// one that begins before the memory has been freed.
+    pub fn free_after_kernels(&self) {
+        self.state.outlasts_kernels.store(true, Relaxed);
     }
 
     /// The back end that maps it. For adopted memory that has had no slot yet, finding out takes about a

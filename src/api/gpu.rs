@@ -107,7 +107,8 @@ impl GpuBuilder {
     /// fewer than the CPUs that the process may use, at most 15. They start when first needed.
     ///
     /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
-    /// slots back. The one exception is the thread that wakes a [`LeaseRequest`](crate::LeaseRequest).
+    /// slots back. The exceptions are the threads that wake a [`LeaseRequest`](crate::LeaseRequest) and
+    /// serve [`Buffer::free_after_kernels`].
     ///
     /// The environment variable `GDR_WINDOW_THREADS` replaces the default, and caps what you give.
     pub fn threads(mut self, workers: usize) -> Self {
@@ -357,6 +358,19 @@ impl Gpu {
             handle.gpu.window.release_freed();
             handle.gpu.host_memory.release_all_finished();
         }
+    }
+
+    /// Lowers the process's budget on this GPU to `bytes`, rounded down to whole pages, and unmaps the slots
+    /// to get there. A budget that is lower already stays, and will not grow past `bytes`.
+    ///
+    /// This is for a program that finds the GPU open already. A default budget goes on sharing BAR1.
+    ///
+    /// # Errors
+    ///
+    /// `bytes` is under one page. Or the budget would fall while there are leases or copies under way, which
+    /// gives [`Error::InUse`].
+    pub fn lower_budget(&self, bytes: u64) -> Result<()> {
+        self.handle.get()?.gpu.lower_budget(bytes)
     }
 
     /// Drops this handle, and reports what a plain drop can only log.

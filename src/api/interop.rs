@@ -10,7 +10,7 @@ use std::{
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, LaunchArgs, PushKernelArg};
 
-use super::{buffer::Buffer, gpu::Gpu, swap::Stream};
+use super::{buffer::Buffer, gpu::Gpu, stream::Stream};
 use crate::{
     device::Device,
     error::{Error, Rejected, Result},

@@ -3,6 +3,7 @@
 pub(crate) mod buffer;
 pub(crate) mod cursor;
 pub(crate) mod environment;
+mod files;
 pub(crate) mod gpu;
 pub mod instruments;
 #[cfg(feature = "cudarc")]
@@ -10,4 +11,5 @@ mod interop;
 pub(crate) mod lease;
 pub mod mapping;
 pub mod nic;
+pub(crate) mod stream;
 pub(crate) mod swap;

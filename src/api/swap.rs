@@ -1,44 +1,20 @@
-//! The caller's CUDA streams: waiting for one, and copying in order with its work.
+//! Page-locked host buffers, and copies in order with the work of the caller's streams.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::c_void,
     fmt,
-    marker::PhantomData,
     ops::{Deref, DerefMut},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use super::buffer::Buffer;
+use super::{buffer::Buffer, stream::Stream};
 use crate::{
-    device::{CopyOp, Event, HostBlock, RawStream},
+    device::{CopyOp, Event, HostBlock},
     error::{Rejected, Result},
     process::ProcessLocal,
     range,
     transfer::{BufferState, GpuHandle, PendingCopy},
 };
-
-/// A borrowed CUDA stream of the GPU's primary context. With the `cudarc` feature, a
-/// `&CudaStream` or `&Arc<CudaStream>` converts to it.
-#[derive(Clone, Copy, Debug)]
-pub struct Stream<'a> {
-    raw: RawStream,
-    _owner: PhantomData<&'a ()>,
-}
-
-impl Stream<'_> {
-    /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on it.
-    pub const DEFAULT: Self = Self { raw: 0, _owner: PhantomData };
-
-    /// Borrows a `CUstream` or `cudaStream_t`.
-    ///
-    /// # Safety
-    ///
-    /// The stream must not be destroyed while this value is in use.
-    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
-        Self { raw: stream.expose_provenance(), _owner: PhantomData }
-    }
-}
 
 struct HostBufferState {
     /// `None` if the buffer is empty.
@@ -169,21 +145,6 @@ impl fmt::Debug for Swap {
 }
 
 impl Buffer {
-    /// Waits for the work queued on `stream` so far. After it, reads, leases and NICs see what that
-    /// work wrote, and writes cannot disturb it.
-    ///
-    /// # Errors
-    ///
-    /// The stream's work failed.
-    #[doc(alias = "synchronize")]
-    pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
-        let state = self.state.get()?;
-        // SAFETY: a `Stream` is live for its lifetime.
-        let waited = unsafe { state.gpu().device.wait_stream(stream.into().raw) };
-        state.changes.record();
-        waited
-    }
-
     /// Queues a copy of all of `host` to `offset`, in order with the stream's other work.
     ///
     /// Later copies and new leases of that range wait for it; leases that exist already do not.

@@ -7,6 +7,7 @@
 mod arguments;
 mod status;
 
+mod files;
 mod gpu;
 
 mod buffer;

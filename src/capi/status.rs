@@ -83,6 +83,8 @@ pub const GDRW_ERROR_PROTOCOL: gdrw_status = 32;
 pub const GDRW_ERROR_COMPLETION: gdrw_status = 33;
 /// An earlier failure has ended this connection.
 pub const GDRW_ERROR_ENDED: gdrw_status = 34;
+/// A file is too short, or could not be read or written.
+pub const GDRW_ERROR_FILE: gdrw_status = 35;
 
 /// An error as C sees it.
 #[derive(Default)]
@@ -128,6 +130,7 @@ fn code(error: &Error) -> gdrw_status {
         Error::InUse { .. } => GDRW_ERROR_IN_USE,
         Error::Call { .. } => GDRW_ERROR_CALL,
         Error::TimedOut { .. } => GDRW_ERROR_TIMED_OUT,
+        Error::File { .. } => GDRW_ERROR_FILE,
         Error::Forked => GDRW_ERROR_FORKED,
         Error::Partial { cause, .. } => code(cause),
     }

@@ -171,6 +171,13 @@ pub(crate) type RawStream = usize;
 /// A `CUevent`.
 pub(crate) type RawEvent = usize;
 
+/// All the work that any stream of a GPU had at one moment.
+pub(crate) trait QueuedWork: Send {
+    /// Whether it has ended or failed. Where the driver cannot tell without waiting, this waits if
+    /// `may_wait` is set, and else says no.
+    fn has_ended(&self, may_wait: bool) -> bool;
+}
+
 /// A real or simulated GPU. Every call works from any thread, and leaves its context as it was.
 pub(crate) trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
@@ -202,6 +209,8 @@ pub(crate) trait Device: Send + Sync {
     /// A stream that does not synchronise with the default stream.
     fn create_stream(&self) -> Result<RawStream>;
     fn create_event(&self) -> Result<RawEvent>;
+    /// Returns the work that is queued now, or `None` if the GPU cannot have any.
+    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>>;
 
     /// # Safety
     ///

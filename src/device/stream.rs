@@ -16,6 +16,10 @@ impl OwnedStream {
         Ok(Self { raw: device.create_stream()?, device: device.clone() })
     }
 
+    pub(crate) fn raw(&self) -> RawStream {
+        self.raw
+    }
+
     /// # Safety
     ///
     /// As for [`Device::submit`], apart from the stream.
@@ -61,6 +65,10 @@ pub(crate) struct Event {
 impl Event {
     pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
         Ok(Self { raw: device.create_event()?, device: device.clone() })
+    }
+
+    pub(super) fn raw(&self) -> RawEvent {
+        self.raw
     }
 
     /// # Safety

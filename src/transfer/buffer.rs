@@ -4,7 +4,7 @@ use std::{
     ops::Range,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -27,6 +27,8 @@ pub(crate) struct BufferState {
     pub(super) copies_before_attach: AtomicU64,
     pub(crate) swaps: PendingSwaps,
     pub(crate) changes: ChangeTracker,
+    /// Whether the memory must outlast the work that is queued when the buffer goes.
+    pub(crate) outlasts_kernels: AtomicBool,
     /// The bytes that count as allocated by us.
     allocated: u64,
     pub(crate) range: Range<u64>,
@@ -46,6 +48,7 @@ impl BufferState {
             copies_before_attach: AtomicU64::new(0),
             swaps: PendingSwaps::default(),
             changes: ChangeTracker::default(),
+            outlasts_kernels: AtomicBool::new(false),
             allocated,
             range,
             memory,
@@ -94,6 +97,12 @@ impl Drop for BufferState {
     fn drop(&mut self) {
         if let Some(region) = self.region() {
             self.gpu().window.remove_region(region);
+        }
+        if self.outlasts_kernels.load(Relaxed)
+            && !self.range.is_empty()
+            && let Some(work) = self.gpu().device.clone().queued_work()
+        {
+            self.gpu().pending_frees.keep_until(work, self.memory.clone());
         }
         self.gpu().allocated.fetch_sub(self.allocated, Relaxed);
         self.gpu().host_memory.release_some_finished();

@@ -1,13 +1,8 @@
-//! The host side of a copy, and how threads take turns at it.
-
-use std::{ops::Range, sync::Mutex};
+//! The host memory of a copy.
 
 use crate::{
     copy::{VolatileSlice, full_fence, store_fence},
     device::CopyOp,
-    error::{Error, Result},
-    process::lock,
-    range::floor,
 };
 
 /// Bytes on their way to or from the GPU.
@@ -99,48 +94,5 @@ impl HostData<'_> {
             self.copy_unfenced(span);
             store_fence();
         }
-    }
-}
-
-/// A transfer that threads take in chunks, from the front.
-pub(super) struct Chunks<'a> {
-    span: Range<u64>,
-    state: Mutex<Progress<'a>>,
-}
-
-struct Progress<'a> {
-    rest: HostData<'a>,
-    /// The lowest address that may not be done, and why.
-    failure: Option<(u64, Error)>,
-}
-
-impl<'a> Chunks<'a> {
-    pub(super) fn new(at: u64, data: HostData<'a>) -> Self {
-        Self { span: at..at + data.len(), state: Mutex::new(Progress { rest: data, failure: None }) }
-    }
-
-    /// The next chunk and its address. It ends on a multiple of `size`. A thread that takes one
-    /// must finish it or call `fail`.
-    pub(super) fn next(&self, size: u64) -> Option<(u64, HostData<'a>)> {
-        let mut state = lock(&self.state);
-        let at = self.span.end - state.rest.len();
-        (at < self.span.end && state.failure.is_none())
-            .then(|| (at, state.rest.take(floor(at, size) + size - at)))
-    }
-
-    /// Stops the transfer. Of this thread's chunks, only what lies before `at` is done.
-    pub(super) fn fail(&self, at: u64, error: Error) {
-        let mut state = lock(&self.state);
-        if state.failure.as_ref().is_none_or(|(lowest, _)| at < *lowest) {
-            state.failure = Some((at, error));
-        }
-    }
-
-    /// The outcome, once every thread has left.
-    pub(super) fn finish(self) -> Result<()> {
-        let failure = lock(&self.state).failure.take();
-        failure.map_or(Ok(()), |(at, error)| {
-            Err(error.after(at - self.span.start, self.span.end - self.span.start))
-        })
     }
 }

@@ -5,22 +5,15 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use super::{
     GpuHandle,
-    data::{Chunks, HostData},
-    staging::{CHUNK, STAGING_BUFFERS, StagingBuffer, StagingStream},
+    data::HostData,
+    staged::LEAST_CHUNK,
+    staging::{STAGING_BUFFERS, StagingStream},
 };
-use crate::{
-    copy::VolatileSlice,
-    device::{CopyOp, OwnedStream},
-    error::Result,
-};
+use crate::{device::CopyOp, error::Result};
 
 /// From this size, threads and staging buffers beat the driver's own staging of pageable memory even when
 /// the threads have to be woken from a deep sleep, which takes some 200 µs.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
-/// The least that one thread takes of a bulk transfer.
-const LEAST_CHUNK: u64 = 256 << 10;
-/// How much is handed to the driver at a time where there is no staging buffer.
-const UNSTAGED_CHUNK: u64 = 32 << 20;
 
 /// Small copies that share one stream and one wait.
 pub(super) struct CopyBatch<'s, 'd> {
@@ -108,71 +101,6 @@ impl Drop for CopyBatch<'_, '_> {
     }
 }
 
-/// One thread's part in a bulk transfer. It fills or empties one chunk while the engine works on the other.
-struct DoubleBuffer<'l, 'd> {
-    stream: &'l OwnedStream,
-    buffer: &'l StagingBuffer,
-    /// Which part of the transfer each chunk is carrying.
-    in_flight: [Option<(u64, HostData<'d>)>; 2],
-}
-
-impl<'d> DoubleBuffer<'_, 'd> {
-    /// Waits for one chunk's copy, and moves its bytes to the caller if it was a read.
-    fn complete(&mut self, half: usize) -> Result<()> {
-        let Some((_, data)) = &mut self.in_flight[half] else { return Ok(()) };
-        self.buffer.events[half].wait()?;
-        if let HostData::Read(out) = data {
-            // SAFETY: the chunk is at least this long, and the engine has finished with it.
-            out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.buffer.chunk(half), out.len()) });
-        }
-        self.in_flight[half] = None;
-        Ok(())
-    }
-
-    /// Starts a copy through a chunk whose last copy has completed.
-    fn submit(&mut self, half: usize, at: u64, data: HostData<'d>) -> Result<()> {
-        let (chunk, len) = (self.buffer.chunk(half), data.len());
-        let op = match self.in_flight[half].insert((at, data)) {
-            (_, HostData::Write(bytes)) => {
-                // The engine reads slowly from a core's own cache. A full chunk is too large to stay
-                // there, and a smaller one is written with streaming stores, which bypass the cache.
-                if bytes.len() < CHUNK {
-                    // SAFETY: the chunk is at least this long, and the engine is not using it.
-                    HostData::Write(bytes)
-                        .copy(unsafe { VolatileSlice::new(chunk.expose_provenance() as u64, len) });
-                } else {
-                    // SAFETY: as above.
-                    unsafe { std::slice::from_raw_parts_mut(chunk, bytes.len()) }.copy_from_slice(bytes);
-                }
-                CopyOp::Write(chunk)
-            }
-            _ => CopyOp::Read(chunk),
-        };
-        // SAFETY: the chunk is not touched again before `complete`, and `stage_chunks` leaves it idle.
-        unsafe { self.stream.submit(op, at, len) }?;
-        self.stream.record(&self.buffer.events[half])
-    }
-
-    fn run(&mut self, chunks: &Chunks<'d>, size: u64) -> Result<()> {
-        let mut half = 0;
-        loop {
-            self.complete(half)?;
-            let Some((at, data)) = chunks.next(size) else { return self.complete(half ^ 1) };
-            self.submit(half, at, data)?;
-            half ^= 1;
-        }
-    }
-}
-
-/// Copies parts of the transfer through a staging buffer until none is left, and leaves it idle.
-fn stage_chunks(stream: &OwnedStream, buffer: &StagingBuffer, chunks: &Chunks, size: u64) {
-    let mut halves = DoubleBuffer { stream, buffer, in_flight: [None, None] };
-    if let Err(error) = halves.run(chunks, size.min(buffer.chunk_len() as u64)) {
-        _ = stream.wait();
-        chunks.fail(halves.in_flight.iter().flatten().map(|(at, _)| *at).min().unwrap_or(u64::MAX), error);
-    }
-}
-
 impl GpuHandle {
     /// Copies a checked range, and waits until it is done.
     pub(super) fn copy_by_engine(&self, at: u64, data: HostData) -> Result<()> {
@@ -183,33 +111,7 @@ impl GpuHandle {
             let mut queued = CopyBatch::new(self);
             return queued.push(at, data).and_then(|()| queued.finish());
         }
-        self.gpu.engine_bytes.fetch_add(len, Relaxed);
-        let (staging, locking) = (&self.gpu.staging, self.settings.page_locking);
-        let most = if locking { STAGING_BUFFERS } else { 1 };
-        let threads = (len / LEAST_CHUNK).min(most.min(self.settings.threads + 1) as u64);
-        let size = (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64);
-        let chunks = Chunks::new(at, data);
-        // The engine is a few percent faster on one stream than on one for each thread.
-        let shared_stream = staging.take(false)?;
-        self.gpu.workers.run(threads as usize - 1, &|| {
-            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
-            let Ok(staging_stream) = staging.take(locking) else { return };
-            if let Some(buffer) = &staging_stream.buffer {
-                // With the context current throughout, the calls need not each push it.
-                self.gpu
-                    .device
-                    .with_context(&mut || stage_chunks(&shared_stream.stream, buffer, &chunks, size));
-            }
-            staging.give_back(staging_stream);
-        });
-        while let Some((at, mut chunk)) = chunks.next(UNSTAGED_CHUNK) {
-            // SAFETY: the chunk is borrowed for the length of the call.
-            if let Err(error) = unsafe { shared_stream.stream.run(chunk.op(), at, chunk.len()) } {
-                chunks.fail(at, error);
-            }
-        }
-        staging.give_back(shared_stream);
-        chunks.finish()
+        self.copy_staged(at, data, STAGING_BUFFERS)
     }
 
     /// Copies between two checked ranges of device memory that do not overlap.

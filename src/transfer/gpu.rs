@@ -15,6 +15,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{
     costs::Costs,
     host_memory::HostMemory,
+    pending_frees::PendingFrees,
     staging::Staging,
     workers::{STACK, Workers},
 };
@@ -107,6 +108,7 @@ pub(crate) struct GpuState {
     pub(super) workers: Workers,
     pub(super) staging: Staging,
     pub(crate) host_memory: HostMemory,
+    pub(super) pending_frees: PendingFrees,
     pub(crate) window: Arc<Window>,
     pub(crate) backends: Backends,
     pub(crate) device: Arc<dyn Device>,
@@ -139,6 +141,12 @@ impl GpuState {
         let gpu = Arc::new(Self::new(hardware, settings)?);
         open.push((key, Arc::downgrade(&gpu)));
         Ok(gpu)
+    }
+
+    /// Lowers the budget to `bytes` in whole pages, unless it is lower already.
+    pub(crate) fn lower_budget(&self, bytes: u64) -> Result<()> {
+        let settings = WindowSettings { budget: Some(bytes), ..WindowSettings::default() };
+        settings.given_budget(self.window.page())?.map_or(Ok(()), |budget| self.window.lower_budget(budget))
     }
 
     fn check_agrees(&self, settings: WindowSettings) -> Result<()> {
@@ -204,6 +212,7 @@ impl GpuState {
             workers: Workers::new(),
             staging: Staging::new(device.clone()),
             host_memory: HostMemory::new(device.clone()),
+            pending_frees: PendingFrees::default(),
             window: Arc::new(window),
             backends,
             device,

@@ -5,15 +5,19 @@ mod auto;
 mod batch;
 mod buffer;
 mod changes;
+mod chunks;
 mod costs;
 mod data;
 mod dispatch;
 mod engine;
+mod files;
 mod flush;
 mod gpu;
 mod host_memory;
 pub(crate) mod mapped;
+mod pending_frees;
 mod sliding;
+mod staged;
 mod staging;
 mod swaps;
 mod workers;
@@ -24,6 +28,7 @@ pub(crate) use self::{
     buffer::BufferState,
     changes::OpenToNic,
     data::HostData,
+    files::Direction,
     gpu::{BUDGET_VARIABLE, GpuState, Hardware, WindowSettings},
     host_memory::PendingCopy,
 };

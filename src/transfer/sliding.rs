@@ -2,11 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{
-    GpuHandle,
-    data::{Chunks, HostData},
-    mapped,
-};
+use super::{GpuHandle, chunks::Chunks, data::HostData, mapped};
 use crate::{
     backend::Cpu,
     error::{Error, Result},

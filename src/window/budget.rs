@@ -33,7 +33,7 @@ pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
 pub(crate) struct Limits {
     /// A power of two.
     pub(crate) page: u64,
-    /// A multiple of `page`, and not zero. It never falls.
+    /// A multiple of `page`, and not zero. It falls only while no lease is held or waited for.
     pub(crate) budget: u64,
     /// What `budget` may grow to, as other programs give BAR1 back.
     pub(crate) max_budget: u64,
@@ -278,6 +278,14 @@ impl Budget {
         // A reading also tells other processes what we need, so refusals must not keep putting it off.
         if !self.is_shared {
             self.regrow_at = now + REGROW_AFTER;
+        }
+    }
+
+    /// Keeps the budget at or below `bytes` from now on.
+    pub(super) fn cap(&mut self, bytes: u64) {
+        let Limits { budget, max_budget, .. } = &mut self.limits;
+        for figure in [budget, max_budget, &mut self.limit, &mut self.largest] {
+            *figure = bytes.min(*figure);
         }
     }
 

@@ -56,6 +56,7 @@ pub(crate) use self::{
 };
 use crate::{
     backend::{Kind, Source},
+    error::{Error, Result},
     range,
     stats::{Bar1, Stats},
 };
@@ -148,6 +149,27 @@ impl Window {
     #[inline]
     pub(crate) fn budget(&self) -> u64 {
         self.budget.load(Relaxed)
+    }
+
+    /// Keeps the budget at or below `bytes`, which are whole pages.
+    pub(crate) fn lower_budget(&self, bytes: u64) -> Result<()> {
+        if bytes < self.budget() {
+            self.trim();
+        }
+        let mut table = self.lock();
+        let is_in_use =
+            table.budget.leased_bytes() > 0 || !table.queue.is_empty() || table.budget.mapped > bytes;
+        if bytes < table.budget.limits.budget && is_in_use {
+            let count = table.entries.len().max(1);
+            return Err(Error::InUse {
+                operation: "lower the budget",
+                count,
+                users: "slots of leases or copies",
+            });
+        }
+        table.budget.cap(bytes);
+        self.budget.store(table.budget.limits.budget, Relaxed);
+        Ok(())
     }
 
     /// The aperture now, if the driver tells.

@@ -62,6 +62,25 @@ static void copies_slide_within_the_budget(void) {
     OK(gdrw_gpu_close(gpu));
 }
 
+static void files_go_both_ways(void) {
+    gdrw_gpu *gpu = open_sim(MIB);
+    gdrw_buffer *buffer = alloc(gpu, 8 * GIB);
+    FILE *file = tmpfile(), *full = fopen("/dev/full", "w");
+    CHECK(file && full);
+    OK(gdrw_buffer_write_at(buffer, 5 * GIB, sample, sizeof sample));
+    OK(gdrw_buffer_copy_to_file(buffer, 5 * GIB, sizeof sample, fileno(file), 7));
+    OK(gdrw_buffer_copy_from_file(buffer, 3, sizeof sample, fileno(file), 7));
+    CHECK(holds(buffer, 3, sample, sizeof sample));
+
+    FAILS(gdrw_buffer_copy_from_file(buffer, 0, GIB, fileno(file), 8), FILE, "end of file");
+    CHECK(gdrw_last_error_done() == sizeof sample - 1);
+    FAILS(gdrw_buffer_copy_to_file(buffer, 0, MIB, fileno(full), 0), FILE, "make room");
+    FAILS(gdrw_buffer_copy_from_file(buffer, 0, 1, -1, 0), INVALID, "descriptor");
+    CHECK(fclose(file) == 0 && fclose(full) == 0);
+    gdrw_buffer_drop(buffer);
+    OK(gdrw_gpu_close(gpu));
+}
+
 static void adopted_memory_is_checked(void) {
     gdrw_gpu *gpu = open_sim(0);
     gdrw_buffer *owner = alloc(gpu, MIB), *adopted = NULL;
@@ -323,6 +342,7 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < sizeof sample; i++)
         sample[i] = byte_at(i);
     copies_slide_within_the_budget();
+    files_go_both_ways();
     adopted_memory_is_checked();
     leases_outlive_their_parents();
     a_nic_fills_more_than_the_budget();

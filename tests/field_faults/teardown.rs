@@ -10,8 +10,9 @@ use gdr_window::{
 use crate::{
     gdrcopy,
     support::{
+        cuda::{self, Context},
         doubles::{self, count},
-        kit::{refused, round_trip, windowed},
+        kit::{eventually, refused, round_trip, windowed},
         rows,
     },
 };
@@ -86,4 +87,35 @@ fn close_returns_the_first_of_many_failures() {
     drop(buffer);
     refused(gpu.close(), &["simulated unmap"]);
     assert!(matches!(sim.counts(), Counts { allocated: 0, pins: 0, mappings: 0, .. }));
+}
+
+/// The double aborts if memory goes under a copy that nobody has waited for.
+#[test]
+fn memory_outlasts_queued_work_on_request() {
+    for driver_version in [12000, 13000] {
+        gdrcopy().knob("driver_version", driver_version).run_cleanly(|| {
+            rows::on_gpu(|gpu| {
+                let (buffer, stream) = (gpu.alloc(MIB).unwrap(), gpu.create_stream().unwrap());
+                cuda::call("cuMemsetD8Async", &[buffer.device_ptr(), 1, MIB, cuda::address(stream.as_raw())]);
+                buffer.free_after_kernels();
+            });
+            eventually("the memory was freed", || doubles::left().is_empty());
+        });
+    }
+}
+
+#[test]
+fn a_drop_does_not_wait_for_the_kernel_that_its_memory_outlasts() {
+    gdrcopy().run_cleanly(|| {
+        let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
+        let before = count("segments");
+        doubles::set("kernel_spinning", 1);
+        (0..3).for_each(|_| gpu.alloc(MIB).unwrap().free_after_kernels());
+        let queries = count("calls.cuEventQuery");
+        eventually("the kernel was looked at again", || count("calls.cuEventQuery") > queries + 3);
+        assert_eq!(count("segments"), before + 3);
+        doubles::set("kernel_spinning", 0);
+        drop((gpu, _context));
+        eventually("the memory was freed", || doubles::left().is_empty());
+    });
 }

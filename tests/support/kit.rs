@@ -3,7 +3,9 @@
 
 use std::{
     fmt::Debug,
+    fs::File,
     io,
+    os::unix::fs::FileExt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     thread,
@@ -36,6 +38,19 @@ pub fn read(buffer: &Buffer, route: Route, offset: u64, len: u64) -> Vec<u8> {
     let mut out = vec![0; len as usize];
     buffer.read_via(route, offset, &mut out).unwrap();
     out
+}
+
+/// A temporary file with these bytes, whose position is at its start.
+pub fn file_of(bytes: &[u8]) -> File {
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(bytes, 0).unwrap();
+    file
+}
+
+pub fn contents(file: &File) -> Vec<u8> {
+    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes
 }
 
 /// Writes by `route`, and checks the bytes both by it and by the engine.

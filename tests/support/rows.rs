@@ -11,7 +11,7 @@ use rustix::process::Resource;
 
 use super::{
     cuda::{self, Context, GRANULE, Plain, Pooled, Segments, address, adopt, download, upload},
-    kit::{Forked, limit, pattern, read, refused, round_trip},
+    kit::{Forked, contents, file_of, limit, pattern, read, refused, round_trip},
 };
 
 /// Runs `body` in GPU 0's context, and checks that the GPU then closes cleanly.
@@ -256,6 +256,22 @@ pub fn threads_without_a_context_are_left_without_one() {
     thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(work))));
     gpu.close().unwrap();
     assert_eq!(cuda::current_context(), 0);
+}
+
+pub fn files_go_both_ways_after_a_swap() {
+    const LEN: u64 = 21 * MIB + 5;
+    on_gpu(|gpu| {
+        let (buffer, stream) = (gpu.alloc(LEN + 3).unwrap(), gpu.create_stream().unwrap());
+        let (mut bytes, mut host) = (pattern(1, LEN + 7), gpu.alloc_host(MIB as usize).unwrap());
+        buffer.copy_from_file(3.., file_of(&bytes), 7).unwrap();
+        assert!(download(buffer.device_ptr() + 3, LEN) == bytes[7..]);
+
+        host.fill(9);
+        bytes[7..][..MIB as usize].fill(9);
+        let (swap, file) = (buffer.swap_in(3, host, &stream).unwrap(), file_of(&[]));
+        buffer.copy_to_file(3.., &file, 0).unwrap();
+        assert!(contents(&file) == bytes[7..] && swap.is_done().unwrap());
+    });
 }
 
 pub fn swaps_keep_their_stream_s_order() {

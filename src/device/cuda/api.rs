@@ -18,10 +18,12 @@ use crate::{
 };
 
 pub(super) const OUT_OF_MEMORY: i32 = 2;
+const NOT_INITIALIZED: i32 = 3;
 const STUB_LIBRARY: i32 = 34;
 const NO_DEVICE: i32 = 100;
 const NOT_FOUND: i32 = 500;
 pub(super) const NOT_READY: i32 = 600;
+pub(super) const CAPTURE_UNSUPPORTED: i32 = 900;
 
 /// The `CUmemAllocationHandleType` of a descriptor.
 pub(super) const POSIX_FD: u32 = 1;
@@ -152,6 +154,9 @@ api! {
     cuCtxGetCurrent(context: &mut usize);
     cuCtxPushCurrent_v2(context: usize);
     cuCtxPopCurrent_v2(context: &mut usize);
+    cuCtxSynchronize();
+    #[optional]
+    cuCtxRecordEvent(context: usize, event: usize);
     cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
     cuMemAlloc_v2(address: &mut u64, len: u64);
     cuMemFree_v2(address: u64);
@@ -225,6 +230,12 @@ impl Api {
             Err(error) if matches!(error.code, NO_DEVICE | STUB_LIBRARY) => {
                 Err(Error::NoGpu { reason: error.cause() })
             }
+            Err(error @ CudaError { code: NOT_INITIALIZED, call }) => Err(Error::Call {
+                call,
+                cause: io::Error::other(error.cause()),
+                remedy: "CUDA does not work in a process that was forked after its parent had started it; \
+                         if this is not one, run `gdr-window doctor`",
+            }),
             Err(error) => Err(error.into()),
         }
     }

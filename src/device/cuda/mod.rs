@@ -5,6 +5,7 @@ mod export;
 mod identity;
 mod memory;
 mod pointer;
+mod work;
 
 use std::{io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
@@ -17,8 +18,8 @@ pub(crate) use self::{
     pointer::{Block, PIN_UNIT, device_of},
 };
 use super::{
-    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment,
-    ledger::Ledger, rm::Rm,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
+    Segment, ledger::Ledger, rm::Rm,
 };
 use crate::{
     error::{Error, Result},
@@ -221,6 +222,10 @@ impl Device for Cuda {
         // SAFETY: the call only stores the new event.
         self.call(|api| unsafe { api.cuEventCreate(&mut event, NO_TIMING) })?;
         Ok(event)
+    }
+
+    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>> {
+        Some(Box::new(work::ContextWork::record(self)))
     }
 
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {

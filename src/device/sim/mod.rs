@@ -19,8 +19,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
 use super::{
-    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, RawEvent, RawStream, Segment,
-    ledger::Ledger,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
+    Segment, ledger::Ledger,
 };
 use crate::{
     error::{Error, Result},
@@ -397,6 +397,10 @@ impl Device for Simulator {
 
     fn create_event(&self) -> Result<RawEvent> {
         Ok(0)
+    }
+
+    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>> {
+        None
     }
 
     unsafe fn submit(&self, _: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {

@@ -185,6 +185,7 @@ struct mark {
     int gpu;
     bool blocking;      /* ordered with the default stream */
     bool behind_kernel; /* reached only when the spinning kernel ends */
+    bool whole_context; /* a point in every stream of the GPU */
     uint64_t sequence;
 };
 

@@ -51,6 +51,24 @@ EXPORT CUresult cuEventRecord(CUevent handle, CUstream stream) {
     return SUCCESS;
 }
 
+/* A driver before CUDA 12.5 has no such function. No capture mode makes it safe in a capture. */
+EXPORT CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
+    ENTER(NEEDS_INIT);
+    REQUIRE(double_knob(KNOB_DRIVER_VERSION) >= 12050, NOT_SUPPORTED);
+    struct mark *event;
+    TRY(find(handle, &event));
+    REQUIRE(context == context_of_gpu(event->gpu), INVALID_HANDLE);
+    if (double_knob(KNOB_GLOBAL_CAPTURE)) {
+        double_violation("%s invalidates a graph capture", __func__);
+        return CAPTURE_UNSUPPORTED;
+    }
+    *event = (struct mark){.gpu = event->gpu,
+                           .behind_kernel = double_knob(KNOB_KERNEL_SPINNING),
+                           .whole_context = true,
+                           .sequence = queue_now()};
+    return SUCCESS;
+}
+
 EXPORT CUresult cuEventQuery(CUevent handle) {
     ENTER(NEEDS_INIT);
     struct mark mark;

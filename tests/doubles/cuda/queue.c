@@ -30,7 +30,8 @@ void queue_submit(struct mark stream, struct work work) {
 /* The default stream and the blocking streams of its GPU wait for each other. */
 static bool streams_ordered(struct mark a, struct mark b) {
     bool with_default = a.stream == DEFAULT_STREAM || b.stream == DEFAULT_STREAM;
-    return a.gpu == b.gpu && (a.stream == b.stream || (a.blocking && b.blocking && with_default));
+    bool same = a.stream == b.stream || a.whole_context || b.whole_context;
+    return a.gpu == b.gpu && (same || (a.blocking && b.blocking && with_default));
 }
 
 static struct item *first_before(struct mark mark) {

@@ -1,0 +1,149 @@
+//! Copies between a buffer and a file, by positioned I/O straight into and out of the staging buffers.
+
+use std::{io, ops::Range, os::fd::BorrowedFd};
+
+use memmap2::MmapMut;
+use rustix::{
+    fs::{FileType, OFlags, fcntl_getfl, fstat},
+    io::{pread, pwrite, retry_on_intr},
+};
+
+use super::{
+    BufferState, HostData,
+    chunks::{HostSide, Shortfall},
+    staged::Stageable,
+    staging::{CHUNK, STAGING_BUFFERS},
+};
+use crate::{
+    device::OwnedStream,
+    error::{Error, Result},
+    range,
+};
+
+/// Which way a file copy goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    FromFile,
+    ToFile,
+}
+
+#[derive(Clone, Copy)]
+struct FileRange<'a> {
+    file: BorrowedFd<'a>,
+    offset: u64,
+    len: u64,
+    direction: Direction,
+}
+
+impl FileRange<'_> {
+    fn error(&self, done: u64, cause: impl Into<io::Error>) -> Error {
+        let operation = if self.direction == Direction::ToFile { "write" } else { "read" };
+        Error::File { operation, offset: self.offset + done, cause: cause.into() }
+    }
+
+    /// Refuses a file that would get bytes in the wrong place. Returns how many threads may use it.
+    fn check(&self) -> Result<usize> {
+        if self.offset.checked_add(self.len).is_none_or(|end| end > i64::MAX as u64) {
+            let reason = format!("{} bytes at {} end past the largest possible file", self.len, self.offset);
+            return Err(Error::invalid("file offset", reason));
+        }
+        let flags = fcntl_getfl(self.file).map_err(|errno| self.error(0, errno))?;
+        if self.direction == Direction::ToFile && flags.contains(OFlags::APPEND) {
+            let reason = "it is open for appending, so Linux would ignore the offsets; open it for writing";
+            return Err(Error::invalid("file", reason));
+        }
+        let mode = fstat(self.file).map_err(|errno| self.error(0, errno))?.st_mode;
+        // A character device may ignore the offsets too, so its bytes must move in order.
+        let has_offsets =
+            matches!(FileType::from_raw_mode(mode), FileType::RegularFile | FileType::BlockDevice);
+        Ok(if has_offsets { STAGING_BUFFERS } else { 1 })
+    }
+
+    /// Makes one system call, which moves at least one byte or fails.
+    fn move_some(&self, staged: &mut [u8], offset: u64) -> io::Result<usize> {
+        let moved = retry_on_intr(|| match self.direction {
+            Direction::FromFile => pread(self.file, &mut *staged, offset),
+            Direction::ToFile => pwrite(self.file, staged, offset),
+        });
+        match (moved?, self.direction) {
+            (0, Direction::FromFile) => Err(io::ErrorKind::UnexpectedEof.into()),
+            (0, Direction::ToFile) => Err(io::ErrorKind::WriteZero.into()),
+            (moved, _) => Ok(moved),
+        }
+    }
+}
+
+impl HostSide for FileRange<'_> {
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The chunk ends on a file offset that is a multiple of `size`, as `O_DIRECT` needs.
+    fn take_chunk(&mut self, _: u64, size: u64) -> Self {
+        let chunk = Self { len: self.len.min(size - self.offset % size), ..*self };
+        (self.offset, self.len) = (self.offset + chunk.len, self.len - chunk.len);
+        chunk
+    }
+}
+
+impl Stageable for FileRange<'_> {
+    const UNSTAGED_CHUNK: u64 = CHUNK as u64;
+
+    fn is_read(&self) -> bool {
+        self.direction == Direction::ToFile
+    }
+
+    fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
+        let mut done = 0;
+        while done < self.len {
+            let moved = self.move_some(&mut staged[done as usize..], self.offset + done);
+            done += moved.map_err(|cause| Shortfall { done, error: self.error(done, cause) })? as u64;
+        }
+        Ok(())
+    }
+
+    fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall> {
+        // A mapping is aligned as `O_DIRECT` needs.
+        let mut pageable =
+            MmapMut::map_anon(self.len as usize).map_err(|error| Error::call("mmap", error))?;
+        if self.is_read() {
+            HostData::Read(&mut pageable).copy_unstaged(stream, at)?;
+            return self.stage(&mut pageable);
+        }
+        let staged = self.stage(&mut pageable);
+        let len = staged.as_ref().err().map_or(self.len, |shortfall| shortfall.done);
+        if len > 0 {
+            HostData::Write(&pageable[..len as usize]).copy_unstaged(stream, at)?;
+        }
+        staged
+    }
+}
+
+impl BufferState {
+    /// Copies between a checked range of device addresses and a file. A failure of the file always says
+    /// how much was done, even if that is nothing.
+    pub(crate) fn copy_file(
+        &self,
+        direction: Direction,
+        span: &Range<u64>,
+        file: BorrowedFd,
+        offset: u64,
+    ) -> Result<()> {
+        let len = range::len(span);
+        let part = FileRange { file, offset, len, direction };
+        let copied = part.check().and_then(|threads| {
+            if len == 0 {
+                return Ok(());
+            }
+            self.prepare(span)?;
+            self.handle.copy_staged(span.start, part, threads)
+        });
+        if direction == Direction::FromFile {
+            self.changes.record();
+        }
+        copied.map_err(|error| match error {
+            Error::File { .. } => Error::Partial { done: 0, len, cause: Box::new(error) },
+            other => other,
+        })
+    }
+}
