@@ -1,15 +1,10 @@
-//! Loads a file into GPU memory through an 8 MiB window, and compares it piece by piece.
+//! Loads a file into GPU memory, and compares it piece by piece through an 8 MiB window.
 //!
 //! `cargo run --release --example load_file -- PATH`
 
 mod common;
 
-use std::{
-    env,
-    error::Error,
-    fs::File,
-    io::{self, Read},
-};
+use std::{env, error::Error, fs::File, io::Read};
 
 use gdr_window::{Gpu, MIB};
 
@@ -18,9 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut file = File::open(&path)?;
     let gpu = common::open(Gpu::builder().budget(8 * MIB))?;
     let buffer = gpu.alloc(file.metadata()?.len())?;
-    io::copy(&mut file, &mut buffer.cursor())?;
+    buffer.copy_from_file(.., &file, 0)?;
 
-    let mut file = File::open(&path)?;
     for lease in buffer.leases(..) {
         let lease = lease?;
         let [mut on_gpu, mut on_disk] = [(); 2].map(|()| vec![0; lease.len() as usize]);

@@ -1,7 +1,7 @@
 //! The two commands, in a build that has RDMA.
 
 use std::{
-    io::{self, Read, Write},
+    io::{self, Write},
     ops::Range,
     time::{Duration, Instant},
 };
@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::{
     Mode, RecvOptions, SendOptions, SideOptions,
-    files::{Output, open_input},
+    files::{Output, load, open_input},
 };
 use crate::{
     options::{BadUsage, Opened},
@@ -87,25 +87,22 @@ fn checksum(
 }
 
 pub fn send(options: &SendOptions) -> Result<()> {
-    let (side, mut input) = (&options.side, options.input.as_deref().map(open_input).transpose()?);
+    let (side, input) = (&options.side, options.input.as_deref().map(open_input).transpose()?);
     let Opened { gpu, .. } = side.open()?;
     let len = input.as_ref().map_or(options.size, |(_, len)| *len);
     let (buffer, range) = side.alloc(&gpu, len)?;
     let mut sender = side.connection().connect(&gpu, options.address)?;
 
-    let crc = checksum(len, "loading", |at, chunk| {
-        match &mut input {
-            Some((file, _)) => file.read_exact(chunk).context("cannot read the whole input")?,
-            None => PATTERN.fill(at, chunk),
+    let crc = match &input {
+        Some((file, _)) => {
+            load(&buffer, &range, file)?;
+            checksum(len, "checking", |at, chunk| Ok(buffer.read_at(range.start + at, chunk)?))?
         }
-        Ok(buffer.write_at(range.start + at, chunk)?)
-    })?;
-    if let Some((file, _)) = &mut input {
-        ensure!(
-            file.read(&mut [0])? == 0,
-            "the input has more than the {len} bytes that it had; send a copy of it"
-        );
-    }
+        None => checksum(len, "loading", |at, chunk| {
+            PATTERN.fill(at, chunk);
+            Ok(buffer.write_at(range.start + at, chunk)?)
+        })?,
+    };
 
     let tag = if input.is_some() { FILE_TAG } else { PATTERN_TAG } << 32 | u64::from(crc);
     let (how, started) =
@@ -162,20 +159,23 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
             "bytes beside the transfer have changed; report this fault"
         );
     }
-    let mut output = options.output.as_deref().map(Output::create).transpose()?;
     let crc = checksum(len, "checking", |at, chunk| {
         verifier.read(&buffer, range.start + at, chunk)?;
         if tag >> 32 == PATTERN_TAG {
             PATTERN.check(at, chunk).context("the test pattern arrived damaged; try `--mode staged`")?;
         }
-        output.as_mut().map_or(Ok(()), |output| output.write(chunk))
+        Ok(())
     })?;
     let (has_crc, theirs) = (matches!(tag >> 32, FILE_TAG | PATTERN_TAG), tag as u32);
     ensure!(
         !has_crc || crc == theirs,
         "the bytes have CRC-32 {crc:08x}, but the sender's had {theirs:08x}; try `--mode staged`"
     );
-    output.map(Output::commit).transpose()?;
+    if let Some(path) = &options.output {
+        let mut output = Output::create(path)?;
+        output.write(&buffer, &range)?;
+        output.commit()?;
+    }
     Summary { verified: Some(has_crc), ..Summary::new(gpu, side, report, took, crc) }
         .print("received", side.json)
 }

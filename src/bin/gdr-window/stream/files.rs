@@ -3,11 +3,55 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
+    ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process,
 };
 
 use anyhow::{Context, Result, ensure};
+use gdr_window::{Buffer, Error, MIB};
+
+use crate::{pattern::pieces, report::progress};
+
+/// How much of a file is copied between two updates of the progress bar.
+const FILE_PIECE: u64 = 256 * MIB;
+/// The host memory through which a pipe or a device is written.
+const PIPE_PIECE: u64 = 8 * MIB;
+
+/// Copies `range` of a buffer piece by piece. `copy` gets each piece, and its offset in the file.
+fn copy_pieces(
+    range: &Range<u64>,
+    piece_len: u64,
+    activity: &'static str,
+    mut copy: impl FnMut(Range<u64>, u64) -> Result<()>,
+) -> Result<()> {
+    let len = range.end - range.start;
+    let bar = progress(len)?.with_message(activity);
+    for piece in pieces(len, piece_len) {
+        copy(range.start + piece.start..range.start + piece.end, piece.start).map_err(|mut error| {
+            // The progress is to count through the whole file.
+            if let Some(Error::Partial { done, len: whole, .. }) = error.downcast_mut() {
+                (*done, *whole) = (piece.start + *done, len);
+            }
+            error
+        })?;
+        bar.set_position(piece.end);
+    }
+    Ok(())
+}
+
+/// Reads all of a file into `range` of a buffer, which is as long as the file was when it was opened.
+pub fn load(buffer: &Buffer, range: &Range<u64>, file: &File) -> Result<()> {
+    copy_pieces(range, FILE_PIECE, "loading", |piece, at| Ok(buffer.copy_from_file(piece, file, at)?))
+        .context("cannot read the whole input")?;
+    let len = range.end - range.start;
+    ensure!(
+        file.read_at(&mut [0], len)? == 0,
+        "the input has more than the {len} bytes that it had; send a copy of it"
+    );
+    Ok(())
+}
 
 /// Opens a regular file, and returns it with its length.
 pub fn open_input(path: &Path) -> Result<(File, u64)> {
@@ -54,8 +98,21 @@ impl Output {
         Ok(output)
     }
 
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).with_context(|| format!("cannot write {:?}", self.path))
+    /// Writes `range` of a buffer as the whole content.
+    pub fn write(&mut self, buffer: &Buffer, range: &Range<u64>) -> Result<()> {
+        let written = if self.draft.is_some() {
+            copy_pieces(range, FILE_PIECE, "saving", |piece, at| {
+                Ok(buffer.copy_to_file(piece, &self.file, at)?)
+            })
+        } else {
+            let mut bytes = Vec::new();
+            copy_pieces(range, PIPE_PIECE, "saving", |piece, _| {
+                bytes.resize((piece.end - piece.start) as usize, 0);
+                buffer.read_at(piece.start, &mut bytes)?;
+                Ok(self.file.write_all(&bytes)?)
+            })
+        };
+        written.with_context(|| format!("cannot write {:?}", self.path))
     }
 
     pub fn commit(mut self) -> Result<()> {
@@ -81,9 +138,42 @@ fn is_special(path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::{
+        fd::AsRawFd,
+        unix::fs::{PermissionsExt, symlink},
+    };
+
+    use gdr_window::{Gpu, sim::Sim};
 
     use super::*;
+
+    fn holding(bytes: &[u8]) -> Buffer {
+        let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
+        let buffer = gpu.alloc(bytes.len() as u64).unwrap();
+        buffer.write_at(0, bytes).unwrap();
+        buffer
+    }
+
+    #[test]
+    fn a_pipe_gets_its_bytes_in_order() {
+        let (reader, writer) = io::pipe().unwrap();
+        let mut output = Output::create(Path::new(&format!("/proc/self/fd/{}", writer.as_raw_fd()))).unwrap();
+        output.write(&holding(b"a new one"), &(2..9)).unwrap();
+        output.commit().unwrap();
+        drop(writer);
+        assert_eq!(io::read_to_string(reader).unwrap(), "new one");
+    }
+
+    #[test]
+    fn an_input_that_changes_its_length_is_refused() {
+        let (file, buffer) = (tempfile::tempfile().unwrap(), holding(&[0; 10]));
+        file.write_all_at(b"12345", 0).unwrap();
+        let refusal = |range| format!("{:#}", load(&buffer, &range, &file).unwrap_err());
+        assert!(refusal(1..5).contains("more than the 4 bytes"));
+        assert!(refusal(1..9).contains("only the first 5 of 8 bytes"));
+        let in_pieces = copy_pieces(&(1..9), 2, "", |piece, at| Ok(buffer.copy_from_file(piece, &file, at)?));
+        assert!(in_pieces.unwrap_err().to_string().contains("only the first 5 of 8 bytes"));
+    }
 
     #[test]
     fn a_file_is_replaced_only_by_a_commit_and_keeps_its_mode_and_links() {
@@ -94,7 +184,7 @@ mod tests {
         symlink(&file, &link).unwrap();
         for (commit, expected) in [(false, "old"), (true, "new")] {
             let mut output = Output::create(&link).unwrap();
-            output.write(b"new").unwrap();
+            output.write(&holding(b"a new one"), &(2..5)).unwrap();
             if commit {
                 output.commit().unwrap()
             } else {
