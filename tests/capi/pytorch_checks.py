@@ -1,6 +1,6 @@
 """Checks of the C library against PyTorch's allocators. Needs a GPU.
 
-Usage: PYTHONPATH=examples python3 tests/capi/pytorch_checks.py [path of libgdr_window.so]
+Usage: python3 tests/capi/pytorch_checks.py [path of libgdr_window.so]
 Run it again with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and backend:cudaMallocAsync.
 """
 
@@ -11,7 +11,7 @@ import unittest
 from types import SimpleNamespace
 
 import torch
-from pytorch import (
+from binding import (
     MIB,
     PTR,
     ROUTE_WINDOW,

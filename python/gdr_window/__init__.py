@@ -1,0 +1,15 @@
+"""Reach GPU memory from Python in microseconds, and copy arrays and files at the link's speed.
+
+    buffer = gdr_window.adopt(tensor)      # a PyTorch, CuPy or JAX array on a GPU
+    buffer.write(offset, array)            # any host array, or bytes
+    gdr_window.copy(tensor, array)         # one call, in either direction
+    with buffer.lease(0, 64) as flag:      # an offset and a length, in bytes
+        flag.publish_u32(0, 1)
+
+`adopt` and `copy` first wait for the array's current stream. No other call waits for a kernel,
+unless you name its stream to `Buffer.wait_for`. `Gpu("sim")` works without a GPU.
+"""
+
+from ._native import Buffer, Error, Gpu, Lease, __version__, adopt, copy
+
+__all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]

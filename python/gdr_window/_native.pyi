@@ -1,0 +1,145 @@
+import io
+from typing import IO, Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final
+
+__all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]
+
+# Arrays are told by any of four protocols, and not all libraries declare theirs.
+_Array: TypeAlias = object
+_Destination = TypeVar("_Destination")
+_File: TypeAlias = int | IO[bytes] | io.IOBase
+_Route: TypeAlias = Literal["auto", "window", "engine"]
+_Size: TypeAlias = SupportsIndex | str
+
+__version__: str
+
+class Error(RuntimeError):
+    """The GPU or its driver failed or ran short, or the call was made in a forked child."""
+
+def adopt(array: _Array, *, wait: bool = True) -> Buffer:
+    """Return the bytes of a contiguous GPU array, after waiting for its current stream."""
+
+def copy(destination: _Destination, source: _Array, *, wait: bool = True) -> _Destination:
+    """Copy an array to, from or within a GPU, after waiting for its current stream."""
+
+@final
+class Gpu:
+    """An open GPU, by its CUDA number, or "sim" for a new simulated one."""
+
+    def __new__(
+        cls,
+        device: SupportsIndex | str = 0,
+        *,
+        budget: _Size | None = None,
+        threads: SupportsIndex | None = None,
+    ) -> Self: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def is_simulated(self) -> bool: ...
+    def alloc(self, nbytes: _Size) -> Buffer:
+        """Allocate a buffer with unspecified contents."""
+    def stats(self) -> dict[str, int]:
+        """Return what this process holds and has done on the GPU."""
+    def trim(self) -> None:
+        """Give back all BAR1 space that is not leased."""
+
+@final
+class Buffer:
+    """A range of GPU memory. Offsets and lengths are in bytes."""
+
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def readonly(self) -> bool: ...
+    @property
+    def device_ptr(self) -> int: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def write(self, offset: SupportsIndex, data: _Array, *, route: _Route = "auto") -> None:
+        """Copy the bytes of a host array to the GPU."""
+    def read(
+        self, offset: SupportsIndex, nbytes: SupportsIndex, *, route: _Route = "auto"
+    ) -> bytes:
+        """Return bytes from the GPU."""
+    def read_into(self, offset: SupportsIndex, out: _Array, *, route: _Route = "auto") -> None:
+        """Fill a host array from the GPU."""
+    def copy_from_file(
+        self,
+        file: _File,
+        file_offset: SupportsIndex,
+        *,
+        offset: SupportsIndex = 0,
+        nbytes: SupportsIndex | None = None,
+    ) -> None:
+        """Fill the buffer, or a range of it, from an open file."""
+    def copy_to_file(
+        self,
+        file: _File,
+        file_offset: SupportsIndex,
+        *,
+        offset: SupportsIndex = 0,
+        nbytes: SupportsIndex | None = None,
+    ) -> None:
+        """Write the buffer, or a range of it, to an open file."""
+    def lease(self, offset: SupportsIndex, nbytes: SupportsIndex) -> Lease:
+        """Keep a range mapped, for the lowest latency."""
+    def wait_for(self, stream: object) -> None:
+        """Wait for the work that is queued on a CUDA stream."""
+    def flush(self) -> None:
+        """Make every finished write visible to running kernels."""
+    def close(self) -> None:
+        """Let go of the memory. Leases and exported arrays keep it."""
+    def __len__(self) -> int: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
+class Lease:
+    """A range of a buffer that stays mapped. Offsets count from its start, in bytes."""
+
+    @property
+    def offset(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def load_u32(self, offset: SupportsIndex) -> int:
+        """Return a 32-bit word."""
+    def load_u64(self, offset: SupportsIndex) -> int:
+        """Return a 64-bit word."""
+    def store_u32(self, offset: SupportsIndex, value: SupportsIndex) -> None:
+        """Store a 32-bit word."""
+    def store_u64(self, offset: SupportsIndex, value: SupportsIndex) -> None:
+        """Store a 64-bit word."""
+    def publish_u32(self, offset: SupportsIndex, value: SupportsIndex) -> None:
+        """Flush all finished writes, and then store a 32-bit flag."""
+    def publish_u64(self, offset: SupportsIndex, value: SupportsIndex) -> None:
+        """Flush all finished writes, and then store a 64-bit flag."""
+    def wait_u32(
+        self, offset: SupportsIndex, value: SupportsIndex, timeout: float | None = None
+    ) -> None:
+        """Wait until a 32-bit word equals a value, or raise TimeoutError."""
+    def wait_u64(
+        self, offset: SupportsIndex, value: SupportsIndex, timeout: float | None = None
+    ) -> None:
+        """Wait until a 64-bit word equals a value, or raise TimeoutError."""
+    def write(self, offset: SupportsIndex, data: _Array) -> None:
+        """Copy the bytes of a host array to the GPU."""
+    def read(self, offset: SupportsIndex, nbytes: SupportsIndex) -> bytes:
+        """Return bytes from the GPU."""
+    def read_into(self, offset: SupportsIndex, out: _Array) -> None:
+        """Fill a host array from the GPU."""
+    def flush(self) -> None:
+        """Make every finished write visible to running kernels."""
+    def close(self) -> None:
+        """End the lease."""
+    def __len__(self) -> int: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...

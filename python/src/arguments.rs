@@ -1,0 +1,137 @@
+//! Checks and converts the arguments that are not arrays.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt::Display,
+    ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
+    time::Duration,
+};
+
+use gdr_window::Route;
+use pyo3::{
+    PyTypeInfo,
+    exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    types::{PyBool, PyInt, PyString},
+};
+
+/// Converts an integer. One that is negative or does not fit raises `E`, with the figures.
+#[inline]
+pub fn unsigned<T, E: PyTypeInfo>(number: &Bound<PyAny>, what: &str, max: T) -> PyResult<T>
+where
+    T: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr> + Display,
+{
+    number.extract().map_err(|error: PyErr| {
+        if !error.is_instance_of::<PyOverflowError>(number.py()) {
+            return error;
+        }
+        PyErr::new::<E, _>(format!("{what} must be from 0 to {max}, not {number}"))
+    })
+}
+
+/// An offset or a length in bytes.
+#[derive(Clone, Copy)]
+pub struct ByteCount(pub u64);
+
+impl FromPyObject<'_, '_> for ByteCount {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(number: Borrowed<PyAny>) -> PyResult<Self> {
+        unsigned::<_, PyValueError>(&number, "an offset or a length", u64::MAX).map(Self)
+    }
+}
+
+/// A number of bytes, which may also be text such as "220M".
+pub struct Size(pub u64);
+
+impl FromPyObject<'_, '_> for Size {
+    type Error = PyErr;
+
+    fn extract(size: Borrowed<PyAny>) -> PyResult<Self> {
+        let Ok(text) = size.cast::<PyString>() else {
+            return unsigned::<_, PyValueError>(&size, "a size", u64::MAX).map(Self);
+        };
+        let text = text.to_str()?;
+        let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+        parsed
+            .map(Self)
+            .map_err(|_| PyValueError::new_err(format!("{text:?} is not a size such as 4096, 220M or 1.5G")))
+    }
+}
+
+/// Returns the offsets of `len` bytes at `offset`, if they lie within `size` bytes.
+pub fn range_within(size: u64, offset: u64, len: u64) -> PyResult<Range<u64>> {
+    offset.checked_add(len).filter(|&end| end <= size).map(|end| offset..end).ok_or_else(|| {
+        PyIndexError::new_err(format!(
+            "{len} bytes at offset {offset} do not fit: there are only {size} bytes"
+        ))
+    })
+}
+
+pub fn route(name: &str) -> PyResult<Route> {
+    let routes = [("auto", Route::Auto), ("window", Route::Window), ("engine", Route::Engine)];
+    let found = routes.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+    found.map(|(_, route)| route).ok_or_else(|| {
+        PyValueError::new_err(format!(r#"the route must be "auto", "window" or "engine", not {name:?}"#))
+    })
+}
+
+/// Converts seconds. `None` and infinity mean no limit.
+pub fn timeout(seconds: Option<f64>) -> PyResult<Duration> {
+    match seconds.unwrap_or(f64::INFINITY) {
+        seconds @ 0.0.. => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        seconds => {
+            Err(PyValueError::new_err(format!("the timeout must be 0 seconds or more, not {seconds}")))
+        }
+    }
+}
+
+/// Returns the `CUstream` of a library's stream object, or of a handle.
+pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
+    let py = stream.py();
+    let handle = if stream.is_instance_of::<PyInt>() {
+        stream.clone()
+    } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
+        // The protocol's first drafts had an attribute in place of the method.
+        if protocol.is_callable() { protocol.call0()? } else { protocol }.get_item(1)?
+    } else if let Some(handle) = stream.getattr_opt(intern!(py, "cuda_stream"))? {
+        handle
+    } else if stream.hasattr(intern!(py, "wait_event"))? {
+        // Many of CuPy's objects have a `ptr`, but only its streams have that method.
+        stream.getattr(intern!(py, "ptr"))?
+    } else {
+        let name = stream.get_type().name()?;
+        return Err(PyTypeError::new_err(format!(
+            "{name} is not a CUDA stream; pass one such as torch.cuda.current_stream(), or its handle"
+        )));
+    };
+    unsigned::<_, PyValueError>(&handle, "a stream's handle", usize::MAX)
+}
+
+/// Flushes a binary file and duplicates its descriptor, so that another thread may close the file meanwhile.
+///
+/// Having `fileno` is not enough: that of a `GzipFile`, for one, is of the compressed bytes.
+pub fn descriptor(file: &Bound<PyAny>) -> PyResult<OwnedFd> {
+    let py = file.py();
+    let number = if file.is_instance_of::<PyInt>() && !file.is_instance_of::<PyBool>() {
+        file.clone()
+    } else {
+        // A named temporary file wraps a `file`, and a buffered one a `raw` one.
+        let inner = file.getattr_opt("file")?.unwrap_or_else(|| file.clone());
+        let raw = inner.getattr_opt("raw")?.unwrap_or(inner);
+        if !raw.is_instance(&py.import("io")?.getattr("FileIO")?)? {
+            let name = file.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                r#"{name} is not a plain binary file; pass the result of open(path, "rb") or "wb", or a descriptor"#
+            )));
+        }
+        file.call_method0("flush")?;
+        raw.call_method0("fileno")?
+    };
+    let duplicate = py.import("os")?.call_method1("dup", (number,))?.extract()?;
+    // SAFETY: `os.dup` has just made this descriptor, and nothing else knows it.
+    Ok(unsafe { OwnedFd::from_raw_fd(duplicate) })
+}

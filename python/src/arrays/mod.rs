@@ -1,0 +1,70 @@
+//! Finds out where an array's bytes are, through whichever protocol it has.
+
+mod buffer_protocol;
+mod device;
+mod dlpack;
+mod host;
+mod interface;
+mod layout;
+mod libraries;
+
+use pyo3::{exceptions::PyTypeError, intern, prelude::*};
+
+pub use self::{
+    device::{Adopted, DeviceArray, wait_for_handle},
+    host::{HostArray, new_bytes},
+    layout::{DType, Layout, tuple},
+    libraries::TorchStorage,
+};
+use self::{dlpack::Place, libraries::Torch};
+
+pub enum Array<'py> {
+    Host(HostArray<'py>),
+    Device(DeviceArray<'py>),
+}
+
+impl<'py> Array<'py> {
+    /// This neither opens a GPU nor waits for one.
+    pub fn of(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface has.
+        let refusal = match buffer_protocol::export(object) {
+            Ok(Some(array)) => return Ok(Self::Host(array)),
+            other => other.err(),
+        };
+        if let Some(torch) = Torch::export(object)? {
+            return Ok(match torch.exported.place {
+                Place::Host => Self::Host(HostArray::of_dlpack(torch.exported)),
+                Place::Gpu(index) => Self::Device(DeviceArray::Torch(torch, index)),
+            });
+        }
+        if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
+            return HostArray::of_interface(object, &interface).map(Self::Host);
+        }
+        if object.hasattr(intern!(py, "__dlpack__"))? {
+            return Ok(match dlpack::place_of(object)? {
+                Place::Host => Self::Host(HostArray::of_dlpack(dlpack::export(object, None)?)),
+                Place::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
+            });
+        }
+        if object.hasattr(intern!(py, "__cuda_array_interface__"))? {
+            return Ok(Self::Device(DeviceArray::Interface(object.clone())));
+        }
+        let name = object.get_type().name()?;
+        Err(refusal.unwrap_or_else(|| {
+            PyTypeError::new_err(format!(
+                "{name} is not an array; pass bytes, or an array of NumPy, PyTorch, CuPy or JAX"
+            ))
+        }))
+    }
+
+    /// Refuses an array on a GPU.
+    pub fn on_host(object: &Bound<'py, PyAny>) -> PyResult<HostArray<'py>> {
+        match Self::of(object)? {
+            Self::Host(array) => Ok(array),
+            Self::Device(_) => Err(PyTypeError::new_err(
+                "this array is on a GPU, and one in host memory is needed; `copy` takes two GPU arrays",
+            )),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Turns the library's errors into Python's usual exceptions.
+
+use std::io::ErrorKind;
+
+use gdr_window::Error as Cause;
+use pyo3::{
+    exceptions::{
+        PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError, PyValueError,
+    },
+    prelude::*,
+};
+
+pyo3::create_exception!(
+    gdr_window,
+    Error,
+    PyRuntimeError,
+    "The GPU or its driver failed or ran short, or the call was made in a forked child."
+);
+
+fn of_kind(cause: &Cause, text: String) -> PyErr {
+    match cause {
+        Cause::Partial { cause, .. } => of_kind(cause, text),
+        Cause::OutOfBounds { .. } => PyIndexError::new_err(text),
+        Cause::Invalid { .. }
+        | Cause::Misaligned { .. }
+        | Cause::BudgetTooSmall { .. }
+        | Cause::LeaseTooLong { .. }
+        | Cause::NotDeviceMemory { .. } => PyValueError::new_err(text),
+        Cause::OutOfMemory { .. } | Cause::AddressSpace { .. } => PyMemoryError::new_err(text),
+        Cause::TimedOut { .. } => PyTimeoutError::new_err(text),
+        Cause::File { cause, .. } => match cause.raw_os_error() {
+            Some(errno) => PyOSError::new_err((errno, text)),
+            None if cause.kind() == ErrorKind::UnexpectedEof => PyEOFError::new_err(text),
+            None => PyOSError::new_err(text),
+        },
+        _ => Error::new_err(text),
+    }
+}
+
+/// The exception of a copy that stopped midway has the bytes that are done as its attribute `done`.
+#[cold]
+pub fn exception(error: Cause) -> PyErr {
+    let exception = of_kind(&error, error.to_string());
+    let Cause::Partial { done, .. } = error else { return exception };
+    Python::attach(|py| exception.value(py).setattr("done", done)).err().unwrap_or(exception)
+}
+
+/// Converts a result of the library.
+pub trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for gdr_window::Result<T> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(exception)
+    }
+}

@@ -1,0 +1,142 @@
+//! The class `Gpu`.
+
+use std::{ffi::CString, sync::Arc};
+
+use gdr_window::sim::Sim;
+use pyo3::{
+    exceptions::{PyRuntimeWarning, PyValueError},
+    prelude::*,
+    types::{IntoPyDict, PyDict, PyString},
+};
+
+use crate::{
+    arguments::{Size, unsigned},
+    buffer::Buffer,
+    errors::OrRaise,
+    memory::Memory,
+    open_gpus,
+};
+
+/// A GPU's CUDA number, or `None` for a simulated one.
+struct Device(Option<u32>);
+
+impl FromPyObject<'_, '_> for Device {
+    type Error = PyErr;
+
+    fn extract(device: Borrowed<PyAny>) -> PyResult<Self> {
+        let Ok(text) = device.cast::<PyString>() else {
+            return unsigned::<_, PyValueError>(&device, "a GPU's number", u32::MAX).map(Some).map(Self);
+        };
+        let text = text.to_str()?;
+        match text.trim().to_ascii_lowercase().as_str() {
+            "sim" => Ok(Self(None)),
+            name => name.strip_prefix("cuda:").unwrap_or(name).parse().map(Some).map(Self).map_err(|_| {
+                PyValueError::new_err(format!(
+                    r#"the device must be a number such as 0, or "sim", not {text:?}"#
+                ))
+            }),
+        }
+    }
+}
+
+/// Open a GPU by its CUDA number, or with "sim" a new simulated RTX A4000, which needs no hardware.
+///
+/// `budget` is the most BAR1 that this process may hold on the GPU, in bytes or as text such as "220M". By
+/// default it leaves some for other programs. `threads` is the most worker threads that help with a large copy.
+///
+/// `adopt` and `copy` open a GPU by themselves, or use the settings with which you last opened it. A real GPU
+/// stays open until the process exits, and its budget can then only be lowered.
+#[pyclass(frozen, weakref, module = "gdr_window")]
+pub struct Gpu {
+    gpu: gdr_window::Gpu,
+    index: Option<u32>,
+}
+
+fn open_real(
+    py: Python,
+    index: u32,
+    builder: gdr_window::GpuBuilder,
+    budget: Option<u64>,
+) -> PyResult<gdr_window::Gpu> {
+    let was_open = open_gpus::is_open(py, index);
+    let gpu = open_gpus::open(py, index, builder, budget)?;
+    let actual = gpu.stats().budget;
+    if let Some(asked) = budget.filter(|&asked| was_open && asked >= actual + gpu.page_size()) {
+        let warning = format!(
+            "GPU {index} is open already, so its budget stays at {actual} bytes and does not rise to {asked}; \
+             give the budget before the first `adopt` or `copy`"
+        );
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
+    }
+    Ok(gpu)
+}
+
+#[pymethods]
+impl Gpu {
+    #[new]
+    #[pyo3(
+        signature = (device=Device(Some(0)), *, budget=None, threads=None),
+        text_signature = "(device=0, *, budget=None, threads=None)"
+    )]
+    fn new(
+        py: Python,
+        device: Device,
+        budget: Option<Size>,
+        threads: Option<&Bound<PyAny>>,
+    ) -> PyResult<Self> {
+        let (mut builder, budget) = (gdr_window::Gpu::builder(), budget.map(|size| size.0));
+        if let Some(threads) = threads {
+            builder = builder.threads(unsigned::<_, PyValueError>(threads, "the number of threads", 256)?);
+        }
+        let gpu = match (device.0, budget) {
+            (Some(index), _) => open_real(py, index, builder, budget)?,
+            (None, Some(bytes)) => builder.sim(&Sim::new().or_raise()?).budget(bytes).open().or_raise()?,
+            (None, None) => builder.sim(&Sim::new().or_raise()?).open().or_raise()?,
+        };
+        Ok(Self { gpu, index: device.0 })
+    }
+
+    /// The card's name.
+    #[getter]
+    fn name(&self) -> &str {
+        self.gpu.name()
+    }
+
+    /// Whether the GPU is simulated.
+    #[getter]
+    fn is_simulated(&self) -> bool {
+        self.gpu.is_simulated()
+    }
+
+    /// Allocate a Buffer with unspecified contents. The size is in bytes, or is text such as "8G".
+    ///
+    /// A real GPU rounds the memory up to 2 MiB. If it has too little, this raises MemoryError.
+    fn alloc(&self, py: Python, nbytes: Size) -> PyResult<Buffer> {
+        let buffer = py.detach(|| self.gpu.alloc(nbytes.0)).or_raise()?;
+        Ok(Buffer::new(Arc::new(Memory::allocated(buffer, self.index))))
+    }
+
+    /// Return what this process holds and has done on the GPU. The keys are the fields of Rust's `Stats`, such as
+    /// "budget", "mapped", "peak_mapped", "leased" and "allocated", which are all in bytes.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = self.gpu.stats();
+        macro_rules! fields {
+            ($($field:ident)*) => { [$((stringify!($field), stats.$field)),*] };
+        }
+        let fields = fields!(
+            budget limit mapped peak_mapped leased slots hits misses maps maps_ahead unmaps evictions refusals
+            allocated engine_bytes staging page_lock_failures
+        );
+        fields.into_py_dict(py)
+    }
+
+    /// Give back all BAR1 space that is not leased.
+    fn trim(&self, py: Python) {
+        py.detach(|| self.gpu.trim());
+    }
+
+    fn __repr__(&self) -> String {
+        let number = self.index.map(|index| format!(" {index}")).unwrap_or_default();
+        format!("<gdr_window.Gpu{number}: {}>", self.name())
+    }
+}

@@ -1,0 +1,223 @@
+//! The class `Lease`.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use gdr_window::Error;
+use pyo3::{
+    exceptions::PyOverflowError,
+    prelude::*,
+    types::{PyBytes, PyTuple},
+};
+
+use crate::{
+    arguments::{self, ByteCount, range_within, unsigned},
+    arrays::{Array, new_bytes},
+    errors::OrRaise,
+    handle::Handle,
+    memory::Memory,
+};
+
+// Beside a busy Python thread, getting the GIL back takes 5 ms. So short calls keep it.
+/// The longest copy that keeps the GIL. Reading this much takes about 20 µs.
+const COPY_WITH_GIL: usize = 16 << 10;
+/// How long a wait keeps the GIL.
+const WAIT_WITH_GIL: Duration = Duration::from_micros(20);
+/// How often a longer wait looks for Ctrl-C, and whether the lease has been closed.
+const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
+
+struct Leased {
+    lease: gdr_window::Lease,
+    memory: Arc<Memory>,
+}
+
+/// A range of a buffer that stays mapped until the lease is closed. It comes from `Buffer.lease`, and keeps
+/// the buffer's memory alive.
+///
+/// Its calls go straight to the GPU's memory, make no CUDA call, and never wait for a stream. Offsets count
+/// from the lease's start, in bytes. A word's device address must be a multiple of its size.
+#[pyclass(frozen, weakref, module = "gdr_window")]
+pub struct Lease {
+    handle: Handle<Leased>,
+    /// Where the lease starts in its buffer.
+    #[pyo3(get)]
+    offset: u64,
+    /// The length in bytes.
+    #[pyo3(get)]
+    nbytes: u64,
+}
+
+fn word32(value: &Bound<PyAny>) -> PyResult<u32> {
+    unsigned::<_, PyOverflowError>(value, "a 32-bit word", u32::MAX)
+}
+
+fn word64(value: &Bound<PyAny>) -> PyResult<u64> {
+    unsigned::<_, PyOverflowError>(value, "a 64-bit word", u64::MAX)
+}
+
+/// Runs a copy of `len` bytes, without the GIL if it is long.
+fn run_copy(py: Python, len: usize, copy: impl FnOnce() -> gdr_window::Result<()> + Send) -> PyResult<()> {
+    if len > COPY_WITH_GIL { py.detach(copy) } else { copy() }.or_raise()
+}
+
+impl Lease {
+    pub fn new(lease: gdr_window::Lease, memory: Arc<Memory>) -> Self {
+        Self {
+            offset: lease.offset(),
+            nbytes: lease.len(),
+            handle: Handle::new(Arc::new(Leased { lease, memory })),
+        }
+    }
+
+    #[inline]
+    fn for_reading(&self, py: Python) -> PyResult<Arc<Leased>> {
+        let leased = self.handle.get("lease")?;
+        leased.memory.for_reading(py)?;
+        Ok(leased)
+    }
+
+    #[inline]
+    fn for_writing(&self, py: Python) -> PyResult<Arc<Leased>> {
+        let leased = self.handle.get("lease")?;
+        leased.memory.for_writing(py)?;
+        Ok(leased)
+    }
+
+    fn fill(&self, py: Python, offset: u64, out: &mut [u8]) -> PyResult<()> {
+        let lease = &self.for_reading(py)?.lease;
+        run_copy(py, out.len(), || lease.read_at(offset, out))
+    }
+
+    /// Calls `wait` for one period after another, until it succeeds or the time is up.
+    fn wait(
+        &self,
+        py: Python,
+        timeout: Option<f64>,
+        wait: impl Fn(&gdr_window::Lease, Duration) -> gdr_window::Result<()> + Sync,
+    ) -> PyResult<()> {
+        let (timeout, started) = (arguments::timeout(timeout)?, Instant::now());
+        let mut result = wait(&self.for_reading(py)?.lease, timeout.min(WAIT_WITH_GIL));
+        while let Err(Error::TimedOut { waited, .. }) = &mut result {
+            *waited = started.elapsed();
+            let Some(left) = timeout.checked_sub(*waited) else { break };
+            py.check_signals()?;
+            let lease = &self.for_reading(py)?.lease;
+            result = py.detach(|| wait(lease, left.min(SIGNAL_PERIOD)));
+        }
+        result.or_raise()
+    }
+}
+
+#[pymethods]
+impl Lease {
+    /// Return the 32-bit word at `offset`, by one load.
+    fn load_u32(&self, py: Python, offset: ByteCount) -> PyResult<u32> {
+        self.for_reading(py)?.lease.load_u32(offset.0).or_raise()
+    }
+
+    /// Return the 64-bit word at `offset`, by one load.
+    fn load_u64(&self, py: Python, offset: ByteCount) -> PyResult<u64> {
+        self.for_reading(py)?.lease.load_u64(offset.0).or_raise()
+    }
+
+    /// Set the 32-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
+    fn store_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
+        self.for_writing(py)?.lease.store_u32(offset.0, word32(value)?).or_raise()
+    }
+
+    /// Set the 64-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
+    fn store_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
+        self.for_writing(py)?.lease.store_u64(offset.0, word64(value)?).or_raise()
+    }
+
+    /// Flush, and then store a 32-bit flag. A kernel that sees the flag sees every write that had returned.
+    fn publish_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
+        self.for_writing(py)?.lease.publish_u32(offset.0, word32(value)?).or_raise()
+    }
+
+    /// Flush, and then store a 64-bit flag. A kernel that sees the flag sees every write that had returned.
+    fn publish_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
+        self.for_writing(py)?.lease.publish_u64(offset.0, word64(value)?).or_raise()
+    }
+
+    /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout` seconds.
+    ///
+    /// Other threads run meanwhile, and Ctrl-C works. The wait polls, so the flag must keep its value until it
+    /// has been seen.
+    #[pyo3(signature = (offset, value, timeout=None))]
+    fn wait_u32(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        value: &Bound<PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let value = word32(value)?;
+        self.wait(py, timeout, |lease, period| lease.wait_u32(offset.0, value, period))
+    }
+
+    /// Wait as `wait_u32` does, for a 64-bit word.
+    #[pyo3(signature = (offset, value, timeout=None))]
+    fn wait_u64(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        value: &Bound<PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let value = word64(value)?;
+        self.wait(py, timeout, |lease, period| lease.wait_u64(offset.0, value, period))
+    }
+
+    /// Copy the bytes of a contiguous host array to `offset`.
+    fn write(&self, py: Python, offset: ByteCount, data: &Bound<PyAny>) -> PyResult<()> {
+        let data = Array::on_host(data)?;
+        let (lease, bytes) = (&self.for_writing(py)?.lease, data.bytes());
+        run_copy(py, bytes.len(), || lease.write_at(offset.0, bytes))
+    }
+
+    /// Return `nbytes` bytes from `offset`. Past a few KiB, `Buffer.read` is faster.
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        offset: ByteCount,
+        nbytes: ByteCount,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        range_within(self.nbytes, offset.0, nbytes.0)?;
+        new_bytes(py, nbytes.0, |out| self.fill(py, offset.0, out))
+    }
+
+    /// Fill a contiguous host array with the bytes from `offset` on.
+    fn read_into(&self, py: Python, offset: ByteCount, out: &Bound<PyAny>) -> PyResult<()> {
+        self.fill(py, offset.0, Array::on_host(out)?.bytes_mut()?)
+    }
+
+    /// Return once every finished write to this GPU is visible to running kernels.
+    fn flush(&self, py: Python) -> PyResult<()> {
+        self.for_reading(py)?.lease.flush().or_raise()
+    }
+
+    /// End the lease. Later calls raise ValueError, and so does a wait in another thread.
+    fn close(&self) {
+        self.handle.close();
+    }
+
+    fn __enter__(this: Bound<Self>) -> PyResult<Bound<Self>> {
+        this.get().handle.get("lease").map(|_| this)
+    }
+
+    #[pyo3(signature = (*_exception), text_signature = "($self, *exception)")]
+    fn __exit__(&self, _exception: &Bound<PyTuple>) {
+        self.close();
+    }
+
+    fn __len__(&self) -> usize {
+        self.nbytes as usize
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<gdr_window.Lease of {} bytes at offset {}>", self.nbytes, self.offset)
+    }
+}

@@ -1,0 +1,231 @@
+"""PyTorch on a real GPU. Run it with each of its allocators, through PYTORCH_CUDA_ALLOC_CONF."""
+
+import gc
+import runpy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gdr_window as gw
+import ml_dtypes
+import numpy as np
+import pytest
+from kit import GIB, MIB, ROUTES, eventually, noise, run_script
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("real_cuda")
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(params=["default", "side"])
+def stream(request: pytest.FixtureRequest) -> Iterator[Any]:
+    """Make a stream current. The kernels are loaded first, since loading one waits for the GPU."""
+    torch.zeros(MIB, dtype=torch.int32, device="cuda").fill_(1).add_(1).sum().item()
+    torch.zeros(MIB, dtype=torch.uint8, device="cuda").fill_(1).max().item()
+    torch.cuda._sleep(1)
+    gw.adopt(torch.zeros(1, device="cuda")).lease(0, 4)
+    chosen = torch.cuda.Stream() if request.param == "side" else torch.cuda.default_stream()
+    with torch.cuda.stream(chosen):
+        yield chosen
+    torch.cuda.synchronize()
+
+
+def queue_slow_kernel(seconds: float = 0.2) -> None:
+    torch.cuda._sleep(int(seconds * 2e9))
+
+
+def zeros(count: int) -> Any:
+    return torch.zeros(count, dtype=torch.int32, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "uint8", "int64", "float16", "bfloat16", "complex64", "float8_e5m2"]
+)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (3, 1, 5), (3 * MIB + 1,)], ids=str)
+def test_tensors_of_any_type_and_shape(name: str, shape: tuple[int, ...]) -> None:
+    values = np.random.default_rng(0).integers(0, 5, shape)
+    array = np.asarray(values).astype(getattr(ml_dtypes, name, name))
+    expected = torch.tensor(values, dtype=torch.float32).to(getattr(torch, name))
+    tensor = gw.copy(torch.empty_like(expected, device="cuda"), array)
+    assert torch.equal(tensor.cpu().to(torch.complex64), expected.to(torch.complex64))
+    assert gw.copy(np.empty_like(array), tensor).tobytes() == array.tobytes()
+    for host in [torch.empty_like(expected), torch.empty_like(expected).pin_memory()]:
+        other = gw.copy(torch.empty_like(tensor), gw.copy(host, tensor))
+        assert gw.adopt(other).read(0, tensor.nbytes) == array.tobytes()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_slice_is_reached_past_4_gib_and_its_neighbours_are_not(route: Any) -> None:
+    whole, data = torch.zeros(6 * GIB, dtype=torch.uint8, device="cuda"), noise(70 * MIB)
+    buffer = gw.adopt(whole[3:])
+    buffer.write(5 * GIB, data, route=route)
+    assert whole[5 * GIB + 3 :][: len(data)].cpu().numpy().tobytes() == data
+    assert not whole[: 5 * GIB + 3].max() and not whole[5 * GIB + 3 + len(data) :].max()
+    assert buffer.read(5 * GIB, len(data), route=route) == data
+
+
+def test_adopt_and_copy_wait_for_a_slow_kernel(stream: Any) -> None:
+    tensor = zeros(MIB)
+    queue_slow_kernel()
+    tensor.fill_(1)
+    assert gw.adopt(tensor).lease(0, 4).load_u32(0) == 1
+    queue_slow_kernel()
+    tensor.fill_(2)
+    assert (gw.copy(np.zeros(MIB, np.int32), tensor) == 2).all()
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_new_tensor_may_still_have_its_last_owner_s_kernels(stream: Any, wait: bool) -> None:
+    old, ones = zeros(MIB), np.ones(MIB, np.int32)
+    address = old.data_ptr()
+    stream.synchronize()
+    queue_slow_kernel(0.5)
+    old.fill_(9)
+    del old
+    new = torch.empty(MIB, dtype=torch.int32, device="cuda")
+    assert new.data_ptr() == address
+    gw.copy(new, ones, wait=wait)
+    assert new.sum().item() == (MIB if wait else 9 * MIB)
+
+
+def test_leases_and_buffers_do_not_wait(stream: Any) -> None:
+    tensor = zeros(MIB)
+    buffer = gw.adopt(tensor)
+    queue_slow_kernel(1)
+    tensor.add_(1)
+    with buffer.lease(0, 64) as flag:
+        flag.publish_u32(0, 41)
+        assert (flag.load_u32(0), buffer.read(4, 1), stream.query()) == (41, b"\0", False)
+        flag.wait_u32(0, 42, timeout=30)
+    queue_slow_kernel()
+    tensor.fill_(7)
+    buffer.wait_for(stream)
+    assert buffer.read(4, 1) == b"\7"
+
+
+def test_other_streams_are_not_waited_for(stream: Any) -> None:
+    tensor, default = zeros(MIB), torch.cuda.default_stream()
+    other = torch.cuda.Stream() if stream == default else default
+    with torch.cuda.stream(other):
+        queue_slow_kernel(1)
+    gw.copy(tensor, np.ones(MIB, np.int32))
+    assert not other.query()
+
+
+def test_a_buffer_keeps_its_tensor_s_memory() -> None:
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    parameter = torch.nn.Parameter(torch.ones(MIB, device="cuda"))
+    lease = gw.adopt(parameter).lease(0, 4)
+    parameter.data = torch.zeros(1, device="cuda")
+    del parameter
+    assert not zeros(MIB).any() and lease.read(0, 4) == np.float32(1).tobytes()
+    assert torch.cuda.memory_allocated() == before + 4 * MIB
+    lease.close()
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_resized_tensor_is_refused() -> None:
+    def shrink_in_place(tensor: Any) -> None:
+        tensor.untyped_storage().resize_(0)
+        tensor.untyped_storage().resize_(3 * MIB)
+
+    for resize in [lambda tensor: tensor.resize_(4 * MIB), shrink_in_place]:
+        tensor = zeros(MIB)
+        buffer = gw.adopt(tensor)
+        lease = buffer.lease(0, 4)
+        resize(tensor)
+        for call, arguments in [(buffer.write, (0, b"\1")), (lease.store_u32, (0, 1))]:
+            with pytest.raises(gw.Error, match="resized"):
+                call(*arguments)
+    with pytest.raises(ValueError, match="storage does not hold"):
+        gw.adopt(tensor)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_tensors_whose_bytes_are_not_their_values_are_refused(device: str) -> None:
+    number, buffer = torch.ones(1, dtype=torch.complex64, device=device), gw.Gpu(0).alloc(8)
+    for tensor, exception, words in [
+        (torch.ones(2, 2, dtype=torch.int16, device=device).T, ValueError, "not contiguous"),
+        (torch.ones(1, device=device).expand(2), ValueError, "not contiguous"),
+        (number.conj(), ValueError, "resolve_conj"),
+        (number.conj().imag, ValueError, "resolve_neg"),
+        (
+            torch.ones(2, device=device).to_sparse(),
+            (BufferError, RuntimeError),
+            "(?i)sparse|storage",
+        ),
+        (torch.ones(2, device="meta"), (BufferError, RuntimeError), "meta"),
+    ]:
+        with pytest.raises(exception, match=words):
+            gw.copy(buffer, tensor)
+    with pytest.raises(TypeError, match="float16 .* to bfloat16"):
+        gw.copy(torch.ones(2, dtype=torch.bfloat16, device="cuda"), np.ones(2, np.float16))
+
+
+def test_an_exported_tensor_keeps_its_memory_until_its_kernels_end(stream: Any) -> None:
+    gpu = gw.Gpu(0)
+    assert torch.from_dlpack(gpu.alloc(0)).shape == (0,)
+    tensor = torch.from_dlpack(gpu.alloc(GIB))
+    assert (tensor.dtype, tensor.shape, tensor.is_cuda) == (torch.uint8, (GIB,), True)
+    tensor[:MIB].max().item()
+    free = torch.cuda.mem_get_info()[0]
+    queue_slow_kernel(1)
+    largest = tensor[:MIB].fill_(7).max()
+    del tensor
+    assert not stream.query()
+    assert largest.item() == 7
+    eventually(lambda: torch.cuda.mem_get_info()[0] > free + 900 * MIB)
+
+    with gw.copy(gpu.alloc(3), b"\1\2\3") as buffer:
+        by_interface = torch.as_tensor(buffer, device="cuda")
+    del buffer
+    assert by_interface.tolist() == [1, 2, 3]
+
+
+def test_a_forked_data_loader_worker_gets_an_error() -> None:
+    output = run_script("""
+        import warnings, torch
+        warnings.simplefilter("ignore")
+        tensor = torch.zeros(4, dtype=torch.int32, device="cuda")
+        def in_worker(call):
+            loader = torch.utils.data.DataLoader(
+                [0], num_workers=1, collate_fn=lambda _: call(), multiprocessing_context="fork"
+            )
+            try:
+                list(loader)
+            except gw.Error as error:
+                print("fork" in str(error).split("gdr_window.Error:")[-1])
+        in_worker(lambda: gw.adopt(tensor))
+        lease = gw.adopt(tensor).lease(0, 16)
+        in_worker(lambda: gw.copy(tensor, b"1" * 16))
+        in_worker(lambda: lease.store_u32(0, 1))
+        lease.store_u32(4, 2)
+        print(tensor.tolist())
+    """)
+    assert output == "True\nTrue\nTrue\n[0, 2, 0, 0]\n"
+
+
+def test_the_tour_runs() -> None:
+    script = f"import runpy; runpy.run_path({str(EXAMPLES / 'pytorch.py')!r}, run_name='__main__')"
+    assert run_script(script).startswith("past 4 GiB\n")
+
+
+def test_the_safetensors_example_agrees_with_safetensors(tmp_path: Path) -> None:
+    reference = pytest.importorskip("safetensors.torch")
+    example, path = runpy.run_path(str(EXAMPLES / "load_safetensors.py")), tmp_path / "model"
+    model = {
+        f"{name} {shape}": torch.randint(0, 2, shape).to(dtype)
+        for name, dtype in example["DTYPES"].items()
+        for shape in [(), (0, 2), (3,), (1000, 1001)]
+    }
+    reference.save_file(model, path, metadata={"format": "pt"})
+    loaded = example["load_file"](path)
+    assert loaded.keys() == model.keys()
+    for name, tensor in loaded.items():
+        assert (tensor.dtype, tensor.is_cuda) == (model[name].dtype, True)
+        assert tensor.tolist() == model[name].tolist()
+    for damaged in [path.read_bytes()[:-1], b"", b"not a safetensors file"]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="is not a"):
+            example["load_file"](path)
