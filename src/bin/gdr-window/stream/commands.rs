@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use gdr_window::{
-    Buffer, Gpu, MIB, Route,
+    Buffer, Gpu, Route,
     rdma::{self, Incoming, Offer, Options, Outgoing, Receiver, Report},
 };
 use indicatif::ProgressBar;
@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::{
     Mode, RecvOptions, SendOptions, SideOptions,
-    files::{Output, load, open_input},
+    files::{CHUNK, Output, load, open_input},
 };
 use crate::{
     options::{BadUsage, Opened},
@@ -29,8 +29,6 @@ use crate::{
 const FILE_TAG: u64 = u32::from_be_bytes(*b"FILE") as u64;
 const PATTERN_TAG: u64 = u32::from_be_bytes(*b"TEST") as u64;
 const PATTERN: Pattern = Pattern(7471);
-/// The host memory through which a buffer is filled or checked.
-const CHUNK: u64 = 8 * MIB;
 /// The receiver marks this many bytes on either side of the transfer, and checks them after it.
 const MARGIN: u64 = 4096;
 const MARK: u8 = 0xA5;
@@ -94,10 +92,7 @@ pub fn send(options: &SendOptions) -> Result<()> {
     let mut sender = side.connection().connect(&gpu, options.address)?;
 
     let crc = match &input {
-        Some((file, _)) => {
-            load(&buffer, &range, file)?;
-            checksum(len, "checking", |at, chunk| Ok(buffer.read_at(range.start + at, chunk)?))?
-        }
+        Some((file, _)) => load(&buffer, &range, file)?,
         None => checksum(len, "loading", |at, chunk| {
             PATTERN.fill(at, chunk);
             Ok(buffer.write_at(range.start + at, chunk)?)
@@ -173,7 +168,7 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
     );
     if let Some(path) = &options.output {
         let mut output = Output::create(path)?;
-        output.write(&buffer, &range)?;
+        output.write(&buffer, &range, crc)?;
         output.commit()?;
     }
     Summary { verified: Some(has_crc), ..Summary::new(gpu, side, report, took, crc) }

@@ -10,14 +10,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use crc32fast::Hasher;
 use gdr_window::{Buffer, Error, MIB};
 
 use crate::{pattern::pieces, report::progress};
 
-/// How much of a file is copied between two updates of the progress bar.
+/// How much of a file is copied at a time. A piece is still in the page cache when it is checked.
 const FILE_PIECE: u64 = 256 * MIB;
-/// The host memory through which a pipe or a device is written.
-const PIPE_PIECE: u64 = 8 * MIB;
+/// The host memory through which bytes are generated, checked, or written to a pipe.
+pub const CHUNK: u64 = 8 * MIB;
 
 /// Copies `range` of a buffer piece by piece. `copy` gets each piece, and its offset in the file.
 fn copy_pieces(
@@ -41,16 +42,32 @@ fn copy_pieces(
     Ok(())
 }
 
-/// Reads all of a file into `range` of a buffer, which is as long as the file was when it was opened.
-pub fn load(buffer: &Buffer, range: &Range<u64>, file: &File) -> Result<()> {
-    copy_pieces(range, FILE_PIECE, "loading", |piece, at| Ok(buffer.copy_from_file(piece, file, at)?))
-        .context("cannot read the whole input")?;
+/// Adds bytes of a file to a checksum. They are read without the library, so the check covers its copies too.
+fn hash_file(hasher: &mut Hasher, file: &File, offset: u64, len: u64) -> Result<()> {
+    let mut chunk = vec![0; CHUNK.min(len) as usize];
+    pieces(len, CHUNK).try_for_each(|piece| {
+        let chunk = &mut chunk[..(piece.end - piece.start) as usize];
+        file.read_exact_at(chunk, offset + piece.start)?;
+        hasher.update(chunk);
+        Ok(())
+    })
+}
+
+/// Reads all of a file into `range` of a buffer, which is as long as the file was when it was opened. Returns
+/// the file's CRC-32.
+pub fn load(buffer: &Buffer, range: &Range<u64>, file: &File) -> Result<u32> {
+    let mut hasher = Hasher::new();
+    let loaded = copy_pieces(range, FILE_PIECE, "loading", |piece, at| {
+        buffer.copy_from_file(piece.clone(), file, at)?;
+        hash_file(&mut hasher, file, at, piece.end - piece.start)
+    });
+    loaded.context("cannot read the whole input")?;
     let len = range.end - range.start;
     ensure!(
         file.read_at(&mut [0], len)? == 0,
         "the input has more than the {len} bytes that it had; send a copy of it"
     );
-    Ok(())
+    Ok(hasher.finalize())
 }
 
 /// Opens a regular file, and returns it with its length.
@@ -98,21 +115,29 @@ impl Output {
         Ok(output)
     }
 
-    /// Writes `range` of a buffer as the whole content.
-    pub fn write(&mut self, buffer: &Buffer, range: &Range<u64>) -> Result<()> {
+    /// Writes `range` of a buffer as the whole content, and checks that what was written has this CRC-32.
+    pub fn write(&mut self, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
+        let (mut hasher, mut bytes) = (Hasher::new(), Vec::new());
         let written = if self.draft.is_some() {
             copy_pieces(range, FILE_PIECE, "saving", |piece, at| {
-                Ok(buffer.copy_to_file(piece, &self.file, at)?)
+                buffer.copy_to_file(piece.clone(), &self.file, at)?;
+                hash_file(&mut hasher, &self.file, at, piece.end - piece.start)
             })
         } else {
-            let mut bytes = Vec::new();
-            copy_pieces(range, PIPE_PIECE, "saving", |piece, _| {
+            copy_pieces(range, CHUNK, "saving", |piece, _| {
                 bytes.resize((piece.end - piece.start) as usize, 0);
                 buffer.read_at(piece.start, &mut bytes)?;
+                hasher.update(&bytes);
                 Ok(self.file.write_all(&bytes)?)
             })
         };
-        written.with_context(|| format!("cannot write {:?}", self.path))
+        written.with_context(|| format!("cannot write {:?}", self.path))?;
+        let found = hasher.finalize();
+        ensure!(
+            found == crc,
+            "the saved bytes have CRC-32 {found:08x}, not {crc:08x}; check the disk, or report this fault"
+        );
+        Ok(())
     }
 
     pub fn commit(mut self) -> Result<()> {
@@ -158,16 +183,27 @@ mod tests {
     fn a_pipe_gets_its_bytes_in_order() {
         let (reader, writer) = io::pipe().unwrap();
         let mut output = Output::create(Path::new(&format!("/proc/self/fd/{}", writer.as_raw_fd()))).unwrap();
-        output.write(&holding(b"a new one"), &(2..9)).unwrap();
+        output.write(&holding(b"a new one"), &(2..9), crc32fast::hash(b"new one")).unwrap();
         output.commit().unwrap();
         drop(writer);
         assert_eq!(io::read_to_string(reader).unwrap(), "new one");
     }
 
     #[test]
+    fn saved_bytes_that_differ_from_the_checked_ones_are_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        for path in [folder.path().join("file"), "/dev/null".into()] {
+            let written =
+                Output::create(&path).unwrap().write(&holding(b"new"), &(0..3), crc32fast::hash(b"old"));
+            assert!(written.unwrap_err().to_string().contains("the saved bytes have CRC-32"));
+        }
+    }
+
+    #[test]
     fn an_input_that_changes_its_length_is_refused() {
         let (file, buffer) = (tempfile::tempfile().unwrap(), holding(&[0; 10]));
         file.write_all_at(b"12345", 0).unwrap();
+        assert_eq!(load(&buffer, &(1..6), &file).unwrap(), crc32fast::hash(b"12345"));
         let refusal = |range| format!("{:#}", load(&buffer, &range, &file).unwrap_err());
         assert!(refusal(1..5).contains("more than the 4 bytes"));
         assert!(refusal(1..9).contains("only the first 5 of 8 bytes"));
@@ -184,7 +220,7 @@ mod tests {
         symlink(&file, &link).unwrap();
         for (commit, expected) in [(false, "old"), (true, "new")] {
             let mut output = Output::create(&link).unwrap();
-            output.write(&holding(b"a new one"), &(2..5)).unwrap();
+            output.write(&holding(b"a new one"), &(2..5), crc32fast::hash(b"new")).unwrap();
             if commit {
                 output.commit().unwrap()
             } else {
