@@ -38,7 +38,7 @@ pub struct Stats {
     pub evictions: u64,
     /// Times that BAR1 or a registrar had no space for us, so that the window shrank.
     pub refusals: u64,
-    /// GPU memory held by buffers from `Gpu::alloc`.
+    /// GPU memory from `Gpu::alloc` that buffers hold, or that waits for kernels before it is freed.
     pub allocated: u64,
     /// Bytes that travelled by the copy engine.
     pub engine_bytes: u64,

@@ -11,6 +11,8 @@ use std::{
     fs::{File, OpenOptions},
     io::{self, ErrorKind, Read, Seek},
     os::unix::fs::{FileExt, OpenOptionsExt},
+    thread,
+    time::Duration,
 };
 
 use gdr_window::{
@@ -83,6 +85,23 @@ fn offsets_past_4_gib_stay_whole_and_host_memory_stays_bounded() {
     buffer.copy_from_file(..100 * MIB, &file, 4 * GIB + 1).unwrap();
     assert!(read(&buffer, Route::Engine, 0, 100 * MIB) == bytes);
     assert!(sim.counts().page_locked <= 56 * MIB && gpu.stats().maps == 0);
+}
+
+#[test]
+fn more_callers_than_staging_buffers_each_get_their_bytes() {
+    const EACH: u64 = 5 * MIB;
+    let ((sim, _, buffer), bytes) = (open(16 * EACH, |gpu| gpu.threads(14)), pattern(7, 16 * EACH));
+    let (buffer, source, copy) = (&buffer, &file_of(&bytes), &file_of(&[]));
+    sim.set_delay(Call::Copy, Duration::from_millis(2), Duration::ZERO);
+    thread::scope(|scope| {
+        for start in (0..16).map(|index| index * EACH) {
+            scope.spawn(move || {
+                buffer.copy_from_file(start..start + EACH, source, start).unwrap();
+                buffer.copy_to_file(start..start + EACH, copy, start).unwrap();
+            });
+        }
+    });
+    assert!(contents(copy) == bytes && sim.counts().page_locked <= 56 * MIB);
 }
 
 #[test]

@@ -234,3 +234,26 @@ fn a_budget_can_be_lowered_while_nothing_is_leased() {
         assert!(sim.counts().pinned <= 4 * MIB && gpu.stats().budget == 4 * MIB);
     }
 }
+
+#[test]
+fn a_budget_that_is_lowered_beside_copies_holds_from_then_on() {
+    let sim = Sim::new().unwrap();
+    let gpu = Gpu::builder().sim(&sim).budget(16 * MIB).route(Route::Window).threads(2).open().unwrap();
+    let buffer = gpu.alloc(24 * MIB).unwrap();
+    std::thread::scope(|scope| {
+        let copier = scope.spawn(|| (1..=8).for_each(|byte| buffer.fill(.., byte).unwrap()));
+        for budget in [8 * MIB, 2 * MIB, MIB / 2, MIB / 16] {
+            while let Err(error) = gpu.lower_budget(budget) {
+                assert!(matches!(error, Error::InUse { .. }), "{error}");
+            }
+            for _ in 0..10 {
+                assert!(sim.counts().pinned <= budget);
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        }
+        copier.join().unwrap();
+    });
+    let mut bytes = vec![0; 24 * MIB as usize];
+    sim.read(buffer.device_ptr(), &mut bytes).unwrap();
+    assert!(bytes.iter().all(|&byte| byte == 8));
+}

@@ -240,6 +240,7 @@ impl Gpu {
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
         let handle = self.handle.get()?;
         handle.gpu.host_memory.release_some_finished();
+        handle.gpu.pending_frees.release_finished();
         let alloc = || if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
         let memory = match alloc() {
             // Our slots may be keeping adopted memory that its owner has just freed.
@@ -357,6 +358,7 @@ impl Gpu {
             handle.gpu.window.trim();
             handle.gpu.window.release_freed();
             handle.gpu.host_memory.release_all_finished();
+            handle.gpu.pending_frees.release_finished();
         }
     }
 

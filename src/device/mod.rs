@@ -172,9 +172,9 @@ pub(crate) type RawStream = usize;
 pub(crate) type RawEvent = usize;
 
 /// All the work that any stream of a GPU had at one moment.
-pub(crate) trait QueuedWork: Send {
+pub(crate) trait QueuedWork: Send + Sync {
     /// Whether it has ended or failed. Where the driver cannot tell without waiting, this waits if
-    /// `may_wait` is set, and else says no.
+    /// `may_wait` is set, and else says no until a wait has ended.
     fn has_ended(&self, may_wait: bool) -> bool;
 }
 
@@ -210,7 +210,7 @@ pub(crate) trait Device: Send + Sync {
     fn create_stream(&self) -> Result<RawStream>;
     fn create_event(&self) -> Result<RawEvent>;
     /// Returns the work that is queued now, or `None` if the GPU cannot have any.
-    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>>;
+    fn queued_work(self: Arc<Self>) -> Option<Arc<dyn QueuedWork>>;
 
     /// # Safety
     ///

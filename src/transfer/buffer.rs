@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use super::{GpuHandle, GpuState, attach::CpuAccess, changes::ChangeTracker, swaps::PendingSwaps};
+use super::{
+    GpuHandle, GpuState, attach::CpuAccess, changes::ChangeTracker, pending_frees::PendingFree,
+    swaps::PendingSwaps,
+};
 use crate::{
     backend::PassedOver,
     device::{Memory, Segment},
@@ -102,7 +105,11 @@ impl Drop for BufferState {
             && !self.range.is_empty()
             && let Some(work) = self.gpu().device.clone().queued_work()
         {
-            self.gpu().pending_frees.keep_until(work, self.memory.clone());
+            self.gpu().pending_frees.add(PendingFree {
+                work,
+                _memory: self.memory.clone(),
+                allocated: self.allocated,
+            });
         }
         self.gpu().allocated.fetch_sub(self.allocated, Relaxed);
         self.gpu().host_memory.release_some_finished();

@@ -20,6 +20,9 @@ use crate::{
     range,
 };
 
+/// Most file systems let one thread at a time write to a file's page cache, so more would only spin.
+const CACHED_WRITERS: usize = 4;
+
 /// Which way a file copy goes.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Direction {
@@ -53,10 +56,13 @@ impl FileRange<'_> {
             return Err(Error::invalid("file", reason));
         }
         let mode = fstat(self.file).map_err(|errno| self.error(0, errno))?.st_mode;
-        // A character device may ignore the offsets too, so its bytes must move in order.
-        let has_offsets =
-            matches!(FileType::from_raw_mode(mode), FileType::RegularFile | FileType::BlockDevice);
-        Ok(if has_offsets { STAGING_BUFFERS } else { 1 })
+        let is_cached_write = self.direction == Direction::ToFile && !flags.contains(OFlags::DIRECT);
+        Ok(match FileType::from_raw_mode(mode) {
+            FileType::RegularFile if is_cached_write => CACHED_WRITERS,
+            FileType::RegularFile | FileType::BlockDevice => STAGING_BUFFERS,
+            // A character device may ignore the offsets too, so its bytes must move in order.
+            _ => 1,
+        })
     }
 
     /// Makes one system call, which moves at least one byte or fails.

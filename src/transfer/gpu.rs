@@ -108,7 +108,7 @@ pub(crate) struct GpuState {
     pub(super) workers: Workers,
     pub(super) staging: Staging,
     pub(crate) host_memory: HostMemory,
-    pub(super) pending_frees: PendingFrees,
+    pub(crate) pending_frees: PendingFrees,
     pub(crate) window: Arc<Window>,
     pub(crate) backends: Backends,
     pub(crate) device: Arc<dyn Device>,
@@ -261,8 +261,8 @@ impl GpuState {
 
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.window.stats();
-        (stats.allocated, stats.engine_bytes) =
-            (self.allocated.load(Relaxed), self.engine_bytes.load(Relaxed));
+        stats.allocated = self.allocated.load(Relaxed) + self.pending_frees.allocated();
+        stats.engine_bytes = self.engine_bytes.load(Relaxed);
         self.staging.count(&mut stats);
         stats
     }

@@ -142,7 +142,7 @@ impl GpuHandle {
         // The engine is a few percent faster on one stream than on one for each thread.
         let shared_stream = staging.take(false)?;
         let stream = &shared_stream.stream;
-        self.gpu.workers.run(threads as usize - 1, &|| {
+        let copy_part = || {
             // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
             let Ok(staging_stream) = staging.take(locking) else { return };
             if let Some(buffer) = &staging_stream.buffer {
@@ -152,8 +152,11 @@ impl GpuHandle {
                 });
             }
             staging.give_back(staging_stream);
-        });
-        while let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) {
+        };
+        // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
+        loop {
+            self.gpu.workers.run(threads as usize - 1, &copy_part);
+            let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else { break };
             chunks.record(at, chunk.len(), chunk.copy_unstaged(stream, at));
         }
         staging.give_back(shared_stream);

@@ -113,8 +113,11 @@ fn a_drop_does_not_wait_for_the_kernel_that_its_memory_outlasts() {
         (0..3).for_each(|_| gpu.alloc(MIB).unwrap().free_after_kernels());
         let queries = count("calls.cuEventQuery");
         eventually("the kernel was looked at again", || count("calls.cuEventQuery") > queries + 3);
-        assert_eq!(count("segments"), before + 3);
+        assert_eq!((count("segments"), gpu.stats().allocated), (before + 3, 3 * MIB));
         doubles::set("kernel_spinning", 0);
+        let next = gpu.alloc(1).unwrap();
+        assert_eq!((count("segments"), gpu.stats().allocated), (before + 1, 1));
+        drop(next);
         drop((gpu, _context));
         eventually("the memory was freed", || doubles::left().is_empty());
     });

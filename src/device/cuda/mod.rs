@@ -224,8 +224,8 @@ impl Device for Cuda {
         Ok(event)
     }
 
-    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>> {
-        Some(Box::new(work::ContextWork::record(self)))
+    fn queued_work(self: Arc<Self>) -> Option<Arc<dyn QueuedWork>> {
+        Some(Arc::new(work::ContextWork::record(self)))
     }
 
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Finding out when all the work that a context has now has ended.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::{
     Cuda,
@@ -12,6 +12,8 @@ pub(super) struct ContextWork {
     cuda: Arc<Cuda>,
     /// It is `None` before driver 555, which cannot record a whole context, and during a graph capture.
     event: Option<Event>,
+    /// It is set once the work is known to have ended.
+    ended: OnceLock<()>,
 }
 
 impl ContextWork {
@@ -21,7 +23,7 @@ impl ContextWork {
         let record =
             |event: &Event| cuda.call(|api| unsafe { api.cuCtxRecordEvent(cuda.context, event.raw()) });
         let event = Event::new(&device).ok().filter(|event| record(event).is_ok());
-        Self { cuda, event }
+        Self { cuda, event, ended: OnceLock::new() }
     }
 }
 
@@ -30,9 +32,13 @@ impl QueuedWork for ContextWork {
     fn has_ended(&self, may_wait: bool) -> bool {
         // SAFETY: the call takes no argument.
         let wait = || self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
-        self.cuda.with_relaxed_capture_mode(|| match &self.event {
+        let ask = || match &self.event {
             Some(event) => event.is_done().unwrap_or(true),
             None => may_wait && !matches!(wait(), Err(CudaError { code: CAPTURE_UNSUPPORTED, .. })),
-        })
+        };
+        if self.ended.get().is_none() && self.cuda.with_relaxed_capture_mode(ask) {
+            _ = self.ended.set(());
+        }
+        self.ended.get().is_some()
     }
 }

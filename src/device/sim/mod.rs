@@ -399,7 +399,7 @@ impl Device for Simulator {
         Ok(0)
     }
 
-    fn queued_work(self: Arc<Self>) -> Option<Box<dyn QueuedWork>> {
+    fn queued_work(self: Arc<Self>) -> Option<Arc<dyn QueuedWork>> {
         None
     }
 
