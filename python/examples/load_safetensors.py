@@ -4,14 +4,18 @@ Usage: python3 load_safetensors.py FILE
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
+from typing import Any, NamedTuple
 
 import gdr_window as gw
 import torch
 
 MAX_HEADER = 100_000_000  # the format's own limit
+# Neighbouring tensors are read together, since one long copy is faster than many short ones.
+GROUP_LEN = 256 << 20
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -30,12 +34,33 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-# PyTorch's fastest kernels expect at least this alignment.
-ALIGNMENT = 16
+
+
+class Entry(NamedTuple):
+    """A tensor, and where its bytes are in the file's data."""
+
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+    start: int
+    end: int
+
+
+def check_entry(name: str, fields: dict[str, Any], data_len: int) -> Entry:
+    dtype, shape, (start, end) = (
+        DTYPES.get(fields["dtype"]),
+        fields["shape"],
+        fields["data_offsets"],
+    )
+    if dtype is None:
+        raise ValueError(f"{name!r} has the unknown type {fields['dtype']!r}")
+    if not 0 <= start <= end <= data_len or end - start != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{name!r} of shape {shape} is not at {start}:{end} of {data_len} bytes")
+    return Entry(name, dtype, shape, start, end)
 
 
 def load_file(path: str | os.PathLike[str], device: str = "cuda") -> dict[str, torch.Tensor]:
-    """Return the file's tensors. They share one allocation, which lives as long as any of them."""
+    """Return the file's tensors by their names. One group at a time is on the GPU twice."""
     with open(path, "rb") as file:
         # The file is the length of its header, the header in JSON, and then the data.
         header_len = int.from_bytes(file.read(8), "little")
@@ -43,22 +68,22 @@ def load_file(path: str | os.PathLike[str], device: str = "cuda") -> dict[str, t
         if header_len > MAX_HEADER or data_len < 0:
             raise ValueError(f"{file.name!r} is not a safetensors file")
         header = json.loads(file.read(header_len))
-        data = torch.empty(data_len, dtype=torch.uint8, device=device)
-        gw.adopt(data).copy_from_file(file, 8 + header_len)
+        header.pop("__metadata__", None)
+        entries = [check_entry(name, fields, data_len) for name, fields in header.items()]
+        entries.sort(key=lambda entry: entry.start)
 
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise ValueError(f"{name!r} has the unknown type {entry['dtype']!r}")
-        dtype, shape, (start, end) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-        if not 0 <= start <= end <= data_len or end - start != math.prod(shape) * dtype.itemsize:
-            raise ValueError(
-                f"{name!r} of shape {shape} is not at {start}:{end} of {data_len} bytes"
-            )
-        part = data[start:end]
-        tensors[name] = (part.clone() if start % ALIGNMENT else part).view(dtype).view(shape)
-    return tensors
+        tensors = {}
+        for _, members in itertools.groupby(entries, lambda entry: entry.start // GROUP_LEN):
+            group = list(members)
+            start, end = group[0].start, max(entry.end for entry in group)
+            data = torch.empty(end - start, dtype=torch.uint8, device=device)
+            gw.adopt(data).copy_from_file(file, 8 + header_len + start)
+            for entry in group:
+                # The clone gives each tensor aligned memory of its own.
+                own = data[entry.start - start : entry.end - start].clone()
+                tensors[entry.name] = own.view(entry.dtype).view(entry.shape)
+            del data
+        return tensors
 
 
 if __name__ == "__main__":

@@ -169,8 +169,10 @@ impl Buffer {
         py.detach(|| buffer.flush()).or_raise()
     }
 
-    /// Let go of the memory now. Leases and exported arrays keep it for as long as they live. Later calls raise
-    /// ValueError.
+    /// Let go of the memory. Later calls raise ValueError.
+    ///
+    /// Leases and exported arrays keep the memory for as long as they live. So does this object, once its CUDA
+    /// array interface has been read.
     fn close(&self) {
         self.handle.close();
     }

@@ -111,6 +111,9 @@ impl Gpu {
     /// Allocate a Buffer with unspecified contents. The size is in bytes, or is text such as "8G".
     ///
     /// A real GPU rounds the memory up to 2 MiB. If it has too little, this raises MemoryError.
+    ///
+    /// Once a buffer has been exported or has told its `device_ptr`, its memory is freed only after the kernels that
+    /// are queued when it goes. It must then not go during a CUDA graph capture, which CUDA would fail.
     fn alloc(&self, py: Python, nbytes: Size) -> PyResult<Buffer> {
         let buffer = py.detach(|| self.gpu.alloc(nbytes.0)).or_raise()?;
         Ok(Buffer::new(Arc::new(Memory::allocated(buffer, self.index))))

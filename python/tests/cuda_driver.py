@@ -9,13 +9,13 @@ DLPACK_CUDA = 2
 
 
 class Cuda:
-    """GPU 0's primary context, current on the thread that made this."""
+    """A GPU's primary context, current on the thread that made this."""
 
-    def __init__(self) -> None:
-        self.library = ct.CDLL("libcuda.so.1")
+    def __init__(self, index: int = 0) -> None:
+        self.index, self.library = index, ct.CDLL("libcuda.so.1")
         self.is_double = hasattr(self.library, "double_set")
         self.call("cuInit", 0)
-        self.call("cuCtxPushCurrent_v2", self.get("cuDevicePrimaryCtxRetain", 0))
+        self.call("cuCtxPushCurrent_v2", self.get("cuDevicePrimaryCtxRetain", index))
 
     def call(self, name: str, *numbers: int) -> None:
         if code := self.library[name](*map(ct.c_uint64, numbers)):
@@ -123,7 +123,7 @@ class LegacyDlpackArray(GpuArray):
     """It has DLPack 0.8, as JAX does."""
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, 0
+        return DLPACK_CUDA, self.cuda.index
 
     def export(self, managed: Any, name: bytes, stream: int | None) -> object:
         if stream != -1:

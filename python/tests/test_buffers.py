@@ -4,6 +4,7 @@ import array
 import ctypes
 import mmap
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -87,6 +88,7 @@ def test_other_host_arrays(gpu: gw.Gpu) -> None:
         (np.broadcast_to(np.zeros(1), (3,)), ValueError, "not contiguous"),
         (OnlyDlpack(np.zeros(6)[::2]), ValueError, r"\(16,\) bytes"),
         (memoryview(bytearray(6))[::2], ValueError, "not contiguous"),
+        (np.ma.array([1, 2], mask=[0, 1]), ValueError, "has a mask"),
         (np.array([None]), TypeError, "Python objects"),
         (np.zeros(1, [("a", "i4"), ("b", "O")]), TypeError, "Python objects"),
         (np.zeros(1, [("a", "M8[s]"), ("b", "O")]), TypeError, "Python objects"),
@@ -114,6 +116,23 @@ def test_a_read_only_destination_is_left_alone(gpu: gw.Gpu) -> None:
         with pytest.raises(ValueError, match="read-only"):
             gw.copy(out, buffer)
     assert not zeros.any() and not halves.any()
+
+
+def test_a_scalar_that_shows_a_temporary_copy_is_kept_and_never_written() -> None:
+    class Scalar:
+        @property
+        def __array_interface__(self) -> dict[str, Any]:
+            copy = np.full(2, 7, "u1")
+            weakref.finalize(copy, lambda: seen.append(buffer.read(0, 2)))
+            return copy.__array_interface__ | {"__ref": copy}
+
+    buffer, seen = holding(gw.Gpu("sim"), bytes(2)), []
+    buffer.write(0, Scalar())
+    assert seen == [b"\7\7"]
+    buffer.write(0, ml_dtypes.bfloat16(1.5))
+    assert buffer.read(0, 2) == b"\xc0\x3f"
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.read_into(0, ml_dtypes.bfloat16(0))
 
 
 def test_numbers_out_of_range_are_refused_with_figures(gpu: gw.Gpu) -> None:

@@ -46,7 +46,7 @@ def test_arrays_go_both_ways(dtype: Any, shape: tuple[int, ...]) -> None:
     assert gw.adopt(array).read(0, host.nbytes, route="window") == host.tobytes()
 
 
-def test_records_go_by_the_interface() -> None:
+def test_records_are_copied() -> None:
     host = np.frombuffer(noise(60), [("a", "i4"), ("b", "i2")])
     assert gw.copy(cupy.empty(10, host.dtype), host).get().tobytes() == noise(60)
 
@@ -54,6 +54,8 @@ def test_records_go_by_the_interface() -> None:
 def test_unsuitable_arrays_are_refused() -> None:
     with pytest.raises(ValueError, match="not contiguous"):
         gw.adopt(cupy.zeros((2, 3), order="F"))
+    with pytest.raises(ValueError, match=r"its strides are \(6,\) bytes"):
+        gw.adopt(cupy.ndarray(4, "i4", cupy.cuda.alloc(24), strides=(6,)))
     managed = cupy.ndarray(4, "i4", cupy.cuda.malloc_managed(16))
     with pytest.raises(ValueError, match="managed memory"):
         gw.adopt(managed)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -67,6 +68,21 @@ def test_a_budget_can_follow_the_first_adopt_but_cannot_rise(cuda: Cuda) -> None
         buffer.close()
     """)
     assert output.startswith("GPU 0 is open already, so its budget stays at 8388608 bytes and")
+
+
+def test_an_array_opens_its_own_gpu(doubles: Cuda, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("DOUBLE_KNOBS", os.environ["DOUBLE_KNOBS"] + ",gpus=2")
+    output = run_script("""
+        from cuda_driver import Cuda, DlpackArray, InterfaceArray
+        cuda = Cuda(1)
+        for kind in [DlpackArray, InterfaceArray]:
+            array = kind(cuda)
+            array.queue_fill(7)
+            with gw.adopt(array) as buffer:
+                print(buffer.__dlpack_device__(), buffer.lease(0, 1).read(0, 1)[0])
+        print(cuda.count("total_retains.0"))
+    """)
+    assert output == "(2, 1) 7\n(2, 1) 7\n0\n"
 
 
 def lets_others_run(call: Callable[[], object]) -> bool:

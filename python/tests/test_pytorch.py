@@ -185,7 +185,7 @@ def test_an_exported_tensor_keeps_its_memory_until_its_kernels_end(stream: Any) 
 
 def test_a_forked_data_loader_worker_gets_an_error() -> None:
     output = run_script("""
-        import warnings, torch
+        import gc, warnings, torch
         warnings.simplefilter("ignore")
         tensor = torch.zeros(4, dtype=torch.int32, device="cuda")
         def in_worker(call):
@@ -196,6 +196,7 @@ def test_a_forked_data_loader_worker_gets_an_error() -> None:
                 list(loader)
             except gw.Error as error:
                 print("fork" in str(error).split("gdr_window.Error:")[-1])
+            gc.collect()  # or the next worker would collect this one's loader
         in_worker(lambda: gw.adopt(tensor))
         lease = gw.adopt(tensor).lease(0, 16)
         in_worker(lambda: gw.copy(tensor, b"1" * 16))

@@ -2,12 +2,12 @@
 #![allow(unsafe_code)]
 
 use gdr_window::{Buffer, Stream, probe};
-use pyo3::{exceptions::PyBufferError, intern, prelude::*};
+use pyo3::{intern, prelude::*};
 
 use super::{
     dlpack, interface,
     layout::Layout,
-    libraries::{self, Torch, TorchStorage},
+    libraries::{self, Cupy, Torch, TorchStorage},
 };
 use crate::{
     errors::{OrRaise, exception},
@@ -17,6 +17,7 @@ use crate::{
 /// An array on a GPU, by the protocol that will give its memory. The numbers are the GPU's.
 pub enum DeviceArray<'py> {
     Torch(Torch<'py>, u32),
+    Cupy(Cupy<'py>),
     Dlpack(Bound<'py, PyAny>, u32),
     Interface(Bound<'py, PyAny>),
 }
@@ -54,6 +55,17 @@ impl Adopted {
         Ok(Self { storage: Some(torch.storage).filter(|_| !adopted.buffer.is_empty()), ..adopted })
     }
 
+    fn of_cupy(cupy: &Cupy, wait: bool) -> PyResult<Self> {
+        let (array, (index, stream)) = (&cupy.array, cupy.gpu_and_stream()?);
+        let (layout, owner) =
+            interface::read(array, &array.getattr(intern!(array.py(), "__cuda_array_interface__"))?)?;
+        let adopted = Self::new(index, layout, &owner)?;
+        if wait {
+            wait_for_handle(array.py(), &adopted.buffer, stream)?;
+        }
+        Ok(adopted)
+    }
+
     /// The producer makes a new stream of ours wait for its own. Naming the default stream for that would
     /// also wait for unrelated kernels, which may never end.
     fn of_dlpack(array: &Bound<PyAny>, index: u32, wait: bool) -> PyResult<Self> {
@@ -63,13 +75,7 @@ impl Adopted {
         let gpu = open_gpus::get(py, index)?;
         let stream = wait.then(|| py.detach(|| gpu.create_stream())).transpose().or_raise()?;
         let handle = stream.as_ref().map_or(-1, |stream| stream.as_raw().expose_provenance() as isize);
-        let exported = match dlpack::export(array, Some(handle)) {
-            // DLPack has no records or dates.
-            Err(error) if error.is_instance_of::<PyBufferError>(py) && has_interface(array) => {
-                return Self::of_interface(array, wait);
-            }
-            exported => exported?,
-        };
+        let exported = dlpack::export(array, Some(handle))?;
         let adopted = Self::new(index, exported.layout, &exported.capsule)?;
         if let Some(stream) = &stream {
             py.detach(|| adopted.buffer.wait_for(stream)).or_raise()?;
@@ -79,18 +85,14 @@ impl Adopted {
 
     fn of_interface(array: &Bound<PyAny>, wait: bool) -> PyResult<Self> {
         let interface = array.getattr(intern!(array.py(), "__cuda_array_interface__"))?;
-        let layout = interface::layout(array, &interface)?;
+        let (layout, owner) = interface::read(array, &interface)?;
         // An empty array is on no GPU. For any other that CUDA does not know, adopting gives the cause.
-        let adopted = Self::new(probe::device_of(layout.address).unwrap_or(0), layout, array)?;
+        let adopted = Self::new(probe::device_of(layout.address).unwrap_or(0), layout, &owner)?;
         if let Some(handle) = interface::stream(&interface)?.filter(|_| wait) {
             wait_for_handle(array.py(), &adopted.buffer, handle)?;
         }
         Ok(adopted)
     }
-}
-
-fn has_interface(array: &Bound<PyAny>) -> bool {
-    array.getattr(intern!(array.py(), "__cuda_array_interface__")).is_ok()
 }
 
 /// Waits for a `CUstream` that Python code has named, without the GIL.
@@ -105,6 +107,7 @@ impl DeviceArray<'_> {
     pub fn adopt(self, wait: bool) -> PyResult<Adopted> {
         match self {
             Self::Torch(torch, index) => Adopted::of_torch(torch, index, wait),
+            Self::Cupy(cupy) => Adopted::of_cupy(&cupy, wait),
             Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, wait),
             Self::Interface(array) => Adopted::of_interface(&array, wait),
         }

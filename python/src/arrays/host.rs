@@ -35,8 +35,9 @@ impl<'py> HostArray<'py> {
         Self { layout: exported.layout, _owner: Owner::Object(exported.capsule) }
     }
 
-    pub(super) fn of_interface(array: &Bound<'py, PyAny>, interface: &Bound<PyAny>) -> PyResult<Self> {
-        Ok(Self { layout: interface::layout(array, interface)?, _owner: Owner::Object(array.clone()) })
+    pub(super) fn of_interface(array: &Bound<'py, PyAny>, interface: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let (layout, owner) = interface::read(array, interface)?;
+        Ok(Self { layout, _owner: Owner::Object(owner) })
     }
 
     /// An empty array may have a null address, which a slice must not have.

@@ -1,11 +1,8 @@
 //! NumPy's array interface, and the CUDA array interface, which extends it.
 
-use pyo3::{
-    exceptions::{PyTypeError, PyValueError},
-    prelude::*,
-};
+use pyo3::{IntoPyObjectExt, exceptions::PyTypeError, prelude::*};
 
-use super::layout::{DType, Layout, Strided, holds_objects};
+use super::layout::{DType, Layout, Strided, has_a_mask, holds_objects};
 
 /// Returns an entry that may be missing or `None`.
 fn entry<'py>(interface: &Bound<'py, PyAny>, key: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -33,9 +30,13 @@ fn element(array: &Bound<PyAny>, typestr: &str) -> PyResult<(DType, u64)> {
     Ok((DType::Number(kind, size), size))
 }
 
-pub(super) fn layout(array: &Bound<PyAny>, interface: &Bound<PyAny>) -> PyResult<Layout> {
+/// Returns the layout, and what keeps the memory.
+pub(super) fn read<'py>(
+    array: &Bound<'py, PyAny>,
+    interface: &Bound<'py, PyAny>,
+) -> PyResult<(Layout, Bound<'py, PyAny>)> {
     if entry(interface, "mask")?.is_some() {
-        return Err(PyValueError::new_err("the array has a mask, which a copy would lose"));
+        return Err(has_a_mask());
     }
     let data = entry(interface, "data")?.and_then(|data| data.extract::<(u64, Bound<PyAny>)>().ok());
     let (address, is_read_only) = data.ok_or_else(|| {
@@ -44,8 +45,10 @@ pub(super) fn layout(array: &Bound<PyAny>, interface: &Bound<PyAny>) -> PyResult
     let (dtype, item_size) = element(array, interface.get_item("typestr")?.extract()?)?;
     let shape = interface.get_item("shape")?.extract()?;
     let strides = entry(interface, "strides")?.map(|strides| strides.extract()).transpose()?;
-    Strided { address, shape, strides, item_size, dtype, is_read_only: is_read_only.is_truthy()? }
-        .into_layout()
+    // A NumPy scalar shows a temporary copy of itself, which only this entry keeps.
+    let is_read_only = is_read_only.is_truthy()? || entry(interface, "__ref")?.is_some();
+    let layout = Strided { address, shape, strides, item_size, dtype, is_read_only }.into_layout()?;
+    Ok((layout, (array, interface).into_bound_py_any(array.py())?))
 }
 
 /// Returns the `CUstream` that may have work on a CUDA array, if there is one.

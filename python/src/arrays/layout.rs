@@ -53,6 +53,10 @@ pub fn holds_objects() -> PyErr {
     PyTypeError::new_err("the array holds Python objects, whose bytes are pointers; use an array of numbers")
 }
 
+pub fn has_a_mask() -> PyErr {
+    PyValueError::new_err("the array has a mask, which a copy would lose; pass its data alone")
+}
+
 /// Formats numbers as Python does a tuple.
 pub fn tuple(numbers: &[impl Display]) -> String {
     let numbers: Vec<_> = numbers.iter().map(ToString::to_string).collect();

@@ -1,4 +1,4 @@
-//! What DLPack does not tell of PyTorch's and JAX's arrays. Neither library is ever imported here.
+//! What the protocols do not tell of the best-known libraries' arrays. No library is ever imported here.
 
 use pyo3::{
     exceptions::PyValueError,
@@ -28,6 +28,31 @@ fn module_of<'py>(
 /// JAX's arrays are immutable: it shares and caches their values. Its DLPack capsules are too old to say so.
 pub(super) fn is_jax_array(array: &Bound<PyAny>) -> PyResult<bool> {
     Ok(module_of(array, intern!(array.py(), "jax"), intern!(array.py(), "Array"))?.is_some())
+}
+
+pub(super) fn is_masked_array(array: &Bound<PyAny>) -> PyResult<bool> {
+    Ok(module_of(array, intern!(array.py(), "numpy.ma"), intern!(array.py(), "MaskedArray"))?.is_some())
+}
+
+/// A CuPy array. Both of its protocols give the stream of the current GPU, which may not be the array's, and
+/// its DLPack rounds strides down to whole elements.
+pub struct Cupy<'py> {
+    module: Bound<'py, PyAny>,
+    pub(super) array: Bound<'py, PyAny>,
+}
+
+impl<'py> Cupy<'py> {
+    pub(super) fn of(array: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        let module = module_of(array, intern!(array.py(), "cupy"), intern!(array.py(), "ndarray"))?;
+        Ok(module.map(|module| Self { module, array: array.clone() }))
+    }
+
+    /// Returns the number of the array's GPU, and the `CUstream` that this thread's work there goes to.
+    pub(super) fn gpu_and_stream(&self) -> PyResult<(u32, usize)> {
+        let index = self.array.getattr("device")?.getattr("id")?.extract()?;
+        let stream = self.module.getattr("cuda")?.call_method1("get_current_stream", (index,))?;
+        Ok((index, stream.getattr("ptr")?.extract()?))
+    }
 }
 
 /// A PyTorch tensor. Its own `__dlpack__` refuses parameters and every GPU but the current one, and

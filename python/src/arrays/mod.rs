@@ -16,7 +16,10 @@ pub use self::{
     layout::{DType, Layout, tuple},
     libraries::TorchStorage,
 };
-use self::{dlpack::Place, libraries::Torch};
+use self::{
+    dlpack::Place,
+    libraries::{Cupy, Torch},
+};
 
 pub enum Array<'py> {
     Host(HostArray<'py>),
@@ -27,6 +30,9 @@ impl<'py> Array<'py> {
     /// This neither opens a GPU nor waits for one.
     pub fn of(object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let py = object.py();
+        if libraries::is_masked_array(object)? {
+            return Err(layout::has_a_mask());
+        }
         // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface has.
         let refusal = match buffer_protocol::export(object) {
             Ok(Some(array)) => return Ok(Self::Host(array)),
@@ -37,6 +43,9 @@ impl<'py> Array<'py> {
                 Place::Host => Self::Host(HostArray::of_dlpack(torch.exported)),
                 Place::Gpu(index) => Self::Device(DeviceArray::Torch(torch, index)),
             });
+        }
+        if let Some(cupy) = Cupy::of(object)? {
+            return Ok(Self::Device(DeviceArray::Cupy(cupy)));
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
             return HostArray::of_interface(object, &interface).map(Self::Host);
