@@ -394,6 +394,23 @@ impl Gpu {
     }
 }
 
+#[cfg(feature = "rdma")]
+impl Gpu {
+    /// The GPU that `buffer` is on.
+    pub(crate) fn of(buffer: &Buffer) -> Self {
+        Self { handle: ProcessLocal::new(buffer.state.handle.clone()) }
+    }
+
+    pub(crate) fn owns(&self, buffer: &Buffer) -> bool {
+        std::ptr::eq(&*self.handle.gpu, buffer.state.gpu())
+    }
+
+    /// How many bytes of the budget the leases of NICs hold.
+    pub(crate) fn leased_by_nics(&self) -> u64 {
+        self.handle.gpu.window.leased_by_nics()
+    }
+}
+
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gpu").field("name", &self.name()).finish_non_exhaustive()

@@ -85,6 +85,12 @@ pub const GDRW_ERROR_COMPLETION: gdrw_status = 33;
 pub const GDRW_ERROR_ENDED: gdrw_status = 34;
 /// A file is too short, or could not be read or written.
 pub const GDRW_ERROR_FILE: gdrw_status = 35;
+/// A canceller ended the wait.
+pub const GDRW_ERROR_CANCELLED: gdrw_status = 36;
+/// The receiver does not want this transfer or stream.
+pub const GDRW_ERROR_DECLINED: gdrw_status = 37;
+/// A sender was turned away, since the limit of connections has been reached.
+pub const GDRW_ERROR_TOO_MANY_CONNECTIONS: gdrw_status = 38;
 
 /// An error as C sees it.
 #[derive(Default)]
@@ -171,6 +177,9 @@ impl From<crate::rdma::Error> for Failure {
             Protocol { .. } => GDRW_ERROR_PROTOCOL,
             Completion { .. } => GDRW_ERROR_COMPLETION,
             Ended => GDRW_ERROR_ENDED,
+            Cancelled => GDRW_ERROR_CANCELLED,
+            Declined => GDRW_ERROR_DECLINED,
+            TooManyConnections { .. } => GDRW_ERROR_TOO_MANY_CONNECTIONS,
             Call { .. } | Callback { .. } | Transfer { .. } => GDRW_ERROR_CALL,
             Gpu(cause) => code(cause),
         };

@@ -3,6 +3,7 @@
 
 pub(crate) mod cuda;
 pub(crate) mod ledger;
+pub(crate) mod nics;
 pub(crate) mod rm;
 pub(crate) mod sim;
 mod stream;
@@ -166,6 +167,14 @@ pub(crate) enum CopyOp {
     CopyFrom(u64),
 }
 
+/// How an importer of a dma-buf reaches the memory. The numbers are CUDA's flags.
+#[derive(Clone, Copy)]
+pub(crate) enum DmaBufMapping {
+    Default = 0,
+    /// Through BAR1, on a platform whose default is the coherent link to the CPU.
+    Pcie = 1,
+}
+
 /// A `CUstream`. Zero is the default stream.
 pub(crate) type RawStream = usize;
 /// A `CUevent`.
@@ -202,7 +211,7 @@ pub(crate) trait Device: Send + Sync {
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock>;
     fn is_page_locked(&self, host: &[u8]) -> bool;
 
-    fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd>;
+    fn export_dma_buf(&self, range: &Range<u64>, mapping: DmaBufMapping) -> io::Result<OwnedFd>;
     /// Makes a NIC's completed writes visible to kernels. `false` if only a read can do that.
     fn flush_peer_writes(&self) -> Result<bool>;
 

@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The machine has no RDMA device, or lacks the libraries.
+    /// The machine has no RDMA device, lacks the libraries, or has lost the device that was in use.
     #[error(
         "no RDMA device can be used ({cause}); install rdma-core (libibverbs, librdmacm and a provider), load rdma_ucm, check `rdma link`, and give a container /dev/infiniband"
     )]
@@ -32,15 +32,15 @@ pub enum Error {
     },
 
     /// No connection came about.
-    #[error(
-        "cannot connect to {address}: {reason}; start the receiver first, and give the address that it listens on"
-    )]
+    #[error("cannot connect to {address}: {reason}; {remedy}")]
     #[non_exhaustive]
     Connect {
         /// The address that was given.
         address: SocketAddr,
         /// The step that failed.
         reason: String,
+        /// What to try.
+        remedy: &'static str,
     },
 
     /// The peer did nothing for too long.
@@ -98,11 +98,13 @@ pub enum Error {
     },
 
     /// The NIC completed a work request in error.
-    #[error("a work request completed with status {status}: {meaning}")]
+    #[error("a work request completed with status {status} (vendor_err {vendor_err:#x}): {meaning}")]
     #[non_exhaustive]
     Completion {
         /// The `ibv_wc_status`.
         status: u32,
+        /// The NIC's own code, which its maker can explain.
+        vendor_err: u32,
         /// What that means here, and what to check.
         meaning: &'static str,
     },
@@ -117,8 +119,8 @@ pub enum Error {
         cause: io::Error,
     },
 
-    /// The caller's own callback stopped the transfer.
-    #[error("the transfer's callback failed: {cause}")]
+    /// The caller's own callback or reader stopped the transfer.
+    #[error("the transfer's callback or reader failed: {cause}")]
     #[non_exhaustive]
     Callback {
         /// What it returned.
@@ -144,12 +146,39 @@ pub enum Error {
         /// What stopped it.
         cause: Box<Error>,
     },
+
+    /// A [`Canceller`](super::Canceller) ended the wait.
+    #[error("the wait was cancelled")]
+    Cancelled,
+
+    /// The receiver does not want this transfer or stream.
+    #[error("the receiver has declined; see its messages")]
+    Declined,
+
+    /// A sender was turned away.
+    #[error(
+        "a sender was turned away, since there are {limit} connections already; close some, or raise the limit"
+    )]
+    #[non_exhaustive]
+    TooManyConnections {
+        /// The [limit](super::Options::max_connections).
+        limit: usize,
+    },
 }
 
 impl Error {
     /// What stopped a [`Transfer`](Self::Transfer); or any other error itself.
     pub fn reason(&self) -> &Self {
         if let Self::Transfer { cause, .. } = self { cause } else { self }
+    }
+
+    pub(super) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        crate::Error::invalid(what, reason).into()
+    }
+
+    /// Restates a failure as that of a `len`-byte transfer, of which the first bytes were `delivered`.
+    pub(super) fn during_transfer(self, delivered: u64, len: u64) -> Self {
+        Self::Transfer { delivered, len, cause: Box::new(self) }
     }
 
     pub(super) fn protocol(reason: impl Into<String>) -> Self {

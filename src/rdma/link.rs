@@ -1,45 +1,81 @@
-//! What the protocol needs of a reliable connection.
+//! What a connection needs of the network. Nothing here blocks.
 
-use std::time::Duration;
+use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
-use super::{error::Result, wire::Message};
+use super::{
+    error::Result,
+    nic::Nic,
+    protocol::{Transmit, wire::MAX_LEN},
+};
 
-/// How many writes may be posted and not yet complete.
-pub(super) const MAX_WRITES: usize = 32;
-
-/// One RDMA write.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Write {
-    pub(super) from: u64,
-    pub(super) lkey: u32,
-    pub(super) to: u64,
-    pub(super) rkey: u32,
-    pub(super) len: u32,
+/// The two ends of a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectionInfo {
+    /// This side's address.
+    pub local: SocketAddr,
+    /// The peer's address.
+    pub peer: SocketAddr,
+    /// The name of this side's RDMA device, such as `mlx5_0`.
+    pub nic: String,
 }
 
 #[derive(Debug)]
-pub(super) enum Event {
-    Message(Message),
+pub(super) enum LinkEvent {
+    /// A message has come, in the first `len` of these bytes.
+    Message { bytes: [u8; MAX_LEN], len: usize },
     /// The oldest write has completed.
     Written,
 }
 
-/// Messages and writes arrive in the order in which they were posted.
-///
-/// Posting returns no error: `next` gives it, after the events that came before, since one of
-/// those may be the peer's account of what went wrong.
+/// A reliable connection, on which messages and writes arrive in the order in which they were posted.
 pub(super) trait Link: Send {
-    fn send(&mut self, message: Message);
+    /// Posts as much from the front of `outbox` as it has room for. A write's source must stay registered
+    /// until its `Written`, or `stop`.
+    ///
+    /// It returns no error. `next` gives that after the events that came before, since one of those may
+    /// be the peer's account of what went wrong.
+    fn post(&mut self, outbox: &mut VecDeque<Transmit>);
 
-    /// Its source must stay registered until its `Written`, or `stop`.
-    fn write(&mut self, write: Write);
+    /// Returns the next event, if it knows of one.
+    fn next(&mut self) -> Result<Option<LinkEvent>>;
 
-    /// The next event, or `None` if there was none within `max_wait`.
-    fn next(&mut self, max_wait: Duration) -> Result<Option<Event>>;
+    /// Makes the next change show on a descriptor. It returns `false` if there has been one already.
+    fn prepare_to_sleep(&mut self) -> bool;
 
-    /// Waits until the peer has every message, the link has failed, or `max_wait` has passed.
-    fn drain(&mut self, max_wait: Duration);
+    /// Returns the descriptors to wait for. They stay open until the link is dropped.
+    fn descriptors(&self) -> [BorrowedFd<'_>; 2];
 
-    /// Once this returns, the NIC touches no memory for this link.
+    /// Whether the peer's NIC has all that was posted.
+    fn is_drained(&self) -> bool;
+
+    /// Once this returns, the NIC touches no memory for this link. Dropping the link does it too.
     fn stop(&mut self);
+}
+
+/// A link on which nothing has been said yet.
+pub(super) struct NewLink {
+    pub(super) link: Box<dyn Link>,
+    /// Its protection domain, which no other link shares.
+    pub(super) nic: Arc<dyn Nic>,
+    pub(super) info: ConnectionInfo,
+    /// The version of the protocol that both sides speak.
+    pub(super) version: u16,
+}
+
+/// What became of a sender's request to connect.
+pub(super) enum Request {
+    Accepted(NewLink),
+    Rejected,
+    Failed(super::Error),
+}
+
+/// A listening address.
+pub(super) trait Port: Send {
+    /// Answers the oldest request, if one has come, and returns the peer's address with the outcome.
+    /// An error means that no more can come.
+    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>>;
+
+    /// Returns the descriptor that can be read while a request is waiting.
+    fn descriptor(&self) -> BorrowedFd<'_>;
 }

@@ -22,6 +22,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A [`Server`] takes many senders on one thread. Besides transfers it takes streams of frames, which each
+//! [`FrameSender`] writes into a [`FrameRing`] of its own.
+//!
 //! For a queue pair of your own, use [`Verbs`] with [`Buffer::register`](crate::Buffer::register),
 //! or a [`Ring`].
 //!
@@ -34,21 +37,38 @@
 //!
 //! Peers are not authenticated and nothing is encrypted, as is usual for RDMA.
 
-// From the bottom layer up. Only `verbs` and `options` know sideway.
+// From the bottom layer up. Only `verbs` knows libibverbs.
 mod error;
-mod wire;
-
-mod link;
-mod nic;
-mod parts;
-mod ring;
-
 mod protocol;
 
-mod endpoint;
+mod callback;
+mod link;
+mod nic;
+mod wait;
+
+mod costs;
+mod direct;
+mod frames;
+mod reactor;
+mod ring;
+mod settings;
+
+mod staging;
+
+mod paths;
+
+mod connection;
+mod parts;
+
+mod inbound;
+mod outbound;
+
+mod event_loop;
+mod frame_sender;
 mod receiver;
 mod sender;
 
+mod server;
 mod verbs;
 
 mod options;
@@ -59,13 +79,19 @@ mod tests;
 pub use sideway;
 
 pub use self::{
-    endpoint::{Mode, Report},
     error::{Error, Result},
+    event_loop::{ConnectionId, Event},
+    frame_sender::FrameSender,
+    frames::{Frame, FrameRing, FrameRingBuilder},
+    link::ConnectionInfo,
     nic::Path,
-    options::{Listener, Options},
+    options::Options,
     protocol::Offer,
     receiver::{Incoming, Receiver},
     ring::Ring,
     sender::{Outgoing, Sender},
+    server::{Listener, Server},
+    settings::{Mode, Report},
     verbs::{Access, Verbs},
+    wait::Canceller,
 };

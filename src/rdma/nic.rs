@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::nic::Registrar;
+use crate::{Error, nic::Registrar};
 
 /// How the bytes travel between the NIC and a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,31 @@ impl fmt::Display for Path {
             Self::GpuRing => "gpu-ring",
             Self::HostRing => "host-ring",
         })
+    }
+}
+
+/// The causes for which each of several paths has failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.iter().map(|(path, cause)| format!("[{path}] {cause}")).collect::<Vec<_>>().join(". "))]
+struct Causes(Vec<(&'static str, Error)>);
+
+/// Joins the failures of two paths into one error that names each path with its own cause.
+pub(super) fn all_failed(failures: [(&'static str, Error); 2]) -> Error {
+    let mut causes = Vec::new();
+    for (path, error) in failures {
+        match error {
+            Error::Call { cause, .. } if cause.get_ref().is_some_and(|inner| inner.is::<Causes>()) => {
+                causes.extend(cause.downcast::<Causes>().into_iter().flat_map(|inner| inner.0));
+            }
+            // These are the same on every path, and callers match on them.
+            error @ (Error::Forked | Error::Freed { .. }) => return error,
+            error => causes.push((path, error)),
+        }
+    }
+    Error::Call {
+        call: "every path to the NIC",
+        cause: io::Error::other(Causes(causes)),
+        remedy: "mend any one of them",
     }
 }
 

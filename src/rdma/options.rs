@@ -1,27 +1,27 @@
 //! Setting connections up.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use super::{
-    endpoint::{Endpoint, Mode, Settings},
     error::Result,
-    receiver::Receiver,
+    event_loop::EventLoop,
+    outbound::Outbound,
     ring,
     sender::Sender,
-    verbs::{self, Access, ListeningId, QueuePairLink, Verbs},
+    server::{Listener, Server},
+    settings::{Mode, Settings},
+    verbs::{self, ListeningPort},
+    wait::{Canceller, Sleeper},
 };
-use crate::{Error, GIB, Gpu, MIB, process::ProcessLocal, stats::size};
+use crate::{Error, GIB, Gpu, stats::size};
 
 /// The settings of one side of a connection. Each is optional.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options(Settings);
-
-impl Default for Options {
-    fn default() -> Self {
-        Self(Settings { mode: Mode::Auto, ring_len: 8 * MIB, timeout: Duration::from_secs(30) })
-    }
-}
 
 impl Options {
     /// The defaults.
@@ -46,36 +46,116 @@ impl Options {
         Self(Settings { timeout, ..self.0 })
     }
 
-    fn check(&self, gpu: &Gpu, address: SocketAddr) -> crate::Result<Settings> {
-        gpu.handle.get()?;
+    /// How long each step of connecting may take, up to the peer's greeting. The default is the
+    /// [`timeout`](Self::timeout).
+    pub fn handshake_timeout(self, timeout: Duration) -> Self {
+        Self(Settings { handshake_timeout: Some(timeout), ..self.0 })
+    }
+
+    /// Makes a receiver end a connection whose sender has begun no transfer or frame for this long. The time in
+    /// which a sender waits for the consumer does not count. By default a connection may be idle for ever.
+    ///
+    /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power or its link.
+    pub fn idle_timeout(self, timeout: Duration) -> Self {
+        Self(Settings { idle_timeout: Some(timeout), ..self.0 })
+    }
+
+    /// How many connections a [`Server`] has at most; or a [`Listener`], before they are accepted. The default is
+    /// 256. Each takes two descriptors. At the limit, a new sender replaces the oldest peer that has not
+    /// finished its handshake, or else is turned away.
+    pub fn max_connections(self, limit: usize) -> Self {
+        Self(Settings { max_connections: limit, ..self.0 })
+    }
+
+    /// Lets `canceller` end every wait of what is made with these options.
+    pub fn canceller(self, canceller: &Canceller) -> Self {
+        Self(Settings { canceller: Some(canceller.clone()), ..self.0 })
+    }
+
+    /// Connects from this address of ours, which chooses the NIC. By default the routing table chooses.
+    /// A receiver's NIC is that of the address on which it listens.
+    pub fn source(self, address: IpAddr) -> Self {
+        Self(Settings { source: Some(address), ..self.0 })
+    }
+
+    /// The traffic class of the connection's packets, by which RoCE switches choose a lossless queue. It is the
+    /// whole byte: four times the DSCP, plus the ECN bits, such as 106. The default is the system's.
+    ///
+    /// On RoCE and InfiniBand the sender's class holds in both directions.
+    #[doc(alias = "tos", alias = "NCCL_IB_TC")]
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self(Settings { traffic_class: Some(class), ..self.0 })
+    }
+
+    /// Whether data is registered with [relaxed ordering](super::Verbs::relaxed_ordering), which some hosts need
+    /// for full speed. The default is `true`. The protocol is correct either way.
+    pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
+        Self(Settings { relaxed_ordering: is_allowed, ..self.0 })
+    }
+
+    /// Whether dma-bufs are exported with the [PCIe mapping](super::Verbs::pcie_mapping). The default is `false`.
+    pub fn pcie_mapping(self, is_wanted: bool) -> Self {
+        Self(Settings { pcie_mapping: is_wanted, ..self.0 })
+    }
+
+    fn check(&self, gpu: Option<&Gpu>, address: SocketAddr) -> crate::Result<&Settings> {
+        let settings = &self.0;
+        gpu.map(|gpu| gpu.handle.get()).transpose()?;
         if address.port() == 0 {
             return Err(Error::invalid(
                 "address",
                 format!("{address} has port 0; name a port, such as 7471"),
             ));
         }
-        if self.0.timeout < Duration::from_millis(1) {
-            return Err(Error::invalid("timeout", "it must be at least a millisecond"));
+        for (what, timeout) in [
+            ("timeout", Some(settings.timeout)),
+            ("handshake timeout", settings.handshake_timeout),
+            ("idle timeout", settings.idle_timeout),
+        ] {
+            if timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)) {
+                return Err(Error::invalid(what, "it must be at least a millisecond"));
+            }
         }
-        if !(ring::MIN_LEN..=GIB).contains(&self.0.ring_len) {
+        if !(ring::MIN_LEN..=GIB).contains(&settings.ring_len) {
             let reason =
-                format!("{} bytes is not between {} and 1 GiB", self.0.ring_len, size(ring::MIN_LEN));
+                format!("{} bytes is not between {} and 1 GiB", settings.ring_len, size(ring::MIN_LEN));
             return Err(Error::invalid("ring length", reason));
         }
-        Ok(self.0)
+        if settings.max_connections == 0 {
+            return Err(Error::invalid("connection limit", "it must be at least 1"));
+        }
+        Ok(settings)
     }
 
-    /// Connects to a [`Listener`], to send from buffers of `gpu`.
+    /// Connects to a [`Listener`] or a [`Server`], to send from buffers of `gpu` or from host memory.
     ///
     /// # Errors
     ///
     /// A setting is out of range; there is no RDMA device; nobody accepts at `address` within the
-    /// timeout; or the peer speaks another protocol or version.
+    /// handshake timeout; or the peer speaks another protocol.
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, gpu: &Gpu, address: SocketAddr) -> Result<Sender> {
+        self.connect_with(Some(gpu), address)
+    }
+
+    /// [`connect`](Self::connect) for a machine with no GPU, to [send host bytes](Sender::send_bytes).
+    ///
+    /// # Errors
+    ///
+    /// As for `connect`.
+    pub fn connect_from_host(&self, address: SocketAddr) -> Result<Sender> {
+        self.connect_with(None, address)
+    }
+
+    fn connect_with(&self, gpu: Option<&Gpu>, address: SocketAddr) -> Result<Sender> {
         let settings = self.check(gpu, address)?;
-        let queue = verbs::connect(address, settings.timeout)?;
-        endpoint(queue, Access::LocalRead, gpu, settings).map(Sender::new)
+        if let Some(source) = settings.source.filter(|source| source.is_ipv4() != address.is_ipv4()) {
+            let reason = format!("{source} and {address} are not both IPv4 or both IPv6");
+            return Err(Error::invalid("source address", reason).into());
+        }
+        let sleeper = Sleeper::new(settings.canceller.clone())?;
+        let link = verbs::connect(address, settings, &sleeper)?;
+        Outbound::greet(link, gpu, settings, sleeper).map(Sender::new)
     }
 
     /// Listens on `address` alone, to receive into buffers of `gpu`. It must be an address of an
@@ -86,41 +166,20 @@ impl Options {
     /// A setting is out of range; there is no RDMA device; or the address is in use or not ours.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, gpu: &Gpu, address: SocketAddr) -> Result<Listener> {
-        let settings = self.check(gpu, address)?;
-        Ok(Listener { port: ProcessLocal::new(ListeningId::bind(address)?), gpu: gpu.clone(), settings })
+        Listener::new(self.event_loop(gpu, address)?)
     }
-}
 
-fn endpoint(queue: QueuePairLink, access: Access, gpu: &Gpu, settings: Settings) -> Result<Endpoint> {
-    let nic = Arc::new(Verbs::new(queue.domain(), access));
-    Endpoint::new(Box::new(queue), nic, gpu, settings)
-}
-
-/// Waits for senders. From [`Options::listen`]. Its receivers may outlive it.
-///
-/// Each receiver has a protection domain of its own, so one sender's keys are no use to another.
-pub struct Listener {
-    port: ProcessLocal<ListeningId>,
-    gpu: Gpu,
-    settings: Settings,
-}
-
-impl Listener {
-    /// Waits up to `max_wait` for a sender to connect.
+    /// [`listen`](Self::listen) for one thread that serves many senders, or for streams of frames.
     ///
     /// # Errors
     ///
-    /// None came; or one came, and left or spoke another protocol or version. The listener can
-    /// be used again after any of these.
-    #[doc(alias = "rdma_accept")]
-    pub fn accept(&self, max_wait: Duration) -> Result<Receiver> {
-        let queue = self.port.get()?.accept(max_wait, self.settings.timeout)?;
-        endpoint(queue, Access::RemoteWrite, &self.gpu, self.settings).map(Receiver::new)
+    /// As for `listen`.
+    pub fn serve(&self, gpu: &Gpu, address: SocketAddr) -> Result<Server> {
+        self.event_loop(gpu, address).map(Server::new)
     }
-}
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("settings", &self.settings).finish_non_exhaustive()
+    fn event_loop(&self, gpu: &Gpu, address: SocketAddr) -> Result<EventLoop> {
+        let settings = self.check(Some(gpu), address)?;
+        EventLoop::new(Box::new(ListeningPort::bind(address, settings)?), gpu, settings)
     }
 }

@@ -1,17 +1,25 @@
-//! A transfer's range as a series of registered parts, of which only a few are held at a time.
+//! Gives a connection the registered memory for its bytes, a few parts at a time. Each part is a slot
+//! of the buffer itself or a piece of a staging ring, and one payload may have both kinds.
 
-use std::{collections::VecDeque, ops::Range};
-
-use super::ring::Ring;
-use crate::{
-    Buffer, Error, Result,
-    nic::{NicLease, NicLeases, NicRange},
-    range,
+use std::{
+    collections::VecDeque,
+    io,
+    ops::Range,
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Instant,
 };
 
-/// How many parts are held: fewer than the window registers ahead. Completions come in bursts, and
-/// a deeper burst would outrun those.
-const DEPTH: usize = 3;
+use super::{
+    costs::Way,
+    error::{Error, Result},
+    nic::{Nic, Path},
+    paths::{Paths, Payload},
+    protocol::Part,
+    settings::Settings,
+};
+use crate::{Gpu, nic::NicLease, range};
+
 /// A direct sender refills without a round trip, so one slot on the wire and one queued will do.
 const SEND_DEPTH: usize = 2;
 
@@ -21,107 +29,170 @@ pub(super) enum Role {
     Receive,
 }
 
-/// Registered bytes that stand for `offset..offset + len` of the transfer.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Part {
-    pub(super) offset: u64,
-    pub(super) len: u64,
-    pub(super) address: u64,
-    pub(super) lkey: u32,
-    pub(super) rkey: u32,
+enum Place {
+    /// The buffer itself. There is no lease where the whole range stays registered.
+    Direct(Option<NicLease>),
+    /// This offset in the staging ring.
+    Staged(u64),
+    /// The ring for host bytes.
+    Host,
 }
 
-impl Part {
-    pub(super) fn end(&self) -> u64 {
-        self.offset + self.len
-    }
+/// A part that the NIC may be using.
+struct Held {
+    positions: Range<u64>,
+    place: Place,
 }
 
-enum Backing<'a> {
-    /// The buffer's own slots.
-    Direct { registered: &'a NicRange, pieces: NicLeases<'a>, leases: VecDeque<NicLease> },
-    /// The ring's thirds in turn.
-    Staged { ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>, taken: u64 },
-}
-
-pub(super) struct Parts<'a> {
+/// Fields drop in order, so the leases go before their range.
+pub(super) struct Parts {
     role: Role,
-    backing: Backing<'a>,
-    held: VecDeque<Part>,
+    held: VecDeque<Held>,
+    payload: Option<Payload>,
+    paths: Paths,
 }
 
-impl<'a> Parts<'a> {
-    pub(super) fn direct(role: Role, registered: &'a NicRange) -> Self {
-        let backing = Backing::Direct { registered, pieces: registered.leases(..), leases: VecDeque::new() };
-        Self { role, backing, held: VecDeque::new() }
+impl Parts {
+    pub(super) fn new(role: Role, nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings) -> Self {
+        Self { role, held: VecDeque::new(), payload: None, paths: Paths::new(nic, gpu, settings) }
     }
 
-    pub(super) fn staged(role: Role, ring: &'a mut Ring, buffer: &'a Buffer, range: Range<u64>) -> Self {
-        Self { role, backing: Backing::Staged { ring, buffer, range, taken: 0 }, held: VecDeque::new() }
+    pub(super) fn paths(&mut self) -> &mut Paths {
+        &mut self.paths
     }
 
-    pub(super) fn oldest(&self) -> Option<Part> {
-        self.held.front().copied()
+    pub(super) fn nic(&self) -> &Arc<dyn Nic> {
+        &self.paths.nic
     }
 
-    /// The next part; or `None` at the end, or if one must be retired first.
-    ///
-    /// It waits for room only while it holds nothing. So it never waits for itself, however far
-    /// the window has shrunk.
-    pub(super) fn take(&mut self) -> Result<Option<Part>> {
-        let sends_directly = self.role == Role::Send && matches!(self.backing, Backing::Direct { .. });
-        if self.held.len() == if sends_directly { SEND_DEPTH } else { DEPTH } {
-            return Ok(None);
+    /// Sets what the next parts come from.
+    pub(super) fn begin(&mut self, payload: Payload) {
+        self.payload = Some(payload);
+    }
+
+    /// Returns how the payload's latest part travelled.
+    pub(super) fn path(&self) -> Path {
+        self.paths.path_of(self.payload.as_ref())
+    }
+
+    /// Ends the payload, none of whose own slots the NIC may still use, and deregisters it.
+    /// Only one that `was_moved` says anything about the costs.
+    pub(super) fn finish(&mut self, was_moved: bool) {
+        if let Some(payload) = self.payload.take() {
+            self.paths.finish(payload, was_moved);
         }
-        let part = match &mut self.backing {
-            Backing::Direct { pieces, leases, .. } => {
-                let lease = match if leases.is_empty() { pieces.next() } else { pieces.try_next() } {
-                    None => return Ok(None),
-                    Some(Err(Error::Leased { .. } | Error::BarFull { .. })) if !leases.is_empty() => {
-                        return Ok(None);
-                    }
-                    Some(lease) => lease?,
-                };
-                let (offset, len, address) = (lease.offset(), lease.len(), lease.address());
-                let part = Part { offset, len, address, lkey: lease.lkey(), rkey: lease.rkey() };
-                leases.push_back(lease);
-                part
-            }
-            Backing::Staged { ring, buffer, range, taken } => {
-                let third = range::floor(ring.len() / DEPTH as u64, 256);
-                let (offset, len) = (*taken, third.min(range::len(range) - *taken));
-                if len == 0 {
-                    return Ok(None);
-                }
-                let place = offset % (third * DEPTH as u64);
-                if self.role == Role::Send {
-                    ring.load(place, buffer, range.start + offset..range.start + offset + len)?;
-                }
-                *taken += len;
-                Part { offset, len, address: ring.address() + place, lkey: ring.lkey(), rkey: ring.rkey() }
-            }
+    }
+
+    /// Lets go of everything. The link must have been stopped.
+    pub(super) fn clear(&mut self) {
+        self.held.clear();
+        self.payload = None;
+        self.paths.drop_rings();
+    }
+
+    fn leases(&self) -> impl Iterator<Item = &NicLease> {
+        self.held
+            .iter()
+            .filter_map(|held| if let Place::Direct(lease) = &held.place { lease.as_ref() } else { None })
+    }
+
+    /// Whether the NIC may be using the payload's own memory.
+    pub(super) fn holds_slots(&self) -> bool {
+        self.leases().next().is_some()
+    }
+
+    /// Makes sure that the payload's first part can be had. The peer is not involved.
+    pub(super) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        match &mut self.payload {
+            Some(payload) if payload.len > 0 => self.paths.poll_way(payload, 0, None, waker).map_ok(drop),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// Returns the part at `position`; or `None` until one has been retired, or the waker is called.
+    ///
+    /// It waits for room only while it holds no slot. So it never waits for itself, however far the
+    /// window has shrunk.
+    pub(super) fn take(&mut self, position: u64, waker: &Waker) -> Result<Option<Part>> {
+        let (slots, newest) = (self.leases().count(), self.leases().last().map(NicLease::len));
+        let Some(payload) =
+            self.payload.as_mut().filter(|_| self.role == Role::Receive || slots < SEND_DEPTH)
+        else {
+            return Ok(None);
         };
-        self.held.push_back(part);
+        let offset = position % payload.len;
+        let Poll::Ready(way) = self.paths.poll_way(payload, offset, newest, waker)? else { return Ok(None) };
+        let taken = match (way, &mut payload.direct, &mut self.paths.staging) {
+            (Way::Direct, Some(direct), _) => {
+                direct.take(offset).map(|(part, lease)| (part, Place::Direct(lease)))
+            }
+            (Way::Staged, _, Some(staging)) => {
+                let Some((place, part)) = staging.space.take(payload.len - offset) else { return Ok(None) };
+                if let (Role::Send, Some((buffer, start))) = (self.role, &payload.buffer) {
+                    let started = Instant::now();
+                    staging.ring.load(place, buffer, start + offset..start + offset + part.len)?;
+                    payload.spent += started.elapsed();
+                }
+                Some((part, Place::Staged(place)))
+            }
+            _ => None,
+        };
+        Ok(taken.map(|(part, place)| {
+            self.held.push_back(Held { positions: position..position + part.len, place });
+            part
+        }))
+    }
+
+    /// Returns a part that is filled with up to `len` bytes of `reader`, or `None` until one has been retired.
+    pub(super) fn take_from(&mut self, reader: &mut dyn io::Read, len: u64) -> Result<Option<Part>> {
+        let staging = self.paths.host_staging()?;
+        let Some((place, part)) = staging.space.take(len) else { return Ok(None) };
+        self.held.push_back(Held { positions: 0..part.len, place: Place::Host });
+        staging.fill(place, part.len, reader).map_err(|cause| Error::Callback { cause })?;
         Ok(Some(part))
     }
 
-    /// Releases the oldest part, whose writes have completed. What was received is then in the
-    /// buffer, and visible to kernels.
-    pub(super) fn retire(&mut self) -> Result<()> {
-        let Some(part) = self.held.pop_front() else { return Ok(()) };
-        match &mut self.backing {
-            Backing::Direct { registered, leases, .. } => {
-                if self.role == Role::Receive {
-                    registered.flush()?;
+    /// Makes positions that the NIC has written visible to kernels, in the payload's buffer.
+    pub(super) fn settle(&mut self, written: &Range<u64>) -> Result<()> {
+        let Some(payload) = &mut self.payload else { return Ok(()) };
+        let mut needs_flush = false;
+        for Held { positions, place } in &self.held {
+            let piece = range::intersect(positions, written);
+            match (place, &mut self.paths.staging, &payload.buffer) {
+                _ if piece.is_empty() => {}
+                (Place::Staged(place), Some(staging), Some((buffer, start))) => {
+                    let (from, started) = (place + (piece.start - positions.start), Instant::now());
+                    staging.ring.unload(
+                        from..from + range::len(&piece),
+                        buffer,
+                        start + piece.start % payload.len,
+                    )?;
+                    payload.spent += started.elapsed();
                 }
-                leases.pop_front();
+                _ => needs_flush = true,
             }
-            Backing::Staged { ring, buffer, range, .. } if self.role == Role::Receive => {
-                let place = part.address - ring.address();
-                ring.unload(place..place + part.len, buffer, range.start + part.offset)?;
-            }
-            Backing::Staged { .. } => {}
         }
-        Ok(())
+        match &payload.direct {
+            Some(direct) if needs_flush => Ok(direct.registered.flush()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Lets go of the oldest part, which the NIC has finished with.
+    pub(super) fn retire(&mut self) {
+        let Some(Held { positions, place }) = self.held.pop_front() else { return };
+        let space = match place {
+            Place::Direct(_) => None,
+            Place::Staged(_) => self.paths.staging.as_mut().map(|staging| &mut staging.space),
+            Place::Host => self.paths.host.as_mut().map(|staging| &mut staging.space),
+        };
+        space.into_iter().for_each(|space| space.give_back(range::len(&positions)));
+    }
+
+    /// Lets go of the parts that end at or before `position`.
+    pub(super) fn retire_to(&mut self, position: u64) {
+        while self.held.front().is_some_and(|held| held.positions.end <= position) {
+            self.retire();
+        }
     }
 }

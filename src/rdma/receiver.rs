@@ -3,14 +3,22 @@
 use std::{
     fmt, io,
     ops::{Range, RangeBounds},
+    panic::resume_unwind,
     sync::Arc,
+    task::Poll,
+    time::Instant,
 };
 
 use super::{
-    endpoint::{Endpoint, Prepared, Report},
+    callback::Callback,
+    connection::Next,
     error::{Error, Result},
-    parts::Role,
-    protocol::{Callback, Offer, Peer, Progress},
+    inbound::{Inbound, InboundEvent},
+    link::ConnectionInfo,
+    paths::Payload,
+    protocol::{Machine, Offer},
+    settings::Report,
+    wait::{Sleeper, earlier, has_passed},
 };
 use crate::{
     Buffer, Lease,
@@ -46,8 +54,9 @@ impl Flag<'_> {
 #[derive(Default)]
 #[must_use]
 pub struct Incoming<'a> {
-    callback: Option<Callback<'a>>,
+    callback: Callback<'a>,
     flag: Option<Flag<'a>>,
+    allows_shorter: bool,
 }
 
 impl<'a> Incoming<'a> {
@@ -61,7 +70,12 @@ impl<'a> Incoming<'a> {
     ///
     /// No more is granted while it runs, so it must return within the sender's timeout.
     pub fn on_delivery(self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
-        Self { callback: Some(Box::new(callback)), ..self }
+        Self { callback: Callback::new(callback), ..self }
+    }
+
+    /// Also takes a transfer that is shorter than the range, into the range's start. The report tells its length.
+    pub fn allow_shorter(self) -> Self {
+        Self { allows_shorter: true, ..self }
     }
 
     /// Stores `value` at `offset` in `lease`, once, after the whole transfer is visible to kernels
@@ -84,15 +98,25 @@ impl fmt::Debug for Incoming<'_> {
 
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
-pub struct Receiver {
-    endpoint: ProcessLocal<Endpoint>,
-    /// An offer that has come, and has not been taken.
-    offer: Option<Offer>,
-}
+///
+/// It takes single transfers, and declines streams of frames. Those need a [`Server`](super::Server).
+pub struct Receiver(ProcessLocal<Blocking>);
 
 impl Receiver {
-    pub(super) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint: ProcessLocal::new(endpoint), offer: None }
+    pub(super) fn new(inbound: Inbound, sleeper: Sleeper) -> Self {
+        Self(ProcessLocal::new(Blocking { inbound, sleeper }))
+    }
+
+    /// Returns the connection, if it is open.
+    fn open(&mut self) -> Result<&mut Blocking> {
+        self.0.get()?;
+        self.0.check_open()?;
+        Ok(&mut self.0)
+    }
+
+    /// Returns the connection's addresses and its NIC.
+    pub fn info(&self) -> &ConnectionInfo {
+        &self.0.inbound.connection.info
     }
 
     /// Waits for the sender's next transfer, and describes it without taking it. `None` means that
@@ -100,21 +124,27 @@ impl Receiver {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], after which you may call again; or the connection has failed.
+    /// [`Error::TimedOut`], after which you may call again unless it was the
+    /// [idle timeout](super::Options::idle_timeout); [`Error::Cancelled`]; or the connection has failed.
     pub fn offer(&mut self) -> Result<Option<Offer>> {
-        match self.await_offer() {
+        match self.open().and_then(Blocking::await_offer) {
             Err(Error::Closed) => Ok(None),
             offer => offer.map(Some),
         }
     }
 
-    fn await_offer(&mut self) -> Result<Offer> {
-        self.endpoint.get()?.check_open()?;
-        match self.offer.map_or_else(|| self.endpoint.peer.await_offer(), Ok) {
-            Ok(offer) => Ok(*self.offer.insert(offer)),
-            Err(error @ Error::TimedOut { .. }) => Err(error),
-            Err(error) => Err(self.endpoint.fail(error)),
-        }
+    /// Waits for the sender's next transfer as [`offer`](Self::offer) does, and refuses it. The sender gets
+    /// [`Error::Declined`]. The connection stays open, unless the sender speaks version 1 of the wire protocol.
+    ///
+    /// # Errors
+    ///
+    /// As for `offer`; or the sender has left ([`Error::Closed`]).
+    pub fn decline(&mut self) -> Result<()> {
+        let blocking = self.open()?;
+        blocking.await_offer()?;
+        blocking.inbound.decline();
+        blocking.drain();
+        Ok(())
     }
 
     /// Receives the next transfer into a range of exactly its length, and returns once kernels can
@@ -129,7 +159,7 @@ impl Receiver {
         self.receive_with(buffer, range, Incoming::new())
     }
 
-    /// [`receive`](Self::receive) with a callback or a flag.
+    /// [`receive`](Self::receive) with a callback, a flag or a range that may be too long.
     ///
     /// # Errors
     ///
@@ -140,34 +170,19 @@ impl Receiver {
         range: impl RangeBounds<u64>,
         how: Incoming,
     ) -> Result<Report> {
-        self.endpoint.get()?.check_open()?;
-        let range = range::resolve("receive", &(0..buffer.len()), range)?;
+        let blocking = self.open()?;
+        let mut range = range::resolve("receive", &(0..buffer.len()), range)?;
         how.flag.map(Flag::check).transpose()?;
-        // Preparing first lets the first slots be registered while the sender gets ready.
-        let prepared = self.endpoint.prepare(buffer, range.clone())?;
-        self.transfer(prepared, &range, how)
-    }
-
-    fn transfer(&mut self, prepared: Prepared, range: &Range<u64>, how: Incoming) -> Result<Report> {
-        let Offer { len, tag } = self.await_offer()?;
-        self.offer = None;
-        let (endpoint, expected) = (&mut *self.endpoint, range::len(range));
-        let mut progress = Progress::new(range, how.callback);
-        if len != expected {
-            return Err(endpoint.fail(progress.failure(Error::SizeMismatch { offered: len, expected })));
+        if how.allows_shorter {
+            range.end = range.start + blocking.await_offer()?.len.min(range::len(&range));
         }
-        let path = endpoint.run(Role::Receive, prepared, &mut progress, Peer::receive)?;
-        how.flag
-            .map(Flag::publish)
-            .transpose()
-            .map_err(|error| endpoint.fail(progress.failure(error.into())))?;
-        endpoint.peer.confirm(len);
-        Ok(Report { len, tag, path })
+        let payload = blocking.inbound.parts.paths().transfer(buffer, range.clone())?;
+        blocking.receive(payload, range.start, how)
     }
 
     /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
-        self.endpoint.nic.clone()
+        self.0.inbound.parts.nic().clone()
     }
 
     /// Receives into all of a range that you registered with [`registrar`](Self::registrar). Its
@@ -177,13 +192,123 @@ impl Receiver {
     ///
     /// As for [`receive`](Self::receive), or the range is open to another registrar.
     pub fn receive_registered(&mut self, registered: &NicRange) -> Result<Report> {
-        let prepared = self.endpoint.get()?.prepare_registered(registered)?;
-        self.transfer(prepared, &(0..registered.len()), Incoming::new())
+        let blocking = self.open()?;
+        let payload = blocking.inbound.parts.paths().registered(registered)?;
+        blocking.receive(payload, 0, Incoming::new())
     }
 }
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receiver").field("open", &self.endpoint.peer.is_open()).finish_non_exhaustive()
+        f.debug_struct("Receiver").field("open", &self.0.inbound.connection.is_open()).finish_non_exhaustive()
+    }
+}
+
+/// Drives one connection, and sleeps between its steps.
+struct Blocking {
+    inbound: Inbound,
+    sleeper: Sleeper,
+}
+
+impl Blocking {
+    /// Gives the failure that ended the connection, once, after its link has been stopped.
+    fn check_open(&mut self) -> Result<()> {
+        if !self.inbound.connection.is_open() {
+            self.inbound.connection.finish_closing();
+            self.inbound.stop();
+        }
+        self.inbound.failure.take().map_or_else(|| self.inbound.connection.check_open(), Err)
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        Instant::now().checked_add(self.inbound.connection.machine.session().timeouts().transfer)
+    }
+
+    /// Takes one step, or sleeps if there is none to take. It returns the offsets of a transfer that have arrived.
+    fn step(&mut self, is_done: fn(&mut Inbound) -> bool, deadline: Option<Instant>) -> Option<Range<u64>> {
+        let mut events = Vec::new();
+        if let Next::Sleep(until) = self.inbound.step(&self.sleeper.waker, &mut events)
+            && !is_done(&mut self.inbound)
+        {
+            self.sleeper.sleep(&self.inbound.connection.descriptors(), earlier(until, deadline));
+        }
+        match events.pop()? {
+            InboundEvent::Arrived(range) => return Some(range),
+            InboundEvent::StreamRequested { .. } => self.inbound.decline(),
+            _ => {}
+        }
+        None
+    }
+
+    fn await_offer(&mut self) -> Result<Offer> {
+        let (deadline, mut is_late) = (self.deadline(), false);
+        loop {
+            self.check_open()?;
+            if let Some(offer) = self.inbound.connection.machine.offer() {
+                return Ok(offer);
+            }
+            self.sleeper.check_cancelled()?;
+            if is_late {
+                let waited = self.inbound.connection.machine.session().timeouts().transfer;
+                return Err(Error::TimedOut { awaited: "the sender to offer a transfer", waited });
+            }
+            is_late = has_passed(deadline);
+            self.step(|_| false, deadline);
+        }
+    }
+
+    /// Waits until the sender's NIC has our answer, since the caller may now exit. A failure is left for the next call.
+    fn drain(&mut self) {
+        let is_done: fn(&mut Inbound) -> bool =
+            |inbound| !inbound.connection.is_open() || inbound.connection.is_drained();
+        let deadline = self.deadline();
+        while !is_done(&mut self.inbound) && !has_passed(deadline) && self.sleeper.check_cancelled().is_ok() {
+            self.step(is_done, deadline);
+        }
+    }
+
+    /// Readies the first part, and waits for the offer. So the first slots are registered while the sender gets ready.
+    fn prepare(&mut self) -> Result<Offer> {
+        loop {
+            match self.inbound.parts.poll_ready(&self.sleeper.waker)? {
+                Poll::Ready(()) => return self.await_offer(),
+                Poll::Pending => self.sleeper.sleep(&[], None),
+            }
+            self.sleeper.check_cancelled()?;
+        }
+    }
+
+    /// Receives the next transfer into a payload that starts at offset `start` of its buffer.
+    fn receive(&mut self, payload: Payload, start: u64, mut how: Incoming) -> Result<Report> {
+        let expected = payload.len;
+        self.inbound.parts.begin(payload);
+        let offer = self.prepare().inspect_err(|_| self.inbound.parts.finish(false))?;
+        if offer.len == expected {
+            self.inbound.accept(offer);
+        } else {
+            self.inbound
+                .fail(Error::SizeMismatch { offered: offer.len, expected }.during_transfer(0, expected));
+        }
+        loop {
+            if let Err(cancelled) = self.sleeper.check_cancelled() {
+                self.inbound.fail(cancelled);
+            }
+            self.check_open()?;
+            let Some(arrived) = self.step(|_| false, None) else { continue };
+            match how.callback.call(start + arrived.start..start + arrived.end) {
+                Ok(Ok(())) => {
+                    if let Some(report) = self.inbound.confirm(|| how.flag.map_or(Ok(()), Flag::publish)) {
+                        self.drain();
+                        return Ok(report);
+                    }
+                }
+                Ok(Err(error)) => self.inbound.fail(error),
+                Err(panic) => {
+                    self.inbound.fail(Error::Cancelled);
+                    _ = self.check_open();
+                    resume_unwind(panic);
+                }
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{fmt, io, ops::RangeBounds, ptr, sync::Arc};
 
-use super::nic::{Nic, Path};
+use super::nic::{Nic, Path, all_failed};
 use crate::{
     Buffer, Error, Gpu, HostBuffer, KIB, Result,
     device::CopyOp,
@@ -52,12 +52,15 @@ impl Ring {
     /// The best ring that `nic` can have, of at most `len` bytes.
     pub(super) fn best_available(gpu: &Gpu, len: u64, nic: Arc<dyn Nic>) -> Result<Self> {
         let len_in_gpu = len.min(gpu.max_lease_len() / 2);
-        retry_with_half(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone())).or_else(|error| {
-            report(move || tracing::info!(%error, "fallback: the ring is in host memory"));
-            // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
-            let register = |address, len| unsafe { nic.register_host(address, len) };
-            retry_with_half(len, |len| Self::in_host(gpu, len, register))
-        })
+        let in_gpu = retry_with_half(len_in_gpu, |len| Self::in_gpu(gpu, len, nic.clone()));
+        or_in_host(in_gpu, || Self::in_host_memory_of(gpu, len, &*nic))
+    }
+
+    /// A ring of at most `len` bytes in host memory.
+    pub(super) fn in_host_memory_of(gpu: &Gpu, len: u64, nic: &dyn Nic) -> Result<Self> {
+        // SAFETY: `in_host` gives memory that the ring owns until after the guard is dropped.
+        let register = |address, len| unsafe { nic.register_host(address, len) };
+        retry_with_half(len, |len| Self::in_host(gpu, len, register))
     }
 
     /// A ring of `len` bytes in GPU memory, on any registrar. It counts against the budget.
@@ -96,11 +99,7 @@ impl Ring {
     ) -> Result<Self> {
         let mut buffer = gpu.alloc_host(check_len(len)? as usize)?;
         let address = buffer.as_mut_ptr().expose_provenance() as u64;
-        let (lkey, rkey, guard) = register(address, len).map_err(|cause| Error::Call {
-            call: "registering the ring's host memory with the NIC",
-            cause,
-            remedy: "raise `ulimit -l`, or use a smaller ring",
-        })?;
+        let (lkey, rkey, guard) = register(address, len).map_err(host_registration_failed)?;
         let memory = ProcessLocal::new(Memory::Host { _guard: Box::new(guard), _buffer: buffer });
         Ok(Self { memory, address, len, lkey, rkey })
     }
@@ -183,8 +182,24 @@ fn check_len(len: u64) -> Result<u64> {
     if len == 0 { Err(Error::invalid("ring length", "a ring needs at least one byte")) } else { Ok(len) }
 }
 
+pub(super) fn host_registration_failed(cause: io::Error) -> Error {
+    let remedy = "raise `ulimit -l`, or use a smaller ring";
+    Error::Call { call: "registering the ring's host memory with the NIC", cause, remedy }
+}
+
+/// Falls back from a ring in GPU memory to one in host memory. If both fail, it gives both causes.
+pub(super) fn or_in_host<T>(in_gpu: Result<T>, in_host: impl FnOnce() -> Result<T>) -> Result<T> {
+    in_gpu.or_else(|error| match in_host() {
+        Ok(ring) => {
+            report(move || tracing::info!(%error, "fallback: the ring is in host memory"));
+            Ok(ring)
+        }
+        Err(second) => Err(all_failed([("gpu-ring", error), ("host-ring", second)])),
+    })
+}
+
 /// Halves the length for as long as `make` fails for lack of room.
-fn retry_with_half(mut len: u64, make: impl Fn(u64) -> Result<Ring>) -> Result<Ring> {
+pub(super) fn retry_with_half<T>(mut len: u64, make: impl Fn(u64) -> Result<T>) -> Result<T> {
     let is_short = |error: &Error| match error {
         Error::BarFull { .. } | Error::Leased { .. } | Error::PageLock { .. } => true,
         Error::Call { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,

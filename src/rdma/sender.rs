@@ -1,4 +1,4 @@
-//! The sending end of a connection, which writes into the slots that it is granted.
+//! The public sender of single transfers.
 
 use std::{
     fmt, io,
@@ -7,10 +7,12 @@ use std::{
 };
 
 use super::{
-    endpoint::{Endpoint, Prepared, Report},
+    callback::Callback,
     error::Result,
-    parts::Role,
-    protocol::{Callback, Progress},
+    frame_sender::FrameSender,
+    link::ConnectionInfo,
+    outbound::{Outbound, Source},
+    settings::Report,
 };
 use crate::{
     Buffer,
@@ -24,7 +26,7 @@ use crate::{
 #[must_use]
 pub struct Outgoing<'a> {
     tag: u64,
-    callback: Option<Callback<'a>>,
+    callback: Callback<'a>,
 }
 
 impl<'a> Outgoing<'a> {
@@ -41,7 +43,7 @@ impl<'a> Outgoing<'a> {
     /// Calls `callback` with each range of the buffer that the receiver has confirmed, in order.
     /// That range may then be changed. An error stops the transfer.
     pub fn on_delivery(self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
-        Self { callback: Some(Box::new(callback)), ..self }
+        Self { callback: Callback::new(callback), ..self }
     }
 }
 
@@ -51,15 +53,18 @@ impl fmt::Debug for Outgoing<'_> {
     }
 }
 
-/// Sends ranges of device buffers to a [`Receiver`](super::Receiver). From
-/// [`Options::connect`](super::Options::connect). Dropping it closes the connection.
-pub struct Sender {
-    endpoint: ProcessLocal<Endpoint>,
-}
+/// Sends ranges of device buffers, or host bytes, to a [`Receiver`](super::Receiver) or a
+/// [`Server`](super::Server). From [`Options::connect`](super::Options::connect). Dropping it closes the connection.
+pub struct Sender(ProcessLocal<Outbound>);
 
 impl Sender {
-    pub(super) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint: ProcessLocal::new(endpoint) }
+    pub(super) fn new(outbound: Outbound) -> Self {
+        Self(ProcessLocal::new(outbound))
+    }
+
+    /// Returns the connection's addresses and its NIC.
+    pub fn info(&self) -> &ConnectionInfo {
+        self.0.info()
     }
 
     /// Sends a range of any length, and returns once the receiver's kernels can see all of it.
@@ -69,8 +74,8 @@ impl Sender {
     ///
     /// # Errors
     ///
-    /// The range is out of bounds, or the NIC cannot reach it; or
-    /// [the transfer fails](super#failures).
+    /// The range is out of bounds, or the NIC cannot reach it; the receiver
+    /// [declines](super::Error::Declined); or [the transfer fails](super#failures).
     pub fn send(&mut self, buffer: &Buffer, range: impl RangeBounds<u64>) -> Result<Report> {
         self.send_with(buffer, range, Outgoing::new())
     }
@@ -86,23 +91,46 @@ impl Sender {
         range: impl RangeBounds<u64>,
         how: Outgoing,
     ) -> Result<Report> {
-        self.endpoint.get()?.check_open()?;
+        let outbound = Outbound::open(&mut self.0)?;
         let range = range::resolve("send", &(0..buffer.len()), range)?;
-        let prepared = self.endpoint.prepare(buffer, range.clone())?;
-        self.transfer(prepared, &range, how)
+        let source = outbound.device_source(buffer, range.clone())?;
+        outbound.transfer(source, range.start, how.tag, how.callback)
     }
 
-    fn transfer(&mut self, prepared: Prepared, range: &Range<u64>, how: Outgoing) -> Result<Report> {
-        let (tag, mut progress) = (how.tag, Progress::new(range, how.callback));
-        let path = self.endpoint.run(Role::Send, prepared, &mut progress, |peer, parts, progress| {
-            peer.send(tag, parts, progress)
-        })?;
-        Ok(Report { len: range::len(range), tag, path })
+    /// Sends bytes of host memory, which needs no GPU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send).
+    pub fn send_bytes(&mut self, bytes: &[u8]) -> Result<Report> {
+        self.send_from(bytes, bytes.len() as u64, Outgoing::new())
+    }
+
+    /// Sends the next `len` bytes of `reader`, such as a file, which needs no GPU. They are read straight into
+    /// a [ring](super::Options::ring_len) in host memory. The callback's ranges count from the first of them.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send). The transfer also fails if the reader does, or ends early.
+    pub fn send_from(&mut self, mut reader: impl io::Read, len: u64, how: Outgoing) -> Result<Report> {
+        Outbound::open(&mut self.0)?.transfer(Source::Host(&mut reader, len), 0, how.tag, how.callback)
+    }
+
+    /// Asks the receiver, which must be a [`Server`](super::Server), for a ring. The connection then carries frames
+    /// until it ends. `tag` tells the receiver which stream this is.
+    ///
+    /// # Errors
+    ///
+    /// The receiver [declines](super::Error::Declined), speaks version 1 of the wire protocol, or does not answer
+    /// within the timeout. The connection is then closed.
+    pub fn into_stream(mut self, tag: u64) -> Result<FrameSender> {
+        let ring_len = Outbound::open(&mut self.0)?.open_stream(tag)?;
+        Ok(FrameSender::new(self.0, ring_len))
     }
 
     /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
-        self.endpoint.nic.clone()
+        self.0.parts.nic().clone()
     }
 
     /// Sends all of a range that you registered with [`registrar`](Self::registrar). Its slots stay
@@ -112,14 +140,14 @@ impl Sender {
     ///
     /// As for [`send`](Self::send), or the range is open to another registrar.
     pub fn send_registered(&mut self, registered: &NicRange) -> Result<Report> {
-        self.endpoint.get()?.check_open()?;
-        let prepared = self.endpoint.prepare_registered(registered)?;
-        self.transfer(prepared, &(0..registered.len()), Outgoing::new())
+        let outbound = Outbound::open(&mut self.0)?;
+        let source = Source::Device(outbound.parts.paths().registered(registered)?);
+        outbound.transfer(source, 0, 0, Callback::default())
     }
 }
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender").field("open", &self.endpoint.peer.is_open()).finish_non_exhaustive()
+        f.debug_struct("Sender").field("open", &self.0.is_open()).finish_non_exhaustive()
     }
 }

@@ -182,6 +182,11 @@ impl Window {
         self.lock().stats(&self.fast_path)
     }
 
+    #[cfg(feature = "rdma")]
+    pub(crate) fn leased_by_nics(&self) -> u64 {
+        self.lock().budget.leased[crate::backend::User::Nic].bytes
+    }
+
     /// What mapping and unmapping a one-page slot has cost lately. Zero until one has been mapped.
     pub(crate) fn slot_cost(&self) -> Duration {
         Duration::from_nanos(self.slot_cost.load(Relaxed))

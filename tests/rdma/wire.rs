@@ -223,7 +223,7 @@ fn a_write_completes_in_error() {
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_strange_greeting_is_named() {
     for (port, greeting, words) in [
-        (7534, message(2, 1, [0; 4]), "protocol version 2"),
+        (7534, message(3, 1, [0; 4]), "protocol version 3"),
         (7535, b"hello".to_vec(), "does not begin with"),
         (7536, vec![0; CELL + 1], "too long a message"),
     ] {

@@ -85,6 +85,12 @@ impl Lease {
         self.len() == 0
     }
 
+    /// Returns its device addresses.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn addresses(&self) -> &Range<u64> {
+        &self.core.span
+    }
+
     /// Copies `bytes` to the GPU, on this thread. See [the errors](Self#errors).
     #[inline]
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {

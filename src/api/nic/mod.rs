@@ -163,6 +163,13 @@ impl NicRange {
         std::ptr::addr_eq(&*self.state.registrar, registrar)
     }
 
+    /// Returns the offsets from `offset` to the end of its page, or of the range.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn rest_of_page(&self, offset: u64) -> Range<u64> {
+        let page = self.state.buffer.gpu().window.page();
+        offset..self.len().min(offset + page - (self.state.span.start + offset) % page)
+    }
+
     /// Returns the device addresses of a lease.
     fn resolve(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>> {
         let span = range::resolve("lease", &self.state.get()?.span, range)?;

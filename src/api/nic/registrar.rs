@@ -1,7 +1,7 @@
 //! The user's [`Registrar`], and the source of NIC slots that calls it.
 
 use std::{
-    fmt, io,
+    error, fmt, io, iter,
     ops::Range,
     os::fd::OwnedFd,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -13,7 +13,7 @@ use std::{
 
 use crate::{
     backend::{MapError, Nic, Overlap, PeerAccess, Slot, Source, Translation},
-    device::Device,
+    device::{Device, DmaBufMapping},
     error::{Error, Limit, Result},
     process::TeardownErrors,
     range,
@@ -31,8 +31,8 @@ pub trait Registrar: Send + Sync + 'static {
     /// # Errors
     ///
     /// Pass the system's error on. `ENOMEM` means that there is no room, so the window shrinks and
-    /// tries again. So do `EFAULT` and `EINVAL`, if BAR1 is short or this range has been registered
-    /// before. Any other error fails the lease.
+    /// tries again. So do `EFAULT` and `EINVAL`, if BAR1 is short or fragmented, or this range has been
+    /// registered before. Any other error fails the lease. The system's error may be the `source` of yours.
     fn register(&self, piece: &Piece) -> io::Result<Registration>;
 
     /// Whether a registration may stay after its last lease, and be made ahead of its first. Say
@@ -69,8 +69,23 @@ impl Piece<'_> {
     ///
     /// The GPU or its driver cannot export this memory.
     pub fn dma_buf(&self) -> io::Result<(OwnedFd, u64)> {
+        self.export(DmaBufMapping::Default)
+    }
+
+    /// [`dma_buf`](Self::dma_buf) with CUDA's PCIe mapping flag. This is for a coherent platform, such as
+    /// Grace Blackwell, whose NIC reaches the GPU over PCIe and not through the CPU.
+    ///
+    /// # Errors
+    ///
+    /// As for `dma_buf`; or the platform is not coherent, or the driver is older than CUDA 12.8.
+    #[doc(alias = "CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE")]
+    pub fn dma_buf_over_pcie(&self) -> io::Result<(OwnedFd, u64)> {
+        self.export(DmaBufMapping::Pcie)
+    }
+
+    fn export(&self, mapping: DmaBufMapping) -> io::Result<(OwnedFd, u64)> {
         let pages = range::cover(&self.span, rustix::param::page_size() as u64);
-        Ok((self.device.export_dma_buf(&pages)?, self.span.start - pages.start))
+        Ok((self.device.export_dma_buf(&pages, mapping)?, self.span.start - pages.start))
     }
 }
 
@@ -136,20 +151,26 @@ pub(super) struct NicSource {
     peer_access: Arc<dyn PeerAccess>,
     /// No registration reaches outside these device addresses.
     span: Range<u64>,
+    page: u64,
     has_worked: AtomicBool,
 }
 
 impl NicSource {
     pub(super) fn new(gpu: &GpuState, span: Range<u64>, registrar: Arc<dyn Registrar>) -> Result<Self> {
         let (device, peer_access) = (gpu.device.clone(), gpu.backends.peer_access()?);
-        Ok(Self { registrar, device, peer_access, span, has_worked: false.into() })
+        Ok(Self { registrar, device, peer_access, span, page: gpu.window.page(), has_worked: false.into() })
     }
 
     /// Tells a lack of room for `len` bytes from a lasting failure.
     fn classify(&self, cause: io::Error, len: u64) -> MapError {
         const CALL: &str = "registering with the NIC";
-        let bar1_is_short = || self.device.bar1().is_some_and(|bar1| bar1.pinnable < len);
-        let limit = match cause.raw_os_error() {
+        // A pin needs one free run. Its alignment can waste part of that, unless it is a single page.
+        let run = if len > self.page { 2 * len } else { len };
+        let bar1_is_short =
+            || self.device.bar1().is_some_and(|bar1| bar1.pinnable < len || bar1.largest_free < run);
+        let errno = iter::successors(Some(&cause as &dyn error::Error), |error| error.source())
+            .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
+        let limit = match errno {
             // These are also what a NIC says when it cannot reach GPU memory at all.
             Some(libc::EFAULT | libc::EINVAL) => {
                 (self.has_worked.load(Relaxed) || bar1_is_short()).then_some(Limit::Bar1)

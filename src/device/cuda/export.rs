@@ -12,7 +12,7 @@ use super::{
     Attribute, Cuda,
     api::{IpcHandle, POSIX_FD},
 };
-use crate::{error::Result, range};
+use crate::{device::DmaBufMapping, error::Result, range};
 
 const DMA_BUF: u32 = 1;
 
@@ -37,7 +37,7 @@ impl Cuda {
     }
 
     /// Exports whole host pages as a dma-buf.
-    pub(super) fn dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd> {
+    pub(super) fn dma_buf(&self, range: &Range<u64>, mapping: DmaBufMapping) -> io::Result<OwnedFd> {
         if self.identity.attribute(Attribute::DmaBuf) == 0 {
             let reason = "this GPU or driver cannot export a dma-buf, which needs the open kernel module";
             return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
@@ -45,7 +45,13 @@ impl Cuda {
         let mut fd = -1;
         // SAFETY: CUDA checks the range, and this handle type is a descriptor.
         self.call(|api| unsafe {
-            api.cuMemGetHandleForAddressRange(&mut fd, range.start, range::len(range), DMA_BUF, 0)
+            api.cuMemGetHandleForAddressRange(
+                &mut fd,
+                range.start,
+                range::len(range),
+                DMA_BUF,
+                mapping as u64,
+            )
         })
         .map_err(|error| io::Error::other(format!("{}: {}", error.call, error.cause())))?;
         // SAFETY: the export gave us a new descriptor.

@@ -194,8 +194,8 @@ impl Device for Cuda {
             && self.allocation_id(first) == self.allocation_id(first + host.len().saturating_sub(1) as u64)
     }
 
-    fn export_dma_buf(&self, range: &Range<u64>) -> io::Result<OwnedFd> {
-        self.dma_buf(range)
+    fn export_dma_buf(&self, range: &Range<u64>, mapping: super::DmaBufMapping) -> io::Result<OwnedFd> {
+        self.dma_buf(range, mapping)
     }
 
     fn flush_peer_writes(&self) -> Result<bool> {

@@ -383,7 +383,7 @@ impl Device for Simulator {
         false
     }
 
-    fn export_dma_buf(&self, _: &Range<u64>) -> io::Result<OwnedFd> {
+    fn export_dma_buf(&self, _: &Range<u64>, _: super::DmaBufMapping) -> io::Result<OwnedFd> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "a simulated GPU has no dma-buf"))
     }
 

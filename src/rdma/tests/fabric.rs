@@ -1,219 +1,255 @@
-//! A NIC and a cable in memory, as strict as real ones about keys and ranges.
-#![allow(unsafe_code)]
+//! Cables and a listening port in memory.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    io,
-    ops::Range,
-    ptr,
-    sync::{Arc, Mutex, mpsc},
-    time::Duration,
-};
-
-use crate::{
-    nic::{Piece, Registrar, Registration},
-    process::lock,
-    range,
-    rdma::{
-        Error, Path, Result,
-        link::{Event, Link, MAX_WRITES, Write},
-        nic::Nic,
-        wire::Message,
+    collections::VecDeque,
+    net::SocketAddr,
+    os::fd::BorrowedFd,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-#[derive(Default)]
-pub(super) struct State {
-    regions: HashMap<u32, Range<u64>>,
-    last_key: u32,
-    /// The keys that a running link has posted or granted, and has not seen the end of.
-    in_use: VecDeque<u32>,
-    deregistered_in_use: u64,
-    /// Like `RLIMIT_MEMLOCK`.
-    pub(super) limit: Option<u64>,
-    /// It has neither dma-buf nor nvidia-peermem.
-    pub(super) is_blind: bool,
-    /// After this many registrations, the rest fail.
-    pub(super) fails_after: Option<u32>,
-}
+use super::nic::FakeNic;
+use crate::{
+    process::lock,
+    rdma::{
+        ConnectionInfo, Error, Result,
+        link::{Link, LinkEvent, NewLink, Port, Request},
+        protocol::{
+            Transmit, Write, footprint,
+            wire::{MAX_LEN, Message},
+        },
+        wait::Notifier,
+    },
+};
 
-#[derive(Default)]
-pub(super) struct FakeNic(Arc<Mutex<State>>);
-
-struct Region(Arc<Mutex<State>>, u32);
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        let mut state = lock(&self.0);
-        state.regions.remove(&self.1);
-        state.deregistered_in_use += u64::from(state.in_use.contains(&self.1));
-    }
-}
-
-impl FakeNic {
-    pub(super) fn state(&self) -> impl std::ops::DerefMut<Target = State> {
-        lock(&self.0)
-    }
-
-    pub(super) fn registered(&self) -> u64 {
-        self.state().regions.values().map(range::len).sum()
-    }
-
-    pub(super) fn deregistered_in_use(&self) -> u64 {
-        self.state().deregistered_in_use
-    }
-
-    /// All that a key opens.
-    pub(super) fn reach(&self, key: u32) -> Option<Range<u64>> {
-        self.state().regions.get(&key).cloned()
-    }
-
-    fn add(&self, address: u64, len: u64) -> io::Result<(u32, Region)> {
-        let (held, mut state) = (self.registered(), self.state());
-        if state.limit.is_some_and(|limit| held + len > limit) {
-            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
-        }
-        if state.fails_after == Some(state.last_key) {
-            return Err(io::Error::from_raw_os_error(libc::EIO));
-        }
-        state.last_key += 1;
-        let key = state.last_key;
-        state.regions.insert(key, address..address + len);
-        Ok((key, Region(self.0.clone(), key)))
-    }
-
-    /// Runs `copy` while a key opens `len` bytes at `address`. Says whether it does.
-    fn access(&self, key: u32, address: u64, len: u32, copy: impl FnOnce(*mut u8)) -> bool {
-        let (state, wanted) = (self.state(), address..address + u64::from(len));
-        let opens = state.regions.get(&key).is_some_and(|region| range::intersect(region, &wanted) == wanted);
-        opens.then(|| copy(ptr::with_exposed_provenance_mut(address as usize))).is_some()
-    }
-}
-
-impl Registrar for FakeNic {
-    fn register(&self, piece: &Piece) -> io::Result<Registration> {
-        if self.state().is_blind {
-            return Err(io::Error::from_raw_os_error(libc::EFAULT));
-        }
-        let (key, region) = self.add(piece.address(), piece.len())?;
-        Ok(Registration::new(piece.address(), key, key, region))
-    }
-}
-
-impl Nic for FakeNic {
-    fn latest_path(&self) -> Option<Path> {
-        Some(Path::Pointer)
-    }
-
-    unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)> {
-        self.add(address, len).map(|(key, region)| (key, key, Box::new(region) as _))
-    }
-}
+/// A short send queue, so that a full one is common.
+const SEND_QUEUE: usize = 24;
 
 enum Work {
     Message(Vec<u8>),
     Write(Write),
 }
 
-/// One end of a connection. Writes wait until `next`, so a part that is let go or refilled before
-/// its completion shows.
-pub(super) struct Cable {
-    near: Arc<FakeNic>,
-    far: Arc<FakeNic>,
+#[derive(Default)]
+struct End {
     posted: VecDeque<Work>,
-    outbox: Option<mpsc::Sender<Vec<u8>>>,
-    pending: mpsc::Receiver<Vec<u8>>,
+    arrived: VecDeque<Vec<u8>>,
+    written: usize,
+    has_failed: bool,
+    is_stopped: bool,
+}
+
+struct Shared {
+    ends: Mutex<[End; 2]>,
+    nics: [Arc<FakeNic>; 2],
+    notifiers: [Arc<Notifier>; 2],
+    /// The second descriptor of either end, which is never readable.
+    silent: Arc<Notifier>,
+}
+
+/// One end of a connection. A write waits until one side has nothing else to read, so a part that is let go or
+/// refilled before its completion shows.
+pub(super) struct Cable {
+    shared: Arc<Shared>,
+    side: usize,
+    version: u16,
+    /// How often it has been asked for an event.
+    pub(super) polls: Arc<AtomicU64>,
+}
+
+impl Shared {
+    /// Carries out the messages at the front of one side's queue, after one write if `may_write`.
+    fn advance(&self, ends: &mut [End; 2], side: usize, mut may_write: bool) {
+        while !ends[side].has_failed && !ends[side].is_stopped {
+            match ends[side].posted.front() {
+                Some(Work::Message(bytes)) => {
+                    let bytes = bytes.clone();
+                    ends[1 - side].arrived.push_back(bytes);
+                }
+                Some(&Work::Write(Write { from, lkey, to, rkey, len }))
+                    if may_write && !ends[1 - side].is_stopped =>
+                {
+                    let bytes = self.nics[side]
+                        .read(lkey, from, len as usize)
+                        .expect("a write's source is registered");
+                    ends[side].has_failed = self.nics[1 - side].write(rkey, to, &bytes).is_none();
+                    ends[side].written += usize::from(!ends[side].has_failed);
+                    self.nics[side].state().in_use.pop_front();
+                    may_write = false;
+                }
+                _ => return,
+            }
+            ends[side].posted.pop_front();
+            self.notifiers.iter().for_each(|notifier| notifier.wake(0));
+        }
+    }
 }
 
 impl Cable {
-    pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>) -> (Self, Self) {
-        let end = |near: &Arc<FakeNic>, far: &Arc<FakeNic>, outbox, pending| Self {
-            near: near.clone(),
-            far: far.clone(),
-            posted: VecDeque::new(),
-            outbox: Some(outbox),
-            pending,
-        };
-        let ((to_first, first_inbox), (to_second, second_inbox)) = (mpsc::channel(), mpsc::channel());
-        (end(first, second, to_second, first_inbox), end(second, first, to_first, second_inbox))
+    pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>, version: u16) -> (Self, Self) {
+        let [silent, notifiers @ ..] = [(); 3].map(|()| Notifier::new().unwrap());
+        let shared = Arc::new(Shared {
+            ends: Mutex::default(),
+            nics: [first.clone(), second.clone()],
+            notifiers,
+            silent,
+        });
+        [0, 1].map(|side| Self { shared: shared.clone(), side, version, polls: Arc::default() }).into()
+    }
+
+    fn nic(&self) -> &Arc<FakeNic> {
+        &self.shared.nics[self.side]
+    }
+
+    fn address(side: usize) -> SocketAddr {
+        ([192, 0, 2, 1 + side as u8], 7471).into()
+    }
+
+    pub(super) fn into_link(self) -> NewLink {
+        let (local, peer) = (Self::address(self.side), Self::address(1 - self.side));
+        let info = ConnectionInfo { local, peer, nic: "memory0".into() };
+        NewLink { nic: self.nic().clone(), info, version: self.version, link: Box::new(self) }
+    }
+
+    /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's process does.
+    pub(super) fn plug_to_pull(&self) -> Self {
+        Self { shared: self.shared.clone(), polls: Arc::default(), ..*self }
     }
 
     /// Sends any bytes as a message.
     pub(super) fn say(&mut self, bytes: &[u8]) {
-        self.posted.push_back(Work::Message(bytes.into()));
-        self.pump();
+        let mut ends = lock(&self.shared.ends);
+        ends[self.side].posted.push_back(Work::Message(bytes.into()));
+        self.shared.advance(&mut ends, self.side, false);
+    }
+
+    pub(super) fn send(&mut self, message: Message) {
+        self.say(&message.encode());
     }
 
     /// The messages that have come so far.
     pub(super) fn heard(&self) -> Vec<Message> {
-        self.pending.try_iter().map(|bytes| Message::decode(&bytes).unwrap()).collect()
-    }
-
-    /// Sends the messages that no write is ahead of.
-    fn pump(&mut self) {
-        while let (Some(Work::Message(bytes)), Some(outbox)) = (self.posted.front(), &self.outbox) {
-            _ = outbox.send(bytes.clone());
-            self.posted.pop_front();
-        }
-    }
-
-    fn carry_out(&mut self, Write { from, lkey, to, rkey, len }: Write) -> Result<Event> {
-        let mut bytes = vec![0; len as usize];
-        // SAFETY: the simulator's registered addresses are mapped host memory.
-        let read = self
-            .near
-            .access(lkey, from, len, |from| unsafe { from.copy_to(bytes.as_mut_ptr(), bytes.len()) });
-        assert!(read, "the source of a write is not registered");
-        // SAFETY: as above.
-        if !self.far.access(rkey, to, len, |to| unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) }) {
-            return Err(Error::Completion { status: 10, meaning: "remote access error" });
-        }
-        self.near.state().in_use.pop_front();
-        self.posted.pop_front();
-        self.pump();
-        Ok(Event::Written)
+        lock(&self.shared.ends)[self.side]
+            .arrived
+            .drain(..)
+            .map(|bytes| Message::decode(&bytes).unwrap())
+            .collect()
     }
 }
 
 impl Link for Cable {
-    fn send(&mut self, message: Message) {
-        if let Message::Grant(grant) = message {
-            self.near.state().in_use.push_back(grant.rkey);
+    fn post(&mut self, outbox: &mut VecDeque<Transmit>) {
+        let mut ends = lock(&self.shared.ends);
+        while !ends[self.side].is_stopped
+            && ends[self.side].posted.len() < SEND_QUEUE
+            && let Some(transmit) = outbox.pop_front()
+        {
+            match transmit {
+                Transmit::Message(Message::Grant(grant)) => {
+                    self.nic().state().in_use.push_back((grant.rkey, grant.offset + grant.len))
+                }
+                Transmit::Write(write) => self.nic().state().in_use.push_back((write.lkey, u64::MAX)),
+                Transmit::Message(_) => {}
+            }
+            ends[self.side].posted.push_back(match transmit {
+                Transmit::Message(message) => Work::Message(message.encode().into()),
+                Transmit::Write(write) => Work::Write(write),
+            });
+            self.shared.advance(&mut ends, self.side, false);
+            self.shared.notifiers[1 - self.side].wake(0);
         }
-        self.say(&message.encode());
     }
 
-    fn write(&mut self, write: Write) {
-        self.near.state().in_use.push_back(write.lkey);
-        self.posted.push_back(Work::Write(write));
-        assert!(self.posted.iter().filter(|work| matches!(work, Work::Write(_))).count() <= MAX_WRITES);
-    }
-
-    fn next(&mut self, max_wait: Duration) -> Result<Option<Event>> {
-        let bytes = match (self.pending.try_recv(), self.posted.front()) {
-            (Ok(bytes), _) => bytes,
-            (_, Some(&Work::Write(write))) => return self.carry_out(write).map(Some),
-            _ => match self.pending.recv_timeout(max_wait) {
-                Ok(bytes) => bytes,
-                Err(mpsc::RecvTimeoutError::Timeout) => return Ok(None),
-                Err(mpsc::RecvTimeoutError::Disconnected) => return Err(Error::Disconnected),
-            },
-        };
-        let message = Message::decode(&bytes)?;
-        if matches!(message, Message::Wrote { .. }) {
-            self.near.state().in_use.pop_front();
+    fn next(&mut self) -> Result<Option<LinkEvent>> {
+        self.polls.fetch_add(1, Relaxed);
+        let (mut ends, side) = (lock(&self.shared.ends), self.side);
+        for writer in [side, 1 - side] {
+            if ends[side].arrived.is_empty() && ends[side].written == 0 {
+                self.shared.advance(&mut ends, writer, true);
+            }
         }
-        Ok(Some(Event::Message(message)))
+        if let Some(mut bytes) = ends[side].arrived.pop_front() {
+            let passed = match Message::decode(&bytes) {
+                Ok(Message::Wrote { end } | Message::Wrap { position: end }) => end,
+                Ok(Message::Frame { position, len, .. }) => position + footprint(len),
+                _ => 0,
+            };
+            self.nic().state().in_use.retain(|&(_, end)| end > passed);
+            let len = bytes.len();
+            bytes.resize(MAX_LEN, 0);
+            return Ok(Some(LinkEvent::Message { bytes: bytes.try_into().unwrap(), len }));
+        }
+        match &mut ends[side] {
+            End { written: written @ 1.., .. } => *written -= 1,
+            End { has_failed: true, .. } => {
+                return Err(Error::Completion { status: 10, vendor_err: 0, meaning: "remote access error" });
+            }
+            _ => {
+                return if ends.iter().any(|end| end.is_stopped) {
+                    Err(Error::Disconnected)
+                } else {
+                    Ok(None)
+                };
+            }
+        }
+        Ok(Some(LinkEvent::Written))
     }
 
-    fn drain(&mut self, _: Duration) {
-        while let Some(&Work::Write(write)) = self.posted.front()
-            && self.carry_out(write).is_ok()
-        {}
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.shared.notifiers[self.side].take().is_empty()
+    }
+
+    fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.shared.notifiers[self.side].descriptor(), self.shared.silent.descriptor()]
+    }
+
+    fn is_drained(&self) -> bool {
+        lock(&self.shared.ends)[self.side].posted.is_empty()
     }
 
     fn stop(&mut self) {
-        self.outbox = None;
-        self.near.state().in_use.clear();
+        if !std::mem::replace(&mut lock(&self.shared.ends)[self.side].is_stopped, true) {
+            self.nic().state().in_use.clear();
+            self.shared.notifiers.iter().for_each(|notifier| notifier.wake(0));
+        }
+    }
+}
+
+impl Drop for Cable {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A listening port. Clones are handles to the same one.
+#[derive(Clone)]
+pub(super) struct Switch(Arc<Mutex<VecDeque<Cable>>>, Arc<Notifier>);
+
+impl Switch {
+    pub(super) fn new() -> Self {
+        Self(Arc::default(), Notifier::new().unwrap())
+    }
+
+    /// Makes a request to connect, whose receiving end this is.
+    pub(super) fn plug(&self, cable: Cable) {
+        lock(&self.0).push_back(cable);
+        self.1.wake(0);
+    }
+}
+
+impl Port for Switch {
+    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
+        let mut requests = lock(&self.0);
+        let Some(link) = requests.pop_front().map(Cable::into_link) else {
+            self.1.take();
+            return Ok(None);
+        };
+        Ok(Some((link.info.peer, if accepts { Request::Accepted(link) } else { Request::Rejected })))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.1.descriptor()
     }
 }

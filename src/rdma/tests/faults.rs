@@ -4,8 +4,8 @@ use super::*;
 use crate::{
     MIB,
     rdma::{
-        Error, Report, Result,
-        wire::{ByeReason, Grant, MAX_GRANTS},
+        Error, Report,
+        protocol::wire::{ByeReason, Grant, MAX_GRANTS},
     },
 };
 
@@ -51,8 +51,7 @@ fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
     ];
     for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
-            let (endpoint, mut peer) = host.scripted();
-            let mut receiver = Receiver::new(endpoint);
+            let (mut receiver, mut peer) = host.scripted(Host::receiver);
             script.iter().for_each(|&message| peer.send(message));
             check(&host, &peer, receiver.receive(&host.buffer, 0..MIB), words, reason);
             assert!(matches!(receiver.offer(), Err(Error::Ended)));
@@ -76,14 +75,13 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
         (&[], "for the receiver to take the transfer", Some(ByeReason::TimedOut)),
         (&[grant(0, 8), grant(8, u64::MAX)], "does not fit", None),
         (&[grant(0, 8), grant(0, 8)], "starts at byte 0, not at 8", None),
-        (&[grant(0, MIB), Message::Delivered { end: MIB }], "not the next grant's end", None),
+        (&[grant(0, MIB), Message::Delivered { end: MIB - 1 }], "not the next grant's end", None),
         (&flood, "more than 16 grants", None),
         (&[grant(0, 8)], "completed with status 10", None),
     ];
     for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
-            let (endpoint, mut peer) = host.scripted();
-            let mut sender = Sender::new(endpoint);
+            let (mut sender, mut peer) = host.scripted(Host::sender);
             script.iter().for_each(|&message| peer.send(message));
             check(&host, &peer, sender.send(&host.buffer, 0..MIB), words, reason);
             assert!(matches!(sender.send(&host.buffer, ..), Err(Error::Ended)));
@@ -94,16 +92,16 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
 #[test]
 fn a_greeting_must_come_and_be_of_this_version() {
     let greetings: [(Option<&[u8]>, &str, _); 4] = [
-        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 1", ByeReason::Protocol),
+        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 2", ByeReason::Protocol),
         (Some(b"\x1b[2JGET / HTTP/1.1"), "does not begin with", ByeReason::Protocol),
         (Some(&OFFER.encode()), "out of turn", ByeReason::Protocol),
         (None, "for the peer's greeting", ByeReason::TimedOut),
     ];
     for (greeting, words, reason) in greetings {
         let host = host(Mode::Auto);
-        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default());
+        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default(), VERSION);
         greeting.inspect(|bytes| peer.say(bytes));
-        let error = host.endpoint(ours).err().unwrap().to_string();
+        let error = host.receiver(ours).err().unwrap().to_string();
         assert!(error.contains(words) && !error.contains(char::is_control), "{error}");
         assert_eq!(peer.heard(), [Message::Hello, Message::Bye(reason)]);
     }
@@ -112,12 +110,12 @@ fn a_greeting_must_come_and_be_of_this_version() {
 #[test]
 fn a_peer_that_goes_midway_leaves_the_count_of_what_was_delivered() {
     let host = host(Mode::Direct);
-    let (endpoint, mut peer) = host.scripted();
+    let (mut receiver, mut peer) = host.scripted(Host::receiver);
     [OFFER, Message::Wrote { end: PAGE }, Message::Wrote { end: 2 * PAGE }]
         .into_iter()
         .for_each(|message| peer.send(message));
     peer.stop();
-    let outcome = Receiver::new(endpoint).receive(&host.buffer, 0..MIB);
+    let outcome = receiver.receive(&host.buffer, 0..MIB);
     check(
         &host,
         &peer,
@@ -131,8 +129,7 @@ fn a_peer_that_goes_midway_leaves_the_count_of_what_was_delivered() {
 fn a_receiver_can_wait_again_and_grants_only_its_range_and_only_meanwhile() {
     let mut host = Host::new(Mode::Direct, 64, 1000, 5000);
     host.settings.timeout = BRIEF;
-    let (endpoint, mut peer) = host.scripted();
-    let mut receiver = Receiver::new(endpoint);
+    let (mut receiver, mut peer) = host.scripted(Host::receiver);
     assert!(matches!(receiver.receive(&host.buffer, 1000..6000), Err(Error::TimedOut { .. })));
     assert_eq!((peer.heard(), host.nic.registered()), (vec![Message::Hello], 0));
 

@@ -1,17 +1,30 @@
 //! The protocol, the registered parts and the order of teardown, over a fabric in memory.
 
 mod fabric;
+mod fairness;
 mod faults;
+#[cfg(feature = "cli")]
+mod kernel;
+mod nic;
+mod server;
+mod service;
+mod streams;
 mod transfers;
 
 use std::{ops::Range, sync::Arc, thread, time::Duration};
 
-use self::fabric::{Cable, FakeNic};
+use self::{
+    fabric::{Cable, Switch},
+    nic::FakeNic,
+};
 use super::{
-    Mode, Receiver, Sender,
-    endpoint::{Endpoint, Settings},
+    Listener, Mode, Receiver, Result, Sender,
+    event_loop::EventLoop,
     link::Link,
-    wire::Message,
+    outbound::Outbound,
+    protocol::wire::{Message, VERSION},
+    settings::Settings,
+    wait::Sleeper,
 };
 use crate::{Buffer, Gpu, GpuBuilder, KIB, sim::Sim};
 
@@ -42,7 +55,7 @@ impl Host {
         let gpu = builder.sim(sim).timeout(PATIENT).open().unwrap();
         let buffer = gpu.alloc(offset + len + 100).unwrap();
         sim.write(buffer.device_ptr(), &vec![MARK; buffer.len() as usize]).unwrap();
-        let settings = Settings { mode, ring_len: 100 * KIB, timeout: PATIENT };
+        let settings = Settings { mode, ring_len: 100 * KIB, timeout: PATIENT, ..Settings::default() };
         Self { sim: sim.clone(), gpu, nic: Arc::default(), buffer, range: offset..offset + len, settings }
     }
 
@@ -73,22 +86,33 @@ impl Host {
         assert!(self.sim.counts().peak_pinned <= self.gpu.stats().budget);
     }
 
-    fn endpoint(&self, cable: Cable) -> super::Result<Endpoint> {
-        Endpoint::new(Box::new(cable), self.nic.clone(), &self.gpu, self.settings)
+    fn sender(&self, cable: Cable) -> Result<Sender> {
+        sender(cable, Some(&self.gpu), &self.settings)
     }
 
-    /// An endpoint, and the other end of its cable for the test to speak into.
-    fn scripted(&self) -> (Endpoint, Cable) {
-        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default());
+    fn receiver(&self, cable: Cable) -> Result<Receiver> {
+        let switch = Switch::new();
+        switch.plug(cable);
+        Listener::new(EventLoop::new(Box::new(switch), &self.gpu, &self.settings)?)?.accept(PATIENT)
+    }
+
+    /// One end, and the other end of its cable for the test to speak into.
+    fn scripted<T>(&self, end: fn(&Self, Cable) -> Result<T>) -> (T, Cable) {
+        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default(), VERSION);
         theirs.send(Message::Hello);
-        (self.endpoint(ours).unwrap(), theirs)
+        (end(self, ours).unwrap(), theirs)
     }
 }
 
+fn sender(cable: Cable, gpu: Option<&Gpu>, settings: &Settings) -> Result<Sender> {
+    Outbound::greet(cable.into_link(), gpu, settings, Sleeper::new(settings.canceller.clone())?)
+        .map(Sender::new)
+}
+
 fn connect(source: &Host, target: &Host) -> (Sender, Receiver) {
-    let (near, far) = Cable::pair(&source.nic, &target.nic);
-    let (near, far) = together(|| source.endpoint(near), || target.endpoint(far));
-    (Sender::new(near.unwrap()), Receiver::new(far.unwrap()))
+    let (near, far) = Cable::pair(&source.nic, &target.nic, VERSION);
+    let (near, far) = together(|| source.sender(near), || target.receiver(far));
+    (near.unwrap(), far.unwrap())
 }
 
 fn together<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {

@@ -26,7 +26,7 @@ fn transfer(source: &Host, target: &Host) -> (Report, Report) {
 
 /// A mode, a budget in pages, an offset, and how many pages the NIC will take.
 fn side() -> impl Strategy<Value = (Mode, u64, u64, Option<u64>)> {
-    let mode = prop_oneof![2 => Just(Mode::Direct), 1 => Just(Mode::Staged)];
+    let mode = prop_oneof![2 => Just(Mode::Direct), 1 => Just(Mode::Staged), 1 => Just(Mode::Host), 1 => Just(Mode::Auto)];
     (mode, prop_oneof![1..5u64, 5..100u64], 0..2 * PAGE, prop::option::of(1..12u64))
 }
 
@@ -151,7 +151,7 @@ fn a_callback_that_fails_or_panics_stops_both_sides_in_order() {
 
 #[test]
 fn a_registration_that_fails_midway_is_told_to_the_peer() {
-    let (source, target) = (Host::new(Mode::Auto, 8, 0, MIB).filled(), Host::new(Mode::Auto, 8, 0, MIB));
+    let (source, target) = (Host::new(Mode::Direct, 8, 0, MIB).filled(), Host::new(Mode::Auto, 8, 0, MIB));
     source.nic.state().fails_after = Some(9);
     let (mut sender, mut receiver) = connect(&source, &target);
     let (sent, received) =
@@ -174,10 +174,8 @@ fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
         assert_eq!(target.nic.reach(ring.rkey()), Some(ring.address()..ring.address() + 2000));
 
         let frame = sensor.buffer.register(.., sensor.nic.clone()).unwrap().lease(0..1000).unwrap();
-        let (mut cable, _far) = Cable::pair(&sensor.nic, &target.nic);
-        let (from, lkey, to, rkey) = (frame.address(), frame.lkey(), ring.address() + 500, ring.rkey());
-        cable.write(crate::rdma::link::Write { from, lkey, to, rkey, len: 1000 });
-        cable.drain(PATIENT);
+        let bytes = sensor.nic.read(frame.lkey(), frame.address(), 1000).unwrap();
+        target.nic.write(ring.rkey(), ring.address() + 500, &bytes).unwrap();
 
         assert!(
             ring.unload(1500..2001, &target.buffer, 0).is_err()
@@ -189,4 +187,106 @@ fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
         drop(ring);
         target.check_released();
     }
+}
+
+#[test]
+fn small_transfers_are_registered_once_and_a_passing_failure_does_not_last() {
+    let [source, target] = [1, 2].map(|offset| Host::new(Mode::Auto, 64, offset, MIB));
+    let source = source.filled();
+    let (mut sender, mut receiver) = connect(&source, &target);
+    let mut exchange = |len| {
+        let send = || sender.send(&source.buffer, 1..1 + len).unwrap().path;
+        together(send, || receiver.receive(&target.buffer, 2..2 + len).unwrap().path)
+    };
+    target.nic.state().is_blind = true;
+    assert_eq!(exchange(4 * KIB), (Path::GpuRing, Path::HostRing));
+    (0..2000).for_each(|_| _ = exchange(4 * KIB));
+    assert_eq!([&source, &target].map(|host| host.nic.state().last_key), [1, 1]);
+
+    assert_eq!(exchange(MIB).1, Path::HostRing);
+    target.nic.state().is_blind = false;
+    for (len, recovered) in [(MIB, Path::Pointer), (4 * KIB, Path::GpuRing)] {
+        while exchange(len).1 != recovered {
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+    target.check_arrived();
+}
+
+#[test]
+fn each_path_that_fails_gives_its_own_cause() {
+    let (source, target) = (Host::new(Mode::Auto, 64, 0, MIB), Host::new(Mode::Auto, 64, 0, MIB));
+    let (mut sender, _receiver) = connect(&source, &target);
+    source.nic.state().is_blind = true;
+    source.nic.state().limit = Some(0);
+    let error = sender.send(&source.buffer, ..).unwrap_err().to_string();
+    let causes =
+        ["[direct] registering with the NIC failed: Bad address", "[gpu-ring] ", "[host-ring] ", "ulimit -l"];
+    assert!(causes.iter().all(|cause| error.contains(cause)), "{error}");
+}
+
+#[test]
+fn host_bytes_can_be_declined_and_then_taken_into_a_longer_range() {
+    let target = Host::new(Mode::Auto, 16, 5, MIB);
+    let (near, far) = Cable::pair(&Arc::default(), &target.nic, VERSION);
+    let send = || {
+        let mut sender = sender(near, None, &target.settings).unwrap();
+        assert!(matches!(sender.send_bytes(b"unwanted"), Err(Error::Declined)));
+        assert_eq!(sender.send_bytes(&pattern(MIB)).unwrap().path, Path::HostRing);
+        let error = sender.send_from(&b"short"[..], 6, Outgoing::new()).unwrap_err();
+        assert!(matches!(error.reason(), Error::Callback { .. }), "{error}");
+    };
+    together(send, || {
+        let mut receiver = target.receiver(far).unwrap();
+        receiver.decline().unwrap();
+        let mut receive = || receiver.receive_with(&target.buffer, 5.., Incoming::new().allow_shorter());
+        assert_eq!(receive().unwrap().len, MIB);
+        assert!(matches!(receive().unwrap_err().reason(), Error::PeerFailed { .. }));
+    });
+    target.check_arrived();
+    target.check_released();
+}
+
+#[test]
+fn a_peer_of_version_1_hears_only_its_own_messages() {
+    let (source, target) = (Host::new(Mode::Auto, 16, 0, 1), Host::new(Mode::Auto, 16, 0, 1));
+    let connect = || {
+        let (near, far) = Cable::pair(&source.nic, &target.nic, 1);
+        together(|| source.sender(near).unwrap(), || target.receiver(far).unwrap())
+    };
+    assert!(matches!(connect().0.into_stream(0), Err(Error::Version { ours: 2, theirs: 1 })));
+    let (mut sender, mut receiver) = connect();
+    let (sent, ()) = together(|| sender.send(&source.buffer, ..), || receiver.decline().unwrap());
+    assert!(matches!(sent.unwrap_err().reason(), Error::PeerFailed { .. }));
+}
+
+#[test]
+fn every_wait_can_be_cancelled() {
+    let cancelled = |wait: &(dyn Fn(&mut Sender, &mut Receiver, &Host) -> Error + Sync)| {
+        let (mut host, canceller) =
+            (Host::new(Mode::Direct, 8, 0, MIB), crate::rdma::Canceller::new().unwrap());
+        host.settings.canceller = Some(canceller.clone());
+        let (mut sender, mut receiver) = connect(&host, &host);
+        let cancel = || {
+            thread::sleep(Duration::from_millis(20));
+            canceller.cancel();
+        };
+        let ((), error) = together(cancel, || wait(&mut sender, &mut receiver, &host));
+        assert!(matches!(error.reason(), Error::Cancelled), "{error}");
+    };
+    cancelled(&|sender, _, host| sender.send(&host.buffer, ..).unwrap_err());
+    cancelled(&|_, receiver, _| receiver.offer().unwrap_err());
+    cancelled(&|_, receiver, host| {
+        let registered = host.buffer.register(.., host.nic.clone()).unwrap();
+        let _all_the_room = [0, 3 * PAGE].map(|at| registered.lease(at..at + 3 * PAGE).unwrap());
+        receiver.receive(&host.buffer, ..).unwrap_err()
+    });
+    cancelled(&|_, _, host| {
+        let event_loop = EventLoop::new(Box::new(Switch::new()), &host.gpu, &host.settings).unwrap();
+        Listener::new(event_loop).unwrap().accept(PATIENT).unwrap_err()
+    });
+    cancelled(&|_, _, host| {
+        let (ours, _silent) = Cable::pair(&host.nic, &Arc::default(), VERSION);
+        host.sender(ours).unwrap_err()
+    });
 }

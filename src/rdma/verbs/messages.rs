@@ -4,35 +4,40 @@
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
-use sideway::ibverbs::{AccessFlags, memory_region::MemoryRegion, protection_domain::ProtectionDomain};
+use rdma_mummy_sys::ibv_access_flags;
 
-use super::failed;
-use crate::rdma::{error::Result, wire::MAX_LEN};
+use super::{
+    domain::{Domain, Region},
+    failed,
+};
+use crate::rdma::{error::Result, protocol::wire::MAX_LEN};
 
-/// How many messages fit each way. A peer that keeps to the protocol needs about half.
-pub(super) const BUFFERS: usize = 64;
+/// How many messages fit each way. A peer that keeps to the protocol needs fewer.
+pub(super) const BUFFERS: usize = 128;
 
 type MessageBuffer = [u8; MAX_LEN];
 
 /// `BUFFERS` receive buffers, followed by as many send buffers. No peer has a key to them.
 pub(super) struct MessageBuffers {
     /// Fields drop in order, so this is deregistered before the memory is unmapped.
-    region: Arc<MemoryRegion>,
+    region: Region,
     memory: MmapRaw,
 }
 
 impl MessageBuffers {
-    pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Result<Self> {
+    pub(super) fn new(domain: &Arc<Domain>) -> Result<Self> {
         let memory = MmapRaw::from(MmapMut::map_anon(2 * BUFFERS * MAX_LEN).map_err(failed("mmap"))?);
         // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
         memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
+        // Never relaxed ordering: a message must not overtake the writes that it announces.
+        let (address, access) = (memory.as_ptr().addr() as u64, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
-        let region = unsafe { domain.reg_mr(memory.as_ptr().addr(), memory.len(), AccessFlags::LocalWrite) };
+        let region = unsafe { domain.register(address, memory.len() as u64, access) };
         Ok(Self { region: region.map_err(failed("registering the control messages"))?, memory })
     }
 
     pub(super) fn lkey(&self) -> u32 {
-        self.region.lkey()
+        self.region.lkey
     }
 
     fn buffer(&self, index: usize) -> *mut MessageBuffer {

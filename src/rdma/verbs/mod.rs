@@ -1,26 +1,38 @@
-//! libibverbs and librdmacm, through sideway.
+//! libibverbs and librdmacm, through their raw bindings. sideway's wrappers have no private data and no traffic
+//! class, and they panic when a destroy call fails, as each does once its NIC has been removed.
 
-mod events;
+mod cm;
+mod domain;
+mod link;
 mod messages;
 mod queue_pair;
 mod registrar;
 mod setup;
 
-use std::{error, io, iter};
+use std::{ffi::c_int, io, ptr::NonNull};
 
 pub use self::registrar::{Access, Verbs};
-pub(super) use self::{
-    queue_pair::QueuePairLink,
-    setup::{ListeningId, connect},
-};
+pub(super) use self::setup::{ListeningPort, connect};
 use super::error::Error;
 
-/// sideway names the operation in its error, and keeps the system's reason further down.
-fn system_cause(error: &dyn error::Error) -> io::Error {
-    let root = iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    io::Error::other(root.to_string())
+fn failed(call: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Call { call, cause }
 }
 
-fn failed<E: error::Error>(call: &'static str) -> impl FnOnce(E) -> Error {
-    move |error| Error::Call { call, cause: system_cause(&error) }
+fn removed() -> Error {
+    Error::NoDevice { cause: io::Error::other("the NIC has been removed, or its driver unloaded") }
+}
+
+/// Checks the result of a call that gives null and sets `errno`.
+fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// Checks the result of a call that gives an error's number, or else -1 and sets `errno`.
+fn checked(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        code => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
 }

@@ -3,19 +3,16 @@
 
 use std::{
     fmt, io,
-    os::fd::AsRawFd,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use sideway::ibverbs::{
-    AccessFlags,
-    memory_region::{MemoryRegion, RegisterMemoryRegionError, RegisterMemoryRegionErrorKind},
-    protection_domain::ProtectionDomain,
-};
+use rdma_mummy_sys::ibv_access_flags;
+use sideway::ibverbs::protection_domain::ProtectionDomain;
 
+use super::domain::{Domain, Region};
 use crate::{
     Gpu,
     nic::{Piece, Registrar, Registration},
@@ -43,25 +40,54 @@ pub enum Access {
 }
 
 impl Access {
-    /// Never relaxed ordering: a message must not overtake the writes that it announces.
-    fn flags(self) -> AccessFlags {
+    fn flags(self) -> ibv_access_flags {
+        let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let (read, write) =
+            (ibv_access_flags::IBV_ACCESS_REMOTE_READ, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
         match self {
-            Self::LocalRead => AccessFlags::none(),
-            Self::LocalWrite => AccessFlags::LocalWrite,
-            Self::RemoteRead => AccessFlags::RemoteRead,
-            Self::RemoteWrite => AccessFlags::LocalWrite | AccessFlags::RemoteWrite,
-            Self::RemoteReadWrite => {
-                AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
-            }
+            Self::LocalRead => ibv_access_flags(0),
+            Self::LocalWrite => local_write,
+            Self::RemoteRead => read,
+            Self::RemoteWrite => local_write | write,
+            Self::RemoteReadWrite => local_write | write | read,
         }
+    }
+}
+
+/// Why a slot could be registered in neither way.
+#[derive(Debug)]
+struct NeitherWay {
+    dma_buf: io::Error,
+    pointer: io::Error,
+    /// Whether it is the dma-buf's error that tells if there is a lack of room.
+    is_dma_buf_decisive: bool,
+}
+
+impl NeitherWay {
+    fn decisive(&self) -> &io::Error {
+        if self.is_dma_buf_decisive { &self.dma_buf } else { &self.pointer }
+    }
+}
+
+impl fmt::Display for NeitherWay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "as a dma-buf: {}; by pointer: {}", self.dma_buf, self.pointer)
+    }
+}
+
+impl std::error::Error for NeitherWay {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.decisive())
     }
 }
 
 /// A [`Registrar`] on libibverbs. It tries one dma-buf for each slot, and then the slot's pointer,
 /// which needs nvidia-peermem. Either way, work requests use the slot's own address.
 pub struct Verbs {
-    domain: ProcessLocal<Arc<ProtectionDomain>>,
+    domain: ProcessLocal<Arc<Domain>>,
     access: Access,
+    relaxed_ordering: bool,
+    pcie_mapping: bool,
     /// The NIC's driver has said that it takes no dma-buf.
     lacks_dma_buf: AtomicBool,
     path: Mutex<Option<Path>>,
@@ -70,12 +96,34 @@ pub struct Verbs {
 impl Verbs {
     /// Registers in `domain`, which must be that of your queue pairs.
     pub fn new(domain: Arc<ProtectionDomain>, access: Access) -> Self {
-        Self {
-            domain: ProcessLocal::new(domain),
-            access,
-            lacks_dma_buf: false.into(),
-            path: Mutex::new(None),
-        }
+        Self::in_domain(Domain::of_caller(domain), access)
+    }
+
+    pub(super) fn in_domain(domain: Arc<Domain>, access: Access) -> Self {
+        let (domain, lacks_dma_buf, path) = (ProcessLocal::new(domain), false.into(), Mutex::new(None));
+        Self { domain, access, relaxed_ordering: false, pcie_mapping: false, lacks_dma_buf, path }
+    }
+
+    /// Lets the NIC's PCIe writes land in any order, which some hosts need for full speed. A completion still
+    /// means that all earlier writes have landed, but a byte that has landed says nothing of the others.
+    ///
+    /// It is off by default here, since your own protocol may poll memory. Connections have it on.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
+    #[must_use]
+    pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
+        Self { relaxed_ordering: is_allowed, ..self }
+    }
+
+    /// Exports each dma-buf [over PCIe](Piece::dma_buf_over_pcie), and registers it through an mlx5 NIC's
+    /// data-direct port where the plain call refuses it. It is off by default.
+    #[must_use]
+    pub fn pcie_mapping(self, is_wanted: bool) -> Self {
+        Self { pcie_mapping: is_wanted, ..self }
+    }
+
+    fn flags(&self) -> ibv_access_flags {
+        let flags = self.access.flags();
+        if self.relaxed_ordering { flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING } else { flags }
     }
 
     /// How the latest slot was registered: [`Path::DmaBuf`] or [`Path::Pointer`].
@@ -83,36 +131,31 @@ impl Verbs {
         self.domain.get().ok().and_then(|_| *lock(&self.path))
     }
 
-    fn by_dma_buf(&self, piece: &Piece) -> io::Result<Arc<MemoryRegion>> {
+    fn by_dma_buf(&self, piece: &Piece) -> io::Result<Region> {
+        let domain = self.domain.get()?;
         if self.lacks_dma_buf.load(Relaxed) {
-            return Err(io::ErrorKind::Unsupported.into());
+            return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
-        let (domain, (file, offset)) = (self.domain.get()?, piece.dma_buf()?);
-        let (len, flags) = (piece.len() as usize, self.access.flags());
-        // SAFETY: the descriptor is open, and the kernel keeps its own reference to the pages.
-        let region = unsafe { domain.reg_dmabuf_mr(offset, len, piece.address(), file.as_raw_fd(), flags) };
-        region.map_err(system_error).inspect_err(|error| {
-            if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)) {
-                self.lacks_dma_buf.store(true, Relaxed);
+        let (file, offset) = if self.pcie_mapping { piece.dma_buf_over_pcie() } else { piece.dma_buf() }?;
+        let place = (&file, offset, piece.len());
+        match domain.register_dma_buf(place, piece.address(), self.flags()) {
+            Err(error) if self.pcie_mapping && error.kind() != io::ErrorKind::OutOfMemory => {
+                domain.register_data_direct(place, piece.address(), self.flags()).unwrap_or(Err(error))
             }
-        })
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)) => {
+                self.lacks_dma_buf.store(true, Relaxed);
+                Err(error)
+            }
+            outcome => outcome,
+        }
     }
 
     /// # Safety
     ///
     /// The memory must be free for a NIC to change while the region lives.
-    unsafe fn by_pointer(&self, address: u64, len: u64) -> io::Result<Arc<MemoryRegion>> {
-        let domain = self.domain.get()?;
+    unsafe fn by_pointer(&self, address: u64, len: u64) -> io::Result<Region> {
         // SAFETY: the caller's promise.
-        unsafe { domain.reg_mr(address as usize, len as usize, self.access.flags()) }.map_err(system_error)
-    }
-}
-
-/// The window needs the error's number, to tell a lack of room from a fault.
-fn system_error(error: RegisterMemoryRegionError) -> io::Error {
-    match error.0 {
-        RegisterMemoryRegionErrorKind::Ibverbs(error) => error,
-        other => io::Error::other(other),
+        unsafe { self.domain.get()?.register(address, len, self.flags()) }
     }
 }
 
@@ -121,30 +164,25 @@ impl Registrar for Verbs {
         let (path, region) = match self.by_dma_buf(piece) {
             Ok(region) => (Path::DmaBuf, region),
             // SAFETY: a piece is device memory, to which no reference exists.
-            Err(first) => match unsafe { self.by_pointer(piece.address(), piece.len()) } {
+            Err(dma_buf) => match unsafe { self.by_pointer(piece.address(), piece.len()) } {
                 Ok(region) => {
                     if self.path() != Some(Path::Pointer) {
                         report(
-                            move || tracing::info!(error = %first, "fallback: no dma-buf, so slots are registered by pointer"),
+                            move || tracing::info!(error = %dma_buf, "fallback: no dma-buf, so slots are registered by pointer"),
                         );
                     }
                     (Path::Pointer, region)
                 }
-                // If dma-buf has worked before or has run out of room, its error names the real cause.
-                Err(_) if self.path() == Some(Path::DmaBuf) || first.kind() == io::ErrorKind::OutOfMemory => {
-                    return Err(first);
-                }
-                Err(second) => {
-                    let pointer = second.to_string();
-                    report(
-                        move || tracing::info!(dma_buf = %first, %pointer, "the NIC took the slot neither way"),
-                    );
-                    return Err(second);
+                Err(pointer) => {
+                    let is_dma_buf_decisive =
+                        self.path() == Some(Path::DmaBuf) || dma_buf.kind() == io::ErrorKind::OutOfMemory;
+                    let both = NeitherWay { dma_buf, pointer, is_dma_buf_decisive };
+                    return Err(io::Error::new(both.decisive().kind(), both));
                 }
             },
         };
         *lock(&self.path) = Some(path);
-        Ok(Registration::new(piece.address(), region.lkey(), region.rkey(), region))
+        Ok(Registration::new(piece.address(), region.lkey, region.rkey, region))
     }
 }
 
@@ -156,7 +194,7 @@ impl Nic for Verbs {
     unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)> {
         // SAFETY: the caller's promise.
         let region = unsafe { self.by_pointer(address, len) }?;
-        Ok((region.lkey(), region.rkey(), Box::new(region)))
+        Ok((region.lkey, region.rkey, Box::new(region)))
     }
 }
 

@@ -1,91 +1,184 @@
 //! The connection manager's steps, from an address to a connected queue pair.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, os::fd::BorrowedFd, path::Path, sync::Arc, time::Instant};
 
-use sideway::{
-    ibverbs::queue_pair::QueuePairState,
-    rdmacm::communication_manager::{ConnectionParameter, EventType},
-};
+use rdma_mummy_sys::rdma_cm_event_type as cm;
 
 use super::{
-    events::{BACKLOG, CmId},
+    cm::{CmEvent, CmId, RawId},
+    domain::Domain,
     failed,
-    queue_pair::QueuePairLink,
-    system_cause,
+    link::{Gate, VerbsLink},
+    registrar::{Access, Verbs},
+    removed,
 };
-use crate::rdma::error::{Error, Result};
+use crate::{
+    device::nics::{self, Unfit},
+    rdma::{
+        error::{Error, Result},
+        link::{NewLink, Port, Request},
+        settings::Settings,
+        wait::{Sleeper, has_passed},
+    },
+};
 
-/// The kernel takes its timeouts as 32-bit milliseconds, and an address resolves quickly or never.
-const MAX_RESOLVE: Duration = Duration::from_secs(60);
+/// How many requests to connect may wait unread. The kernel caps it.
+const BACKLOG: usize = 1024;
 
-/// What the peer must know of the queue pair.
-fn parameters(queue: &mut QueuePairLink) -> Result<ConnectionParameter> {
-    let mut parameters = ConnectionParameter::default();
-    parameters.setup_qp_number(queue.number()?);
-    Ok(parameters)
+/// Returns what keeps one of this machine's RDMA devices from having an address, if anything does.
+fn unfit_device() -> Option<Unfit> {
+    nics::list(Path::new("/")).into_iter().find_map(|(_, unfit)| unfit)
 }
 
-fn make_ready(queue: &mut QueuePairLink) -> Result<()> {
-    [QueuePairState::Init, QueuePairState::ReadyToReceive, QueuePairState::ReadyToSend]
-        .into_iter()
-        .try_for_each(|state| queue.modify_to(state))
+fn finish(id: &CmId, link: VerbsLink, verbs: Verbs, version: u16, settings: &Settings) -> Result<NewLink> {
+    let nic = Arc::new(verbs.relaxed_ordering(settings.relaxed_ordering).pcie_mapping(settings.pcie_mapping));
+    Ok(NewLink { link: Box::new(link), nic, info: id.info()?, version })
 }
 
-pub(in crate::rdma) fn connect(address: SocketAddr, timeout: Duration) -> Result<QueuePairLink> {
-    let refused = |reason| Error::Connect { address, reason };
-    let expect = |id: &CmId, wanted: EventType| match id.wait(timeout, CmId::next_event)? {
-        Some((event, _)) if event == wanted => Ok(()),
-        Some((EventType::Rejected, _)) => Err(refused("nothing listens there, or it turned us away".into())),
-        Some((EventType::AddressError | EventType::RouteError, status)) => {
-            let cause = std::io::Error::from_raw_os_error(status.saturating_abs());
-            Err(refused(format!("no RDMA device has a route to it: {cause}")))
+/// The active side, while it connects.
+struct Dialler<'a> {
+    id: Arc<CmId>,
+    address: SocketAddr,
+    settings: &'a Settings,
+    sleeper: &'a Sleeper,
+}
+
+impl Dialler<'_> {
+    fn refused(&self, reason: impl Into<String>) -> Error {
+        let remedy = "start the receiver first, and give an address of its RDMA device";
+        Error::Connect { address: self.address, reason: reason.into(), remedy }
+    }
+
+    fn no_route(&self, cause: io::Error) -> Error {
+        let from = self.settings.source.map(|source| format!(" from {source}")).unwrap_or_default();
+        let remedy = unfit_device().map_or(
+            "give addresses of RDMA devices that are up (see `rdma link`); InfiniBand needs IPoIB for them, and EFA has none",
+            Unfit::advice,
+        );
+        Error::Connect {
+            address: self.address,
+            reason: format!("no RDMA device has a route to it{from}: {cause}"),
+            remedy,
         }
-        Some((EventType::Unreachable, _)) => Err(refused("it does not answer".into())),
-        Some((event, status)) => Err(refused(format!("librdmacm reports {event:?}, with status {status}"))),
-        None => Err(refused(format!("no answer came in {timeout:.1?}"))),
+    }
+
+    fn rejected(&self) -> Error {
+        self.refused("nothing listens there, or it turned us away")
+    }
+
+    fn expect(&self, wanted: cm::Type) -> Result<CmEvent> {
+        let timeout = self.settings.timeouts().handshake;
+        let deadline = Instant::now().checked_add(timeout);
+        let event = loop {
+            self.sleeper.check_cancelled()?;
+            match self.id.next_event()? {
+                Some(event) => break event,
+                None if has_passed(deadline) => {
+                    return Err(self.refused(format!("no answer came in {timeout:.1?}")));
+                }
+                None => self.sleeper.sleep(&[self.id.descriptor()], deadline),
+            }
+        };
+        let CmEvent { kind, status, .. } = event;
+        Err(match kind {
+            _ if kind == wanted => return Ok(event),
+            cm::RDMA_CM_EVENT_REJECTED => self.rejected(),
+            cm::RDMA_CM_EVENT_ADDR_ERROR | cm::RDMA_CM_EVENT_ROUTE_ERROR => {
+                self.no_route(io::Error::from_raw_os_error(status.saturating_abs()))
+            }
+            cm::RDMA_CM_EVENT_UNREACHABLE => self.refused("it does not answer"),
+            cm::RDMA_CM_EVENT_DEVICE_REMOVAL => removed(),
+            _ => self.refused(format!("librdmacm reports event {kind}, with status {status}")),
+        })
+    }
+}
+
+pub(in crate::rdma) fn connect(
+    address: SocketAddr,
+    settings: &Settings,
+    sleeper: &Sleeper,
+) -> Result<NewLink> {
+    let dialler = Dialler { id: Arc::new(CmId::new()?), address, settings, sleeper };
+    let (id, timeout) = (&dialler.id, settings.timeouts().handshake);
+    id.resolve_address(settings.source, address, timeout).map_err(|cause| dialler.no_route(cause))?;
+    dialler.expect(cm::RDMA_CM_EVENT_ADDR_RESOLVED)?;
+    id.set_traffic_class(settings.traffic_class)?;
+    id.resolve_route(timeout).map_err(|cause| dialler.no_route(cause))?;
+    dialler.expect(cm::RDMA_CM_EVENT_ROUTE_RESOLVED)?;
+    let domain = Domain::new(id)?;
+    let mut link = VerbsLink::new(id, &domain, Gate::Open)?;
+    id.connect(link.number()?).map_err(|cause| match cause.kind() {
+        // Soft-iWARP connects its socket inside the call.
+        io::ErrorKind::ConnectionRefused => dialler.rejected(),
+        _ => failed("rdma_connect")(cause),
+    })?;
+    let answer = if id.is_iwarp()? {
+        dialler.expect(cm::RDMA_CM_EVENT_ESTABLISHED)?
+    } else {
+        let answer = dialler.expect(cm::RDMA_CM_EVENT_CONNECT_RESPONSE)?;
+        link.make_ready()?;
+        id.establish().map_err(failed("rdma_establish"))?;
+        answer
     };
-    let id = CmId::new()?;
-    let resolved = id.raw.resolve_addr(None, address, timeout.min(MAX_RESOLVE));
-    resolved
-        .map_err(|error| refused(format!("no RDMA device has a route to it: {}", system_cause(&error))))?;
-    expect(&id, EventType::AddressResolved)?;
-    id.raw.resolve_route(timeout.min(MAX_RESOLVE)).map_err(failed("rdma_resolve_route"))?;
-    expect(&id, EventType::RouteResolved)?;
-    let mut queue = QueuePairLink::new(id, timeout)?;
-    let parameters = parameters(&mut queue)?;
-    queue.id.raw.connect(parameters).map_err(failed("rdma_connect"))?;
-    expect(&queue.id, EventType::ConnectResponse)?;
-    make_ready(&mut queue)?;
-    queue.id.raw.establish().map_err(failed("rdma_establish"))?;
-    Ok(queue)
+    finish(id, link, Verbs::in_domain(domain, Access::LocalRead), answer.version, settings)
 }
 
 /// A listening address.
-pub(in crate::rdma) struct ListeningId(CmId);
+pub(in crate::rdma) struct ListeningPort {
+    id: CmId,
+    settings: Settings,
+}
 
-impl ListeningId {
-    pub(in crate::rdma) fn bind(address: SocketAddr) -> Result<Self> {
-        let refused = |error: &dyn std::error::Error| Error::Listen { address, cause: system_cause(error) };
+impl ListeningPort {
+    pub(in crate::rdma) fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
         let id = CmId::new()?;
-        id.raw.bind_addr(address).map_err(|error| refused(&error))?;
-        id.raw.listen(BACKLOG as i32).map_err(|error| refused(&error))?;
-        Ok(Self(id))
+        id.set_traffic_class(settings.traffic_class)?;
+        id.bind(address).and_then(|()| id.listen(BACKLOG)).map_err(|cause| {
+            let is_unbound = matches!(cause.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::ENODEV));
+            let cause = match unfit_device().filter(|_| is_unbound) {
+                Some(unfit) => io::Error::new(cause.kind(), format!("{cause}; {}", unfit.advice())),
+                None => cause,
+            };
+            Error::Listen { address, cause }
+        })?;
+        Ok(Self { id, settings: settings.clone() })
     }
 
-    pub(in crate::rdma) fn accept(&self, max_wait: Duration, timeout: Duration) -> Result<QueuePairLink> {
-        let request = self.0.wait(max_wait, CmId::request)?;
-        let request = request.ok_or(Error::TimedOut { awaited: "a sender to connect", waited: max_wait })?;
-        if request.next_event()?.is_some() {
-            return Err(Error::Disconnected);
+    /// Accepts a request. The link hears for itself whether the peer finishes connecting.
+    fn accept(&self, request: RawId, version: u16) -> Result<NewLink> {
+        let id = Arc::new(CmId::adopt(request)?);
+        let (domain, is_iwarp) = (Domain::new(&id)?, id.is_iwarp()?);
+        let mut link =
+            VerbsLink::new(&id, &domain, if is_iwarp { Gate::FirstMessage } else { Gate::Established })?;
+        if !is_iwarp {
+            link.make_ready()?;
         }
-        let mut queue = QueuePairLink::new(request, timeout)?;
-        make_ready(&mut queue)?;
-        let parameters = parameters(&mut queue)?;
-        queue.id.raw.accept(parameters).map_err(failed("rdma_accept"))?;
-        match queue.id.wait(timeout, CmId::next_event)? {
-            Some((EventType::Established, _)) => Ok(queue),
-            Some(_) => Err(Error::Disconnected),
-            None => Err(Error::TimedOut { awaited: "the sender to finish connecting", waited: timeout }),
+        id.accept(link.number()?).map_err(failed("rdma_accept"))?;
+        finish(&id, link, Verbs::in_domain(domain, Access::RemoteWrite), version, &self.settings)
+    }
+}
+
+impl Port for ListeningPort {
+    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
+        while let Some(CmEvent { kind, version, request, .. }) = self.id.next_event()? {
+            if kind == cm::RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(removed());
+            }
+            let Some(request) = request else { continue };
+            let [_, peer] = request.addresses();
+            if !accepts {
+                request.reject();
+                return Ok(Some((peer, Request::Rejected)));
+            }
+            return Ok(Some((
+                peer,
+                self.accept(request, version).map_or_else(Request::Failed, Request::Accepted),
+            )));
         }
+        Ok(None)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.id.descriptor()
     }
 }

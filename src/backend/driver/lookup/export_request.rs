@@ -87,7 +87,7 @@ impl Lookup for ExportRequest {
         let requests = Mutex::new(Vec::new());
         let read_handles = |block: &&Block| {
             for range in ranges_to_try(block) {
-                drop(driver.cuda.export_dma_buf(&range));
+                drop(driver.cuda.export_dma_buf(&range, crate::device::DmaBufMapping::Default));
                 let expected = (range.start - block.range.start, range::len(&range));
                 match std::mem::take(&mut *lock(&requests)).pop() {
                     None => {}

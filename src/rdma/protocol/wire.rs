@@ -1,28 +1,64 @@
 //! The control messages as bytes. `docs/wire-protocol.md` is the specification.
 
-use super::error::{Error, Result};
+use crate::rdma::error::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"GDRW";
-const VERSION: u16 = 1;
-/// The length of every message of this version.
+/// The newest version that this side speaks.
+pub(in crate::rdma) const VERSION: u16 = 2;
+/// The length of every message of versions 1 and 2.
 const LEN: usize = 40;
 /// The room for one message, of any version.
-pub(super) const MAX_LEN: usize = 64;
-/// How many grants may be waiting for their `Delivered`.
-pub(super) const MAX_GRANTS: usize = 16;
+pub(in crate::rdma) const MAX_LEN: usize = 64;
+/// How many grants may be open.
+pub(in crate::rdma) const MAX_GRANTS: usize = 16;
+/// How many frames may be sent and not yet delivered.
+pub(super) const MAX_FRAMES_IN_FLIGHT: u64 = 32;
+/// How many credits may be sent and not yet acknowledged.
+pub(super) const MAX_CREDITS: u64 = 16;
+/// Every frame starts at a multiple of this, and takes at least as much of its ring.
+pub(in crate::rdma) const FRAME_ALIGNMENT: u64 = 256;
+/// No position in a stream is past this, so sums of a few positions and lengths cannot overflow.
+pub(super) const MAX_POSITION: u64 = 1 << 61;
 
-/// Registered bytes of the receiver, for `offset..offset + len` of the transfer.
+/// Returns the private data with which this side connects or accepts.
+pub(in crate::rdma) fn private_data() -> [u8; 6] {
+    let ([a, b, c, d], [low, high]) = (MAGIC, VERSION.to_le_bytes());
+    [a, b, c, d, low, high]
+}
+
+/// Returns the version of a connection whose peer gave this private data. Version 1 gives none.
+pub(in crate::rdma) fn agreed_version(private_data: &[u8]) -> u16 {
+    let theirs = private_data.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk);
+    theirs.map_or(1, |&bytes| u16::from_le_bytes(bytes).clamp(1, VERSION))
+}
+
+/// Registered bytes of the receiver, for `offset..offset + len` of the transfer or the stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Grant {
-    pub(super) offset: u64,
-    pub(super) len: u64,
-    pub(super) address: u64,
-    pub(super) rkey: u32,
+pub(in crate::rdma) struct Grant {
+    pub(in crate::rdma) offset: u64,
+    pub(in crate::rdma) len: u64,
+    pub(in crate::rdma) address: u64,
+    pub(in crate::rdma) rkey: u32,
+}
+
+impl Grant {
+    pub(super) fn end(&self) -> u64 {
+        self.offset + self.len
+    }
+}
+
+/// What a stream's sender may use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::rdma) struct Room {
+    /// How many frames it may have sent in all.
+    pub(in crate::rdma) frames: u64,
+    /// The position of the oldest frame that has not been released; or of the next frame, if all have.
+    pub(in crate::rdma) tail: u64,
 }
 
 /// Why a side ends the connection. It is a number on the wire, so no peer's text reaches a user.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum ByeReason {
+pub(in crate::rdma) enum ByeReason {
     Closed,
     SizeMismatch { offered: u64, expected: u64 },
     Protocol,
@@ -33,15 +69,17 @@ pub(super) enum ByeReason {
 
 impl ByeReason {
     /// Returns the reason to send for an error of ours, unless the peer can no longer be reached.
-    pub(super) fn after(error: &Error) -> Option<Self> {
+    pub(in crate::rdma) fn after(error: &Error) -> Option<Self> {
         Some(match *error.reason() {
-            Error::Closed | Error::Disconnected | Error::PeerFailed { .. } | Error::Completion { .. } => {
-                return None;
-            }
+            Error::Closed
+            | Error::Disconnected
+            | Error::PeerFailed { .. }
+            | Error::Completion { .. }
+            | Error::NoDevice { .. } => return None,
             Error::SizeMismatch { offered, expected } => Self::SizeMismatch { offered, expected },
             Error::Protocol { .. } | Error::Version { .. } => Self::Protocol,
             Error::TimedOut { .. } => Self::TimedOut,
-            Error::Callback { .. } => Self::Cancelled,
+            Error::Callback { .. } | Error::Cancelled | Error::Declined => Self::Cancelled,
             _ => Self::Failed,
         })
     }
@@ -61,17 +99,37 @@ impl ByeReason {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Message {
+pub(in crate::rdma) enum Message {
     Hello,
     Offer { len: u64, tag: u64 },
     Grant(Grant),
     Wrote { end: u64 },
     Delivered { end: u64 },
     Bye(ByeReason),
+    Decline,
+    Open { tag: u64 },
+    Ring { len: u64, start: u64, room: Room },
+    Frame { position: u64, len: u64, tag: u64 },
+    Wrap { position: u64 },
+    Credit { delivered: u64, room: Room },
+    Ack { credits: u64, is_waiting: bool },
 }
 
 impl Message {
-    pub(super) fn encode(self) -> [u8; LEN] {
+    /// Returns the version that brought in this kind of message, which is the one in its header.
+    pub(super) fn version(self) -> u16 {
+        match self {
+            Self::Hello
+            | Self::Offer { .. }
+            | Self::Grant(_)
+            | Self::Wrote { .. }
+            | Self::Delivered { .. }
+            | Self::Bye(_) => 1,
+            _ => 2,
+        }
+    }
+
+    pub(in crate::rdma) fn encode(self) -> [u8; LEN] {
         let (kind, words): (u16, [u64; 4]) = match self {
             Self::Hello => (1, [0; 4]),
             Self::Offer { len, tag } => (2, [len, tag, 0, 0]),
@@ -84,23 +142,30 @@ impl Message {
             Self::Bye(ByeReason::TimedOut) => (6, [3, 0, 0, 0]),
             Self::Bye(ByeReason::Cancelled) => (6, [4, 0, 0, 0]),
             Self::Bye(ByeReason::Failed) => (6, [5, 0, 0, 0]),
+            Self::Decline => (7, [0; 4]),
+            Self::Open { tag } => (8, [tag, 0, 0, 0]),
+            Self::Ring { len, start, room } => (9, [len, start, room.frames, room.tail]),
+            Self::Frame { position, len, tag } => (10, [position, len, tag, 0]),
+            Self::Wrap { position } => (11, [position, 0, 0, 0]),
+            Self::Credit { delivered, room } => (12, [delivered, room.frames, room.tail, 0]),
+            Self::Ack { credits, is_waiting } => (13, [credits, is_waiting.into(), 0, 0]),
         };
         let mut bytes = [0; LEN];
         bytes[..4].copy_from_slice(&MAGIC);
-        bytes[4..6].copy_from_slice(&VERSION.to_le_bytes());
+        bytes[4..6].copy_from_slice(&self.version().to_le_bytes());
         bytes[6..8].copy_from_slice(&kind.to_le_bytes());
         bytes[8..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         bytes
     }
 
     /// Parses a message, and refuses any bytes that `encode` could not have produced.
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
+    pub(in crate::rdma) fn decode(bytes: &[u8]) -> Result<Self> {
         let Some((&[v0, v1, k0, k1], body)) = bytes.strip_prefix(&MAGIC).and_then(<[u8]>::split_first_chunk)
         else {
             return Err(Error::protocol("a message does not begin with the protocol's header"));
         };
         let (theirs, kind) = (u16::from_le_bytes([v0, v1]), u16::from_le_bytes([k0, k1]));
-        if theirs != VERSION {
+        if !(1..=VERSION).contains(&theirs) {
             return Err(Error::Version { ours: VERSION, theirs });
         }
         let (&[a, b, c, d], []) = body.as_chunks() else {
@@ -123,10 +188,19 @@ impl Message {
             (6, [reason, ..]) => {
                 return Err(Error::protocol(format!("a BYE has the unknown reason {reason}")));
             }
+            (7, _) => Self::Decline,
+            (8, [tag, ..]) => Self::Open { tag },
+            (9, [len, start, frames, tail]) => Self::Ring { len, start, room: Room { frames, tail } },
+            (10, [position, len, tag, _]) => Self::Frame { position, len, tag },
+            (11, [position, ..]) => Self::Wrap { position },
+            (12, [delivered, frames, tail, _]) => Self::Credit { delivered, room: Room { frames, tail } },
+            (13, [credits, is_waiting, ..]) => Self::Ack { credits, is_waiting: is_waiting == 1 },
             _ => return Err(Error::protocol(format!("a message has the unknown kind {kind}"))),
         };
         if message.encode() != bytes {
-            return Err(Error::protocol(format!("a message of kind {kind} sets unused bits")));
+            return Err(Error::protocol(format!(
+                "a message of kind {kind} sets unused bits, or has the wrong version"
+            )));
         }
         Ok(message)
     }
@@ -165,6 +239,13 @@ mod tests {
             Message::Grant(Grant { offset: 1, len: 2, address: 3, rkey: u32::MAX }),
             Message::Wrote { end: 5 },
             Message::Delivered { end: 6 },
+            Message::Decline,
+            Message::Open { tag: 8 },
+            Message::Ring { len: 1, start: 2, room: Room { frames: 3, tail: 4 } },
+            Message::Frame { position: 1, len: 2, tag: 3 },
+            Message::Wrap { position: 9 },
+            Message::Credit { delivered: 1, room: Room { frames: 2, tail: 3 } },
+            Message::Ack { credits: 1, is_waiting: true },
         ];
         for message in others.into_iter().chain(reasons.map(Message::Bye)) {
             let bytes = message.encode();
@@ -184,7 +265,13 @@ mod tests {
 
     #[test]
     fn another_version_is_named_whatever_its_length() {
-        let error = Message::decode(b"GDRW\x02\0\x01\0 and more").unwrap_err();
-        assert!(matches!(error, Error::Version { ours: 1, theirs: 2 }), "{error}");
+        let error = Message::decode(b"GDRW\x03\0\x01\0 and more").unwrap_err();
+        assert!(matches!(error, Error::Version { ours: 2, theirs: 3 }), "{error}");
+    }
+
+    #[test]
+    fn the_lower_of_two_versions_is_agreed() {
+        let given: [&[u8]; 6] = [b"", &[0; 56], b"GDRW", b"GDRW\0\0", &private_data(), b"GDRW\x09\0\0\0"];
+        assert_eq!(given.map(agreed_version), [1, 1, 1, 1, 2, 2]);
     }
 }

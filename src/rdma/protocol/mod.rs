@@ -1,0 +1,181 @@
+//! The protocol as two state machines, one for each end of a connection. They do no I/O, touch no
+//! memory and read no clock: a driver gives them messages, registered parts and the time, and posts
+//! what they queue.
+//!
+//! A transfer and a stream of frames move their bytes in the same way. Each byte has a *position*.
+//! The receiver *grants* ranges of positions, which tells the sender where to write them. In a
+//! transfer a position is an offset. In a stream positions only grow, and one that is divided by the
+//! ring's length leaves its offset in the ring; each such length is a *lap*.
+
+mod receive;
+mod send;
+#[cfg(test)]
+mod tests;
+pub(super) mod wire;
+
+use std::{
+    collections::VecDeque,
+    mem,
+    time::{Duration, Instant},
+};
+
+pub use self::receive::Offer;
+use self::wire::{ByeReason, FRAME_ALIGNMENT, Message};
+pub(super) use self::{
+    receive::{ArrivedFrame, ReceiveEvent, ReceiveMachine, RingState},
+    send::{SendEvent, SendMachine},
+};
+use super::error::{Error, Result};
+
+/// A peer that keeps to the protocol cannot make this much wait to be posted.
+const MAX_OUTBOX: usize = 256;
+
+/// Registered bytes on this side.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Part {
+    pub(super) len: u64,
+    pub(super) address: u64,
+    pub(super) lkey: u32,
+    pub(super) rkey: u32,
+}
+
+/// One RDMA write.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Write {
+    pub(super) from: u64,
+    pub(super) lkey: u32,
+    pub(super) to: u64,
+    pub(super) rkey: u32,
+    pub(super) len: u32,
+}
+
+/// Work for the link, which must arrive in the order in which it was queued.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Transmit {
+    Message(Message),
+    Write(Write),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Timeouts {
+    pub(super) handshake: Duration,
+    pub(super) idle: Option<Duration>,
+    pub(super) transfer: Duration,
+}
+
+/// What a machine that has been greeted is waiting for.
+pub(super) enum Awaited {
+    /// Its own driver or the consumer, for whom no time is set.
+    Local,
+    /// The peer's next transfer or frame.
+    Work,
+    /// The next step of work that has begun.
+    Peer(&'static str),
+}
+
+/// What both machines keep: the greeting, the queue for the link, and the timer.
+pub(super) struct Session {
+    version: u16,
+    timeouts: Timeouts,
+    is_greeted: bool,
+    pub(super) outbox: VecDeque<Transmit>,
+    /// When the present wait began. It is `None` if something has happened since the time was last given.
+    waiting_since: Option<Instant>,
+}
+
+impl Session {
+    fn new(version: u16, timeouts: Timeouts) -> Self {
+        let outbox = [Transmit::Message(Message::Hello)].into();
+        Self { version, timeouts, is_greeted: false, outbox, waiting_since: None }
+    }
+
+    pub(super) fn is_greeted(&self) -> bool {
+        self.is_greeted
+    }
+
+    pub(super) fn timeouts(&self) -> Timeouts {
+        self.timeouts
+    }
+
+    fn restart_timer(&mut self) {
+        self.waiting_since = None;
+    }
+
+    fn send(&mut self, message: Message) {
+        self.outbox.push_back(Transmit::Message(message));
+        self.restart_timer();
+    }
+
+    /// Queues the last message. The machine must not be used afterwards.
+    pub(super) fn say_goodbye(&mut self, reason: ByeReason) {
+        self.send(Message::Bye(reason));
+    }
+}
+
+/// One end of a connection. Any error ends it.
+pub(super) trait Machine {
+    /// What it tells its driver.
+    type Event;
+
+    fn session(&mut self) -> &mut Session;
+
+    fn awaited(&self) -> Awaited;
+
+    /// Takes the peer's greeting, or a later message that its version allows.
+    fn handle_checked(&mut self, message: Message) -> Result<Option<Self::Event>>;
+
+    /// Takes the completion of the oldest write.
+    fn handle_written(&mut self) -> Result<Option<Self::Event>>;
+
+    /// Takes the bytes of a message from the peer.
+    fn handle_message(&mut self, bytes: &[u8]) -> Result<Option<Self::Event>> {
+        let (message, session) = (Message::decode(bytes)?, self.session());
+        session.restart_timer();
+        if let Message::Bye(reason) = message {
+            return Err(reason.into_error());
+        }
+        let was_greeted = mem::replace(&mut session.is_greeted, true);
+        if was_greeted == (message == Message::Hello) || message.version() > session.version {
+            session.is_greeted = was_greeted;
+            return Err(out_of_turn(message));
+        }
+        if session.outbox.len() > MAX_OUTBOX {
+            return Err(Error::protocol("it keeps sending, and does not take our messages"));
+        }
+        self.handle_checked(message)
+    }
+
+    /// Takes the time, and returns when it must be given again. The driver calls this whenever it
+    /// has nothing else to give, so the time that the driver itself takes never counts against the peer.
+    fn handle_time(&mut self, now: Instant) -> Result<Option<Instant>> {
+        let (awaited, session) = (self.awaited(), self.session());
+        let (limit, awaited) = match awaited {
+            _ if !session.is_greeted => (Some(session.timeouts.handshake), "the peer's greeting"),
+            Awaited::Local => (None, ""),
+            Awaited::Work => (session.timeouts.idle, "the sender to send anything"),
+            Awaited::Peer(what) => (Some(session.timeouts.transfer), what),
+        };
+        let Some(limit) = limit else {
+            session.restart_timer();
+            return Ok(None);
+        };
+        match session.waiting_since.get_or_insert(now).checked_add(limit) {
+            Some(deadline) if deadline <= now => Err(Error::TimedOut { awaited, waited: limit }),
+            deadline => Ok(deadline),
+        }
+    }
+}
+
+fn out_of_turn(message: Message) -> Error {
+    Error::protocol(format!("it sent {message:?} out of turn"))
+}
+
+/// Returns how much of a ring a frame of `len` bytes takes.
+pub(super) fn footprint(len: u64) -> u64 {
+    len.max(1).next_multiple_of(FRAME_ALIGNMENT)
+}
+
+/// Returns the end of the lap in which `position` lies.
+fn lap_end(position: u64, ring_len: u64) -> u64 {
+    position - position % ring_len + ring_len
+}

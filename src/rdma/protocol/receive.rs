@@ -1,0 +1,305 @@
+//! The receiver's state machine.
+
+use std::{collections::VecDeque, ops::Range};
+
+use super::{
+    Awaited, Machine, Part, Session, Timeouts, footprint, lap_end, out_of_turn,
+    wire::{Grant, MAX_CREDITS, MAX_POSITION, Message, Room},
+};
+use crate::rdma::error::{Error, Result};
+
+/// How many grants are open at most: fewer than the window registers ahead. Completions come in bursts,
+/// and a deeper burst would outrun those.
+const DEPTH: usize = 3;
+
+/// A transfer that a sender is waiting to begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Its length in bytes. It comes from the peer, so check it before you allocate.
+    pub len: u64,
+    /// The sender's [tag](crate::rdma::Outgoing::tag).
+    pub tag: u64,
+}
+
+/// A frame whose writes have all completed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::rdma) struct ArrivedFrame {
+    /// Where it starts in its ring.
+    pub(in crate::rdma) offset: u64,
+    pub(in crate::rdma) len: u64,
+    pub(in crate::rdma) tag: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub(in crate::rdma) enum ReceiveEvent {
+    Greeted,
+    Offered(Offer),
+    StreamRequested {
+        tag: u64,
+    },
+    /// The sender has written the positions in `written`, and has finished with all before `passed`.
+    Progress {
+        written: Range<u64>,
+        passed: u64,
+        frame: Option<ArrivedFrame>,
+    },
+}
+
+/// A ring as a new sender finds it.
+pub(in crate::rdma) struct RingState {
+    pub(in crate::rdma) len: u64,
+    pub(in crate::rdma) max_frames: u64,
+    /// The offset that follows the newest frame.
+    pub(in crate::rdma) head: u64,
+    /// The offsets of the frames that hold space, oldest first.
+    pub(in crate::rdma) held: Vec<u64>,
+}
+
+enum State {
+    Idle,
+    Offered(Offer),
+    Requested,
+    Transfer { len: u64 },
+    Stream(Stream),
+}
+
+struct Stream {
+    ring_len: u64,
+    max_frames: u64,
+    /// The position of the next frame.
+    head: u64,
+    /// The positions of the frames that hold space, oldest first.
+    held: VecDeque<u64>,
+    arrived: u64,
+    /// How many credits we have sent, and how many of those the sender has acknowledged.
+    credits: u64,
+    acknowledged: u64,
+    owes_credit: bool,
+    is_sender_waiting: bool,
+}
+
+impl Stream {
+    fn room(&self) -> Room {
+        let tail = self.held.front().copied().unwrap_or(self.head);
+        Room { frames: self.arrived + self.max_frames - self.held.len() as u64, tail }
+    }
+
+    /// Checks that the next frame may reach as far as `end`.
+    fn check_room(&self, end: u64) -> Result<()> {
+        let Room { frames, tail } = self.room();
+        let limit = (tail + self.ring_len).min(lap_end(self.head, self.ring_len)).min(MAX_POSITION);
+        if end > limit || self.arrived == frames {
+            return Err(Error::protocol(format!(
+                "it has used the ring up to position {end}, which is not free"
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(in crate::rdma) struct ReceiveMachine {
+    session: Session,
+    state: State,
+    /// The positions up to which bytes are granted, and up to which the sender has finished.
+    granted: u64,
+    passed: u64,
+    /// The ends of the grants that reach past `passed`.
+    open: VecDeque<u64>,
+}
+
+impl ReceiveMachine {
+    pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
+        let session = Session::new(version, timeouts);
+        Self { session, state: State::Idle, granted: 0, passed: 0, open: VecDeque::new() }
+    }
+
+    /// Returns the transfer that is waiting for an answer.
+    pub(in crate::rdma) fn offer(&self) -> Option<Offer> {
+        if let State::Offered(offer) = self.state { Some(offer) } else { None }
+    }
+
+    /// Whether a request for a ring is waiting for an answer.
+    pub(in crate::rdma) fn is_stream_requested(&self) -> bool {
+        matches!(self.state, State::Requested)
+    }
+
+    /// Whether the sender is waiting for the consumer.
+    pub(in crate::rdma) fn is_sender_waiting(&self) -> bool {
+        matches!(&self.state, State::Stream(stream) if stream.is_sender_waiting && !stream.held.is_empty())
+    }
+
+    /// Refuses the offer or the request. Version 1 has no word for that, so there it ends the connection.
+    pub(in crate::rdma) fn decline(&mut self) -> Result<()> {
+        if self.session.version < Message::Decline.version() {
+            return Err(Error::Declined);
+        }
+        self.state = State::Idle;
+        self.session.send(Message::Decline);
+        Ok(())
+    }
+
+    /// Takes the transfer that is offered.
+    pub(in crate::rdma) fn accept(&mut self) {
+        if let State::Offered(Offer { len, .. }) = self.state {
+            (self.state, self.granted, self.passed) = (State::Transfer { len }, 0, 0);
+        }
+    }
+
+    /// Tells the sender that all that it has written of the transfer is in the buffer.
+    pub(in crate::rdma) fn confirm(&mut self) {
+        self.session.send(Message::Delivered { end: self.passed });
+        if matches!(self.state, State::Transfer { len } if len == self.passed) {
+            self.state = State::Idle;
+        }
+    }
+
+    /// Answers the request for a ring.
+    pub(in crate::rdma) fn offer_ring(&mut self, ring: &RingState) {
+        // The stream starts in its second lap, so that an earlier sender's frames have positions too.
+        let head = ring.len + ring.head;
+        let position = |&offset: &u64| if offset < ring.head { ring.len + offset } else { offset };
+        let stream = Stream {
+            ring_len: ring.len,
+            max_frames: ring.max_frames,
+            head,
+            held: ring.held.iter().map(position).collect(),
+            arrived: 0,
+            credits: 0,
+            acknowledged: 0,
+            owes_credit: false,
+            is_sender_waiting: false,
+        };
+        self.session.send(Message::Ring { len: ring.len, start: head, room: stream.room() });
+        (self.state, self.granted, self.passed) = (State::Stream(stream), head, head);
+    }
+
+    /// Frees the space of the `count` oldest frames.
+    pub(in crate::rdma) fn release(&mut self, count: usize) {
+        if let State::Stream(stream) = &mut self.state
+            && count > 0
+        {
+            stream.held.drain(..count);
+            (stream.owes_credit, stream.is_sender_waiting) = (true, false);
+        }
+    }
+
+    /// Tells the sender of the room that there is, and that every frame so far has been published.
+    pub(in crate::rdma) fn send_credit(&mut self) {
+        if let State::Stream(stream) = &mut self.state
+            && stream.owes_credit
+            && stream.credits - stream.acknowledged < MAX_CREDITS
+        {
+            (stream.owes_credit, stream.credits) = (false, stream.credits + 1);
+            self.session.send(Message::Credit { delivered: stream.arrived, room: stream.room() });
+        }
+    }
+
+    /// Returns the position for which it wants the next part. That part must end within the transfer,
+    /// or within the ring.
+    pub(in crate::rdma) fn wants_part(&self) -> Option<u64> {
+        let has_more = match self.state {
+            State::Transfer { len } => self.granted < len,
+            State::Stream(_) => true,
+            _ => false,
+        };
+        (has_more && self.open.len() < DEPTH).then_some(self.granted)
+    }
+
+    /// Grants the part that it wants.
+    pub(in crate::rdma) fn supply(&mut self, Part { len, address, rkey, .. }: Part) {
+        self.session.send(Message::Grant(Grant { offset: self.granted, len, address, rkey }));
+        self.granted += len;
+        self.open.push_back(self.granted);
+    }
+
+    /// Records that the sender has written up to `end`, and has finished with all before `passed`.
+    fn advance(&mut self, end: u64, passed: u64, frame: Option<ArrivedFrame>) -> ReceiveEvent {
+        let written = self.passed..end;
+        (self.passed, self.granted) = (passed, self.granted.max(passed));
+        self.open.retain(|&end| end > passed);
+        if let State::Stream(stream) = &mut self.state {
+            stream.is_sender_waiting = false;
+        }
+        ReceiveEvent::Progress { written, passed, frame }
+    }
+
+    fn handle_wrote(&mut self, end: u64) -> Result<ReceiveEvent> {
+        let Some(&due) = self.open.front() else { return Err(out_of_turn(Message::Wrote { end })) };
+        if end != due {
+            return Err(Error::protocol(format!("it wrote up to byte {end}, but its grant ends at {due}")));
+        }
+        if let State::Stream(stream) = &self.state {
+            // More of this frame must follow.
+            stream.check_room(end + 1)?;
+        }
+        Ok(self.advance(end, end, None))
+    }
+}
+
+impl Machine for ReceiveMachine {
+    type Event = ReceiveEvent;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+
+    fn awaited(&self) -> Awaited {
+        match &self.state {
+            State::Idle => Awaited::Work,
+            _ if self.open.is_empty() || self.is_sender_waiting() => Awaited::Local,
+            State::Stream(stream) if self.passed == stream.head => Awaited::Work,
+            _ => Awaited::Peer("the sender's data"),
+        }
+    }
+
+    fn handle_checked(&mut self, message: Message) -> Result<Option<ReceiveEvent>> {
+        Ok(Some(match (message, &mut self.state) {
+            (Message::Hello, _) => ReceiveEvent::Greeted,
+            (Message::Offer { len, tag }, State::Idle) => {
+                self.state = State::Offered(Offer { len, tag });
+                ReceiveEvent::Offered(Offer { len, tag })
+            }
+            (Message::Open { tag }, State::Idle) => {
+                self.state = State::Requested;
+                ReceiveEvent::StreamRequested { tag }
+            }
+            (Message::Wrote { end }, _) => self.handle_wrote(end)?,
+            (Message::Frame { position, len, tag }, State::Stream(stream)) => {
+                let end = position.saturating_add(len);
+                if position != stream.head || !(self.passed..=self.granted).contains(&end) {
+                    let reason =
+                        format!("a frame of {len} bytes at position {position} is not what it has written");
+                    return Err(Error::protocol(reason));
+                }
+                let passed = position + footprint(len);
+                stream.check_room(passed)?;
+                stream.held.push_back(position);
+                (stream.head, stream.arrived, stream.owes_credit) = (passed, stream.arrived + 1, true);
+                let frame = ArrivedFrame { offset: position % stream.ring_len, len, tag };
+                self.advance(end, passed, Some(frame))
+            }
+            (Message::Wrap { position }, State::Stream(stream))
+                if self.passed == stream.head
+                    && position == stream.head.next_multiple_of(stream.ring_len) =>
+            {
+                stream.check_room(position)?;
+                stream.head = position;
+                self.advance(self.passed, position, None)
+            }
+            (Message::Ack { credits, is_waiting }, State::Stream(stream))
+                if (stream.acknowledged..=stream.credits).contains(&credits) =>
+            {
+                stream.acknowledged = credits;
+                stream.is_sender_waiting |= is_waiting;
+                stream.owes_credit |= is_waiting;
+                return Ok(None);
+            }
+            _ => return Err(out_of_turn(message)),
+        }))
+    }
+
+    fn handle_written(&mut self) -> Result<Option<ReceiveEvent>> {
+        Err(Error::protocol("a write completed on the receiving side"))
+    }
+}

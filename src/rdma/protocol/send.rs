@@ -1,0 +1,323 @@
+//! The sender's state machine.
+
+use std::collections::VecDeque;
+
+use super::{
+    Awaited, Machine, Part, Session, Timeouts, Transmit, Write, footprint, lap_end, out_of_turn,
+    wire::{
+        FRAME_ALIGNMENT, Grant, MAX_CREDITS, MAX_FRAMES_IN_FLIGHT, MAX_GRANTS, MAX_POSITION, Message, Room,
+        VERSION,
+    },
+};
+use crate::{
+    MIB,
+    rdma::error::{Error, Result},
+};
+
+/// How many writes may be queued and not yet complete.
+pub(super) const MAX_WRITES: usize = 32;
+/// Longer writes are no faster, and each completion shows that the peer is still there.
+const MAX_WRITE_LEN: u64 = MIB;
+
+#[derive(Debug, PartialEq)]
+pub(in crate::rdma) enum SendEvent {
+    /// The NIC has finished with the oldest part.
+    PartWritten,
+    /// The transfer's bytes up to this offset are in the receiver's buffer.
+    Delivered(u64),
+    /// The receiver does not want the transfer or the stream.
+    Declined,
+}
+
+enum State {
+    Idle,
+    /// It holds the ends of the grants that are queued in full, and not yet confirmed.
+    Transfer(VecDeque<u64>),
+    Opening,
+    Stream(Stream),
+}
+
+struct Stream {
+    ring_len: u64,
+    room: Room,
+    sent: u64,
+    delivered: u64,
+    /// The message that will follow the writes of the frame that is under way.
+    frame: Option<Message>,
+    /// How many credits have come, and how many of those we have acknowledged.
+    credits: u64,
+    acknowledged: u64,
+    /// Whether the receiver knows that we are waiting for more room than it has given.
+    has_asked: bool,
+}
+
+pub(in crate::rdma) struct SendMachine {
+    session: Session,
+    state: State,
+    /// The positions up to which bytes are granted, are queued, and are to be sent.
+    granted: u64,
+    queued: u64,
+    end: u64,
+    /// The grants that reach past `queued`.
+    grants: VecDeque<Grant>,
+    /// What is left of the newest part.
+    part: Option<Part>,
+    /// For each write in flight, whether it is the last of its part.
+    writes: VecDeque<bool>,
+}
+
+impl SendMachine {
+    pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
+        let (session, grants, writes) = (Session::new(version, timeouts), VecDeque::new(), VecDeque::new());
+        Self { session, state: State::Idle, granted: 0, queued: 0, end: 0, grants, part: None, writes }
+    }
+
+    /// Whether no transfer or stream is under way.
+    pub(in crate::rdma) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
+    pub(in crate::rdma) fn has_writes_in_flight(&self) -> bool {
+        !self.writes.is_empty()
+    }
+
+    /// Begins a transfer. The machine must be idle.
+    pub(in crate::rdma) fn offer(&mut self, len: u64, tag: u64) {
+        (self.state, self.granted, self.queued, self.end) = (State::Transfer(VecDeque::new()), 0, 0, len);
+        self.session.send(Message::Offer { len, tag });
+    }
+
+    /// Asks for a ring. The machine must be idle.
+    pub(in crate::rdma) fn open_stream(&mut self, tag: u64) -> Result<()> {
+        let (message, theirs) = (Message::Open { tag }, self.session.version);
+        if theirs < message.version() {
+            return Err(Error::Version { ours: VERSION, theirs });
+        }
+        self.state = State::Opening;
+        self.session.send(message);
+        Ok(())
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        if let State::Stream(stream) = &self.state { Some(stream) } else { None }
+    }
+
+    /// Returns the length of the receiver's ring, once it has offered one.
+    pub(in crate::rdma) fn ring_len(&self) -> Option<u64> {
+        self.stream().map(|stream| stream.ring_len)
+    }
+
+    /// Whether a frame has begun, and has writes yet to be queued.
+    pub(in crate::rdma) fn is_in_frame(&self) -> bool {
+        self.stream().is_some_and(|stream| stream.frame.is_some())
+    }
+
+    /// Whether the receiver has published every frame that was sent.
+    pub(in crate::rdma) fn has_delivered_frames(&self) -> bool {
+        self.stream().is_none_or(|stream| stream.delivered == stream.sent)
+    }
+
+    /// Begins a frame that is no longer than the ring, if there is room for all of it, and says whether
+    /// it has. So a frame that has begun never waits for the consumer.
+    pub(in crate::rdma) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
+        let State::Stream(stream) = &mut self.state else { return false };
+        let next_lap = lap_end(self.queued, stream.ring_len);
+        let position = if self.queued + footprint(len) > next_lap { next_lap } else { self.queued };
+        let Room { frames, tail } = stream.room;
+        let fits = tail == self.queued || position + footprint(len) <= tail + stream.ring_len;
+        if !fits || stream.sent >= frames {
+            if !std::mem::replace(&mut stream.has_asked, true) {
+                stream.acknowledged = stream.credits;
+                self.session.send(Message::Ack { credits: stream.credits, is_waiting: true });
+            }
+            return false;
+        }
+        if stream.sent - stream.delivered == MAX_FRAMES_IN_FLIGHT {
+            return false;
+        }
+        (stream.frame, stream.has_asked) = (Some(Message::Frame { position, len, tag }), false);
+        if position != self.queued {
+            self.session.send(Message::Wrap { position });
+        }
+        self.session.restart_timer();
+        self.skip_to(position);
+        self.end = position + len;
+        self.queue_writes();
+        true
+    }
+
+    /// Makes the next wait for room tell the receiver again, if it has answered the last time. The
+    /// NIC then finds out whether the receiver's machine is still there.
+    pub(in crate::rdma) fn ask_again(&mut self) {
+        if let State::Stream(stream) = &mut self.state {
+            stream.has_asked &= stream.acknowledged == stream.credits;
+        }
+    }
+
+    /// Whether it needs the next part of the payload. It does only once a grant covers that part's
+    /// start, so a sender that waits for its receiver holds little.
+    pub(in crate::rdma) fn wants_part(&self) -> bool {
+        self.part.is_none() && self.can_write()
+    }
+
+    /// Takes the part that it wants, which must end within the payload.
+    pub(in crate::rdma) fn supply(&mut self, part: Part) {
+        self.part = Some(part);
+        self.session.restart_timer();
+        self.queue_writes();
+    }
+
+    fn can_write(&self) -> bool {
+        self.queued < self.end && !self.grants.is_empty() && self.writes.len() < MAX_WRITES
+    }
+
+    /// Moves on to `position`, and forgets the grants that end before it.
+    fn skip_to(&mut self, position: u64) {
+        self.queued = position;
+        self.grants.retain(|grant| grant.end() > position);
+    }
+
+    /// Queues every write that it can. Parts and grants cut the payload at different places, and
+    /// each write lies within one of each.
+    fn queue_writes(&mut self) {
+        while self.can_write()
+            && let (Some(part), Some(&grant)) = (self.part, self.grants.front())
+        {
+            let len = part.len.min(grant.end() - self.queued).min(MAX_WRITE_LEN);
+            let to = grant.address + (self.queued - grant.offset);
+            let write = Write { from: part.address, lkey: part.lkey, to, rkey: grant.rkey, len: len as u32 };
+            self.session.outbox.push_back(Transmit::Write(write));
+            self.part =
+                (len < part.len).then_some(Part { address: part.address + len, len: part.len - len, ..part });
+            self.writes.push_back(self.part.is_none());
+            self.queued += len;
+            if self.queued == grant.end() {
+                self.grants.pop_front();
+                match &mut self.state {
+                    State::Transfer(unconfirmed) => unconfirmed.push_back(self.queued),
+                    // The frame's own message says as much.
+                    _ if self.queued == self.end => break,
+                    _ => {}
+                }
+                self.session.send(Message::Wrote { end: self.queued });
+            }
+        }
+        if let State::Stream(stream) = &mut self.state
+            && self.queued == self.end
+            && let Some(frame @ Message::Frame { position, len, .. }) = stream.frame.take()
+        {
+            stream.sent += 1;
+            self.session.send(frame);
+            self.skip_to(position + footprint(len));
+        }
+    }
+
+    fn accept_grant(&mut self, grant: Grant) -> Result<()> {
+        let Grant { offset, len, address, .. } = grant;
+        let (limit, open) = match &self.state {
+            State::Transfer(unconfirmed) => (self.end, self.grants.len() + unconfirmed.len()),
+            State::Stream(_) => (MAX_POSITION, self.grants.len()),
+            _ => return Err(out_of_turn(Message::Grant(grant))),
+        };
+        // A stream's receiver need not grant what we have skipped.
+        let fault = if !(self.granted..=self.granted.max(self.queued)).contains(&offset) {
+            format!("a grant starts at byte {offset}, not at {}", self.granted)
+        } else if len == 0 || len > limit.saturating_sub(offset) {
+            format!("a grant of {len} bytes at {offset} does not fit within {limit}")
+        } else if address.checked_add(len).is_none() {
+            format!("a grant of {len} bytes at address {address:#x} wraps round")
+        } else if open == MAX_GRANTS {
+            format!("more than {MAX_GRANTS} grants are open")
+        } else {
+            self.granted = grant.end();
+            self.grants.extend((grant.end() > self.queued).then_some(grant));
+            return Ok(());
+        };
+        Err(Error::protocol(fault))
+    }
+
+    fn accept_ring(&mut self, len: u64, start: u64, room: Room) -> Result<()> {
+        let is_sound = [len, start].iter().all(|&n| n.is_multiple_of(FRAME_ALIGNMENT) && n <= MAX_POSITION);
+        if !is_sound || len == 0 || room.tail > start {
+            return Err(Error::protocol(format!(
+                "it offers a ring of {len} bytes from {start}, with {room:?}"
+            )));
+        }
+        (self.granted, self.queued, self.end) = (start, start, start);
+        self.state = State::Stream(Stream {
+            ring_len: len,
+            room,
+            sent: 0,
+            delivered: 0,
+            frame: None,
+            credits: 0,
+            acknowledged: 0,
+            has_asked: false,
+        });
+        Ok(())
+    }
+}
+
+impl Machine for SendMachine {
+    type Event = SendEvent;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+
+    fn awaited(&self) -> Awaited {
+        match &self.state {
+            _ if self.wants_part() && self.writes.is_empty() => Awaited::Local,
+            State::Idle if self.writes.is_empty() => Awaited::Local,
+            State::Transfer(_) if self.granted == 0 => Awaited::Peer("the receiver to take the transfer"),
+            State::Opening => Awaited::Peer("the receiver to offer a ring"),
+            State::Stream(Stream { frame: None, .. }) if self.writes.is_empty() => Awaited::Local,
+            _ => Awaited::Peer("the receiver"),
+        }
+    }
+
+    fn handle_checked(&mut self, message: Message) -> Result<Option<SendEvent>> {
+        match (message, &mut self.state) {
+            (Message::Hello, _) => {}
+            (Message::Grant(grant), _) => self.accept_grant(grant)?,
+            (Message::Delivered { end }, State::Transfer(unconfirmed)) => {
+                if self.end > 0 && unconfirmed.pop_front() != Some(end) || end > self.end {
+                    let reason = format!("it confirms {end} bytes, which is not the next grant's end");
+                    return Err(Error::protocol(reason));
+                }
+                if end == self.end {
+                    self.state = State::Idle;
+                }
+                return Ok(Some(SendEvent::Delivered(end)));
+            }
+            (Message::Decline, State::Transfer(_)) if self.granted > 0 => return Err(out_of_turn(message)),
+            (Message::Decline, State::Transfer(_) | State::Opening) => {
+                self.state = State::Idle;
+                return Ok(Some(SendEvent::Declined));
+            }
+            (Message::Ring { len, start, room }, State::Opening) => self.accept_ring(len, start, room)?,
+            (Message::Credit { delivered, room }, State::Stream(stream)) => {
+                if !(stream.delivered..=stream.sent).contains(&delivered) || room.tail > self.queued {
+                    return Err(Error::protocol(format!("{message:?} names frames that were not sent")));
+                }
+                stream.has_asked &= room == stream.room;
+                (stream.delivered, stream.room, stream.credits) = (delivered, room, stream.credits + 1);
+                if stream.credits - stream.acknowledged == MAX_CREDITS / 2 {
+                    stream.acknowledged = stream.credits;
+                    // An answer to each would never end, so this does not ask for one.
+                    self.session.send(Message::Ack { credits: stream.credits, is_waiting: false });
+                }
+            }
+            _ => return Err(out_of_turn(message)),
+        }
+        self.queue_writes();
+        Ok(None)
+    }
+
+    fn handle_written(&mut self) -> Result<Option<SendEvent>> {
+        let ends_part = self.writes.pop_front() == Some(true);
+        self.session.restart_timer();
+        self.queue_writes();
+        Ok(ends_part.then_some(SendEvent::PartWritten))
+    }
+}

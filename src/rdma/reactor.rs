@@ -1,0 +1,122 @@
+//! One descriptor that stands for many descriptors, timers and wakers, each of which belongs to a token.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{Timespec, epoll},
+    time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime},
+};
+
+use super::{
+    error::Result,
+    wait::{Notifier, system},
+};
+
+/// The token of descriptors that only end a sleep. It is never reported.
+pub(super) const NOBODY: u64 = u64::MAX;
+
+pub(super) struct Reactor {
+    epoll: OwnedFd,
+    notifier: Arc<Notifier>,
+    timer: OwnedFd,
+    /// When the timer will fire. It is moved only to an earlier time, since firing early does no harm.
+    armed_for: Option<Instant>,
+    deadlines: HashMap<u64, Instant>,
+    by_time: BTreeSet<(Instant, u64)>,
+}
+
+impl Reactor {
+    pub(super) fn new() -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system("epoll_create"))?;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)
+            .map_err(system("timerfd_create"))?;
+        let (notifier, deadlines, by_time) = (Notifier::new()?, HashMap::new(), BTreeSet::new());
+        let reactor = Self { epoll, notifier, timer, armed_for: None, deadlines, by_time };
+        reactor.watch(NOBODY, [reactor.notifier.descriptor(), reactor.timer.as_fd()])?;
+        Ok(reactor)
+    }
+
+    /// Returns the descriptor that can be read while any token is due.
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    pub(super) fn watch<'a>(
+        &self,
+        token: u64,
+        descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+    ) -> Result<()> {
+        descriptors.into_iter().try_for_each(|descriptor| {
+            epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+                .map_err(system("epoll_ctl"))
+        })
+    }
+
+    /// Closing the descriptors is not enough for this, since a forked child may have copies.
+    pub(super) fn forget<'a>(&mut self, token: u64, descriptors: impl IntoIterator<Item = BorrowedFd<'a>>) {
+        descriptors.into_iter().for_each(|descriptor| _ = epoll::delete(&self.epoll, descriptor));
+        self.set_deadline(token, None);
+    }
+
+    pub(super) fn waker(&self, token: u64) -> Waker {
+        self.notifier.waker(token)
+    }
+
+    pub(super) fn wake(&self, token: u64) {
+        self.notifier.wake(token);
+    }
+
+    /// Replaces a token's deadline.
+    pub(super) fn set_deadline(&mut self, token: u64, deadline: Option<Instant>) {
+        if let Some(old) = self.deadlines.remove(&token) {
+            self.by_time.remove(&(old, token));
+        }
+        if let Some(deadline) = deadline {
+            self.deadlines.insert(token, deadline);
+            self.by_time.insert((deadline, token));
+            self.arm(deadline);
+        }
+    }
+
+    fn arm(&mut self, deadline: Instant) {
+        if self.armed_for.is_some_and(|armed| armed <= deadline) {
+            return;
+        }
+        // Zero would disarm the timer.
+        let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        if let Ok(it_value) = Timespec::try_from(left) {
+            let once = Itimerspec { it_value, it_interval: Timespec::default() };
+            self.armed_for =
+                timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).ok().map(|_| deadline);
+        }
+    }
+
+    /// Returns the tokens that have been woken, have a readable descriptor, or have reached their deadline.
+    pub(super) fn take_due(&mut self) -> BTreeSet<u64> {
+        let (mut due, now) = (self.notifier.take(), Instant::now());
+        // Descriptors past this many stay ready, and the kernel reports them first next time.
+        let mut room = [MaybeUninit::uninit(); 256];
+        if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+            due.extend(ready.iter().map(|event| event.data.u64()));
+        }
+        while let Some(&(_, token)) = self.by_time.first().filter(|(deadline, _)| *deadline <= now) {
+            self.set_deadline(token, None);
+            due.insert(token);
+        }
+        if self.armed_for.is_some_and(|armed| armed <= now)
+            && rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
+        {
+            self.armed_for = None;
+            self.by_time.first().copied().into_iter().for_each(|(deadline, _)| self.arm(deadline));
+        }
+        due.remove(&NOBODY);
+        due
+    }
+}

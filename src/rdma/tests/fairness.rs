@@ -1,0 +1,69 @@
+//! Peers that hang or stay idle must not take the BAR1 that a healthy one needs.
+
+use super::{service::*, *};
+use crate::{
+    GIB, MIB,
+    rdma::{Event, Path},
+};
+
+/// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB, whose path it returns.
+fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
+    let (buffer, network) = (service.gpu.alloc(hung as u64 * len + MIB).unwrap(), service.network.clone());
+    let peers: Vec<_> = (0..hung as u64)
+        .map(|index| {
+            let peer = network.script(&[Message::Offer { len, tag: 0 }]);
+            expect_event!(service, Event::Connected { .. });
+            expect_event!(service, Event::Offered { connection, .. });
+            service.server.receive(connection, &buffer, MIB + index * len..).unwrap();
+            service.expect_quiet();
+            peer
+        })
+        .collect();
+    let (sender, path) = together(
+        || {
+            let mut sender = network.sender();
+            sender.send_bytes(&pattern(MIB)).map(|_| sender).unwrap()
+        },
+        || {
+            expect_event!(service, Event::Connected { .. });
+            expect_event!(service, Event::Offered { connection, .. });
+            service.server.receive(connection, &buffer, ..MIB).unwrap();
+            expect_event!(service, Event::Received { report, .. });
+            report.path
+        },
+    );
+    let mut found = vec![0; MIB as usize];
+    buffer.read_at(0, &mut found).unwrap();
+    assert!(found == pattern(MIB));
+    drop((peers, sender));
+    for _ in 0..=hung {
+        expect_event!(service, Event::Closed { .. });
+    }
+    service.check_released();
+    path
+}
+
+fn a4000(mode: Mode) -> Service {
+    let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
+    Service::on(gpu, &Settings { mode, ..Settings::default() }, None)
+}
+
+#[test]
+fn two_hung_senders_leave_room_for_a_direct_transfer() {
+    for mode in [Mode::Direct, Mode::Auto] {
+        assert_eq!(healthy_after_hung(a4000(mode), 2, GIB), Path::Pointer);
+    }
+}
+
+#[test]
+fn when_hung_senders_hold_all_the_room_a_transfer_goes_through_the_host() {
+    let service = Service::new(16 * PAGE, &settings(Mode::Auto));
+    assert_eq!(healthy_after_hung(service, 16, 4 * MIB), Path::HostRing);
+}
+
+#[test]
+fn staging_rings_leave_room_and_then_move_to_the_host() {
+    let with = |mode| Service::new(32 * MIB, &Settings { mode, ..Settings::default() });
+    assert_eq!(healthy_after_hung(with(Mode::Auto), 3, 4 * KIB), Path::Pointer);
+    assert_eq!(healthy_after_hung(with(Mode::Staged), 3, 4 * KIB), Path::HostRing);
+}

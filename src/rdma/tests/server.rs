@@ -1,0 +1,181 @@
+//! The event loop: handshakes, timeouts, commands, its descriptor, and many peers.
+
+use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{service::*, *};
+use crate::{
+    MIB,
+    rdma::{ConnectionId, Error, Event, FrameRing, Outgoing, protocol::wire::ByeReason},
+};
+
+const BRIEF: Duration = Duration::from_millis(50);
+
+#[test]
+fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let _silent = service.network.dial();
+    service.expect_quiet();
+    let _talking = service.network.script(&[]);
+    expect_event!(service, Event::Connected { connection, info });
+    assert_eq!((info.peer.to_string(), &*info.nic), ("192.0.2.1:7471".into(), "memory0"));
+    assert_eq!(service.server.info(connection).unwrap(), &info);
+
+    let (switch, host) = (Switch::new(), Host::new(Mode::Auto, 8, 0, 0));
+    let listener =
+        Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap()).unwrap();
+    let (ours, mut slow) = Cable::pair(&host.nic, &Arc::default(), VERSION);
+    switch.plug(ours);
+    assert!(matches!(listener.accept(BRIEF), Err(Error::TimedOut { awaited: "a sender to connect", .. })));
+    slow.send(Message::Hello);
+    listener.accept(PATIENT).unwrap();
+}
+
+#[test]
+fn each_timeout_ends_only_its_own_kind_of_wait() {
+    let offer = Message::Offer { len: 1, tag: 0 };
+    let patient = Settings { handshake_timeout: Some(PATIENT), ..settings(Mode::Auto) };
+    for (settings, awaited) in [
+        (Settings { handshake_timeout: Some(BRIEF), ..patient.clone() }, "the peer's greeting"),
+        (Settings { idle_timeout: Some(BRIEF), ..patient.clone() }, "the sender to send anything"),
+        (Settings { timeout: BRIEF, ..patient }, "the sender's data"),
+    ] {
+        let mut service = Service::new(MIB, &settings);
+        let buffer = service.gpu.alloc(1).unwrap();
+        let _peers = [service.network.dial(), service.network.script(&[]), service.network.script(&[offer])];
+        let mut failures = Vec::new();
+        while let Some(event) =
+            service.server.next_event(if failures.is_empty() { PATIENT } else { 3 * BRIEF }).unwrap()
+        {
+            match event {
+                Event::Offered { connection, .. } => service.server.receive(connection, &buffer, ..).unwrap(),
+                Event::HandshakeFailed { error, .. } | Event::Closed { error: Some(error), .. } => {
+                    failures.push(error)
+                }
+                _ => {}
+            }
+        }
+        let [failure] = &failures[..] else { panic!("{failures:?}") };
+        assert!(
+            matches!(failure.reason(), Error::TimedOut { awaited: found, .. } if *found == awaited),
+            "{failure}"
+        );
+    }
+}
+
+#[test]
+fn at_the_limit_a_silent_peer_gives_way_and_a_greeted_one_does_not() {
+    let mut service = Service::new(MIB, &Settings { max_connections: 1, ..settings(Mode::Auto) });
+    let _silent = service.network.dial();
+    service.expect_quiet();
+    let _first = service.network.script(&[]);
+    expect_event!(service, Event::HandshakeFailed { error: Error::TooManyConnections { limit: 1 }, .. });
+    expect_event!(service, Event::Connected { .. });
+    let _second = service.network.script(&[]);
+    expect_event!(service, Event::HandshakeFailed { error: Error::TooManyConnections { .. }, .. });
+    service.expect_quiet();
+}
+
+#[test]
+fn a_bad_answer_leaves_the_offer_standing() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let (buffer, network) = (service.gpu.alloc(2 * MIB).unwrap(), service.network.clone());
+    let ring = FrameRing::builder(&buffer, ..).build().unwrap();
+    let send = || {
+        let mut sender = network.sender();
+        assert!(matches!(sender.send_bytes(b"no"), Err(Error::Declined)));
+        sender.send_from(&pattern(MIB)[..], MIB, Outgoing::new().tag(7)).unwrap();
+        sender.send_bytes(b"").unwrap();
+        assert!(matches!(sender.into_stream(0), Err(Error::Declined)));
+    };
+    together(send, || {
+        expect_event!(service, Event::Connected { .. });
+        expect_event!(service, Event::Offered { connection, .. });
+        service.server.decline(connection).unwrap();
+        assert!(service.server.decline(connection).is_err());
+        expect_event!(service, Event::Offered { .. });
+        assert!(matches!(
+            service.server.receive(connection, &buffer, 1..MIB),
+            Err(Error::SizeMismatch { .. })
+        ));
+        assert!(service.server.receive(connection, &buffer, 0..3 * MIB).is_err());
+        assert!(service.server.receive(ConnectionId(99), &buffer, ..).is_err());
+        assert!(service.server.offer_ring(connection, &ring).is_err());
+        for (len, tag) in [(MIB, 7), (0, 0)] {
+            service.server.receive(connection, &buffer, 3..).unwrap();
+            expect_event!(service, Event::Received { report, .. });
+            assert_eq!((report.len, report.tag), (len, tag));
+            expect_event!(service, (Event::Offered { .. } | Event::StreamRequested { .. }));
+        }
+        service.server.decline(connection).unwrap();
+        expect_event!(service, Event::Closed { error: None, .. });
+        assert!(service.server.close(connection).is_err());
+    });
+    let mut found = vec![0; MIB as usize];
+    buffer.read_at(3, &mut found).unwrap();
+    assert!(found == pattern(MIB));
+    service.check_released();
+}
+
+#[test]
+fn answering_a_connection_that_has_just_failed_is_no_error() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let peer = service.network.script(&[Message::Offer { len: 1, tag: 0 }, Message::Hello]);
+    expect_event!(service, Event::Connected { connection, .. });
+    service.server.close(connection).unwrap();
+    expect_event!(service, Event::Offered { .. });
+    service.server.receive(connection, &service.gpu.alloc(1).unwrap(), ..).unwrap();
+    expect_event!(service, Event::Closed { error: Some(Error::Protocol { .. }), .. });
+    assert_eq!(peer.heard(), [Message::Hello, Message::Bye(ByeReason::Protocol)]);
+}
+
+#[test]
+fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
+    let mut service = Service::new(MIB, &Settings { idle_timeout: Some(4 * BRIEF), ..settings(Mode::Auto) });
+    let is_readable = |service: &Service, tv_sec| {
+        let mut watched = [PollFd::from_borrowed_fd(service.server.as_fd(), PollFlags::IN)];
+        poll(&mut watched, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap() == 1
+    };
+    assert!(!is_readable(&service, 0));
+    let _peers = [(); 3].map(|()| service.network.script(&[]));
+    let (mut events, mut wakeups) = (0, 0);
+    // Each wake-up takes one event at most. The three `Closed` need the timer.
+    while events < 6 {
+        assert!(is_readable(&service, 60));
+        events += service.server.next_event(Duration::ZERO).unwrap().iter().count();
+        wakeups += 1;
+    }
+    assert!(wakeups < 30, "{wakeups}");
+    service.expect_quiet();
+    assert!(!is_readable(&service, 0));
+}
+
+#[test]
+fn idle_peers_cost_a_busy_one_nothing() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )
+    .unwrap();
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let mut idle: Vec<_> = (0..255).map(|_| service.network.dial_counted()).collect();
+    idle.iter_mut().for_each(|(peer, _)| peer.send(Message::Hello));
+    for _ in &idle {
+        expect_event!(service, Event::Connected { .. });
+    }
+    let ring = FrameRing::builder(&service.gpu.alloc(64 * KIB).unwrap(), ..).build().unwrap();
+    let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+    let polls = || idle.iter().map(|(_, polls)| polls.load(Relaxed)).sum::<u64>();
+    let before = polls();
+    together(
+        move || (0..1000).for_each(|tag| stream.send_bytes(&[0; 100], tag).unwrap()),
+        || {
+            while let Event::Frame { frame, .. } = service.next() {
+                ring.release(frame.number).unwrap();
+            }
+        },
+    );
+    assert!(before <= 8 * 255 && polls() == before, "{before}, then {}", polls());
+}

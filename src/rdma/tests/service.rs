@@ -1,0 +1,131 @@
+//! A server on a switch in memory, and the frames that its tests send.
+
+use std::sync::Mutex;
+
+use super::*;
+use crate::rdma::{ConnectionId, Event, Frame, FrameRing, FrameSender, Server};
+
+/// Asserts that the server's next event has a pattern, and binds the pattern's names.
+macro_rules! expect_event {
+    ($service:expr, $pattern:pat) => {
+        let event = $service.next();
+        let description = format!("{event:?}");
+        let $pattern = event else { panic!("the event was {description}") };
+    };
+}
+pub(super) use expect_event;
+
+/// What other threads need to connect.
+pub(super) struct Network {
+    switch: Switch,
+    /// The protection domain of each of the server's connections.
+    pub(super) nics: Mutex<Vec<Arc<FakeNic>>>,
+    /// A real GPU's buffer, to which those write.
+    pub(super) real_memory: Option<Buffer>,
+}
+
+impl Network {
+    /// Asks to connect, and returns the sender's end, with the count of the server's polls of its own.
+    pub(super) fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
+        let nic = Arc::<FakeNic>::default();
+        nic.state().real_memory = self.real_memory.clone();
+        let (near, far) = Cable::pair(&Arc::default(), &nic, VERSION);
+        let polls = far.polls.clone();
+        self.nics.lock().unwrap().push(nic);
+        self.switch.plug(far);
+        (near, polls)
+    }
+
+    pub(super) fn dial(&self) -> Cable {
+        self.dial_counted().0
+    }
+
+    /// Connects a sender that has no GPU.
+    pub(super) fn sender(&self) -> Sender {
+        sender(self.dial(), None, &settings(Mode::Auto)).unwrap()
+    }
+
+    /// Returns a peer that has said these things, and then hangs.
+    pub(super) fn script(&self, messages: &[Message]) -> Cable {
+        let mut peer = self.dial();
+        [Message::Hello].iter().chain(messages).for_each(|&message| peer.send(message));
+        peer
+    }
+}
+
+pub(super) fn settings(mode: Mode) -> Settings {
+    Settings { mode, ring_len: 100 * KIB, timeout: PATIENT, ..Settings::default() }
+}
+
+pub(super) struct Service {
+    pub(super) server: Server,
+    pub(super) gpu: Gpu,
+    pub(super) network: Arc<Network>,
+}
+
+impl Service {
+    pub(super) fn new(budget: u64, settings: &Settings) -> Self {
+        let gpu = Gpu::builder().sim(&Sim::new().unwrap()).budget(budget).open().unwrap();
+        Self::on(gpu, settings, None)
+    }
+
+    pub(super) fn on(gpu: Gpu, settings: &Settings, real_memory: Option<Buffer>) -> Self {
+        let network = Arc::new(Network { switch: Switch::new(), nics: Mutex::default(), real_memory });
+        let server = Server::new(EventLoop::new(Box::new(network.switch.clone()), &gpu, settings).unwrap());
+        Self { server, gpu, network }
+    }
+
+    pub(super) fn next(&mut self) -> Event {
+        self.server.next_event(PATIENT).unwrap().expect("an event comes")
+    }
+
+    /// Works until there is nothing to do, and checks that nothing happens meanwhile.
+    #[track_caller]
+    pub(super) fn expect_quiet(&mut self) {
+        let event = self.server.next_event(Duration::from_millis(20)).unwrap();
+        assert!(event.is_none(), "{event:?}");
+    }
+
+    /// Takes the next sender, and gives it `ring`.
+    pub(super) fn accept_stream(&mut self, ring: &FrameRing) -> ConnectionId {
+        expect_event!(self, Event::Connected { .. });
+        expect_event!(self, Event::StreamRequested { connection, .. });
+        self.server.offer_ring(connection, ring).unwrap();
+        connection
+    }
+
+    /// Connects a sender from another thread, and gives it `ring`.
+    pub(super) fn open_stream(
+        &mut self,
+        ring: &FrameRing,
+        cable: Cable,
+        settings: &Settings,
+    ) -> (FrameSender, ConnectionId) {
+        let open = || sender(cable, None, settings).unwrap().into_stream(0).unwrap();
+        together(open, || {
+            let connection = self.accept_stream(ring);
+            self.expect_quiet();
+            connection
+        })
+    }
+
+    /// Checks that none of the server's connections has anything registered, or ever let go of it too soon.
+    #[track_caller]
+    pub(super) fn check_released(&self) {
+        for nic in self.network.nics.lock().unwrap().iter() {
+            assert_eq!((nic.registered(), nic.deregistered_in_use()), (0, 0));
+        }
+    }
+}
+
+/// Bytes that differ with the frame's tag, and with every position.
+pub(super) fn frame_bytes(tag: u64, len: u64) -> Vec<u8> {
+    (1..=len).map(|at| ((at + (tag << 24) + tag).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
+}
+
+#[track_caller]
+pub(super) fn check_frame(buffer: &Buffer, frame: &Frame) {
+    let mut bytes = vec![0; frame.len as usize];
+    buffer.read_via(crate::Route::Engine, frame.offset, &mut bytes).unwrap();
+    assert!(bytes == frame_bytes(frame.tag, frame.len), "{frame:?} is damaged");
+}

@@ -1,0 +1,202 @@
+//! Frames through a ring.
+
+use std::collections::VecDeque;
+
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+
+use super::{service::*, *};
+use crate::{
+    MIB,
+    rdma::{Error, Event, FrameRing, Path},
+};
+
+fn mode() -> impl Strategy<Value = Mode> {
+    prop::sample::select(vec![Mode::Auto, Mode::Direct, Mode::Staged, Mode::Host])
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 64, rng_seed: RngSeed::Fixed(13), failure_persistence: None, ..Config::default()
+    })]
+
+    /// The consumer holds frames for as long as it can, and checks each only when it lets go.
+    #[test]
+    fn frames_stay_whole_until_they_are_released(
+        (receiving, sending) in (mode(), prop::option::of(mode())),
+        pages in prop_oneof![1..5u64, 5..40u64],
+        ring_len in prop_oneof![1..8u64, 8..4096u64].prop_map(|units| units * 256),
+        max_frames in 1..20u64,
+        shares in prop::collection::vec(prop_oneof![Just(0.0), Just(1.0), 0.0..0.02, 0.0..1.0], 1..40),
+    ) {
+        let mut service = Service::new(pages * PAGE, &settings(receiving));
+        let (buffer, network) = (service.gpu.alloc(ring_len + 1024).unwrap(), service.network.clone());
+        buffer.fill(.., MARK).unwrap();
+        let ring = FrameRing::builder(&buffer, 512..512 + ring_len).max_frames(max_frames).build().unwrap();
+        let lens: Vec<_> = shares.iter().map(|share: &f64| (share * ring_len as f64) as u64).collect();
+        let send = || {
+            let source = Host::new(sending.unwrap_or(Mode::Auto), 6, 0, ring_len);
+            let mut stream = source.sender(network.dial()).unwrap().into_stream(0).unwrap();
+            for (tag, &len) in (0..).zip(&lens) {
+                source.buffer.write_at(3, &frame_bytes(tag, len)).unwrap();
+                match sending {
+                    Some(_) => drop(stream.send(&source.buffer, 3..3 + len, tag).unwrap()),
+                    None => stream.send_bytes(&frame_bytes(tag, len), tag).unwrap(),
+                }
+            }
+            stream.flush().unwrap();
+        };
+        let ((), seen) = together(send, || {
+            service.accept_stream(&ring);
+            let (mut held, mut seen) = (VecDeque::new(), Vec::new());
+            loop {
+                match service.server.next_event(Duration::from_millis(1)).unwrap() {
+                    Some(Event::Frame { frame, .. }) => {
+                        assert_eq!([frame.number, frame.tag], [seen.len() as u64; 2]);
+                        seen.push(frame.len);
+                        held.push_back(frame);
+                    }
+                    Some(Event::Closed { error: None, .. }) => break,
+                    Some(other) => panic!("{other:?}"),
+                    None => held.pop_front().into_iter().for_each(|frame| {
+                        check_frame(&buffer, &frame);
+                        ring.release(frame.number).unwrap();
+                    }),
+                }
+                assert!(held.len() as u64 <= max_frames);
+            }
+            held.iter().for_each(|frame| check_frame(&buffer, frame));
+            seen
+        });
+        prop_assert_eq!(seen, lens);
+        let mut margins = [[0; 512]; 2];
+        buffer.read_at(0, &mut margins[0]).and_then(|()| buffer.read_at(512 + ring_len, &mut margins[1])).unwrap();
+        prop_assert_eq!(margins, [[MARK; 512]; 2]);
+        service.check_released();
+    }
+}
+
+#[test]
+fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
+    for (ring_len, fits) in [(MIB / 2, true), (4 * MIB, false)] {
+        let mut service = Service::new(MIB, &settings(Mode::Auto));
+        let buffer = service.gpu.alloc(ring_len).unwrap();
+        let ring = FrameRing::builder(&buffer, ..).build().unwrap();
+        let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        together(
+            move || (0..40).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300_000), tag).unwrap()),
+            || {
+                while let Event::Frame { frame, .. } = service.next() {
+                    check_frame(&buffer, &frame);
+                    assert_eq!(frame.path, Path::Pointer);
+                    ring.release(frame.number).unwrap();
+                }
+            },
+        );
+        assert_eq!(service.network.nics.lock().unwrap()[0].state().last_key == 1, fits);
+        assert!(service.gpu.stats().peak_mapped <= MIB);
+    }
+}
+
+#[test]
+fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_releases_it() {
+    let brief = Duration::from_millis(300);
+    let mut service =
+        Service::new(MIB, &Settings { timeout: brief, idle_timeout: Some(brief), ..settings(Mode::Auto) });
+    let (buffer, bell) =
+        (service.gpu.alloc(1024).unwrap(), service.gpu.alloc(FrameRing::doorbell_len(2)).unwrap());
+    let ring =
+        FrameRing::builder(&buffer, ..).max_frames(2).doorbell(bell.lease(..).unwrap()).build().unwrap();
+    let (kernel, network) = (bell.lease(..).unwrap(), service.network.clone());
+    let send = || {
+        let impatient = Settings { timeout: brief, ..settings(Mode::Auto) };
+        let mut stream = sender(network.dial(), None, &impatient).unwrap().into_stream(0).unwrap();
+        assert!(stream.send_bytes(&[0; 1025], 0).unwrap_err().to_string().contains("ring has only 1024"));
+        (10..12).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300), tag).unwrap());
+        for _ in 0..2 {
+            assert!(matches!(stream.send_bytes(b"", 0), Err(Error::TimedOut { .. })));
+        }
+        let words = [0, 160, 168, 176, 184].map(|offset| kernel.load_u64(offset).unwrap());
+        assert_eq!(words, [2, buffer.device_ptr() + 512, 300, 11, 1]);
+        kernel.store_u64(64, 1).unwrap();
+        stream.send_bytes(&frame_bytes(12, 300), 12).and_then(|()| stream.flush()).unwrap();
+        assert_eq!([0, 144].map(|offset| kernel.load_u64(offset).unwrap()), [3, 12]);
+        kernel.store_u64(64, 4).unwrap();
+        assert!(matches!(stream.send_bytes(b"", 0), Err(Error::PeerFailed { .. })));
+    };
+    together(send, || {
+        service.accept_stream(&ring);
+        for _ in 0..3 {
+            expect_event!(service, Event::Frame { .. });
+        }
+        expect_event!(service, Event::Closed { error: Some(error), .. });
+        assert!(error.to_string().contains("released 4 frames, but only 3"), "{error}");
+    });
+}
+
+#[test]
+fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
+    for dies in [true, false] {
+        let mut service = Service::new(MIB, &settings(Mode::Auto));
+        let buffer = service.gpu.alloc(4096).unwrap();
+        let (ring, cable) = (FrameRing::builder(&buffer, ..).build().unwrap(), service.network.dial());
+        let mut plug = Some(cable.plug_to_pull());
+        let (mut first, old) = service.open_stream(&ring, cable, &settings(Mode::Auto));
+        let mut frames = Vec::new();
+        for tag in 0..3 {
+            first.send_bytes(&frame_bytes(tag, 1000), tag).unwrap();
+            expect_event!(service, Event::Frame { frame, .. });
+            frames.push(frame);
+        }
+        let network = service.network.clone();
+        let second = || {
+            let mut stream = network.sender().into_stream(0).unwrap();
+            (3..5).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag).unwrap());
+        };
+        together(second, || {
+            expect_event!(service, Event::Connected { .. });
+            expect_event!(service, Event::StreamRequested { connection, .. });
+            let refusal = service.server.offer_ring(connection, &ring);
+            assert!(matches!(refusal, Err(Error::Gpu(crate::Error::InUse { .. }))));
+            plug.take_if(|_| dies);
+            service.server.close(old).and_then(|()| service.server.offer_ring(connection, &ring)).unwrap();
+            expect_event!(service, Event::Closed { error, .. });
+            assert_eq!(error.is_some(), dies);
+            expect_event!(service, Event::Frame { frame, .. });
+            frames.push(frame);
+            // Space comes back oldest first.
+            ring.release(1).unwrap();
+            service.expect_quiet();
+            frames.iter().for_each(|frame| check_frame(&buffer, frame));
+            assert!(ring.release(1).is_err() && ring.release(4).is_err());
+            ring.release(0).unwrap();
+            expect_event!(service, Event::Frame { frame, .. });
+            assert_eq!((frame.number, frame.offset), (4, 0));
+            expect_event!(service, Event::Closed { error: None, .. });
+        });
+        assert!(first.send_bytes(b"", 0).is_err());
+        service.check_released();
+    }
+}
+
+#[test]
+fn a_ring_and_its_doorbell_are_checked() {
+    let service = Service::new(MIB, &settings(Mode::Auto));
+    let buffer = service.gpu.alloc(MIB).unwrap();
+    let (ring, lease) = (|range| FrameRing::builder(&buffer, range), |range| buffer.lease(range).unwrap());
+    for (builder, words) in [
+        (ring(0..0), "not zero"),
+        (ring(1..257), "multiples of 256"),
+        (ring(0..1000), "multiples of 256"),
+        (ring(0..2 * MIB), "2097152"),
+        (ring(0..256).max_frames(0), "from 1 to 65536"),
+        (ring(0..256).doorbell(lease(256..512)), "need 8320"),
+        (ring(0..256).doorbell(lease(248..9000)), "overlaps"),
+        (ring(0..256).doorbell(lease(260..9000)), "multiple of 8"),
+    ] {
+        let error = builder.build().unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -1,0 +1,276 @@
+//! An identifier of the connection manager, with an event channel of its own.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_int},
+    io, mem,
+    net::{IpAddr, SocketAddr},
+    os::fd::BorrowedFd,
+    ptr::{self, NonNull},
+    slice,
+    time::Duration,
+};
+
+use os_socketaddr::OsSocketAddr;
+use rdma_mummy_sys::{
+    ibv_context, ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_accept, rdma_ack_cm_event,
+    rdma_bind_addr, rdma_cm_event_type, rdma_cm_id, rdma_conn_param, rdma_connect, rdma_create_event_channel,
+    rdma_create_id, rdma_destroy_event_channel, rdma_destroy_id, rdma_disconnect, rdma_establish,
+    rdma_event_channel, rdma_get_cm_event, rdma_init_qp_attr, rdma_listen, rdma_migrate_id, rdma_port_space,
+    rdma_reject, rdma_resolve_addr, rdma_resolve_route, rdma_set_option,
+};
+
+use super::{checked, failed, made};
+use crate::rdma::{
+    error::{Error, Result},
+    link::ConnectionInfo,
+    protocol::wire,
+};
+
+/// The kernel takes its timeouts as 32-bit milliseconds, and an address resolves quickly or never.
+const MAX_RESOLVE: Duration = Duration::from_secs(60);
+/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings lack.
+const TRAFFIC_CLASS: (c_int, c_int) = (0, 0);
+/// The most retries that can be asked for. For a peer that has no receive posted, it means for ever.
+const RETRIES: u8 = 7;
+
+struct Channel(NonNull<rdma_event_channel>);
+
+impl Channel {
+    fn new() -> io::Result<Self> {
+        // SAFETY: the call has no preconditions.
+        let channel = Self(made(unsafe { rdma_create_event_channel() })?);
+        rustix::io::ioctl_fionbio(channel.descriptor(), true)?;
+        Ok(channel)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel lives, and its descriptor is open until it is destroyed.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: we own it, and its identifier has been destroyed.
+        unsafe { rdma_destroy_event_channel(self.0.as_ptr()) };
+    }
+}
+
+/// A live identifier, all of whose events have been acknowledged.
+pub(super) struct RawId(NonNull<rdma_cm_id>);
+
+impl RawId {
+    fn as_ptr(&self) -> *mut rdma_cm_id {
+        self.0.as_ptr()
+    }
+
+    /// Returns the local address and the peer's. One that is not known yet is the unspecified address.
+    pub(super) fn addresses(&self) -> [SocketAddr; 2] {
+        // SAFETY: the identifier lives, and begins its route with two `sockaddr_storage`s.
+        let both =
+            unsafe { (&raw const (*self.as_ptr()).route.addr).cast::<[libc::sockaddr_storage; 2]>().read() };
+        both.map(|storage| {
+            let len = OsSocketAddr::new().capacity();
+            // SAFETY: a `sockaddr_storage` is longer than any IP address.
+            let address = unsafe { OsSocketAddr::copy_from_raw((&raw const storage).cast(), len) };
+            address.into_addr().unwrap_or(([0; 4], 0).into())
+        })
+    }
+
+    /// Turns a request away. Destroying the identifier does so too, but not on every transport at once.
+    pub(super) fn reject(self) {
+        // SAFETY: the identifier lives, and there is no private data.
+        unsafe { rdma_reject(self.as_ptr(), ptr::null(), 0) };
+    }
+}
+
+impl Drop for RawId {
+    fn drop(&mut self) {
+        // SAFETY: we own it. No event is unacknowledged, so this does not block.
+        unsafe { rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+pub(super) struct CmEvent {
+    pub(super) kind: rdma_cm_event_type::Type,
+    pub(super) status: i32,
+    /// The version of the protocol that is agreed, if this event carries the peer's private data.
+    pub(super) version: u16,
+    /// The new identifier of a request to connect.
+    pub(super) request: Option<RawId>,
+}
+
+/// Fields drop in order, so the identifier goes before its channel.
+pub(super) struct CmId {
+    raw: RawId,
+    channel: Channel,
+}
+
+// SAFETY: librdmacm ties no object to a thread. Only the one link or port that an identifier belongs to calls it;
+// other owners merely keep it alive.
+unsafe impl Send for CmId {}
+// SAFETY: as above.
+unsafe impl Sync for CmId {}
+
+impl CmId {
+    pub(super) fn new() -> Result<Self> {
+        let channel = Channel::new().map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => {
+                crate::rdma::wait::system("rdma_create_event_channel")(cause)
+            }
+            _ => Error::NoDevice { cause },
+        })?;
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel lives, and the call only stores the new identifier.
+        let created = unsafe {
+            rdma_create_id(channel.0.as_ptr(), &mut id, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP)
+        };
+        let raw = checked(created).and_then(|()| made(id)).map_err(failed("rdma_create_id"))?;
+        Ok(Self { raw: RawId(raw), channel })
+    }
+
+    /// Moves a request from its listener's channel to one of its own.
+    pub(super) fn adopt(raw: RawId) -> Result<Self> {
+        let channel = Channel::new().map_err(crate::rdma::wait::system("rdma_create_event_channel"))?;
+        let id = Self { raw, channel };
+        // SAFETY: both live, and no event is unacknowledged.
+        checked(unsafe { rdma_migrate_id(id.raw.as_ptr(), id.channel.0.as_ptr()) })
+            .map_err(failed("rdma_migrate_id"))?;
+        Ok(id)
+    }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.descriptor()
+    }
+
+    /// Returns the oldest event, if one has come.
+    pub(super) fn next_event(&self) -> Result<Option<CmEvent>> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the channel lives and does not block.
+        match checked(unsafe { rdma_get_cm_event(self.channel.0.as_ptr(), &mut event) }) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            outcome => outcome.map_err(failed("rdma_get_cm_event"))?,
+        }
+        // SAFETY: the event and its private data are ours until it is acknowledged. librdmacm zeroes the parameters
+        // of events that have none, and a request's identifier is ours to destroy.
+        unsafe {
+            let (kind, status, given) = ((*event).event, (*event).status, (*event).param.conn);
+            let private_data = match given.private_data.cast::<u8>() {
+                data if data.is_null() => &[],
+                data => slice::from_raw_parts(data, given.private_data_len.into()),
+            };
+            let (version, id) = (wire::agreed_version(private_data), NonNull::new((*event).id));
+            rdma_ack_cm_event(event);
+            let request = id.filter(|_| kind == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST).map(RawId);
+            Ok(Some(CmEvent { kind, status, version, request }))
+        }
+    }
+
+    /// Returns the device that the identifier is bound to. It stays open for as long as the identifier lives.
+    pub(super) fn context(&self) -> Result<NonNull<ibv_context>> {
+        // SAFETY: the identifier lives.
+        let context = NonNull::new(unsafe { (*self.raw.as_ptr()).verbs });
+        context.ok_or_else(|| Error::NoDevice { cause: io::Error::other("none has this address") })
+    }
+
+    pub(super) fn is_iwarp(&self) -> Result<bool> {
+        // SAFETY: an open context has a device.
+        Ok(unsafe { (*self.context()?.as_ref().device).transport_type }
+            == ibv_transport_type::IBV_TRANSPORT_IWARP)
+    }
+
+    pub(super) fn info(&self) -> Result<ConnectionInfo> {
+        // SAFETY: an open context has a device, whose name ends with a zero.
+        let nic = unsafe { CStr::from_ptr((*self.context()?.as_ref().device).name.as_ptr()) };
+        let [local, peer] = self.raw.addresses();
+        Ok(ConnectionInfo { local, peer, nic: nic.to_string_lossy().into() })
+    }
+
+    pub(super) fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
+        let (Some(mut class), (level, name)) = (class, TRAFFIC_CLASS) else { return Ok(()) };
+        // SAFETY: the identifier lives, and this option is one byte.
+        checked(unsafe { rdma_set_option(self.raw.as_ptr(), level, name, (&raw mut class).cast(), 1) })
+            .map_err(failed("setting the traffic class"))
+    }
+
+    pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        // SAFETY: the identifier lives, and the call only reads the address.
+        checked(unsafe { rdma_bind_addr(self.raw.as_ptr(), OsSocketAddr::from(address).as_mut_ptr()) })
+    }
+
+    pub(super) fn listen(&self, backlog: usize) -> io::Result<()> {
+        // SAFETY: the identifier lives.
+        checked(unsafe { rdma_listen(self.raw.as_ptr(), backlog.try_into().unwrap_or(c_int::MAX)) })
+    }
+
+    pub(super) fn resolve_address(
+        &self,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> io::Result<()> {
+        let (mut source, mut peer) =
+            (source.map(|ip| OsSocketAddr::from(SocketAddr::new(ip, 0))), OsSocketAddr::from(peer));
+        let source = source.as_mut().map_or(ptr::null_mut(), OsSocketAddr::as_mut_ptr);
+        // SAFETY: the identifier lives, and the call only reads the addresses.
+        checked(unsafe { rdma_resolve_addr(self.raw.as_ptr(), source, peer.as_mut_ptr(), millis(timeout)) })
+    }
+
+    pub(super) fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
+        // SAFETY: the identifier lives.
+        checked(unsafe { rdma_resolve_route(self.raw.as_ptr(), millis(timeout)) })
+    }
+
+    /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was found.
+    pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
+        // SAFETY: the struct is integers.
+        let (mut attributes, mut mask) = (ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }, 0);
+        // SAFETY: the identifier lives, and the call only stores these two.
+        checked(unsafe { rdma_init_qp_attr(self.raw.as_ptr(), &mut attributes, &mut mask) })
+            .map_err(failed("rdma_init_qp_attr"))?;
+        Ok((attributes, mask))
+    }
+
+    pub(super) fn connect(&self, queue_pair: u32) -> io::Result<()> {
+        let private_data = wire::private_data();
+        // SAFETY: the identifier lives, and the call copies the private data.
+        checked(unsafe { rdma_connect(self.raw.as_ptr(), &mut parameters(queue_pair, &private_data)) })
+    }
+
+    pub(super) fn accept(&self, queue_pair: u32) -> io::Result<()> {
+        let private_data = wire::private_data();
+        // SAFETY: as in `connect`.
+        checked(unsafe { rdma_accept(self.raw.as_ptr(), &mut parameters(queue_pair, &private_data)) })
+    }
+
+    pub(super) fn establish(&self) -> io::Result<()> {
+        // SAFETY: the identifier lives.
+        checked(unsafe { rdma_establish(self.raw.as_ptr()) })
+    }
+
+    /// This fails only if there is no connection to end.
+    pub(super) fn disconnect(&self) {
+        // SAFETY: the identifier lives.
+        unsafe { rdma_disconnect(self.raw.as_ptr()) };
+    }
+}
+
+fn millis(timeout: Duration) -> c_int {
+    timeout.min(MAX_RESOLVE).as_millis() as c_int
+}
+
+/// What the peer must know of our queue pair. It points to `private_data`.
+fn parameters(qp_num: u32, private_data: &[u8]) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: private_data.as_ptr().cast(),
+        private_data_len: private_data.len() as u8,
+        responder_resources: 1,
+        initiator_depth: 1,
+        flow_control: 0,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        srq: 0,
+        qp_num,
+    }
+}

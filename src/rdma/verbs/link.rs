@@ -1,0 +1,293 @@
+//! A queue pair and its identifier as a [`Link`].
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, os::fd::BorrowedFd, sync::Arc};
+
+use rdma_mummy_sys::{
+    ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS},
+    ibv_sge, ibv_wc, ibv_wc_opcode, ibv_wc_status, rdma_cm_event_type as cm, rdma_t,
+};
+
+use super::{
+    cm::CmId,
+    domain::Domain,
+    messages::{BUFFERS, MessageBuffers},
+    queue_pair::{CompletionChannel, QueuePair, SendRequest},
+    removed,
+};
+use crate::rdma::{
+    error::{Error, Result},
+    link::{Link, LinkEvent},
+    protocol::{Transmit, Write, wire::MAX_LEN},
+};
+
+/// The identifiers of work requests. That of a receive is the index of its buffer.
+const SEND: u64 = u64::MAX;
+const WRITE: u64 = u64::MAX - 1;
+/// The status of every request that is still queued after another one has failed.
+const FLUSHED: u32 = ibv_wc_status::IBV_WC_WR_FLUSH_ERR;
+
+/// A completion that the protocol has yet to see.
+enum Completed {
+    /// The buffer is posted again only once it has been read, which bounds what a peer can queue.
+    Message {
+        buffer: usize,
+        len: usize,
+    },
+    Written,
+}
+
+/// What must happen before this side may send.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Gate {
+    Open,
+    /// The active side must have finished connecting. Its first message shows that too.
+    Established,
+    /// iWARP lets the passive side send only once it has received.
+    FirstMessage,
+}
+
+/// What the completion queue has told.
+struct Progress {
+    completed: VecDeque<Completed>,
+    /// How many requests are in the send queue.
+    in_flight: usize,
+    gate: Gate,
+    /// The first failure. It is reported after the completions that came before it.
+    failure: Option<Error>,
+}
+
+impl Progress {
+    fn record(&mut self, outcome: Result<()>) {
+        // A flush is only an effect, so its cause replaces it.
+        let is_flushed = matches!(self.failure, Some(Error::Completion { status: FLUSHED, .. }));
+        if let Err(error) = outcome
+            && (self.failure.is_none()
+                || is_flushed && matches!(error, Error::Completion { .. } | Error::NoDevice { .. }))
+        {
+            self.failure = Some(error);
+        }
+    }
+
+    fn complete(&mut self, &ibv_wc { wr_id, status, opcode, vendor_err, byte_len, .. }: &ibv_wc) {
+        match (status, wr_id) {
+            (ibv_wc_status::IBV_WC_SUCCESS, SEND | WRITE) => {
+                self.in_flight -= 1;
+                self.completed.extend((wr_id == WRITE).then_some(Completed::Written));
+            }
+            (ibv_wc_status::IBV_WC_SUCCESS, buffer) => {
+                // A write with immediate data also takes a receive, and leaves its buffer as it was.
+                let len =
+                    if opcode == ibv_wc_opcode::IBV_WC_RECV { MAX_LEN.min(byte_len as usize) } else { 0 };
+                self.completed.push_back(Completed::Message { buffer: buffer as usize, len });
+                self.gate = Gate::Open;
+            }
+            _ => self.record(Err(Error::Completion {
+                status,
+                vendor_err,
+                meaning: status_meaning(status, wr_id),
+            })),
+        }
+    }
+}
+
+/// Fields drop in order, so the queue pair goes before the memory that it uses, and before its channel.
+pub(super) struct VerbsLink {
+    /// `None` once stopped.
+    running: Option<(QueuePair, MessageBuffers)>,
+    channel: CompletionChannel,
+    id: Arc<CmId>,
+    progress: Progress,
+    /// How many messages have been posted.
+    sent: usize,
+    /// Whether the next completion will wake the channel.
+    is_armed: bool,
+}
+
+impl VerbsLink {
+    /// A queue pair on the identifier's device, with its receives posted.
+    pub(super) fn new(id: &Arc<CmId>, domain: &Arc<Domain>, gate: Gate) -> Result<Self> {
+        let (channel, messages) = (CompletionChannel::new(id)?, MessageBuffers::new(domain)?);
+        let mut pair = QueuePair::new(domain, &channel, BUFFERS as u32)?;
+        pair.move_to(IBV_QPS_INIT, id)?;
+        let progress = Progress { completed: VecDeque::new(), in_flight: 0, gate, failure: None };
+        let mut link = Self {
+            running: Some((pair, messages)),
+            channel,
+            id: id.clone(),
+            progress,
+            sent: 0,
+            is_armed: false,
+        };
+        (0..BUFFERS).try_for_each(|buffer| link.post_receive(buffer))?;
+        Ok(link)
+    }
+
+    fn running(&mut self) -> Result<&mut (QueuePair, MessageBuffers)> {
+        self.running.as_mut().ok_or(Error::Ended)
+    }
+
+    pub(super) fn number(&mut self) -> Result<u32> {
+        Ok(self.running()?.0.number())
+    }
+
+    /// Connects the queue pair. On iWARP the kernel does this.
+    pub(super) fn make_ready(&mut self) -> Result<()> {
+        let (pair, _) = self.running.as_mut().ok_or(Error::Ended)?;
+        [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS]
+            .into_iter()
+            .try_for_each(|state| pair.move_to(state, &self.id))
+    }
+
+    fn post_receive(&mut self, buffer: usize) -> Result<()> {
+        let (pair, messages) = self.running()?;
+        let target =
+            ibv_sge { addr: messages.address(buffer), length: MAX_LEN as u32, lkey: messages.lkey() };
+        // SAFETY: the buffer stays registered until the queue pair has gone, and no reference to it is ever made.
+        unsafe { pair.post_receive(buffer as u64, target) }
+    }
+
+    fn reap(&mut self) {
+        let outcome = match &mut self.running {
+            Some((pair, _)) => pair.poll(|completion| self.progress.complete(completion)),
+            None => Err(Error::Ended),
+        };
+        self.progress.record(outcome);
+    }
+
+    /// Takes what has made either descriptor readable, and arms the completion queue.
+    fn take_events(&mut self) -> Result<()> {
+        while let Some(event) = self.id.next_event()? {
+            match event.kind {
+                cm::RDMA_CM_EVENT_ESTABLISHED if self.progress.gate == Gate::Established => {
+                    self.progress.gate = Gate::Open
+                }
+                cm::RDMA_CM_EVENT_ESTABLISHED
+                | cm::RDMA_CM_EVENT_ADDR_CHANGE
+                | cm::RDMA_CM_EVENT_TIMEWAIT_EXIT => {}
+                cm::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(removed()),
+                _ => return Err(Error::Disconnected),
+            }
+        }
+        if self.channel.take_event()? || !self.is_armed {
+            self.running()?.0.arm()?;
+            self.is_armed = true;
+        }
+        Ok(())
+    }
+}
+
+impl Link for VerbsLink {
+    /// Nothing is posted after a failure: a message must not announce a write that was never made.
+    fn post(&mut self, outbox: &mut VecDeque<Transmit>) {
+        let Progress { in_flight, gate: Gate::Open, failure: None, .. } = self.progress else { return };
+        let Some((pair, messages)) = &mut self.running else { return };
+        let mut requests: Vec<_> = (outbox.drain(..outbox.len().min(BUFFERS - in_flight)))
+            .map(|transmit| match transmit {
+                Transmit::Write(Write { from, lkey, to, rkey, len }) => SendRequest {
+                    id: WRITE,
+                    source: ibv_sge { addr: from, length: len, lkey },
+                    target: Some(rdma_t { remote_addr: to, rkey }),
+                },
+                Transmit::Message(message) => {
+                    let (buffer, bytes) = (BUFFERS + self.sent % BUFFERS, message.encode());
+                    messages.write(buffer, &bytes);
+                    self.sent += 1;
+                    let source = ibv_sge {
+                        addr: messages.address(buffer),
+                        length: bytes.len() as u32,
+                        lkey: messages.lkey(),
+                    };
+                    SendRequest { id: SEND, source, target: None }
+                }
+            })
+            .collect();
+        self.progress.in_flight += requests.len();
+        // SAFETY: `Link::post` has its caller keep each write's source registered. A message's buffer stays registered
+        // until the queue pair has gone, and with at most `BUFFERS` requests in flight it is not reused too soon.
+        let posted = unsafe { pair.post_sends(&mut requests) };
+        self.progress.record(posted);
+    }
+
+    fn next(&mut self) -> Result<Option<LinkEvent>> {
+        if self.progress.completed.is_empty() {
+            self.reap();
+        }
+        match self.progress.completed.pop_front() {
+            Some(Completed::Written) => Ok(Some(LinkEvent::Written)),
+            Some(Completed::Message { buffer, len }) => {
+                let bytes = self.running()?.1.read(buffer);
+                if self.progress.failure.is_none() {
+                    let posted = self.post_receive(buffer);
+                    self.progress.record(posted);
+                }
+                Ok(Some(LinkEvent::Message { bytes, len }))
+            }
+            None if self.progress.failure.is_some() => {
+                // A NIC that is being removed may fail other calls first, and the event names the cause.
+                let removal =
+                    self.take_events().err().filter(|error| matches!(error, Error::NoDevice { .. }));
+                Err(removal.or(self.progress.failure.replace(Error::Ended)).unwrap_or(Error::Ended))
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let before = (self.progress.in_flight, self.progress.gate);
+        let taken = self.take_events();
+        self.progress.record(taken);
+        // The completions are drained afterwards too, since the peer's BYE may precede the disconnect.
+        self.reap();
+        let Progress { completed, in_flight, gate, failure } = &self.progress;
+        completed.is_empty() && failure.is_none() && (*in_flight, *gate) == before
+    }
+
+    fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.channel.descriptor(), self.id.descriptor()]
+    }
+
+    fn is_drained(&self) -> bool {
+        self.progress.in_flight == 0
+    }
+
+    fn stop(&mut self) {
+        if let Some(running) = self.running.take() {
+            self.id.disconnect();
+            drop(running);
+        }
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn status_meaning(status: u32, request: u64) -> &'static str {
+    match status {
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR | ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR => {
+            "the peer has gone or does not answer; check its process and the link"
+        }
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
+            "the peer's NIC refused a write to its own grant; see the peer's messages"
+        }
+        // Soft-RoCE gives the second where a NIC gives the first.
+        ibv_wc_status::IBV_WC_LOC_LEN_ERR | ibv_wc_status::IBV_WC_LOC_QP_OP_ERR
+            if request < BUFFERS as u64 =>
+        {
+            "the peer sent too long a message; check that it is gdr-window"
+        }
+        FLUSHED => {
+            "the NIC stopped the queue pair, as it does if the peer writes outside its grants, or if PCIe ACS or an IOMMU keeps it from the GPU; check the peer, or use the host mode (`--mode host`)"
+        }
+        ibv_wc_status::IBV_WC_LOC_PROT_ERR => {
+            "our NIC could not read registered memory, as when PCIe ACS or an IOMMU keeps it from the GPU; turn those off, or use the host mode (`--mode host`) on this side"
+        }
+        ibv_wc_status::IBV_WC_REM_OP_ERR => {
+            "the peer's NIC could not write registered memory, as when PCIe ACS or an IOMMU keeps it from the GPU; turn those off, or use the host mode (`--mode host`) on the receiver"
+        }
+        _ => "see `ibv_wc_status` in verbs.h, and the kernel's log",
+    }
+}
