@@ -1,5 +1,5 @@
 /* What the libcuda double exports besides CUDA: controls for tests, and services for the
- * libgdrapi double. README.md describes every knob and counter. */
+ * libgdrapi and verbs doubles. README.md describes every knob and counter. */
 #ifndef DOUBLE_H
 #define DOUBLE_H
 
@@ -38,8 +38,8 @@ static inline void guard_release(pthread_mutex_t *const *mutex) {
     pthread_mutex_unlock(*mutex);
 }
 
-/* Holds a mutex until the end of the block. The order is: libgdrapi, driver, windows, function
- * table. */
+/* Holds a mutex until the end of the block. The order is: libgdrapi or fabric, driver,
+ * windows, function table. */
 #define HOLD(mutex)                                                                                \
     pthread_mutex_t *guard __attribute__((cleanup(guard_release), unused)) = guard_acquire(mutex)
 
@@ -79,6 +79,17 @@ enum knob {
     KNOB_GLOBAL_CAPTURE,
     KNOB_MIG,
     KNOB_CONFIDENTIAL,
+    KNOB_PEERMEM,
+    KNOB_DMA_BUF,
+    KNOB_ACS_BLOCKS,
+    KNOB_NIC_REMOVED,
+    KNOB_IWARP,
+    KNOB_NO_IPOIB,
+    KNOB_EFA,
+    KNOB_REGISTER_MICROS,
+    KNOB_MEMLOCK_BYTES,
+    KNOB_NEEDS_PCIE_MAPPING,
+    KNOB_LINK_DOWN,
     KNOB_END
 };
 
@@ -107,6 +118,18 @@ enum counter {
     COUNT_RM_MAPPED_BYTES,
     COUNT_RM_PEAK_MAPPED_BYTES,
     COUNT_RM_REFUSED_MAPS,
+    COUNT_NIC_IDS,
+    COUNT_NIC_CHANNELS,
+    COUNT_NIC_DOMAINS,
+    COUNT_NIC_CQS,
+    COUNT_NIC_QPS,
+    COUNT_NIC_REGIONS,
+    COUNT_NIC_GPU_REGISTRATIONS,
+    COUNT_NIC_DMA_BUF_REGISTRATIONS,
+    COUNT_NIC_RELAXED_REGIONS,
+    COUNT_NIC_RELAXED_RECEIVES,
+    COUNT_NIC_TRAFFIC_CLASS,
+    COUNT_NIC_BACKLOG_OVERFLOWS,
     COUNT_RETAINS, /* one for each GPU */
     COUNT_TOTAL_RETAINS = COUNT_RETAINS + MAX_GPUS,
     COUNT_END = COUNT_TOTAL_RETAINS + MAX_GPUS
@@ -117,6 +140,8 @@ EXPORT int double_set(const char *name, long value);
 EXPORT long double_count(const char *name);
 
 EXPORT long double_knob(enum knob knob);
+/* Names the one function that is called, with no lock held, after a knob has been set. */
+EXPORT void double_watch_knobs(void (*watcher)(enum knob knob));
 /* Returns the new value. */
 EXPORT long double_add(enum counter counter, long delta);
 /* Counts a call, and returns the code that it must fail with, or 0. */
@@ -134,11 +159,25 @@ struct pin {
 
 /* Pins the pages that a range touches. Returns 0, EINVAL or ENOMEM. */
 EXPORT int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin);
+EXPORT bool double_is_device_address(uint64_t address);
 EXPORT void double_unpin(struct pin *pin);
 EXPORT bool double_pin_was_freed(const struct pin *pin);
 /* Names the CPU mapping that is revoked when the pin's memory is freed, or null for none. */
 EXPORT void double_pin_revokes(struct pin *pin, void *mapping, size_t size);
 /* Makes every access to a mapping raise SIGBUS. */
 EXPORT void double_revoke(void *mapping, size_t size);
+
+/* What a descriptor from cuMemGetHandleForAddressRange was exported from. */
+struct dma_buf {
+    uint64_t start, size;
+    uint64_t newest_block_id; /* later memory at these addresses is not the exported memory */
+    bool pcie_mapping;
+};
+
+/* Returns 0, EBADF, or EINVAL for a descriptor that is no dma-buf. */
+EXPORT int double_dma_buf_describe(int fd, struct dma_buf *dma_buf);
+/* Pins a dma-buf from `offset` up to its end, or to the end of the allocation or physical memory
+ * there if that comes first. Returns 0, ENOMEM, or EINVAL if the memory has been freed. */
+EXPORT int double_pin_dma_buf(const struct dma_buf *dma_buf, uint64_t offset, struct pin **pin);
 
 #endif

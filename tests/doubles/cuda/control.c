@@ -1,4 +1,4 @@
-/* Knobs, counters, injected failures and violations, for both doubles. */
+/* Knobs, counters, injected failures and violations, for all doubles. */
 #include "driver.h"
 
 #include <dlfcn.h>
@@ -48,7 +48,21 @@ static struct {
     [KNOB_GLOBAL_CAPTURE] = {"global_capture", 0},
     [KNOB_MIG] = {"mig", 0},
     [KNOB_CONFIDENTIAL] = {"confidential", 0},
+    [KNOB_PEERMEM] = {"peermem", 1},
+    [KNOB_DMA_BUF] = {"dma_buf", 1},
+    [KNOB_ACS_BLOCKS] = {"acs_blocks", 0},
+    [KNOB_NIC_REMOVED] = {"nic_removed", 0},
+    [KNOB_IWARP] = {"iwarp", 0},
+    [KNOB_NO_IPOIB] = {"no_ipoib", 0},
+    [KNOB_EFA] = {"efa", 0},
+    [KNOB_REGISTER_MICROS] = {"register_micros", 0},
+    [KNOB_MEMLOCK_BYTES] = {"memlock_bytes", LONG_MAX},
+    [KNOB_NEEDS_PCIE_MAPPING] = {"needs_pcie_mapping", 0},
+    [KNOB_LINK_DOWN] = {"link_down", 0},
 };
+
+typedef void (*knob_watcher)(enum knob knob);
+static _Atomic knob_watcher watcher;
 
 static const char *const counter_names[COUNT_RETAINS] = {
     [COUNT_VIOLATIONS] = "violations",
@@ -75,6 +89,18 @@ static const char *const counter_names[COUNT_RETAINS] = {
     [COUNT_RM_MAPPED_BYTES] = "rm_mapped_bytes",
     [COUNT_RM_PEAK_MAPPED_BYTES] = "rm_peak_mapped_bytes",
     [COUNT_RM_REFUSED_MAPS] = "rm_refused_maps",
+    [COUNT_NIC_IDS] = "nic_ids",
+    [COUNT_NIC_CHANNELS] = "nic_channels",
+    [COUNT_NIC_DOMAINS] = "nic_domains",
+    [COUNT_NIC_CQS] = "nic_cqs",
+    [COUNT_NIC_QPS] = "nic_qps",
+    [COUNT_NIC_REGIONS] = "nic_regions",
+    [COUNT_NIC_GPU_REGISTRATIONS] = "nic_gpu_registrations",
+    [COUNT_NIC_DMA_BUF_REGISTRATIONS] = "nic_dma_buf_registrations",
+    [COUNT_NIC_RELAXED_REGIONS] = "nic_relaxed_regions",
+    [COUNT_NIC_RELAXED_RECEIVES] = "nic_relaxed_receives",
+    [COUNT_NIC_TRAFFIC_CLASS] = "nic_traffic_class",
+    [COUNT_NIC_BACKLOG_OVERFLOWS] = "nic_backlog_overflows",
 };
 static atomic_long counters[COUNT_END];
 
@@ -86,7 +112,7 @@ struct function {
 };
 
 pthread_mutex_t functions_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct function functions[192];
+static struct function functions[256];
 static size_t function_count;
 
 static struct function *function_named(const char *name) {
@@ -103,7 +129,7 @@ static struct function *function_named(const char *name) {
 
 /* Lets a misspelt name fail its test, where it would otherwise count no calls. */
 static bool is_function(const char *name) {
-    /* Listed, because libgdrapi may not be loaded yet and RM's calls are not symbols. */
+    /* Listed, because the other doubles may not be loaded yet and RM's calls are not symbols. */
     static const char *const others[] = {
         "any",
         "gdr_open",
@@ -132,6 +158,50 @@ static bool is_function(const char *name) {
         "rm_map",
         "rm_unmap",
         "rm_mmap",
+        "ibv_get_device_list",
+        "ibv_free_device_list",
+        "ibv_get_device_name",
+        "ibv_get_device_guid",
+        "ibv_open_device",
+        "ibv_close_device",
+        "ibv_alloc_pd",
+        "ibv_dealloc_pd",
+        "ibv_reg_mr",
+        "ibv_reg_mr_iova2",
+        "ibv_reg_dmabuf_mr",
+        "ibv_dereg_mr",
+        "ibv_create_comp_channel",
+        "ibv_destroy_comp_channel",
+        "ibv_create_cq",
+        "ibv_destroy_cq",
+        "ibv_poll_cq",
+        "ibv_req_notify_cq",
+        "ibv_get_cq_event",
+        "ibv_ack_cq_events",
+        "ibv_create_qp",
+        "ibv_modify_qp",
+        "ibv_destroy_qp",
+        "ibv_post_send",
+        "ibv_post_recv",
+        "mlx5dv_reg_dmabuf_mr",
+        "rdma_create_event_channel",
+        "rdma_destroy_event_channel",
+        "rdma_get_cm_event",
+        "rdma_ack_cm_event",
+        "rdma_create_id",
+        "rdma_destroy_id",
+        "rdma_migrate_id",
+        "rdma_set_option",
+        "rdma_bind_addr",
+        "rdma_listen",
+        "rdma_resolve_addr",
+        "rdma_resolve_route",
+        "rdma_init_qp_attr",
+        "rdma_connect",
+        "rdma_accept",
+        "rdma_reject",
+        "rdma_establish",
+        "rdma_disconnect",
     };
     for (size_t i = 0; i < LENGTH(others); i++)
         if (strcmp(others[i], name) == 0)
@@ -170,6 +240,9 @@ int double_set(const char *name, long value) {
     for (size_t i = 0; i < LENGTH(knobs); i++) {
         if (strcmp(knobs[i].name, name) == 0) {
             knobs[i].value = value;
+            knob_watcher notify = watcher;
+            if (notify)
+                notify((enum knob)i);
             return 0;
         }
     }
@@ -211,6 +284,10 @@ long double_count(const char *name) {
 
 long double_knob(enum knob knob) {
     return knobs[knob].value;
+}
+
+void double_watch_knobs(knob_watcher new_watcher) {
+    watcher = new_watcher;
 }
 
 long double_add(enum counter counter, long delta) {

@@ -9,6 +9,7 @@
 
 #define EXPORT_ESCAPE 217
 #define MAX_OBJECTS 128
+#define LABEL_MAGIC UINT64_C(0x6675622d616d6421)
 #define NONSENSICAL_SIZE UINT64_C(0xfffffffffe001000)
 
 enum { LAYOUT_KNOWN, LAYOUT_UNKNOWN_SIZE, LAYOUT_WRONG_OFFSET, LAYOUT_NO_REQUEST };
@@ -105,6 +106,32 @@ static bool can_export(const struct allocation *allocation) {
            (allocation->kind == KIND_SEGMENT && rm_branch());
 }
 
+/* An exported file begins with this, so that any copy of its descriptor can be traced. */
+struct label {
+    uint64_t magic;
+    struct dma_buf dma_buf;
+};
+
+static CUresult new_dma_buf(uint64_t start, uint64_t size, bool pcie_mapping, int *fd) {
+    struct label label = {LABEL_MAGIC, {start, size, memory_newest_block_id(), pcie_mapping}};
+    int created;
+    TRY(new_descriptor("double-dma-buf", size, &created));
+    if (pwrite(created, &label, sizeof label, 0) != sizeof label) {
+        close(created);
+        return OPERATING_SYSTEM;
+    }
+    *fd = created;
+    return SUCCESS;
+}
+
+int double_dma_buf_describe(int fd, struct dma_buf *dma_buf) {
+    struct label label = {0};
+    if (pread(fd, &label, sizeof label, 0) < 0 && errno == EBADF)
+        return EBADF;
+    *dma_buf = label.dma_buf;
+    return label.magic == LABEL_MAGIC ? 0 : EINVAL;
+}
+
 EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t size, int type,
                                               uint64_t flags) {
     ENTER(NEEDS_CONTEXT);
@@ -112,6 +139,8 @@ EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t
     REQUIRE(!double_knob(KNOB_NO_DMA_BUF_EXPORT) && !double_knob(KNOB_GEFORCE), NOT_SUPPORTED);
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     REQUIRE(type == DMA_BUF_FD && flags <= FLAG_PCIE, INVALID_VALUE);
+    REQUIRE(!flags || double_knob(KNOB_DRIVER_VERSION) >= 12080, INVALID_VALUE);
+    REQUIRE(!flags || double_knob(KNOB_NEEDS_PCIE_MAPPING), NOT_SUPPORTED);
     REQUIRE(size > 0 && start % page == 0 && size % page == 0, INVALID_VALUE);
     const struct allocation *allocation = allocations_cover(start, size, 0)
                                               ? allocation_at(start)
@@ -129,5 +158,5 @@ EXPORT CUresult cuMemGetHandleForAddressRange(int *fd, CUdeviceptr start, size_t
         return INVALID_VALUE;
     if (rm_branch())
         TRY(ask_rm(allocation, start, size, (uint8_t)flags));
-    return new_descriptor("double-dma-buf", size, fd);
+    return new_dma_buf(start, size, flags == FLAG_PCIE, fd);
 }

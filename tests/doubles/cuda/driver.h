@@ -103,6 +103,7 @@ CUresult memory_create(int gpu, uint64_t size, struct memory **memory);
 /* These give up one of `references` and one of `holds`. */
 void memory_release(struct memory *memory);
 void memory_drop_hold(struct memory *memory);
+uint64_t memory_newest_block_id(void);
 uint64_t memory_free_bytes(int gpu);
 uint64_t address_space_limit(void);
 CUresult addresses_take(uint64_t size, uint64_t align, CUdeviceptr *start);

@@ -45,6 +45,10 @@ CUresult memory_init(void) {
     return memory_fd >= 0 ? SUCCESS : new_descriptor("double-gpu-memory", 0, &memory_fd);
 }
 
+uint64_t memory_newest_block_id(void) {
+    return next_block_id - 1;
+}
+
 uint64_t memory_free_bytes(int gpu) {
     uint64_t total = (uint64_t)double_knob(KNOB_MEMORY_BYTES);
     return total > used_bytes[gpu] ? total - used_bytes[gpu] : 0;

@@ -22,7 +22,7 @@ struct record {
     const void *space;
     void *revocable;
     size_t revocable_size;
-    bool freed;
+    bool freed, may_overlap;
     struct record *next;
 };
 
@@ -38,7 +38,8 @@ static bool overlaps(const struct record *record, uint64_t start, uint64_t size)
 static void check_disjoint(uint64_t start, uint64_t size) {
     for (const struct record *record = records; record; record = record->next) {
         const struct pin *pin = &record->pin;
-        if (overlaps(record, start, size) && (pin->start != start || pin->size != size)) {
+        if (!record->may_overlap && overlaps(record, start, size) &&
+            (pin->start != start || pin->size != size)) {
             double_violation("a pin of %" PRIu64 " bytes at %#" PRIx64 " overlaps one of %" PRIu64
                              " bytes at %#" PRIx64,
                              size, start, pin->size, pin->start);
@@ -104,6 +105,25 @@ static void release_extents(const struct record *record) {
     }
 }
 
+/* Takes BAR1 space for a new record, or frees the record. */
+static int add_record(struct record *record, struct pin **pin) {
+    long room = double_knob(KNOB_PIN_LIMIT) - double_knob(KNOB_TENANT_BYTES);
+    uint64_t largest_run = (uint64_t)double_knob(KNOB_BAR1_LARGEST_RUN);
+    if (pinned_bytes[record->memory->gpu] + walk_extents(record, false) > room ||
+        (largest_run && record->pin.size > largest_run)) {
+        double_add(COUNT_REFUSED_PINS, 1);
+        free(record);
+        return ENOMEM;
+    }
+    record->next = records;
+    records = record;
+    record->memory->holds++;
+    count(record, walk_extents(record, true));
+    double_add(COUNT_PINS, 1);
+    *pin = &record->pin;
+    return 0;
+}
+
 int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin) {
     HOLD(&driver_lock);
     if (size == 0 || size > INT64_MAX || !is_device_address(address))
@@ -119,21 +139,37 @@ int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin)
     *record = (struct record){
         .pin = {start, length, memory_fd, allocation->fd_offset + start - allocation->start},
         .memory = allocation->memory,
-        .next = records,
     };
     record->space = page == GPU_PAGE ? (const void *)record->memory : record;
-    long room = double_knob(KNOB_PIN_LIMIT) - double_knob(KNOB_TENANT_BYTES);
-    if (pinned_bytes[allocation->gpu] + walk_extents(record, false) > room) {
-        double_add(COUNT_REFUSED_PINS, 1);
-        free(record);
-        return ENOMEM;
-    }
-    records = record;
-    record->memory->holds++;
-    count(record, walk_extents(record, true));
-    double_add(COUNT_PINS, 1);
-    *pin = &record->pin;
-    return 0;
+    return add_record(record, pin);
+}
+
+int double_pin_dma_buf(const struct dma_buf *dma_buf, uint64_t offset, struct pin **pin) {
+    HOLD(&driver_lock);
+    uint64_t start = dma_buf->start + offset, size = dma_buf->size - offset;
+    const struct allocation *allocation = allocation_with_pages(start, size, GPU_PAGE);
+    if (!allocation)
+        allocation = allocation_with_pages(start, 1, GPU_PAGE);
+    if (!allocation || !allocation->memory)
+        return EINVAL;
+    struct backing backing = allocation_backing(allocation, start);
+    if (backing.memory->block_id > dma_buf->newest_block_id)
+        return EINVAL;
+    size = smaller(size, round_up(allocation->start + allocation->size, GPU_PAGE) - start);
+    size = smaller(size, backing.base + backing.memory->size - start);
+
+    struct record *record = double_new(sizeof *record);
+    *record = (struct record){
+        .pin = {start, size, memory_fd, backing.memory->fd_offset + start - backing.base},
+        .memory = backing.memory,
+        .space = record,
+        .may_overlap = true,
+    };
+    return add_record(record, pin);
+}
+
+bool double_is_device_address(uint64_t address) {
+    return is_device_address(address);
 }
 
 void double_unpin(struct pin *pin) {
