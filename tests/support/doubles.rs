@@ -1,4 +1,4 @@
-//! Builds the C doubles of libcuda, the kernel driver and libgdrapi, and runs tests against them.
+//! Builds the C doubles of libcuda, the kernel driver, libgdrapi and verbs, and runs tests on them.
 //!
 //! The dynamic linker reads `LD_LIBRARY_PATH` only when a process starts, so a test that needs
 //! the doubles runs again in a child process, which also gives it fresh knobs and counters.
@@ -58,10 +58,14 @@ impl Setup {
 
     /// A value for `LD_LIBRARY_PATH`: the folders, then this process's own path.
     pub fn library_path(self) -> OsString {
-        let own = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let own = env::split_paths(&own).filter(|path| !path.as_os_str().is_empty());
-        env::join_paths(self.folders().into_iter().chain(own)).expect("no folder has a colon")
+        library_path(self.folders())
     }
+}
+
+fn library_path(folders: Vec<PathBuf>) -> OsString {
+    let own = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let own = env::split_paths(&own).filter(|path| !path.as_os_str().is_empty());
+    env::join_paths(folders.into_iter().chain(own)).expect("no folder has a colon")
 }
 
 /// The environment of a process that runs against the doubles.
@@ -69,6 +73,7 @@ impl Setup {
 #[must_use]
 pub struct Doubles {
     setup: Option<Setup>,
+    has_nic: bool,
     knobs: Vec<String>,
     variables: Vec<(String, String)>,
     time_limit: c_uint,
@@ -90,7 +95,13 @@ impl Doubles {
 
     /// No doubles, for a test that only needs a process of its own.
     pub fn none() -> Self {
-        Self { setup: None, knobs: Vec::new(), variables: Vec::new(), time_limit: 300 }
+        Self { setup: None, has_nic: false, knobs: Vec::new(), variables: Vec::new(), time_limit: 300 }
+    }
+
+    /// Adds the double of libibverbs, librdmacm and libmlx5, which needs their headers to build.
+    /// It links to the libcuda double, so [`Self::none`] becomes [`Setup::CudaOnly`].
+    pub fn with_nic(self) -> Self {
+        Self { setup: self.setup.or(Some(Setup::CudaOnly)), has_nic: true, ..self }
     }
 
     /// Sets a knob from the start of the process.
@@ -114,8 +125,10 @@ impl Doubles {
     /// Makes any program run against the doubles.
     pub fn apply<'c>(&self, command: &'c mut Command) -> &'c mut Command {
         if let Some(setup) = self.setup {
+            let mut folders = setup.folders();
+            folders.extend(self.has_nic.then(|| built_verbs().to_owned()));
             command
-                .env("LD_LIBRARY_PATH", setup.library_path())
+                .env("LD_LIBRARY_PATH", library_path(folders))
                 .env("DOUBLE_KNOBS", self.knobs.join(","))
                 .env_remove("CUDA_VISIBLE_DEVICES");
         }
@@ -227,7 +240,7 @@ pub fn fail(function: &str, nth: i64, code: i64) {
     set(&format!("fail.{function}"), nth);
 }
 
-/// What the process still holds of either double, and its broken rules, by counter.
+/// What the process still holds of the doubles, and its broken rules, by counter.
 pub fn left() -> Vec<(String, u64)> {
     let names = [
         "violations",
@@ -246,6 +259,12 @@ pub fn left() -> Vec<(String, u64)> {
         "rm_objects",
         "rm_maps",
         "rm_windows",
+        "nic_ids",
+        "nic_channels",
+        "nic_domains",
+        "nic_cqs",
+        "nic_qps",
+        "nic_regions",
     ];
     let names = names.map(String::from).into_iter().chain((0..8).map(|gpu| format!("retains.{gpu}")));
     names.map(|name| (name.clone(), count(&name))).filter(|(_, value)| *value > 0).collect()
@@ -286,39 +305,56 @@ const FLAGS: &[&str] = &[
     "-Wl,-z,defs,-z,nodelete,-Bsymbolic",
 ];
 
-/// The folder of the built doubles. Its name is a hash of their sources.
+/// The folder of the built doubles, apart from that of verbs.
 fn built() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    FOLDER.get_or_init(|| {
-        const LOCK_EX: c_int = 2;
-        let mut hasher = DefaultHasher::new();
-        FLAGS.hash(&mut hasher);
-        for file in ["common", "cuda", "rm", "gdrapi"].into_iter().flat_map(sources) {
-            fs::read(file).expect("the source is readable").hash(&mut hasher);
-        }
-        let parent = Path::new(env!("CARGO_TARGET_TMPDIR")).join("doubles");
-        let folder = parent.join(format!("{:016x}", hasher.finish()));
-        if folder.exists() {
-            return folder;
-        }
+    FOLDER.get_or_init(|| build_once(&["common", "cuda", "rm", "gdrapi"], build))
+}
 
-        // One process builds while the others wait. The folder appears whole or not at all.
-        fs::create_dir_all(&parent).expect("the target folder is writable");
-        let lock = File::create(parent.join("lock")).expect("the target folder is writable");
-        assert_eq!(flock(lock.as_raw_fd(), LOCK_EX), 0, "cannot lock {}", parent.display());
-        if !folder.exists() {
-            let partial = parent.join("partial");
-            build(&partial);
-            fs::rename(partial, &folder).expect("the finished build moves into place");
-        }
-        folder
+/// The folder of the built verbs double.
+fn built_verbs() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let libcuda = built().join("cuda/libcuda.so.1");
+        build_once(&["common", "verbs"], |folder| {
+            compile(&["verbs"], folder, "libibverbs.so.1", &[libcuda.into()]);
+            for name in ["librdmacm.so.1", "libmlx5.so.1"] {
+                symlink("libibverbs.so.1", folder.join(name)).expect("the link is new");
+            }
+        })
     })
 }
 
-fn build(folder: &Path) {
-    if folder.exists() {
-        fs::remove_dir_all(folder).expect("an interrupted build can be removed");
+/// Returns a folder that `build` has filled. Its name is a hash of the sources of `parts`.
+fn build_once(parts: &[&str], build: impl FnOnce(&Path)) -> PathBuf {
+    const LOCK_EX: c_int = 2;
+    let mut hasher = DefaultHasher::new();
+    FLAGS.hash(&mut hasher);
+    for file in parts.iter().flat_map(|part| sources(part)) {
+        fs::read(file).expect("the source is readable").hash(&mut hasher);
     }
+    let parent = Path::new(env!("CARGO_TARGET_TMPDIR")).join("doubles");
+    let folder = parent.join(format!("{:016x}", hasher.finish()));
+    if folder.exists() {
+        return folder;
+    }
+
+    // One process builds while the others wait. The folder appears whole or not at all.
+    fs::create_dir_all(&parent).expect("the target folder is writable");
+    let lock = File::create(parent.join("lock")).expect("the target folder is writable");
+    assert_eq!(flock(lock.as_raw_fd(), LOCK_EX), 0, "cannot lock {}", parent.display());
+    if !folder.exists() {
+        let partial = parent.join("partial");
+        if partial.exists() {
+            fs::remove_dir_all(&partial).expect("an interrupted build can be removed");
+        }
+        build(&partial);
+        fs::rename(partial, &folder).expect("the finished build moves into place");
+    }
+    folder
+}
+
+fn build(folder: &Path) {
     let libcuda = compile(&["cuda", "rm"], &folder.join("cuda"), "libcuda.so.1", &["-ldl".into()]);
     symlink("libcuda.so.1", folder.join("cuda/libcuda.so")).expect("the link is new");
     for minor in [3, 6] {
