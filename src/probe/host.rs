@@ -15,6 +15,7 @@ use rustix::process::{Resource, getrlimit};
 use super::read_line;
 use crate::{
     backend::gdrcopy,
+    device::nics::{self, Unfit},
     unavailable::{NodeError, Unavailable},
 };
 
@@ -38,7 +39,7 @@ pub struct Host {
     pub mps_pipe: Option<PathBuf>,
     /// The major and minor version of libgdrapi, or why it does not load.
     pub gdrcopy: Result<(u32, u32), String>,
-    /// The names of the RDMA devices, or why none can be used.
+    /// The names of the RDMA devices that can carry a connection, or why none can.
     pub rdma: Result<Vec<String>, String>,
     /// Whether there are RDMA devices whose nodes in `/dev/infiniband` are missing or do not open.
     pub lacks_rdma_nodes: bool,
@@ -51,6 +52,8 @@ pub struct Host {
 enum NoRdma {
     #[error("there is no RDMA device in /sys/class/infiniband; load the NIC's driver")]
     Device,
+    #[error("{0} cannot be used: {advice}", advice = .1.advice())]
+    Unfit(String, Unfit),
     #[error("there is no /dev/infiniband/{node}; load {module}, and give a container /dev/infiniband")]
     MissingNode { node: &'static str, module: &'static str },
     #[error(transparent)]
@@ -80,11 +83,14 @@ fn names_in(folder: &Path) -> Vec<String> {
     names
 }
 
-/// The RDMA devices of the machine whose file system starts at `root`.
+/// The RDMA devices that can carry a connection, on the machine whose file system starts at `root`.
 fn rdma_devices(root: &Path) -> Result<Vec<String>, NoRdma> {
-    let (devices, folder) = (names_in(&root.join("sys/class/infiniband")), root.join("dev/infiniband"));
+    let (all, folder) = (nics::list(root), root.join("dev/infiniband"));
+    let devices: Vec<_> =
+        all.iter().filter(|(_, unfit)| unfit.is_none()).map(|(name, _)| name.clone()).collect();
     if devices.is_empty() {
-        return Err(NoRdma::Device);
+        let unfit = all.into_iter().find_map(|(name, unfit)| Some(NoRdma::Unfit(name, unfit?)));
+        return Err(unfit.unwrap_or(NoRdma::Device));
     }
     let open = |node: &String| {
         let path = folder.join(node);
@@ -150,5 +156,12 @@ mod tests {
         assert!(reason().contains("rdma_ucm"));
         File::create(path("dev/infiniband/rdma_cm")).unwrap();
         assert_eq!(rdma_devices(root.path()).unwrap(), ["mlx5_0"]);
+        fs::create_dir_all(path("sys/class/infiniband/mlx5_0/ports/1")).unwrap();
+        fs::write(path("sys/class/infiniband/mlx5_0/ports/1/link_layer"), "InfiniBand\n").unwrap();
+        assert!(
+            reason().starts_with("mlx5_0 cannot be used") && reason().contains("ib_ipoib"),
+            "{}",
+            reason()
+        );
     }
 }

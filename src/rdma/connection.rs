@@ -2,13 +2,17 @@
 
 use std::{
     os::fd::BorrowedFd,
+    thread,
     time::{Duration, Instant},
 };
 
 use super::{
     error::{Error, Result},
     link::{ConnectionInfo, Link, LinkEvent},
-    protocol::{Machine, wire::ByeReason},
+    protocol::{
+        Machine,
+        wire::{ByeReason, Message},
+    },
     wait::{self, has_passed},
 };
 
@@ -97,7 +101,7 @@ impl<M: Machine> Connection<M> {
     }
 
     /// Begins to end the connection. With a `reason`, the peer gets up to `linger` to hear it.
-    pub(super) fn close(&mut self, reason: Option<ByeReason>, linger: Duration) {
+    fn close(&mut self, reason: Option<ByeReason>, linger: Duration) {
         match reason {
             _ if !self.is_open() => {}
             Some(reason) => {
@@ -109,6 +113,11 @@ impl<M: Machine> Connection<M> {
             }
             None => self.stop(),
         }
+    }
+
+    /// Begins to end the connection in good order. After a panic the peer must not think that all was sent.
+    pub(super) fn leave(&mut self, linger: Duration) {
+        self.close(Some(if thread::panicking() { ByeReason::Cancelled } else { ByeReason::Closed }), linger);
     }
 
     /// Begins to end the connection because of `error`.
@@ -127,7 +136,13 @@ impl<M: Machine> Connection<M> {
         let Phase::Closing(deadline) = self.phase else { return Next::Stopped };
         let event = self.link.next();
         self.transmit();
-        if event.is_err() || self.is_drained() || has_passed(deadline) {
+        let has_peer_left = match &event {
+            Ok(Some(LinkEvent::Message { bytes, len })) => {
+                matches!(Message::decode(&bytes[..*len]), Ok(Message::Bye(_)))
+            }
+            other => other.is_err(),
+        };
+        if has_peer_left || self.is_drained() && !self.link.needs_peer_to_close() || has_passed(deadline) {
             self.stop();
             return Next::Stopped;
         }

@@ -7,9 +7,13 @@ use std::{
 
 use super::protocol::Part;
 use crate::{
-    Error, LeaseRequest, Result,
+    Error, LeaseRequest, MIB, Result,
     nic::{NicLease, NicLeases, NicRange},
 };
+
+/// The sender reports the end of each part, which shows that it is still there. So a range that is registered
+/// whole is given out in parts as long as the longest slots.
+const MAX_PART_LEN: u64 = 32 * MIB;
 
 /// What to do when other leases or a full BAR1 leave no room for a slot.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,7 +100,7 @@ impl Direct {
         let next = self.next.take();
         let lease = next.as_ref().or(self.whole.as_ref())?;
         let skipped = offset - lease.offset();
-        let (len, address) = (lease.len() - skipped, lease.address() + skipped);
+        let (len, address) = ((lease.len() - skipped).min(MAX_PART_LEN), lease.address() + skipped);
         Some((Part { len, address, lkey: lease.lkey(), rkey: lease.rkey() }, next))
     }
 }

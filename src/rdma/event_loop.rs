@@ -186,6 +186,7 @@ impl EventLoop {
                 }
             }
         }
+        self.reactor.wake(PORT);
     }
 
     fn add(&mut self, link: NewLink) {

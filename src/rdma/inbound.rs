@@ -13,10 +13,7 @@ use super::{
     frames::{Frame, FrameRing, Producer},
     link::NewLink,
     parts::{Parts, Role},
-    protocol::{
-        ArrivedFrame, Offer, ReceiveEvent, ReceiveMachine,
-        wire::{ByeReason, FRAME_ALIGNMENT},
-    },
+    protocol::{ArrivedFrame, Offer, ReceiveEvent, ReceiveMachine, wire::FRAME_ALIGNMENT},
     settings::{Report, Settings},
     wait::earlier,
 };
@@ -138,7 +135,7 @@ impl Inbound {
     pub(super) fn close(&mut self) {
         match self.work {
             Work::Transfer { .. } => self.fail(Error::Cancelled),
-            _ => self.connection.close(Some(ByeReason::Closed), LINGER),
+            _ => self.connection.leave(LINGER),
         }
     }
 
@@ -180,6 +177,8 @@ impl Inbound {
             if matches!(self.work, Work::Stream { .. }) {
                 self.answer(waker)?;
             }
+            // The link may have held our greeting back until now, and the driver may not come again soon.
+            self.connection.transmit();
             return Ok(Next::Again);
         }
         Ok(match self.connection.rest()? {

@@ -46,8 +46,13 @@ pub(super) trait Link: Send {
     /// Returns the descriptors to wait for. They stay open until the link is dropped.
     fn descriptors(&self) -> [BorrowedFd<'_>; 2];
 
-    /// Whether the peer's NIC has all that was posted.
+    /// Whether all that was posted has completed. Except on iWARP, the peer's NIC then has it.
     fn is_drained(&self) -> bool;
+
+    /// Whether stopping a link that is drained can still lose its last messages. The peer should then end it.
+    fn needs_peer_to_close(&self) -> bool {
+        false
+    }
 
     /// Once this returns, the NIC touches no memory for this link. Dropping the link does it too.
     fn stop(&mut self);

@@ -52,8 +52,9 @@ impl Options {
         Self(Settings { handshake_timeout: Some(timeout), ..self.0 })
     }
 
-    /// Makes a receiver end a connection whose sender has begun no transfer or frame for this long. The time in
-    /// which a sender waits for the consumer does not count. By default a connection may be idle for ever.
+    /// Makes a receiver end a connection whose sender has offered no transfer, and has finished no frame, for this
+    /// long. The time in which a sender waits for the consumer does not count, and that of a frame's first 32 MiB on
+    /// the wire may. By default a connection may be idle for ever.
     ///
     /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power or its link.
     pub fn idle_timeout(self, timeout: Duration) -> Self {

@@ -15,7 +15,7 @@ use super::{
     nic::Path,
     parts::{Parts, Role},
     paths::Payload,
-    protocol::{Machine, SendEvent, SendMachine, wire::ByeReason},
+    protocol::{Machine, SendEvent, SendMachine},
     settings::{Report, Settings},
     wait::{Sleeper, earlier, has_passed},
 };
@@ -266,7 +266,14 @@ impl Drop for Outbound {
     fn drop(&mut self) {
         let is_patient =
             !self.connection.machine.has_delivered_frames() && self.sleeper.check_cancelled().is_ok();
-        self.connection.close(Some(ByeReason::Closed), if is_patient { self.timeout } else { LINGER });
-        self.connection.finish_closing();
+        self.connection.leave(if is_patient { self.timeout } else { LINGER });
+        while is_patient && self.sleeper.check_cancelled().is_ok() {
+            match self.connection.step_closing() {
+                Next::Again => {}
+                Next::Sleep(deadline) => self.sleeper.sleep(&self.connection.descriptors(), deadline),
+                Next::Stopped => break,
+            }
+        }
+        if is_patient { self.connection.stop() } else { self.connection.finish_closing() }
     }
 }

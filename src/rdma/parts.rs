@@ -101,12 +101,15 @@ impl Parts {
         self.leases().next().is_some()
     }
 
-    /// Makes sure that the payload's first part can be had. The peer is not involved.
+    /// Checks that the payload's first part can be had. The peer is not involved, and may keep us waiting
+    /// for long, so a slot stays only in the window's cache.
     pub(super) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        match &mut self.payload {
-            Some(payload) if payload.len > 0 => self.paths.poll_way(payload, 0, None, waker).map_ok(drop),
-            _ => Poll::Ready(Ok(())),
-        }
+        let Some(payload) = self.payload.as_mut().filter(|payload| payload.len > 0) else {
+            return Poll::Ready(Ok(()));
+        };
+        self.paths.poll_way(payload, 0, None, waker).map_ok(|_| {
+            payload.direct.as_mut().and_then(|direct| direct.take(0));
+        })
     }
 
     /// Returns the part at `position`; or `None` until one has been retired, or the waker is called.

@@ -43,6 +43,8 @@ pub(super) struct Payload {
     /// The time that its registrations and copies have taken.
     pub(super) spent: Duration,
     is_ring: bool,
+    /// When a ring that slides next tries to be registered whole.
+    whole_retry: Retry,
     chosen: Way,
     /// The way of its latest part, and whether any part has gone the way that was not chosen.
     latest: Way,
@@ -60,6 +62,7 @@ impl Payload {
             direct: None,
             spent: Duration::ZERO,
             is_ring: false,
+            whole_retry: Retry::default(),
             chosen,
             latest: chosen,
             has_fallen_back: false,
@@ -203,6 +206,10 @@ impl Paths {
                     }
                 }
             }
+            // A stream always has grants open, so its ring moves only if they are left to run out.
+            if payload.is_ring && self.staging_to_move().is_some_and(|staging| !staging.space.is_unused()) {
+                return Poll::Pending;
+            }
             match self.ready_staging() {
                 Ok(()) => break Way::Staged,
                 Err(error) if self.mode == Mode::Auto => {
@@ -213,6 +220,7 @@ impl Paths {
         };
         if way == Way::Direct {
             self.direct_retry = Retry::default();
+            payload.may_stage |= payload.chosen == Way::Direct && payload.staging_error.take().is_some();
         }
         payload.latest = way;
         payload.has_fallen_back |= way != payload.chosen;
@@ -232,7 +240,11 @@ impl Paths {
                 Some(Direct::new(buffer.register(*start..start + payload.len, self.nic.clone())?));
         }
         let Some(direct) = &mut payload.direct else { return Poll::Pending };
-        if payload.is_ring && is_resuming && !direct.is_whole() {
+        if payload.is_ring
+            && !direct.is_whole()
+            && (is_resuming || offset == 0 && payload.whole_retry.is_due())
+        {
+            payload.whole_retry.postpone();
             direct.try_whole()?;
         }
         let when_full = match (held, &payload.buffer) {
@@ -246,24 +258,24 @@ impl Paths {
         direct.poll_ready(offset, when_full, waker)
     }
 
+    /// Returns the staging ring, if it is in host memory and it is time to try GPU memory again.
+    fn staging_to_move(&self) -> Option<&Staging> {
+        let is_due = self.mode != Mode::Host && self.gpu_ring_retry.is_due();
+        self.staging.as_ref().filter(|staging| is_due && staging.path() == Path::HostRing)
+    }
+
     /// Makes the staging ring, or moves it back to GPU memory after a passing failure.
     fn ready_staging(&mut self) -> crate::Result<()> {
         let Some(gpu) = &self.gpu else {
             return Err(crate::Error::invalid("buffer", "the connection has no GPU"));
         };
+        let can_move = self.staging_to_move().is_some_and(|staging| staging.space.is_unused());
         match &mut self.staging {
             None if self.mode == Mode::Host => {
                 self.staging = Some(Staging::in_host(gpu, self.ring_len, &self.nic)?)
             }
             None => self.staging = Some(Staging::best_available(gpu, self.ring_len, &self.nic)?),
-            Some(staging)
-                if staging.path() == Path::HostRing
-                    && self.mode != Mode::Host
-                    && staging.space.is_unused()
-                    && self.gpu_ring_retry.is_due() =>
-            {
-                staging.move_to_gpu(gpu, self.ring_len, &self.nic);
-            }
+            Some(staging) if can_move => staging.move_to_gpu(gpu, self.ring_len, &self.nic),
             Some(_) => return Ok(()),
         }
         self.gpu_ring_retry.postpone();

@@ -21,6 +21,8 @@ use super::{
 
 /// The token of descriptors that only end a sleep. It is never reported.
 pub(super) const NOBODY: u64 = u64::MAX;
+/// Descriptors past this many stay ready, and the kernel reports them first in the next round.
+const MAX_READY: usize = 256;
 
 pub(super) struct Reactor {
     epoll: OwnedFd,
@@ -101,10 +103,13 @@ impl Reactor {
     /// Returns the tokens that have been woken, have a readable descriptor, or have reached their deadline.
     pub(super) fn take_due(&mut self) -> BTreeSet<u64> {
         let (mut due, now) = (self.notifier.take(), Instant::now());
-        // Descriptors past this many stay ready, and the kernel reports them first next time.
-        let mut room = [MaybeUninit::uninit(); 256];
+        let mut room = [MaybeUninit::uninit(); MAX_READY];
         if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
             due.extend(ready.iter().map(|event| event.data.u64()));
+            // A caller that polls for edges, as tokio does, would not hear of the rest.
+            if ready.len() == MAX_READY {
+                self.wake(NOBODY);
+            }
         }
         while let Some(&(_, token)) = self.by_time.first().filter(|(deadline, _)| *deadline <= now) {
             self.set_deadline(token, None);

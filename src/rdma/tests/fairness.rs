@@ -3,7 +3,7 @@
 use super::{service::*, *};
 use crate::{
     GIB, MIB,
-    rdma::{Event, Path},
+    rdma::{Canceller, Event, Path},
 };
 
 /// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB, whose path it returns.
@@ -45,7 +45,7 @@ fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
 
 fn a4000(mode: Mode) -> Service {
     let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
-    Service::on(gpu, &Settings { mode, ..Settings::default() }, None)
+    Service::on(gpu, &Settings { mode, ..Settings::default() })
 }
 
 #[test]
@@ -66,4 +66,25 @@ fn staging_rings_leave_room_and_then_move_to_the_host() {
     let with = |mode| Service::new(32 * MIB, &Settings { mode, ..Settings::default() });
     assert_eq!(healthy_after_hung(with(Mode::Auto), 3, 4 * KIB), Path::Pointer);
     assert_eq!(healthy_after_hung(with(Mode::Staged), 3, 4 * KIB), Path::HostRing);
+}
+
+#[test]
+fn a_side_that_waits_for_its_peer_leases_nothing() {
+    let mut host = Host::new(Mode::Direct, 64, 0, 64 * MIB);
+    host.settings.canceller = Some(Canceller::new().unwrap());
+    let ((mut sender, silent_receiver), (mut receiver, _silent)) =
+        (host.scripted(Host::sender), host.scripted(Host::receiver));
+    thread::scope(|scope| {
+        scope.spawn(|| sender.send(&host.buffer, ..).unwrap_err());
+        scope.spawn(|| receiver.receive(&host.buffer, ..).unwrap_err());
+        while !silent_receiver.heard().iter().any(|message| matches!(message, Message::Offer { .. })) {
+            thread::yield_now();
+        }
+        thread::sleep(Duration::from_millis(100));
+        let leased = (0..1000)
+            .map(|_| (thread::sleep(Duration::from_millis(1)), host.gpu.leased_by_nics()).1)
+            .find(|&leased| leased == 0);
+        host.settings.canceller.iter().for_each(Canceller::cancel);
+        assert_eq!(leased, Some(0));
+    });
 }

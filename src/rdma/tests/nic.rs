@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    Buffer, Route,
+    Gpu, Route,
     nic::{Piece, Registrar, Registration},
     process::lock,
     range,
@@ -31,8 +31,9 @@ pub(super) struct State {
     pub(super) is_blind: bool,
     /// After this many registrations, the rest fail.
     pub(super) fails_after: Option<u32>,
-    /// A buffer of a real GPU, to which it writes through BAR1 as a NIC does.
-    pub(super) real_memory: Option<Buffer>,
+    /// A real GPU, to whose memory it writes through BAR1 as a NIC does.
+    pub(super) real_gpu: Option<Gpu>,
+    host_keys: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -95,15 +96,13 @@ impl FakeNic {
 
     pub(super) fn write(&self, key: u32, address: u64, bytes: &[u8]) -> Option<()> {
         let state = self.open(key, address, bytes.len())?;
-        match state
-            .real_memory
-            .clone()
-            .filter(|buffer| address.wrapping_sub(buffer.device_ptr()) < buffer.len())
-        {
-            Some(buffer) => {
+        match state.real_gpu.clone().filter(|_| !state.host_keys.contains(&key)) {
+            Some(gpu) => {
                 // The copy may evict a registration, which takes the lock.
                 drop(state);
-                buffer.write_via(Route::Window, address - buffer.device_ptr(), bytes).unwrap();
+                // SAFETY: the memory is registered, and the cable's lock keeps its link from stopping meanwhile.
+                let target = unsafe { gpu.adopt_raw(address, bytes.len() as u64) }.unwrap();
+                target.write_via(Route::Window, 0, bytes).unwrap();
             }
             // SAFETY: as in `read`.
             None => unsafe {
@@ -131,6 +130,8 @@ impl Nic for FakeNic {
     }
 
     unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)> {
-        self.add(address, len).map(|(key, region)| (key, key, Box::new(region) as _))
+        let (key, region) = self.add(address, len)?;
+        self.state().host_keys.push(key);
+        Ok((key, key, Box::new(region)))
     }
 }

@@ -20,15 +20,14 @@ pub(super) struct Network {
     switch: Switch,
     /// The protection domain of each of the server's connections.
     pub(super) nics: Mutex<Vec<Arc<FakeNic>>>,
-    /// A real GPU's buffer, to which those write.
-    pub(super) real_memory: Option<Buffer>,
+    real_gpu: Option<Gpu>,
 }
 
 impl Network {
     /// Asks to connect, and returns the sender's end, with the count of the server's polls of its own.
     pub(super) fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
         let nic = Arc::<FakeNic>::default();
-        nic.state().real_memory = self.real_memory.clone();
+        nic.state().real_gpu = self.real_gpu.clone();
         let (near, far) = Cable::pair(&Arc::default(), &nic, VERSION);
         let polls = far.polls.clone();
         self.nics.lock().unwrap().push(nic);
@@ -66,11 +65,12 @@ pub(super) struct Service {
 impl Service {
     pub(super) fn new(budget: u64, settings: &Settings) -> Self {
         let gpu = Gpu::builder().sim(&Sim::new().unwrap()).budget(budget).open().unwrap();
-        Self::on(gpu, settings, None)
+        Self::on(gpu, settings)
     }
 
-    pub(super) fn on(gpu: Gpu, settings: &Settings, real_memory: Option<Buffer>) -> Self {
-        let network = Arc::new(Network { switch: Switch::new(), nics: Mutex::default(), real_memory });
+    pub(super) fn on(gpu: Gpu, settings: &Settings) -> Self {
+        let real_gpu = Some(gpu.clone()).filter(|gpu| !gpu.is_simulated());
+        let network = Arc::new(Network { switch: Switch::new(), nics: Mutex::default(), real_gpu });
         let server = Server::new(EventLoop::new(Box::new(network.switch.clone()), &gpu, settings).unwrap());
         Self { server, gpu, network }
     }

@@ -10,7 +10,7 @@ use proptest::{
 use super::{service::*, *};
 use crate::{
     MIB,
-    rdma::{Error, Event, FrameRing, Path},
+    rdma::{Error, Event, FrameRing, FrameSender, Path},
 };
 
 fn mode() -> impl Strategy<Value = Mode> {
@@ -199,4 +199,55 @@ fn a_ring_and_its_doorbell_are_checked() {
         let error = builder.build().unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
     }
+}
+
+/// Sends a lap of frames, and returns the last one's path.
+fn send_lap(service: &mut Service, stream: &mut FrameSender, ring: &FrameRing, buffer: &Buffer) -> Path {
+    let (count, mut path) = (buffer.len() / (16 * KIB), Path::DmaBuf);
+    let send = || (0..count).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 16 * KIB), tag).unwrap());
+    together(send, || {
+        for _ in 0..count {
+            expect_event!(service, Event::Frame { frame, .. });
+            check_frame(buffer, &frame);
+            ring.release(frame.number).unwrap();
+            path = frame.path;
+        }
+    });
+    path
+}
+
+#[test]
+fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
+    for (mode, at_first, at_last) in
+        [(Mode::Auto, Path::Pointer, Path::Pointer), (Mode::Staged, Path::HostRing, Path::GpuRing)]
+    {
+        let mut service = Service::new(8 * MIB, &settings(mode));
+        let (buffer, other) = (service.gpu.alloc(2 * MIB).unwrap(), service.gpu.alloc(5 * MIB).unwrap());
+        let in_the_way = other.register(.., Arc::<FakeNic>::default()).unwrap().lease(..).unwrap();
+        let ring = FrameRing::builder(&buffer, ..).build().unwrap();
+        let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), at_first);
+        assert!(service.gpu.leased_by_nics() < 7 * MIB);
+        drop(in_the_way);
+        let has_recovered = (0..200).any(|_| {
+            thread::sleep(Duration::from_millis(50));
+            let path = send_lap(&mut service, &mut stream, &ring, &buffer);
+            path == at_last && (mode == Mode::Staged || service.gpu.leased_by_nics() == 2 * MIB)
+        });
+        assert!(has_recovered, "{mode:?}");
+        drop(stream);
+    }
+}
+
+#[test]
+fn a_sender_that_panics_has_not_closed_in_good_order() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..).build().unwrap();
+    let (stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+    let panicking = thread::spawn(move || {
+        let _stream = stream;
+        std::panic::resume_unwind(Box::new(()))
+    });
+    assert!(panicking.join().is_err());
+    expect_event!(service, Event::Closed { error: Some(Error::PeerFailed { .. }), .. });
 }

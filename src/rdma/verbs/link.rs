@@ -53,18 +53,25 @@ struct Progress {
     /// How many requests are in the send queue.
     in_flight: usize,
     gate: Gate,
+    is_iwarp: bool,
     /// The first failure. It is reported after the completions that came before it.
     failure: Option<Error>,
 }
 
 impl Progress {
     fn record(&mut self, outcome: Result<()>) {
-        // A flush is only an effect, so its cause replaces it.
-        let is_flushed = matches!(self.failure, Some(Error::Completion { status: FLUSHED, .. }));
-        if let Err(error) = outcome
-            && (self.failure.is_none()
-                || is_flushed && matches!(error, Error::Completion { .. } | Error::NoDevice { .. }))
-        {
+        let Err(error) = outcome else { return };
+        // A flush is only an effect, so its cause replaces it. On iWARP any end of the connection flushes.
+        let replaces = match (&self.failure, &error) {
+            (None, _) | (_, Error::NoDevice { .. }) => true,
+            (Some(Error::Completion { status: FLUSHED, .. }), Error::Completion { .. }) => true,
+            (Some(Error::Completion { status: FLUSHED, .. }), Error::Disconnected) => self.is_iwarp,
+            (Some(Error::Disconnected), Error::Completion { status, .. }) => {
+                self.is_iwarp && *status != FLUSHED
+            }
+            _ => false,
+        };
+        if replaces {
             self.failure = Some(error);
         }
     }
@@ -110,7 +117,13 @@ impl VerbsLink {
         let (channel, messages) = (CompletionChannel::new(id)?, MessageBuffers::new(domain)?);
         let mut pair = QueuePair::new(domain, &channel, BUFFERS as u32)?;
         pair.move_to(IBV_QPS_INIT, id)?;
-        let progress = Progress { completed: VecDeque::new(), in_flight: 0, gate, failure: None };
+        let progress = Progress {
+            completed: VecDeque::new(),
+            in_flight: 0,
+            gate,
+            is_iwarp: id.is_iwarp()?,
+            failure: None,
+        };
         let mut link = Self {
             running: Some((pair, messages)),
             channel,
@@ -224,10 +237,10 @@ impl Link for VerbsLink {
                 Ok(Some(LinkEvent::Message { bytes, len }))
             }
             None if self.progress.failure.is_some() => {
-                // A NIC that is being removed may fail other calls first, and the event names the cause.
-                let removal =
-                    self.take_events().err().filter(|error| matches!(error, Error::NoDevice { .. }));
-                Err(removal.or(self.progress.failure.replace(Error::Ended)).unwrap_or(Error::Ended))
+                // The connection manager's event may name the cause, such as a NIC that is being removed.
+                let taken = self.take_events();
+                self.progress.record(taken);
+                Err(self.progress.failure.replace(Error::Ended).unwrap_or(Error::Ended))
             }
             None => Ok(None),
         }
@@ -239,7 +252,7 @@ impl Link for VerbsLink {
         self.progress.record(taken);
         // The completions are drained afterwards too, since the peer's BYE may precede the disconnect.
         self.reap();
-        let Progress { completed, in_flight, gate, failure } = &self.progress;
+        let Progress { completed, in_flight, gate, failure, .. } = &self.progress;
         completed.is_empty() && failure.is_none() && (*in_flight, *gate) == before
     }
 
@@ -249,6 +262,11 @@ impl Link for VerbsLink {
 
     fn is_drained(&self) -> bool {
         self.progress.in_flight == 0
+    }
+
+    /// An iWARP request completes once TCP has taken it, and a queue pair that is stopped resets its connection.
+    fn needs_peer_to_close(&self) -> bool {
+        self.progress.is_iwarp
     }
 
     fn stop(&mut self) {
