@@ -22,6 +22,10 @@ use super::{
 use crate::{Buffer, Gpu, process::ProcessLocal};
 
 /// Where the bytes of a transfer or a frame come from.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "it is only passed on, and a box would cost each frame an allocation"
+)]
 pub(super) enum Source<'a> {
     Device(Payload),
     /// So many bytes of a reader.

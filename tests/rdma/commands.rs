@@ -1,6 +1,7 @@
 //! `gdr-window send` and `gdr-window recv`, as a user runs them.
 
 use std::{
+    ffi::OsStr,
     fs,
     io::{BufRead, BufReader, Read},
     path::Path,
@@ -8,24 +9,34 @@ use std::{
 };
 
 use gdr_window::{MIB, rdma::Outgoing};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::rig::{Process, Side, address, bytes, options};
 
-fn command(folder: &Path, line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_gdr-window"));
-    command.args(line.split_whitespace()).args(["-d", "sim"]).current_dir(folder);
+const TODAY: &str = env!("CARGO_BIN_EXE_gdr-window");
+
+fn command_of(program: impl AsRef<OsStr>, folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(line.split_whitespace()).current_dir(folder);
     command
+}
+
+fn command(folder: &Path, line: &str) -> Command {
+    command_of(TODAY, folder, &format!("{line} -d sim"))
 }
 
 /// Runs `recv` with some flags, and `sender` once it listens.
 fn receive<T>(folder: &Path, port: u16, flags: &str, sender: impl FnOnce() -> T) -> (Output, T) {
-    let mut command = command(folder, &format!("recv {} --timeout 120 {flags}", address(port)));
+    listen(command(folder, &format!("recv {} --timeout 120 {flags}", address(port))), port, |_| sender())
+}
+
+fn listen<T>(mut command: Command, port: u16, sender: impl FnOnce(&Process) -> T) -> (Output, T) {
     let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
     let (mut notes, mut first) = (BufReader::new(process.0.stderr.take().unwrap()), String::new());
     notes.read_line(&mut first).unwrap();
     assert_eq!(first.trim(), format!("listening on {}", address(port)));
-    let (sent, mut stdout, mut stderr) = (sender(), Vec::new(), Vec::new());
+    let (sent, mut stdout, mut stderr) = (sender(&process), Vec::new(), Vec::new());
     notes.read_to_end(&mut stderr).unwrap();
     process.0.stdout.take().unwrap().read_to_end(&mut stdout).unwrap();
     (Output { status: process.0.wait().unwrap(), stdout, stderr }, sent)
@@ -125,6 +136,64 @@ fn recv_listens_on_its_address_alone() {
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn a_file_goes_to_and_from_the_first_release() {
+    let released = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("first-release/gdr-window");
+    let (folder, content) = (tempfile::tempdir().unwrap(), bytes(0..9 * MIB + 5));
+    let (folder, today) = (folder.path(), Path::new(TODAY));
+    fs::write(folder.join("in"), &content).unwrap();
+    for (port, receiver, sender, flags) in [
+        (7551, today, &*released, "-d sim --window 4M"),
+        (7552, &*released, today, "-d sim --window 4M"),
+        (7553, &*released, today, "--no-gpu"),
+    ] {
+        let line = |verb, rest| format!("{verb} {} --timeout 120 --json {rest}", address(port));
+        let recv = command_of(receiver, folder, &line("recv", format!("-d sim --window 6M --output {port}")));
+        let mut send = command_of(sender, folder, &line("send", format!("--input in {flags}")));
+        let outputs: [Output; 2] = listen(recv, port, |_| send.output().unwrap()).into();
+        let is_today = outputs.map(|output| results(&output).contains("\"peer\""));
+        assert_eq!(is_today, [receiver == today, sender == today]);
+        assert!(fs::read(folder.join(port.to_string())).unwrap() == content);
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() {
+    let (folder, content, port) = (tempfile::tempdir().unwrap(), bytes(0..3 * MIB + 5), 7554);
+    let folder = folder.path();
+    fs::write(folder.join("in"), &content).unwrap();
+    fs::write(folder.join("hosts"), "127.0.0.1 localhost\n192.0.2.1 node7\n").unwrap();
+    let flags = "--keep-serving --output-dir out --max-size 4M --mode Host --json --timeout 120";
+    let (received, ()) = listen(command(folder, &format!("recv {} {flags}", address(port))), port, |recv| {
+        let _silent = options().connect_from_host(address(port)).unwrap();
+        let too_long = command(folder, &format!("send {} -s 5M", address(port))).output().unwrap();
+        expect_failure(&too_long, 1, "the peer has closed the connection");
+
+        // This sender has no GPU, and a list of hosts of its own.
+        let send = format!(
+            "mount --bind hosts /etc/hosts && exec \"$0\" send Node7:{port} --input in --source 192.0.2.1 --tos 106"
+        );
+        let sent = command_of("unshare", folder, "--mount sh -c").args([&send, TODAY]).output().unwrap();
+        assert!(results(&sent).contains("device  host memory\npath    host-ring"), "{sent:?}");
+
+        let mut sender = options().connect_from_host(address(port)).unwrap();
+        [&b"second"[..], b"third"].iter().for_each(|bytes| _ = sender.send_bytes(bytes).unwrap());
+        recv.signal(Signal::INT);
+    });
+    assert!(String::from_utf8_lossy(&received.stderr).contains("raise --max-size"));
+    let mut saved: Vec<_> = (results(&received)
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()))
+    .inspect(|line| assert_eq!((&line["path"], &line["nic"]), (&"host-ring".into(), &"rxe0".into())))
+    .map(|line| (fs::read(folder.join(line["file"].as_str().unwrap())).unwrap(), line["verified"] == true))
+    .collect();
+    saved.sort_by_key(|(bytes, _)| bytes.len());
+    assert!(saved == [(b"third".into(), false), (b"second".into(), false), (content, true)]);
+    assert_eq!(fs::read_dir(folder.join("out")).unwrap().count(), 3);
+}
+
+#[test]
 fn bad_input_is_named_before_any_device_is_needed() {
     let folder = tempfile::tempdir().unwrap();
     for (line, status, words) in [
@@ -134,6 +203,12 @@ fn bad_input_is_named_before_any_device_is_needed() {
         ("recv 127.0.0.1 --mode fast", 2, "staged"),
         ("recv 127.0.0.1 -s 15E -o 15E", 2, "add up to more"),
         ("recv 127.0.0.1 --output missing/file", 1, "cannot write \"missing/file\""),
+        ("recv 127.0.0.1 --traffic-class 256", 2, "from 0 to 255"),
+        ("recv 127.0.0.1 --output-dir out", 2, "--keep-serving"),
+        ("recv 127.0.0.1 --keep-serving --output out", 2, "cannot be used with"),
+        ("send 127.0.1", 2, "host name or IP address"),
+        ("send 127.0.0.1 --source 127.0.0.1:9", 2, "with no port"),
+        ("send 127.0.0.1 --no-gpu", 2, "cannot be used with -d"),
         ("send 127.0.0.1 --input missing", 1, "cannot read \"missing\""),
         ("send 127.0.0.1 --input .", 1, "not a regular file"),
         ("send 127.0.0.1 --input missing -s 1M", 2, "cannot be used with"),

@@ -52,7 +52,7 @@ enum Command {
     Soak(soak::Options),
     /// Receive into a device buffer over RDMA
     Recv(stream::RecvOptions),
-    /// Send a file or a test pattern from a device buffer over RDMA
+    /// Send a file or a test pattern over RDMA, from a device buffer or from host memory
     Send(stream::SendOptions),
 }
 

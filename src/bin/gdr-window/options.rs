@@ -72,6 +72,11 @@ pub struct Opened {
 }
 
 impl GpuOptions {
+    #[cfg(feature = "rdma")]
+    pub fn is_any_given(&self) -> bool {
+        self.device.is_some() || self.window.is_some() || self.backend.is_some() || self.threads.is_some()
+    }
+
     pub fn open(&self) -> Result<Opened> {
         self.open_with(Gpu::builder())
     }

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use anyhow::Result;
@@ -61,8 +62,19 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     table.trim_fmt()
 }
 
+static HIDES_PROGRESS: AtomicBool = AtomicBool::new(false);
+
+/// Draws no more bars, since those of several threads would overwrite each other.
+#[cfg(feature = "rdma")]
+pub fn hide_progress() {
+    HIDES_PROGRESS.store(true, Relaxed);
+}
+
 /// A bar of `steps`, drawn only on a terminal and cleared when dropped.
 pub fn progress(steps: u64) -> Result<ProgressBar> {
+    if HIDES_PROGRESS.load(Relaxed) {
+        return Ok(ProgressBar::hidden());
+    }
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
     Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
 }

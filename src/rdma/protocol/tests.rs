@@ -30,7 +30,7 @@ enum Action {
     Release(usize),
     /// A message of this kind and with these words comes to the receiver, or to the sender.
     Forge {
-        to_receiver: bool,
+        tell_receiver: bool,
         kind: u16,
         words: [u64; 4],
     },
@@ -92,7 +92,7 @@ impl World {
         self.arrived += 1;
     }
 
-    fn to_receiver(&mut self, bytes: &[u8]) -> Result<()> {
+    fn tell_receiver(&mut self, bytes: &[u8]) -> Result<()> {
         match (self.receiver.handle_message(bytes)?, self.ring) {
             (Some(ReceiveEvent::Offered(Offer { len, .. })), None) if len <= self.memory.len() as u64 => {
                 self.receiver.accept();
@@ -166,7 +166,7 @@ impl World {
     fn act(&mut self, action: &Action) -> Result<()> {
         match *action {
             Action::Forward => match self.forward.pop_front() {
-                Some((Transmit::Message(message), _)) => self.to_receiver(&message.encode())?,
+                Some((Transmit::Message(message), _)) => self.tell_receiver(&message.encode())?,
                 Some((Transmit::Write(Write { from, to, len, .. }), number)) => {
                     for at in (0..u64::from(len)).filter(|_| self.is_honest) {
                         self.memory[(to + at) as usize] = (number, from + at);
@@ -208,14 +208,14 @@ impl World {
                     self.receiver.release(1);
                 }
             }
-            Action::Forge { to_receiver, kind, words } => {
+            Action::Forge { tell_receiver, kind, words } => {
                 let header = [b'G', b'D', b'R', b'W', 1 + u8::from(kind > 6), 0, kind as u8, 0];
                 let bytes = [&header, words.map(u64::to_le_bytes).as_flattened()].concat();
                 self.is_honest = false;
-                if to_receiver {
-                    self.to_receiver(&bytes)?
+                if tell_receiver {
+                    self.tell_receiver(&bytes)?
                 } else {
-                    drop(self.sender.handle_message(&bytes)?)
+                    _ = self.sender.handle_message(&bytes)?
                 }
             }
             Action::Wait(time) => {
@@ -283,10 +283,10 @@ fn any_action() -> impl Strategy<Value = Action> {
         any::<u64>()
     ];
     let forge = (any::<bool>(), 1..14u16, [word.clone(), word.clone(), word.clone(), word]).prop_map(
-        |(to_receiver, kind, mut words)| {
+        |(tell_receiver, kind, mut words)| {
             words[[0, 2, 4, 1, 1, 1, 0, 1, 4, 3, 1, 3, 2][kind as usize - 1]..].fill(0);
             words[3] &= if kind == 3 { u32::MAX.into() } else { u64::MAX };
-            Action::Forge { to_receiver, kind, words }
+            Action::Forge { tell_receiver, kind, words }
         },
     );
     prop_oneof![30 => honest_action(), 6 => forge, 1 => (0..7u64).prop_map(|seconds| Action::Wait(Duration::from_secs(seconds)))]

@@ -1,4 +1,4 @@
-//! The file that is sent, and the one that is saved.
+//! The file that is sent, and those that are saved.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -7,6 +7,7 @@ use std::{
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -62,12 +63,16 @@ pub fn load(buffer: &Buffer, range: &Range<u64>, file: &File) -> Result<u32> {
         hash_file(&mut hasher, file, at, piece.end - piece.start)
     });
     loaded.context("cannot read the whole input")?;
-    let len = range.end - range.start;
+    check_end(file, range.end - range.start).map(|()| hasher.finalize())
+}
+
+/// Checks that a file has not grown past `len` bytes.
+pub fn check_end(file: &File, len: u64) -> Result<()> {
     ensure!(
         file.read_at(&mut [0], len)? == 0,
         "the input has more than the {len} bytes that it had; send a copy of it"
     );
-    Ok(hasher.finalize())
+    Ok(())
 }
 
 /// Opens a regular file, and returns it with its length.
@@ -109,7 +114,9 @@ impl Output {
         ensure!(names_a_file, "it does not name a file");
         // If the path is a symbolic link, its target is replaced.
         let path = if existing.is_some() { path.canonicalize()? } else { path.into() };
-        let draft = path.with_file_name(format!(".gdr-window-{}.part", process::id()));
+        static DRAFTS: AtomicU64 = AtomicU64::new(0);
+        let draft = format!(".gdr-window-{}-{}.part", process::id(), DRAFTS.fetch_add(1, Relaxed));
+        let draft = path.with_file_name(draft);
         let output = Self { file: File::create_new(&draft)?, path, draft: Some(draft) };
         existing.map(|permissions| output.file.set_permissions(permissions)).transpose()?;
         Ok(output)
@@ -153,6 +160,45 @@ impl Drop for Output {
     fn drop(&mut self) {
         if let Some(draft) = &self.draft {
             _ = fs::remove_file(draft);
+        }
+    }
+}
+
+/// A folder in which transfers are saved under rising numbers. No file is ever replaced.
+pub struct Folder {
+    path: PathBuf,
+    next: AtomicU64,
+}
+
+impl Folder {
+    /// Makes the folder if it is missing, and checks that it can be written.
+    pub fn new(path: &Path) -> Result<Self> {
+        let names = fs::create_dir_all(path).and_then(|()| fs::read_dir(path));
+        let numbers = names
+            .with_context(|| format!("cannot write to the folder {path:?}"))?
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.strip_suffix(".bin")?.parse::<u32>().ok());
+        let folder = Self { path: path.into(), next: (u64::from(numbers.max().unwrap_or(0)) + 1).into() };
+        folder.draft().map(|_| folder)
+    }
+
+    fn draft(&self) -> Result<Output> {
+        Output::create(&self.path.join(".gdr-window"))
+    }
+
+    /// Saves `range` of a buffer as `Output::write` does, and returns the file's path.
+    pub fn save(&self, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<PathBuf> {
+        let mut output = self.draft()?;
+        output.write(buffer, range, crc)?;
+        let link = |path: PathBuf| {
+            output.file.sync_all()?;
+            // Unlike a rename, a link fails if the name is taken.
+            fs::hard_link(output.draft.as_ref().unwrap_or(&output.path), &path).map(|()| path)
+        };
+        loop {
+            match link(self.path.join(format!("{:06}.bin", self.next.fetch_add(1, Relaxed)))) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                saved => return saved.with_context(|| format!("cannot write to the folder {:?}", self.path)),
+            }
         }
     }
 }
@@ -231,6 +277,20 @@ mod tests {
         }
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
         assert!(link.is_symlink());
+    }
+
+    #[test]
+    fn a_folder_numbers_its_files_and_replaces_none() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = |name| scratch.path().join(name);
+        fs::write(path("000007.bin"), "earlier").unwrap();
+        let folder = Folder::new(scratch.path()).unwrap();
+        fs::write(path("000008.bin"), "another's").unwrap();
+        let saved = folder.save(&holding(b"new"), &(0..3), crc32fast::hash(b"new")).unwrap();
+        assert_eq!((fs::read(&saved).unwrap(), saved), (b"new".into(), path("000009.bin")));
+        assert_eq!(fs::read_to_string(path("000008.bin")).unwrap(), "another's");
+        assert_eq!(fs::read_dir(&scratch).unwrap().count(), 3);
+        assert!(Folder::new(&path("000007.bin")).is_err());
     }
 
     #[test]

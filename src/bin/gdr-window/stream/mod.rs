@@ -1,9 +1,16 @@
 //! `send` and `recv`: a file or a test pattern goes from one device buffer to another over RDMA.
 
-#[cfg(feature = "rdma")]
-mod commands;
+mod address;
 #[cfg(feature = "rdma")]
 mod files;
+#[cfg(feature = "rdma")]
+mod recv;
+#[cfg(feature = "rdma")]
+mod send;
+#[cfg(feature = "rdma")]
+mod side;
+#[cfg(feature = "rdma")]
+mod summary;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -13,14 +20,12 @@ use std::{
 
 use clap::{Args, ValueEnum};
 
+use self::address::{Destination, parse_address, parse_destination, parse_ip};
 #[cfg(feature = "rdma")]
-pub use self::commands::{recv, send};
+pub use self::{recv::recv, send::send};
 #[cfg(not(feature = "rdma"))]
 pub use self::{unavailable as recv, unavailable as send};
 use crate::options::{GpuOptions, parse_size};
-
-/// The port of librdmacm's own examples.
-const DEFAULT_PORT: u16 = 7471;
 
 #[cfg(not(feature = "rdma"))]
 pub fn unavailable<T>(_: &T) -> anyhow::Result<()> {
@@ -29,12 +34,10 @@ pub fn unavailable<T>(_: &T) -> anyhow::Result<()> {
     )
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let text = text.trim();
-    let bare = || text.trim_matches(['[', ']']).parse().map(|ip: IpAddr| SocketAddr::new(ip, DEFAULT_PORT));
-    text.parse().or_else(|_| bare()).ok().filter(|address| address.port() != 0).ok_or(
-        "give the numeric IP address of an RDMA device, with or without a port from 1 to 65535, such as 192.0.2.1:7471",
-    )
+fn parse_traffic_class(text: &str) -> Result<u8, &'static str> {
+    text.trim()
+        .parse()
+        .map_err(|_| "give a decimal number from 0 to 255: four times the DSCP, plus the ECN bits")
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -47,12 +50,14 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
-    /// Direct where the NIC can reach the buffer, and else staged
+    /// Direct or staged, whichever works and costs less
     Auto,
     /// Slide a window of registrations over the buffer
     Direct,
     /// Copy through a small ring that is registered once
     Staged,
+    /// Copy through host memory, where PCIe ACS or an IOMMU keeps the NIC from the GPU
+    Host,
 }
 
 #[derive(Args)]
@@ -68,6 +73,15 @@ struct SideOptions {
     /// How long the peer may be silent during the transfer
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     timeout: Duration,
+    /// The traffic class by which RoCE switches choose a lossless queue, such as 106 [default: the system's]
+    #[arg(long, visible_alias = "tos", value_name = "0-255", value_parser = parse_traffic_class)]
+    traffic_class: Option<u8>,
+    /// Register memory without relaxed ordering, which some hosts need for full speed
+    #[arg(long)]
+    strict_ordering: bool,
+    /// Export dma-bufs with the PCIe mapping, which the NICs of some coherent platforms need
+    #[arg(long)]
+    pcie_mapping: bool,
     /// Print one JSON object in place of the summary
     #[arg(long)]
     json: bool,
@@ -81,6 +95,12 @@ pub struct RecvOptions {
     /// Save the bytes here. An existing file is replaced only by a whole, checked transfer
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Take transfers from many senders until Ctrl-C, and print a line for each. To save them, give --output-dir
+    #[arg(short, long, conflicts_with = "output")]
+    keep_serving: bool,
+    /// Save each transfer in this folder, under the next free number
+    #[arg(long, value_name = "FOLDER", requires = "keep_serving", conflicts_with = "output")]
+    output_dir: Option<PathBuf>,
     /// Take a transfer of exactly this size [default: the sender's]
     #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]
     size: Option<u64>,
@@ -96,9 +116,15 @@ pub struct RecvOptions {
 
 #[derive(Args)]
 pub struct SendOptions {
-    /// The address that `recv` listens on [default port: 7471]
-    #[arg(value_name = "IP[:PORT]", value_parser = parse_address)]
-    address: SocketAddr,
+    /// The address that `recv` listens on, or a name for it [default port: 7471]
+    #[arg(value_name = "HOST[:PORT]", value_parser = parse_destination)]
+    address: Destination,
+    /// Connect from this address of ours, which chooses the NIC [default: the routing table's choice]
+    #[arg(long, value_name = "IP", value_parser = parse_ip)]
+    source: Option<IpAddr>,
+    /// Send from host memory, as is the default on a machine with no GPU
+    #[arg(long)]
+    no_gpu: bool,
     /// Send this file in place of a test pattern
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
@@ -114,14 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn addresses_and_times_are_taken_as_people_type_them() {
-        let address = |text| parse_address(text).ok().map(|address| address.to_string());
-        assert_eq!(address(" 192.0.2.1 ").as_deref(), Some("192.0.2.1:7471"));
-        assert_eq!(address("192.0.2.1:9").as_deref(), Some("192.0.2.1:9"));
-        assert_eq!(address("[2001:db8::1]").as_deref(), Some("[2001:db8::1]:7471"));
-        for bad in ["", "node7", ":7471", "192.0.2.1:0", "192.0.2.1:65536"] {
-            assert_eq!(address(bad), None, "{bad}");
-        }
+    fn times_are_taken_as_people_type_them() {
         assert_eq!(parse_seconds("1.5 s"), Ok(Duration::from_millis(1500)));
         for bad in ["0", "-1", "nan", "inf", "5ms", "1e30"] {
             assert!(parse_seconds(bad).is_err(), "{bad}");

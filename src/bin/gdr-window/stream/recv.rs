@@ -1,0 +1,222 @@
+//! The `recv` command.
+
+use std::{
+    io::{self, Write},
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use gdr_window::{
+    Buffer,
+    rdma::{self, Canceller, Incoming, Listener, Offer, Options, Receiver, Report},
+};
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
+
+use super::{
+    RecvOptions,
+    files::{Folder, Output},
+    side::{FILE_TAG, MARGIN, PATTERN, PATTERN_TAG, checksum, show_delivery},
+    summary::Summary,
+};
+use crate::{
+    options::Opened,
+    report::{hide_progress, size},
+    verifier::Verifier,
+};
+
+/// What the margins are filled with.
+const MARK: u8 = 0xA5;
+/// How many senders `--keep-serving` serves at once, each on a thread of its own.
+const MAX_SENDERS: usize = 64;
+
+pub fn recv(options: &RecvOptions) -> Result<()> {
+    options.output.as_deref().map(Output::check).transpose()?;
+    let folder = options.output_dir.as_deref().map(Folder::new).transpose()?;
+    let opened = options.side.open()?;
+    let known = options.size.map(|len| options.side.alloc(&opened.gpu, len)).transpose()?;
+    let command = Command { options, opened, folder };
+    if options.keep_serving {
+        drop(known);
+        command.keep_serving()
+    } else {
+        command.take_one(known)
+    }
+}
+
+/// Waits for the sender, which may be loading a large file. `None` means that it has left.
+fn await_offer(receiver: &mut Receiver, timeout: Duration) -> rdma::Result<Option<Offer>> {
+    let started = Instant::now();
+    loop {
+        match receiver.offer() {
+            Err(rdma::Error::TimedOut { .. }) if started.elapsed() < timeout => {}
+            offer => return offer,
+        }
+    }
+}
+
+/// A transfer that is in its buffer, and has yet to be checked.
+struct Arrival {
+    buffer: Buffer,
+    range: Range<u64>,
+    report: Report,
+    took: Duration,
+}
+
+fn margins(buffer: &Buffer, range: &Range<u64>) -> [Range<u64>; 2] {
+    [range.start.saturating_sub(MARGIN)..range.start, range.end..buffer.len()]
+}
+
+impl Arrival {
+    /// Checks the bytes and the margins. It returns the CRC-32, and whether the sender gave one.
+    fn check(&self, verifier: &Verifier) -> Result<(u32, bool)> {
+        let Self { buffer, range, report: Report { len, tag, .. }, .. } = self;
+        for margin in margins(buffer, range) {
+            let mut bytes = vec![0; (margin.end - margin.start) as usize];
+            verifier.read(buffer, margin.start, &mut bytes)?;
+            ensure!(
+                bytes.iter().all(|&byte| byte == MARK),
+                "bytes beside the transfer have changed; report this fault"
+            );
+        }
+        let crc = checksum(*len, "checking", |at, chunk| {
+            verifier.read(buffer, range.start + at, chunk)?;
+            if tag >> 32 == PATTERN_TAG {
+                let damaged = "the test pattern arrived damaged; try `--mode host` on both sides";
+                PATTERN.check(at, chunk).context(damaged)?;
+            }
+            Ok(())
+        })?;
+        let (has_crc, theirs) = (matches!(tag >> 32, FILE_TAG | PATTERN_TAG), *tag as u32);
+        ensure!(
+            !has_crc || crc == theirs,
+            "the bytes have CRC-32 {crc:08x}, but the sender's had {theirs:08x}; unless its file changed meanwhile, try `--mode host` on both sides"
+        );
+        Ok((crc, has_crc))
+    }
+}
+
+struct Command<'a> {
+    options: &'a RecvOptions,
+    opened: Opened,
+    folder: Option<Folder>,
+}
+
+impl Command<'_> {
+    fn listen(&self, settings: &Options) -> Result<Listener> {
+        let listener = settings.listen(&self.opened.gpu, self.options.address)?;
+        _ = writeln!(io::stderr(), "listening on {}", self.options.address);
+        Ok(listener)
+    }
+
+    /// Receives a transfer of `len` bytes. `known` is the buffer for `--size`, if that has been allocated.
+    fn receive(
+        &self,
+        receiver: &mut Receiver,
+        len: u64,
+        known: Option<(Buffer, Range<u64>)>,
+    ) -> Result<Arrival> {
+        let RecvOptions { size: wanted, max_size, side, .. } = self.options;
+        let (buffer, range) = match known {
+            Some(known) => known,
+            None if wanted.is_some() || len <= *max_size => {
+                side.alloc(&self.opened.gpu, wanted.unwrap_or(len))?
+            }
+            None => bail!(
+                "the sender offers {len} bytes ({}), which is over {}; raise --max-size",
+                size(len),
+                size(*max_size)
+            ),
+        };
+        margins(&buffer, &range).into_iter().try_for_each(|margin| buffer.fill(margin, MARK))?;
+        let (how, started) = (Incoming::new().on_delivery(show_delivery(len, "receiving")?), Instant::now());
+        let report = receiver.receive_with(&buffer, range.clone(), how)?;
+        Ok(Arrival { buffer, range, report, took: started.elapsed() })
+    }
+
+    fn check_and_save(
+        &self,
+        arrival: &Arrival,
+        info: &rdma::ConnectionInfo,
+        verifier: &Verifier,
+    ) -> Result<Summary> {
+        let (Arrival { buffer, range, report, took }, (crc, has_crc)) = (arrival, arrival.check(verifier)?);
+        if let Some(path) = &self.options.output {
+            let mut output = Output::create(path)?;
+            output.write(buffer, range, crc)?;
+            output.commit()?;
+        }
+        let file = self.folder.as_ref().map(|folder| folder.save(buffer, range, crc)).transpose()?;
+        let mut summary =
+            Summary::new(info, *report, *took, crc).on(&self.opened.gpu, range.start).saved_as(file);
+        summary.verified = Some(has_crc);
+        Ok(summary)
+    }
+
+    fn take_one(&self, known: Option<(Buffer, Range<u64>)>) -> Result<()> {
+        let (RecvOptions { wait, side, .. }, verifier) = (self.options, Verifier::new(&self.opened)?);
+        let (listener, started) = (self.listen(&side.connection())?, Instant::now());
+        let mut receiver = listener.accept(*wait)?;
+        drop(listener);
+        let offer = await_offer(&mut receiver, wait.saturating_sub(started.elapsed()))?;
+        let Offer { len, .. } = offer.context("the sender left without sending; see its messages")?;
+        let (arrival, info) = (self.receive(&mut receiver, len, known)?, receiver.info().clone());
+        drop(receiver);
+        self.check_and_save(&arrival, &info, &verifier)?.print("received", side.json)
+    }
+
+    /// Takes one sender's transfers until it leaves.
+    fn take_all(&self, receiver: &mut Receiver) -> Result<()> {
+        let verifier = Verifier::new(&self.opened)?;
+        loop {
+            let len = match await_offer(receiver, self.options.wait) {
+                Ok(None) | Err(rdma::Error::Cancelled) => return Ok(()),
+                Ok(Some(offer)) => offer.len,
+                Err(error) => return Err(error.into()),
+            };
+            let arrival = self.receive(receiver, len, None)?;
+            self.check_and_save(&arrival, receiver.info(), &verifier)?.print_line(self.options.side.json)?;
+        }
+    }
+
+    /// Checking and saving take long, so each sender has a thread. After a signal, what has arrived is still saved.
+    fn keep_serving(&self) -> Result<()> {
+        hide_progress();
+        let (canceller, mut signals) = (Canceller::new()?, Signals::new([SIGINT, SIGTERM])?);
+        let listener = self.listen(&self.options.side.connection().canceller(&canceller))?;
+        thread::Builder::new().spawn(move || signals.forever().for_each(|_| canceller.cancel()))?;
+        let complain = |error: anyhow::Error| _ = writeln!(io::stderr(), "error: {error:#}");
+        thread::scope(|scope| {
+            let mut threads: Vec<thread::ScopedJoinHandle<()>> = Vec::new();
+            loop {
+                let mut receiver = match listener.accept(Duration::MAX) {
+                    Ok(receiver) => receiver,
+                    Err(rdma::Error::Cancelled) => return Ok(()),
+                    Err(error @ (rdma::Error::NoDevice { .. } | rdma::Error::Ended)) => {
+                        return Err(error.into());
+                    }
+                    Err(error) => {
+                        complain(anyhow::Error::new(error).context("a sender failed to connect"));
+                        continue;
+                    }
+                };
+                let peer = receiver.info().peer;
+                threads.retain(|thread| !thread.is_finished());
+                if threads.len() == MAX_SENDERS {
+                    complain(anyhow::anyhow!(
+                        "{peer}: turned away, since {MAX_SENDERS} senders are being served"
+                    ));
+                    continue;
+                }
+                let serve = move || self.take_all(&mut receiver).context(peer).unwrap_or_else(complain);
+                threads.extend(
+                    thread::Builder::new().spawn_scoped(scope, serve).context(peer).map_err(complain),
+                );
+            }
+        })
+    }
+}
