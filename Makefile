@@ -13,6 +13,9 @@ version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 soname := libgdr_window.so.$(firstword $(subst ., ,$(version)))
 built := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 lib := $(DESTDIR)$(LIBDIR)
+include_from_lib := $(shell realpath -ms --relative-to="$(LIBDIR)" "$(PREFIX)/include")
+fill_in := sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(version)|' \
+	-e 's|@SONAME@|$(soname)|' -e 's|@INCLUDE_FROM_LIB@|$(include_from_lib)|'
 
 .PHONY: all install
 
@@ -29,8 +32,11 @@ install: $(if $(shell command -v $(CARGO)),all)
 	ln -sf $(soname) "$(lib)/libgdr_window.so"
 	install -m 644 "$(built)/libgdr_window.a" "$(lib)"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/gdr_window.h
-	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(version)|' \
-		include/gdr_window.pc.in | install -D -m 644 /dev/stdin "$(lib)/pkgconfig/gdr_window.pc"
+	$(fill_in) include/gdr_window.pc.in | install -D -m 644 /dev/stdin "$(lib)/pkgconfig/gdr_window.pc"
+	for name in config config-version; do \
+		$(fill_in) include/gdr_window-$$name.cmake.in | \
+			install -D -m 644 /dev/stdin "$(lib)/cmake/gdr_window/gdr_window-$$name.cmake" || exit; \
+	done
 	install -D -m 755 "$(built)/libgdrapi.so" "$(lib)/gdr-window/libgdrapi.so.2"
 	ln -sf libgdrapi.so.2 "$(lib)/gdr-window/libgdrapi.so"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include/gdr-window" gdrapi/include/gdrapi.h

@@ -21,6 +21,16 @@
 // GPU memory of any size and alignment.
 typedef struct gdrw_buffer gdrw_buffer;
 
+// Ends waits from another thread, or from a signal handler.
+typedef struct gdrw_canceller gdrw_canceller;
+
+// A range of a buffer that one sender at a time fills with frames, lap after lap. It outlives its
+// connections: a sender that reconnects goes on behind the frames that are still held.
+typedef struct gdrw_frame_ring gdrw_frame_ring;
+
+// Fills a receiver's ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+typedef struct gdrw_frame_sender gdrw_frame_sender;
+
 // An open GPU.
 typedef struct gdrw_gpu gdrw_gpu;
 
@@ -65,8 +75,16 @@ typedef struct gdrw_pool gdrw_pool;
 // The receiving end of a connection. For one thread at a time.
 typedef struct gdrw_receiver gdrw_receiver;
 
+// A staging area that is registered once, so that its address and keys stay valid. It starts zeroed.
+// Flow control is between you and your peer. For one thread at a time.
+typedef struct gdrw_ring gdrw_ring;
+
 // The sending end of a connection. For one thread at a time.
 typedef struct gdrw_sender gdrw_sender;
+
+// Serves a listening address and all of its connections. It has no thread of its own, and is for one
+// thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.
+typedef struct gdrw_server gdrw_server;
 
 // `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 typedef int32_t gdrw_status;
@@ -138,6 +156,16 @@ typedef struct {
     uint64_t page_lock_failures;
 } gdrw_stats;
 
+// A GPU's BAR1 aperture, as the driver counts it over all processes. Sizes are in bytes.
+typedef struct {
+    // The aperture's size.
+    uint64_t total;
+    // What nobody has mapped.
+    uint64_t free;
+    // The part of `free` that gdrcopy or nvidia-peermem could pin for this process.
+    uint64_t pinnable;
+} gdrw_bar1;
+
 // A registered piece. The library makes this struct, and the registrar fills it.
 typedef struct {
     // The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's address.
@@ -153,7 +181,8 @@ typedef struct {
 // Registers pieces of GPU memory with a NIC. The callbacks run on any thread, the library's own
 // included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 typedef struct {
-    // Passed to the callbacks. It must last until the range, its iterators and its leases are dropped.
+    // Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
+    // or until the ring is.
     void *context;
     // Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     // simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -195,6 +224,27 @@ typedef struct {
     uint64_t overruns;
 } gdrw_usage;
 
+// The settings of a ring of frames. In every field, zero is the default.
+typedef struct {
+    // How many frames may hold space at once, up to 65,536. The default is 256.
+    uint64_t max_frames;
+    // The buffer that holds a `gdrw_doorbell` and its entries, outside every ring. The ring leases those
+    // bytes and zeroes both counts, so launch the kernel afterwards.
+    const gdrw_buffer *doorbell;
+    // Where the doorbell starts in that buffer: a multiple of 8.
+    uint64_t doorbell_offset;
+} gdrw_frame_ring_options;
+
+// The two ends of a connection. Each string ends with a zero byte.
+typedef struct {
+    // This side's address and port.
+    char local[64];
+    // The peer's.
+    char peer[64];
+    // The name of this side's RDMA device, such as "mlx5_0".
+    char nic[64];
+} gdrw_connection_info;
+
 // How one side lets its NIC reach its buffers: a `GDRW_MODE_` value. The sides need not agree.
 typedef uint32_t gdrw_mode;
 
@@ -206,6 +256,23 @@ typedef struct {
     uint32_t timeout_ms;
     // The most that the staged mode's ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
     uint64_t ring_len;
+    // How long each step of connecting may take. The default is `timeout_ms`.
+    uint32_t handshake_timeout_ms;
+    // A receiver ends a connection whose sender has sent nothing for this long. By default it never does.
+    uint32_t idle_timeout_ms;
+    // How many connections a server has at most. The default is 256.
+    uint32_t max_connections;
+    // The packets' traffic class, up to 255: four times the DSCP, plus the ECN bits. The default is the
+    // system's.
+    uint32_t traffic_class;
+    // 1 registers data without relaxed ordering, which some hosts need for full speed.
+    uint32_t strict_ordering;
+    // 1 exports dma-bufs with the PCIe mapping, which the NICs of some coherent platforms need.
+    uint32_t pcie_mapping;
+    // A numeric address of ours to connect from, which chooses the NIC. By default the routing table does.
+    const char *source;
+    // What can end every wait of the handle that is made, and of its connections.
+    const gdrw_canceller *canceller;
 } gdrw_rdma_options;
 
 // How the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
@@ -222,6 +289,89 @@ typedef struct {
     // Zero.
     uint32_t reserved;
 } gdrw_report;
+
+// What `gdrw_receiver_receive_with` does besides receiving. In every field, zero is the default.
+typedef struct {
+    // Holds a flag that a kernel polls. It is stored once all of the transfer is visible to kernels, and
+    // never after a failure.
+    const gdrw_lease *flag;
+    // Where the flag is in that lease.
+    uint64_t flag_offset;
+    // What is stored there.
+    uint64_t flag_value;
+    // The flag's length in bytes: 4 or 8.
+    uint32_t flag_len;
+    // 1 also takes a transfer that is shorter than the range, into the range's start.
+    uint32_t allow_shorter;
+} gdrw_incoming;
+
+// What work requests need to know of a ring.
+typedef struct {
+    // The address to use in `ibv_sge.addr`, or as a peer's remote address.
+    uint64_t address;
+    // The ring's length in bytes.
+    uint64_t len;
+    // The key for local work requests.
+    uint32_t lkey;
+    // The key for a peer. It opens the ring and nothing else.
+    uint32_t rkey;
+} gdrw_ring_keys;
+
+// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that you lack.
+typedef uint32_t gdrw_event_kind;
+
+// An event. The numbers that do not apply are zero, and such strings are empty. The strings last until
+// the server's next `gdrw_server_next_event`.
+typedef struct {
+    // What has happened.
+    gdrw_event_kind kind;
+    // What ended the connection or the handshake: `GDRW_OK` if one side closed it in good order.
+    gdrw_status status;
+    // The connection's number, which the server never uses twice.
+    uint64_t connection;
+    // The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
+    // from its start are known to have arrived.
+    uint64_t len;
+    // The number that the sender gave the transfer, the stream or the frame.
+    uint64_t tag;
+    // How many frames the ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    uint64_t number;
+    // Where the frame starts in the ring's buffer.
+    uint64_t offset;
+    // How the transfer or the frame travelled on this side.
+    gdrw_path path;
+    // Zero.
+    uint32_t reserved;
+    // The address of a peer that has connected, or has failed to.
+    const char *peer;
+    // The text that goes with `status`.
+    const char *error;
+} gdrw_event;
+
+// How a kernel sees a ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
+// and frame n has entry n % `max_frames`. Read both through volatile pointers.
+typedef struct {
+    // How many frames have been published. The host writes it.
+    uint64_t published;
+    // Keeps the two counts in different cache lines.
+    uint64_t padding[7];
+    // How many frames, counted from the first, the kernel has finished with. The kernel writes it.
+    uint64_t released;
+    // Unused.
+    uint64_t reserved[7];
+} gdrw_doorbell;
+
+// A published frame, as a kernel sees it.
+typedef struct {
+    // Its device address, which is a multiple of 256.
+    uint64_t address;
+    // Its length in bytes.
+    uint64_t len;
+    // The number that its sender gave it.
+    uint64_t tag;
+    // How many frames its ring had published before it.
+    uint64_t number;
+} gdrw_doorbell_entry;
 
 // Success.
 #define GDRW_OK 0
@@ -286,7 +436,7 @@ typedef struct {
 // Something wrote to a piece's guards.
 #define GDRW_ERROR_OVERRUN 20
 
-// This build of the library lacks the function, or the field that was set.
+// This build of the library lacks the function or the field that was set, or the driver does not offer it.
 #define GDRW_ERROR_UNSUPPORTED 21
 
 // A bug in the library.
@@ -331,6 +481,15 @@ typedef struct {
 // A file is too short, or could not be read or written.
 #define GDRW_ERROR_FILE 35
 
+// A canceller ended the wait.
+#define GDRW_ERROR_CANCELLED 36
+
+// The receiver does not want this transfer or stream.
+#define GDRW_ERROR_DECLINED 37
+
+// A sender was turned away, since the limit of connections has been reached.
+#define GDRW_ERROR_TOO_MANY_CONNECTIONS 38
+
 // Whichever is faster for this size, direction and place. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
 
@@ -352,7 +511,7 @@ typedef struct {
 // The simulator.
 #define GDRW_BACKEND_SIM 3
 
-// Direct for each buffer whose first slot can be registered, and staged for the others.
+// Whichever of direct and staged costs less at each size. Bytes that cannot go directly are staged.
 #define GDRW_MODE_AUTO 0
 
 // Slide a window of registrations over the buffer, or fail.
@@ -360,6 +519,9 @@ typedef struct {
 
 // Go through a ring that is registered once. It suits many small transfers.
 #define GDRW_MODE_STAGED 2
+
+// Go through a ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
+#define GDRW_MODE_HOST 3
 
 // Directly, with one dma-buf for each slot.
 #define GDRW_PATH_DMA_BUF 1
@@ -372,6 +534,30 @@ typedef struct {
 
 // Through a ring in page-locked host memory.
 #define GDRW_PATH_HOST_RING 4
+
+// Nothing happened in time.
+#define GDRW_EVENT_NONE 0
+
+// A sender has connected.
+#define GDRW_EVENT_CONNECTED 1
+
+// A sender offers a transfer. Answer with `gdrw_server_receive` or `gdrw_server_decline`.
+#define GDRW_EVENT_OFFERED 2
+
+// All of a transfer is visible to kernels, and the sender can no longer write to its range.
+#define GDRW_EVENT_RECEIVED 3
+
+// A sender wants to send frames. Answer with `gdrw_server_offer_ring` or `gdrw_server_decline`.
+#define GDRW_EVENT_STREAM_REQUESTED 4
+
+// A frame is visible to kernels. It stays as it is until it is released.
+#define GDRW_EVENT_FRAME 5
+
+// A connection has ended, and nothing of it is registered. This is its last event.
+#define GDRW_EVENT_CLOSED 6
+
+// A peer tried to connect, and no connection came about. The server goes on.
+#define GDRW_EVENT_HANDSHAKE_FAILED 7
 
 #ifdef __cplusplus
 extern "C" {
@@ -428,6 +614,9 @@ gdrw_status gdrw_gpu_trim(const gdrw_gpu *gpu);
 
 // Takes the GPU's figures.
 gdrw_status gdrw_gpu_stats(const gdrw_gpu *gpu, gdrw_stats *out, size_t out_size);
+
+// Reads the aperture now. If the driver does not tell, this gives `GDRW_ERROR_UNSUPPORTED`.
+gdrw_status gdrw_gpu_bar1(const gdrw_gpu *gpu, gdrw_bar1 *out, size_t out_size);
 
 // Allocates a buffer that every back end can map, with unspecified contents. A real GPU rounds the
 // memory up to 2 MiB.
@@ -582,6 +771,10 @@ void gdrw_leases_drop(gdrw_leases *leases);
 // Close the descriptor once it is registered.
 gdrw_status gdrw_nic_piece_dma_buf(const gdrw_nic_piece *piece, int *out_fd, uint64_t *out_offset);
 
+// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC reaches the
+// GPU over PCIe.
+gdrw_status gdrw_nic_piece_dma_buf_over_pcie(const gdrw_nic_piece *piece, int *out_fd, uint64_t *out_offset);
+
 // Opens a range to a NIC. Nothing is registered until it is leased, and nothing outside it ever.
 gdrw_status gdrw_buffer_register(const gdrw_buffer *buffer,
                                  uint64_t offset,
@@ -681,28 +874,63 @@ gdrw_status gdrw_piece_check(const gdrw_piece *piece);
 // live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage.
 gdrw_status gdrw_piece_free(gdrw_piece *piece);
 
-// Connects to a listener at a numeric address, such as "192.0.2.1:7471" or "[2001:db8::1]:7471",
-// to send from buffers of `gpu`. Null `options` are all zero. In a library built without RDMA, this
-// and the other calls on connections give `GDRW_ERROR_UNSUPPORTED`.
-gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
-                              const char *address,
-                              const gdrw_rdma_options *options,
-                              size_t options_size,
-                              gdrw_sender **out);
+// Makes a canceller, for `gdrw_rdma_options`.
+gdrw_status gdrw_canceller_new(gdrw_canceller **out);
 
-// Sends a range of any length, and returns once the receiver's kernels can see all of it. Yours
-// must have finished writing it: see `gdrw_buffer_wait_for`. `tag` is any number for the receiver,
-// and `out` may be null. A transfer that fails once it has begun ends the connection.
-gdrw_status gdrw_sender_send(gdrw_sender *sender,
-                             const gdrw_buffer *buffer,
-                             uint64_t offset,
-                             uint64_t len,
-                             uint64_t tag,
-                             gdrw_report *out,
-                             size_t out_size);
+// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a frame
+// that is under way fails, which ends its connection. A signal handler may call this.
+gdrw_status gdrw_canceller_cancel(const gdrw_canceller *canceller);
 
-// Closes the connection.
-void gdrw_sender_drop(gdrw_sender *sender);
+// Ends the handle. It does not cancel.
+void gdrw_canceller_drop(gdrw_canceller *canceller);
+
+// Makes a ring of frames over a range, for `gdrw_server_offer_ring`. The range's device address and its
+// length must be multiples of 256. Null `options` are all zero.
+gdrw_status gdrw_buffer_frame_ring(const gdrw_buffer *buffer,
+                                   uint64_t offset,
+                                   uint64_t len,
+                                   const gdrw_frame_ring_options *options,
+                                   size_t options_size,
+                                   gdrw_frame_ring **out);
+
+// Lets the sender use the space of the frame with this number again. Kernels must have finished with it.
+// Frames may be released in any order, but space comes back oldest first.
+gdrw_status gdrw_frame_ring_release(const gdrw_frame_ring *ring, uint64_t number);
+
+// Ends the handle. A connection that is filling the ring keeps it.
+void gdrw_frame_ring_drop(gdrw_frame_ring *ring);
+
+// Asks the receiver, which must be a server, for a ring. `tag` tells it which stream this is. This ends
+// `sender`, even if it fails.
+gdrw_status gdrw_sender_into_stream(gdrw_sender *sender, uint64_t tag, gdrw_frame_sender **out);
+
+// Gives the connection's addresses and its NIC.
+gdrw_status gdrw_frame_sender_info(const gdrw_frame_sender *sender,
+                                   gdrw_connection_info *out,
+                                   size_t out_size);
+
+// Gives the length of the receiver's ring, which is also that of the longest frame.
+gdrw_status gdrw_frame_sender_ring_len(const gdrw_frame_sender *sender, uint64_t *out);
+
+// Sends a range as one frame. It waits until the ring has room, and returns once the range may be changed.
+// After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
+gdrw_status gdrw_frame_sender_send(gdrw_frame_sender *sender,
+                                   const gdrw_buffer *buffer,
+                                   uint64_t offset,
+                                   uint64_t len,
+                                   uint64_t tag);
+
+// `gdrw_frame_sender_send` for bytes of host memory.
+gdrw_status gdrw_frame_sender_send_bytes(gdrw_frame_sender *sender,
+                                         const void *bytes,
+                                         size_t len,
+                                         uint64_t tag);
+
+// Waits until the receiver has published every frame so far. Only this tells that they have arrived.
+gdrw_status gdrw_frame_sender_flush(gdrw_frame_sender *sender);
+
+// Waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.
+void gdrw_frame_sender_drop(gdrw_frame_sender *sender);
 
 // Listens on an address of one of this machine's RDMA devices, to receive into buffers of `gpu`.
 // Peers are not authenticated. The arguments are as for `gdrw_rdma_connect`.
@@ -718,10 +946,17 @@ gdrw_status gdrw_listener_accept(gdrw_listener *listener, uint32_t timeout_ms, g
 // Stops listening. Its receivers stay.
 void gdrw_listener_drop(gdrw_listener *listener);
 
+// Gives the connection's addresses and its NIC.
+gdrw_status gdrw_receiver_info(const gdrw_receiver *receiver, gdrw_connection_info *out, size_t out_size);
+
 // Waits for the sender's next transfer, and gives its length and tag without taking it. The length
 // comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
 // more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
 gdrw_status gdrw_receiver_offer(gdrw_receiver *receiver, uint64_t *out_len, uint64_t *out_tag);
+
+// Waits for the sender's next transfer, and refuses it. The sender gets `GDRW_ERROR_DECLINED`. The
+// connection stays open, unless the sender speaks version 1 of the wire protocol.
+gdrw_status gdrw_receiver_decline(gdrw_receiver *receiver);
 
 // Receives the next transfer into a range of exactly its length, and returns once kernels can see
 // all of it. `out` may be null. A transfer that fails once it has begun ends the connection.
@@ -732,8 +967,138 @@ gdrw_status gdrw_receiver_receive(gdrw_receiver *receiver,
                                   gdrw_report *out,
                                   size_t out_size);
 
+// `gdrw_receiver_receive` with a flag for a kernel, or with a range that may be too long.
+gdrw_status gdrw_receiver_receive_with(gdrw_receiver *receiver,
+                                       const gdrw_buffer *buffer,
+                                       uint64_t offset,
+                                       uint64_t len,
+                                       const gdrw_incoming *how,
+                                       size_t how_size,
+                                       gdrw_report *out,
+                                       size_t out_size);
+
 // Closes the connection.
 void gdrw_receiver_drop(gdrw_receiver *receiver);
+
+// Makes a ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
+gdrw_status gdrw_ring_in_gpu(const gdrw_gpu *gpu,
+                             uint64_t len,
+                             const gdrw_registrar *registrar,
+                             size_t registrar_size,
+                             gdrw_ring **out);
+
+// Makes a ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
+// address, and a null `piece`.
+gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
+                              uint64_t len,
+                              const gdrw_registrar *registrar,
+                              size_t registrar_size,
+                              gdrw_ring **out);
+
+// Gives the ring's address, length and keys.
+gdrw_status gdrw_ring_get_keys(const gdrw_ring *ring, gdrw_ring_keys *out, size_t out_size);
+
+// Copies `len` bytes of `source` into the ring. The NIC sees them once this returns.
+gdrw_status gdrw_ring_load(gdrw_ring *ring,
+                           uint64_t ring_offset,
+                           const gdrw_buffer *source,
+                           uint64_t source_offset,
+                           uint64_t len);
+
+// Copies `len` bytes of the ring, in which a NIC's writes have completed, to `target`. Kernels see them
+// once this returns, and the NIC may fill that part of the ring again.
+gdrw_status gdrw_ring_unload(gdrw_ring *ring,
+                             uint64_t ring_offset,
+                             const gdrw_buffer *target,
+                             uint64_t target_offset,
+                             uint64_t len);
+
+// Deregisters and frees the ring. Its work must have completed, or its queue pair have been stopped.
+void gdrw_ring_drop(gdrw_ring *ring);
+
+// Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
+// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all zero.
+// In a library built without RDMA, this and the other calls on connections and rings give
+// `GDRW_ERROR_UNSUPPORTED`.
+gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
+                              const char *address,
+                              const gdrw_rdma_options *options,
+                              size_t options_size,
+                              gdrw_sender **out);
+
+// `gdrw_rdma_connect` for a machine with no GPU, to send bytes of host memory.
+gdrw_status gdrw_rdma_connect_from_host(const char *address,
+                                        const gdrw_rdma_options *options,
+                                        size_t options_size,
+                                        gdrw_sender **out);
+
+// Gives the connection's addresses and its NIC.
+gdrw_status gdrw_sender_info(const gdrw_sender *sender, gdrw_connection_info *out, size_t out_size);
+
+// Sends a range of any length, and returns once the receiver's kernels can see all of it. Yours
+// must have finished writing it: see `gdrw_buffer_wait_for`. `tag` is any number for the receiver,
+// and `out` may be null. A transfer that fails once it has begun ends the connection, but
+// `GDRW_ERROR_DECLINED` does not.
+gdrw_status gdrw_sender_send(gdrw_sender *sender,
+                             const gdrw_buffer *buffer,
+                             uint64_t offset,
+                             uint64_t len,
+                             uint64_t tag,
+                             gdrw_report *out,
+                             size_t out_size);
+
+// `gdrw_sender_send` for bytes of host memory.
+gdrw_status gdrw_sender_send_bytes(gdrw_sender *sender,
+                                   const void *bytes,
+                                   size_t len,
+                                   uint64_t tag,
+                                   gdrw_report *out,
+                                   size_t out_size);
+
+// Closes the connection.
+void gdrw_sender_drop(gdrw_sender *sender);
+
+// `gdrw_rdma_listen` for one thread that serves many senders, or for streams of frames.
+gdrw_status gdrw_rdma_serve(const gdrw_gpu *gpu,
+                            const char *address,
+                            const gdrw_rdma_options *options,
+                            size_t options_size,
+                            gdrw_server **out);
+
+// Gives a descriptor for `poll` or `epoll`, which the server owns. When it is readable, call
+// `gdrw_server_next_event` with a timeout of 0 until that gives `GDRW_EVENT_NONE`.
+gdrw_status gdrw_server_fd(const gdrw_server *server, int *out);
+
+// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for ever. The
+// failure of a connection is an event, and no error.
+gdrw_status gdrw_server_next_event(gdrw_server *server, int32_t timeout_ms, gdrw_event *out, size_t out_size);
+
+// Takes the transfer that a connection offers, into the start of a range. After an error, such as a
+// range that is too short, the offer still stands.
+gdrw_status gdrw_server_receive(gdrw_server *server,
+                                uint64_t connection,
+                                const gdrw_buffer *buffer,
+                                uint64_t offset,
+                                uint64_t len);
+
+// Gives a ring to a connection that has asked for one, until that connection ends. If another is filling
+// the ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
+gdrw_status gdrw_server_offer_ring(gdrw_server *server, uint64_t connection, const gdrw_frame_ring *ring);
+
+// Refuses a connection's transfer or stream. Its sender gets `GDRW_ERROR_DECLINED`.
+gdrw_status gdrw_server_decline(gdrw_server *server, uint64_t connection);
+
+// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
+gdrw_status gdrw_server_close(gdrw_server *server, uint64_t connection);
+
+// Gives a connection's addresses and its NIC.
+gdrw_status gdrw_server_info(const gdrw_server *server,
+                             uint64_t connection,
+                             gdrw_connection_info *out,
+                             size_t out_size);
+
+// Stops listening, and closes every connection.
+void gdrw_server_drop(gdrw_server *server);
 
 // `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is readable,
 // as it is at first. That descriptor belongs to the request: do not read or close it.

@@ -8,9 +8,9 @@ use std::{
 
 use super::{
     arguments::{Growable, create, give, required},
-    status::{Failure, Result, gdrw_status, run},
+    status::{Failure, GDRW_ERROR_UNSUPPORTED, Result, gdrw_status, run},
 };
-use crate::{Backend, Gpu, GpuBuilder, Route, Stats, sim::Sim};
+use crate::{Backend, Bar1, Gpu, GpuBuilder, Route, Stats, sim::Sim};
 
 /// How a copy travels: a `GDRW_ROUTE_` value.
 pub type gdrw_route = u32;
@@ -258,4 +258,36 @@ pub unsafe extern "C" fn gdrw_gpu_stats(
 ) -> gdrw_status {
     // SAFETY: the caller passes the struct's size.
     run(|| unsafe { gdrw_stats::from(gpu_of(gpu)?.stats()).export(out, out_size) })
+}
+
+/// A GPU's BAR1 aperture, as the driver counts it over all processes. Sizes are in bytes.
+#[repr(C)]
+pub struct gdrw_bar1 {
+    /// The aperture's size.
+    pub total: u64,
+    /// What nobody has mapped.
+    pub free: u64,
+    /// The part of `free` that gdrcopy or nvidia-peermem could pin for this process.
+    pub pinnable: u64,
+}
+
+// SAFETY: it is integers of one size.
+unsafe impl Growable for gdrw_bar1 {
+    const FIRST_SIZE: usize = 24;
+}
+
+/// Reads the aperture now. If the driver does not tell, this gives `GDRW_ERROR_UNSUPPORTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_gpu_bar1(
+    gpu: Option<&gdrw_gpu>,
+    out: *mut gdrw_bar1,
+    out_size: usize,
+) -> gdrw_status {
+    run(|| {
+        let untold = "the driver does not tell this process about BAR1; run `gdr-window doctor`";
+        let Bar1 { total, free, pinnable, .. } =
+            gpu_of(gpu)?.bar1().ok_or_else(|| Failure::new(GDRW_ERROR_UNSUPPORTED, untold))?;
+        // SAFETY: the caller passes the struct's size.
+        unsafe { gdrw_bar1 { total, free, pinnable }.export(out, out_size) }
+    })
 }

@@ -17,7 +17,7 @@ pub enum gdrw_lease {
 }
 
 #[inline]
-fn lease_of(handle: Option<&gdrw_lease>) -> Result<&Lease> {
+pub(super) fn lease_of(handle: Option<&gdrw_lease>) -> Result<&Lease> {
     Ok(match required("lease", handle)? {
         gdrw_lease::OfBuffer(lease) => lease,
         gdrw_lease::OfPiece(lease) => lease,

@@ -4,7 +4,7 @@ use std::{
     ffi::{c_int, c_void},
     io,
     mem::MaybeUninit,
-    os::fd::IntoRawFd,
+    os::fd::{IntoRawFd, OwnedFd},
     ptr,
     sync::Arc,
 };
@@ -40,7 +40,8 @@ pub struct gdrw_registration {
 /// included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 #[repr(C)]
 pub struct gdrw_registrar {
-    /// Passed to the callbacks. It must last until the range, its iterators and its leases are dropped.
+    /// Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
+    /// or until the ring is.
     pub context: *mut c_void,
     /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     /// simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -69,7 +70,7 @@ unsafe impl Growable for gdrw_registrar {
 }
 
 /// A checked `gdrw_registrar`.
-struct Callbacks {
+pub(super) struct Callbacks {
     context: *mut c_void,
     register:
         unsafe extern "C" fn(*mut c_void, *const gdrw_nic_piece, u64, u64, *mut gdrw_registration) -> c_int,
@@ -82,7 +83,7 @@ unsafe impl Send for Callbacks {}
 // SAFETY: as above.
 unsafe impl Sync for Callbacks {}
 
-struct Guard {
+pub(super) struct Guard {
     deregister: unsafe extern "C" fn(*mut c_void, *mut c_void),
     context: *mut c_void,
     guard: *mut c_void,
@@ -98,21 +99,35 @@ impl Drop for Guard {
     }
 }
 
-impl Registrar for Callbacks {
-    fn register(&self, piece: &Piece) -> io::Result<Registration> {
+impl Callbacks {
+    /// Registers `len` bytes at `address`, which are host memory if there is no piece.
+    pub(super) fn call(
+        &self,
+        piece: Option<&Piece>,
+        address: u64,
+        len: u64,
+    ) -> io::Result<(gdrw_registration, Guard)> {
         let &Self { context, register, deregister, .. } = self;
-        let mut made =
-            gdrw_registration { address: piece.address(), lkey: 0, rkey: 0, guard: ptr::null_mut() };
-        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range.
-        match unsafe { register(context, &gdrw_nic_piece(piece), piece.address(), piece.len(), &mut made) } {
-            0 => Ok(Registration::new(
-                made.address,
-                made.lkey,
-                made.rkey,
-                Guard { deregister, context, guard: made.guard },
-            )),
+        let (piece, mut made) = (
+            piece.map(gdrw_nic_piece),
+            gdrw_registration { address, lkey: 0, rkey: 0, guard: ptr::null_mut() },
+        );
+        let piece = piece.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the ring.
+        match unsafe { register(context, piece, address, len, &mut made) } {
+            0 => {
+                let guard = Guard { deregister, context, guard: made.guard };
+                Ok((made, guard))
+            }
             errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
         }
+    }
+}
+
+impl Registrar for Callbacks {
+    fn register(&self, piece: &Piece) -> io::Result<Registration> {
+        let (made, guard) = self.call(Some(piece), piece.address(), piece.len())?;
+        Ok(Registration::new(made.address, made.lkey, made.rkey, guard))
     }
 
     fn is_cacheable(&self) -> bool {
@@ -120,7 +135,7 @@ impl Registrar for Callbacks {
     }
 }
 
-fn callbacks(registrar: &gdrw_registrar) -> Result<Arc<Callbacks>> {
+pub(super) fn callbacks(registrar: &gdrw_registrar) -> Result<Arc<Callbacks>> {
     if registrar.reserved != 0 {
         return Err(Error::invalid("registrar", "its reserved field is not zero").into());
     }
@@ -132,6 +147,23 @@ fn callbacks(registrar: &gdrw_registrar) -> Result<Arc<Callbacks>> {
     }))
 }
 
+fn give_dma_buf(
+    out_fd: Option<&mut MaybeUninit<c_int>>,
+    out_offset: Option<&mut MaybeUninit<u64>>,
+    export: impl FnOnce() -> Result<io::Result<(OwnedFd, u64)>>,
+) -> gdrw_status {
+    give(out_fd, || {
+        let out_offset = required("out_offset", out_offset)?;
+        let (fd, offset) = export()?.map_err(|cause| Error::Call {
+            call: "exporting a dma-buf",
+            cause,
+            remedy: "register the piece's address instead",
+        })?;
+        out_offset.write(offset);
+        Ok(fd.into_raw_fd())
+    })
+}
+
 /// Exports the piece's pages for `ibv_reg_dmabuf_mr`: a descriptor, and the piece's offset in it.
 /// Close the descriptor once it is registered.
 #[unsafe(no_mangle)]
@@ -140,16 +172,18 @@ pub extern "C" fn gdrw_nic_piece_dma_buf(
     out_fd: Option<&mut MaybeUninit<c_int>>,
     out_offset: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
-    give(out_fd, || {
-        let out_offset = required("out_offset", out_offset)?;
-        let (fd, offset) = required("piece", piece)?.0.dma_buf().map_err(|cause| Error::Call {
-            call: "exporting a dma-buf",
-            cause,
-            remedy: "register the piece's address instead",
-        })?;
-        out_offset.write(offset);
-        Ok(fd.into_raw_fd())
-    })
+    give_dma_buf(out_fd, out_offset, || Ok(required("piece", piece)?.0.dma_buf()))
+}
+
+/// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC reaches the
+/// GPU over PCIe.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_nic_piece_dma_buf_over_pcie(
+    piece: Option<&gdrw_nic_piece>,
+    out_fd: Option<&mut MaybeUninit<c_int>>,
+    out_offset: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give_dma_buf(out_fd, out_offset, || Ok(required("piece", piece)?.0.dma_buf_over_pcie()))
 }
 
 /// A range of a buffer that is open to one registrar. Offsets count from the range's start.

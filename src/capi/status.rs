@@ -55,7 +55,7 @@ pub const GDRW_ERROR_FORKED: gdrw_status = 18;
 pub const GDRW_ERROR_POOL_FULL: gdrw_status = 19;
 /// Something wrote to a piece's guards.
 pub const GDRW_ERROR_OVERRUN: gdrw_status = 20;
-/// This build of the library lacks the function, or the field that was set.
+/// This build of the library lacks the function or the field that was set, or the driver does not offer it.
 pub const GDRW_ERROR_UNSUPPORTED: gdrw_status = 21;
 /// A bug in the library.
 pub const GDRW_ERROR_INTERNAL: gdrw_status = 22;
@@ -95,9 +95,9 @@ pub const GDRW_ERROR_TOO_MANY_CONNECTIONS: gdrw_status = 38;
 /// An error as C sees it.
 #[derive(Default)]
 pub(super) struct Failure {
-    status: gdrw_status,
-    text: CString,
-    done: u64,
+    pub(super) status: gdrw_status,
+    pub(super) text: CString,
+    pub(super) done: u64,
 }
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;

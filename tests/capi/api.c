@@ -49,8 +49,13 @@ static void copies_slide_within_the_budget(void) {
     OK(gdrw_buffer_write_at(buffer, 65535, "hello", 6));
     OK(gdrw_buffer_read_at(buffer, 65535, text, sizeof text));
     CHECK(strcmp(text, "hello") == 0);
+    gdrw_bar1 busy, idle;
+    uint64_t mapped = stats_of(gpu).mapped;
+    OK(gdrw_gpu_bar1(gpu, &busy, sizeof busy));
     OK(gdrw_gpu_trim(gpu));
+    OK(gdrw_gpu_bar1(gpu, &idle, sizeof idle));
     CHECK(stats_of(gpu).mapped == 0);
+    CHECK(idle.total == 256 * MIB && idle.free >= busy.free + mapped && idle.pinnable <= idle.free);
 
     const char *name = NULL;
     gdrw_backend backend = GDRW_BACKEND_AUTO;

@@ -74,8 +74,9 @@ bool is_refusal(gdrw_status status) {
 
 template <class... Args> void refuses_null(gdrw_status (*call)(Args...)) {
     CHECK(is_refusal(call(Args{}...)));
-    // Null options are valid, so with somewhere for its result that call would open a real GPU.
-    if constexpr (!std::is_same_v<decltype(call), decltype(&gdrw_gpu_open)>)
+    // These two need nothing but somewhere for their result, and the first would open a real GPU.
+    if constexpr (!std::is_same_v<decltype(call), decltype(&gdrw_gpu_open)> &&
+                  !std::is_same_v<decltype(call), decltype(&gdrw_canceller_new)>)
         CHECK(is_refusal(call(only_results<Args>()...)));
 }
 

@@ -26,6 +26,8 @@ static void *send_all(void *unused) {
     gdrw_sender_drop(sender);
 
     OK(gdrw_rdma_connect(gpu, address, NULL, 0, &sender));
+    FAILS(gdrw_sender_send_bytes(sender, sent, 7, 0, NULL, 0), DECLINED, "declined");
+    OK(gdrw_sender_send_bytes(sender, sent, 50, 0, NULL, 0));
     FAILS(gdrw_sender_send(sender, buffer, 0, 100, 0, NULL, 0), SIZE_MISMATCH, "100 bytes");
     FAILS(gdrw_sender_send(sender, buffer, 0, 99, 0, NULL, 0), ENDED, "connect anew");
     gdrw_sender_drop(sender);
@@ -64,6 +66,21 @@ int main(int argc, char **argv) {
 
     OK(gdrw_listener_accept(listener, 60000, &receiver));
     gdrw_listener_drop(listener);
+    gdrw_connection_info info;
+    OK(gdrw_receiver_info(receiver, &info, sizeof info));
+    CHECK(strcmp(info.local, address) == 0);
+    OK(gdrw_receiver_decline(receiver));
+
+    gdrw_lease *flag = NULL;
+    uint32_t value = 0;
+    OK(gdrw_buffer_lease(buffer, MIB, 64, &flag));
+    gdrw_incoming how = {.flag = flag, .flag_offset = 8, .flag_value = TAG, .allow_shorter = 1};
+    FAILS(gdrw_receiver_receive_with(receiver, buffer, 0, 99, &how, sizeof how, NULL, 0), INVALID,
+          "4 or 8");
+    how.flag_len = 4;
+    OK(gdrw_receiver_receive_with(receiver, buffer, 0, 99, &how, sizeof how, &report, sizeof report));
+    CHECK(report.len == 50 && gdrw_lease_load_u32(flag, 8, &value) == GDRW_OK && value == TAG);
+    gdrw_lease_drop(flag);
     FAILS(gdrw_receiver_receive(receiver, buffer, 0, 99, NULL, 0), SIZE_MISMATCH, "expects 99");
     gdrw_receiver_drop(receiver);
     CHECK(pthread_join(thread, NULL) == 0);

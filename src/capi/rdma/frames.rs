@@ -1,0 +1,185 @@
+//! Streams of frames: the receiver's ring with its doorbell, and the sender that fills it.
+
+use std::{ffi::c_void, mem::MaybeUninit};
+
+use super::{reports::gdrw_connection_info, sender::gdrw_sender};
+use crate::capi::{
+    arguments::{Growable, create, give, release, required, source, span},
+    buffer::{buffer_of, gdrw_buffer},
+    status::{gdrw_status, run},
+};
+#[cfg(feature = "rdma")]
+use crate::rdma::{FrameRing, FrameSender};
+
+const DEFAULT_MAX_FRAMES: u64 = 256;
+
+/// A range of a buffer that one sender at a time fills with frames, lap after lap. It outlives its
+/// connections: a sender that reconnects goes on behind the frames that are still held.
+pub struct gdrw_frame_ring(#[cfg(feature = "rdma")] pub(super) FrameRing);
+
+/// How a kernel sees a ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
+/// and frame n has entry n % `max_frames`. Read both through volatile pointers.
+#[repr(C)]
+pub struct gdrw_doorbell {
+    /// How many frames have been published. The host writes it.
+    pub published: u64,
+    /// Keeps the two counts in different cache lines.
+    pub padding: [u64; 7],
+    /// How many frames, counted from the first, the kernel has finished with. The kernel writes it.
+    pub released: u64,
+    /// Unused.
+    pub reserved: [u64; 7],
+}
+
+/// A published frame, as a kernel sees it.
+#[repr(C)]
+pub struct gdrw_doorbell_entry {
+    /// Its device address, which is a multiple of 256.
+    pub address: u64,
+    /// Its length in bytes.
+    pub len: u64,
+    /// The number that its sender gave it.
+    pub tag: u64,
+    /// How many frames its ring had published before it.
+    pub number: u64,
+}
+
+#[cfg(feature = "rdma")]
+const _: () = assert!(
+    FrameRing::doorbell_len(3) as usize == size_of::<gdrw_doorbell>() + 3 * size_of::<gdrw_doorbell_entry>()
+);
+
+/// The settings of a ring of frames. In every field, zero is the default.
+#[repr(C)]
+pub struct gdrw_frame_ring_options {
+    /// How many frames may hold space at once, up to 65,536. The default is 256.
+    pub max_frames: u64,
+    /// The buffer that holds a `gdrw_doorbell` and its entries, outside every ring. The ring leases those
+    /// bytes and zeroes both counts, so launch the kernel afterwards.
+    pub doorbell: *const gdrw_buffer,
+    /// Where the doorbell starts in that buffer: a multiple of 8.
+    pub doorbell_offset: u64,
+}
+
+// SAFETY: it is integers and a raw pointer of one size.
+unsafe impl Growable for gdrw_frame_ring_options {
+    const FIRST_SIZE: usize = 24;
+}
+
+/// Makes a ring of frames over a range, for `gdrw_server_offer_ring`. The range's device address and its
+/// length must be multiples of 256. Null `options` are all zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_buffer_frame_ring(
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    options: *const gdrw_frame_ring_options,
+    options_size: usize,
+    out: Option<&mut MaybeUninit<*mut gdrw_frame_ring>>,
+) -> gdrw_status {
+    create(
+        out,
+        with_rdma!({
+            // SAFETY: the caller passes the struct's size.
+            let given: gdrw_frame_ring_options = unsafe { Growable::import(options, options_size) }?;
+            let max_frames = if given.max_frames == 0 { DEFAULT_MAX_FRAMES } else { given.max_frames };
+            let mut ring = FrameRing::builder(buffer_of(buffer)?, span(offset, len)?).max_frames(max_frames);
+            // SAFETY: the caller passes a handle or null.
+            if let doorbell @ Some(_) = unsafe { given.doorbell.as_ref() } {
+                let range = span(given.doorbell_offset, FrameRing::doorbell_len(max_frames))?;
+                ring = ring.doorbell(buffer_of(doorbell)?.lease(range)?);
+            }
+            Ok(gdrw_frame_ring(ring.build()?))
+        }),
+    )
+}
+
+/// Lets the sender use the space of the frame with this number again. Kernels must have finished with it.
+/// Frames may be released in any order, but space comes back oldest first.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_ring_release(ring: Option<&gdrw_frame_ring>, number: u64) -> gdrw_status {
+    run(with_rdma!({ Ok(required("ring", ring)?.0.release(number)?) }))
+}
+
+/// Ends the handle. A connection that is filling the ring keeps it.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_ring_drop(ring: Option<Box<gdrw_frame_ring>>) {
+    release(ring);
+}
+
+/// Fills a receiver's ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+pub struct gdrw_frame_sender(#[cfg(feature = "rdma")] FrameSender);
+
+/// Asks the receiver, which must be a server, for a ring. `tag` tells it which stream this is. This ends
+/// `sender`, even if it fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_sender_into_stream(
+    sender: Option<Box<gdrw_sender>>,
+    tag: u64,
+    out: Option<&mut MaybeUninit<*mut gdrw_frame_sender>>,
+) -> gdrw_status {
+    create(out, with_rdma!({ Ok(gdrw_frame_sender(required("sender", sender)?.0.into_stream(tag)?)) }))
+}
+
+/// Gives the connection's addresses and its NIC.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_frame_sender_info(
+    sender: Option<&gdrw_frame_sender>,
+    out: *mut gdrw_connection_info,
+    out_size: usize,
+) -> gdrw_status {
+    run(with_rdma!({
+        let info = gdrw_connection_info::from(required("sender", sender)?.0.info());
+        // SAFETY: the caller passes the struct's size.
+        unsafe { info.export(out, out_size) }
+    }))
+}
+
+/// Gives the length of the receiver's ring, which is also that of the longest frame.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_sender_ring_len(
+    sender: Option<&gdrw_frame_sender>,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    give(out, with_rdma!({ Ok(required("sender", sender)?.0.ring_len()) }))
+}
+
+/// Sends a range as one frame. It waits until the ring has room, and returns once the range may be changed.
+/// After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_sender_send(
+    sender: Option<&mut gdrw_frame_sender>,
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+    tag: u64,
+) -> gdrw_status {
+    run(with_rdma!({
+        required("sender", sender)?.0.send(buffer_of(buffer)?, span(offset, len)?, tag)?;
+        Ok(())
+    }))
+}
+
+/// `gdrw_frame_sender_send` for bytes of host memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_frame_sender_send_bytes(
+    sender: Option<&mut gdrw_frame_sender>,
+    bytes: *const c_void,
+    len: usize,
+    tag: u64,
+) -> gdrw_status {
+    // SAFETY: the caller passes `len` bytes.
+    run(with_rdma!({ Ok(required("sender", sender)?.0.send_bytes(unsafe { source(bytes, len) }?, tag)?) }))
+}
+
+/// Waits until the receiver has published every frame so far. Only this tells that they have arrived.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_sender_flush(sender: Option<&mut gdrw_frame_sender>) -> gdrw_status {
+    run(with_rdma!({ Ok(required("sender", sender)?.0.flush()?) }))
+}
+
+/// Waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_frame_sender_drop(sender: Option<Box<gdrw_frame_sender>>) {
+    release(sender);
+}

@@ -1,0 +1,254 @@
+//! One thread's event loop over many connections.
+
+use std::{
+    ffi::{CString, c_char, c_int},
+    mem::MaybeUninit,
+    os::fd::AsRawFd,
+    time::Duration,
+};
+
+use super::{
+    frames::gdrw_frame_ring,
+    options::gdrw_rdma_options,
+    reports::{gdrw_connection_info, gdrw_path},
+};
+#[cfg(feature = "rdma")]
+use super::{options::settings, reports::path};
+use crate::capi::{
+    arguments::{Growable, create, give, release, required, span},
+    buffer::{buffer_of, gdrw_buffer},
+    gpu::{gdrw_gpu, gpu_of},
+    status::{Failure, gdrw_status, run},
+};
+#[cfg(feature = "rdma")]
+use crate::rdma::{ConnectionId, Event, Server};
+
+/// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that you lack.
+pub type gdrw_event_kind = u32;
+/// Nothing happened in time.
+pub const GDRW_EVENT_NONE: gdrw_event_kind = 0;
+/// A sender has connected.
+pub const GDRW_EVENT_CONNECTED: gdrw_event_kind = 1;
+/// A sender offers a transfer. Answer with `gdrw_server_receive` or `gdrw_server_decline`.
+pub const GDRW_EVENT_OFFERED: gdrw_event_kind = 2;
+/// All of a transfer is visible to kernels, and the sender can no longer write to its range.
+pub const GDRW_EVENT_RECEIVED: gdrw_event_kind = 3;
+/// A sender wants to send frames. Answer with `gdrw_server_offer_ring` or `gdrw_server_decline`.
+pub const GDRW_EVENT_STREAM_REQUESTED: gdrw_event_kind = 4;
+/// A frame is visible to kernels. It stays as it is until it is released.
+pub const GDRW_EVENT_FRAME: gdrw_event_kind = 5;
+/// A connection has ended, and nothing of it is registered. This is its last event.
+pub const GDRW_EVENT_CLOSED: gdrw_event_kind = 6;
+/// A peer tried to connect, and no connection came about. The server goes on.
+pub const GDRW_EVENT_HANDSHAKE_FAILED: gdrw_event_kind = 7;
+
+/// An event. The numbers that do not apply are zero, and such strings are empty. The strings last until
+/// the server's next `gdrw_server_next_event`.
+#[repr(C)]
+pub struct gdrw_event {
+    /// What has happened.
+    pub kind: gdrw_event_kind,
+    /// What ended the connection or the handshake: `GDRW_OK` if one side closed it in good order.
+    pub status: gdrw_status,
+    /// The connection's number, which the server never uses twice.
+    pub connection: u64,
+    /// The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
+    /// from its start are known to have arrived.
+    pub len: u64,
+    /// The number that the sender gave the transfer, the stream or the frame.
+    pub tag: u64,
+    /// How many frames the ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    pub number: u64,
+    /// Where the frame starts in the ring's buffer.
+    pub offset: u64,
+    /// How the transfer or the frame travelled on this side.
+    pub path: gdrw_path,
+    /// Zero.
+    pub reserved: u32,
+    /// The address of a peer that has connected, or has failed to.
+    pub peer: *const c_char,
+    /// The text that goes with `status`.
+    pub error: *const c_char,
+}
+
+// SAFETY: it is integers and raw pointers, which the first size accounts for in full.
+unsafe impl Growable for gdrw_event {
+    const FIRST_SIZE: usize = 72;
+}
+
+/// Serves a listening address and all of its connections. It has no thread of its own, and is for one
+/// thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.
+pub struct gdrw_server {
+    #[cfg(feature = "rdma")]
+    server: Server,
+    /// What the latest event points into.
+    peer: CString,
+    failure: Failure,
+}
+
+#[cfg(feature = "rdma")]
+impl gdrw_server {
+    fn describe(&mut self, event: Option<Event>) -> gdrw_event {
+        let empty = c"".as_ptr();
+        let of = |kind, ConnectionId(connection)| gdrw_event {
+            kind,
+            status: 0,
+            connection,
+            len: 0,
+            tag: 0,
+            number: 0,
+            offset: 0,
+            path: 0,
+            reserved: 0,
+            peer: empty,
+            error: empty,
+        };
+        let (mut described, peer, error) = match event {
+            None => return of(GDRW_EVENT_NONE, ConnectionId(0)),
+            Some(Event::Offered { connection, offer, .. }) => {
+                return gdrw_event { len: offer.len, tag: offer.tag, ..of(GDRW_EVENT_OFFERED, connection) };
+            }
+            Some(Event::Received { connection, report, .. }) => {
+                let (len, tag, path) = (report.len, report.tag, path(report.path));
+                return gdrw_event { len, tag, path, ..of(GDRW_EVENT_RECEIVED, connection) };
+            }
+            Some(Event::StreamRequested { connection, tag, .. }) => {
+                return gdrw_event { tag, ..of(GDRW_EVENT_STREAM_REQUESTED, connection) };
+            }
+            Some(Event::Frame { connection, frame, .. }) => {
+                let crate::rdma::Frame { number, offset, len, tag, .. } = frame;
+                let path = path(frame.path);
+                return gdrw_event { number, offset, len, tag, path, ..of(GDRW_EVENT_FRAME, connection) };
+            }
+            Some(Event::Connected { connection, info, .. }) => {
+                (of(GDRW_EVENT_CONNECTED, connection), Some(info.peer), None)
+            }
+            Some(Event::Closed { connection, error, .. }) => (of(GDRW_EVENT_CLOSED, connection), None, error),
+            Some(Event::HandshakeFailed { peer, error, .. }) => {
+                (of(GDRW_EVENT_HANDSHAKE_FAILED, ConnectionId(0)), Some(peer), Some(error))
+            }
+        };
+        self.peer = peer.and_then(|peer| CString::new(peer.to_string()).ok()).unwrap_or_default();
+        self.failure = error.map(Failure::from).unwrap_or_default();
+        (described.status, described.len) = (self.failure.status, self.failure.done);
+        gdrw_event { peer: self.peer.as_ptr(), error: self.failure.text.as_ptr(), ..described }
+    }
+}
+
+/// `gdrw_rdma_listen` for one thread that serves many senders, or for streams of frames.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_rdma_serve(
+    gpu: Option<&gdrw_gpu>,
+    address: *const c_char,
+    options: *const gdrw_rdma_options,
+    options_size: usize,
+    out: Option<&mut MaybeUninit<*mut gdrw_server>>,
+) -> gdrw_status {
+    create(
+        out,
+        with_rdma!({
+            // SAFETY: the caller passes a string, and the struct's size.
+            let (address, options) = unsafe { settings(address, options, options_size) }?;
+            let server = options.serve(gpu_of(gpu)?, address)?;
+            Ok(gdrw_server { server, peer: CString::default(), failure: Failure::default() })
+        }),
+    )
+}
+
+/// Gives a descriptor for `poll` or `epoll`, which the server owns. When it is readable, call
+/// `gdrw_server_next_event` with a timeout of 0 until that gives `GDRW_EVENT_NONE`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_fd(
+    server: Option<&gdrw_server>,
+    out: Option<&mut MaybeUninit<c_int>>,
+) -> gdrw_status {
+    give(out, with_rdma!({ Ok(required("server", server)?.server.as_raw_fd()) }))
+}
+
+/// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for ever. The
+/// failure of a connection is an event, and no error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_server_next_event(
+    server: Option<&mut gdrw_server>,
+    timeout_ms: i32,
+    out: *mut gdrw_event,
+    out_size: usize,
+) -> gdrw_status {
+    run(with_rdma!({
+        let handle = required("server", server)?;
+        // An event that has been taken must not be lost for lack of a place.
+        required("out", (!out.is_null()).then_some(())).and_then(|()| gdrw_event::check_size(out_size))?;
+        let event =
+            handle.server.next_event(timeout_ms.try_into().map_or(Duration::MAX, Duration::from_millis))?;
+        // SAFETY: the caller passes the struct's size.
+        unsafe { handle.describe(event).export(out, out_size) }
+    }))
+}
+
+/// Takes the transfer that a connection offers, into the start of a range. After an error, such as a
+/// range that is too short, the offer still stands.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_receive(
+    server: Option<&mut gdrw_server>,
+    connection: u64,
+    buffer: Option<&gdrw_buffer>,
+    offset: u64,
+    len: u64,
+) -> gdrw_status {
+    run(with_rdma!({
+        Ok(required("server", server)?.server.receive(
+            ConnectionId(connection),
+            buffer_of(buffer)?,
+            span(offset, len)?,
+        )?)
+    }))
+}
+
+/// Gives a ring to a connection that has asked for one, until that connection ends. If another is filling
+/// the ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_offer_ring(
+    server: Option<&mut gdrw_server>,
+    connection: u64,
+    ring: Option<&gdrw_frame_ring>,
+) -> gdrw_status {
+    run(with_rdma!({
+        Ok(required("server", server)?
+            .server
+            .offer_ring(ConnectionId(connection), &required("ring", ring)?.0)?)
+    }))
+}
+
+/// Refuses a connection's transfer or stream. Its sender gets `GDRW_ERROR_DECLINED`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_decline(server: Option<&mut gdrw_server>, connection: u64) -> gdrw_status {
+    run(with_rdma!({ Ok(required("server", server)?.server.decline(ConnectionId(connection),)?) }))
+}
+
+/// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_close(server: Option<&mut gdrw_server>, connection: u64) -> gdrw_status {
+    run(with_rdma!({ Ok(required("server", server)?.server.close(ConnectionId(connection),)?) }))
+}
+
+/// Gives a connection's addresses and its NIC.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdrw_server_info(
+    server: Option<&gdrw_server>,
+    connection: u64,
+    out: *mut gdrw_connection_info,
+    out_size: usize,
+) -> gdrw_status {
+    run(with_rdma!({
+        let info =
+            gdrw_connection_info::from(required("server", server)?.server.info(ConnectionId(connection))?);
+        // SAFETY: the caller passes the struct's size.
+        unsafe { info.export(out, out_size) }
+    }))
+}
+
+/// Stops listening, and closes every connection.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_server_drop(server: Option<Box<gdrw_server>>) {
+    release(server);
+}
