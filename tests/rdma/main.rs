@@ -6,6 +6,7 @@
 mod commands;
 mod faults;
 mod gpu;
+mod ingest;
 mod rig;
 mod streams;
 mod wire;

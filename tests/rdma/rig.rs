@@ -14,6 +14,7 @@ use gdr_window::{
     rdma::{Options, Receiver},
     sim::Sim,
 };
+use rustix::process::{Pid, Signal, kill_process};
 
 /// An emulated guest on a busy machine can stand still for many seconds.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
@@ -115,6 +116,12 @@ impl Side {
 
 /// A process of ours, which does not outlive its test.
 pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+}
 
 impl Drop for Process {
     fn drop(&mut self) {

@@ -115,14 +115,16 @@ fn one_connection_carries_frames_with_flags() {
     let receiver = || {
         let side = Side::new(6 * MIB, 3, FRAMES * FRAME);
         let doorbell = side.gpu.alloc(8).unwrap().lease(..).unwrap();
-        let mut receiver = side.accept(options(), 7506);
+        let mut receiver = side.accept(options().mode(Mode::Direct), 7506);
         let (idle, mut count) = (vm_pin(), 0);
         while let Some(offer) = receiver.offer().unwrap() {
             assert_eq!((offer.tag, offer.len), (count, FRAME));
             count += 1;
             let how = Incoming::new().publish_u64(&doorbell, 0, count);
             receiver.receive_with(&side.buffer, frame(&side, offer.tag), how).unwrap();
-            assert_eq!((doorbell.load_u64(0).unwrap(), vm_pin()), (count, idle));
+            assert_eq!(doorbell.load_u64(0).unwrap(), count);
+            // After the last one, the sender's BYE may have been read too, which frees the message buffers.
+            assert!(vm_pin() == idle || (count, vm_pin()) == (FRAMES, 0), "{} KiB are pinned", vm_pin());
         }
         assert_eq!(count, FRAMES);
         side.check(FRAMES * FRAME);

@@ -5,7 +5,7 @@ use std::{sync::Arc, thread, time::Instant};
 use gdr_window::{
     MIB,
     rdma::{
-        Error, Listener,
+        Error, Listener, Mode,
         sideway::{
             ibverbs::{
                 AccessFlags,
@@ -151,8 +151,17 @@ impl Stranger {
 }
 
 fn meet(port: u16, stranger: impl FnOnce(Stranger) + Send, ours: impl FnOnce(&Side, Listener)) {
+    meet_in(Mode::Direct, port, stranger, ours);
+}
+
+fn meet_in(
+    mode: Mode,
+    port: u16,
+    stranger: impl FnOnce(Stranger) + Send,
+    ours: impl FnOnce(&Side, Listener),
+) {
     let side = Side::new(MIB, 1001, 2000);
-    let listener = options().listen(&side.gpu, address(port)).unwrap();
+    let listener = options().mode(mode).listen(&side.gpu, address(port)).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| stranger(Stranger::connect(port)));
         ours(&side, listener);
@@ -163,19 +172,22 @@ fn meet(port: u16, stranger: impl FnOnce(Stranger) + Send, ours: impl FnOnce(&Si
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_grant_works_until_its_transfer_ends() {
-    let stranger = |mut peer: Stranger| {
-        let grant = peer.begin(2000);
-        assert_eq!(peer.post(&bytes(0..2000), Some(grant)), 0);
-        peer.post(&message(1, 4, [2000, 0, 0, 0]), None);
-        assert_eq!(peer.hear(2), [u64::from_le_bytes(*b"GDRW\x01\0\x05\0"), 2000, 0, 0, 0]);
-        assert_eq!(peer.post(&[0; 8], Some(grant)), REMOTE_ACCESS_ERROR);
-    };
-    meet(7531, stranger, |side, listener| {
-        let mut receiver = listener.accept(TIMEOUT).unwrap();
-        assert_eq!(receiver.receive(&side.buffer, side.range.clone()).unwrap().tag, 77);
-        assert!(receiver.offer().is_err());
-        side.check(2000);
-    });
+    // A staging ring stays registered, so there a late write succeeds, but it does not reach the buffer.
+    for (mode, port, late_status) in [(Mode::Direct, 7531, REMOTE_ACCESS_ERROR), (Mode::Auto, 7539, 0)] {
+        let stranger = |mut peer: Stranger| {
+            let grant = peer.begin(2000);
+            assert_eq!(peer.post(&bytes(0..2000), Some(grant)), 0);
+            peer.post(&message(1, 4, [2000, 0, 0, 0]), None);
+            assert_eq!(peer.hear(2), [u64::from_le_bytes(*b"GDRW\x01\0\x05\0"), 2000, 0, 0, 0]);
+            assert_eq!(peer.post(&[0; 8], Some(grant)), late_status);
+        };
+        meet_in(mode, port, stranger, |side, listener| {
+            let mut receiver = listener.accept(TIMEOUT).unwrap();
+            assert_eq!(receiver.receive(&side.buffer, side.range.clone()).unwrap().tag, 77);
+            assert!(receiver.offer().is_err());
+            side.check(2000);
+        });
+    }
 }
 
 #[test]

@@ -1,0 +1,170 @@
+//! A whole ingest service. One thread takes frames from any number of cameras, each into a ring of its own in GPU
+//! memory. Another thread consumes them. Cameras and the service may come and go, and Ctrl-C ends either in good order.
+//!
+//! ```sh
+//! cargo run --features rdma --example ingest -- serve 192.0.2.1:7471      # the address of the GPU machine's NIC
+//! cargo run --features rdma --example ingest -- camera 192.0.2.1:7471 3   # camera 3, on any machine
+//! ```
+
+mod common;
+
+use std::{
+    collections::{BTreeMap, HashMap, btree_map::Entry},
+    env,
+    net::SocketAddr,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use gdr_window::{
+    Buffer, Gpu, KIB, MIB,
+    rdma::{self, Canceller, ConnectionId, Event, Frame, FrameRing, Options, Server},
+};
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// A camera's number comes from the peer, so it must not make us allocate without limit.
+const MAX_CAMERAS: u64 = 64;
+const RING_LEN: u64 = 8 * MIB;
+
+/// Stands for a compressed picture: its length varies, and its bytes follow from its number.
+fn picture(number: u64) -> Vec<u8> {
+    (0..KIB + number % 97 * KIB).map(|at| ((number % 251 + at) % 251) as u8).collect()
+}
+
+/// A camera's ring. It outlives the camera's connections, so the consumer need not know of them.
+#[derive(Clone)]
+struct Channel {
+    camera: u64,
+    buffer: Buffer,
+    ring: FrameRing,
+}
+
+/// Stands for your kernels. It checks each frame, releases it, and returns each camera's count.
+fn consume(frames: mpsc::Receiver<(Channel, Frame)>) -> Result<BTreeMap<u64, u64>> {
+    let mut counts = BTreeMap::new();
+    for (Channel { camera, buffer, ring }, frame) in frames {
+        // A kernel would read `frame.len` bytes at `buffer.device_ptr() + frame.offset`.
+        let mut bytes = vec![0; frame.len as usize];
+        buffer.read_at(frame.offset, &mut bytes)?;
+        ring.release(frame.number)?;
+        if bytes != picture(frame.tag) {
+            println!("camera {camera}: picture {} is damaged", frame.tag);
+        } else if frame.number % 30 == 29 {
+            println!("camera {camera}: {} frames so far, by {}", frame.number + 1, frame.path);
+        }
+        *counts.entry(camera).or_default() += 1;
+    }
+    Ok(counts)
+}
+
+struct Service {
+    gpu: Gpu,
+    server: Server,
+    channels: BTreeMap<u64, Channel>,
+    /// The camera of each connection that has been given a ring.
+    cameras: HashMap<ConnectionId, u64>,
+}
+
+impl Service {
+    fn admit(&mut self, connection: ConnectionId, camera: u64) -> Result {
+        let channel = match self.channels.entry(camera) {
+            _ if camera >= MAX_CAMERAS => return Err(format!("its number is not below {MAX_CAMERAS}").into()),
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let buffer = self.gpu.alloc(RING_LEN)?;
+                new.insert(Channel { camera, ring: FrameRing::builder(&buffer, ..).build()?, buffer })
+            }
+        };
+        // A camera that has lost its power is back before its old connection is known to be dead.
+        for (&old, _) in self.cameras.iter().filter(|&(_, &known)| known == camera) {
+            self.server.close(old)?;
+        }
+        self.server.offer_ring(connection, &channel.ring)?;
+        self.cameras.insert(connection, camera);
+        let info = self.server.info(connection)?;
+        println!("camera {camera}: connected from {} through {}", info.peer, info.nic);
+        Ok(())
+    }
+
+    fn run(mut self, consumer: mpsc::Sender<(Channel, Frame)>) -> Result {
+        loop {
+            match self.server.next_event(Duration::MAX) {
+                Ok(Some(Event::StreamRequested { connection, tag: camera, .. })) => {
+                    if let Err(error) = self.admit(connection, camera) {
+                        println!("camera {camera}: declined: {error}");
+                        self.server.decline(connection)?;
+                    }
+                }
+                // The channel cannot grow without limit, since a full ring makes its camera wait.
+                Ok(Some(Event::Frame { connection, frame, .. })) => {
+                    consumer.send((self.channels[&self.cameras[&connection]].clone(), frame))?
+                }
+                Ok(Some(Event::Offered { connection, .. })) => self.server.decline(connection)?,
+                Ok(Some(Event::Closed { connection, error, .. })) => {
+                    match (self.cameras.remove(&connection), error) {
+                        (Some(camera), Some(error)) => println!("camera {camera}: lost: {error}"),
+                        (Some(camera), None) => println!("camera {camera}: left"),
+                        (None, _) => {}
+                    }
+                }
+                Ok(Some(Event::HandshakeFailed { peer, error, .. })) => println!("{peer}: {error}"),
+                Ok(_) => {}
+                Err(rdma::Error::Cancelled) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+fn serve(options: Options, address: SocketAddr) -> Result {
+    let gpu = common::open(Gpu::builder())?;
+    let server = options.idle_timeout(Duration::from_secs(60)).serve(&gpu, address)?;
+    println!("listening on {address}");
+    let (to_consumer, frames) = mpsc::channel();
+    let consumer = thread::spawn(|| consume(frames));
+    let served = Service { gpu, server, channels: BTreeMap::new(), cameras: HashMap::new() }.run(to_consumer);
+    for (camera, count) in consumer.join().map_err(|_| "the consumer panicked")?? {
+        println!("camera {camera}: {count} frames in all");
+    }
+    served
+}
+
+/// Sends 30 pictures a second from host memory, and connects again after any failure. Pictures that were in
+/// flight are then lost, which suits live video.
+fn film(options: Options, address: SocketAddr, camera: u64) -> Result {
+    let mut number = 0;
+    let mut send = || -> rdma::Result<()> {
+        let mut stream = options.connect_from_host(address)?.into_stream(camera)?;
+        loop {
+            stream.send_bytes(&picture(number), number)?;
+            number += 1;
+            thread::sleep(Duration::from_secs(1) / 30);
+        }
+    };
+    while let Err(error) = send() {
+        match error {
+            rdma::Error::Cancelled => break,
+            rdma::Error::Declined | rdma::Error::NoDevice { .. } => return Err(error.into()),
+            _ => eprintln!("trying again in a second: {error}"),
+        }
+        thread::sleep(Duration::from_secs(1));
+    }
+    Ok(())
+}
+
+fn main() -> Result {
+    let (canceller, mut signals) = (Canceller::new()?, Signals::new([SIGINT, SIGTERM])?);
+    let options = Options::new().canceller(&canceller);
+    thread::spawn(move || signals.forever().for_each(|_| canceller.cancel()));
+    match &env::args().skip(1).collect::<Vec<_>>()[..] {
+        [role, address] if role == "serve" => serve(options, address.parse()?),
+        [role, address, camera] if role == "camera" => film(options, address.parse()?, camera.parse()?),
+        _ => Err("give `serve IP:PORT`, or `camera IP:PORT NUMBER`".into()),
+    }
+}
