@@ -5,6 +5,8 @@
 //! and the flags that name that device to `ib_write_bw`:
 //! `cargo bench --features rdma --bench rdma -- 192.0.2.1:7471 -d rxe0 -x 1`.
 
+mod common;
+
 use std::{
     env,
     net::SocketAddr,
@@ -14,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use common::spread;
 use gdr_window::{
     Buffer, Gpu, MIB,
     nic::{NicLease, NicRange, Registrar},
@@ -128,20 +131,9 @@ fn ib_write_bw(address: SocketAddr, flags: &[String]) -> Result<f64> {
     Ok(mebibytes.ok_or("ib_write_bw gave no figure; check its flags")? * MIB as f64 / 1e6)
 }
 
-/// The least, the median and the greatest.
-fn spread(samples: impl Iterator<Item = f64>) -> [f64; 3] {
-    let mut samples: Vec<_> = samples.collect();
-    samples.sort_by(f64::total_cmp);
-    [0, ROUNDS / 2, ROUNDS - 1].map(|rank| samples[rank])
-}
-
 fn main() -> Result {
-    let arguments: Vec<_> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let Some((Ok(address), flags)) = arguments.split_first().map(|(first, rest)| (first.parse(), rest))
-    else {
-        eprintln!("rdma: skipped: it needs the IP:PORT of an RDMA device; `.ci/rdma bench` provides one");
-        return Ok(());
-    };
+    let Some(address) = common::rdma_address("rdma") else { return Ok(()) };
+    let flags = &env::args().skip(2).filter(|argument| argument != "--bench").collect::<Vec<_>>();
     let mut streams = [
         Stream::new(address, Mode::Direct, [200 * MIB; 2])?.resident()?.proven()?,
         Stream::new(SocketAddr::new(address.ip(), address.port() + 1), Mode::Direct, BUDGETS)?.proven()?,

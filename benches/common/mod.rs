@@ -1,7 +1,7 @@
 //! Which GPU the benchmarks use, and how they compare two things.
 #![allow(dead_code, reason = "each benchmark uses a part of this module")]
 
-use std::time::Instant;
+use std::{net::SocketAddr, time::Instant};
 
 use gdr_window::{Gpu, GpuBuilder, sim::Sim};
 
@@ -37,4 +37,22 @@ pub fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
 pub fn seconds(work: impl FnOnce() -> Result) -> Result<f64> {
     let started = Instant::now();
     work().map(|()| started.elapsed().as_secs_f64())
+}
+
+/// The least, the median and the greatest.
+pub fn spread(samples: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut samples: Vec<_> = samples.collect();
+    samples.sort_by(f64::total_cmp);
+    [0, samples.len() / 2, samples.len() - 1].map(|rank| samples[rank])
+}
+
+/// The first argument, as the address of an RDMA device. Without one, it says that the benchmark is skipped.
+pub fn rdma_address(benchmark: &str) -> Option<SocketAddr> {
+    let address = std::env::args().nth(1).and_then(|argument| argument.parse().ok());
+    if address.is_none() {
+        eprintln!(
+            "{benchmark}: skipped: it needs the IP:PORT of an RDMA device; `.ci/rdma bench` provides one"
+        );
+    }
+    address
 }
