@@ -50,6 +50,7 @@ enum knob {
     KNOB_GEFORCE,
     KNOB_DRIVER_VERSION,
     KNOB_MEMORY_BYTES,
+    KNOB_MAPPED_COPIES,
     KNOB_NO_POOLS,
     KNOB_NO_VMM,
     KNOB_NO_DMA_BUF_EXPORT,
@@ -157,6 +158,8 @@ struct pin {
     uint64_t fd_offset;
 };
 
+/* Returns where these bytes of the memory file are mapped, or null without `mapped_copies`. */
+EXPORT char *double_mapped_memory(uint64_t position, uint64_t size);
 /* Pins the pages that a range touches. Returns 0, EINVAL or ENOMEM. */
 EXPORT int double_pin(uint64_t address, uint64_t size, uint64_t page, struct pin **pin);
 EXPORT bool double_is_device_address(uint64_t address);

@@ -19,6 +19,7 @@ static struct {
     [KNOB_GEFORCE] = {"geforce", 0},
     [KNOB_DRIVER_VERSION] = {"driver_version", 13000},
     [KNOB_MEMORY_BYTES] = {"memory_bytes", 16 * GIB},
+    [KNOB_MAPPED_COPIES] = {"mapped_copies", 0},
     [KNOB_NO_POOLS] = {"no_pools", 0},
     [KNOB_NO_VMM] = {"no_vmm", 0},
     [KNOB_NO_DMA_BUF_EXPORT] = {"no_dma_buf_export", 0},

@@ -12,9 +12,26 @@ enum direction { FROM_DEVICE, TO_DEVICE };
 
 static unsigned char scratch[256 * KIB];
 
+/* Returns where a device range is mapped, if it is within one physical memory; or else null. */
+static char *mapped(CUdeviceptr device, uint64_t size) {
+    const struct allocation *allocation = allocation_at(device);
+    if (!allocation || !allocation->memory || size > allocation->start + allocation->size - device)
+        return NULL;
+    struct backing backing = allocation_backing(allocation, device);
+    uint64_t offset = device - backing.base;
+    if (size > backing.memory->size - offset)
+        return NULL;
+    return double_mapped_memory(backing.memory->fd_offset + offset, size);
+}
+
 /* Moves bytes between host memory and a device range, one physical memory at a time. */
 static void transfer(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
-    unsigned char *bytes = host;
+    char *bytes = host, *in_file = mapped(device, size);
+    if (in_file) {
+        memmove(direction == TO_DEVICE ? in_file : bytes, direction == TO_DEVICE ? bytes : in_file,
+                size);
+        return;
+    }
     while (size > 0) {
         const struct allocation *allocation = allocation_at(device);
         ssize_t done = -1;
@@ -54,6 +71,11 @@ static void run_to_host(const struct work *work) {
 }
 
 static void run_within_device(const struct work *work) {
+    char *source = mapped(work->src, work->size);
+    if (source) {
+        transfer(TO_DEVICE, work->dst, source, work->size);
+        return;
+    }
     for (uint64_t done = 0; done < work->size; done += sizeof scratch) {
         uint64_t length = smaller(work->size - done, sizeof scratch);
         transfer(FROM_DEVICE, work->src + done, scratch, length);

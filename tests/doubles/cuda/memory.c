@@ -15,7 +15,11 @@
 #define TOO_LITTLE_TO_START (4 * GIB)
 #define DRIVER_OWN_ADDRESSES (13 * GIB)
 
+/* How much of the file `mapped_copies` maps. */
+#define MAPPED_BYTES (1024 * GIB)
+
 int memory_fd = -1;
+static char *mapped_file = MAP_FAILED;
 static uint64_t file_size;
 /* It starts far from the buffer IDs, so that one is not mistaken for the other. */
 static uint64_t next_block_id = 0x700000;
@@ -42,7 +46,18 @@ CUresult new_host_pages(size_t size, void **pages) {
 
 CUresult memory_init(void) {
     REQUIRE(address_space_limit() > TOO_LITTLE_TO_START, OUT_OF_MEMORY);
-    return memory_fd >= 0 ? SUCCESS : new_descriptor("double-gpu-memory", 0, &memory_fd);
+    if (memory_fd >= 0)
+        return SUCCESS;
+    TRY(new_descriptor("double-gpu-memory", 0, &memory_fd));
+    if (!double_knob(KNOB_MAPPED_COPIES))
+        return SUCCESS;
+    mapped_file = mmap(NULL, MAPPED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, 0);
+    return mapped_file != MAP_FAILED ? SUCCESS : OUT_OF_MEMORY;
+}
+
+char *double_mapped_memory(uint64_t position, uint64_t size) {
+    bool is_mapped = mapped_file != MAP_FAILED && position + size <= MAPPED_BYTES;
+    return is_mapped ? mapped_file + position : NULL;
 }
 
 uint64_t memory_newest_block_id(void) {

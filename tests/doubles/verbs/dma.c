@@ -14,6 +14,15 @@ static char *host_pointer(struct span span) {
     return (char *)(uintptr_t)span.address;
 }
 
+/* Returns where a span is in this process's memory, or null if only the memory file has it. */
+static char *mapped(struct span span, uint64_t size) {
+    if (!is_on_gpu(span))
+        return host_pointer(span);
+    const struct pin *pin = ranges_find(&span.region->pins, span.address);
+    uint64_t offset = span.address - pin->start;
+    return size <= pin->size - offset ? double_mapped_memory(pin->fd_offset + offset, size) : NULL;
+}
+
 bool dma_reaches(struct span span) {
     return !is_on_gpu(span) || !double_knob(KNOB_ACS_BLOCKS);
 }
@@ -47,12 +56,15 @@ static void copy_between_gpus(struct span to, struct span from, uint64_t size) {
 }
 
 void dma_copy(struct span to, struct span from, uint64_t size) {
-    if (is_on_gpu(to) && is_on_gpu(from))
+    if (size == 0)
+        return;
+    char *target = mapped(to, size), *source = mapped(from, size);
+    if (target && source)
+        memmove(target, source, size);
+    else if (source)
+        copy_with_gpu(TO_GPU, to, source, size);
+    else if (target)
+        copy_with_gpu(FROM_GPU, from, target, size);
+    else
         copy_between_gpus(to, from, size);
-    else if (is_on_gpu(to))
-        copy_with_gpu(TO_GPU, to, host_pointer(from), size);
-    else if (is_on_gpu(from))
-        copy_with_gpu(FROM_GPU, from, host_pointer(to), size);
-    else if (size > 0)
-        memmove(host_pointer(to), host_pointer(from), size);
 }
