@@ -62,7 +62,7 @@ fn main() -> Result {
         "{:>10} {:>9} {:>9} {:>9} {:>9}  auto / the best fixed mode (range)",
         "size", "auto", "direct", "staged", "host"
     );
-    for len in (0..10).map(|step| (4 * KIB) << (2 * step)) {
+    for len in (0..19).map(|step| (4 * KIB) << step) {
         let mut pairs = Vec::new();
         for mode in MODES {
             let mut pair = Pair::new(&gpu, mode, address)?;

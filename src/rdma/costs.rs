@@ -6,9 +6,11 @@ use crate::KIB;
 
 /// A shorter range is always staged: copying it takes less time than any NIC needs to register it.
 const SMALL: u64 = 256 * KIB;
-/// The dearer way is tried again once the cheaper one has cost this many times as much. So a slow
-/// registration that has passed is found out, and the trials add at most a fiftieth.
+/// Both ways are tried again once the cheaper one has cost at least this many times as much as the dearer. So a
+/// slow registration that has passed is found out, and the trials add at most a fiftieth.
 const TRIAL_INTERVAL: f64 = 50.0;
+/// Within this factor, a side's own costs do not tell which way is faster.
+const NEAR_TIE: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Way {
@@ -16,17 +18,26 @@ pub(super) enum Way {
     Staged,
 }
 
-/// The costs of the ranges whose lengths have the same highest bit, in seconds for each byte.
-#[derive(Clone, Copy, Default)]
-struct SizeClass {
-    direct: Option<f64>,
-    staged: Option<f64>,
-    /// What has been spent since the dearer way was last tried.
-    spent: f64,
+/// What one way has cost, in seconds for each byte.
+#[derive(Clone, Copy)]
+struct Cost {
+    /// The time that the connection's own thread has spent on registrations or on copies.
+    own: f64,
+    /// The time of the whole transfer, with its waits for the peer and the wire.
+    whole: f64,
 }
 
-/// A cost is the time that the connection's own thread has spent on registrations or on copies. It
-/// leaves out the waits for the peer and the wire, which are the same both ways.
+/// The costs of the ranges whose lengths have the same highest bit.
+#[derive(Clone, Copy, Default)]
+struct SizeClass {
+    direct: Option<Cost>,
+    staged: Option<Cost>,
+    /// How many such ranges there have been.
+    count: u64,
+}
+
+/// A side's own time decides where it can, since the waits are noisy. Near a tie the whole time decides: the two
+/// sides register at the same time, so a transfer that one registers and the other stages is the slowest of all.
 #[derive(Default)]
 pub(super) struct Costs(Vec<SizeClass>);
 
@@ -39,22 +50,31 @@ impl Costs {
 
     pub(super) fn choose(&mut self, len: u64) -> Way {
         let Some(class) = self.class(len) else { return Way::Staged };
+        let count = class.count;
+        class.count += 1;
         let Some(direct) = class.direct else { return Way::Direct };
         let Some(staged) = class.staged else { return Way::Staged };
-        class.spent += direct.min(staged);
-        let is_trial = class.spent > TRIAL_INTERVAL * direct.max(staged);
-        if is_trial {
-            class.spent = 0.0;
-        }
-        if (direct <= staged) != is_trial { Way::Direct } else { Way::Staged }
+        let ratio = direct.own.max(staged.own) / direct.own.min(staged.own);
+        // Both sides count the same transfers, so with a power of two they try each way together.
+        let interval = ((TRIAL_INTERVAL * ratio.max(NEAR_TIE)) as u64).checked_next_power_of_two();
+        let is_direct = match interval.map(|interval| count % interval) {
+            Some(0) => true,
+            Some(1) => false,
+            _ if ratio < NEAR_TIE => direct.whole <= staged.whole,
+            _ => direct.own <= staged.own,
+        };
+        if is_direct { Way::Direct } else { Way::Staged }
     }
 
-    pub(super) fn record(&mut self, way: Way, len: u64, spent: Duration) {
+    pub(super) fn record(&mut self, way: Way, len: u64, own: Duration, whole: Duration) {
         let Some(class) = self.class(len) else { return };
         let known = if way == Way::Direct { &mut class.direct } else { &mut class.staged };
+        let [own, whole] = [own, whole].map(|time| time.as_secs_f64() / len as f64);
         // Noise only adds time, so a lower cost is believed at once and a higher one by steps.
-        let cost = spent.as_secs_f64() / len as f64;
-        *known = Some(known.map_or(cost, |known| cost.min(known * 1.25)));
+        *known = Some(known.map_or(Cost { own, whole }, |known| Cost {
+            own: own.min(known.own * 1.25),
+            whole: whole.min(known.whole * 1.25),
+        }));
     }
 }
 
@@ -68,7 +88,7 @@ mod tests {
         let send = |_: &usize| {
             let way = costs.choose(len);
             let micros = if way == Way::Direct { direct_micros } else { staged_micros };
-            costs.record(way, len, Duration::from_micros(micros));
+            costs.record(way, len, Duration::from_micros(micros), Duration::from_micros(micros));
             way == Way::Direct
         };
         (0..count).filter(send).count()
@@ -81,6 +101,32 @@ mod tests {
         assert_eq!(run(&mut costs, 0, 1, 1, 10), 0);
         assert_eq!(run(&mut costs, MIB, 2000, 6000, 100), 1);
         assert_eq!(run(&mut costs, 1024 * MIB, 100, 6000, 100_000), 99);
+    }
+
+    /// Registering takes 6 ms on each side at once. The sender copies more slowly than the receiver, so at some sizes
+    /// their own costs disagree. One transfer in seven is held up for 5 ms.
+    #[test]
+    fn two_sides_settle_on_the_faster_way_together() {
+        for mib in 1..=128 {
+            let copies = [300 * mib, 200 * mib];
+            let time = |ways: [Way; 2]| {
+                let staged = ways.iter().zip(copies).filter(|(way, _)| **way == Way::Staged);
+                let registering = if ways.contains(&Way::Direct) { 6000 } else { 0 };
+                registering + 100 * mib + staged.map(|(_, copy)| copy).sum::<u64>()
+            };
+            let (mut sides, mut total) = ([Costs::default(), Costs::default()], 0);
+            for count in 0..1000 {
+                let ways = sides.each_mut().map(|side| side.choose(mib * MIB));
+                let whole = Duration::from_micros(time(ways) + if count % 7 == 0 { 5000 } else { 0 });
+                for ((side, way), copy) in sides.iter_mut().zip(ways).zip(copies) {
+                    let own = Duration::from_micros(if way == Way::Direct { 6000 } else { copy });
+                    side.record(way, mib * MIB, own, whole);
+                }
+                total += time(ways);
+            }
+            let ratio = (1000 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
+            assert!(ratio > 0.9, "{ratio} at {mib} MiB");
+        }
     }
 
     #[test]

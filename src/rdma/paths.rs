@@ -42,6 +42,7 @@ pub(super) struct Payload {
     pub(super) direct: Option<Direct>,
     /// The time that its registrations and copies have taken.
     pub(super) spent: Duration,
+    begun: Instant,
     is_ring: bool,
     /// When a ring that slides next tries to be registered whole.
     whole_retry: Retry,
@@ -61,6 +62,7 @@ impl Payload {
             buffer: None,
             direct: None,
             spent: Duration::ZERO,
+            begun: Instant::now(),
             is_ring: false,
             whole_retry: Retry::default(),
             chosen,
@@ -161,7 +163,8 @@ impl Paths {
         let started = Instant::now();
         payload.direct = None;
         if was_moved && payload.may_stage && !payload.has_fallen_back {
-            self.costs.record(payload.chosen, payload.len, payload.spent + started.elapsed());
+            let own = payload.spent + started.elapsed();
+            self.costs.record(payload.chosen, payload.len, own, payload.begun.elapsed());
         }
     }
 
