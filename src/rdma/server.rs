@@ -28,8 +28,8 @@ use crate::{
 /// It has no thread of its own: its work is done inside [`next_event`](Self::next_event), which never waits for any
 /// one peer. So call that often, and leave slow work to other threads.
 ///
-/// Its [descriptor](AsFd) can be read while there is work, and suits `poll`, `epoll` and tokio's `AsyncFd`. When it
-/// is readable, call `next_event(Duration::ZERO)` until that gives `None`.
+/// Its [descriptor](AsFd) never changes, can be read while there is work, and suits `poll`, `epoll` and tokio's
+/// `AsyncFd`. When it is readable, call `next_event(Duration::ZERO)` until that gives `None`.
 ///
 /// A connection can fail at any moment. Until you have taken its [`Event::Closed`], calls that name it do nothing
 /// and succeed. Afterwards they fail.

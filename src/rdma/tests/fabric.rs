@@ -39,6 +39,8 @@ struct End {
     written: usize,
     has_failed: bool,
     is_stopped: bool,
+    /// Nothing leaves this end, as when the network has gone and the NIC is still retrying.
+    is_stalled: bool,
 }
 
 struct Shared {
@@ -62,7 +64,7 @@ pub(super) struct Cable {
 impl Shared {
     /// Carries out the messages at the front of one side's queue, after one write if `may_write`.
     fn advance(&self, ends: &mut [End; 2], side: usize, mut may_write: bool) {
-        while !ends[side].has_failed && !ends[side].is_stopped {
+        while !ends[side].has_failed && !ends[side].is_stopped && !ends[side].is_stalled {
             match ends[side].posted.front() {
                 Some(Work::Message(bytes)) => {
                     let bytes = bytes.clone();
@@ -116,6 +118,11 @@ impl Cable {
     /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's process does.
     pub(super) fn plug_to_pull(&self) -> Self {
         Self { shared: self.shared.clone(), polls: Arc::default(), ..*self }
+    }
+
+    /// Keeps all that this end posts from now on in its queue.
+    pub(super) fn stall(&self) {
+        lock(&self.shared.ends)[self.side].is_stalled = true;
     }
 
     /// Sends any bytes as a message.

@@ -6,6 +6,7 @@ mod faults;
 #[cfg(feature = "cli")]
 mod kernel;
 mod nic;
+mod reactor;
 mod server;
 mod service;
 mod streams;

@@ -3,6 +3,7 @@
 use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{service::*, *};
 use crate::{
@@ -149,6 +150,58 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
     assert!(wakeups < 30, "{wakeups}");
     service.expect_quiet();
     assert!(!is_readable(&service, 0));
+}
+
+/// tokio hears only of edges, so any work that is left without a new one would stay undone.
+#[test]
+fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
+    const SENDERS: u64 = 8;
+    const FRAMES: u64 = 200;
+    let Service { server, gpu, network } =
+        Service::new(MIB, &Settings { handshake_timeout: Some(20 * BRIEF), ..settings(Mode::Auto) });
+    let buffers = [(); SENDERS as usize].map(|()| gpu.alloc(4096).unwrap());
+    let rings = buffers.each_ref().map(|buffer| FrameRing::builder(buffer, ..).build().unwrap());
+    let (to_consumer, published) = std::sync::mpsc::channel::<crate::rdma::Frame>();
+    let (network, buffers, rings, _silent) = (&network, &buffers, &rings, network.dial());
+    let serve = async move {
+        #[allow(unsafe_code)]
+        // SAFETY: a server owns its descriptor and never changes it, and this one is not replaced.
+        let mut server = unsafe { AsyncFd::register_with_interest(server, Interest::READABLE) }.unwrap();
+        let (mut frames, mut ended) = (0, 0);
+        while ended < SENDERS + 1 {
+            let mut ready = server.readable_mut().await.unwrap();
+            match ready.get_inner_mut().next_event(Duration::ZERO).unwrap() {
+                None => ready.clear_ready(),
+                Some(Event::Connected { .. }) => {}
+                Some(Event::StreamRequested { connection, tag }) => {
+                    ready.get_inner_mut().offer_ring(connection, &rings[tag as usize]).unwrap()
+                }
+                Some(Event::Frame { frame, .. }) => to_consumer.send(frame).map(|()| frames += 1).unwrap(),
+                Some(Event::Closed { error: None, .. } | Event::HandshakeFailed { .. }) => ended += 1,
+                Some(other) => panic!("{other:?}"),
+            }
+        }
+        frames
+    };
+    thread::scope(|scope| {
+        for camera in 0..SENDERS {
+            scope.spawn(move || {
+                let mut stream = network.sender().into_stream(camera).unwrap();
+                let mut tags = camera * FRAMES..(camera + 1) * FRAMES;
+                tags.try_for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag)).unwrap();
+            });
+        }
+        scope.spawn(move || {
+            for frame in published {
+                let camera = (frame.tag / FRAMES) as usize;
+                check_frame(&buffers[camera], &frame);
+                rings[camera].release(frame.number).unwrap();
+            }
+        });
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let frames = runtime.block_on(async { tokio::time::timeout(PATIENT, serve).await });
+        assert_eq!(frames, Ok(SENDERS * FRAMES));
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Frames through a ring.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Instant};
 
 use proptest::{
     prelude::*,
@@ -10,7 +10,7 @@ use proptest::{
 use super::{service::*, *};
 use crate::{
     MIB,
-    rdma::{Error, Event, FrameRing, FrameSender, Path},
+    rdma::{Canceller, Error, Event, FrameRing, FrameSender, Path},
 };
 
 fn mode() -> impl Strategy<Value = Mode> {
@@ -237,6 +237,57 @@ fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
         assert!(has_recovered, "{mode:?}");
         drop(stream);
     }
+}
+
+#[test]
+fn a_stream_that_once_could_not_be_staged_is_staged_later() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let (buffer, other) =
+        (service.gpu.alloc(4 * MIB).unwrap(), service.gpu.alloc(service.gpu.max_lease_len()).unwrap());
+    let in_the_way = other.register(.., Arc::<FakeNic>::default()).unwrap().lease(..).unwrap();
+    let (ring, cable) = (FrameRing::builder(&buffer, ..).build().unwrap(), service.network.dial());
+    let nic = service.network.nics.lock().unwrap()[0].clone();
+    nic.state().limit = Some(0);
+    let (mut stream, _) = service.open_stream(&ring, cable, &settings(Mode::Auto));
+    nic.state().limit = None;
+    drop(in_the_way);
+    assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), Path::Pointer);
+    nic.state().is_blind = true;
+    assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), Path::HostRing);
+}
+
+/// The sender reports the end of each grant, so a long frame keeps its connection from seeming idle.
+#[test]
+fn a_ring_that_is_registered_once_is_still_granted_in_parts() {
+    let mut service = Service::new(128 * MIB, &settings(Mode::Auto));
+    let ring = FrameRing::builder(&service.gpu.alloc(80 * MIB).unwrap(), ..).build().unwrap();
+    let peer = service.network.script(&[Message::Open { tag: 0 }]);
+    service.accept_stream(&ring);
+    service.expect_quiet();
+    let grants = peer.heard().into_iter().filter_map(|message| match message {
+        Message::Grant(grant) => Some((grant.rkey, grant.len / MIB)),
+        _ => None,
+    });
+    assert_eq!(grants.take(3).collect::<Vec<_>>(), [(1, 32), (1, 32), (1, 16)]);
+}
+
+#[test]
+fn the_wait_for_the_last_frames_in_a_drop_can_be_cancelled() {
+    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..).build().unwrap();
+    let (cable, canceller) = (service.network.dial(), Canceller::new().unwrap());
+    let plug = cable.plug_to_pull();
+    let cancellable = Settings { canceller: Some(canceller.clone()), ..settings(Mode::Auto) };
+    let (mut stream, _) = service.open_stream(&ring, cable, &cancellable);
+    plug.stall();
+    stream.send_bytes(b"stuck", 0).unwrap();
+    let (started, dropping) = (Instant::now(), thread::spawn(move || drop(stream)));
+    thread::sleep(Duration::from_millis(50));
+    assert!(!dropping.is_finished());
+    canceller.cancel();
+    dropping.join().unwrap();
+    assert!(started.elapsed() < PATIENT);
+    expect_event!(service, Event::Closed { error: Some(Error::Disconnected), .. });
 }
 
 #[test]
