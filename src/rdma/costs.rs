@@ -11,6 +11,10 @@ const SMALL: u64 = 256 * KIB;
 const TRIAL_INTERVAL: f64 = 50.0;
 /// Within this factor, a side's own costs do not tell which way is faster.
 const NEAR_TIE: f64 = 3.0;
+/// Near a tie, both ways are also tried after this many ranges, since the first transfers pay for setting up.
+const EARLY_TRIALS: [u64; 3] = [4, 16, 64];
+/// Noise only adds time, so a lower cost is believed at once, and a higher one by steps of this factor.
+const STEP: f64 = 1.25;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Way {
@@ -34,18 +38,28 @@ struct SizeClass {
     staged: Option<Cost>,
     /// How many such ranges there have been.
     count: u64,
+    /// Whether the latest was a trial.
+    is_trial: bool,
 }
 
 /// A side's own time decides where it can, since the waits are noisy. Near a tie the whole time decides: the two
 /// sides register at the same time, so a transfer that one registers and the other stages is the slowest of all.
-#[derive(Default)]
-pub(super) struct Costs(Vec<SizeClass>);
+pub(super) struct Costs {
+    classes: Vec<SizeClass>,
+    /// Whether a slow transfer can change this side's way between trials. Only one side's may, or two sides that
+    /// disagree would swap their ways.
+    follows_peer: bool,
+}
 
 impl Costs {
+    pub(super) fn new(follows_peer: bool) -> Self {
+        Self { classes: Vec::new(), follows_peer }
+    }
+
     fn class(&mut self, len: u64) -> Option<&mut SizeClass> {
         let index = (len / SMALL).checked_ilog2()? as usize;
-        self.0.resize(self.0.len().max(index + 1), SizeClass::default());
-        self.0.get_mut(index)
+        self.classes.resize(self.classes.len().max(index + 1), SizeClass::default());
+        self.classes.get_mut(index)
     }
 
     pub(super) fn choose(&mut self, len: u64) -> Way {
@@ -57,23 +71,27 @@ impl Costs {
         let ratio = direct.own.max(staged.own) / direct.own.min(staged.own);
         // Both sides count the same transfers, so with a power of two they try each way together.
         let interval = ((TRIAL_INTERVAL * ratio.max(NEAR_TIE)) as u64).checked_next_power_of_two();
-        let is_direct = match interval.map(|interval| count % interval) {
-            Some(0) => true,
-            Some(1) => false,
-            _ if ratio < NEAR_TIE => direct.whole <= staged.whole,
-            _ => direct.own <= staged.own,
+        class.is_trial = interval.is_some_and(|interval| count % interval < 2)
+            || ratio < NEAR_TIE && EARLY_TRIALS.contains(&(count - count % 2));
+        let is_direct = if class.is_trial {
+            count.is_multiple_of(2)
+        } else if ratio < NEAR_TIE {
+            direct.whole <= staged.whole
+        } else {
+            direct.own <= staged.own
         };
         if is_direct { Way::Direct } else { Way::Staged }
     }
 
     pub(super) fn record(&mut self, way: Way, len: u64, own: Duration, whole: Duration) {
+        let follows_peer = self.follows_peer;
         let Some(class) = self.class(len) else { return };
+        let whole_step = if follows_peer || class.is_trial { STEP } else { 1.0 };
         let known = if way == Way::Direct { &mut class.direct } else { &mut class.staged };
         let [own, whole] = [own, whole].map(|time| time.as_secs_f64() / len as f64);
-        // Noise only adds time, so a lower cost is believed at once and a higher one by steps.
         *known = Some(known.map_or(Cost { own, whole }, |known| Cost {
-            own: own.min(known.own * 1.25),
-            whole: whole.min(known.whole * 1.25),
+            own: own.min(known.own * STEP),
+            whole: whole.min(known.whole * whole_step),
         }));
     }
 }
@@ -96,7 +114,7 @@ mod tests {
 
     #[test]
     fn small_ranges_and_slow_registrations_are_staged() {
-        let mut costs = Costs::default();
+        let mut costs = Costs::new(true);
         assert_eq!(run(&mut costs, 4 * KIB, 2000, 1, 10), 0);
         assert_eq!(run(&mut costs, 0, 1, 1, 10), 0);
         assert_eq!(run(&mut costs, MIB, 2000, 6000, 100), 1);
@@ -104,7 +122,7 @@ mod tests {
     }
 
     /// Registering takes 6 ms on each side at once. The sender copies more slowly than the receiver, so at some sizes
-    /// their own costs disagree. One transfer in seven is held up for 5 ms.
+    /// their own costs disagree. The first staged transfer makes the rings. Each side is held up in every seventh.
     #[test]
     fn two_sides_settle_on_the_faster_way_together() {
         for mib in 1..=128 {
@@ -114,24 +132,25 @@ mod tests {
                 let registering = if ways.contains(&Way::Direct) { 6000 } else { 0 };
                 registering + 100 * mib + staged.map(|(_, copy)| copy).sum::<u64>()
             };
-            let (mut sides, mut total) = ([Costs::default(), Costs::default()], 0);
-            for count in 0..1000 {
+            let (mut sides, mut total) = ([false, true].map(Costs::new), 0);
+            for count in 0..300 {
                 let ways = sides.each_mut().map(|side| side.choose(mib * MIB));
-                let whole = Duration::from_micros(time(ways) + if count % 7 == 0 { 5000 } else { 0 });
-                for ((side, way), copy) in sides.iter_mut().zip(ways).zip(copies) {
+                for (((side, way), copy), lag) in sides.iter_mut().zip(ways).zip(copies).zip([0, 1]) {
+                    let delay = if count == 1 { 20_000 } else { 5000 * u64::from((count + lag) % 7 == 6) };
+                    let whole = Duration::from_micros(time(ways) + delay);
                     let own = Duration::from_micros(if way == Way::Direct { 6000 } else { copy });
                     side.record(way, mib * MIB, own, whole);
                 }
                 total += time(ways);
             }
-            let ratio = (1000 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
+            let ratio = (300 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
             assert!(ratio > 0.9, "{ratio} at {mib} MiB");
         }
     }
 
     #[test]
     fn the_choice_follows_a_change_either_way() {
-        let mut costs = Costs::default();
+        let mut costs = Costs::new(true);
         run(&mut costs, MIB, 10, 1000, 100);
         assert!(run(&mut costs, MIB, 1000, 50, 100) > 450);
         assert!(run(&mut costs, MIB, 100, 6000, 100) < 10);

@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{
-    costs::Way,
+    costs::{Costs, Way},
     error::{Error, Result},
     nic::{Nic, Path},
     paths::{Paths, Payload},
@@ -54,7 +54,8 @@ pub(super) struct Parts {
 
 impl Parts {
     pub(super) fn new(role: Role, nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings) -> Self {
-        Self { role, held: VecDeque::new(), payload: None, paths: Paths::new(nic, gpu, settings) }
+        let paths = Paths::new(nic, gpu, settings, Costs::new(role == Role::Receive));
+        Self { role, held: VecDeque::new(), payload: None, paths }
     }
 
     pub(super) fn paths(&mut self) -> &mut Paths {

@@ -88,20 +88,10 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    pub(super) fn new(nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings) -> Self {
+    pub(super) fn new(nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings, costs: Costs) -> Self {
         let (&Settings { mode, ring_len, .. }, (direct_retry, gpu_ring_retry)) =
             (settings, Default::default());
-        Self {
-            staging: None,
-            host: None,
-            nic,
-            gpu,
-            mode,
-            ring_len,
-            costs: Costs::default(),
-            direct_retry,
-            gpu_ring_retry,
-        }
+        Self { staging: None, host: None, nic, gpu, mode, ring_len, costs, direct_retry, gpu_ring_retry }
     }
 
     fn describe(&self, buffer: &Buffer, range: Range<u64>, in_auto: Way) -> Result<Payload> {
