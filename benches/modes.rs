@@ -10,11 +10,12 @@ use std::{net::SocketAddr, thread, time::Duration};
 use common::{Result, seconds, spread};
 use gdr_window::{
     Buffer, GIB, Gpu, KIB, Route,
-    rdma::{Mode, Options, Receiver, Sender},
+    rdma::{Mode, Options, Path, Receiver, Report, Sender},
 };
 
 const MODES: [Mode; 4] = [Mode::Auto, Mode::Direct, Mode::Staged, Mode::Host];
-const ROUNDS: usize = 15;
+/// On two shared cores a round varies by a third, so fewer rounds could not tell a ratio of 0.9 from 1.
+const ROUNDS: usize = 45;
 /// A round repeats its transfer for about this many seconds.
 const ROUND_SECONDS: f64 = 0.1;
 
@@ -22,6 +23,8 @@ const ROUND_SECONDS: f64 = 0.1;
 struct Pair {
     sender: Sender,
     receiver: Receiver,
+    /// How each transfer has travelled on the sender's side and on the receiver's.
+    reports: [Vec<Report>; 2],
 }
 
 impl Pair {
@@ -31,22 +34,31 @@ impl Pair {
         thread::scope(|scope| {
             let sender = scope.spawn(|| options.connect(gpu, address));
             let receiver = listener.accept(Duration::from_secs(60))?;
-            Ok(Self { sender: sender.join().map_err(|_| "the sender panicked")??, receiver })
+            let sender = sender.join().map_err(|_| "the sender panicked")??;
+            Ok(Self { sender, receiver, reports: Default::default() })
         })
     }
 
     /// Returns the seconds that each of `count` transfers takes.
     fn time(&mut self, [source, target]: &[Buffer; 2], len: u64, count: u64) -> Result<f64> {
+        let Self { sender, receiver, reports: [sent, received] } = self;
         let transfer = || {
             thread::scope(|scope| {
-                let sent =
-                    scope.spawn(|| (0..count).try_for_each(|_| self.sender.send(source, ..len).map(drop)));
-                (0..count).try_for_each(|_| self.receiver.receive(target, ..len).map(drop))?;
-                Ok(sent.join().map_err(|_| "the sender panicked")??)
+                let sending = scope.spawn(|| {
+                    (0..count).try_for_each(|_| sender.send(source, ..len).map(|report| sent.push(report)))
+                });
+                (0..count)
+                    .try_for_each(|_| receiver.receive(target, ..len).map(|report| received.push(report)))?;
+                Ok(sending.join().map_err(|_| "the sender panicked")??)
             })
         };
         Ok(seconds(transfer)? / count as f64)
     }
+}
+
+fn percent_direct(reports: &[Report]) -> f64 {
+    let direct = reports.iter().filter(|report| matches!(report.path, Path::DmaBuf | Path::Pointer));
+    100.0 * direct.count() as f64 / reports.len() as f64
 }
 
 fn main() -> Result {
@@ -59,7 +71,7 @@ fn main() -> Result {
         gpu.name()
     );
     println!(
-        "{:>10} {:>9} {:>9} {:>9} {:>9}  auto / the best fixed mode (range)",
+        "{:>10} {:>9} {:>9} {:>9} {:>9}  auto / the best fixed mode (range); the share that auto sent, and received, directly",
         "size", "auto", "direct", "staged", "host"
     );
     for len in (0..19).map(|step| (4 * KIB) << step) {
@@ -82,7 +94,12 @@ fn main() -> Result {
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[0] / rates[best]));
         let (size, rates) =
             (bytesize::ByteSize(len).display().iec(), medians.map(|rate| format!("{rate:9.1}")));
-        println!("{:>10} {}  {ratio:.2} ({least:.2} to {most:.2})", size.to_string(), rates.join(" "));
+        let [sent, received] = pairs[0].1.reports.each_ref().map(|reports| percent_direct(reports));
+        println!(
+            "{:>10} {}  {ratio:.2} ({least:.2} to {most:.2}); {sent:.0}%, {received:.0}%",
+            size.to_string(),
+            rates.join(" ")
+        );
     }
     println!("target: each ratio is at least 0.9");
     Ok(())
