@@ -43,7 +43,7 @@ struct SizeClass {
 }
 
 /// A side's own time decides where it can, since the waits are noisy. Near a tie the whole time decides: the two
-/// sides register at the same time, so a transfer that one registers and the other stages is the slowest of all.
+/// sides register at the same time, so a transfer that one registers and the other stages can be the slowest of all.
 pub(super) struct Costs {
     classes: Vec<SizeClass>,
     /// Whether a slow transfer can change this side's way between trials. Only one side's may, or two sides that
