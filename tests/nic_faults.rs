@@ -79,6 +79,12 @@ fn assert_says(error: &Error, words: &[&str]) {
     assert!(words.iter().all(|words| error.to_string().contains(words)), "{error}");
 }
 
+#[track_caller]
+fn assert_removed(error: &Error) {
+    assert!(matches!(error.reason(), Error::NoDevice { .. }), "{error}");
+    assert_says(error, &["has been removed"]);
+}
+
 #[test]
 fn each_way_of_registering_carries_the_bytes_on_roce_and_iwarp() {
     for iwarp in [0, 1] {
@@ -159,7 +165,8 @@ fn a_nic_that_is_blocked_from_the_gpu_names_the_host_mode_which_works() {
 #[test]
 fn a_nic_that_is_removed_gives_an_error_and_leaves_nothing() {
     for mode in [Mode::Direct, Mode::Staged, Mode::Host].map(mode) {
-        machine().run_cleanly(|| {
+        // So little can be pinned that the transfer cannot be over by the first delivery.
+        machine().knob("pin_limit", 16 * MIB as i64).run_cleanly(|| {
             let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
             Pair::alike(mode.clone()).transfer();
             let (before, mut pair) = (descriptors(), Pair::alike(mode));
@@ -171,13 +178,51 @@ fn a_nic_that_is_removed_gives_an_error_and_leaves_nothing() {
                 || pair.sender.send(&pair.source, ..),
                 || pair.receiver.receive_with(&pair.target, .., how),
             );
-            [sent, received]
-                .into_iter()
-                .for_each(|outcome| assert_says(&outcome.unwrap_err(), &["has been removed"]));
+            [sent, received].into_iter().for_each(|outcome| assert_removed(&outcome.unwrap_err()));
             drop(pair);
             assert_eq!(descriptors(), before);
         });
     }
+}
+
+#[test]
+fn a_removal_is_named_when_a_registration_is_the_first_call_to_fail() {
+    for mode in [Mode::Auto, Mode::Direct, Mode::Staged, Mode::Host].map(mode) {
+        machine().run_cleanly(|| {
+            let mut pair = Pair::alike(mode);
+            doubles::set("nic_removed", 1);
+            for _ in 0..2 {
+                assert_removed(&pair.sender.send(&pair.source, ..).unwrap_err());
+                assert_removed(&pair.sender.send_bytes(b"bytes").unwrap_err());
+                assert_removed(&pair.receiver.receive(&pair.target, ..).unwrap_err());
+            }
+            let registered = pair.source.register(.., pair.sender.registrar()).unwrap();
+            let error = registered.try_lease(..MIB).unwrap_err();
+            assert_says(&error.into(), &["may have been removed"]);
+        });
+    }
+}
+
+#[test]
+fn a_server_names_a_removal_that_its_registration_meets_first() {
+    machine().run_cleanly(|| {
+        let gpu = Gpu::builder().open().unwrap();
+        let (buffer, mut server) = (gpu.alloc(MIB).unwrap(), Options::new().serve(&gpu, ADDRESS).unwrap());
+        let send = || Options::new().connect_from_host(ADDRESS)?.send_bytes(&pattern()[..MIB as usize]);
+        let (_, error) = together(send, || {
+            loop {
+                match server.next_event(PATIENT).unwrap().unwrap() {
+                    Event::Offered { connection, .. } => {
+                        doubles::set("nic_removed", 1);
+                        server.receive(connection, &buffer, ..).unwrap();
+                    }
+                    Event::Closed { error, .. } => return error.unwrap(),
+                    _ => {}
+                }
+            }
+        });
+        assert_removed(&error);
+    });
 }
 
 #[test]

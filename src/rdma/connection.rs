@@ -120,6 +120,12 @@ impl<M: Machine> Connection<M> {
         self.close(Some(if thread::panicking() { ByeReason::Cancelled } else { ByeReason::Closed }), linger);
     }
 
+    /// Returns the cause behind `error`. Every call fails on a removed NIC, and its own advice would mislead.
+    pub(super) fn explain(&mut self, error: Error) -> Error {
+        let is_failed_call = matches!(error, Error::Call { .. } | Error::Gpu(crate::Error::Call { .. }));
+        if is_failed_call && self.link.has_lost_nic() { Error::nic_removed() } else { error }
+    }
+
     /// Begins to end the connection because of `error`.
     pub(super) fn fail(&mut self, error: &Error) {
         self.was_closed_by_peer |= self.is_open() && matches!(error, Error::Closed);

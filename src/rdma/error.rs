@@ -181,6 +181,10 @@ impl Error {
         Self::Transfer { delivered, len, cause: Box::new(self) }
     }
 
+    pub(super) fn nic_removed() -> Self {
+        Self::NoDevice { cause: io::Error::other("the NIC has been removed, or its driver unloaded") }
+    }
+
     pub(super) fn protocol(reason: impl Into<String>) -> Self {
         Self::Protocol { reason: reason.into() }
     }

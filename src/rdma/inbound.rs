@@ -120,6 +120,7 @@ impl Inbound {
     /// Begins to end the connection because of `error`.
     pub(super) fn fail(&mut self, error: Error) {
         if self.connection.is_open() {
+            let error = self.connection.explain(error);
             let error = match self.work {
                 Work::Transfer { offer, delivered } => {
                     error.during_transfer(delivered.unwrap_or(0), offer.len)

@@ -54,6 +54,11 @@ pub(super) trait Link: Send {
         false
     }
 
+    /// Whether the NIC has been removed. A registration can fail because of that before `next` says so.
+    fn has_lost_nic(&mut self) -> bool {
+        false
+    }
+
     /// Once this returns, the NIC touches no memory for this link. Dropping the link does it too.
     fn stop(&mut self);
 }

@@ -105,7 +105,7 @@ impl Outbound {
         let payload = match source {
             Source::Device(payload) => payload,
             Source::Host(reader, len) => {
-                self.parts.paths().host_staging()?;
+                self.parts.paths().host_staging().map_err(|error| self.connection.explain(error))?;
                 return Ok(Remaining { offsets: 0..len, reader: Some(reader) });
             }
         };
@@ -118,17 +118,20 @@ impl Outbound {
             }
             Ok(())
         };
-        ready().inspect_err(|_| self.parts.finish(false)).map(|()| remaining)
+        ready().map(|()| remaining).map_err(|error| {
+            self.parts.finish(false);
+            self.connection.explain(error)
+        })
     }
 
     /// Gives the machine the parts that it wants, and posts their writes.
     fn supply(&mut self, Remaining { offsets, reader }: &mut Remaining) -> Result<()> {
         while self.connection.machine.wants_part() {
             let part = match reader {
-                Some(reader) => self.parts.take_from(*reader, offsets.end - offsets.start)?,
-                None => self.parts.take(offsets.start, &self.sleeper.waker)?,
+                Some(reader) => self.parts.take_from(*reader, offsets.end - offsets.start),
+                None => self.parts.take(offsets.start, &self.sleeper.waker),
             };
-            let Some(part) = part else { break };
+            let Some(part) = part.map_err(|error| self.connection.explain(error))? else { break };
             offsets.start += part.len;
             self.connection.machine.supply(part);
             self.connection.transmit();

@@ -270,7 +270,8 @@ impl Blocking {
     /// Readies the first part, and waits for the offer. So the first slots are registered while the sender gets ready.
     fn prepare(&mut self) -> Result<Offer> {
         loop {
-            match self.inbound.parts.poll_ready(&self.sleeper.waker)? {
+            let readiness = self.inbound.parts.poll_ready(&self.sleeper.waker);
+            match readiness.map_err(|error| self.inbound.connection.explain(error))? {
                 Poll::Ready(()) => return self.await_offer(),
                 Poll::Pending => self.sleeper.sleep(&[], None),
             }

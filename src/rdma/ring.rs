@@ -183,7 +183,10 @@ fn check_len(len: u64) -> Result<u64> {
 }
 
 pub(super) fn host_registration_failed(cause: io::Error) -> Error {
-    let remedy = "raise `ulimit -l`, or use a smaller ring";
+    let remedy = match cause.raw_os_error() {
+        Some(libc::EIO) => "the NIC may have been removed or reset: see `rdma link` and the kernel's log",
+        _ => "raise `ulimit -l`, or use a smaller ring",
+    };
     Error::Call { call: "registering the ring's host memory with the NIC", cause, remedy }
 }
 

@@ -178,7 +178,12 @@ impl NicSource {
             Some(libc::EMFILE | libc::ENFILE) => Some(Limit::OpenFiles),
             _ => (cause.kind() == io::ErrorKind::OutOfMemory).then_some(Limit::Bar1),
         };
-        let remedy = "a NIC needs dma-buf support or nvidia-peermem to reach GPU memory: see `gdr-window doctor`, or stage through host memory";
+        let remedy = match errno {
+            Some(libc::EIO) => "the NIC may have been removed or reset: see `rdma link` and the kernel's log",
+            _ => {
+                "a NIC needs dma-buf support or nvidia-peermem to reach GPU memory: see `gdr-window doctor`, or stage through host memory"
+            }
+        };
         match limit {
             Some(limit) => MapError::refused(CALL, &cause, limit),
             None => Error::Call { call: CALL, cause, remedy }.into(),

@@ -13,7 +13,6 @@ use super::{
     domain::Domain,
     messages::{BUFFERS, MessageBuffers},
     queue_pair::{CompletionChannel, QueuePair, SendRequest},
-    removed,
 };
 use crate::rdma::{
     error::{Error, Result},
@@ -178,7 +177,7 @@ impl VerbsLink {
                 cm::RDMA_CM_EVENT_ESTABLISHED
                 | cm::RDMA_CM_EVENT_ADDR_CHANGE
                 | cm::RDMA_CM_EVENT_TIMEWAIT_EXIT => {}
-                cm::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(removed()),
+                cm::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(Error::nic_removed()),
                 _ => return Err(Error::Disconnected),
             }
         }
@@ -267,6 +266,12 @@ impl Link for VerbsLink {
     /// An iWARP request completes once TCP has taken it, and a queue pair that is stopped resets its connection.
     fn needs_peer_to_close(&self) -> bool {
         self.progress.is_iwarp
+    }
+
+    fn has_lost_nic(&mut self) -> bool {
+        let taken = self.take_events();
+        self.progress.record(taken);
+        matches!(self.progress.failure, Some(Error::NoDevice { .. }))
     }
 
     fn stop(&mut self) {

@@ -19,10 +19,6 @@ fn failed(call: &'static str) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error::Call { call, cause }
 }
 
-fn removed() -> Error {
-    Error::NoDevice { cause: io::Error::other("the NIC has been removed, or its driver unloaded") }
-}
-
 /// Checks the result of a call that gives null and sets `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)

@@ -19,10 +19,13 @@ use rdma_mummy_sys::{
     ibv_wr_opcode, rdma_t,
 };
 
-use super::{checked, cm::CmId, domain::Domain, failed, made, removed};
+use super::{checked, cm::CmId, domain::Domain, failed, made};
 use crate::{
     device::nics::Unfit,
-    rdma::{error::Result, wait::system},
+    rdma::{
+        error::{Error, Result},
+        wait::system,
+    },
 };
 
 /// The code for a pause of 0.64 ms before a message that found no receive is sent again.
@@ -59,7 +62,7 @@ impl CompletionChannel {
             // SAFETY: the kernel drops the events of a queue that is destroyed, so this one lives.
             Ok(()) => unsafe { ibv_ack_cq_events(queue, 1) },
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => return Err(removed()),
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => return Err(Error::nic_removed()),
             Err(error) => return Err(failed("ibv_get_cq_event")(error)),
         }
         Ok(true)

@@ -10,7 +10,6 @@ use super::{
     failed,
     link::{Gate, VerbsLink},
     registrar::{Access, Verbs},
-    removed,
 };
 use crate::{
     device::nics::{self, Unfit},
@@ -87,7 +86,7 @@ impl Dialler<'_> {
                 self.no_route(io::Error::from_raw_os_error(status.saturating_abs()))
             }
             cm::RDMA_CM_EVENT_UNREACHABLE => self.refused("it does not answer"),
-            cm::RDMA_CM_EVENT_DEVICE_REMOVAL => removed(),
+            cm::RDMA_CM_EVENT_DEVICE_REMOVAL => Error::nic_removed(),
             _ => self.refused(format!("librdmacm reports event {kind}, with status {status}")),
         })
     }
@@ -162,7 +161,7 @@ impl Port for ListeningPort {
     fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
         while let Some(CmEvent { kind, version, request, .. }) = self.id.next_event()? {
             if kind == cm::RDMA_CM_EVENT_DEVICE_REMOVAL {
-                return Err(removed());
+                return Err(Error::nic_removed());
             }
             let Some(request) = request else { continue };
             let [_, peer] = request.addresses();
