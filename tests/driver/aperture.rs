@@ -55,9 +55,10 @@ fn a_full_bar1_is_seen_without_asking_the_driver_to_refuse() {
 fn a_refusal_by_the_driver_shrinks_the_window() {
     driver().run_cleanly(|| {
         let gpu = Gpu::builder().threads(0).open().unwrap();
-        let buffer = gpu.alloc(16 * MIB).unwrap();
+        // Slots grow to 32 MiB where mapping is slow, so this takes three of them on any host.
+        let buffer = gpu.alloc(96 * MIB).unwrap();
         doubles::fail("rm_map", 3, 0x51);
-        round_trip(&buffer, Route::Window, 0, 16 * MIB);
+        round_trip(&buffer, Route::Window, 0, 96 * MIB);
         assert_eq!(gpu.stats().refusals, 1);
     });
 }
