@@ -88,10 +88,12 @@ fn eight_busy_processes_each_get_a_share_and_the_last_one_grows_back() {
 fn a_process_whose_copies_all_hit_gives_way_to_a_lease() {
     let aperture = NamedTempFile::new().unwrap();
     let first = Process::new(&aperture);
-    first.scan();
+    // These leases fill the budget. A scan may leave less mapped, since its slots grow where mapping is slow.
+    for start in (0..DEFAULT).step_by(4 << 20) {
+        drop(first.buffer.lease(start..start + 4 * MIB).unwrap());
+    }
     let second = Process::new(&aperture);
-    // How much stays mapped depends on the size of the slots, and so on the host. It leaves the lease no room.
-    assert!(first.held() > DEFAULT - 100 * MIB && second.gpu.stats().budget == DEFAULT);
+    assert!(first.held() > 160 * MIB && second.gpu.stats().budget == DEFAULT);
     eventually("the lease was granted", || second.buffer.lease_contiguous(..100 * MIB).is_ok());
     assert!(second.sim.counts().peak_pinned_by_all <= DEFAULT);
 }
@@ -155,10 +157,9 @@ fn a_process_that_cannot_give_way_leaves_others_half_of_what_is_free() {
     let aperture = NamedTempFile::new().unwrap();
     let idle = Process::with(&aperture, Gpu::builder().threads(0));
     (0..47).for_each(|index| idle.buffer.write_at(index * 8 * MIB, &vec![1; 4 << 20]).unwrap());
-    let (held, late) = (idle.held(), Process::new(&aperture));
-    assert!(held > DEFAULT - 24 * MIB);
+    let late = Process::new(&aperture);
     eventually("a lease was granted", || late.buffer.try_lease(..24 * MIB).is_ok());
-    assert_eq!((idle.held(), late.gpu.stats().limit), (held, (252 * MIB - held) / 2));
+    assert_eq!((idle.held(), late.gpu.stats().limit), (DEFAULT, 32 * MIB));
 }
 
 #[test]
