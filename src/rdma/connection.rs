@@ -120,7 +120,8 @@ impl<M: Machine> Connection<M> {
         self.close(Some(if thread::panicking() { ByeReason::Cancelled } else { ByeReason::Closed }), linger);
     }
 
-    /// Returns the cause behind `error`. Every call fails on a removed NIC, and its own advice would mislead.
+    /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the call's usual
+    /// advice would then mislead. Any other error is returned as it is.
     pub(super) fn explain(&mut self, error: Error) -> Error {
         let is_failed_call = matches!(error, Error::Call { .. } | Error::Gpu(crate::Error::Call { .. }));
         if is_failed_call && self.link.has_lost_nic() { Error::nic_removed() } else { error }

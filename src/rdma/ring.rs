@@ -7,7 +7,7 @@ use super::nic::{Nic, Path, all_failed};
 use crate::{
     Buffer, Error, Gpu, HostBuffer, KIB, Result,
     device::CopyOp,
-    nic::{NicLease, NicRange, Registrar},
+    nic::{EIO_REMEDY, NicLease, NicRange, Registrar},
     process::{ProcessLocal, report},
     range,
 };
@@ -184,7 +184,7 @@ fn check_len(len: u64) -> Result<u64> {
 
 pub(super) fn host_registration_failed(cause: io::Error) -> Error {
     let remedy = match cause.raw_os_error() {
-        Some(libc::EIO) => "the NIC may have been removed or reset: see `rdma link` and the kernel's log",
+        Some(libc::EIO) => EIO_REMEDY,
         _ => "raise `ulimit -l`, or use a smaller ring",
     };
     Error::Call { call: "registering the ring's host memory with the NIC", cause, remedy }

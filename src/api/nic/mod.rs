@@ -54,6 +54,8 @@ use std::{
     time::Duration,
 };
 
+#[cfg(feature = "rdma")]
+pub(crate) use self::registrar::EIO_REMEDY;
 use self::registrar::{NicSource, catch_panic};
 pub use self::registrar::{Piece, Registrar, Registration};
 use super::{

@@ -20,6 +20,10 @@ use crate::{
     transfer::GpuState,
 };
 
+/// The advice for a registration that fails with EIO, as each one does on a removed NIC.
+pub(crate) const EIO_REMEDY: &str =
+    "the NIC may have been removed or reset: see `rdma link` and the kernel's log";
+
 /// Registers pieces of GPU memory with a NIC.
 ///
 /// It is called from any thread, the library's own included, and from several at once. Neither it
@@ -179,7 +183,7 @@ impl NicSource {
             _ => (cause.kind() == io::ErrorKind::OutOfMemory).then_some(Limit::Bar1),
         };
         let remedy = match errno {
-            Some(libc::EIO) => "the NIC may have been removed or reset: see `rdma link` and the kernel's log",
+            Some(libc::EIO) => EIO_REMEDY,
             _ => {
                 "a NIC needs dma-buf support or nvidia-peermem to reach GPU memory: see `gdr-window doctor`, or stage through host memory"
             }
