@@ -123,7 +123,7 @@ impl BufferState {
             return;
         }
         let (memory, device) = (self.memory.clone(), self.gpu().device.clone());
-        let find_freed: FindFreed = Arc::new(move || {
+        let find_freed: FindFreed = Box::new(move || {
             let is_freed = |segment: &&Segment| segment.is_freed(&*device);
             let freed: Vec<_> =
                 memory.segments.iter().filter(is_freed).map(|segment| segment.range.clone()).collect();

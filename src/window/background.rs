@@ -14,7 +14,7 @@ use super::{
     mapping::Refusal,
     region::RawRegion,
     sync::{self, Deferral, earlier},
-    table::{FindFreed, ReadAhead, Room, Table},
+    table::{ReadAhead, Room, Table},
 };
 use crate::{backend::MapError, process::run_user_code, range};
 
@@ -53,36 +53,6 @@ impl Window {
         if had_no_idle_slot && !table.evictable.is_empty() && gives_back {
             self.background_work.notify_all();
         }
-    }
-
-    /// Has a region's unleased slots unmapped soon after `find_freed` reports their memory.
-    pub(crate) fn watch<K>(&self, region: &Region<K>, find_freed: FindFreed) {
-        let mut table = self.lock();
-        if table.watched.is_empty() {
-            self.background_work.notify_all();
-        }
-        table.watched.insert(region.raw.id, (region.raw.clone(), find_freed));
-    }
-
-    /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is such memory.
-    pub(crate) fn release_freed(&self) -> bool {
-        let (_deferral, mut any) = (Deferral::new(), false);
-        let watched: Vec<_> = self.lock().watched.values().cloned().collect();
-        for (region, find_freed) in watched {
-            let freed = find_freed();
-            any |= !freed.is_empty();
-            for freed in freed {
-                let mut table = self.lock();
-                let slots = table.overlapping(&region, &freed).map(|(id, _)| id).collect();
-                let closed = table.close_all(&self.fast_path, slots);
-                let mut table = self.unmap(table, closed);
-                let is_all_gone = range::contains(&range::cover(&freed, self.page()), &region.range);
-                if is_all_gone && table.overlapping(&region, &region.range).next().is_none() {
-                    table.watched.remove(&region.id);
-                }
-            }
-        }
-        any
     }
 
     /// Unmaps every slot that has no lease.

@@ -27,6 +27,7 @@ mod space;
 mod sync;
 mod table;
 mod waking;
+mod watch;
 
 use std::{
     sync::{Arc, PoisonError},
@@ -51,8 +52,8 @@ pub(crate) use self::{
     lease_plan::Shape,
     region::{Layout, Region},
     space::Space,
-    table::FindFreed,
     waking::QueuedLease,
+    watch::FindFreed,
 };
 use crate::{
     backend::{Kind, Source},
@@ -229,6 +230,9 @@ impl Window {
         }
         // The source may own a registrar, whose drop is user code.
         drop(table);
-        drop((removed, watch));
+        if let Some(watch) = watch {
+            watch.end();
+        }
+        drop(removed);
     }
 }

@@ -15,6 +15,7 @@ use super::{
     queue::WaitQueue,
     region::RawRegion,
     space::Demand,
+    watch::Watch,
 };
 use crate::{
     backend::{MapError, Slot, User},
@@ -58,9 +59,6 @@ pub(super) struct ClosedSlot {
 /// A region's source, without its kind.
 pub(super) type MapFn = Arc<dyn Fn(Range<u64>) -> Result<Box<dyn Slot>, MapError> + Send + Sync>;
 
-/// Returns the parts of a region that their owner has freed.
-pub(crate) type FindFreed = Arc<dyn Fn() -> Vec<Range<u64>> + Send + Sync>;
-
 pub(super) struct RegionState {
     pub(super) map: MapFn,
     slots: IntervalIndex<SlotId>,
@@ -98,7 +96,7 @@ pub(super) struct Table {
     pub(super) queue: WaitQueue,
     pub(super) regions: HashMap<u64, RegionState>,
     /// The regions whose memory may be freed while they are open, by ID.
-    pub(super) watched: HashMap<u64, (Arc<RawRegion>, FindFreed)>,
+    pub(super) watched: HashMap<u64, Arc<Watch>>,
     /// The most that leases have held or waited for together, since BAR1 was last read.
     peak_leases: u64,
     /// The count of evictions and refusals at that reading.

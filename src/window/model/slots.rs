@@ -1,8 +1,8 @@
 //! Models of copies, eviction and the background threads.
 
-use std::time::Duration;
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use super::{Model, PAGE, Setup, Shape, budget, check, span};
+use super::{Model, PAGE, PAGES, Setup, Shape, budget, check, span};
 
 #[test]
 fn a_hit_races_an_eviction() {
@@ -187,4 +187,21 @@ fn a_background_thread_is_woken_to_read_ahead_and_to_give_idle_slots_back() {
             until_unmapped(3);
         });
     });
+}
+
+/// The closure stands for the driver's reference to adopted memory, which must be gone when the
+/// buffer's drop returns. That must also hold if a check has just found all of the memory freed.
+#[test]
+fn a_check_for_freed_memory_holds_nothing_after_its_region_is_removed() {
+    fn race(model: &Model, freed: Range<u64>) {
+        let reference = Arc::new(freed);
+        let held = Arc::downgrade(&reference);
+        model.window.watch(&model.region, Box::new(move || vec![(*reference).clone()]));
+        let thread = model.spawn(|model| _ = model.window.release_freed());
+        model.window.remove_region(&model.region);
+        assert_eq!(held.strong_count(), 0);
+        thread.join().unwrap();
+    }
+    check(budget(1), 4, |model| race(model, 0..PAGE));
+    check(budget(1), 4, |model| race(model, 0..PAGES * PAGE));
 }
