@@ -85,7 +85,25 @@ fn without_a_gpu_it_says_so_first_and_labels_the_figures() {
     let output = run(&["copybw", "-s", "1M"]);
     assert!(output.status.success());
     assert!(String::from_utf8_lossy(&output.stderr).starts_with("note: using a simulated GPU"));
-    assert!(String::from_utf8_lossy(&output.stdout).starts_with("Simulated figures"));
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.starts_with("Simulated figures") && text.contains("A plain sliding window"), "{text}");
+    assert!(!text.contains(" / "), "ratios mean nothing on the simulator: {text}");
+}
+
+#[test]
+fn copybw_adds_rows_on_request_and_explains_each() {
+    let arguments = ["copybw", "-s", "1100K", "-o", "3", "--all"];
+    let report = json(&[&arguments[..], &["-d", "sim"]].concat());
+    assert_eq!(names(&report, "read")[4..], ["read-only", "host-copy", "auto-4", "auto-busy"]);
+
+    let output =
+        Doubles::new(Setup::Driver(580)).apply(command(&arguments).args(["-d", "0"])).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success() && text.contains("\nauto-busy / cuda-busy: "), "{text}");
+    // Each row is named once in the table, and once before its meaning.
+    for name in ["read-only", "host-copy", "auto-4", "cuda-busy", "plain-1"] {
+        assert_eq!(text.lines().filter(|line| line.trim_start().starts_with(name)).count(), 2, "{text}");
+    }
 }
 
 #[test]

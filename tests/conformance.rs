@@ -167,6 +167,17 @@ fn a_soak_keeps_to_the_rules_of_gdrcopy() {
 }
 
 #[test]
+fn a_soak_covers_each_kind_of_memory_that_has_a_window() {
+    let adopted = |doubles: Doubles| {
+        report(doubles.apply(&mut command("soak -d 0 --operations 500 --json")), 0)["adopted"].take()
+    };
+    let kinds = ["cudaMalloc", "pool", "exportable cuMemCreate", "other cuMemCreate"];
+    assert_eq!(adopted(Doubles::new(Setup::Driver(580))), Value::from(&kinds[..]));
+    let without_seccomp = adopted(Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off"));
+    assert!(without_seccomp[0] == kinds[0] && without_seccomp[1] == kinds[2], "{without_seccomp}");
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_real_gpu_conforms() {
     let report = report(&mut command("selftest -d 0 --json"), 0);

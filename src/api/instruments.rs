@@ -6,7 +6,7 @@ use std::{any::Any, fmt, io, marker::PhantomData, ops::Range};
 
 use gdrcopy_sys::{Gdrapi, gdr_mh_t};
 
-use super::buffer::Buffer;
+use super::{buffer::Buffer, gpu::Gpu};
 use crate::{
     backend::{MapError, Placement, Shortage, Slot, gdrcopy::GdrcopySlot},
     copy::{Routine, VolatileSlice},
@@ -19,6 +19,25 @@ use crate::{
 /// Returns the names of the copy routines that this CPU can run, fastest first.
 pub fn routines() -> impl Iterator<Item = &'static str> {
     Routine::available().map(|routine| routine.name)
+}
+
+/// Does the host's half of a bulk write by the engine: the same threads copy `bytes` into the same staging
+/// buffers, and nothing goes to the GPU.
+///
+/// # Errors
+///
+/// [`Error::PageLock`] if there is no staging buffer; or this is a forked child.
+pub fn fill_staging(gpu: &Gpu, bytes: &[u8]) -> Result<()> {
+    gpu.handle.get()?.stage_only(HostData::Write(bytes))
+}
+
+/// Does the host's half of a bulk read. `out` gets whatever the staging buffers hold.
+///
+/// # Errors
+///
+/// Those of [`fill_staging`].
+pub fn empty_staging(gpu: &Gpu, out: &mut [u8]) -> Result<()> {
+    gpu.handle.get()?.stage_only(HostData::Read(out))
 }
 
 /// One mapping straight from the back end, as a program without this library would make it.
@@ -36,7 +55,7 @@ pub struct BareSlot<'a> {
 }
 
 impl<'a> BareSlot<'a> {
-    /// Maps the pages of `len` bytes at `offset`, in a buffer from [`Gpu::alloc`](crate::Gpu::alloc).
+    /// Maps the pages of `len` bytes at `offset`, in a buffer from [`Gpu::alloc`].
     ///
     /// # Errors
     ///

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     copy::VolatileSlice,
     device::{CopyOp, OwnedStream},
-    error::Result,
+    error::{Error, Result},
 };
 
 /// The least that one thread takes of a bulk transfer.
@@ -130,14 +130,46 @@ impl<H: Stageable> DoubleBuffer<'_, H> {
 }
 
 impl GpuHandle {
+    /// Returns how many threads stage a transfer of `len` bytes, and how much each takes at a time.
+    fn threads_and_chunk_size(&self, len: u64, max_threads: usize) -> (usize, u64) {
+        let most = if self.settings.page_locking { max_threads.min(STAGING_BUFFERS) } else { 1 };
+        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.settings.threads + 1) as u64);
+        (threads as usize, (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64))
+    }
+
+    /// Does the host copies of a bulk transfer, and leaves the engine out.
+    pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
+        let (len, staging) = (data.len(), &self.gpu.staging);
+        let ((threads, size), chunks) =
+            (self.threads_and_chunk_size(len, STAGING_BUFFERS), Chunks::new(0, data));
+        self.gpu.workers.run(threads - 1, &|| {
+            let Ok(staging_stream) = staging.take(self.settings.page_locking) else { return };
+            if let Some(buffer) = &staging_stream.buffer {
+                let double = DoubleBuffer {
+                    stream: &staging_stream.stream,
+                    buffer,
+                    chunks: &chunks,
+                    in_flight: [None, None],
+                };
+                let mut half = 0;
+                while let Some((at, mut data)) = chunks.next(size.min(buffer.chunk_len() as u64)) {
+                    // SAFETY: the staging buffer was idle, and nothing is submitted.
+                    unsafe { double.stage(half, at, &mut data) };
+                    half ^= 1;
+                }
+            }
+            staging.give_back(staging_stream);
+        });
+        let cause = "no staging buffer could be had".into();
+        chunks.next(1).map_or(Ok(()), |_| Err(Error::PageLock { requested: 2 * CHUNK as u64, cause }))
+    }
+
     /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One thread
     /// takes the chunks in order.
     pub(super) fn copy_staged<H: Stageable>(&self, at: u64, data: H, max_threads: usize) -> Result<()> {
         let (len, staging, locking) = (data.len(), &self.gpu.staging, self.settings.page_locking);
         self.gpu.engine_bytes.fetch_add(len, Relaxed);
-        let most = if locking { max_threads.min(STAGING_BUFFERS) } else { 1 };
-        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.settings.threads + 1) as u64);
-        let size = (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64);
+        let (threads, size) = self.threads_and_chunk_size(len, max_threads);
         let chunks = &Chunks::new(at, data);
         // The engine is a few percent faster on one stream than on one for each thread.
         let shared_stream = staging.take(false)?;
@@ -155,7 +187,7 @@ impl GpuHandle {
         };
         // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
         loop {
-            self.gpu.workers.run(threads as usize - 1, &copy_part);
+            self.gpu.workers.run(threads - 1, &copy_part);
             let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else { break };
             chunks.record(at, chunk.len(), chunk.copy_unstaged(stream, at));
         }

@@ -12,6 +12,9 @@ use gdr_window::{Buffer, Error, Gpu, MIB};
 
 use crate::report::skip;
 
+/// The unit in which `cuMemCreate` allocates.
+const GRANULE: u64 = 2 * MIB;
+
 /// A kind of device memory that programs have.
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -33,14 +36,16 @@ impl Kind {
         }
     }
 
-    /// Allocates a little memory of this kind.
-    pub fn sample(self, context: &Arc<CudaContext>) -> Result<Foreign> {
-        match self {
-            Self::Malloc => Foreign::malloc(context, MIB),
-            Self::Pool => Foreign::pool(&context.new_stream()?, MIB),
-            Self::Exportable => Foreign::virtual_memory(context, &[1], true),
-            Self::Private => Foreign::virtual_memory(context, &[1], false),
-        }
+    /// Allocates at least `len` bytes of this kind.
+    pub fn alloc(self, context: &Arc<CudaContext>, len: u64) -> Result<Foreign> {
+        let granules = [len.div_ceil(GRANULE) as usize];
+        let memory = match self {
+            Self::Malloc => Foreign::malloc(context, len),
+            Self::Pool => Foreign::pool(&context.new_stream()?, len),
+            Self::Exportable => Foreign::virtual_memory(context, &granules, true),
+            Self::Private => Foreign::virtual_memory(context, &granules, false),
+        }?;
+        if memory.len < len { skip("this GPU's granules are smaller than 2 MiB") } else { Ok(memory) }
     }
 }
 
@@ -165,6 +170,12 @@ impl Drop for Foreign {
         // A context that is broken enough to fail here fails the checks that follow.
         self.cleanup.drain(..).rev().for_each(|step| _ = step());
     }
+}
+
+/// Adopts a buffer's memory in another handle of its GPU. No lease or swap of the result may outlive it.
+pub fn adopt_again<'a>(gpu: &Gpu, buffer: &'a Buffer) -> Result<Adopted<'a>, Error> {
+    // SAFETY: the borrow keeps the memory from being freed.
+    Ok(Adopted(unsafe { gpu.adopt_raw(buffer.device_ptr(), buffer.len()) }?, PhantomData))
 }
 
 /// Queues a fill of a buffer's range on a stream, past the library. The buffer must outlive it.

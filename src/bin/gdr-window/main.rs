@@ -39,7 +39,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure bulk copies through a sliding window, beside the plain ways to do them
-    Copybw(options::BenchOptions),
+    Copybw(copybw::Options),
     /// Measure the time of one copy, from 8 bytes to 128 MiB, by each route
     Copylat(options::BenchOptions),
     /// Measure the cost of mapping, first writing and unmapping a slot, by its size
@@ -54,6 +54,9 @@ enum Command {
     Recv(stream::RecvOptions),
     /// Send a file or a test pattern over RDMA, from a device buffer or from host memory
     Send(stream::SendOptions),
+    /// The busy process that `copybw --all` starts
+    #[command(hide = true)]
+    KeepBusy,
 }
 
 /// glibc reserves 64 MiB of addresses for each thread's heap. Under `ulimit -v`, CUDA leaves too
@@ -78,6 +81,7 @@ fn main() -> ExitCode {
         Command::Soak(options) => soak::run(&options),
         Command::Recv(options) => stream::recv(&options),
         Command::Send(options) => stream::send(&options),
+        Command::KeepBusy => copybw::keep_busy(),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
     _ = writeln!(io::stderr(), "error: {error:#}");

@@ -5,7 +5,7 @@ use std::{env, fmt::Display, time::Duration};
 use anyhow::Result;
 use cudarc::driver::CudaContext;
 use gdr_window::{
-    Error, Gpu,
+    Error, Gpu, MIB,
     probe::{Card, Host},
     sim::Sim,
 };
@@ -65,7 +65,7 @@ fn try_memory_kinds(index: u32) -> Option<Vec<Verdict>> {
     let gpu = Gpu::builder().device(index).threads(0).timeout(Duration::ZERO).open().ok()?;
     let context = CudaContext::new(index as usize).ok()?;
     let map_a_page = |kind: Kind| -> Result<String> {
-        let memory = kind.sample(&context)?;
+        let memory = kind.alloc(&context, MIB)?;
         let buffer = memory.adopt(&gpu)?;
         buffer.lease(..1)?;
         Ok(format!("by the {} back end", buffer.backend()?))

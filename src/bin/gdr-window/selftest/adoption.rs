@@ -182,14 +182,14 @@ pub fn managed(harness: &Harness) -> Result<String> {
 
 /// Frees one kind of memory under a buffer that has a slot, and checks the allocation that follows it.
 fn freed_kind(harness: &Harness, kind: Kind) -> Result<()> {
-    let memory = kind.sample(harness.cuda()?)?;
+    let memory = kind.alloc(harness.cuda()?, MIB)?;
     let address = memory.adopt(&harness.gpu)?.device_ptr();
     // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
     let stale = unsafe { harness.gpu.adopt_raw(address, MIB) }?;
     let route = if stale.backend().is_ok() { Route::Window } else { Route::Engine };
     stale.write_via(route, 0, &[1; 64])?;
     drop(memory);
-    let successor = kind.sample(harness.cuda()?)?;
+    let successor = kind.alloc(harness.cuda()?, MIB)?;
     check_stale(harness, &stale, &*successor.adopt(&harness.gpu)?)
 }
 

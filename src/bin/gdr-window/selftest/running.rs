@@ -87,7 +87,7 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     let (gpu, context, kernels) = (&harness.gpu, harness.cuda()?, Kernels::load(harness)?);
     let stream = context.new_stream()?;
     // A kind that this GPU lacks has its own check.
-    let foreign: Vec<_> = Kind::ALL.into_iter().filter_map(|kind| kind.sample(context).ok()).collect();
+    let foreign: Vec<_> = Kind::ALL.into_iter().filter_map(|kind| kind.alloc(context, MIB).ok()).collect();
     let kept = gpu.alloc(BULK)?;
     let (mut mirror, mut out) = (harness.mirror(&kept)?, vec![0; BULK as usize]);
 

@@ -18,8 +18,9 @@ use serde::Serialize;
 
 use self::worker::{BUFFERS, PARTITION, Rng, Worker};
 use crate::{
+    foreign::{Foreign, Kind},
     options::{GpuOptions, Opened, check_headroom},
-    report::{self, size},
+    report::{self, Skip, size},
     verifier::Verifier,
 };
 
@@ -184,6 +185,8 @@ struct Report<'a> {
     device: &'a str,
     simulated: bool,
     backend: String,
+    /// The kinds of memory that were used beside `Gpu::alloc`'s, in one buffer each.
+    adopted: Vec<&'static str>,
     seed: u64,
     operations: u64,
     seconds: f64,
@@ -206,9 +209,11 @@ impl Report<'_> {
         } = self;
         let label = if self.simulated { "Simulated: this ran on no GPU.\n" } else { "" };
         let [window, peak, from, to] = [self.window, self.peak_mapped, warm.memory, end.memory].map(size);
+        let kinds = [&["Gpu::alloc"], &self.adopted[..]].concat().join(", ");
         Ok(writeln!(
             io::stdout(),
             "{label}{device}, {backend} back end: {THREADS} threads, {BUFFERS} buffers, {window} budget, seed {seed}\n\
+             Kinds of memory: {kinds}\n\
              {operations} operations in {seconds:.1} s, with no wrong byte\n\
              Peak {peak} mapped, {maps} maps, {refusals} refusals, {tenant_visits} visits of the tenant\n\
              Since the warm-up: memory {from} to {to}, descriptors {} to {}",
@@ -218,10 +223,35 @@ impl Report<'_> {
     }
 }
 
+/// Allocates memory of each kind that has a window here, and says which kinds are left out.
+fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>> {
+    let (Some(context), mut found) = (verifier.context(), Vec::new()) else { return Ok(Vec::new()) };
+    for kind in Kind::ALL {
+        let memory = kind.alloc(context, THREADS * PARTITION).and_then(|memory| {
+            memory.adopt(gpu)?.backend()?;
+            Ok(memory)
+        });
+        match memory {
+            Ok(memory) => found.push((kind, memory)),
+            Err(error)
+                if error.is::<Skip>() || matches!(error.downcast_ref(), Some(Error::NoWindow { .. })) =>
+            {
+                report::note(format!("leaving out {} memory: {error}", kind.name()));
+            }
+            Err(error) => return Err(error.context(format!("cannot use {} memory", kind.name()))),
+        }
+    }
+    Ok(found)
+}
+
 fn soak(options: &Options, opened: &Opened) -> Result<()> {
     let (gpu, verifier) = (&opened.gpu, Verifier::new(opened)?);
-    let buffers = (0..BUFFERS).map(|_| gpu.alloc(THREADS * PARTITION)).collect::<Result<Vec<_>, _>>()?;
-    let (backend, memory) = (buffers[0].backend()?, gpu.alloc(BUDGET)?);
+    let memory = gpu.alloc(BUDGET)?;
+    let (backend, foreign) = (memory.backend()?, foreign_memory(gpu, &verifier)?);
+    let adopted = foreign.iter().map(|(_, memory)| memory.adopt(gpu)).collect::<Result<Vec<_>, _>>()?;
+    let own =
+        (adopted.len()..BUFFERS).map(|_| gpu.alloc(THREADS * PARTITION)).collect::<Result<Vec<_>, _>>()?;
+    let buffers: Vec<&Buffer> = own.iter().chain(adopted.iter().map(|buffer| &**buffer)).collect();
     let workers = (0..THREADS).map(|number| Worker::new(gpu, &buffers, &verifier, options.seed, number));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
     let rng = Rng::new(options.seed);
@@ -239,6 +269,7 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
         device: gpu.name(),
         simulated: gpu.is_simulated(),
         backend: backend.to_string(),
+        adopted: foreign.iter().map(|(kind, _)| kind.name()).collect(),
         seed: options.seed,
         operations: run.operations.load(Relaxed),
         seconds: run.started.elapsed().as_secs_f64(),

@@ -139,13 +139,13 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     pub fn new(
         gpu: &'a Gpu,
-        buffers: &'a [Buffer],
+        buffers: &[&'a Buffer],
         verifier: &Verifier,
         seed: u64,
         number: u64,
     ) -> Result<Self> {
         let (mut rng, start) = (Rng::new((seed, number)), number * PARTITION);
-        let partitions = buffers.iter().map(|buffer| {
+        let partitions = buffers.iter().map(|&buffer| {
             let mut partition = Partition { buffer, start, expected: vec![0; PARTITION as usize] };
             verifier.write(buffer, start, partition.change(&(0..PARTITION), &mut rng)).map(|()| partition)
         });
@@ -288,7 +288,7 @@ mod tests {
         let sim = gdr_window::sim::Sim::new().unwrap();
         let (gpu, verifier) = (Gpu::builder().sim(&sim).open().unwrap(), Verifier::Sim(sim));
         let buffers: Vec<_> = (0..BUFFERS).map(|_| gpu.alloc(PARTITION).unwrap()).collect();
-        let mut worker = Worker::new(&gpu, &buffers, &verifier, 1, 0).unwrap();
+        let mut worker = Worker::new(&gpu, &Vec::from_iter(&buffers), &verifier, 1, 0).unwrap();
         (0..200).try_for_each(|_| worker.step(&verifier)).unwrap();
         worker.verify(&verifier).unwrap();
         buffers[3].write_at(77, &[!worker.partitions[3].expected[77]]).unwrap();

@@ -1,19 +1,25 @@
 //! `copybw`: bulk bandwidth through the sliding window, beside the plain ways and the limits.
 
-use std::{ops::DerefMut, time::Instant};
+mod busy;
+mod further;
+mod text;
+
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use gdr_window::{GIB, MIB, Route, instruments::BareSlot};
 use indicatif::ProgressBar;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
+pub use self::busy::keep_busy;
 use crate::{
     baseline,
     fixture::Fixture,
     options::BenchOptions,
     pattern::{Pattern, host_memory, pieces},
-    report::{self, Direction, size, spread},
+    report::{self, Direction, spread},
 };
 
 /// The most host memory used: several times any CPU cache, so that it is always cold. It is
@@ -26,6 +32,15 @@ const LIMITED_HOST: u64 = 258 * MIB;
 const SLOW_READ: u64 = 220 * MIB;
 /// The most page-locked memory used.
 const PINNED: u64 = 256 * MIB;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    bench: BenchOptions,
+    /// Add the rows for read-only slots, the host's own copies, 4 threads and a busy machine
+    #[arg(long)]
+    all: bool,
+}
 
 #[derive(Serialize)]
 struct Row {
@@ -180,45 +195,18 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn cuda(&mut self, name: &'static str, mut host: impl DerefMut<Target = [u8]>, bytes: u64) -> Result<()> {
+    fn cuda(&mut self, name: &'static str, host: &mut [u8], bytes: u64) -> Result<()> {
         let Fixture { verifier, buffer, .. } = self.fixture;
-        self.write(name, &mut host, bytes, |offset, bytes| verifier.write(buffer, offset, bytes))?;
-        self.read(name, &mut host, 0, false, |offset, out| verifier.read(buffer, offset, out))
+        self.write(name, host, bytes, |offset, bytes| verifier.write(buffer, offset, bytes))?;
+        self.read(name, host, 0, false, |offset, out| verifier.read(buffer, offset, out))
     }
 }
 
-fn render(rows: &[Row]) -> String {
-    let find = |name, direction| rows.iter().find(|row| row.name == name && row.direction == direction);
-    let cells = |row: Option<&Row>| match row {
-        Some(row) => {
-            [format!("{:.2}", row.gb_per_s), format!("{:.2}-{:.2}", row.min, row.max), size(row.bytes)]
-        }
-        None => Default::default(),
-    };
-    let lines = rows.iter().filter(|row| row.direction == Direction::Write).map(|row| {
-        [row.name.to_owned()]
-            .into_iter()
-            .chain(cells(Some(row)))
-            .chain(cells(find(row.name, Direction::Read)))
-            .collect()
-    });
-    let mut text =
-        report::table(&["", "write GB/s", "range", "over", "read GB/s", "range", "over"], lines) + "\n";
-    for (ours, theirs) in
-        [("window", "naive"), ("window", "resident"), ("auto", "cuda-pageable"), ("auto", "cuda-pinned")]
-    {
-        let ratio = |direction| Some(find(ours, direction)?.gb_per_s / find(theirs, direction)?.gb_per_s);
-        if let (Some(write), Some(read)) = (ratio(Direction::Write), ratio(Direction::Read)) {
-            text += &format!("\n{ours} / {theirs}: {write:.2} writing, {read:.2} reading");
-        }
-    }
-    text
-}
-
-pub fn run(options: &BenchOptions) -> Result<()> {
+pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     let fixture = Fixture::new(options)?;
     let real = fixture.verifier.context().is_some();
-    let (runs, rows) = if real { (5, 14) } else { (3, 10) };
+    let (runs, rows, further_rows) = if real { (5, 14, 9) } else { (3, 10, 7) };
+    let rows = rows + if *all { further_rows } else { 0 };
     let len = fixture.size.min(if getrlimit(Resource::As).current.is_some() { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
@@ -238,13 +226,20 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     fixture.unless_busy("resident-1 and plain-1", bench.one_thread(&mut host))?;
     bench.route("auto", Route::Auto, &mut host)?;
     if real {
-        bench.cuda("cuda-pageable", host, len)?;
+        bench.cuda("cuda-pageable", &mut host, len)?;
+    }
+    if *all {
+        bench.further_rows(&mut host)?;
+    }
+    drop(host);
+    if real {
         match fixture.gpu.alloc_host(len.min(PINNED) as usize) {
-            Ok(pinned) => bench.cuda("cuda-pinned", pinned, len)?,
+            Ok(mut pinned) => bench.cuda("cuda-pinned", &mut pinned, len)?,
             Err(error) => fixture.skip("cuda-pinned", &error),
         }
     }
     let Bench { rows, progress, .. } = bench;
     drop(progress);
-    fixture.finish(window_stats, &rows, &render(&rows))
+    let text = text::render(&rows, real);
+    fixture.finish(window_stats, &rows, &text)
 }
