@@ -114,10 +114,24 @@ fn each_kind_of_memory_has_its_verdict() {
         text.contains("252.0 MiB free, 220.0 MiB pinnable by gdrcopy") && !text.contains("Install gdrcopy")
     );
 
+    assert!(text.contains("The gdrcopy back end does not work") && !text.contains("Advice: none"), "{text}");
+
     let report = report(&doubles.env("GDR_WINDOW_SECCOMP", "off"), "doctor");
     let kinds = &report["gpus"][0]["memory_kinds"];
     assert!(kinds[0]["works"] == true && kinds[1]["name"] == "pool" && advises(&report, "memory-kinds"));
     assert_fails_with(&kinds[1], "GDR_WINDOW_SECCOMP");
+}
+
+#[test]
+#[cfg(not(feature = "rdma"))]
+fn a_build_without_rdma_gives_the_reason_that_send_gives() {
+    let foreseen = report(&Doubles::new(Setup::CudaOnly), "doctor")["send"].take();
+    let sent = Command::new(env!("CARGO_BIN_EXE_gdr-window")).args(["send", "127.0.0.1:1"]).output().unwrap();
+    assert_fails_with(
+        &foreseen,
+        String::from_utf8(sent.stderr).unwrap().trim_start_matches("error: ").trim(),
+    );
+    assert_fails_with(&foreseen, "--features rdma");
 }
 
 #[test]

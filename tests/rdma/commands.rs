@@ -76,6 +76,9 @@ fn a_file_and_a_pattern_arrive() {
     assert_eq!((&received["path"], &sent["path"]), (&"pointer".into(), &"gpu-ring".into()));
     assert_eq!((&received["verified"], &received["crc32"]), (&true.into(), &sent["crc32"]));
     assert!(received["peak_mapped"].as_u64().unwrap() <= 6 * MIB);
+    let foreseen: Value =
+        serde_json::from_str(&results(&command(folder, "doctor --json").output().unwrap())).unwrap();
+    assert_eq!(foreseen["send"]["detail"], "it chooses among these paths: pointer, gpu-ring, host-ring");
 
     let [received, sent] = exchange(folder, 7522, "", "-s 5M -o 77").map(|output| results(&output));
     assert!(

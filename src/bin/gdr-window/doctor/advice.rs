@@ -98,7 +98,17 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
     }
     let Some(backends) = &gpu.backends else { return };
     let gdrcopy = backends.iter().find(|backend| backend.name == "gdrcopy");
-    if !backends.iter().any(|backend| backend.works) {
+    if let Some(working) = backends.iter().find(|backend| backend.works) {
+        for failing in backends.iter().filter(|backend| !backend.works) {
+            let (failing, working) = (&failing.name, &working.name);
+            say(
+                "back-end",
+                format!(
+                    "The {failing} back end does not work here, so the {working} back end maps this GPU. One is enough; mend the reason given if you want both."
+                ),
+            );
+        }
+    } else {
         say("no-window", "No back end maps this GPU, so leases and the window route fail. Mend one of the reasons given; the auto and engine routes need no window.".into());
     }
     let lacking = gpu.memory_kinds.iter().flatten().filter(|kind| !kind.works);
@@ -139,6 +149,9 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
     }
     if *container && findings.lacks_rdma_nodes {
         say("container", "For RDMA, start the container with `--device /dev/infiniband --ulimit memlock=-1 --network host`.".into());
+    }
+    if rdma.works && !findings.send.works {
+        say("send", format!("RDMA works here, but `send` would fail: {}.", findings.send.detail));
     }
     if let Some(limit) = limits.address_space {
         let effect = if limit <= 4 * GIB {
@@ -223,6 +236,7 @@ mod tests {
             cuda: verdict("cuda", None),
             gdrcopy: verdict("gdrcopy", None),
             rdma: verdict("rdma", None),
+            send: verdict("send", None),
             gpus: vec![gpu],
             cuda_lacks_address_space: false,
             lacks_rdma_nodes: false,
@@ -238,6 +252,16 @@ mod tests {
     #[test]
     fn a_healthy_machine_gets_none() {
         assert_eq!(topics(|found| found.container = true), [""; 0]);
+    }
+
+    #[test]
+    fn a_back_end_or_a_send_that_does_not_work_always_has_advice() {
+        for [failing, working] in [["gdrcopy", "driver"], ["driver", "gdrcopy"]] {
+            let backends = vec![verdict(failing, Some("")), verdict(working, None)];
+            let [only] = &advice(|found| found.gpus[0].backends = Some(backends))[..] else { panic!() };
+            assert!(only.text.starts_with(&format!("The {failing} back end does not work")), "{}", only.text);
+        }
+        assert_eq!(topics(|found| found.send = verdict("send", Some("not built"))), ["send"]);
     }
 
     #[test]

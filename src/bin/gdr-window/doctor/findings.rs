@@ -12,7 +12,7 @@ use gdr_window::{
 use serde::Serialize;
 
 use super::users::{Monitor, Usage};
-use crate::{foreign::Kind, options::Device};
+use crate::{foreign::Kind, options::Device, stream};
 
 /// Whether one thing works.
 #[derive(Serialize)]
@@ -84,7 +84,9 @@ impl GpuFindings {
         });
         let works = backends.iter().flatten().any(|backend: &Verdict| backend.works);
         let memory_kinds = card.index.filter(|_| works).and_then(try_memory_kinds);
-        let (dma_buf, peermem) = (card.dma_buf(host), card.peermem(host));
+        // The simulator's memory is the host's, which any NIC registers by its pointer.
+        let peermem = if card.index.is_some() { card.peermem(host) } else { host.rdma.clone().map(drop) };
+        let dma_buf = card.dma_buf(host);
         let paths = [
             ("dma-buf", dma_buf.clone()),
             ("pointer", peermem.clone()),
@@ -136,12 +138,34 @@ pub struct Findings {
     pub cuda: Verdict,
     pub gdrcopy: Verdict,
     pub rdma: Verdict,
+    /// What `send` does with the same `--device`.
+    pub send: Verdict,
     pub gpus: Vec<GpuFindings>,
     /// Whether CUDA failed to start because of `ulimit -v`.
     #[serde(skip)]
     pub cuda_lacks_address_space: bool,
     #[serde(skip)]
     pub lacks_rdma_nodes: bool,
+}
+
+/// Says how `send` would go about a transfer from `gpu`, or why it would fail.
+fn foresee_send(
+    host: &Host,
+    gpu: Option<&GpuFindings>,
+    cuda_error: Option<&Error>,
+) -> Result<String, String> {
+    if !cfg!(feature = "rdma") {
+        return Err(stream::NOT_BUILT.into());
+    }
+    host.rdma.as_ref()?;
+    match (gpu, cuda_error) {
+        (Some(gpu), _) => {
+            let paths = gpu.rdma_paths.iter().filter(|path| path.works).map(|path| path.name.as_str());
+            Ok(format!("it chooses among these paths: {}", paths.collect::<Vec<_>>().join(", ")))
+        }
+        (None, None | Some(Error::NoGpu { .. })) => Ok("from host memory, since there is no GPU".into()),
+        (None, Some(error)) => Err(format!("it needs `--no-gpu` here: {error}")),
+    }
 }
 
 impl Findings {
@@ -158,15 +182,18 @@ impl Findings {
         });
         let cuda = Verdict::new("cuda", cuda);
         let cuda_lacks_address_space = matches!(cards, Err(Error::AddressSpace { .. }));
+        let (cards, cuda_error) = cards.map_or_else(|error| (Vec::new(), Some(error)), |cards| (cards, None));
         let monitor = Monitor::default();
-        let gpus = cards.into_iter().flatten().enumerate().map(|(place, card)| {
+        let gpus = cards.into_iter().enumerate().map(|(place, card)| {
             // Read first, so that our own context is in none of the figures.
             let usage =
                 card.pci.as_deref().map_or_else(|| Usage::idle(card.memory), |pci| monitor.usage(pci));
             GpuFindings::new(card, &host, usage, place == 0)
         });
+        let gpus: Vec<_> = gpus.collect();
         Ok(Self {
-            gpus: gpus.collect(),
+            send: Verdict::new("send", foresee_send(&host, gpus.first(), cuda_error.as_ref())),
+            gpus,
             version: env!("CARGO_PKG_VERSION"),
             simulated,
             kernel: host.kernel,

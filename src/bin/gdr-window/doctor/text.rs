@@ -79,6 +79,7 @@ pub fn write(out: &mut impl Write, findings: &Findings, advice: &[Advice]) -> Re
     }
     verdict(out, "gdrcopy", &findings.gdrcopy)?;
     verdict(out, "RDMA", &findings.rdma)?;
+    verdict(out, "The send command", &findings.send)?;
     line(
         out,
         "MPS",

@@ -27,11 +27,12 @@ pub use self::{recv::recv, send::send};
 pub use self::{unavailable as recv, unavailable as send};
 use crate::options::{GpuOptions, parse_size};
 
+/// Why `send` and `recv` fail in a build without the `rdma` feature.
+pub const NOT_BUILT: &str = "this build has no RDMA support; install CMake and libclang, and rebuild with `cargo install --path . --features rdma`";
+
 #[cfg(not(feature = "rdma"))]
 pub fn unavailable<T>(_: &T) -> anyhow::Result<()> {
-    anyhow::bail!(
-        "this build has no RDMA support; install CMake and libclang, and rebuild with `cargo install --path . --features rdma`"
-    )
+    anyhow::bail!(NOT_BUILT)
 }
 
 fn parse_traffic_class(text: &str) -> Result<u8, &'static str> {
@@ -76,7 +77,7 @@ struct SideOptions {
     /// The traffic class by which RoCE switches choose a lossless queue, such as 106 [default: the system's]
     #[arg(long, visible_alias = "tos", value_name = "0-255", value_parser = parse_traffic_class)]
     traffic_class: Option<u8>,
-    /// Register memory without relaxed ordering, which some hosts need for full speed
+    /// Register memory without relaxed ordering. This lowers the speed on some hosts
     #[arg(long)]
     strict_ordering: bool,
     /// Export dma-bufs with the PCIe mapping, which the NICs of some coherent platforms need
@@ -107,7 +108,7 @@ pub struct RecvOptions {
     /// Without --size, the most that a sender can make us allocate
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = parse_size, conflicts_with = "size")]
     max_size: u64,
-    /// How long to wait for a sender to connect and begin
+    /// How long to wait for a sender to connect and begin. With --keep-serving, how long one may be idle
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_seconds)]
     wait: Duration,
     #[command(flatten)]
