@@ -5,7 +5,8 @@
  * - A function returns GDRW_OK or an error code, and gdrw_last_error() gives the text.
  * - Results come back through `out`. A handle is null after a failure.
  * - Each handle ends with its `_drop`, `_free` or `_close`, in any order: children keep their
- *   parents alive. `_drop` takes null. Until then, any threads may use a handle at once.
+ *   parents alive. `_drop` takes null. Until then, several threads may use a handle at once,
+ *   unless the comment on its type says otherwise.
  * - Structs can grow. Zero them, set what you need, and pass their `sizeof` beside them.
  * - In a forked child, calls on inherited handles fail, and ending them leaves the parent's alone.
  */

@@ -123,14 +123,15 @@ impl GpuBuilder {
         self
     }
 
-    /// With `false`, the engine route locks no host memory, and is as slow as `cuMemcpy`.
+    /// With `false`, the engine route locks no host memory, and is as slow as `cuMemcpy`. A copy to or from
+    /// a file then uses one thread.
     pub fn page_locking(mut self, allowed: bool) -> Self {
         self.settings.page_locking = allowed;
         self
     }
 
     /// The longest write that [`Route::Auto`] sends through a resident slot. By default this
-    /// follows the costs seen, between 16 and 512 KiB.
+    /// follows the costs seen, between 16 and 512 KiB. With worker threads it can reach 4 MiB.
     pub fn write_crossover(mut self, bytes: u64) -> Self {
         self.settings.write_crossover = Some(bytes);
         self
@@ -158,8 +159,8 @@ impl GpuBuilder {
     /// # Errors
     ///
     /// There is no such GPU; the budget is under one page; the named back end does not open; the
-    /// budget or idle timeout differs from that of a handle that is open; or a `GDR_WINDOW_` variable has
-    /// a bad value.
+    /// budget, idle timeout or copy reserve differs from that of a handle that is open; or a `GDR_WINDOW_`
+    /// variable has a bad value.
     pub fn open(mut self) -> Result<Gpu> {
         let spare_cpus =
             || thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1).min(DEFAULT_THREADS);
