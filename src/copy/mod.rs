@@ -72,15 +72,6 @@ static WORDS: Routine = Routine {
     },
 };
 
-/// Copies between host buffers with streaming stores, as far as both reach. These bypass the cache, so the
-/// destination is not read first.
-pub(crate) fn stream(dst: &mut [u8], src: &[u8]) {
-    let (address, len) = (dst.as_mut_ptr().expose_provenance() as u64, dst.len() as u64);
-    // SAFETY: `dst` is writable, and is borrowed and not otherwise used until the stores are fenced.
-    unsafe { VolatileSlice::new(address, len) }.write(src);
-    store_fence();
-}
-
 /// Mapped device memory. Accesses are cut off at its end, and none of them fences.
 #[derive(Clone, Copy)]
 pub(crate) struct VolatileSlice<'a> {

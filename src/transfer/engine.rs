@@ -15,8 +15,6 @@ use crate::{device::CopyOp, error::Result};
 /// the threads have to be woken from a deep sleep, which takes some 200 µs.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
 
-const SPLIT: Range<u64> = 1 << 20..32 << 20;
-
 /// Small copies that share one stream and one wait.
 pub(super) struct CopyBatch<'s, 'd> {
     handle: &'s GpuHandle,
@@ -108,13 +106,10 @@ impl GpuHandle {
     pub(super) fn copy_by_engine(&self, at: u64, data: HostData) -> Result<()> {
         let len = data.len();
         let pageable =
-            len >= SPLIT.start && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host));
+            len >= STAGING_THRESHOLD && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host));
         if !pageable {
             let mut queued = CopyBatch::new(self);
             return queued.push(at, data).and_then(|()| queued.finish());
-        }
-        if SPLIT.contains(&len) {
-            return self.copy_split(at, data);
         }
         self.copy_staged(at, data, STAGING_BUFFERS)
     }

@@ -9,6 +9,7 @@ use super::{
     staging::{CHUNK, STAGING_BUFFERS, StagingBuffer},
 };
 use crate::{
+    copy::VolatileSlice,
     device::{CopyOp, OwnedStream},
     error::{Error, Result},
 };
@@ -38,10 +39,15 @@ impl Stageable for HostData<'_> {
 
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
         match self {
+            Self::Read(out) => out.copy_from_slice(staged),
             // The engine reads slowly from a core's own cache. A full chunk is too large to stay
             // there, and a smaller one is written with streaming stores, which bypass the cache.
             Self::Write(bytes) if bytes.len() >= CHUNK => staged.copy_from_slice(bytes),
-            _ => self.reborrow().copy_staged(staged),
+            _ => {
+                let address = staged.as_mut_ptr().expose_provenance() as u64;
+                // SAFETY: `staged` is valid for its length, and is borrowed until the copy has ended.
+                self.reborrow().copy(unsafe { VolatileSlice::new(address, staged.len() as u64) });
+            }
         }
         Ok(())
     }
