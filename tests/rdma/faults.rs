@@ -11,9 +11,9 @@ use gdr_window::{
     MIB,
     rdma::{Error, Incoming, Outgoing, Result},
 };
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 
-use crate::rig::{Side, TIMEOUT, address, apart, both, options};
+use crate::rig::{Side, TIMEOUT, address, apart, both, options, raise};
 
 const LEN: u64 = 32 * MIB;
 /// Where a side fails.
@@ -21,7 +21,12 @@ const MIDWAY: u64 = 8 * MIB;
 
 /// A callback that signals its own process midway.
 fn signal_midway(signal: Signal) -> impl FnMut(Range<u64>) -> io::Result<()> {
-    move |range| if range.end < MIDWAY { Ok(()) } else { Ok(kill_process(getpid(), signal)?) }
+    move |range| {
+        if range.end >= MIDWAY {
+            raise(signal);
+        }
+        Ok(())
+    }
 }
 
 /// Checks that a transfer failed about midway, and returns how far it came and why.

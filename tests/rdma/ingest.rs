@@ -14,9 +14,9 @@ use gdr_window::{
     rdma::{self, ConnectionId, Event, Frame, FrameRing, Path},
     sim::Sim,
 };
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 
-use crate::rig::{Process, TIMEOUT, address, bytes, options, vm_pin};
+use crate::rig::{Process, TIMEOUT, address, bytes, options, raise, vm_pin};
 
 const PORT: u16 = 7541;
 const CAMERAS: u64 = 16;
@@ -42,7 +42,7 @@ fn play(camera: u64, first: u64, signal: Option<Signal>) {
     for index in first..FRAMES {
         stream.send_bytes(&frame_bytes(camera, index), index).unwrap();
         if let (Some(signal), 49) = (signal, index) {
-            kill_process(getpid(), signal).unwrap();
+            raise(signal);
         }
     }
     stream.flush().unwrap();
@@ -99,12 +99,13 @@ fn no_frame_of_a_healthy_camera_is_lost() {
             scope.spawn(move || play(camera, 0, None));
         }
         let is_whole = |camera: u64, state: &Camera| match camera {
-            _ if camera == STALLED[1] => state.received > 0,
+            _ if camera == STALLED[1] => state.received >= 50,
             _ if camera == KILLED[1] => state.received > 0 && state.connection.is_none(),
             _ => state.received == FRAMES && state.connection.is_none(),
         };
         while !(0..).zip(&cameras).all(|(camera, state)| is_whole(camera, state)) {
-            assert!(started.elapsed() < 4 * TIMEOUT);
+            let received = cameras.iter().map(|camera| camera.received);
+            assert!(started.elapsed() < 4 * TIMEOUT, "frames received: {:?}", Vec::from_iter(received));
             match server.next_event(Duration::from_millis(100)).unwrap() {
                 Some(Event::Connected { .. }) => {}
                 Some(Event::StreamRequested { connection, tag, .. }) => {
@@ -144,6 +145,7 @@ fn no_frame_of_a_healthy_camera_is_lost() {
         }
     });
     (0..).zip(&mut cameras).for_each(|(camera, state)| state.hold(camera, None));
+    assert_eq!(cameras[STALLED[1] as usize].received, 50, "every frame before the stall arrives");
     assert!(paths.contains(&Path::Pointer) && sim.counts().peak_pinned <= BUDGET, "{}", gpu.stats());
 
     server.close(cameras[STALLED[1] as usize].connection.unwrap()).unwrap();

@@ -34,6 +34,12 @@ pub fn options() -> Options {
     Options::new().timeout(TIMEOUT)
 }
 
+/// Signals this process through the calling thread, so that the thread goes no further. With `kill`, the
+/// kernel may give `SIGSTOP` to another thread, and this one runs on until that one is scheduled.
+pub fn raise(signal: Signal) {
+    signal_hook::low_level::raise(signal.as_raw()).unwrap();
+}
+
 /// What the kernel has pinned for this process's registrations, in KiB.
 pub fn vm_pin() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
