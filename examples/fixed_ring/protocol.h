@@ -2,7 +2,7 @@
 //
 // The receiver accepts the connection with a `struct place` as its private data. The sensor writes
 // frame n into slot n % SLOTS, and then sends an empty message. The receiver answers with an empty
-// message once it has emptied that slot.
+// message once it has emptied that slot, and disconnects after the last frame.
 #ifndef PROTOCOL_H
 #define PROTOCOL_H
 

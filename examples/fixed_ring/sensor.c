@@ -36,7 +36,12 @@ int main(int argc, char **argv) {
     for (int slot = 0; slot < SLOTS; slot++)
         await_message(id);
 
-    rdma_disconnect(id);
+    // The receiver disconnects first. Our NIC may not have acknowledged its last message yet, and
+    // would never do so if our queue pair stopped now.
+    struct rdma_cm_event *event;
+    require(!rdma_get_cm_event(id->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED,
+            "waiting for the disconnection");
+    rdma_ack_cm_event(event);
     rdma_dereg_mr(region);
     rdma_destroy_ep(id);
     return 0;
