@@ -104,7 +104,8 @@ impl GpuBuilder {
     }
 
     /// The most worker threads that help a caller with a large copy: up to 256, and by default one
-    /// fewer than the CPUs that the process may use, at most 15. They start when first needed.
+    /// fewer than the CPUs that the process may use, at most 15. They start when first needed. After a copy
+    /// they poll for the next one for 200 µs, and then sleep.
     ///
     /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
     /// slots back. The exceptions are the threads that wake a [`LeaseRequest`](crate::LeaseRequest) and

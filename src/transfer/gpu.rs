@@ -209,7 +209,7 @@ impl GpuState {
         };
         let window = Window::new(Config { limits, idle_timeout, space });
         Ok(Self {
-            workers: Workers::new(),
+            workers: Workers::default(),
             staging: Staging::new(device.clone()),
             host_memory: HostMemory::new(device.clone()),
             pending_frees: PendingFrees::default(),

@@ -1,110 +1,151 @@
-//! Threads that help a caller with its transfer, and sleep otherwise.
+//! Threads that help a caller with its transfer. Each stays awake briefly after a job, and then sleeps.
 #![allow(unsafe_code)]
 
 use std::{
     any::Any,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{
+            AtomicBool, AtomicUsize,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use crate::process::{lock, report};
 
-/// How many jobs may be queued for busy workers. Beyond that, callers work with fewer helpers.
-const BACKLOG: usize = 256;
+/// How many jobs may be queued for one worker. Beyond that, callers work without it.
+const BACKLOG: usize = 64;
 /// Small, since stacks count against `ulimit -v`.
 pub(super) const STACK: usize = 512 << 10;
+/// How long a thread polls before it sleeps. Waking it from a deep sleep takes about as long.
+const POLLING: Duration = Duration::from_micros(200);
+/// The bit of a job's state which says that its caller has finished.
+const CLOSED: usize = 1 << (usize::BITS - 1);
 
-type Work<'a> = &'a (dyn Fn() + Sync);
+type Work<'a> = dyn Fn() + Sync + 'a;
+type Panic = Box<dyn Any + Send>;
 
-struct JobState {
-    /// `None` once the caller has finished: a worker that comes late has nothing to do.
-    work: Option<Work<'static>>,
-    running: usize,
-    panic: Option<Box<dyn Any + Send>>,
+/// Polls while `is_waiting`, but only briefly. Any other thread that wants this CPU gets it.
+fn poll_while(is_waiting: impl Fn() -> bool) {
+    let started = Instant::now();
+    while is_waiting() && started.elapsed() < POLLING {
+        thread::yield_now();
+    }
 }
 
+/// One call's work. Workers join and leave it without a lock, since they all come at once and one that
+/// slept on a lock would be late.
 struct Job {
-    state: Mutex<JobState>,
+    /// It is valid while the job is open or any worker is counted in `state`.
+    work: *const Work<'static>,
+    /// How many workers are running, and `CLOSED`. A worker that comes to a closed job has nothing to do.
+    state: AtomicUsize,
+    panic: Mutex<Option<Panic>>,
     idle: Condvar,
 }
 
+// SAFETY: the pointer stands for a shared reference to a closure that is `Sync`.
+unsafe impl Send for Job {}
+// SAFETY: the same.
+unsafe impl Sync for Job {}
+
 impl Job {
     /// The condition variable needs the standard guard. Nothing under it reaches user code.
-    fn lock(&self) -> MutexGuard<'_, JobState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Option<Panic>> {
+        self.panic.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn help(&self) {
-        let mut state = self.lock();
-        let Some(work) = state.work else { return };
-        state.running += 1;
-        drop(state);
-        let outcome = catch_unwind(AssertUnwindSafe(work));
-        let mut state = self.lock();
-        state.running -= 1;
-        state.panic = outcome.err().or(state.panic.take());
-        if state.running == 0 {
+    /// Runs the work unless the job is closed. `is_busy` is cleared before the job's caller can go on, so
+    /// that its next job finds this worker free.
+    fn help(&self, is_busy: &AtomicBool) {
+        if self.state.fetch_update(Acquire, Relaxed, |state| (state < CLOSED).then_some(state + 1)).is_err() {
+            return;
+        }
+        is_busy.store(true, Relaxed);
+        // SAFETY: this worker was counted while the job was open, so `close` waits for it.
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.work)() })) {
+            *self.lock() = Some(panic);
+        }
+        is_busy.store(false, Relaxed);
+        if self.state.fetch_sub(1, Release) == CLOSED + 1 {
+            // Taking the lock ensures that the caller has either not looked yet or is asleep.
+            drop(self.lock());
             self.idle.notify_one();
         }
     }
+
+    /// Turns later workers away, waits for those that are running, and returns a panic of theirs.
+    fn close(&self) -> Option<Panic> {
+        self.state.fetch_or(CLOSED, Relaxed);
+        let is_running = || self.state.load(Acquire) != CLOSED;
+        poll_while(is_running);
+        self.idle.wait_while(self.lock(), |_| is_running()).unwrap_or_else(PoisonError::into_inner).take()
+    }
 }
 
-pub(super) struct Workers {
-    jobs: Sender<Option<Arc<Job>>>,
-    receiver: Receiver<Option<Arc<Job>>>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+struct Worker {
+    /// Sending to a worker that is polling takes no system call. Dropping this ends the worker.
+    jobs: Sender<Arc<Job>>,
+    is_busy: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
 }
+
+/// The body of a worker.
+fn serve(jobs: &Receiver<Arc<Job>>, is_busy: &AtomicBool) {
+    while let Ok(job) = jobs.recv() {
+        job.help(is_busy);
+        poll_while(|| jobs.is_empty());
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Workers(Mutex<Vec<Worker>>);
 
 impl Workers {
-    pub(super) fn new() -> Self {
-        let (jobs, receiver) = bounded(BACKLOG);
-        Self { jobs, receiver, threads: Mutex::default() }
-    }
-
-    /// Starts threads until there are `wanted`, or the system refuses. Returns how many to use.
-    fn spawn_up_to(&self, wanted: usize) -> usize {
-        let mut threads = lock(&self.threads);
-        while threads.len() < wanted {
-            let receiver = self.receiver.clone();
-            let serve = move || receiver.iter().map_while(|job| job).for_each(|job| job.help());
-            match thread::Builder::new().name("gdr-copy".into()).stack_size(STACK).spawn(serve) {
-                Ok(thread) => threads.push(thread),
+    /// Offers a job to `wanted` workers, which are started unless the system refuses. It takes the first
+    /// that are free, so that a run of jobs keeps the same few awake and lets the others sleep.
+    fn offer(&self, job: &Arc<Job>, wanted: usize) {
+        let mut workers = lock(&self.0);
+        while workers.len() < wanted {
+            let ((jobs, received), is_busy) = (bounded(BACKLOG), Arc::<AtomicBool>::default());
+            let (builder, flag) = (thread::Builder::new().stack_size(STACK), is_busy.clone());
+            match builder.name("gdr-copy".into()).spawn(move || serve(&received, &flag)) {
+                Ok(thread) => workers.push(Worker { jobs, is_busy, thread }),
                 Err(error) => {
-                    let started = threads.len();
+                    let started = workers.len();
                     report(move || tracing::warn!(%error, started, "fallback: fewer worker threads"));
-                    return started;
+                    break;
                 }
             }
         }
-        wanted
+        let (busy, free): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.is_busy.load(Relaxed));
+        free.iter().chain(&busy).take(wanted).for_each(|worker| _ = worker.jobs.try_send(job.clone()));
     }
 
     /// Runs `work` here and on up to `helpers` other threads. It must finish the job by itself if
     /// no helper comes.
-    pub(super) fn run(&self, helpers: usize, work: Work) {
+    pub(super) fn run(&self, helpers: usize, work: &Work) {
         if helpers == 0 {
             return work();
         }
-        // SAFETY: workers reach the reference only through the job, and use it only while they are
-        // counted as running. Below, even after a panic, it is withdrawn and they are waited for.
-        let erased = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
-        let state = Mutex::new(JobState { work: Some(erased), running: 0, panic: None });
-        let job = Arc::new(Job { state, idle: Condvar::new() });
+        // SAFETY: only the lifetime changes. Workers reach the closure only through the job, and below, even
+        // after a panic, the job is closed and they are waited for.
+        let erased = unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) };
+        let job =
+            Arc::new(Job { work: erased, state: 0.into(), panic: Mutex::default(), idle: Condvar::new() });
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for _ in 0..self.spawn_up_to(helpers) {
-                _ = self.jobs.try_send(Some(job.clone()));
-            }
+            self.offer(&job, helpers);
             work();
         }));
-        let mut state = job.lock();
-        state.work = None;
-        let mut state =
-            job.idle.wait_while(state, |state| state.running > 0).unwrap_or_else(PoisonError::into_inner);
+        let helper_panic = job.close();
         // A panic would be a bug of ours, and must not pass for a finished transfer.
-        if let Some(panic) = outcome.err().or(state.panic.take()) {
+        if let Some(panic) = outcome.err().or(helper_panic) {
             resume_unwind(panic);
         }
     }
@@ -112,8 +153,83 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let threads = std::mem::take(&mut *lock(&self.threads));
-        threads.iter().for_each(|_| _ = self.jobs.send(None));
+        let workers = std::mem::take(&mut *lock(&self.0));
+        let threads: Vec<_> = workers.into_iter().map(|worker| worker.thread).collect();
         threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::HashSet, sync::Barrier};
+
+    use super::*;
+
+    /// Runs a job that needs all of its helpers, and returns the threads that had finished it on return.
+    fn meet(workers: &Workers, helpers: usize) -> HashSet<thread::ThreadId> {
+        let (all_here, finished) = (Barrier::new(helpers + 1), Mutex::new(HashSet::new()));
+        workers.run(helpers, &|| {
+            all_here.wait();
+            lock(&finished).insert(thread::current().id());
+        });
+        finished.into_inner().unwrap()
+    }
+
+    #[test]
+    fn every_helper_comes_whether_it_polls_or_sleeps_and_is_waited_for() {
+        let workers = Workers::default();
+        for turn in 0..300 {
+            let helpers = 1 + turn as usize % 3;
+            assert_eq!(meet(&workers, helpers).len(), helpers + 1);
+            thread::sleep(POLLING * (turn % 7) / 4);
+        }
+    }
+
+    #[test]
+    fn a_run_of_small_jobs_keeps_to_the_same_workers() {
+        let workers = Workers::default();
+        meet(&workers, 6);
+        let used: HashSet<_> = (0..100).flat_map(|_| meet(&workers, 2)).collect();
+        assert_eq!(used.len(), 3);
+    }
+
+    #[test]
+    fn a_job_passes_over_workers_that_are_busy() {
+        let (workers, steps, caller) = (Workers::default(), Barrier::new(2), thread::current().id());
+        meet(&workers, 2);
+        workers.run(1, &|| {
+            steps.wait();
+            if thread::current().id() == caller {
+                assert_eq!(meet(&workers, 1).len(), 2);
+            }
+            steps.wait();
+        });
+    }
+
+    #[test]
+    fn callers_share_the_workers_and_none_is_in_a_job_that_has_returned() {
+        let workers = Workers::default();
+        let call = || {
+            for _ in 0..500 {
+                let running = AtomicUsize::new(0);
+                workers.run(3, &|| {
+                    running.fetch_add(1, Relaxed);
+                    thread::yield_now();
+                    running.fetch_sub(1, Relaxed);
+                });
+                assert_eq!(running.into_inner(), 0);
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(call)));
+    }
+
+    #[test]
+    fn a_panic_of_a_helper_reaches_the_caller() {
+        let (workers, both_here, caller) = (Workers::default(), Barrier::new(2), thread::current().id());
+        let work = || {
+            both_here.wait();
+            assert_eq!(thread::current().id(), caller);
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| workers.run(1, &work))).is_err());
     }
 }
