@@ -45,9 +45,14 @@ impl<H: HostSide> Chunks<H> {
 
     /// The next chunk and its address. A thread that takes one must finish it or call `fail`.
     pub(super) fn next(&self, size: u64) -> Option<(u64, H)> {
+        self.next_by(|at, rest| rest.take_chunk(at, size))
+    }
+
+    /// The same, where `take` splits the chunk off what is left, which starts at the address that it gets.
+    pub(super) fn next_by(&self, take: impl FnOnce(u64, &mut H) -> H) -> Option<(u64, H)> {
         let mut state = lock(&self.state);
         let at = self.span.end - state.rest.len();
-        (at < self.span.end && state.failure.is_none()).then(|| (at, state.rest.take_chunk(at, size)))
+        (at < self.span.end && state.failure.is_none()).then(|| (at, take(at, &mut state.rest)))
     }
 
     /// Stops the transfer. Of this thread's chunks, only what lies before `at` is done.

@@ -11,12 +11,15 @@ use crate::{
 };
 
 /// The least and the most that one thread takes at a time. Below the least, waking a thread costs
-/// more than it saves; reads are some twenty times slower than writes, so theirs are smaller. A
-/// writer does best with a slot to itself.
+/// more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
 const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_STREAM_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
-/// This many writers fill the link even on fresh slots. More only slow the background threads down.
-const WRITERS: usize = 10;
+/// Threads that write to one fresh slot slow each other down, so in a long write each takes a whole slot
+/// in place of a chunk. They do share slots larger than this, of which a small window has too few.
+const LARGEST_UNSHARED_SLOT: u64 = 2 * MIN_STREAM_SLOT;
+/// This many writers fill the link even on fresh slots and slow cores. More only slow the background
+/// threads down.
+const WRITERS: usize = 14;
 /// Chunks for each thread, so that they finish together.
 const CHUNKS_PER_THREAD: u64 = 4;
 
@@ -71,8 +74,17 @@ impl GpuHandle {
         }
         let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
         let chunks = Chunks::new(span.start, data);
+        let rest_of_slot = |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
+        let is_long_write = size == WRITE_CHUNK.1;
+        let next = || {
+            if is_long_write {
+                chunks.next_by(|at, rest| rest.take(rest_of_slot(at)))
+            } else {
+                chunks.next(size)
+            }
+        };
         self.gpu.workers.run(threads as usize - 1, &|| {
-            while let Some((at, chunk)) = chunks.next(size) {
+            while let Some((at, chunk)) = next() {
                 if let Err((at, error)) = slide.part(at, chunk) {
                     chunks.fail(at, error);
                 }

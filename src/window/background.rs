@@ -31,6 +31,11 @@ impl Window {
         self.request_read_ahead(&region.raw, from, span);
     }
 
+    /// Where the slot that a stream would now get for `at` ends.
+    pub(crate) fn stream_slot_end<K>(&self, region: &Region<K>, at: u64) -> u64 {
+        self.lock().stream_slot_at(&region.raw, at).end
+    }
+
     pub(super) fn request_read_ahead(&self, region: &Arc<RawRegion>, from: u64, span: &Range<u64>) {
         if from >= span.end || !region.cached {
             return;

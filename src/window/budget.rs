@@ -22,9 +22,9 @@ const MAX_STREAM_SLOT: u64 = 32 << 20;
 pub(crate) const MIN_STREAM_SLOT: u64 = 4 << 20;
 
 /// Returns a slot size large enough to amortise the mapping time: at the speed of the link, such a
-/// slot takes a few times as long to fill as to map.
+/// slot takes up to twice as long to fill as to map.
 pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
-    let bytes = map_time.as_micros().min(1 << 20) as u64 * (128 << 10);
+    let bytes = map_time.as_micros().min(1 << 20) as u64 * (64 << 10);
     1 << bytes.clamp(MIN_STREAM_SLOT, MAX_STREAM_SLOT).ilog2()
 }
 
