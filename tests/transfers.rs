@@ -126,6 +126,85 @@ fn a_failure_midway_says_which_bytes_are_done() {
 }
 
 #[test]
+fn the_engine_moves_exactly_its_bytes_on_either_side_of_each_threshold() {
+    for (threads, longest_split) in [(1, 8 * MIB), (3, 16 * MIB), (15, 56 * MIB)] {
+        let (sim, _, buffer) = open(64 * MIB, |gpu| gpu.threads(threads).route(Route::Engine));
+        for (seed, len) in
+            [MIB - 1, MIB, 3 * MIB + 77, longest_split - 1, longest_split].into_iter().enumerate()
+        {
+            let (sent, mut out) = (bytes(len + 3, seed), vec![0; len as usize + 6]);
+            buffer.write_at(4099, &sent[3..]).unwrap();
+            assert!(on_device(&sim, &buffer, 4098, len as usize + 2) == [&[0], &sent[3..], &[0]].concat());
+            buffer.read_at(4099, &mut out[5..][..len as usize]).unwrap();
+            assert!(out == [&[0; 5], &sent[3..], &[0]].concat(), "{len} bytes with {threads} workers");
+        }
+    }
+}
+
+#[test]
+fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
+    let staging = |settings: fn(GpuBuilder) -> GpuBuilder, len| {
+        let (_, gpu, buffer) = open(MIB, |gpu| settings(gpu).route(Route::Engine));
+        (0..10).for_each(|_| buffer.write_at(0, &vec![1; len]).unwrap());
+        let after_writes = gpu.stats().staging;
+        (0..10).for_each(|_| buffer.read_at(0, &mut vec![0; len]).unwrap());
+        [after_writes, gpu.stats().staging].map(|bytes| bytes / MIB)
+    };
+    assert_eq!(staging(|gpu| gpu, 1 << 20), [4, 32]);
+    assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 4]);
+    assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 4]);
+    assert_eq!(staging(|gpu| gpu.page_locking(false), 1 << 20), [0, 0]);
+}
+
+#[test]
+fn a_split_copy_uses_whichever_staging_buffers_can_be_page_locked() {
+    for (skip, failures) in [(0, 1), (1, 1), (2, 2), (1, u64::MAX), (0, u64::MAX)] {
+        let (sim, _, buffer) = open(15 * MIB, |gpu| gpu.route(Route::Engine));
+        sim.fail(Call::PageLock, skip, failures);
+        for seed in 0..3 {
+            let (sent, mut out) = (bytes(15 * MIB - 1, seed), vec![0; (15 << 20) - 1]);
+            buffer.write_at(1, &sent).and(buffer.read_at(1, &mut out)).unwrap();
+            assert!(out == sent, "{failures} failures after {skip}");
+        }
+    }
+}
+
+#[test]
+fn a_staged_read_that_fails_has_delivered_the_bytes_that_it_says_are_done() {
+    let (sim, _, buffer) = open(60 * MIB, |gpu| gpu.threads(15).route(Route::Engine));
+    let sent = bytes(60 * MIB, 1);
+    buffer.write_at(0, &sent).unwrap();
+    for len in [50 << 20, 60 << 20] {
+        let mut out = vec![0; len];
+        sim.fail(Call::Copy, 20, u64::MAX);
+        let done = match buffer.read_at(0, &mut out).unwrap_err() {
+            Error::Partial { done, .. } => done as usize,
+            _ => 0,
+        };
+        // One thread takes the shorter read's chunks in order, and has 16 of them in flight.
+        assert!(len > 56 << 20 || done == 10 << 20, "{done} bytes are done");
+        assert!(done < len && out[..done] == sent[..done]);
+    }
+}
+
+#[test]
+fn a_long_write_takes_whole_slots_of_memory_at_any_alignment() {
+    let (sim, gpu, buffer) = open(41 * MIB, |gpu| gpu.budget(48 * MIB).threads(1).route(Route::Window));
+    // SAFETY: `buffer` outlives the adopted part.
+    let part = unsafe { gpu.adopt_raw(buffer.device_ptr() + 200_001, 40 * MIB) }.unwrap();
+    let sent = bytes(40 * MIB - 7, 1);
+    part.write_at(7, &sent).unwrap();
+    assert!(on_device(&sim, &buffer, 200_007, sent.len() + 2) == [&[0], &sent[..], &[0]].concat());
+}
+
+#[test]
+fn a_batch_keeps_its_order_around_a_staged_range() {
+    let (sim, _, buffer) = open(2 * MIB, |gpu| gpu.route(Route::Engine));
+    buffer.write_batch(&[(0, b"aaa"), (1, &vec![b'b'; 1 << 20]), (2, b"c")]).unwrap();
+    assert_eq!(on_device(&sim, &buffer, 0, 4), b"abcb");
+}
+
+#[test]
 fn a_batch_keeps_its_order_across_routes() {
     let (sim, gpu, buffer) = open(GIB, |gpu| gpu.map_after(u32::MAX));
     let _resident = buffer.lease(0..8).unwrap();

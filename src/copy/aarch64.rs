@@ -83,3 +83,7 @@ pub(crate) fn full_fence() {
     // SAFETY: a barrier has no preconditions.
     unsafe { asm!("dsb sy", options(nostack, preserves_flags)) }
 }
+
+/// No distance has been measured on Arm, so its hardware prefetcher is left to work alone.
+#[inline]
+pub(super) fn prefetch_ahead(_: *const u8, _: *const u8) {}

@@ -74,3 +74,17 @@ fn accesses_stop_at_the_end_of_the_span() {
     });
     assert_holds(&memory, 8, &[1; 5]);
 }
+
+#[test]
+fn host_copies_move_exactly_their_bytes_at_every_alignment() {
+    let source: Vec<u8> = (0..SIZE).map(|at| (at % 223) as u8).collect();
+    for copy in [host::copy_streaming, host::copy_cached] {
+        for start in 0..LINE {
+            for len in [0, 1, 63, 64, 65, 200, 9 * PAGE + 77] {
+                let (src, mut memory) = (&source[LINE - start..][..len], vec![GUARD; start + len + LINE]);
+                copy(&mut memory[start..start + len], src);
+                assert_holds(&memory, start, src);
+            }
+        }
+    }
+}

@@ -140,3 +140,13 @@ pub(crate) fn full_fence() {
     // SAFETY: a fence has no preconditions.
     unsafe { asm!("mfence", options(nostack, preserves_flags)) }
 }
+
+/// Asks for the lines that a copy with ordinary stores will soon need.
+#[inline]
+pub(super) fn prefetch_ahead(dst: *const u8, src: *const u8) {
+    // SAFETY: a prefetch of any address changes no byte and cannot fault.
+    unsafe {
+        asm!("prefetcht1 [{src} + 8192]", "prefetchw [{dst} + 2048]",
+            src = in(reg) src, dst = in(reg) dst, options(nostack, readonly, preserves_flags))
+    }
+}

@@ -72,7 +72,7 @@ impl<'d> Batch<'_, 'd> {
             return Ok(());
         }
         self.release();
-        if self.route == Route::Window || len >= STAGING_THRESHOLD {
+        if self.route == Route::Window || len >= STAGING_THRESHOLD || state.handle.stages(&data) {
             self.queued.finish()?;
             return state.copy_span(self.route, span, data).map(drop);
         }

@@ -1,7 +1,7 @@
 //! The host memory of a copy.
 
 use crate::{
-    copy::{VolatileSlice, full_fence, store_fence},
+    copy::{VolatileSlice, full_fence, host::copy_streaming, store_fence},
     device::CopyOp,
 };
 
@@ -71,6 +71,16 @@ impl HostData<'_> {
             Self::Write(bytes) => CopyOp::Write(bytes.as_ptr()),
             Self::Read(bytes) => CopyOp::Read(bytes.as_mut_ptr()),
             Self::Fill { byte, .. } => CopyOp::Fill(*byte),
+        }
+    }
+
+    /// Fills `staged` for a write, or empties it for a read, with streaming stores. The two have the same
+    /// length.
+    pub(super) fn copy_staged(self, staged: &mut [u8]) {
+        match self {
+            Self::Read(out) => copy_streaming(out, staged),
+            Self::Write(bytes) => copy_streaming(staged, bytes),
+            Self::Fill { byte, .. } => staged.fill(byte),
         }
     }
 

@@ -11,8 +11,7 @@ use super::{
 };
 use crate::{device::CopyOp, error::Result};
 
-/// From this size, threads and staging buffers beat the driver's own staging of pageable memory even when
-/// the threads have to be woken from a deep sleep, which takes some 200 µs.
+/// From this size, pageable memory goes through our staging buffers even if no worker can help.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
 
 /// Small copies that share one stream and one wait.
@@ -102,16 +101,22 @@ impl Drop for CopyBatch<'_, '_> {
 }
 
 impl GpuHandle {
+    /// Whether the engine takes this copy through our staging buffers. Otherwise the driver gets it whole.
+    pub(super) fn stages(&self, data: &HostData) -> bool {
+        (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
+            && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host))
+    }
+
     /// Copies a checked range, and waits until it is done.
     pub(super) fn copy_by_engine(&self, at: u64, data: HostData) -> Result<()> {
-        let len = data.len();
-        let pageable =
-            len >= STAGING_THRESHOLD && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host));
-        if !pageable {
+        if !self.stages(&data) {
             let mut queued = CopyBatch::new(self);
-            return queued.push(at, data).and_then(|()| queued.finish());
+            queued.push(at, data).and_then(|()| queued.finish())
+        } else if self.splits(data.len()) {
+            self.copy_split(at, data)
+        } else {
+            self.copy_staged(at, data, STAGING_BUFFERS)
         }
-        self.copy_staged(at, data, STAGING_BUFFERS)
     }
 
     /// Copies between two checked ranges of device memory that do not overlap.

@@ -17,6 +17,7 @@ mod host_memory;
 pub(crate) mod mapped;
 mod pending_frees;
 mod sliding;
+mod split;
 mod staged;
 mod staging;
 mod swaps;

@@ -1,4 +1,4 @@
-//! Bulk transfers by the engine, which several threads feed through the staging buffers.
+//! Transfers by the engine, which one or more threads feed through the staging buffers.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{
     GpuHandle, HostData,
     chunks::{Chunks, HostSide, Shortfall},
-    staging::{CHUNK, STAGING_BUFFERS, StagingBuffer},
+    staging::{CHUNK, STAGING_BUFFERS, StagingBuffer, StagingStream},
 };
 use crate::{
-    copy::VolatileSlice,
+    copy::host::copy_cached,
     device::{CopyOp, OwnedStream},
     error::{Error, Result},
 };
@@ -28,6 +28,11 @@ pub(super) trait Stageable: HostSide {
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
+    /// How many [cold](super::staging::Staging::take_cold) staging buffers a thread asks for in this transfer.
+    /// If it gets none, it takes any one buffer.
+    fn cold_buffers(&self) -> usize {
+        0
+    }
 }
 
 impl Stageable for HostData<'_> {
@@ -39,15 +44,10 @@ impl Stageable for HostData<'_> {
 
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
         match self {
-            Self::Read(out) => out.copy_from_slice(staged),
-            // The engine reads slowly from a core's own cache. A full chunk is too large to stay
-            // there, and a smaller one is written with streaming stores, which bypass the cache.
-            Self::Write(bytes) if bytes.len() >= CHUNK => staged.copy_from_slice(bytes),
-            _ => {
-                let address = staged.as_mut_ptr().expose_provenance() as u64;
-                // SAFETY: `staged` is valid for its length, and is borrowed until the copy has ended.
-                self.reborrow().copy(unsafe { VolatileSlice::new(address, staged.len() as u64) });
-            }
+            // A full chunk is too large to stay in a core's own cache, from which the engine reads slowly.
+            // With ordinary stores it stays in the shared cache, which is faster to read than memory.
+            Self::Write(bytes) if bytes.len() >= CHUNK => copy_cached(staged, bytes),
+            _ => self.reborrow().copy_staged(staged),
         }
         Ok(())
     }
@@ -58,72 +58,92 @@ impl Stageable for HostData<'_> {
     }
 }
 
-/// One thread's part in a bulk transfer. It fills or empties one chunk while the engine works on the other.
-struct DoubleBuffer<'a, H> {
+/// One thread's part in a transfer. It fills or empties one chunk while the engine works on the others.
+struct Pipeline<'a, H> {
     stream: &'a OwnedStream,
-    buffer: &'a StagingBuffer,
+    /// The staging chunks, which are used in turn. There is at least one.
+    stages: Vec<Stage<'a, H>>,
     chunks: &'a Chunks<H>,
-    /// Which part of the transfer each chunk is carrying.
-    in_flight: [Option<(u64, H)>; 2],
 }
 
-impl<H: Stageable> DoubleBuffer<'_, H> {
-    /// Moves bytes between the host side and one chunk, and returns how many have moved.
+/// One chunk of a staging buffer.
+struct Stage<'a, H> {
+    buffer: &'a StagingBuffer,
+    half: usize,
+    /// The part of the transfer that the engine has been given for it.
+    in_flight: Option<(u64, H)>,
+}
+
+impl<'a, H: Stageable> Stage<'a, H> {
+    /// Returns the chunks of those streams that have a staging buffer.
+    fn all_of(taken: &'a [StagingStream]) -> Vec<Self> {
+        let buffers = taken.iter().filter_map(|taken| taken.buffer.as_ref());
+        buffers.flat_map(|buffer| [0, 1].map(|half| Self { buffer, half, in_flight: None })).collect()
+    }
+
+    /// Takes the next part of the transfer, of up to `size` bytes, that fits this chunk.
+    fn next(&self, chunks: &Chunks<H>, size: u64) -> Option<(u64, H)> {
+        chunks.next(size.min(self.buffer.chunk_len() as u64))
+    }
+
+    /// Moves bytes between the host side and this chunk, and returns how many have moved.
     ///
     /// # Safety
     ///
-    /// The engine must not be using that chunk.
-    unsafe fn stage(&self, half: usize, at: u64, data: &mut H) -> u64 {
-        // SAFETY: `run` takes no more than a chunk holds, and this thread alone has the staging buffer.
-        let staged = unsafe { std::slice::from_raw_parts_mut(self.buffer.chunk(half), data.len() as usize) };
-        self.chunks.record(at, data.len(), data.stage(staged))
+    /// The engine must not be using the chunk, and `data` must have come from `next`.
+    unsafe fn copy(&self, chunks: &Chunks<H>, at: u64, data: &mut H) -> u64 {
+        let start = self.buffer.chunk(self.half);
+        // SAFETY: `next` takes no more than a chunk holds, and this thread alone has the staging buffer.
+        let staged = unsafe { std::slice::from_raw_parts_mut(start, data.len() as usize) };
+        chunks.record(at, data.len(), data.stage(staged))
     }
 
-    /// Waits for one chunk's copy, and moves its bytes to the host side if it was a read.
-    fn complete(&mut self, half: usize) -> Result<()> {
-        if self.in_flight[half].is_some() {
-            self.buffer.events[half].wait()?;
+    /// Waits for this chunk's copy, and moves its bytes to the host side if it was a read.
+    fn complete(&mut self, chunks: &Chunks<H>) -> Result<()> {
+        if self.in_flight.is_some() {
+            self.buffer.events[self.half].wait()?;
         }
-        if let Some((at, mut data)) = self.in_flight[half].take().filter(|(_, data)| data.is_read()) {
-            // SAFETY: the engine has finished with the chunk.
-            unsafe { self.stage(half, at, &mut data) };
+        if let Some((at, mut data)) = self.in_flight.take().filter(|(_, data)| data.is_read()) {
+            // SAFETY: the engine has finished with the chunk, and `start` got the data from `next`.
+            unsafe { self.copy(chunks, at, &mut data) };
         }
         Ok(())
     }
 
-    /// Starts a copy through a chunk whose last copy has completed.
-    fn submit(&mut self, half: usize, at: u64, mut data: H) -> Result<()> {
-        let chunk = self.buffer.chunk(half);
+    /// Completes this chunk's last copy, and starts its next. Returns whether any of the transfer was left.
+    fn start(&mut self, stream: &OwnedStream, chunks: &Chunks<H>, size: u64) -> Result<bool> {
+        self.complete(chunks)?;
+        let Some((at, mut data)) = self.next(chunks, size) else { return Ok(false) };
+        let chunk = self.buffer.chunk(self.half);
         let (op, len) = if data.is_read() {
             (CopyOp::Read(chunk), data.len())
         } else {
             // SAFETY: the chunk's last copy has completed.
-            (CopyOp::Write(chunk), unsafe { self.stage(half, at, &mut data) })
+            (CopyOp::Write(chunk), unsafe { self.copy(chunks, at, &mut data) })
         };
-        if len == 0 {
-            return Ok(());
+        if len > 0 {
+            self.in_flight = Some((at, data));
+            // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it idle.
+            unsafe { stream.submit(op, at, len) }?;
+            stream.record(&self.buffer.events[self.half])?;
         }
-        self.in_flight[half] = Some((at, data));
-        // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it idle.
-        unsafe { self.stream.submit(op, at, len) }?;
-        self.stream.record(&self.buffer.events[half])
+        Ok(true)
     }
+}
 
+impl<H: Stageable> Pipeline<'_, H> {
     fn run(&mut self, size: u64) -> Result<()> {
-        let (size, mut half) = (size.min(self.buffer.chunk_len() as u64), 0);
-        loop {
-            self.complete(half)?;
-            let Some((at, data)) = self.chunks.next(size) else { return self.complete(half ^ 1) };
-            self.submit(half, at, data)?;
-            half ^= 1;
+        while self.stages[0].start(self.stream, self.chunks, size)? {
+            self.stages.rotate_left(1);
         }
+        self.stages.iter_mut().try_for_each(|stage| stage.complete(self.chunks))
     }
 
-    /// Copies parts of the transfer until none is left, and leaves the staging buffer idle.
-    fn copy_all(mut self, size: u64) {
+    /// Copies parts of the transfer until none is left, and leaves the staging buffers idle.
+    fn copy_all(&mut self, size: u64) {
         if let Err(error) = self.run(size) {
             _ = self.stream.wait();
-            let lowest = self.in_flight.iter().flatten().map(|(at, _)| *at).min();
+            let lowest = self.stages.iter().filter_map(|stage| Some(stage.in_flight.as_ref()?.0)).min();
             self.chunks.fail(lowest.unwrap_or(u64::MAX), error);
         }
     }
@@ -143,22 +163,13 @@ impl GpuHandle {
         let ((threads, size), chunks) =
             (self.threads_and_chunk_size(len, STAGING_BUFFERS), Chunks::new(0, data));
         self.gpu.workers.run(threads - 1, &|| {
-            let Ok(staging_stream) = staging.take(self.settings.page_locking) else { return };
-            if let Some(buffer) = &staging_stream.buffer {
-                let double = DoubleBuffer {
-                    stream: &staging_stream.stream,
-                    buffer,
-                    chunks: &chunks,
-                    in_flight: [None, None],
-                };
-                let mut half = 0;
-                while let Some((at, mut data)) = chunks.next(size.min(buffer.chunk_len() as u64)) {
-                    // SAFETY: the staging buffer was idle, and nothing is submitted.
-                    unsafe { double.stage(half, at, &mut data) };
-                    half ^= 1;
-                }
+            let taken = Vec::from_iter(staging.take(self.settings.page_locking));
+            for stage in Stage::all_of(&taken).iter().cycle() {
+                let Some((at, mut data)) = stage.next(&chunks, size) else { break };
+                // SAFETY: the staging buffer was idle, and nothing is submitted.
+                unsafe { stage.copy(&chunks, at, &mut data) };
             }
-            staging.give_back(staging_stream);
+            taken.into_iter().for_each(|taken| staging.give_back(taken));
         });
         let cause = "no staging buffer could be had".into();
         chunks.next(1).map_or(Ok(()), |_| Err(Error::PageLock { requested: 2 * CHUNK as u64, cause }))
@@ -170,20 +181,23 @@ impl GpuHandle {
         let (len, staging, locking) = (data.len(), &self.gpu.staging, self.settings.page_locking);
         self.gpu.engine_bytes.fetch_add(len, Relaxed);
         let (threads, size) = self.threads_and_chunk_size(len, max_threads);
-        let chunks = &Chunks::new(at, data);
+        let (cold_buffers, chunks) = (data.cold_buffers(), &Chunks::new(at, data));
         // The engine is a few percent faster on one stream than on one for each thread.
         let shared_stream = staging.take(false)?;
         let stream = &shared_stream.stream;
         let copy_part = || {
-            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
-            let Ok(staging_stream) = staging.take(locking) else { return };
-            if let Some(buffer) = &staging_stream.buffer {
-                // With the context current throughout, the calls need not each push it.
-                self.gpu.device.with_context(&mut || {
-                    DoubleBuffer { stream, buffer, chunks, in_flight: [None, None] }.copy_all(size);
-                });
+            let mut taken = staging.take_cold(cold_buffers);
+            if taken.is_empty() {
+                taken.extend(staging.take(locking));
             }
-            staging.give_back(staging_stream);
+            let mut pipeline = Pipeline { stream, stages: Stage::all_of(&taken), chunks };
+            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
+            if !pipeline.stages.is_empty() {
+                // With the context current throughout, the calls need not each push it.
+                self.gpu.device.with_context(&mut || pipeline.copy_all(size));
+            }
+            drop(pipeline);
+            taken.into_iter().for_each(|taken| staging.give_back(taken));
         };
         // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
         loop {

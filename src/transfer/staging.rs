@@ -2,8 +2,12 @@
 //!
 //! Freeing page-locked memory waits for every kernel on the GPU, so the buffers are freed only when
 //! the GPU is closed.
+#![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+};
 
 use crate::{
     device::{Device, Event, HostBlock, OwnedStream},
@@ -18,6 +22,8 @@ pub(super) const CHUNK: usize = 2 << 20;
 const SMALLEST_CHUNK: usize = 128 << 10;
 /// Each has two chunks, which makes 56 MiB in all.
 pub(super) const STAGING_BUFFERS: usize = 14;
+/// Threads that have read through this many buffers no longer have the first in their cores' own caches.
+const COLD_AFTER: usize = 8;
 
 /// Two page-locked chunks, so that one can be filled while the engine works on the other.
 pub(super) struct StagingBuffer {
@@ -43,7 +49,8 @@ pub(super) struct StagingStream {
 
 #[derive(Default)]
 struct Idle {
-    with_buffer: Vec<StagingStream>,
+    /// The one that has been idle longest comes first.
+    with_buffer: VecDeque<StagingStream>,
     without_buffer: Vec<StagingStream>,
     /// How many staging buffers exist, and their bytes.
     buffers: usize,
@@ -69,23 +76,48 @@ impl Staging {
     /// Takes an idle stream, or creates one.
     pub(super) fn take(&self, with_buffer: bool) -> Result<StagingStream> {
         let mut idle = lock(&self.idle);
-        let found =
-            if with_buffer { idle.with_buffer.pop() } else { None }.or_else(|| idle.without_buffer.pop());
+        let found = if with_buffer { idle.with_buffer.pop_back() } else { None };
         drop(idle);
+        found.map_or_else(|| self.take_other(with_buffer), Ok)
+    }
+
+    /// Takes a stream that has no staging buffer yet, and gives it a new one if that is wanted and possible.
+    fn take_other(&self, with_buffer: bool) -> Result<StagingStream> {
+        let found = lock(&self.idle).without_buffer.pop();
         let mut taken = match found {
             Some(found) => found,
             None => StagingStream { stream: OwnedStream::new(&self.device)?, buffer: None },
         };
-        if with_buffer && taken.buffer.is_none() {
+        if with_buffer {
             taken.buffer = self.new_buffer()?;
         }
         Ok(taken)
     }
 
+    /// Takes up to `count` streams whose staging buffers are new, or else have been idle longest. The engine
+    /// writes at half its speed to memory that a core still has in its own cache.
+    pub(super) fn take_cold(&self, count: usize) -> Vec<StagingStream> {
+        let take_new = || {
+            let is_short = lock(&self.idle).buffers < COLD_AFTER;
+            let taken = is_short.then(|| self.take_other(true).ok())??;
+            if taken.buffer.is_none() {
+                self.give_back(taken);
+                return None;
+            }
+            Some(taken)
+        };
+        let take_oldest = || lock(&self.idle).with_buffer.pop_front();
+        (0..count.min(COLD_AFTER)).map_while(|_| take_new().or_else(take_oldest)).collect()
+    }
+
     /// Takes back a stream that is idle.
     pub(super) fn give_back(&self, stream: StagingStream) {
         let mut idle = lock(&self.idle);
-        if stream.buffer.is_some() { &mut idle.with_buffer } else { &mut idle.without_buffer }.push(stream);
+        if stream.buffer.is_some() {
+            idle.with_buffer.push_back(stream)
+        } else {
+            idle.without_buffer.push(stream)
+        }
     }
 
     /// Each failure to page-lock quarters the chunks from then on, until there is no new buffer at all.
@@ -99,6 +131,8 @@ impl Staging {
             let events = [Event::new(&self.device)?, Event::new(&self.device)?];
             match self.device.clone().alloc_page_locked(2 * chunk) {
                 Ok(block) => {
+                    // SAFETY: the block is ours alone. CUDA does not initialise it, and slices of it are made.
+                    unsafe { block.as_ptr().write_bytes(0, block.len()) };
                     idle.buffers += 1;
                     idle.buffer_bytes += block.len() as u64;
                     return Ok(Some(StagingBuffer { block, events }));

@@ -1,0 +1,87 @@
+//! Copies of 1 to 56 MiB by the engine, in which threads split each chunk's host copy.
+//!
+//! At these sizes, threads that each fed the engine would spend their time on the driver's lock. So only
+//! the caller calls the driver, and the workers only move bytes.
+
+use crossbeam::queue::ArrayQueue;
+
+use super::{
+    GpuHandle, HostData,
+    chunks::{HostSide, Shortfall},
+    staged::Stageable,
+    staging::{CHUNK, STAGING_BUFFERS},
+    workers::Workers,
+};
+use crate::{device::OwnedStream, error::Result};
+
+/// Below this, a copy that has to wake the workers is slower than the driver's own staging.
+const SMALLEST: u64 = 1 << 20;
+/// More threads than this gain little, and users need their cores.
+const THREADS: usize = 8;
+/// How much of a chunk a thread takes at a time.
+const PIECE: usize = 64 << 10;
+
+/// Host memory whose chunks several threads move to or from the staging buffer.
+struct SplitData<'a> {
+    data: HostData<'a>,
+    workers: &'a Workers,
+    threads: usize,
+}
+
+impl HostSide for SplitData<'_> {
+    fn len(&self) -> u64 {
+        self.data.len()
+    }
+
+    fn take_chunk(&mut self, at: u64, size: u64) -> Self {
+        Self { data: self.data.take_chunk(at, size), ..*self }
+    }
+}
+
+impl Stageable for SplitData<'_> {
+    const UNSTAGED_CHUNK: u64 = HostData::UNSTAGED_CHUNK;
+
+    fn is_read(&self) -> bool {
+        self.data.is_read()
+    }
+
+    fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
+        let (mut rest, pieces) = (self.data.reborrow(), ArrayQueue::new(staged.len().div_ceil(PIECE)));
+        for staged in staged.chunks_mut(PIECE) {
+            assert!(
+                pieces.push((rest.take(PIECE as u64), staged)).is_ok(),
+                "the queue has room for each piece"
+            );
+        }
+        self.workers.run(self.threads.min(pieces.len()) - 1, &|| {
+            while let Some((data, staged)) = pieces.pop() {
+                data.copy_staged(staged);
+            }
+        });
+        Ok(())
+    }
+
+    fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall> {
+        self.data.copy_unstaged(stream, at)
+    }
+
+    /// Emptying a chunk leaves it in the threads' caches, so a read avoids using one twice.
+    fn cold_buffers(&self) -> usize {
+        if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 }
+    }
+}
+
+impl GpuHandle {
+    /// Whether a copy from pageable memory is split. A longer one has two full chunks for every thread,
+    /// and is faster if each feeds the engine.
+    pub(super) fn splits(&self, len: u64) -> bool {
+        let threads = STAGING_BUFFERS.min(self.settings.threads + 1);
+        threads > 1 && self.settings.page_locking && (SMALLEST..(threads * 2 * CHUNK) as u64).contains(&len)
+    }
+
+    /// Copies a checked range, and waits until it is done.
+    pub(super) fn copy_split(&self, at: u64, data: HostData) -> Result<()> {
+        let threads = THREADS.min(self.settings.threads + 1);
+        self.copy_staged(at, SplitData { data, workers: &self.gpu.workers, threads }, 1)
+    }
+}
