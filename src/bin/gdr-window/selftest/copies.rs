@@ -11,6 +11,8 @@ use crate::report::size;
 
 /// Long enough for worker threads and the engine's staging buffers, as `routes` confirms.
 pub const BULK: u64 = 7 * MIB + 4099;
+/// Long enough that every thread feeds the engine, however many there are.
+const LONGEST: u64 = 56 * MIB + 4099;
 
 pub fn odd_ranges(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(64 * KIB + 77)?;
@@ -90,7 +92,10 @@ pub fn routes(harness: &Harness) -> Result<String> {
     mirror.verify()?;
     buffer.read_via(Route::Engine, 501, &mut locked)?;
     mirror.expect(501, &locked)?;
-    Ok(format!("window, engine and auto from 8 bytes to {}; page-locked memory too", size(BULK)))
+    let long = harness.gpu.alloc(LONGEST + 1000)?;
+    harness.mirror(&long)?.round_trip(Route::Engine, 13, LONGEST)?;
+    let [all, engine] = [BULK, LONGEST].map(size);
+    Ok(format!("every route from 8 bytes to {all}, and the engine at {engine}; page-locked memory too"))
 }
 
 /// No verifier, flush or wait comes between the calls, so only the library orders them.

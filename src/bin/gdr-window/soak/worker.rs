@@ -20,8 +20,8 @@ pub const PARTITION: u64 = MIB + 100_003;
 /// How far on either side of a write the verifier looks.
 const MARGIN: u64 = 64;
 
-/// Long enough for the engine's staging buffers, which a partition is not.
-const STAGED: u64 = 6 * MIB + 4099;
+/// Long enough that every thread feeds the engine, however many there are.
+const BULK: u64 = 56 * MIB + 4099;
 
 pub struct Rng(DefaultHasher);
 
@@ -104,7 +104,7 @@ enum Operation {
     /// The verifier writes, as a kernel would, and the window reads.
     Outside,
     NewBuffer,
-    /// A bulk copy by the engine, to a buffer of its own and back.
+    /// A copy of many MiB by the engine, to a buffer of its own and back.
     Staged,
     Trim,
 }
@@ -256,7 +256,8 @@ impl<'a> Worker<'a> {
                 buffer.copy_from(span.start, &brief, ..)?;
             }
             Operation::Staged => {
-                let (brief, mut host) = (gpu.alloc(STAGED)?, host_memory(STAGED)?);
+                let len = if rng.below(64) == 0 { BULK } else { MIB + rng.below(8 * MIB) };
+                let (brief, mut host) = (gpu.alloc(len)?, host_memory(len)?);
                 let pattern = Pattern(rng.below(u64::MAX));
                 pattern.fill(0, &mut host);
                 brief.write_via(Route::Engine, 0, &host)?;
