@@ -85,6 +85,5 @@ fn main() -> Result {
             "{name:<25} {rate:6.0} a second ({slowest:.0} to {fastest:.0}), ratio {ratio:.2} ({least:.2} to {most:.2})"
         );
     }
-    println!("target: frames have a ratio of at least 3");
     Ok(())
 }

@@ -101,6 +101,5 @@ fn main() -> Result {
             rates.join(" ")
         );
     }
-    println!("target: each ratio is at least 0.9");
     Ok(())
 }

@@ -155,7 +155,6 @@ fn main() -> Result {
             "{name:<22} {rate:7.1} MB/s ({slowest:.1} to {fastest:.1}), ratio {ratio:.2} ({least:.2} to {most:.2})"
         );
     }
-    println!("target: sliding has a ratio of at least 0.85, and the sender waits for under 10% of its slots");
     for ((side, gpu), before) in ["sender", "receiver"].iter().zip(&streams[1].gpus).zip(before) {
         let (waits, slots) = (gpu.stats().misses - before.misses, gpu.stats().maps - before.maps);
         println!(
