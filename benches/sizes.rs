@@ -34,6 +34,16 @@ fn copy(buffer: &Buffer, is_ours: bool, is_read: bool, offset: u64, host: &mut [
     Ok(())
 }
 
+/// Checks that new bytes of this length arrive, and come back.
+fn check(buffer: &Buffer, host: &mut [u8]) -> Result {
+    host.iter_mut().for_each(|byte| *byte = !*byte);
+    copy(buffer, true, false, 0, host)?;
+    let mut back = vec![0; host.len()];
+    copy(buffer, true, true, 0, &mut back)?;
+    let is_right = back == host && cuda::download(buffer.device_ptr(), host.len() as u64) == host;
+    if is_right { Ok(()) } else { Err("a copy gave wrong bytes".into()) }
+}
+
 fn main() -> Result {
     if common::device() != Some(0) {
         println!("Skipped: set GDR_WINDOW_DEVICE=0, and choose the GPU with CUDA_VISIBLE_DEVICES.");
@@ -42,8 +52,8 @@ fn main() -> Result {
     let _context = Context::of(0);
     // No page is mapped for being used again, so each copy is as cold as in a much larger buffer.
     let gpu = common::builder().budget(220 * MIB).map_after(u32::MAX).open()?;
-    let (buffer, expected) = (gpu.alloc(SIZE)?, Vec::from_iter((0..SIZE).map(|at| (at % 251) as u8)));
-    let (mut host, mut turn) = (expected.clone(), 0);
+    let (buffer, mut turn) = (gpu.alloc(SIZE)?, 0);
+    let mut host = Vec::from_iter((0..SIZE).map(|at| (at % 251) as u8));
     cuda::upload(buffer.device_ptr(), &host);
     println!("{}: the speed of the default route / that of cuMemcpy", gpu.name());
     for (pace, pause) in [("back to back", Duration::ZERO), ("2 ms apart", PAUSE)] {
@@ -64,10 +74,8 @@ fn main() -> Result {
                 print!("; {verb} {ratio:.2} ({ours:.1} and {theirs:.1} GB/s)");
             }
             println!();
+            check(&buffer, &mut host[..len as usize])?;
         }
-    }
-    if host != expected || cuda::download(buffer.device_ptr(), SIZE) != expected {
-        return Err("a copy has changed bytes that were already right".into());
     }
     Ok(())
 }
