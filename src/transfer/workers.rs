@@ -3,11 +3,12 @@
 
 use std::{
     any::Any,
+    hint,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
         atomic::{
-            AtomicBool, AtomicUsize,
+            AtomicUsize,
             Ordering::{Acquire, Relaxed, Release},
         },
     },
@@ -25,17 +26,19 @@ const BACKLOG: usize = 64;
 pub(super) const STACK: usize = 512 << 10;
 /// How long a thread polls before it sleeps. Waking it from a deep sleep takes about as long.
 const POLLING: Duration = Duration::from_micros(200);
+/// How long to do without more workers after the system has refused one.
+const SPAWN_PAUSE: Duration = Duration::from_secs(1);
 /// The bit of a job's state which says that its caller has finished.
 const CLOSED: usize = 1 << (usize::BITS - 1);
 
 type Work<'a> = dyn Fn() + Sync + 'a;
 type Panic = Box<dyn Any + Send>;
 
-/// Polls while `is_waiting`, but only briefly. Any other thread that wants this CPU gets it.
-fn poll_while(is_waiting: impl Fn() -> bool) {
+/// Polls while `is_waiting`, but only briefly.
+fn poll_while(is_waiting: impl Fn() -> bool, pause: fn()) {
     let started = Instant::now();
     while is_waiting() && started.elapsed() < POLLING {
-        thread::yield_now();
+        pause();
     }
 }
 
@@ -61,18 +64,19 @@ impl Job {
         self.panic.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs the work unless the job is closed. `is_busy` is cleared before the job's caller can go on, so
-    /// that its next job finds this worker free.
-    fn help(&self, is_busy: &AtomicBool) {
+    fn is_open(&self) -> bool {
+        self.state.load(Relaxed) < CLOSED
+    }
+
+    /// Runs the work unless the job is closed.
+    fn help(&self) {
         if self.state.fetch_update(Acquire, Relaxed, |state| (state < CLOSED).then_some(state + 1)).is_err() {
             return;
         }
-        is_busy.store(true, Relaxed);
         // SAFETY: this worker was counted while the job was open, so `close` waits for it.
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.work)() })) {
             *self.lock() = Some(panic);
         }
-        is_busy.store(false, Relaxed);
         if self.state.fetch_sub(1, Release) == CLOSED + 1 {
             // Taking the lock ensures that the caller has either not looked yet or is asleep.
             drop(self.lock());
@@ -84,7 +88,8 @@ impl Job {
     fn close(&self) -> Option<Panic> {
         self.state.fetch_or(CLOSED, Relaxed);
         let is_running = || self.state.load(Acquire) != CLOSED;
-        poll_while(is_running);
+        // On a busy machine, yielding would cost the caller a whole time slice.
+        poll_while(is_running, hint::spin_loop);
         self.idle.wait_while(self.lock(), |_| is_running()).unwrap_or_else(PoisonError::into_inner).take()
     }
 }
@@ -92,40 +97,58 @@ impl Job {
 struct Worker {
     /// Sending to a worker that is polling takes no system call. Dropping this ends the worker.
     jobs: Sender<Arc<Job>>,
-    is_busy: Arc<AtomicBool>,
+    /// The jobs that it has been offered and that may still be open.
+    offered: Vec<Arc<Job>>,
     thread: JoinHandle<()>,
 }
 
-/// The body of a worker.
-fn serve(jobs: &Receiver<Arc<Job>>, is_busy: &AtomicBool) {
+/// The body of a worker. While it polls, any other thread that wants its CPU gets it.
+fn serve(jobs: &Receiver<Arc<Job>>) {
     while let Ok(job) = jobs.recv() {
-        job.help(is_busy);
-        poll_while(|| jobs.is_empty());
+        job.help();
+        poll_while(|| jobs.is_empty(), thread::yield_now);
     }
 }
 
 #[derive(Default)]
-pub(super) struct Workers(Mutex<Vec<Worker>>);
+struct Started {
+    workers: Vec<Worker>,
+    refused_at: Option<Instant>,
+}
 
-impl Workers {
-    /// Offers a job to `wanted` workers, which are started unless the system refuses. It takes the first
-    /// that are free, so that a run of jobs keeps the same few awake and lets the others sleep.
-    fn offer(&self, job: &Arc<Job>, wanted: usize) {
-        let mut workers = lock(&self.0);
-        while workers.len() < wanted {
-            let ((jobs, received), is_busy) = (bounded(BACKLOG), Arc::<AtomicBool>::default());
-            let (builder, flag) = (thread::Builder::new().stack_size(STACK), is_busy.clone());
-            match builder.name("gdr-copy".into()).spawn(move || serve(&received, &flag)) {
-                Ok(thread) => workers.push(Worker { jobs, is_busy, thread }),
+impl Started {
+    /// Starts workers until there are `wanted`, or the system refuses.
+    fn grow_to(&mut self, wanted: usize) {
+        while self.workers.len() < wanted && self.refused_at.is_none_or(|at| at.elapsed() >= SPAWN_PAUSE) {
+            let ((jobs, received), builder) = (bounded(BACKLOG), thread::Builder::new().stack_size(STACK));
+            match builder.name("gdr-copy".into()).spawn(move || serve(&received)) {
+                Ok(thread) => self.workers.push(Worker { jobs, offered: Vec::new(), thread }),
                 Err(error) => {
-                    let started = workers.len();
+                    let started = self.workers.len();
                     report(move || tracing::warn!(%error, started, "fallback: fewer worker threads"));
-                    break;
+                    self.refused_at = Some(Instant::now());
                 }
             }
         }
-        let (busy, free): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.is_busy.load(Relaxed));
-        free.iter().chain(&busy).take(wanted).for_each(|worker| _ = worker.jobs.try_send(job.clone()));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Workers(Mutex<Started>);
+
+impl Workers {
+    /// Offers a job to the `wanted` workers that have the fewest open jobs. Among equals it takes the first,
+    /// so that a run of jobs keeps the same few awake and lets the others sleep.
+    fn offer(&self, job: &Arc<Job>, wanted: usize) {
+        let mut started = lock(&self.0);
+        started.grow_to(wanted);
+        let mut workers = Vec::from_iter(&mut started.workers);
+        workers.iter_mut().for_each(|worker| worker.offered.retain(|job| job.is_open()));
+        workers.sort_by_key(|worker| worker.offered.len());
+        for worker in workers.into_iter().take(wanted) {
+            worker.offered.push(job.clone());
+            _ = worker.jobs.try_send(job.clone());
+        }
     }
 
     /// Runs `work` here and on up to `helpers` other threads. It must finish the job by itself if
@@ -153,7 +176,7 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let workers = std::mem::take(&mut *lock(&self.0));
+        let workers = std::mem::take(&mut lock(&self.0).workers);
         let threads: Vec<_> = workers.into_iter().map(|worker| worker.thread).collect();
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
@@ -204,6 +227,16 @@ mod tests {
             }
             steps.wait();
         });
+    }
+
+    /// The first job's helper has not even woken when the second job comes.
+    #[test]
+    fn jobs_that_start_together_get_different_workers() {
+        let (workers, all_here, caller) = (Workers::default(), Barrier::new(3), thread::current().id());
+        meet(&workers, 2);
+        thread::sleep(10 * POLLING);
+        let wait = || _ = all_here.wait();
+        workers.run(1, &|| if thread::current().id() == caller { workers.run(1, &wait) } else { wait() });
     }
 
     #[test]
