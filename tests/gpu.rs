@@ -88,3 +88,19 @@ fn a_graph_s_allocation_has_no_window() {
         });
     });
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU that can pin"]
+fn engine_copies_leave_another_thread_s_graph_capture_alone() {
+    const GLOBAL_MODE: u64 = 0;
+    Doubles::none().time_limit(60).run(|| {
+        rows::on_gpu(|gpu| {
+            let (buffer, stream) = (gpu.alloc(60 << 20).unwrap(), cuda::get("cuStreamCreate", &[1]));
+            cuda::call("cuStreamBeginCapture_v2", &[stream, GLOBAL_MODE]);
+            let copy = || [8, 2 << 20, 60 << 20].map(|len| round_trip(&buffer, Route::Engine, 0, len));
+            std::thread::scope(|scope| _ = scope.spawn(copy));
+            let mut graph = 0_u64;
+            cuda::call("cuStreamEndCapture", &[stream, cuda::address(&raw mut graph)]);
+        });
+    });
+}

@@ -179,7 +179,8 @@ impl Device for Cuda {
         let mut start = std::ptr::null_mut();
         let refuse = |cause| Error::PageLock { requested: len as u64, cause };
         // SAFETY: the call only stores the new block's address.
-        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|error| {
+        let alloc = || self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) });
+        self.with_relaxed_capture_mode(alloc).map_err(|error| {
             let limited = address_space_error("map it".into());
             refuse(limited.map_or_else(|| error.cause(), |limit| format!("{}: {limit}", error.cause())))
         })?;
@@ -242,7 +243,8 @@ impl Device for Cuda {
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        Ok(self.wait_or_retry(|api| unsafe { api.cuStreamSynchronize(stream) })?)
+        let wait = || self.wait_or_retry(|api| unsafe { api.cuStreamSynchronize(stream) });
+        Ok(self.with_relaxed_capture_mode(wait)?)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -259,7 +261,8 @@ impl Device for Cuda {
         // SAFETY: the caller's promise.
         let poll =
             |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
-        match if wait { self.wait_or_retry(poll) } else { self.call(poll) } {
+        match self.with_relaxed_capture_mode(|| if wait { self.wait_or_retry(poll) } else { self.call(poll) })
+        {
             Ok(()) => Ok(true),
             Err(CudaError { code: NOT_READY, .. }) => Ok(false),
             Err(error) => Err(error.into()),
