@@ -29,8 +29,8 @@ use support::{
 
 /// Long enough for worker threads.
 const LEN: u64 = MIB + 256 * KIB;
-/// Long enough for the engine's staging buffers.
-const STAGED_LEN: u64 = 6 * MIB + 256 * KIB;
+/// Long enough that a worker feeds the engine itself. The shorter length is split.
+const STAGED_LEN: u64 = 8 * MIB + 256 * KIB;
 const BUDGET: u64 = 16 * PAGE;
 
 /// The process's threads, descriptors and mappings of memory files.
@@ -152,7 +152,7 @@ fn assert_empty(sim: &Sim) {
 fn each_call_of_the_simulator_fails_in_turn() {
     use Call::{Alloc, Copy, Free, Map, PageLock, Pin, Unmap, Unpin};
     let calls = [Alloc, Free, Pin, Map, Unmap, Unpin, Copy, PageLock];
-    for (call, threads) in calls.into_iter().flat_map(|call| [(call, 0), (call, 2)]) {
+    for (call, threads) in calls.into_iter().flat_map(|call| [(call, 0), (call, 1)]) {
         Doubles::none().run(|| {
             let mut seen = 0;
             for skip in 0.. {

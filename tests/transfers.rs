@@ -150,10 +150,22 @@ fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
         (0..10).for_each(|_| buffer.read_at(0, &mut vec![0; len]).unwrap());
         [after_writes, gpu.stats().staging].map(|bytes| bytes / MIB)
     };
-    assert_eq!(staging(|gpu| gpu, 1 << 20), [4, 32]);
+    assert_eq!(staging(|gpu| gpu, 1 << 20), [4, 16]);
+    assert_eq!(staging(|gpu| gpu.threads(15), 1 << 20), [4, 32]);
     assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 4]);
     assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 4]);
     assert_eq!(staging(|gpu| gpu.page_locking(false), 1 << 20), [0, 0]);
+}
+
+#[test]
+fn a_refused_spare_buffer_is_not_asked_for_again_and_shrinks_nothing() {
+    let (sim, gpu, buffer) = open(MIB, |gpu| gpu.route(Route::Engine));
+    sim.fail(Call::PageLock, 1, u64::MAX);
+    (0..10).for_each(|_| buffer.read_at(0, &mut vec![0; 1 << 20]).unwrap());
+    assert_eq!(
+        (sim.calls(Call::PageLock), gpu.stats().staging, gpu.stats().page_lock_failures),
+        (2, 4 * MIB, 0)
+    );
 }
 
 #[test]

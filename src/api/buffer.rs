@@ -140,7 +140,7 @@ impl Buffer {
     }
 
     /// Writes many ranges, each an offset and its bytes, as if in order. Those in resident slots
-    /// share one fence, and those that go by the engine share one wait.
+    /// share one fence, and those under 1 MiB that go by the engine share one wait.
     ///
     /// # Errors
     ///

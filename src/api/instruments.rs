@@ -22,7 +22,7 @@ pub fn routines() -> impl Iterator<Item = &'static str> {
 }
 
 /// Does the host's half of a bulk write by the engine: the same threads copy `bytes` into the same staging
-/// buffers, and nothing goes to the GPU.
+/// buffers, and nothing goes to the GPU. It works as a write of 56 MiB or more does, whatever the length.
 ///
 /// # Errors
 ///

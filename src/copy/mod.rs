@@ -86,7 +86,7 @@ impl VolatileSlice<'_> {
     /// # Safety
     ///
     /// The pages that the range touches must stay mapped for the span's lifetime, writable if the
-    /// span is written, and no Rust reference may point into the range.
+    /// span is written, and the range must not be reached through a Rust reference meanwhile.
     #[inline]
     pub(crate) unsafe fn new(address: u64, len: u64) -> Self {
         Self { address: address as usize, len: len as usize, routine: Routine::best(), _mapping: PhantomData }

@@ -1,5 +1,5 @@
 //! Many scattered ranges in one call: one fence for those in resident slots, and one wait for
-//! those that go by the engine.
+//! the small ones that go by the engine.
 
 use std::ops::Range;
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{device::CopyOp, error::Result};
 
-/// From this size, pageable memory goes through our staging buffers even if no worker can help.
+/// From this size, pageable memory is copied in chunks even if it cannot be split.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
 
 /// Small copies that share one stream and one wait.
@@ -101,7 +101,7 @@ impl Drop for CopyBatch<'_, '_> {
 }
 
 impl GpuHandle {
-    /// Whether the engine takes this copy through our staging buffers. Otherwise the driver gets it whole.
+    /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it whole.
     pub(super) fn stages(&self, data: &HostData) -> bool {
         (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
             && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host))

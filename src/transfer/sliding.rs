@@ -10,12 +10,13 @@ use crate::{
     window::{MIN_STREAM_SLOT, Region, Window},
 };
 
-/// The least and the most that one thread takes at a time. Below the least, waking a thread costs
-/// more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
+/// The least and the most bytes in a chunk, which one thread takes at a time. Below the least, waking a thread
+/// costs more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
 const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_STREAM_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
-/// Threads that write to one fresh slot slow each other down, so in a long write each takes a whole slot
-/// in place of a chunk. They do share slots larger than this, of which a small window has too few.
+/// Threads that write to one fresh slot slow each other down. So where a write is long enough for the largest
+/// chunks, each thread takes a whole slot instead. Slots larger than this are shared, because a small window
+/// holds too few of them.
 const LARGEST_UNSHARED_SLOT: u64 = 2 * MIN_STREAM_SLOT;
 /// This many writers fill the link even on fresh slots and slow cores. More only slow the background
 /// threads down.

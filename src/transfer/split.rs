@@ -1,4 +1,4 @@
-//! Copies of 1 to 56 MiB by the engine, in which threads split each chunk's host copy.
+//! Copies by the engine of up to 4 MiB for each thread, in which the threads split each chunk's host copy.
 //!
 //! At these sizes, threads that each fed the engine would spend their time on the driver's lock. So only
 //! the caller calls the driver, and the workers only move bytes.
@@ -9,7 +9,7 @@ use super::{
     GpuHandle, HostData,
     chunks::{HostSide, Shortfall},
     staged::Stageable,
-    staging::{CHUNK, STAGING_BUFFERS},
+    staging::{CHUNK, Rotation, STAGING_BUFFERS},
     workers::Workers,
 };
 use crate::{device::OwnedStream, error::Result};
@@ -65,9 +65,11 @@ impl Stageable for SplitData<'_> {
         self.data.copy_unstaged(stream, at)
     }
 
-    /// Emptying a chunk leaves it in the threads' caches, so a read avoids using one twice.
-    fn cold_buffers(&self) -> usize {
-        if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 }
+    /// Emptying a chunk leaves it in the threads' caches, until each has read about a buffer's worth more. So
+    /// reads take turns among one buffer for each thread.
+    fn rotation(&self) -> Rotation {
+        let needed = if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 };
+        Rotation { buffers: self.threads, held: needed.min(self.threads) }
     }
 }
 

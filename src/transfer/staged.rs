@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{
     GpuHandle, HostData,
     chunks::{Chunks, HostSide, Shortfall},
-    staging::{CHUNK, STAGING_BUFFERS, StagingBuffer, StagingStream},
+    staging::{CHUNK, Rotation, STAGING_BUFFERS, StagingBuffer, StagingStream},
 };
 use crate::{
     copy::host::copy_cached,
@@ -28,10 +28,9 @@ pub(super) trait Stageable: HostSide {
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
-    /// How many [cold](super::staging::Staging::take_cold) staging buffers a thread asks for in this transfer.
-    /// If it gets none, it takes any one buffer.
-    fn cold_buffers(&self) -> usize {
-        0
+    /// Which cold staging buffers a thread asks for in this transfer. If it gets none, it takes any one buffer.
+    fn rotation(&self) -> Rotation {
+        Rotation::default()
     }
 }
 
@@ -181,12 +180,12 @@ impl GpuHandle {
         let (len, staging, locking) = (data.len(), &self.gpu.staging, self.settings.page_locking);
         self.gpu.engine_bytes.fetch_add(len, Relaxed);
         let (threads, size) = self.threads_and_chunk_size(len, max_threads);
-        let (cold_buffers, chunks) = (data.cold_buffers(), &Chunks::new(at, data));
+        let (rotation, chunks) = (data.rotation(), &Chunks::new(at, data));
         // The engine is a few percent faster on one stream than on one for each thread.
         let shared_stream = staging.take(false)?;
         let stream = &shared_stream.stream;
         let copy_part = || {
-            let mut taken = staging.take_cold(cold_buffers);
+            let mut taken = staging.take_cold(rotation);
             if taken.is_empty() {
                 taken.extend(staging.take(locking));
             }

@@ -22,8 +22,15 @@ pub(super) const CHUNK: usize = 2 << 20;
 const SMALLEST_CHUNK: usize = 128 << 10;
 /// Each has two chunks, which makes 56 MiB in all.
 pub(super) const STAGING_BUFFERS: usize = 14;
-/// Threads that have read through this many buffers no longer have the first in their cores' own caches.
-const COLD_AFTER: usize = 8;
+
+/// How a transfer takes turns among staging buffers, so that they are cold.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rotation {
+    /// How many buffers take turns.
+    pub(super) buffers: usize,
+    /// How many of them the transfer holds.
+    pub(super) held: usize,
+}
 
 /// Two page-locked chunks, so that one can be filled while the engine works on the other.
 pub(super) struct StagingBuffer {
@@ -56,6 +63,8 @@ struct Idle {
     buffers: usize,
     buffer_bytes: u64,
     page_lock_failures: u32,
+    /// Whether a buffer that was wanted only for a rotation has been refused.
+    is_rotation_refused: bool,
 }
 
 pub(super) struct Staging {
@@ -78,36 +87,44 @@ impl Staging {
         let mut idle = lock(&self.idle);
         let found = if with_buffer { idle.with_buffer.pop_back() } else { None };
         drop(idle);
-        found.map_or_else(|| self.take_other(with_buffer), Ok)
-    }
-
-    /// Takes a stream that has no staging buffer yet, and gives it a new one if that is wanted and possible.
-    fn take_other(&self, with_buffer: bool) -> Result<StagingStream> {
-        let found = lock(&self.idle).without_buffer.pop();
-        let mut taken = match found {
-            Some(found) => found,
-            None => StagingStream { stream: OwnedStream::new(&self.device)?, buffer: None },
-        };
-        if with_buffer {
+        let mut taken = found.map_or_else(|| self.take_bare(), Ok)?;
+        if with_buffer && taken.buffer.is_none() {
             taken.buffer = self.new_buffer()?;
         }
         Ok(taken)
     }
 
-    /// Takes up to `count` streams whose staging buffers are new, or else have been idle longest. The engine
-    /// writes at half its speed to memory that a core still has in its own cache.
-    pub(super) fn take_cold(&self, count: usize) -> Vec<StagingStream> {
-        let take_new = || {
-            let is_short = lock(&self.idle).buffers < COLD_AFTER;
-            let taken = is_short.then(|| self.take_other(true).ok())??;
-            if taken.buffer.is_none() {
-                self.give_back(taken);
-                return None;
-            }
-            Some(taken)
-        };
+    /// Takes a stream that has no staging buffer.
+    fn take_bare(&self) -> Result<StagingStream> {
+        let found = lock(&self.idle).without_buffer.pop();
+        found.map_or_else(|| Ok(StagingStream { stream: OwnedStream::new(&self.device)?, buffer: None }), Ok)
+    }
+
+    /// Takes streams whose staging buffers are new, or else have been idle longest. The engine writes at half
+    /// its speed to memory that a core still has in its own cache.
+    pub(super) fn take_cold(&self, rotation: Rotation) -> Vec<StagingStream> {
         let take_oldest = || lock(&self.idle).with_buffer.pop_front();
-        (0..count.min(COLD_AFTER)).map_while(|_| take_new().or_else(take_oldest)).collect()
+        (0..rotation.held).map_while(|_| self.extend_rotation(rotation).or_else(take_oldest)).collect()
+    }
+
+    /// Takes a new buffer if there are too few to take turns. Copies can do without it, so one refusal ends
+    /// these requests and shrinks no chunk.
+    fn extend_rotation(&self, rotation: Rotation) -> Option<StagingStream> {
+        let is_wanted = |idle: &Idle| {
+            idle.buffers < rotation.buffers && idle.page_lock_failures == 0 && !idle.is_rotation_refused
+        };
+        let is_worth_a_stream = is_wanted(&lock(&self.idle));
+        let mut taken = is_worth_a_stream.then(|| self.take_bare().ok())??;
+        let mut idle = lock(&self.idle);
+        if is_wanted(&idle) {
+            taken.buffer = self.events().and_then(|events| self.alloc(&mut idle, CHUNK, events)).ok();
+            idle.is_rotation_refused = taken.buffer.is_none();
+        }
+        if taken.buffer.is_none() {
+            idle.without_buffer.push(taken);
+            return None;
+        }
+        Some(taken)
     }
 
     /// Takes back a stream that is idle.
@@ -120,6 +137,20 @@ impl Staging {
         }
     }
 
+    fn events(&self) -> Result<[Event; 2]> {
+        Ok([Event::new(&self.device)?, Event::new(&self.device)?])
+    }
+
+    /// Page-locks a buffer of two such chunks, and counts it.
+    fn alloc(&self, idle: &mut Idle, chunk: usize, events: [Event; 2]) -> Result<StagingBuffer> {
+        let block = self.device.clone().alloc_page_locked(2 * chunk)?;
+        // SAFETY: the block is ours alone. CUDA does not initialise it, and slices of it are made.
+        unsafe { block.as_ptr().write_bytes(0, block.len()) };
+        idle.buffers += 1;
+        idle.buffer_bytes += block.len() as u64;
+        Ok(StagingBuffer { block, events })
+    }
+
     /// Each failure to page-lock quarters the chunks from then on, until there is no new buffer at all.
     fn new_buffer(&self) -> Result<Option<StagingBuffer>> {
         let mut idle = lock(&self.idle);
@@ -128,15 +159,8 @@ impl Staging {
             if idle.buffers == STAGING_BUFFERS || chunk < SMALLEST_CHUNK {
                 return Ok(None);
             }
-            let events = [Event::new(&self.device)?, Event::new(&self.device)?];
-            match self.device.clone().alloc_page_locked(2 * chunk) {
-                Ok(block) => {
-                    // SAFETY: the block is ours alone. CUDA does not initialise it, and slices of it are made.
-                    unsafe { block.as_ptr().write_bytes(0, block.len()) };
-                    idle.buffers += 1;
-                    idle.buffer_bytes += block.len() as u64;
-                    return Ok(Some(StagingBuffer { block, events }));
-                }
+            match self.alloc(&mut idle, chunk, self.events()?) {
+                Ok(buffer) => return Ok(Some(buffer)),
                 Err(error) => {
                     idle.page_lock_failures += 1;
                     report(

@@ -188,7 +188,7 @@ fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
     gdrcopy().run_cleanly(|| {
         let (_context, theirs) = (Context::of(0), Plain::new(STAGED));
         doubles::set("kernel_spinning", 1);
-        let gpu = Gpu::builder().budget(MIB).open().unwrap();
+        let gpu = Gpu::builder().budget(MIB).threads(2).open().unwrap();
         for buffer in [gpu.alloc(STAGED).unwrap(), adopt(&gpu, theirs.0, STAGED).unwrap()] {
             for route in [Route::Window, Route::Engine, Route::Auto] {
                 [8, 4 * MIB, STAGED].into_iter().for_each(|len| round_trip(&buffer, route, 0, len));

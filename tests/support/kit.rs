@@ -21,8 +21,8 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, 
 
 /// The page of a small aperture.
 pub const PAGE: u64 = 64 * KIB;
-/// Long enough for the engine to use its worker threads and staging buffers.
-pub const STAGED: u64 = 7 << 20;
+/// Long enough that two workers feed the engine themselves, through their own staging buffers.
+pub const STAGED: u64 = 13 << 20;
 
 /// Bytes that differ with `seed`, and repeat at no power of two.
 pub fn pattern(seed: u8, len: u64) -> Vec<u8> {

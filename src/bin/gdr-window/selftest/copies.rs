@@ -11,7 +11,7 @@ use crate::report::size;
 
 /// Long enough for worker threads and the engine's staging buffers, as `routes` confirms.
 pub const BULK: u64 = 7 * MIB + 4099;
-/// Long enough that every thread feeds the engine, however many there are.
+/// Long enough that the workers feed the engine themselves, whatever their number.
 const LONGEST: u64 = 56 * MIB + 4099;
 
 pub fn odd_ranges(harness: &Harness) -> Result<String> {

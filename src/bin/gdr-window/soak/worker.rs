@@ -20,7 +20,7 @@ pub const PARTITION: u64 = MIB + 100_003;
 /// How far on either side of a write the verifier looks.
 const MARGIN: u64 = 64;
 
-/// Long enough that every thread feeds the engine, however many there are.
+/// Long enough that the workers feed the engine themselves, whatever their number.
 const BULK: u64 = 56 * MIB + 4099;
 
 pub struct Rng(DefaultHasher);
