@@ -182,6 +182,17 @@ fn the_simulator_runs_under_an_address_space_limit() {
     });
 }
 
+/// The double aborts on any call that would spoil the capture.
+#[test]
+fn engine_copies_while_another_thread_captures_a_graph() {
+    gdrcopy().run_cleanly(|| {
+        let buffer = Gpu::builder().threads(2).open().unwrap().alloc(STAGED).unwrap();
+        doubles::set("global_capture", 1);
+        [8, 2 * MIB, STAGED].into_iter().for_each(|len| round_trip(&buffer, Route::Engine, 0, len));
+        doubles::set("global_capture", 0);
+    });
+}
+
 /// The double aborts on any call that would wait for the kernel.
 #[test]
 fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {

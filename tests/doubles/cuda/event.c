@@ -71,6 +71,7 @@ EXPORT CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
 
 EXPORT CUresult cuEventQuery(CUevent handle) {
     ENTER(NEEDS_INIT);
+    TRY(capture_check(__func__));
     struct mark mark;
     TRY(event_mark(handle, &mark));
     return query_mark(mark);
@@ -78,6 +79,7 @@ EXPORT CUresult cuEventQuery(CUevent handle) {
 
 EXPORT CUresult cuEventSynchronize(CUevent handle) {
     ENTER(NEEDS_INIT);
+    TRY(capture_check(__func__));
     struct mark mark;
     TRY(event_mark(handle, &mark));
     wait_for_mark(__func__, mark);

@@ -11,6 +11,7 @@ static CUresult check_lock_limit(uint64_t size) {
 
 EXPORT CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
     ENTER(NEEDS_CONTEXT);
+    TRY(capture_check(__func__));
     REQUIRE(flags < 8, INVALID_VALUE);
     TRY(check_lock_limit(size));
     *pointer = NULL;

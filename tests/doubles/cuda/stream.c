@@ -76,6 +76,7 @@ EXPORT CUresult cuStreamDestroy_v2(CUstream handle) {
 
 EXPORT CUresult cuStreamSynchronize(CUstream handle) {
     ENTER(NEEDS_INIT);
+    TRY(capture_check(__func__));
     struct mark end;
     TRY(stream_end(handle, &end));
     wait_for_mark(__func__, end);
