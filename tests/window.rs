@@ -198,7 +198,11 @@ fn the_next_pieces_are_mapped_while_one_is_in_use() {
     let buffer = gpu.alloc(64 * MIB).unwrap();
     for (index, lease) in buffer.leases(..).enumerate() {
         assert_eq!(lease.unwrap().len(), MIB);
-        eventually("mapping ahead", || gpu.stats().maps >= 64.min(index as u64 + 2));
+        // Two threads map ahead and can finish out of order, so no slot may still be under way.
+        eventually("mapping ahead", || {
+            let stats = gpu.stats();
+            stats.maps >= 64.min(index as u64 + 2) && stats.maps - stats.unmaps == stats.slots
+        });
     }
     let stats = gpu.stats();
     assert_eq!((stats.misses, stats.maps, stats.maps_ahead), (1, 64, 63));
