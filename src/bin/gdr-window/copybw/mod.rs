@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use gdr_window::{GIB, MIB, Route, instruments::BareSlot};
+use gdr_window::{GIB, HostBuffer, MIB, Route, instruments::BareSlot};
 use indicatif::ProgressBar;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
@@ -42,7 +42,7 @@ pub struct Options {
     all: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 struct Row {
     name: &'static str,
     direction: Direction,
@@ -200,14 +200,36 @@ impl Bench<'_> {
         self.write(name, host, bytes, |offset, bytes| verifier.write(buffer, offset, bytes))?;
         self.read(name, host, 0, false, |offset, out| verifier.read(buffer, offset, out))
     }
+
+    /// Times `cuMemcpy` on page-locked memory and frees it. It returns its rows in place of adding them to
+    /// the report, so that the caller can keep the fastest.
+    fn cuda_pinned(&mut self, mut pinned: HostBuffer, bytes: u64) -> Result<Vec<Row>> {
+        let first_row = self.rows.len();
+        self.cuda("cuda-pinned", &mut pinned, bytes)?;
+        pinned.free();
+        Ok(self.rows.split_off(first_row))
+    }
+}
+
+/// Returns the fastest row in each direction, the write first.
+fn fastest(rows: &[Row]) -> impl Iterator<Item = Row> {
+    [Direction::Write, Direction::Read].into_iter().filter_map(|direction| {
+        let candidates = rows.iter().filter(|row| row.direction == direction);
+        candidates.max_by(|a, b| a.gb_per_s.total_cmp(&b.gb_per_s)).copied()
+    })
 }
 
 pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     let fixture = Fixture::new(options)?;
     let real = fixture.verifier.context().is_some();
     let (runs, rows, further_rows) = if real { (5, 14, 9) } else { (3, 10, 7) };
-    let rows = rows + if *all { further_rows } else { 0 };
-    let len = fixture.size.min(if getrlimit(Resource::As).current.is_some() { LIMITED_HOST } else { HOST });
+    let is_limited = getrlimit(Resource::As).current.is_some();
+    // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would flatter the
+    // other rows. It is therefore measured both first and last. Under `ulimit -v` it is measured only
+    // last, once the pageable memory is freed, because the address space may not hold both.
+    let measures_pinned_twice = real && !is_limited;
+    let rows = rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 2 } else { 0 };
+    let len = fixture.size.min(if is_limited { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
         fixture: &fixture,
@@ -217,6 +239,11 @@ pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
         progress: report::progress((runs * rows) as u64)?,
     };
 
+    let alloc_pinned = || fixture.gpu.alloc_host(len.min(PINNED) as usize);
+    let mut pinned_rows = Vec::new();
+    if measures_pinned_twice && let Ok(pinned) = alloc_pinned() {
+        pinned_rows = bench.cuda_pinned(pinned, len)?;
+    }
     fixture.unless_busy("window", bench.route("window", Route::Window, &mut host))?;
     fixture.gpu.trim();
     let window_stats = fixture.gpu.stats();
@@ -233,13 +260,29 @@ pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     }
     drop(host);
     if real {
-        match fixture.gpu.alloc_host(len.min(PINNED) as usize) {
-            Ok(mut pinned) => bench.cuda("cuda-pinned", &mut pinned, len)?,
-            Err(error) => fixture.skip("cuda-pinned", &error),
+        match alloc_pinned() {
+            Ok(pinned) => pinned_rows.extend(bench.cuda_pinned(pinned, len)?),
+            Err(error) if pinned_rows.is_empty() => fixture.skip("cuda-pinned", &error),
+            Err(_) => {}
         }
+        bench.rows.extend(fastest(&pinned_rows));
     }
     let Bench { rows, progress, .. } = bench;
     drop(progress);
     let text = text::render(&rows, real);
     fixture.finish(window_stats, &rows, &text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_direction_keeps_its_own_fastest_row() {
+        use Direction::{Read, Write};
+        let rows = [(Write, 42.5), (Read, 55.0), (Write, 54.0), (Read, 39.0)]
+            .map(|(direction, gb_per_s)| Row { name: "", direction, bytes: 1, gb_per_s, min: 0.0, max: 0.0 });
+        assert_eq!(Vec::from_iter(fastest(&rows).map(|row| row.gb_per_s)), [54.0, 55.0]);
+        assert_eq!(fastest(&[]).count(), 0);
+    }
 }

@@ -7,7 +7,7 @@ use crate::report::{self, Direction, size};
 const ROWS: [(&str, &str); 13] = [
     ("auto", "This library's default route, from pageable host memory."),
     ("cuda-pageable", "cuMemcpy from the same memory, as a program without this library would copy."),
-    ("cuda-pinned", "cuMemcpy from page-locked memory. This is the limit of the PCIe link."),
+    ("cuda-pinned", "cuMemcpy from page-locked memory. This is normally the limit of the PCIe link."),
     ("host-copy", "The host's half of auto: the same threads and staging buffers, with no GPU."),
     ("auto-4", "The default route on 4 threads."),
     ("auto-busy", "The default route, while 8 threads of another process keep CPUs busy."),
