@@ -32,6 +32,9 @@ const LIMITED_HOST: u64 = 258 * MIB;
 const SLOW_READ: u64 = 220 * MIB;
 /// The most page-locked memory used.
 const PINNED: u64 = 256 * MIB;
+/// A part of it that stays in the CPU's shared cache, as the staging buffers can. On a host with slow
+/// memory, the engine copies this part faster than the whole.
+const CACHED_PINNED: usize = 16 << 20;
 
 #[derive(Args)]
 pub struct Options {
@@ -201,11 +204,13 @@ impl Bench<'_> {
         self.read(name, host, 0, false, |offset, out| verifier.read(buffer, offset, out))
     }
 
-    /// Times `cuMemcpy` on page-locked memory and frees it. It returns its rows in place of adding them to
-    /// the report, so that the caller can keep the fastest.
+    /// Times `cuMemcpy` on all of `pinned` and on a part that fits the cache, and frees it. It returns its
+    /// rows in place of adding them to the report, so that the caller can keep the fastest.
     fn cuda_pinned(&mut self, mut pinned: HostBuffer, bytes: u64) -> Result<Vec<Row>> {
         let first_row = self.rows.len();
-        self.cuda("cuda-pinned", &mut pinned, bytes)?;
+        for len in [pinned.len(), pinned.len().min(CACHED_PINNED)] {
+            self.cuda("cuda-pinned", &mut pinned[..len], bytes)?;
+        }
         pinned.free();
         Ok(self.rows.split_off(first_row))
     }
@@ -222,13 +227,13 @@ fn fastest(rows: &[Row]) -> impl Iterator<Item = Row> {
 pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     let fixture = Fixture::new(options)?;
     let real = fixture.verifier.context().is_some();
-    let (runs, rows, further_rows) = if real { (5, 14, 9) } else { (3, 10, 7) };
+    let (runs, rows, further_rows) = if real { (5, 16, 9) } else { (3, 10, 7) };
     let is_limited = getrlimit(Resource::As).current.is_some();
     // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would flatter the
     // other rows. It is therefore measured both first and last. Under `ulimit -v` it is measured only
     // last, once the pageable memory is freed, because the address space may not hold both.
     let measures_pinned_twice = real && !is_limited;
-    let rows = rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 2 } else { 0 };
+    let rows = rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 4 } else { 0 };
     let len = fixture.size.min(if is_limited { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
