@@ -144,7 +144,7 @@ fn the_engine_moves_exactly_its_bytes_on_either_side_of_each_threshold() {
 #[test]
 fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
     let staging = |settings: fn(GpuBuilder) -> GpuBuilder, len| {
-        let (_, gpu, buffer) = open(MIB, |gpu| settings(gpu).route(Route::Engine));
+        let (_, gpu, buffer) = open(8 * MIB, |gpu| settings(gpu).route(Route::Engine));
         (0..10).for_each(|_| buffer.write_at(0, &vec![1; len]).unwrap());
         let after_writes = gpu.stats().staging;
         (0..10).for_each(|_| buffer.read_at(0, &mut vec![0; len]).unwrap());
@@ -152,6 +152,7 @@ fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
     };
     assert_eq!(staging(|gpu| gpu, 1 << 20), [4, 16]);
     assert_eq!(staging(|gpu| gpu.threads(15), 1 << 20), [4, 32]);
+    assert_eq!(staging(|gpu| gpu.threads(15), 8 << 20), [4, 32], "more threads need no more buffers");
     assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 4]);
     assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 4]);
     assert_eq!(staging(|gpu| gpu.page_locking(false), 1 << 20), [0, 0]);

@@ -16,8 +16,12 @@ use crate::{device::OwnedStream, error::Result};
 
 /// Below this, a copy that has to wake the workers is slower than the driver's own staging.
 const SMALLEST: u64 = 1 << 20;
-/// More threads than this gain little, and users need their cores.
+/// For most copies, more threads than this gain little, and users need their cores.
 const THREADS: usize = 8;
+/// From this size, a read spends most of its time emptying chunks.
+const LONG_READ: u64 = 8 << 20;
+/// On a slow host, it takes this many threads to empty the chunks of a long read as the engine fills them.
+const LONG_READ_THREADS: usize = 12;
 /// How much of a chunk a thread takes at a time.
 const PIECE: usize = 64 << 10;
 
@@ -66,10 +70,12 @@ impl Stageable for SplitData<'_> {
     }
 
     /// Emptying a chunk leaves it in the threads' caches, until each has read about a buffer's worth more. So
-    /// reads take turns among one buffer for each thread.
+    /// reads take turns among one buffer for each thread. A long read fills its buffers whole, so its further
+    /// threads need no more of them.
     fn rotation(&self) -> Rotation {
         let needed = if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 };
-        Rotation { buffers: self.threads, held: needed.min(self.threads) }
+        let buffers = self.threads.min(THREADS);
+        Rotation { buffers, held: needed.min(buffers) }
     }
 }
 
@@ -83,7 +89,8 @@ impl GpuHandle {
 
     /// Copies a checked range, and waits until it is done.
     pub(super) fn copy_split(&self, at: u64, data: HostData) -> Result<()> {
-        let threads = THREADS.min(self.settings.threads + 1);
+        let most = if data.is_read() && data.len() >= LONG_READ { LONG_READ_THREADS } else { THREADS };
+        let threads = most.min(self.settings.threads + 1);
         self.copy_staged(at, SplitData { data, workers: &self.gpu.workers, threads }, 1)
     }
 }
