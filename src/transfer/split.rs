@@ -18,10 +18,10 @@ use crate::{device::OwnedStream, error::Result};
 const SMALLEST: u64 = 1 << 20;
 /// For most copies, more threads than this gain little, and users need their cores.
 const THREADS: usize = 8;
-/// From this size, a read spends most of its time emptying chunks.
-const LONG_READ: u64 = 8 << 20;
-/// On a slow host, it takes this many threads to empty the chunks of a long read as the engine fills them.
-const LONG_READ_THREADS: usize = 12;
+/// From this size, a read spends most of its time emptying chunks, so it gets `READ_THREADS`.
+const READ_THREADS_FROM: u64 = 8 << 20;
+/// On a slow host, it takes this many threads to empty chunks as fast as the engine fills them.
+const READ_THREADS: usize = 12;
 /// How much of a chunk a thread takes at a time.
 const PIECE: usize = 64 << 10;
 
@@ -70,8 +70,8 @@ impl Stageable for SplitData<'_> {
     }
 
     /// Emptying a chunk leaves it in the threads' caches, until each has read about a buffer's worth more. So
-    /// reads take turns among one buffer for each thread. A long read fills its buffers whole, so its further
-    /// threads need no more of them.
+    /// reads take turns among one buffer for each thread. `THREADS` buffers are enough for `READ_THREADS` too,
+    /// because a read of that size uses every byte of its buffers, so more is read before each is reused.
     fn rotation(&self) -> Rotation {
         let needed = if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 };
         let buffers = self.threads.min(THREADS);
@@ -89,7 +89,7 @@ impl GpuHandle {
 
     /// Copies a checked range, and waits until it is done.
     pub(super) fn copy_split(&self, at: u64, data: HostData) -> Result<()> {
-        let most = if data.is_read() && data.len() >= LONG_READ { LONG_READ_THREADS } else { THREADS };
+        let most = if data.is_read() && data.len() >= READ_THREADS_FROM { READ_THREADS } else { THREADS };
         let threads = most.min(self.settings.threads + 1);
         self.copy_staged(at, SplitData { data, workers: &self.gpu.workers, threads }, 1)
     }
