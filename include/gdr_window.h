@@ -102,7 +102,8 @@ typedef struct {
     uint32_t device;
     // 1 opens a new simulated RTX A4000 in place of a real GPU.
     uint32_t sim;
-    // The most BAR1 that this process may hold on the GPU. The default leaves others some.
+    // A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and together leave
+    // 32 MiB of it free. The default leaves more.
     uint64_t budget;
     // Maps with this back end alone.
     gdrw_backend backend;
@@ -155,6 +156,8 @@ typedef struct {
     uint64_t staging;
     // Times that page-locking failed.
     uint64_t page_lock_failures;
+    // The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
+    uint64_t pending_free;
 } gdrw_stats;
 
 // A GPU's BAR1 aperture, as the driver counts it over all processes. Sizes are in bytes.
@@ -628,7 +631,7 @@ gdrw_status gdrw_gpu_alloc(const gdrw_gpu *gpu, uint64_t len, gdrw_buffer **out)
 // `cuMemCreate` has a window as a rule, and `GDRW_ROUTE_AUTO` copies with or without one.
 gdrw_status gdrw_gpu_adopt_raw(const gdrw_gpu *gpu, uint64_t device_ptr, uint64_t len, gdrw_buffer **out);
 
-// Adopts device memory that stays allocated until `release(context)` is called. That happens once, on
+// Adopts device memory as `gdrw_gpu_adopt_raw` does, and later calls `release(context)`. That happens once, on
 // any thread, when the buffer and all its clones, leases and NIC ranges have gone. After a failure it is
 // not called. It must not throw.
 gdrw_status gdrw_gpu_adopt_owned(const gdrw_gpu *gpu,
@@ -641,9 +644,14 @@ gdrw_status gdrw_gpu_adopt_owned(const gdrw_gpu *gpu,
 // Makes another handle to the same buffer. Each handle must be dropped.
 gdrw_status gdrw_buffer_clone(const gdrw_buffer *buffer, gdrw_buffer **out);
 
-// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. It waits
-// for no kernel, so keep the buffer until yours have finished with it.
+// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. If its address
+// was given out, memory from `gdrw_gpu_alloc` is freed only after the work that is then queued on the GPU, as
+// with `cudaFree`. This call does not wait for that.
 void gdrw_buffer_drop(gdrw_buffer *buffer);
+
+// Drops the handle, and frees the memory at once. No kernel that is queued or running may use it. It gives
+// `GDRW_ERROR_IN_USE` if a clone, lease or NIC range lives; the memory then goes as after a drop.
+gdrw_status gdrw_buffer_free_now(gdrw_buffer *buffer);
 
 // Its length in bytes.
 gdrw_status gdrw_buffer_len(const gdrw_buffer *buffer, uint64_t *out);
@@ -872,8 +880,12 @@ gdrw_status gdrw_piece_lease(const gdrw_piece *piece, uint64_t offset, uint64_t 
 gdrw_status gdrw_piece_check(const gdrw_piece *piece);
 
 // Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of it
-// live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage.
+// live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage. If its address was given
+// out, its range is reused only after the work that is then queued on the GPU.
 gdrw_status gdrw_piece_free(gdrw_piece *piece);
+
+// `gdrw_piece_free` that lets the range be reused at once. No kernel that is queued or running may use it.
+gdrw_status gdrw_piece_free_now(gdrw_piece *piece);
 
 // Makes a canceller, for `gdrw_rdma_options`.
 gdrw_status gdrw_canceller_new(gdrw_canceller **out);

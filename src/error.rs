@@ -133,7 +133,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// Adopted memory was freed while its buffer lived.
+    /// Adopted memory was freed or replaced while its buffer lived.
     #[error(
         "the memory adopted at {address:#x} has been freed; drop a buffer before freeing its memory, and adopt a new allocation anew"
     )]
@@ -154,7 +154,7 @@ pub enum Error {
     },
 
     /// The driver gave no space, even after every unleased slot was unmapped.
-    #[error("cannot pin {requested} bytes: {cause}; {} [{stats}]", pin_remedy(*.limit, .bar1, .stats))]
+    #[error("cannot pin {requested} bytes: {cause}; {} [{stats}]", pin_remedy(*.requested, *.limit, .bar1, .stats))]
     #[non_exhaustive]
     BarFull {
         /// The smallest slot that would have served.
@@ -290,7 +290,8 @@ pub enum Limit {
     Allocation,
     /// There is room, but a request that has been waiting longer needs it.
     EarlierRequest,
-    /// The part of a small BAR1 that the default budgets of other processes leave.
+    /// The part of a small BAR1 that other processes' windows leave, or the part of `GDR_WINDOW_BUDGET` that
+    /// other copies of the library in this process leave.
     Share,
 }
 
@@ -373,6 +374,12 @@ fn memory_remedy(requested: u64, free: u64, total: u64, stats: &Stats) -> String
     let others = total.saturating_sub(free).saturating_sub(stats.allocated);
     if requested > total {
         "ask for a buffer that fits the GPU".into()
+    } else if stats.pending_free > 0 {
+        format!(
+            "{} of dropped buffers wait for the GPU's queued work to end: if no kernel uses a buffer, free it at \
+             once with `Buffer::free_now` (`gdrw_buffer_free_now` in C)",
+            size(stats.pending_free)
+        )
     } else if others > OVERHEAD_MEMORY {
         format!(
             "other processes or libraries hold {}: stop them (see `gdr-window doctor`) or ask for less",
@@ -396,12 +403,12 @@ fn file_remedy(cause: &io::Error) -> &'static str {
     }
 }
 
-fn pin_remedy(limit: Limit, bar1: &Option<Bar1>, stats: &Stats) -> String {
+fn pin_remedy(requested: u64, limit: Limit, bar1: &Option<Bar1>, stats: &Stats) -> String {
     let Some(bar1) = bar1.filter(|_| limit == Limit::Bar1) else {
         return format!("drop leases, or {}", limit.remedy());
     };
     let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
-    let remedy = if bar1.pinnable > OVERHEAD_BAR1 {
+    let remedy = if bar1.pinnable > OVERHEAD_BAR1 && bar1.free >= requested + Bar1::LEAST_HEADROOM {
         ", so it is fragmented or another limit applies: check `ulimit -l`".into()
     } else if others > OVERHEAD_BAR1 {
         format!(

@@ -6,10 +6,10 @@
 //! GPU's copy engine.
 //!
 //! ```
-//! use gdr_window::{GIB, Gpu, MIB};
+//! use gdr_window::{GIB, Gpu};
 //!
 //! # let sim = gdr_window::sim::Sim::new()?;
-//! let gpu = Gpu::builder().device(0).budget(220 * MIB)
+//! let gpu = Gpu::builder().device(0)
 //! #   .sim(&sim)
 //!     .open()?;
 //! let buffer = gpu.alloc(8 * GIB)?;
@@ -59,10 +59,10 @@ compile_error!("gdr-window runs on Linux, on x86-64 and 64-bit Arm");
 mod stats;
 
 mod error;
-mod unavailable;
 
 mod process;
 mod range;
+mod unavailable;
 
 mod free_list;
 mod intervals;
@@ -87,7 +87,7 @@ pub mod rdma;
 mod capi;
 
 #[cfg(feature = "cudarc")]
-pub use cudarc;
+pub use {bytemuck, cudarc};
 
 pub use self::{
     api::{
@@ -97,7 +97,7 @@ pub use self::{
         instruments,
         lease::{ContiguousLease, Lease, LeaseRequest, Leases, View},
         mapping, nic,
-        stream::{OwnedStream, Stream},
+        stream::{OwnedStream, Stream, StreamWork},
         swap::{HostBuffer, Swap},
     },
     backend::Backend,

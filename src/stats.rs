@@ -40,6 +40,8 @@ pub struct Stats {
     pub refusals: u64,
     /// GPU memory from `Gpu::alloc` that buffers hold, or that waits for kernels before it is freed.
     pub allocated: u64,
+    /// The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
+    pub pending_free: u64,
     /// Bytes that travelled by the copy engine.
     pub engine_bytes: u64,
     /// Page-locked host memory in the engine's staging buffers.
@@ -65,6 +67,14 @@ impl fmt::Display for Stats {
     }
 }
 
+/// Who chose a budget, which decides how much of BAR1 its window leaves free.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum BudgetKind {
+    Default,
+    /// The program or the administrator gave it.
+    Explicit,
+}
+
 /// A GPU's BAR1 aperture, as the driver counts it over all processes. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -85,6 +95,12 @@ impl Bar1 {
     pub(crate) const PIN_RESERVE: u64 = 36 << 20;
     /// What the driver maps for itself on an idle card.
     pub(crate) const DRIVER_OWN: u64 = 4 << 20;
+
+    /// What all windows together leave free, whatever their budgets, since a full BAR1 can lock up a desktop.
+    /// It is what a process leaves that pins all that gdrcopy can on an idle card.
+    pub(crate) const LEAST_HEADROOM: u64 = Self::PIN_RESERVE - Self::DRIVER_OWN;
+    /// How much of that a window may take all the same for its copies, and again for its leases, to make progress.
+    pub(crate) const PROGRESS: u64 = 2 << 20;
 
     /// An idle RTX A4000's aperture.
     pub(crate) const A4000: Self = Self::idle(256 << 20);
@@ -110,16 +126,20 @@ impl Bar1 {
         self.largest_free < 2 * (len + Self::PIN_RESERVE)
     }
 
-    /// What default budgets leave free where they can, since a full BAR1 can lock up a desktop.
+    /// What default budgets leave free where they can.
     pub(crate) fn headroom(&self) -> u64 {
         (self.total / 16).max(64 << 20)
     }
 
-    /// Returns how much default budgets may hold together, if they hold `held` now. They leave the
-    /// headroom, or half of the space where there is little.
-    pub(crate) fn usable(&self, held: u64) -> u64 {
+    /// Returns how much windows may hold together under budgets of this kind, if they hold `held` now. Where
+    /// there is little space, default budgets leave half of it, if that is more than any budget leaves.
+    pub(crate) fn usable(&self, kind: BudgetKind, held: u64) -> u64 {
         let space = self.free + held;
-        space - self.headroom().min(space / 2)
+        let most = space.saturating_sub(Self::LEAST_HEADROOM).max(Self::PROGRESS.min(space / 2));
+        match kind {
+            BudgetKind::Default => most.min(space - self.headroom().min(space / 2)),
+            BudgetKind::Explicit => most,
+        }
     }
 }
 
@@ -129,10 +149,13 @@ mod tests {
 
     #[test]
     fn usable_space_leaves_headroom() {
-        let usable =
-            |total: u64, free: u64, held: u64| Bar1::new(total << 20, free << 20).usable(held << 20) >> 20;
+        let usable = |total: u64, free: u64, held: u64| {
+            Bar1::new(total << 20, free << 20).usable(BudgetKind::Default, held << 20) >> 20
+        };
         assert_eq!([usable(256, 252, 0), usable(256, 64, 188)], [188; 2]);
-        assert_eq!([usable(256, 100, 0), usable(256, 40, 0), usable(256, 0, 20)], [50, 20, 10]);
+        assert_eq!([usable(256, 100, 0), usable(256, 40, 0), usable(256, 0, 20)], [50, 8, 2]);
+        let explicit = |free: u64| Bar1::new(256 << 20, free << 20).usable(BudgetKind::Explicit, 0) >> 20;
+        assert_eq!([252, 100, 33, 2].map(explicit), [220, 68, 2, 1]);
         assert_eq!(usable(32768, 32768, 0), 30720);
     }
 

@@ -2,7 +2,11 @@
 
 use std::{io, path::PathBuf, sync::Arc};
 
-use crate::error::Error;
+use crate::{error::Error, process::seccomp::Refusal};
+
+/// How to allow the lookup that shares memory, and what that costs.
+pub(crate) const IPC_OPT_IN: &str = "GDR_WINDOW_IPC=on maps it through CUDA IPC, at the cost that any process \
+    with access to the GPU can then reach this memory and whatever shares its block";
 
 /// The reason that a back end does not open, or does not take some memory.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -41,14 +45,16 @@ pub(crate) enum Unavailable {
         "it maps only memory from cudaMalloc, a pool or cuMemCreate, since other memory, such as a graph's own, may move unseen"
     )]
     OtherKind,
-    #[error("it is turned off by {0}")]
-    TurnedOff(&'static str),
+    #[error("seccomp is turned off by GDR_WINDOW_SECCOMP or `GpuBuilder::seccomp`")]
+    SeccompOff,
+    #[error("it is off by default; {IPC_OPT_IN}")]
+    IpcNotAllowed,
+    #[error("the memory is compressed, and no check has shown that a mapping of such memory has its bytes")]
+    Compressed,
     #[error("this GPU or driver exports no dma-buf, which needs the open kernel module")]
     NoDmaBuf,
-    #[error(
-        "the process may be under a seccomp filter, which could kill it for installing another; set GDR_WINDOW_SECCOMP=force if that filter allows `prctl` and `seccomp`, as Docker's default does"
-    )]
-    UnderSeccomp,
+    #[error(transparent)]
+    Seccomp(#[from] Refusal),
     /// The driver declined a call, as it does on MIG instances and under confidential computing.
     #[error(transparent)]
     Declined(Arc<Error>),

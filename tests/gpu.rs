@@ -7,6 +7,7 @@ mod support {
     pub mod cuda;
     pub mod doubles;
     pub mod kit;
+    pub mod queued_work;
     pub mod rows;
 }
 
@@ -37,11 +38,26 @@ on_a_gpu! { any_memory =>
     freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu,
     a_pool_s_next_allocation_at_the_same_address_is_not_reached,
     the_rest_of_a_range_works_after_a_segment_is_remapped,
-    compressible_memory_has_the_right_bytes_or_no_window,
+    compressible_memory_goes_by_the_engine,
+    memory_that_its_owner_replaces_gives_freed_and_returns_to_the_gpu,
+    a_window_shares_nothing_and_the_program_s_own_ipc_works,
     the_seccomp_filter_ends_with_its_own_thread,
-    under_a_filter_that_kills_pool_memory_goes_by_the_engine,
+    under_a_filter_that_allows_ours_every_kind_has_a_window,
+    a_filter_that_kills_costs_only_a_child_that_leaves_no_trace,
     auto_maps_adopted_memory_only_once_that_pays,
     threads_that_come_together_share_one_window,
+}
+
+on_a_gpu! { queued_work =>
+    a_dropped_buffer_outlasts_the_kernels_that_got_its_address,
+    a_dropped_piece_is_not_reused_while_kernels_have_its_address,
+    a_stream_s_work_is_awaited_for_a_bounded_time,
+    a_cursor_sees_what_a_kernel_wrote_between_two_reads,
+    no_opening_adoption_copy_or_lease_disturbs_a_capture,
+    a_stream_that_is_capturing_is_refused_and_its_capture_goes_on,
+    a_drop_disturbs_no_capture_and_its_memory_is_freed_afterwards,
+    #[cfg(feature = "cudarc")]
+    an_adopted_slice_outlasts_the_kernels_that_got_its_address,
 }
 
 on_a_gpu! { rows =>
@@ -85,22 +101,6 @@ fn a_graph_s_allocation_has_no_window() {
             let buffer = cuda::adopt(gpu, pointer, LEN).unwrap();
             refused(buffer.lease(..8), &["a graph's own"]);
             round_trip(&buffer, Route::Auto, 0, LEN);
-        });
-    });
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU that can pin"]
-fn engine_copies_leave_another_thread_s_graph_capture_alone() {
-    const GLOBAL_MODE: u64 = 0;
-    Doubles::none().time_limit(60).run(|| {
-        rows::on_gpu(|gpu| {
-            let (buffer, stream) = (gpu.alloc(60 << 20).unwrap(), cuda::get("cuStreamCreate", &[1]));
-            cuda::call("cuStreamBeginCapture_v2", &[stream, GLOBAL_MODE]);
-            let copy = || [8, 2 << 20, 60 << 20].map(|len| round_trip(&buffer, Route::Engine, 0, len));
-            std::thread::scope(|scope| _ = scope.spawn(copy));
-            let mut graph = 0_u64;
-            cuda::call("cuStreamEndCapture", &[stream, cuda::address(&raw mut graph)]);
         });
     });
 }

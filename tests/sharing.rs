@@ -1,4 +1,4 @@
-//! Default budgets on one small BAR1, and the administrator's settings.
+//! Budgets on one small BAR1, and the administrator's settings.
 //!
 //! Each simulator on a shared aperture stands for a process: it has its own window, and meets the others
 //! only through locks on the file.
@@ -10,6 +10,8 @@ mod support {
 
 use std::{
     fs,
+    io::{Read, Write},
+    os::unix::net::UnixStream,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
@@ -22,6 +24,8 @@ use support::{
 use tempfile::NamedTempFile;
 
 const DEFAULT: u64 = 188 * MIB;
+/// The most that any budget gets.
+const MOST: u64 = 220 * MIB;
 
 struct Process {
     sim: Sim,
@@ -35,7 +39,10 @@ impl Process {
     }
 
     fn with(aperture: &NamedTempFile, builder: GpuBuilder) -> Self {
-        let sim = Sim::builder().pin_cap(false).shared_aperture(aperture.path()).build().unwrap();
+        Self::on(Sim::builder().pin_cap(false).shared_aperture(aperture.path()).build().unwrap(), builder)
+    }
+
+    fn on(sim: Sim, builder: GpuBuilder) -> Self {
         let gpu = builder.sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
         Self { buffer: gpu.alloc(GIB).unwrap(), sim, gpu }
     }
@@ -52,6 +59,11 @@ impl Process {
 
 /// Runs `body` while the processes keep scanning, and checks that 48 MiB stayed free.
 fn while_busy(processes: &[Process], body: impl FnOnce()) {
+    while_busy_within((252 - 48) * MIB, processes, body);
+}
+
+/// The same for processes that may hold `most` together.
+fn while_busy_within(most: u64, processes: &[Process], body: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -66,7 +78,7 @@ fn while_busy(processes: &[Process], body: impl FnOnce()) {
         }
         body();
     });
-    assert!(processes.iter().all(|process| process.sim.counts().peak_pinned_by_all <= (252 - 48) * MIB));
+    assert!(processes.iter().all(|process| process.sim.counts().peak_pinned_by_all <= most));
 }
 
 #[test]
@@ -173,6 +185,97 @@ fn what_a_dead_process_claimed_goes_to_the_others() {
         assert!(dead.succeeded());
         assert_eq!(Process::new(&aperture).gpu.stats().limit, DEFAULT);
     });
+}
+
+#[test]
+fn a_forked_child_does_not_keep_its_dead_parent_s_claims() {
+    Doubles::none().run(|| {
+        let aperture = NamedTempFile::new().unwrap();
+        let (mut here, mut there) = UnixStream::pair().unwrap();
+        let parent = Forked::run(|| {
+            let process = Process::new(&aperture);
+            let lease = process.buffer.lease(..140 * MIB).unwrap();
+            let child =
+                Forked::run(|| there.write_all(&[0]).and_then(|()| there.read_exact(&mut [0])).unwrap());
+            std::mem::forget((lease, process, child));
+        });
+        here.read_exact(&mut [0]).unwrap();
+        assert!(parent.succeeded());
+        assert_eq!(Process::new(&aperture).gpu.stats().limit, DEFAULT);
+        here.write_all(&[0]).unwrap();
+    });
+}
+
+#[test]
+fn explicit_budgets_are_caps_and_share_what_leaves_32_mib_free() {
+    let aperture = NamedTempFile::new().unwrap();
+    let given = |budget| Process::with(&aperture, Gpu::builder().budget(budget));
+    let mut all = vec![given(MOST)];
+    (0..55).for_each(|index| drop(all[0].buffer.lease(index * 4 * MIB..(index + 1) * 4 * MIB).unwrap()));
+    assert_eq!(all[0].held(), MOST);
+    all.extend([given(GIB), given(20 * MIB)]);
+    while_busy_within(MOST + 3 * 4 * MIB, &all, || {
+        let limits = || all.iter().map(|process| process.gpu.stats().limit / MIB).collect::<Vec<_>>();
+        eventually("the large budgets shared the rest", || matches!(limits()[..], [90..=110, 90..=110, 20]));
+    });
+}
+
+#[test]
+fn a_default_budget_makes_progress_beside_leases_that_hold_220_mib() {
+    let aperture = NamedTempFile::new().unwrap();
+    let first = Process::with(&aperture, Gpu::builder().budget(MOST).copy_reserve(0));
+    let _held = first.buffer.lease(..MOST).unwrap();
+    let second = Process::new(&aperture);
+    round_trip(&second.buffer, Route::Window, 0, 8 * MIB);
+    assert!(second.sim.counts().peak_pinned_by_all <= MOST + 2 * MIB);
+}
+
+#[test]
+fn a_mapping_waits_for_another_process_to_give_up_unleased_space() {
+    let aperture = NamedTempFile::new().unwrap();
+    let [first, second] = [(); 2].map(|()| Process::with(&aperture, Gpu::builder().budget(MOST)));
+    eventually("the first had filled BAR1", || {
+        first.scan();
+        first.held() > 160 * MIB
+    });
+    // SAFETY: the memory is ours, and nothing frees it meanwhile.
+    unsafe { second.gpu.retain(second.buffer.device_ptr(), 100 * MIB) }.unwrap().map().unwrap();
+}
+
+/// The tenant stands for a process in another container, which has a device node of its own.
+#[test]
+fn a_process_that_shares_no_ledger_keeps_the_headroom_too() {
+    for builder in [Gpu::builder(), Gpu::builder().budget(MOST)] {
+        let process = Process::on(Sim::builder().pin_cap(false).build().unwrap(), builder.threads(0));
+        for (tenant, most) in [(200 * MIB, 20 * MIB), (MOST, 2 * MIB)] {
+            process.gpu.trim();
+            process.sim.set_tenant(tenant);
+            let too_long = process.buffer.try_lease_contiguous(..most + MIB);
+            assert!(matches!(refused(too_long, &["32.0 MiB of BAR1 free"]), Error::BarFull { .. }));
+            round_trip(&process.buffer, Route::Window, 0, 40 * MIB);
+            assert!(process.held() <= most);
+        }
+        assert!(process.sim.counts().peak_pinned <= 20 * MIB);
+    }
+}
+
+/// Here the simulators stand for two copies of the library in one process, such as the wheel and the drop-in.
+#[test]
+fn the_administrator_s_budget_caps_the_process_and_not_each_copy_of_the_library() {
+    for pinnable in [MOST, 64 * GIB] {
+        Doubles::none().env("GDR_WINDOW_BUDGET", "64M").run(|| {
+            let aperture = NamedTempFile::new().unwrap();
+            let card = Sim::builder().pinnable(pinnable).pin_cap(false).shared_aperture(aperture.path());
+            let copy = || Process::on(card.clone().build().unwrap(), Gpu::builder());
+            let copies = [copy(), copy()];
+            while_busy_within(64 * MIB, &copies, || {
+                let has_half = |copy: &Process| (24 * MIB..=32 * MIB).contains(&copy.gpu.stats().limit);
+                eventually("each had half", || copies.iter().all(has_half));
+            });
+            let other_process = Forked::run(|| drop(copy().buffer.try_lease(..47 * MIB).unwrap()));
+            assert!(other_process.succeeded());
+        });
+    }
 }
 
 fn simulated() -> GpuBuilder {

@@ -263,24 +263,37 @@ fn a_cursor_copies_seeks_and_stops_at_the_end() {
 }
 
 #[test]
-fn small_cursor_reads_are_batched_and_still_see_later_writes() {
+fn a_cursor_reads_nothing_ahead() {
     let (sim, _, buffer) = open(4 * MIB, |gpu| gpu.route(Route::Engine));
     let mut cursor = buffer.cursor();
-    let mut next = || {
+    for byte in 1..=100 {
+        sim.write(buffer.device_ptr(), &[byte; 800]).unwrap();
         let mut word = [0; 8];
-        cursor.read_exact(&mut word).map(|()| word[0]).unwrap()
-    };
-    assert!((0..MIB / 8).all(|_| next() == 0));
-    assert!(sim.calls(Call::Copy) < 20);
+        cursor.read_exact(&mut word).unwrap();
+        assert_eq!(word, [byte; 8]);
+    }
+}
 
-    buffer.write_at(MIB, &[1]).unwrap();
-    assert_eq!(next(), 1);
-    sim.write(buffer.device_ptr() + MIB + 8, &[2]).and(buffer.wait_for(Stream::DEFAULT)).unwrap();
-    assert_eq!(next(), 2);
-    let lease = buffer.lease(MIB + 24..MIB + 32).unwrap();
-    assert_eq!(next(), 0);
-    lease.store_u32(0, 3).unwrap();
-    assert_eq!(next(), 3);
+/// The simulator has no posted writes, but the page tables show whether a slot has been read.
+#[test]
+fn a_flush_of_a_buffer_with_no_slot_reads_through_another_s() {
+    let is_present = |page: *mut u8| {
+        let mut entry = [0; 8];
+        let offset = page.addr() / rustix::param::page_size() * entry.len();
+        let pagemap = std::fs::File::open("/proc/self/pagemap").unwrap();
+        std::os::unix::fs::FileExt::read_exact_at(&pagemap, &mut entry, offset as u64).unwrap();
+        u64::from_ne_bytes(entry) >> 63 == 1
+    };
+    for len in [0, MIB] {
+        let (_sim, gpu, written) = open(4 * MIB, |gpu| gpu);
+        let other = gpu.alloc(len).unwrap();
+        other.write_via(Route::Engine, 0, &vec![1; len as usize]).unwrap();
+        let lease = written.lease_contiguous(..MIB).unwrap();
+        lease.write_at(MIB / 2, &[1]).unwrap();
+        assert!(!is_present(lease.as_mut_ptr()));
+        other.flush().unwrap();
+        assert!(is_present(lease.as_mut_ptr()));
+    }
 }
 
 #[test]

@@ -133,6 +133,24 @@ CASE(open_fails_without_a_kernel_driver) {
     CHECK(!gdr_open());
 }
 
+CASE(open_fails_where_memory_can_be_found_only_by_sharing_it) {
+    OK(setenv("GDR_WINDOW_SECCOMP", "off", 1));
+    OK(setenv("GDRCOPY_ENABLE_LOGGING", "1", 1));
+    CHECK(!gdr_open());
+    CHECK(strstr(take_stderr(), "GDR_WINDOW_IPC=on"));
+}
+
+CASE(pinning_leaves_no_grant) {
+    new_mapping(open_connection(), PAGE);
+    COUNTER_IS("rm_grants", 0);
+}
+
+CASE(open_works_without_seccomp_once_sharing_is_allowed) {
+    OK(setenv("GDR_WINDOW_SECCOMP", "off", 1));
+    OK(setenv("GDR_WINDOW_IPC", "on", 1));
+    new_mapping(open_connection(), PAGE);
+}
+
 CASE(open_fails_under_mig) {
     set_knob("mig", 1);
     CHECK(!gdr_open());

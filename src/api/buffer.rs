@@ -17,23 +17,31 @@ use super::{
 use crate::{
     backend::Backend,
     device::Memory,
-    error::Result,
+    error::{Error, Result},
     process::ProcessLocal,
     range,
-    transfer::{BufferState, GpuHandle, HostData, Route},
+    transfer::{BufferState, GpuHandle, HostData, Origin, Route},
     window::Shape,
 };
 
 /// GPU memory of any size and alignment. Every method works from any thread.
 ///
-/// Clones are handles to the same buffer. Dropping the last one unmaps its slots and frees what it
-/// owns, once its leases and swaps have gone too. That waits for no kernel, so keep the buffer until
-/// your kernels have finished with it, or call [`free_after_kernels`](Self::free_after_kernels).
+/// Clones are handles to the same buffer.
+///
+/// # Dropping
+///
+/// Dropping the last handle unmaps the buffer's slots and frees what it owns, once its leases and swaps have
+/// gone too. If [its address](Self::device_ptr) was given out, memory from [`Gpu::alloc`](crate::Gpu::alloc) or
+/// from a cudarc slice is freed only after all the work that is then queued on the GPU, as with `cudaFree`. The
+/// drop does not wait for that. Beside a kernel that never ends, use [`free_now`](Self::free_now).
+///
+/// CUDA fails a graph capture if it is asked about all the queued work. So such memory also stays until the
+/// process has begun no capture for ten seconds.
 ///
 /// # Errors of a copy
 ///
 /// A range out of bounds is refused before any byte moves, and an empty one succeeds. A copy that
-/// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
+/// fails midway gives [`Error::Partial`]. Only [`Route::Window`] can fail
 /// for lack of a window, of BAR1 or of budget.
 #[derive(Clone)]
 pub struct Buffer {
@@ -41,8 +49,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, allocated_here: bool) -> Self {
-        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, allocated_here))) }
+    pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
+        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, origin))) }
     }
 
     /// Its length in bytes.
@@ -55,20 +63,48 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// The device address of its first byte, for kernels and CUDA calls.
+    /// The device address of its first byte, for kernels and CUDA calls. From then on, [a drop](Self#dropping)
+    /// leaves the memory to the kernels that are still queued.
     #[doc(alias = "CUdeviceptr")]
     pub fn device_ptr(&self) -> u64 {
+        *self.state.give_out_address()
+    }
+
+    /// Returns the device address for our own use, which no kernel gets.
+    pub(crate) fn address(&self) -> u64 {
         self.state.range.start
     }
 
-    /// Makes the last drop keep the memory until all the work that is then queued on the GPU has ended.
-    /// This is for memory that you hand to a framework, whose kernels you do not see.
-    ///
-    /// The drop does not wait: a thread frees the memory, or drops its owner, within about 5 ms of that
-    /// work's end. CUDA fails any graph capture that is under way at the drop. Before driver 555 it also fails
-    /// one that begins before the memory has been freed.
+    /// Makes [the last drop](Self#dropping) keep the owner of adopted memory until all the work that is then
+    /// queued on the GPU has ended. This is for an owner whose own drop would not wait for your kernels.
     pub fn free_after_kernels(&self) {
         self.state.outlasts_kernels.store(true, Relaxed);
+    }
+
+    /// Drops this handle, and frees the memory at once. No kernel that is queued or running may use it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InUse`] if a clone, lease, swap or NIC range lives. The memory then goes with the last of them,
+    /// as after a drop.
+    pub fn free_now(self) -> Result<()> {
+        let state = Arc::try_unwrap(self.state.into_inner()?).map_err(|state| Error::InUse {
+            operation: "free the buffer",
+            count: Arc::strong_count(&state) - 1,
+            users: "clones, leases, swaps or NIC ranges",
+        })?;
+        state.outlasts_kernels.store(false, Relaxed);
+        Ok(())
+    }
+
+    /// Checks that adopted memory is still what was adopted. Every copy, flush and new lease does this itself.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Freed`]; or this is a forked child.
+    pub fn check_memory(&self) -> Result<()> {
+        let state = self.state.get()?;
+        state.check_live_or_release(&state.range)
     }
 
     /// The back end that maps it. For adopted memory that has had no slot yet, finding out takes about a
@@ -76,7 +112,7 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over. Any other error, such
+    /// [`Error::NoWindow`], with why each was passed over. Any other error, such
     /// as a full BAR1, may pass.
     pub fn backend(&self) -> Result<Backend> {
         Ok(self.state.get()?.cpu(self.state.timeout())?.backend)
@@ -116,7 +152,7 @@ impl Buffer {
     #[doc(alias = "memset")]
     pub fn fill(&self, range: impl RangeBounds<u64>, byte: u8) -> Result<()> {
         let span = range::resolve("fill", &self.state.range, range)?;
-        self.copy(span.start - self.device_ptr(), HostData::Fill { byte, len: range::len(&span) })
+        self.copy(span.start - self.address(), HostData::Fill { byte, len: range::len(&span) })
     }
 
     /// [`write_at`](Self::write_at) by a given route. Returns [`Route::Window`] if every byte went
@@ -173,7 +209,8 @@ impl Buffer {
         self.state.get()?.copy_from(offset, source, &range::resolve("copy", &source.range, range)?)
     }
 
-    /// Returns once every finished write, from any thread, is visible to running kernels and NICs.
+    /// Returns once every finished write to this GPU, through any buffer and from any thread, is visible to
+    /// running kernels and NICs.
     ///
     /// # Errors
     ///

@@ -13,17 +13,14 @@ use crate::{
     transfer::{BufferState, HostData, Route},
 };
 
-/// The most that is read ahead. Reads of half this go straight to the caller's memory.
-const BATCH: u64 = 1 << 20;
 /// How long a sequential run must be before slots are mapped ahead of it.
 const STREAM: u64 = 256 << 10;
 
 /// A position in a [`Buffer`](crate::Buffer), for `Read`, `Write` and `Seek`.
 ///
-/// Writes are not buffered, and `flush` is [`Buffer::flush`](crate::Buffer::flush). A write at
-/// the end is an error. A run of small reads is served from up to 1 MiB read ahead, which any
-/// write through this library discards. After a kernel's writes, seek or call
-/// [`Buffer::wait_for`](crate::Buffer::wait_for) to discard it.
+/// Nothing is buffered, so each read sees the bytes as they are then. For many small reads, wrap it in a
+/// [`BufReader`](io::BufReader). `flush` is [`Buffer::flush`](crate::Buffer::flush), and a write at the end is
+/// an error.
 pub struct Cursor<'a> {
     state: &'a ProcessLocal<Arc<BufferState>>,
     position: u64,
@@ -31,15 +28,11 @@ pub struct Cursor<'a> {
     run_start: u64,
     /// Where the run must get to before more slots are asked for.
     next_hint: u64,
-    /// Bytes read ahead from `ahead_from`, and the buffer's version then.
-    ahead: Vec<u8>,
-    ahead_from: u64,
-    version: u64,
 }
 
 impl<'a> Cursor<'a> {
     pub(super) fn new(state: &'a ProcessLocal<Arc<BufferState>>) -> Self {
-        Self { state, position: 0, run_start: 0, next_hint: 0, ahead: Vec::new(), ahead_from: 0, version: 0 }
+        Self { state, position: 0, run_start: 0, next_hint: 0 }
     }
 
     fn left(&self) -> u64 {
@@ -71,54 +64,16 @@ impl<'a> Cursor<'a> {
         let at = whole.start + self.position;
         window.read_ahead(region, at, &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)));
     }
-
-    /// Returns the bytes that were read ahead of the position, if they are still current.
-    fn ready(&self) -> &[u8] {
-        let skip = self
-            .position
-            .checked_sub(self.ahead_from)
-            .filter(|_| self.state.changes.is_unchanged_since(self.version));
-        skip.and_then(|skip| self.ahead.get(skip as usize..)).unwrap_or_default()
-    }
-
-    /// Reads ahead by about as much as the run has covered, unless a lease could write there unnoticed.
-    /// A failure is left to the read itself, since it may lie beyond what was asked for.
-    fn refill(&mut self, wanted: u64) {
-        let state = self.state;
-        // After a change, start small again: the writer may be taking turns with us.
-        let earned =
-            if state.changes.is_unchanged_since(self.version) { 4 * self.ahead.len() as u64 } else { 0 };
-        let len = earned.max(4 * wanted).clamp(512, BATCH).min(self.left());
-        self.ahead.clear();
-        self.version = state.changes.watch();
-        let at = state.range.start + self.position;
-        if state.may_change_unseen(&(at..at + len)) {
-            return;
-        }
-        let mut ahead = std::mem::take(&mut self.ahead);
-        ahead.resize(len as usize, 0);
-        let read = self.copy(HostData::Read(&mut ahead)).unwrap_or(0);
-        ahead.truncate(read);
-        (self.ahead, self.ahead_from) = (ahead, self.position);
-    }
 }
 
 impl Read for Cursor<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let (state, len) = (self.state.get()?, self.left().min(out.len() as u64) as usize);
+        self.state.get()?;
+        let len = self.left().min(out.len() as u64) as usize;
         if len == 0 {
             return Ok(0);
         }
-        // Bytes that were read ahead must not hide that their memory has been freed.
-        let at = state.range.start + self.position;
-        state.check_live(&(at..at + 1))?;
-        if self.ready().is_empty() && self.position > self.run_start && (len as u64) < BATCH / 2 {
-            self.refill(len as u64);
-        }
-        let read = match self.ready().read(&mut out[..len])? {
-            0 => self.copy(HostData::Read(&mut out[..len]))?,
-            read => read,
-        };
+        let read = self.copy(HostData::Read(&mut out[..len]))?;
         self.position += read as u64;
         Ok(read)
     }
@@ -156,7 +111,6 @@ impl Seek for Cursor<'_> {
         };
         self.position = position.ok_or_else(outside)?;
         (self.run_start, self.next_hint) = (self.position, 0);
-        self.ahead.clear();
         Ok(self.position)
     }
 

@@ -48,10 +48,10 @@ pub(super) fn lookups() -> Result<AllowedLookups> {
         _ => switch(text).map(|on| if on { Seccomp::On } else { Seccomp::Off }),
     })?;
     let ipc = variable("GDR_WINDOW_IPC", "on or off", switch)?;
-    Ok(AllowedLookups { ipc: ipc.unwrap_or(true), seccomp: seccomp.unwrap_or(Seccomp::On) })
+    Ok(AllowedLookups { ipc: ipc.unwrap_or(false), seccomp: seccomp.unwrap_or(Seccomp::On) })
 }
 
-/// Fails if any of the variables has a bad value.
+/// Fails if any of the variables has a bad value, or if they leave no lookup that works here.
 pub(crate) fn check() -> Result<()> {
-    budget().and(threads()).and(lookups()).map(drop)
+    budget().and(threads()).and(lookups())?.check_any()
 }

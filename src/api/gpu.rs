@@ -18,7 +18,7 @@ use crate::{
     error::{Error, Rejected, Result},
     process::{ProcessLocal, lock, run_user_code},
     stats::{Bar1, Stats},
-    transfer::{GpuHandle, GpuState, Hardware, Route, Settings, WindowSettings},
+    transfer::{GpuHandle, GpuState, Hardware, Origin, Route, Settings, WindowSettings},
 };
 
 /// With the caller that makes sixteen threads, which are enough to fill the link.
@@ -49,14 +49,13 @@ impl GpuBuilder {
 
     /// The most BAR1 that this process may hold on the GPU, rounded down to whole pages.
     ///
-    /// The default leaves 64 MiB free, or a sixteenth of a larger BAR1; or half of what is free, if
-    /// little is. On a small BAR1, processes with the default share that space fairly.
+    /// A budget is a cap, and not a promise. On a small BAR1 all processes share the space fairly, and together
+    /// leave 32 MiB of it free. So a process that is alone on an RTX A4000 can have 220 MiB.
     ///
-    /// A budget that you give leaves no such headroom, and is not shared. If the driver cannot give all
-    /// of it, the window uses what there is, and that can be all of BAR1.
+    /// The default leaves more: 64 MiB, or a sixteenth of a larger BAR1; or half of what is free, if little is.
     ///
     /// The environment variable `GDR_WINDOW_BUDGET` stands in for a budget that you do not give, and
-    /// caps one that you do.
+    /// caps one that you do. It also caps the sum of all copies of the library in the process.
     pub fn budget(mut self, bytes: u64) -> Self {
         self.window.budget = Some(bytes);
         self
@@ -86,12 +85,12 @@ impl GpuBuilder {
         self
     }
 
-    /// With `false`, the `driver` back end never uses seccomp, as with `GDR_WINDOW_SECCOMP=off`. Memory
-    /// from a stream-ordered pool, or from `cuMemCreate` with no descriptor handle, then has no window.
+    /// With `false`, the `driver` back end never uses seccomp, as with `GDR_WINDOW_SECCOMP=off`. It then maps
+    /// only `cuMemCreate` memory with a descriptor handle, such as [`Gpu::alloc`]'s.
     ///
-    /// To find such memory in the driver, the back end exports it as a dma-buf on a short-lived thread,
-    /// and reads that request through a filter which only this thread has. A process that is under a
-    /// filter already could be killed for that, so there it is done only with `GDR_WINDOW_SECCOMP=force`.
+    /// To find other memory in the driver, the back end reads one of libcuda's requests on a short-lived thread,
+    /// through a filter which only that thread has. If the process is under a filter already, a short-lived child
+    /// process first finds out whether that allows ours.
     pub fn seccomp(mut self, allowed: bool) -> Self {
         self.settings.lookups.seccomp = if allowed { Seccomp::On } else { Seccomp::Off };
         self
@@ -109,7 +108,7 @@ impl GpuBuilder {
     ///
     /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
     /// slots back. The exceptions are the threads that wake a [`LeaseRequest`](crate::LeaseRequest) and
-    /// serve [`Buffer::free_after_kernels`].
+    /// free [memory that kernels may still use](Buffer#dropping).
     ///
     /// The environment variable `GDR_WINDOW_THREADS` replaces the default, and caps what you give.
     pub fn threads(mut self, workers: usize) -> Self {
@@ -117,8 +116,9 @@ impl GpuBuilder {
         self
     }
 
-    /// How long a lease or a window copy waits for other leases to be dropped. The default is five
-    /// seconds. For a full BAR1 it waits this long too, but two seconds at most.
+    /// How long a lease or a window copy waits for other leases to be dropped, and an allocation for dropped
+    /// buffers to be freed. The default is five seconds. For a full BAR1 it waits this long too, but two seconds
+    /// at most.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
         self
@@ -221,7 +221,7 @@ impl Gpu {
         let settings = Settings {
             route: Route::Auto,
             backend: None,
-            lookups: AllowedLookups { ipc: true, seccomp: Seccomp::On },
+            lookups: AllowedLookups { ipc: false, seccomp: Seccomp::On },
             threads: 0,
             timeout: Duration::from_secs(5),
             page_locking: true,
@@ -235,6 +235,9 @@ impl Gpu {
     /// Allocates a buffer that every back end can map, with unspecified contents. A real GPU
     /// rounds the memory up to 2 MiB.
     ///
+    /// If the GPU has too little memory while dropped buffers [wait for kernels](Buffer#dropping), this waits for
+    /// them, up to the [timeout](GpuBuilder::timeout). After a graph capture it may wait ten seconds more.
+    ///
     /// # Errors
     ///
     /// The GPU has too little memory, or the process too little address space.
@@ -245,11 +248,15 @@ impl Gpu {
         handle.gpu.pending_frees.release_finished();
         let alloc = || if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
         let memory = match alloc() {
-            // Our slots may be keeping adopted memory that its owner has just freed.
-            Err(Error::OutOfMemory { .. }) if handle.gpu.window.release_freed() => alloc(),
+            Err(Error::OutOfMemory { total, .. }) if len <= total => {
+                // Our slots may be keeping adopted memory that its owner has just freed.
+                handle.gpu.window.release_freed();
+                let lacks_room = |made: &_| matches!(made, Err(Error::OutOfMemory { .. }));
+                handle.gpu.pending_frees.retry(handle.settings.timeout, alloc, lacks_room)
+            }
             first => first,
         };
-        Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, true))
+        Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, Origin::Allocated))
     }
 
     /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
@@ -272,7 +279,7 @@ impl Gpu {
     /// has been freed fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
-        Ok(Buffer::new(self.handle.get()?, self.describe(device_ptr, len)?, false))
+        Ok(Buffer::new(self.handle.get()?, self.describe(device_ptr, len)?, Origin::Caller))
     }
 
     /// [`adopt_raw`](Self::adopt_raw) with an owner that keeps the memory alive, such as a framework's
@@ -285,8 +292,8 @@ impl Gpu {
     ///
     /// # Safety
     ///
-    /// You must have the right to read and write the memory, and it must stay allocated at this
-    /// address until `owner` is dropped.
+    /// As for `adopt_raw`. An owner may still free or replace its memory between calls, as a tensor does when it
+    /// is resized, and later calls then fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_owned<O: Send + 'static>(
         &self,
@@ -297,7 +304,7 @@ impl Gpu {
         match self.handle.get().and_then(|_| self.describe(device_ptr, len)) {
             Ok(memory) => {
                 let owner = Box::new(UserOwner(Mutex::new(Some(owner))));
-                Ok(Buffer::new(&self.handle, Memory { owner: Some(owner), ..memory }, false))
+                Ok(Buffer::new(&self.handle, Memory { owner: Some(owner), ..memory }, Origin::Caller))
             }
             Err(error) => Err(Rejected { error, value: owner }),
         }
@@ -309,7 +316,12 @@ impl Gpu {
         if len == 0 {
             return Ok(Memory::empty());
         }
-        Ok(Memory { segments: self.handle.get()?.gpu.device.describe(&range)?, range, owner: None })
+        Ok(Memory {
+            segments: self.handle.get()?.gpu.device.describe(&range)?,
+            range,
+            owner: None,
+            is_adopted: true,
+        })
     }
 
     /// Allocates zeroed, page-locked host memory, which the engine reaches with no staging.
@@ -367,7 +379,7 @@ impl Gpu {
     /// Lowers the process's budget on this GPU to `bytes`, rounded down to whole pages, and unmaps the slots
     /// to get there. A budget that is lower already stays, and will not grow past `bytes`.
     ///
-    /// This is for a program that finds the GPU open already. A default budget goes on sharing BAR1.
+    /// This is for a program that finds the GPU open already.
     ///
     /// # Errors
     ///

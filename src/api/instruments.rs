@@ -59,12 +59,12 @@ impl<'a> BareSlot<'a> {
     ///
     /// # Errors
     ///
-    /// The range is empty or out of bounds; the buffer has no window, or was adopted with no owner;
+    /// The range is empty or out of bounds; the buffer has no window, or was adopted;
     /// or [`Error::BarFull`], at once.
     pub fn new(buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
         let state = buffer.state.get()?;
         let (span, gpu) = (range::locate("map", &state.range, offset, len)?, state.gpu());
-        if span.is_empty() || state.memory.segments.len() != 1 || state.memory.may_be_freed() {
+        if span.is_empty() || state.memory.segments.len() != 1 || state.memory.is_adopted {
             return Err(Error::invalid(
                 "range",
                 "a bare slot needs bytes of one allocation that its buffer owns",

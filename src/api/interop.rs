@@ -3,11 +3,12 @@
 
 use std::{
     io,
-    iter::FusedIterator,
-    marker::PhantomData,
     sync::{Arc, Mutex},
+    thread,
+    time::Duration,
 };
 
+use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, LaunchArgs, PushKernelArg};
 
 use super::{buffer::Buffer, gpu::Gpu, stream::Stream};
@@ -15,6 +16,7 @@ use crate::{
     device::Device,
     error::{Error, Rejected, Result},
     process::lock,
+    transfer::Origin,
 };
 
 impl<'a> From<&'a CudaStream> for Stream<'a> {
@@ -30,61 +32,39 @@ impl<'a> From<&'a Arc<CudaStream>> for Stream<'a> {
     }
 }
 
-/// Passes the buffer's device pointer. cudarc does not track this use, so keep the buffer until the
-/// kernel has ended, and call [`Buffer::wait_for`] before you read what it wrote.
+/// Passes the buffer's [device pointer](Buffer::device_ptr). cudarc does not track this use, so call
+/// [`Buffer::wait_for`] before you read what the kernel wrote.
 // SAFETY: the argument is a `u64` that lives in the buffer, which outlives the launch arguments.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Buffer> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b Buffer) -> &mut Self {
-        self.arg(&buffer.state.range.start)
+        self.arg(buffer.state.give_out_address())
     }
-}
-
-/// Tells whether `T` is `Copy`, without a bound that would break generic callers.
-///
-/// `Fuse` stops calling an iterator that has ended, unless that is a `FusedIterator`, which this probe
-/// is only for a `Copy` type. If the standard library dropped that shortcut, the answer would be no.
-fn is_copy<T>() -> bool {
-    struct Probe<T>(bool, PhantomData<T>);
-
-    impl<T> Iterator for Probe<T> {
-        type Item = ();
-
-        fn next(&mut self) -> Option<()> {
-            std::mem::replace(&mut self.0, true).then_some(())
-        }
-    }
-
-    impl<T: Copy> FusedIterator for Probe<T> {}
-
-    let mut probe = Probe::<T>(false, PhantomData).fuse();
-    probe.next().or_else(|| probe.next()).is_some()
-}
-
-/// Refuses an element type that arbitrary bytes could make invalid.
-///
-/// `Option<T>` is no larger than `T` if the compiler knows a bit pattern that is not a `T`. A cell
-/// hides such patterns from that test, but no type that contains a cell is `Copy`.
-fn check_element<T>() -> Result<()> {
-    let name = std::any::type_name::<T>();
-    let doubt = if size_of::<Option<T>>() == size_of::<T>() {
-        format!("not all are a valid {name}; use a slice of integers")
-    } else if !is_copy::<T>() {
-        format!("{name} is not `Copy`, so not all may be valid; derive `Copy`, or use `Gpu::adopt_owned`")
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid("element type", format!("a buffer takes any bytes, but {doubt}")))
 }
 
 /// An adopted slice. cudarc makes its context current in every call, its drop included.
-struct Adopted<T> {
+struct Adopted<T: Pod> {
     slice: Mutex<Option<CudaSlice<T>>>,
     device: Arc<dyn Device>,
 }
 
-impl<T> Drop for Adopted<T> {
+impl<T: Pod> Drop for Adopted<T> {
     fn drop(&mut self) {
-        self.device.with_context(&mut || *lock(&self.slice) = None);
+        let Some(slice) = lock(&self.slice).take() else { return };
+        let (device, stream) = (self.device.clone(), slice.stream().clone());
+        // SAFETY: the closure keeps the stream alive.
+        let is_capturing = move || unsafe { device.is_capturing(Stream::from(&stream).raw) }.unwrap_or(false);
+        let (device, mut slice) = (self.device.clone(), Some(slice));
+        let mut free = move || device.with_context(&mut || slice = None);
+        if !is_capturing() {
+            return free();
+        }
+        // cudarc frees on the slice's stream, which would fail the capture.
+        _ = thread::Builder::new().name("gdr-free".into()).spawn(move || {
+            while is_capturing() {
+                thread::sleep(Duration::from_millis(5));
+            }
+            free();
+        });
     }
 }
 
@@ -97,12 +77,25 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// The slice is not this GPU's device memory, or its work failed. Or `T` is not plain data: it
-    /// must be `Copy`, and any bytes must be a valid `T`, which rules out `bool` and `Cell<bool>`. The
-    /// slice comes back with the error.
-    pub fn adopt<T: 'static>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
+    /// The slice is not this GPU's device memory, its work failed, or its stream is capturing a graph. The slice
+    /// comes back with the error.
+    ///
+    /// A buffer reads and writes any bytes, so the element type must be plain data, with no padding and no pointer:
+    ///
+    /// ```compile_fail,E0277
+    /// # fn demo(gpu: &gdr_window::Gpu, padded: gdr_window::cudarc::driver::CudaSlice<(u8, u32)>) {
+    /// gpu.adopt(padded);
+    /// # }
+    /// ```
+    ///
+    /// ```compile_fail,E0277
+    /// # fn demo(gpu: &gdr_window::Gpu, pointers: gdr_window::cudarc::driver::CudaSlice<*const u8>) {
+    /// gpu.adopt(pointers);
+    /// # }
+    /// ```
+    pub fn adopt<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
         let described = self.handle.get().and_then(|handle| {
-            check_element::<T>()?;
+            Stream::from(slice.stream()).refuse_if_capturing(&*handle.gpu.device)?;
             let (stream, mut settled) = (slice.stream().clone(), Ok(0));
             handle.gpu.device.with_context(&mut || {
                 let address = slice.device_ptr_mut(&stream).0;
@@ -116,7 +109,7 @@ impl Gpu {
             Ok(mut memory) => {
                 let device = self.handle.gpu.device.clone();
                 memory.owner = Some(Box::new(Adopted { slice: Mutex::new(Some(slice)), device }));
-                Ok(Buffer::new(&self.handle, memory, false))
+                Ok(Buffer::new(&self.handle, memory, Origin::Slice))
             }
             Err(error) => Err(Rejected { error, value: slice }),
         }
@@ -130,7 +123,7 @@ impl Buffer {
     ///
     /// The buffer did not come from a slice of `T`, or a clone, lease, swap or NIC range of it
     /// lives. It comes back with the error.
-    pub fn into_slice<T: 'static>(self) -> Result<CudaSlice<T>, Rejected<Self>> {
+    pub fn into_slice<T: Pod>(self) -> Result<CudaSlice<T>, Rejected<Self>> {
         let taken = self.state.get().and_then(|state| {
             let wrong = || {
                 Error::invalid(
@@ -155,26 +148,5 @@ impl Buffer {
             lock(&adopted.slice).take().ok_or_else(wrong)
         });
         taken.map_err(|error| Rejected { error, value: self })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{cell::Cell, num::NonZeroU8, sync::atomic::AtomicBool};
-
-    use super::*;
-
-    #[test]
-    fn only_plain_data_may_be_adopted() {
-        let accepted = [check_element::<u8>(), check_element::<f64>(), check_element::<[(u8, i32); 3]>()];
-        assert!(accepted.iter().all(Result::is_ok), "{accepted:?}");
-        let refused = [
-            check_element::<bool>(),
-            check_element::<(u32, NonZeroU8)>(),
-            check_element::<Cell<bool>>(),
-            check_element::<[(u32, Cell<char>); 2]>(),
-            check_element::<AtomicBool>(),
-        ];
-        assert!(refused.iter().all(Result::is_err), "{refused:?}");
     }
 }

@@ -43,6 +43,8 @@ use crate::{
 const THREADED: u64 = 64 << 10;
 /// How often `with_resident` maps its addresses in turn, in the hope of finding them all resident after.
 const ROUNDS: usize = 8;
+/// How long other windows are given to release space for a mapping.
+const GIVING_WAY: Duration = Duration::from_secs(2);
 
 impl Gpu {
     /// Takes a reference to the physical memory behind a range, widened to multiples of 64 KiB. The memory
@@ -70,7 +72,7 @@ impl Gpu {
         };
         let range = range::floor(device_ptr, PIN_UNIT)..end.filter(|_| len > 0).ok_or_else(refuse)?;
         let segments = handle.gpu.device.describe_around(&(device_ptr..device_ptr + len))?;
-        let memory = Memory { range: range.clone(), segments, owner: Some(Box::new(())) };
+        let memory = Memory { range: range.clone(), segments, owner: None, is_adopted: false };
         let backend = if self.is_simulated() { Backend::Sim } else { Backend::Driver };
         let attached = handle.attach(&memory, Some(backend), Duration::ZERO)?;
         let (_, source) = attached.map_err(|reasons| Error::from(&reasons))?;
@@ -124,19 +126,24 @@ impl Retained {
         })
     }
 
-    /// Maps all of it as one contiguous lease, without waiting. Dropping the mapping unmaps it at once.
+    /// Maps all of it as one contiguous lease. It waits only for other processes, or other copies of the library,
+    /// to give up space that they have not leased, and for two seconds at most. Dropping the mapping unmaps it
+    /// at once.
     ///
     /// # Errors
     ///
     /// Those of [`Buffer::try_lease_contiguous`](crate::Buffer::try_lease_contiguous).
     pub fn map(&self) -> Result<Mapping> {
         let (mut state, gpu) = (self.open(self.0.source.clone(), false)?, &self.0.handle.gpu);
-        let try_lease = || gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, Duration::ZERO);
-        let mut lease = try_lease();
-        if let Err(Error::Leased { limit: Limit::Bar1, .. }) = lease {
+        let take = |timeout| gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, timeout);
+        let mut lease = take(Duration::ZERO);
+        if let Err(Error::Leased { limit: Limit::Bar1, .. } | Error::BarFull { limit: Limit::Share, .. }) =
+            lease
+        {
             // Others may have given BAR1 back since the window shrank.
             gpu.window.regrow_now();
-            lease = try_lease();
+            let patience = if gpu.window.others_can_give_way() { GIVING_WAY } else { Duration::ZERO };
+            lease = take(patience.min(self.0.handle.settings.timeout));
         }
         let lease = lease.map_err(|error| gpu.with_stats(error))?;
         state.translation = lease.slots().first().map(|slot| slot.info.translation).unwrap_or_default();

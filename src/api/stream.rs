@@ -1,14 +1,24 @@
 //! CUDA streams, and waiting for their work.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_void, fmt, marker::PhantomData};
+use std::{
+    ffi::c_void,
+    fmt, io,
+    marker::PhantomData,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{buffer::Buffer, gpu::Gpu};
 use crate::{
-    device::{self, RawStream},
-    error::Result,
+    device::{self, Device, Event, RawStream},
+    error::{Error, Result},
     process::ProcessLocal,
 };
+
+/// How long a wait polls without sleeping, as CUDA's own waits do for any length of time.
+const SPIN: Duration = Duration::from_millis(10);
 
 /// A borrowed CUDA stream of the GPU's primary context. With the `cudarc` feature, a
 /// `&CudaStream` or `&Arc<CudaStream>` converts to it.
@@ -29,6 +39,75 @@ impl Stream<'_> {
     /// The stream must not be destroyed while this value is in use.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         Self { raw: stream.expose_provenance(), _owner: PhantomData }
+    }
+
+    /// Fails if the stream is capturing a graph. Its work would not run, and waiting would fail the capture.
+    pub(super) fn refuse_if_capturing(self, device: &dyn Device) -> Result<()> {
+        // SAFETY: a `Stream` is live for its lifetime.
+        if !unsafe { device.is_capturing(self.raw) }? {
+            return Ok(());
+        }
+        Err(Error::Call {
+            call: "following the stream",
+            cause: io::Error::other(
+                "it takes part in the capture of a CUDA graph, which cannot hold our copies",
+            ),
+            remedy: "make the call before the capture or after it",
+        })
+    }
+}
+
+/// Work on a stream that has not ended yet. From [`Buffer::work_on`].
+pub struct StreamWork<'a> {
+    stream: Stream<'a>,
+    /// It follows the work, and is recorded by the first wait.
+    end: ProcessLocal<Option<Event>>,
+    device: ProcessLocal<Arc<dyn Device>>,
+}
+
+impl StreamWork<'_> {
+    /// Waits for up to `timeout`, and says whether the work has ended. Work that is queued after the first
+    /// wait has begun does not count. It polls without sleeping for 10 ms, and then sleeps between polls, for a
+    /// hundredth of the time that it has waited.
+    ///
+    /// # Errors
+    ///
+    /// The work failed, or the stream has begun to capture a graph.
+    pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
+        let device = self.device.get()?;
+        let end = match &mut *self.end {
+            Some(end) => end,
+            none => {
+                self.stream.refuse_if_capturing(&**device)?;
+                let end = Event::new(device)?;
+                // SAFETY: a `Stream` is live for its lifetime.
+                unsafe { end.record(self.stream.raw) }?;
+                none.insert(end)
+            }
+        };
+        let started = Instant::now();
+        loop {
+            let waited = started.elapsed();
+            if end.is_done()? {
+                return Ok(true);
+            } else if waited >= timeout {
+                // An event on the default stream also follows the later work of streams that synchronise with it.
+                // SAFETY: a `Stream` is live for its lifetime.
+                return unsafe {
+                    Ok(!device.is_capturing(self.stream.raw)? && device.is_idle(self.stream.raw)?)
+                };
+            } else if waited < SPIN {
+                thread::yield_now();
+            } else {
+                thread::sleep((waited / 100).min(timeout - waited));
+            }
+        }
+    }
+}
+
+impl fmt::Debug for StreamWork<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamWork").field("stream", &self.stream).finish_non_exhaustive()
     }
 }
 
@@ -75,13 +154,34 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// The stream's work failed.
+    /// The stream's work failed, or the stream is capturing a graph.
     #[doc(alias = "synchronize")]
     pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
-        let state = self.state.get()?;
+        let stream = stream.into();
+        let device = &*self.state.get()?.gpu().device;
+        stream.refuse_if_capturing(device)?;
         // SAFETY: a `Stream` is live for its lifetime.
-        let waited = unsafe { state.gpu().device.wait_stream(stream.into().raw) };
-        state.changes.record();
-        waited
+        unsafe { device.wait_stream(stream.raw) }
+    }
+
+    /// Returns the work that is queued on `stream`, or `None` if it is idle. It never blocks. This is
+    /// [`wait_for`](Self::wait_for) for a caller that must be able to give up.
+    ///
+    /// # Errors
+    ///
+    /// As for `wait_for`.
+    pub fn work_on<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<Option<StreamWork<'a>>> {
+        let stream = stream.into();
+        let device = &self.state.get()?.gpu().device;
+        stream.refuse_if_capturing(&**device)?;
+        // SAFETY: a `Stream` is live for its lifetime.
+        if unsafe { device.is_idle(stream.raw) }? {
+            return Ok(None);
+        }
+        Ok(Some(StreamWork {
+            stream,
+            end: ProcessLocal::new(None),
+            device: ProcessLocal::new(device.clone()),
+        }))
     }
 }

@@ -152,7 +152,7 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// The range is out of bounds, or CUDA refuses. The host buffer comes back with the error.
+    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back with the error.
     pub fn swap_in<'a>(
         &self,
         offset: u64,
@@ -188,6 +188,7 @@ impl Buffer {
             let (state, len) = (self.state.get()?, host.locked.get()?.len as u64);
             let (span, device) = (range::locate(verb, &state.range, offset, len)?, &state.gpu().device);
             state.check_live(&span)?;
+            stream.refuse_if_capturing(&**device)?;
             let done = Arc::new(Event::new(device)?);
             // SAFETY: the stream is live. The swap takes the host block and shares the device memory
             // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
@@ -200,7 +201,6 @@ impl Buffer {
             }
             state.gpu().engine_bytes.fetch_add(len, Relaxed);
             let id = state.swaps.add(span, done.clone());
-            state.changes.record();
             Ok((id, done))
         };
         match queue() {

@@ -98,6 +98,11 @@ trait Mapper: Send + Sync {
     fn attach_time(&self, _: &Memory) -> Option<Duration> {
         Some(Duration::ZERO)
     }
+
+    /// Counts the slots that were unmapped without a flush, because reading them could have faulted.
+    fn unflushed_unmaps(&self) -> u64 {
+        0
+    }
 }
 
 /// The back end that takes some memory and its source of slots, or why each was passed over.
@@ -220,6 +225,11 @@ impl Backends {
     pub(crate) fn attach_time(&self, memory: &Memory, only: Option<Backend>) -> Duration {
         let time = self.candidates(only).find_map(|(_, mapper)| mapper.as_ref().ok()?.attach_time(memory));
         time.unwrap_or_default()
+    }
+
+    /// Counts the slots of all back ends that were unmapped without a flush.
+    pub(crate) fn unflushed_unmaps(&self) -> u64 {
+        self.mappers.iter().flat_map(|(_, mapper)| mapper).map(|mapper| mapper.unflushed_unmaps()).sum()
     }
 
     /// Returns the way in which a NIC addresses this GPU's memory.

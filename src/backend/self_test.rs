@@ -174,6 +174,10 @@ impl Mapper for Untested {
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
         self.mapper.attach_time(memory)
     }
+
+    fn unflushed_unmaps(&self) -> u64 {
+        self.mapper.unflushed_unmaps()
+    }
 }
 
 impl Source<Cpu> for UntestedSource {
@@ -197,13 +201,13 @@ impl Source<Cpu> for UntestedSource {
     fn spans_allocations(&self) -> bool {
         self.source.spans_allocations()
     }
+
+    fn is_revocable(&self) -> bool {
+        self.source.is_revocable()
+    }
 }
 
 impl CpuSource for UntestedSource {
-    fn unflushed_unmaps(&self) -> u64 {
-        self.source.unflushed_unmaps()
-    }
-
     fn release(&self, freed: &Range<u64>) {
         self.source.release(freed);
     }

@@ -119,15 +119,15 @@ pub(crate) trait Source<K: Kind>: Send + Sync {
     fn spans_allocations(&self) -> bool {
         false
     }
+
+    /// Whether an access to a slot faults once the memory's owner has freed it.
+    fn is_revocable(&self) -> bool {
+        false
+    }
 }
 
 /// A back end's source of slots for the CPU.
 pub(crate) trait CpuSource: Source<Cpu> {
-    /// Counts the slots that were unmapped without a flush, because reading them could have faulted.
-    fn unflushed_unmaps(&self) -> u64 {
-        0
-    }
-
     /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are unmapped.
     fn release(&self, _freed: &Range<u64>) {}
 

@@ -48,7 +48,8 @@ pub struct gdrw_gpu_options {
     pub device: u32,
     /// 1 opens a new simulated RTX A4000 in place of a real GPU.
     pub sim: u32,
-    /// The most BAR1 that this process may hold on the GPU. The default leaves others some.
+    /// A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and together leave
+    /// 32 MiB of it free. The default leaves more.
     pub budget: u64,
     /// Maps with this back end alone.
     pub backend: gdrw_backend,
@@ -218,6 +219,8 @@ pub struct gdrw_stats {
     pub staging: u64,
     /// Times that page-locking failed.
     pub page_lock_failures: u64,
+    /// The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
+    pub pending_free: u64,
 }
 
 // SAFETY: it is integers of one size.
@@ -245,6 +248,7 @@ impl From<Stats> for gdrw_stats {
             engine_bytes: stats.engine_bytes,
             staging: stats.staging,
             page_lock_failures: stats.page_lock_failures,
+            pending_free: stats.pending_free,
         }
     }
 }

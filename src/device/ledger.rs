@@ -2,11 +2,14 @@
 //!
 //! Each process has a *place*, and each of its numbers a *column*. Number `n` is a lock on `n + 1`
 //! bytes at an offset that the place and the column give. Nothing is written to the file, so a device
-//! node serves. No call waits for another process, and the kernel drops a dead process's locks.
+//! node serves. No call waits for another process, and the kernel drops a dead process's locks,
+//! which its forked children do not share.
 //!
 //! Every release of the library must keep this layout, since different ones may share a GPU.
 
 use std::{fs::File, io, ops::Range, os::fd::AsRawFd};
+
+use crate::process::ParentOnlyFile;
 
 const PLACES: i64 = 256;
 /// The offsets that one number may take.
@@ -14,7 +17,7 @@ const CELL: i64 = 1 << 48;
 
 /// One process's place in a ledger.
 pub(crate) struct Ledger {
-    file: File,
+    file: ParentOnlyFile,
     /// The first of its columns, in which a lock claims the place.
     first_column: u8,
     place: i64,
@@ -29,7 +32,7 @@ impl Ledger {
 
     /// Takes the first free place. `file` must be open for writing, and not be used for another place.
     pub(crate) fn join(file: File, first_column: u8) -> io::Result<Self> {
-        let mut ledger = Self { file, first_column, place: 0 };
+        let mut ledger = Self { file: ParentOnlyFile::new(file), first_column, place: 0 };
         while ledger.fcntl(libc::F_OFD_SETLK, libc::F_WRLCK, ledger.cell(0)..ledger.cell(0) + 1).is_err() {
             ledger.place += 1;
             if ledger.place == PLACES {

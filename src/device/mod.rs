@@ -105,17 +105,16 @@ pub(crate) struct Memory {
     pub(crate) range: Range<u64>,
     pub(crate) segments: Vec<Segment>,
     /// Frees the memory when dropped. `None` if the caller keeps it alive.
+    #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
     pub(crate) owner: Option<Box<dyn Any + Send + Sync>>,
+    /// Whether it is someone else's. It may then be freed or replaced between our calls, even if we hold its
+    /// owner: a tensor can be resized, and `cuMemCreate` memory can be unmapped.
+    pub(crate) is_adopted: bool,
 }
 
 impl Memory {
     pub(crate) fn empty() -> Self {
-        Self { range: 0..0, segments: Vec::new(), owner: Some(Box::new(())) }
-    }
-
-    /// Whether its owner may free it between our calls.
-    pub(crate) fn may_be_freed(&self) -> bool {
-        self.owner.is_none()
+        Self { range: 0..0, segments: Vec::new(), owner: Some(Box::new(())), is_adopted: false }
     }
 
     /// The device addresses at which one allocation ends and the next begins.
@@ -180,11 +179,13 @@ pub(crate) type RawStream = usize;
 /// A `CUevent`.
 pub(crate) type RawEvent = usize;
 
-/// All the work that any stream of a GPU had at one moment.
+/// All the work that any stream of a GPU had at one moment. Asking about it fails no graph capture.
 pub(crate) trait QueuedWork: Send + Sync {
     /// Whether it has ended or failed. Where the driver cannot tell without waiting, this waits if
     /// `may_wait` is set, and else says no until a wait has ended.
     fn has_ended(&self, may_wait: bool) -> bool;
+    /// Whether the driver has been told where the work ends. Until then, it takes in what is queued later too.
+    fn is_marked(&self) -> bool;
 }
 
 /// A real or simulated GPU. Every call works from any thread, and leaves its context as it was.
@@ -230,6 +231,16 @@ pub(crate) trait Device: Send + Sync {
     ///
     /// The stream must be live.
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()>;
+    /// # Safety
+    ///
+    /// The stream must be live.
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool>;
+    /// Whether using the stream would add to a graph capture, or fail one.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be live.
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
     /// # Safety
     ///
     /// The stream must be from `create_stream`, and not be used again.

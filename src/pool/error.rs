@@ -10,7 +10,7 @@ use crate::stats::size;
 pub struct Usage {
     /// Live pieces.
     pub pieces: u64,
-    /// What they take, with their guards and padding.
+    /// What they take, with their guards and padding. A dropped piece counts for as long as it waits for kernels.
     pub used: u64,
     /// The highest that `used` has been.
     pub peak_used: u64,
@@ -37,7 +37,7 @@ impl fmt::Display for Usage {
 pub enum Error {
     /// No free range is long enough, and the cap forbids another buffer.
     #[error(
-        "cannot take {requested} bytes from the pool: with guards and padding they need {needed} in one range, which its cap of {cap} bytes does not leave; free pieces or raise the cap [{usage}]"
+        "cannot take {requested} bytes from the pool: with guards and padding they need {needed} in one range, which its cap of {cap} bytes does not leave; raise the cap, or free pieces (`Piece::free_now` does not wait for queued kernels) [{usage}]"
     )]
     #[non_exhaustive]
     Full {

@@ -1,14 +1,19 @@
 //! Which ranges of a pool's buffers are taken.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+};
 
 use super::{Error, Usage};
-use crate::{Buffer, Gpu, MIB, free_list::FreeList, range};
+use crate::{Buffer, Gpu, MIB, device::QueuedWork, free_list::FreeList, range};
 
 /// The least that a real GPU allocates.
 const BLOCK: u64 = 2 * MIB;
 
 /// A taken range of one of the pool's buffers.
+#[derive(Clone)]
 pub(super) struct Placement {
     pub(super) buffer: Buffer,
     /// Where the piece starts in the buffer.
@@ -26,21 +31,34 @@ pub(super) struct Heap {
     /// The one empty buffer that is kept for the next piece.
     spare: Option<u64>,
     free: FreeList,
+    /// The ranges of dropped pieces, oldest first, each with the queued work that may still use it.
+    retired: VecDeque<(Placement, Arc<dyn QueuedWork>)>,
     alignment: u64,
     cap: Option<u64>,
     pub(super) usage: Usage,
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
 }
 
 impl Heap {
     pub(super) fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
         let (blocks, free) = (HashMap::new(), FreeList::new(gpu.page_size()));
-        Self { blocks, last_block: 0, spare: None, free, alignment, cap, usage: Usage::default(), gpu }
+        Self {
+            blocks,
+            last_block: 0,
+            spare: None,
+            free,
+            retired: VecDeque::new(),
+            alignment,
+            cap,
+            usage: Usage::default(),
+            gpu,
+        }
     }
 
     /// Finds room for `len` bytes with `margin` on each side. They lie within one page if they fit
     /// one, so that their lease costs one.
     pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Placement, Error> {
+        self.reclaim_retired();
         let lead = margin.next_multiple_of(self.alignment);
         let needed = round_up(len.saturating_add(lead + margin).max(1), self.alignment);
         let (block, taken) = match self.free.take(needed) {
@@ -74,9 +92,30 @@ impl Heap {
         Ok(self.last_block)
     }
 
-    pub(super) fn give_back(&mut self, placement: &Placement) {
-        let Placement { buffer, block, taken, .. } = placement;
+    /// Takes a piece's range back. If `work` may still use it, it is reused only once that has ended.
+    pub(super) fn give_back(&mut self, placement: &Placement, work: Option<Arc<dyn QueuedWork>>) {
         self.usage.pieces -= 1;
+        match work {
+            Some(work) => self.retired.push_back((placement.clone(), work)),
+            None => self.reclaim(placement),
+        }
+        self.reclaim_retired();
+    }
+
+    pub(super) fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
+    pub(super) fn reclaim_retired(&mut self) {
+        while self.retired.front().is_some_and(|(_, work)| work.has_ended(false))
+            && let Some((placement, _)) = self.retired.pop_front()
+        {
+            self.reclaim(&placement);
+        }
+    }
+
+    fn reclaim(&mut self, placement: &Placement) {
+        let Placement { buffer, block, taken, .. } = placement;
         self.usage.used -= range::len(taken);
         if self.free.free(*block, taken.clone()) != (0..buffer.len()) {
             return;

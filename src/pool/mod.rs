@@ -115,7 +115,9 @@ impl Pool {
 
     /// What the pool holds. All zero in a forked child.
     pub fn usage(&self) -> Usage {
-        self.heap.get().map_or_else(|_| Usage::default(), |heap| lock(heap).usage)
+        let Ok(mut heap) = self.heap.get().map(|heap| lock(heap)) else { return Usage::default() };
+        heap.reclaim_retired();
+        heap.usage
     }
 }
 

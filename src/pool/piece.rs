@@ -3,7 +3,10 @@
 use std::{
     array, fmt, io,
     ops::{Deref, Range, RangeBounds},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use super::{
@@ -30,6 +33,10 @@ struct PieceState {
     len: u64,
     /// Whether there are guards that the drop must check.
     guarded: bool,
+    /// Whether kernels may have its address, so that its range must outlast them.
+    outlasts_kernels: AtomicBool,
+    /// Whether the user has said that no kernel uses it any more.
+    is_freed_now: bool,
     heap: Arc<Mutex<Heap>>,
 }
 
@@ -54,7 +61,7 @@ impl PieceState {
         if guarded {
             self.guards()
                 .into_iter()
-                .try_for_each(|at| buffer.write_at(at, &pattern(buffer.device_ptr() + at)))?;
+                .try_for_each(|at| buffer.write_at(at, &pattern(buffer.address() + at)))?;
         }
         self.guarded = guarded;
         Ok(())
@@ -69,13 +76,13 @@ impl PieceState {
         for at in self.guards() {
             let mut found = [0; GUARD];
             buffer.read_at(at, &mut found).map_err(|cause| self.failed(cause))?;
-            let pairs = found.into_iter().zip(pattern(buffer.device_ptr() + at));
+            let pairs = found.into_iter().zip(pattern(buffer.address() + at));
             damaged
                 .extend((at..).zip(pairs).filter(|(_, (found, wanted))| found != wanted).map(|(at, _)| at));
         }
         damaged.first().map_or(Ok(()), |&first| {
             Err(Error::Overrun {
-                address: buffer.device_ptr() + start,
+                address: buffer.address() + start,
                 len: self.len,
                 offset: first.cast_signed() - start.cast_signed(),
                 damaged: damaged.len() as u64,
@@ -103,14 +110,20 @@ impl Drop for PieceState {
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
         self.placement.buffer.state.gpu().device.teardown().record(checked);
-        lock(&self.heap).give_back(&self.placement);
+        let state = &self.placement.buffer.state;
+        let gpu = state.gpu();
+        let keep = || gpu.pending_frees.keep(&gpu.device, &state.memory, 0);
+        let is_given_out = self.outlasts_kernels.load(Relaxed) || state.outlasts_kernels.load(Relaxed);
+        let work = (is_given_out && !self.is_freed_now).then(keep).flatten();
+        lock(&self.heap).give_back(&self.placement, work);
     }
 }
 
 /// A small buffer from a [`Pool`](super::Pool). Offsets count from the piece's start.
 ///
-/// Dropping it frees it, once its leases have gone too. That waits for no kernel or NIC, so keep
-/// it until they have finished with it. Damaged guards that a drop finds are counted in
+/// Dropping it frees it, once its leases have gone too. If its address was given out, its range is reused only
+/// after the work that is then queued on the GPU, [as with a buffer](Buffer#dropping). [`free_now`](Self::free_now)
+/// frees it at once. Damaged guards that a drop finds are counted in
 /// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
 pub struct Piece {
     state: ProcessLocal<Arc<PieceState>>,
@@ -118,8 +131,22 @@ pub struct Piece {
 
 impl Piece {
     pub(super) fn new(heap: &Arc<Mutex<Heap>>, len: u64, guarded: bool) -> Result<Self, Error> {
-        let placement = lock(heap).take(len, if guarded { GUARD as u64 } else { 0 })?;
-        let mut state = PieceState { placement, len, guarded: false, heap: heap.clone() };
+        let take = || lock(heap).take(len, if guarded { GUARD as u64 } else { 0 });
+        let lacks_room = |taken: &_| matches!(taken, Err(Error::Full { .. })) && lock(heap).has_retired();
+        let mut placement = take();
+        if lacks_room(&placement) {
+            let handle = lock(heap).gpu.handle.clone();
+            placement = handle.gpu.pending_frees.retry(handle.settings.timeout, take, lacks_room);
+        }
+        let outlasts_kernels = AtomicBool::new(false);
+        let mut state = PieceState {
+            placement: placement?,
+            len,
+            guarded: false,
+            outlasts_kernels,
+            is_freed_now: false,
+            heap: heap.clone(),
+        };
         state.prepare(guarded).map_err(|cause| state.failed(cause))?;
         Ok(Self { state: ProcessLocal::new(Arc::new(state)) })
     }
@@ -136,7 +163,8 @@ impl Piece {
 
     /// The device address of its first byte, for kernels and CUDA calls.
     pub fn device_ptr(&self) -> u64 {
-        self.buffer().device_ptr() + self.offset()
+        self.state.outlasts_kernels.store(true, Relaxed);
+        self.buffer().address() + self.offset()
     }
 
     /// The buffer that it shares with other pieces, for [`Buffer::flush`], [`Buffer::wait_for`]
@@ -189,25 +217,40 @@ impl Piece {
         self.state.get().map_err(Error::without_usage)?.check()
     }
 
-    /// Frees it, and reports what a plain drop can only log.
+    /// Frees it as a drop does, and reports what a drop can only log.
     ///
     /// # Errors
     ///
     /// As for [`check`](Self::check); the piece is freed all the same. If leases of it live, the
     /// cause is [`InUse`](crate::Error::InUse), and it is checked and freed with the last of them.
     pub fn free(self) -> Result<(), Error> {
+        self.into_state()?.check_last()
+    }
+
+    /// [`free`](Self::free) that lets its range be reused at once. No kernel that is queued or running may use it.
+    ///
+    /// # Errors
+    ///
+    /// As for `free`.
+    pub fn free_now(self) -> Result<(), Error> {
+        let mut state = self.into_state()?;
+        state.is_freed_now = true;
+        state.check_last()
+    }
+
+    fn into_state(self) -> Result<PieceState, Error> {
         let state = Arc::try_unwrap(self.state.into_inner().map_err(Error::without_usage)?);
         let in_use = |state: Arc<PieceState>| {
             let count = Arc::strong_count(&state) - 1;
             state.failed(crate::Error::InUse { operation: "free the piece", count, users: "leases" })
         };
-        state.map_err(in_use)?.check_last()
+        state.map_err(in_use)
     }
 }
 
 impl fmt::Debug for Piece {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = self.device_ptr();
+        let address = self.buffer().address() + self.offset();
         f.debug_struct("Piece")
             .field("device_ptr", &format_args!("{address:#x}"))
             .field("len", &self.len())

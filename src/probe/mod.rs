@@ -36,13 +36,14 @@ use crate::{
 
 /// Checks that the `driver` back end could map memory on some GPU that this process may use.
 ///
-/// It does not initialise CUDA, starts no thread and leaves nothing open, so the process may fork afterwards.
+/// It does not initialise CUDA, and leaves no thread and nothing open, so the process may fork afterwards.
 /// For the same reason it maps nothing: only [`Card::backends`] is proof.
 ///
 /// # Errors
 ///
 /// There is no driver or no GPU, the driver is too old, MIG or confidential computing is on, or a
-/// `GDR_WINDOW_` variable has a bad value.
+/// `GDR_WINDOW_` variable has a bad value. Or `cudaMalloc` memory could be mapped only by sharing it with other
+/// processes, as under gVisor, and `GDR_WINDOW_IPC=on` does not allow that.
 pub fn check_driver() -> Result<()> {
     environment::check()?;
     let is_on_mig = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.trim().starts_with("MIG-"));

@@ -5,12 +5,14 @@
 #![allow(unsafe_code)]
 
 use std::{
+    fs::File,
     marker::PhantomData,
     mem::ManuallyDrop,
     ops::{Deref, DerefMut},
+    os::fd::AsRawFd,
     ptr,
     sync::atomic::{
-        AtomicBool, AtomicPtr, AtomicU32,
+        AtomicBool, AtomicI32, AtomicPtr, AtomicU32,
         Ordering::{AcqRel, Acquire, Relaxed, Release},
     },
 };
@@ -20,6 +22,9 @@ use crate::error::{Error, Result};
 /// Grows in each child that is forked after the library was first used.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+/// The descriptors of the [`ParentOnlyFile`]s. A free place holds -1.
+static PARENT_ONLY: [AtomicI32; 1024] = [const { AtomicI32::new(-1) }; 1024];
+
 /// Identifies the process in which something was created.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct ForkGeneration(u32);
@@ -28,11 +33,12 @@ impl ForkGeneration {
     pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);
+            ParentOnlyFile::detach_all();
         }
         // Threads that race here each register the handler, which only makes the count grow faster.
         static REGISTERED: AtomicBool = AtomicBool::new(false);
         if !REGISTERED.load(Acquire) {
-            // SAFETY: the handler only adds to an atomic, which is safe after a fork.
+            // SAFETY: the handler uses only atomics and system calls, which are safe after a fork.
             REGISTERED.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
         }
         Self(GENERATION.load(Relaxed))
@@ -41,6 +47,55 @@ impl ForkGeneration {
     #[inline]
     pub(crate) fn check(self) -> Result<()> {
         if self.0 == GENERATION.load(Relaxed) { Ok(()) } else { Err(Error::Forked) }
+    }
+}
+
+/// An open file that a forked child does not keep open. A child's copy of a descriptor would keep the locks on
+/// it, and the driver's objects behind it, alive after the parent has died.
+pub(crate) struct ParentOnlyFile {
+    file: File,
+    /// It is `None` if the table is full, and then a child keeps the file.
+    place: Option<&'static AtomicI32>,
+}
+
+impl ParentOnlyFile {
+    pub(crate) fn new(file: File) -> Self {
+        // This registers the handler.
+        ForkGeneration::current();
+        let take = |place: &&AtomicI32| place.compare_exchange(-1, file.as_raw_fd(), AcqRel, Relaxed).is_ok();
+        Self { place: PARENT_ONLY.iter().find(take), file }
+    }
+
+    /// Runs in a new child. Each descriptor stays open, on the root folder, so that its `File` can still close it.
+    fn detach_all() {
+        for descriptor in
+            PARENT_ONLY.iter().map(|place| place.load(Acquire)).filter(|&descriptor| descriptor >= 0)
+        {
+            // SAFETY: the descriptor belongs to a `ParentOnlyFile`, and the child has no other thread. Closing it
+            // first leaves a number free, however many files are open.
+            unsafe {
+                libc::close(descriptor);
+                let stand_in = libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC);
+                if stand_in != descriptor {
+                    libc::dup3(stand_in, descriptor, libc::O_CLOEXEC);
+                    libc::close(stand_in);
+                }
+            }
+        }
+    }
+}
+
+impl Deref for ParentOnlyFile {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
+impl Drop for ParentOnlyFile {
+    fn drop(&mut self) {
+        self.place.inspect(|place| place.store(-1, Release));
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 pub(crate) use self::{
-    fork::{ForkGeneration, PerProcess, ProcessLocal},
+    fork::{ForkGeneration, ParentOnlyFile, PerProcess, ProcessLocal},
     locks::{Deferral, lock, report, run_user_code},
 };
 use crate::error::{Error, Result};

@@ -81,7 +81,7 @@ impl FrameRingBuilder {
     pub fn build(self) -> Result<FrameRing> {
         let Self { buffer, range, max_frames, doorbell } = self;
         let range = buffer.state.get().and(range)?;
-        let (address, len) = (buffer.device_ptr() + range.start, range::len(&range));
+        let (address, len) = (buffer.address() + range.start, range::len(&range));
         if len == 0 || !(address | len).is_multiple_of(FRAME_ALIGNMENT) {
             let reason = format!(
                 "it has {len} bytes at {address:#x}, but both must be multiples of {FRAME_ALIGNMENT}, and not zero"

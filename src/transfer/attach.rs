@@ -3,11 +3,7 @@
 //! Finding adopted memory in the driver can take as long as a hundred engine copies. So it is put off
 //! until a lease or the window route asks for it, or until the auto route would gain by it.
 
-use std::{
-    ops::Range,
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
-};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{BufferState, GpuHandle, GpuState};
 use crate::{
@@ -24,8 +20,6 @@ pub(crate) struct CpuAccess {
     pub(crate) backend: Backend,
     pub(crate) region: Region<Cpu>,
     pub(crate) source: Arc<dyn CpuSource>,
-    /// How many of the source's unflushed unmaps a later flush has covered.
-    pub(super) flushed_unmaps: AtomicU64,
 }
 
 /// A page that the buffer only partly covers may hold another adopted buffer too. It gets a slot
@@ -106,7 +100,7 @@ impl BufferState {
                 let region =
                     gpu.window.add_region(cpu_layout(&self.memory, gpu.window.page()), source.clone());
                 self.watch_for_frees(&region, Some(source.clone()));
-                CpuAccess { backend, region, source, flushed_unmaps: AtomicU64::new(0) }
+                CpuAccess { backend, region, source }
             })
         });
         if is_first && let Err(reasons) = attached {
@@ -119,7 +113,7 @@ impl BufferState {
     /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the memory.
     /// Until then they keep it from being returned.
     pub(crate) fn watch_for_frees<K>(&self, region: &Region<K>, source: Option<Arc<dyn CpuSource>>) {
-        if !self.memory.may_be_freed() {
+        if !self.memory.is_adopted {
             return;
         }
         let (memory, device) = (self.memory.clone(), self.gpu().device.clone());

@@ -9,16 +9,25 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    GpuHandle, GpuState, attach::CpuAccess, changes::ChangeTracker, pending_frees::PendingFree,
-    swaps::PendingSwaps,
-};
+use super::{GpuHandle, GpuState, attach::CpuAccess, swaps::PendingSwaps};
 use crate::{
     backend::PassedOver,
     device::{Memory, Segment},
     error::{Error, Result},
     range,
 };
+
+/// Where a buffer's memory comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    /// `Gpu::alloc`.
+    Allocated,
+    /// A cudarc slice, which we have taken. cudarc does not see the kernels that get it from us.
+    #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
+    Slice,
+    /// The caller, whose own way to free it answers for the kernels that use it.
+    Caller,
+}
 
 /// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
 pub(crate) struct BufferState {
@@ -29,9 +38,10 @@ pub(crate) struct BufferState {
     /// How many copies the auto route has sent by the engine for want of that.
     pub(super) copies_before_attach: AtomicU64,
     pub(crate) swaps: PendingSwaps,
-    pub(crate) changes: ChangeTracker,
     /// Whether the memory must outlast the work that is queued when the buffer goes.
     pub(crate) outlasts_kernels: AtomicBool,
+    /// Whether giving its address out sets that, because no owner sees the kernels that get the address.
+    answers_for_kernels: bool,
     /// The bytes that count as allocated by us.
     allocated: u64,
     pub(crate) range: Range<u64>,
@@ -40,8 +50,8 @@ pub(crate) struct BufferState {
 }
 
 impl BufferState {
-    /// `allocated_here` says whether the memory is from `Gpu::alloc`.
-    pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, allocated_here: bool) -> Self {
+    pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
+        let allocated_here = origin == Origin::Allocated;
         let allocated = if allocated_here { range::len(&memory.range) } else { 0 };
         handle.gpu.allocated.fetch_add(allocated, Relaxed);
         let (range, memory) = (memory.range.clone(), Arc::new(memory));
@@ -50,8 +60,8 @@ impl BufferState {
             attach_time: OnceLock::new(),
             copies_before_attach: AtomicU64::new(0),
             swaps: PendingSwaps::default(),
-            changes: ChangeTracker::default(),
             outlasts_kernels: AtomicBool::new(false),
+            answers_for_kernels: origin != Origin::Caller,
             allocated,
             range,
             memory,
@@ -69,10 +79,18 @@ impl BufferState {
         &self.handle.gpu
     }
 
+    /// Returns the device address for code whose kernels we do not see. The memory then outlasts them.
+    pub(crate) fn give_out_address(&self) -> &u64 {
+        if self.answers_for_kernels && !self.outlasts_kernels.load(Relaxed) {
+            self.outlasts_kernels.store(true, Relaxed);
+        }
+        &self.range.start
+    }
+
     /// Checks that the adopted memory under `span` is still what was adopted.
     #[inline]
     pub(crate) fn check_live(&self, span: &Range<u64>) -> Result<()> {
-        if !self.memory.may_be_freed() {
+        if !self.memory.is_adopted {
             return Ok(());
         }
         let (segments, device) = (&self.memory.segments, &*self.gpu().device);
@@ -81,18 +99,17 @@ impl BufferState {
         freed.map_or(Ok(()), |segment| Err(Error::Freed { address: segment.range.start }))
     }
 
+    /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot guard.
+    #[inline]
+    pub(crate) fn check_live_or_release(&self, span: &Range<u64>) -> Result<()> {
+        self.check_live(span).inspect_err(|_| _ = self.gpu().window.release_freed())
+    }
+
     /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
     #[inline]
     pub(crate) fn prepare(&self, span: &Range<u64>) -> Result<()> {
-        self.check_live(span).inspect_err(|_| _ = self.gpu().window.release_freed())?;
+        self.check_live_or_release(span)?;
         self.swaps.wait_for(span)
-    }
-
-    /// Whether a CPU lease, a swap or a NIC could write to `span` without the change being recorded.
-    pub(crate) fn may_change_unseen(&self, span: &Range<u64>) -> bool {
-        self.changes.is_open_to_a_nic()
-            || !self.swaps.is_empty()
-            || self.region().is_some_and(|region| self.gpu().window.is_leased(region, span))
     }
 }
 
@@ -101,15 +118,8 @@ impl Drop for BufferState {
         if let Some(region) = self.region() {
             self.gpu().window.remove_region(region);
         }
-        if self.outlasts_kernels.load(Relaxed)
-            && !self.range.is_empty()
-            && let Some(work) = self.gpu().device.clone().queued_work()
-        {
-            self.gpu().pending_frees.add(PendingFree {
-                work,
-                _memory: self.memory.clone(),
-                allocated: self.allocated,
-            });
+        if self.outlasts_kernels.load(Relaxed) && !self.range.is_empty() {
+            self.gpu().pending_frees.keep(&self.gpu().device, &self.memory, self.allocated);
         }
         self.gpu().allocated.fetch_sub(self.allocated, Relaxed);
         self.gpu().host_memory.release_some_finished();

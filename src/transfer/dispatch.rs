@@ -69,8 +69,6 @@ impl BufferState {
             return Ok(());
         }
         self.prepare(&to).and_then(|()| source.prepare(from))?;
-        let copied = self.handle.copy_within_device(to.start, from.start, range::len(from));
-        self.changes.record();
-        copied
+        self.handle.copy_within_device(to.start, from.start, range::len(from))
     }
 }

@@ -155,10 +155,6 @@ impl super::BufferState {
         }
         self.prepare(&span)?;
         // SAFETY: the caller's promise.
-        let copied = unsafe { self.handle.run_copy(op, span.start, len) };
-        if !matches!(op, CopyOp::Read(_)) {
-            self.changes.record();
-        }
-        copied
+        unsafe { self.handle.run_copy(op, span.start, len) }
     }
 }

@@ -144,9 +144,6 @@ impl BufferState {
             self.prepare(span)?;
             self.handle.copy_staged(span.start, part, threads)
         });
-        if direction == Direction::FromFile {
-            self.changes.record();
-        }
         copied.map_err(|error| match error {
             Error::File { .. } => Error::Partial { done: 0, len, cause: Box::new(error) },
             other => other,

@@ -29,8 +29,8 @@ use crate::{
     error::{Error, Limit, Result},
     process::{PerProcess, lock, report},
     range::floor,
-    stats::{Bar1, Stats, size},
-    window::{Config, Limits, Space, Window},
+    stats::{Bar1, BudgetKind, Stats, size},
+    window::{Config, Limits, Peers, Space, Window},
 };
 
 /// A cap on slots whatever their size: each takes a mapping or a NIC's key.
@@ -96,8 +96,8 @@ impl WindowSettings {
         let default = match info.aperture {
             // Nothing need slide, even with all of the memory leased to both the CPU and a NIC.
             Aperture::Coherent => 4 * info.memory,
-            _ if has_pin_cap => bar1.usable(0).min(bar1.pinnable),
-            _ => bar1.usable(0),
+            _ if has_pin_cap => bar1.usable(BudgetKind::Default, 0).min(bar1.pinnable),
+            _ => bar1.usable(BudgetKind::Default, 0),
         };
         Ok(self.given_budget(info.page)?.unwrap_or(floor(default, info.page).max(info.page)))
     }
@@ -115,6 +115,8 @@ pub(crate) struct GpuState {
     pub(super) costs: Costs,
     pub(super) allocated: AtomicU64,
     pub(crate) engine_bytes: AtomicU64,
+    /// How many of the back ends' unflushed unmaps a later flush has covered.
+    pub(super) flushed_unmaps: AtomicU64,
     idle_timeout: Option<Duration>,
     copy_reserve: Option<u64>,
     /// The background threads, and last the one that wakes lease requests. Each starts when first needed.
@@ -191,13 +193,16 @@ impl GpuState {
         let roomiest = bar1.map(|bar1| if is_small { Bar1::idle(bar1.total) } else { bar1 });
         let max_budget = settings.budget(info, roomiest, has_pin_cap)?;
         let budget = settings.budget(info, bar1, has_pin_cap)?.min(max_budget);
-        let probed = device.clone();
-        let mut space = Space::new(move || probed.bar1(), has_pin_cap);
-        // An administrator's figure that exceeds all of BAR1 is meant for other cards, and must not fill this one.
+        // An administrator's figure that exceeds all of BAR1 is meant for other cards.
         let is_out_of_reach = |cap| bar1.is_some_and(|bar1| cap > bar1.total);
-        if settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach) {
-            space = space.keeping_headroom(bar1.filter(|_| is_small).and_then(|_| device.ledger()));
-        }
+        let is_default = settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach);
+        let kind = if is_default { BudgetKind::Default } else { BudgetKind::Explicit };
+        // A large BAR1 has room for every process, so only a cap on this one needs the ledger there.
+        let needs_ledger = bar1.is_some() && (is_small || settings.budget_cap.is_some());
+        let ledger = needs_ledger.then(|| device.ledger()).flatten();
+        let peers = ledger.map(|ledger| Peers::new(ledger, settings.budget_cap));
+        let probed = device.clone();
+        let space = Space::new(move || probed.bar1(), has_pin_cap, kind, is_small, peers);
         let limits = Limits {
             page: info.page,
             budget,
@@ -219,6 +224,7 @@ impl GpuState {
             costs: Costs::new(),
             allocated: AtomicU64::new(0),
             engine_bytes: AtomicU64::new(0),
+            flushed_unmaps: AtomicU64::new(0),
             idle_timeout,
             copy_reserve: settings.copy_reserve,
             threads: Mutex::default(),
@@ -261,7 +267,8 @@ impl GpuState {
 
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.window.stats();
-        stats.allocated = self.allocated.load(Relaxed) + self.pending_frees.allocated();
+        stats.pending_free = self.pending_frees.allocated();
+        stats.allocated = self.allocated.load(Relaxed) + stats.pending_free;
         stats.engine_bytes = self.engine_bytes.load(Relaxed);
         self.staging.count(&mut stats);
         stats

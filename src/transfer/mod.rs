@@ -4,7 +4,6 @@ mod attach;
 mod auto;
 mod batch;
 mod buffer;
-mod changes;
 mod chunks;
 mod costs;
 mod data;
@@ -26,8 +25,7 @@ mod workers;
 use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    buffer::BufferState,
-    changes::OpenToNic,
+    buffer::{BufferState, Origin},
     data::HostData,
     files::Direction,
     gpu::{BUDGET_VARIABLE, GpuState, Hardware, WindowSettings},

@@ -9,7 +9,7 @@ use std::{
 
 use super::workers::STACK;
 use crate::{
-    device::{Memory, QueuedWork},
+    device::{Device, Memory, QueuedWork, cuda::LONGEST_CAPTURE},
     process::{lock, report},
 };
 
@@ -18,11 +18,11 @@ const SPIN: Duration = Duration::from_micros(200);
 /// The pause between the later polls.
 const PAUSE: Duration = Duration::from_millis(5);
 
-pub(super) struct PendingFree {
-    pub(super) work: Arc<dyn QueuedWork>,
-    pub(super) _memory: Arc<Memory>,
+struct PendingFree {
+    work: Arc<dyn QueuedWork>,
+    _memory: Arc<Memory>,
     /// The bytes that count as allocated by us.
-    pub(super) allocated: u64,
+    allocated: u64,
 }
 
 #[derive(Default)]
@@ -38,14 +38,30 @@ struct State {
 pub(crate) struct PendingFrees(Arc<Mutex<State>>);
 
 impl PendingFrees {
-    /// Keeps the memory until its work has ended.
-    pub(super) fn add(&self, free: PendingFree) {
-        let started = Instant::now();
-        while started.elapsed() < SPIN {
-            if free.work.has_ended(false) {
-                return;
+    /// Keeps the memory until the work that is queued now has ended. Returns that work, unless it has ended
+    /// already. `allocated` is how much of the memory counts as allocated by us.
+    pub(crate) fn keep(
+        &self,
+        device: &Arc<dyn Device>,
+        memory: &Arc<Memory>,
+        allocated: u64,
+    ) -> Option<Arc<dyn QueuedWork>> {
+        self.release_finished();
+        let newest = lock(&self.0).queue.back().map(|free| free.work.clone());
+        let is_busy = newest.is_some();
+        let work = newest.filter(|work| !work.is_marked()).or_else(|| device.clone().queued_work())?;
+        let mut polling_since = None;
+        while !work.has_ended(false) {
+            if is_busy || !work.is_marked() || polling_since.get_or_insert_with(Instant::now).elapsed() > SPIN
+            {
+                self.add(PendingFree { work: work.clone(), _memory: memory.clone(), allocated });
+                return Some(work);
             }
         }
+        None
+    }
+
+    fn add(&self, free: PendingFree) {
         let (mut state, frees) = (lock(&self.0), self.clone());
         state.allocated += free.allocated;
         state.queue.push_back(free);
@@ -68,6 +84,37 @@ impl PendingFrees {
         let mut state = lock(&self.0);
         while state.queue.front().is_some_and(|free| free.work.has_ended(false)) {
             state.allocated -= state.queue.pop_front().map_or(0, |free| free.allocated);
+        }
+    }
+
+    /// Makes an `attempt` that has just failed for lack of room again as memory is freed, until it no longer
+    /// `lacks_room`. It gives up after `timeout`, which starts later if the frees are waiting for a capture.
+    pub(crate) fn retry<T>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut() -> T,
+        lacks_room: impl Fn(&T) -> bool,
+    ) -> T {
+        let started = Instant::now();
+        let mut bound = timeout;
+        let mut tried_with = usize::MAX;
+        loop {
+            self.release_finished();
+            let state = lock(&self.0);
+            let pending = state.queue.len();
+            if !timeout.is_zero() && state.queue.back().is_some_and(|free| !free.work.is_marked()) {
+                bound = timeout.saturating_add(LONGEST_CAPTURE);
+            }
+            drop(state);
+            let is_last = pending == 0 || started.elapsed() >= bound;
+            if is_last || pending != tried_with {
+                let outcome = attempt();
+                if is_last || !lacks_room(&outcome) {
+                    return outcome;
+                }
+                tried_with = pending;
+            }
+            thread::sleep(PAUSE);
         }
     }
 

@@ -59,7 +59,7 @@ pub(crate) struct PendingSwaps {
 
 impl PendingSwaps {
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         !self.any.load(Acquire)
     }
 

@@ -12,7 +12,7 @@ use super::{
     sync::{self, Deferral},
 };
 use crate::{
-    backend::{Cpu, MapError},
+    backend::{Cpu, MapError, User},
     error::Result,
     range,
 };
@@ -169,17 +169,40 @@ impl Window {
         self.lock()
     }
 
-    /// Guards any resident slot of a region. `None` means that every slot which the region had at
-    /// the call has been unmapped.
-    pub(crate) fn any_slot(&self, region: &Region<Cpu>) -> Option<SlotGuard<'_>> {
-        let (region, mut table) = (&*region.raw, self.lock());
+    /// Finds a CPU slot through which one read flushes every write so far. Of the slots whose memory can be
+    /// revoked, only those of `own` are safe to read, since no other buffer's owner is held off by this call.
+    pub(crate) fn slot_to_flush(&self, own: Option<&Region<Cpu>>) -> FlushSlot<'_> {
+        let is_own = |region: &RawRegion| own.is_some_and(|own| own.raw.id == region.id);
+        let mut table = self.lock();
         loop {
-            table.overlapping(region, &region.range).next()?;
-            let resident = table.overlapping(region, &region.range).find(|(_, entry)| entry.is_resident());
-            match resident.map(|(id, _)| id) {
-                Some(id) => return Some(self.enter(region, id).0),
+            let mut outcome = Some(FlushSlot::NoSlot);
+            for (&id, entry) in table.entries.iter().filter(|(_, entry)| entry.region.user == User::Cpu) {
+                let region = &*entry.region;
+                if region.is_revocable && !is_own(region) {
+                    outcome = outcome.and(Some(FlushSlot::OnlyRevocable));
+                } else if entry.is_resident() {
+                    let (guard, _) = self.enter(region, id);
+                    let at = entry.range.start.max(region.first_byte);
+                    return FlushSlot::Readable { guard, at, is_revocable: region.is_revocable };
+                } else {
+                    outcome = None;
+                }
+            }
+            match outcome {
+                Some(outcome) => return outcome,
+                // A slot that is being unmapped may not have been flushed yet.
                 None => table = self.wait_for_slots(table),
             }
         }
     }
+}
+
+/// What [`Window::slot_to_flush`] has found.
+pub(crate) enum FlushSlot<'a> {
+    /// A slot, and the device address of a byte that it maps.
+    Readable { guard: SlotGuard<'a>, at: u64, is_revocable: bool },
+    /// There are slots, but reading any of them could fault.
+    OnlyRevocable,
+    /// Every CPU slot that the window had at the call has been unmapped.
+    NoSlot,
 }

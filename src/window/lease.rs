@@ -334,9 +334,4 @@ impl Window {
         self.start_idle_timer(&table, had_no_idle_slot);
         self.unmap(table, closed)
     }
-
-    /// Whether a lease holds any of `range`.
-    pub(crate) fn is_leased<K>(&self, region: &Region<K>, range: &Range<u64>) -> bool {
-        self.lock().overlapping(&region.raw, range).any(|(_, entry)| entry.leases > 0)
-    }
 }

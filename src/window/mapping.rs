@@ -100,10 +100,11 @@ impl Window {
         let map = table.regions.get(&region.id).map(|state| state.map.clone());
         let (leased, is_leased) =
             (table.budget.leased_bytes(), table.entries.get(&id).is_some_and(|slot| slot.leases > 0));
+        let claim = Claim { bytes: range::len(pages), leased, is_leased, mapped: table.budget.mapped };
         drop(table);
         let (started, address, bytes, kind) = (Instant::now(), pages.start, range::len(pages), region.user);
         let mapped = match map {
-            Some(map) => self.config.space.map(Claim { bytes, leased, is_leased }, || map(pages.clone())),
+            Some(map) => self.config.space.map(claim, || map(pages.clone())),
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
         };
         let took = started.elapsed();
@@ -257,7 +258,7 @@ impl Window {
         }
         let demand = table.take_demand();
         drop(table);
-        let reading = self.config.space.read(demand, self.config.limits.max_budget);
+        let reading = self.config.space.read(demand);
         report(move || tracing::debug!(limit = reading.map(|reading| reading.now), "regrow"));
         let mut table = self.lock();
         table.budget.regrow(reading);

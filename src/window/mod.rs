@@ -47,11 +47,11 @@ use self::{
 pub(crate) use self::{
     budget::{Limits, MIN_STREAM_SLOT},
     fast_path::SlotInfo,
-    guard::SlotGuard,
+    guard::{FlushSlot, SlotGuard},
     lease::LeasedSlots,
     lease_plan::Shape,
     region::{Layout, Region},
-    space::Space,
+    space::{Peers, Space},
     waking::QueuedLease,
     watch::FindFreed,
 };
@@ -94,7 +94,8 @@ pub(crate) struct Window {
 impl Window {
     pub(crate) fn new(config: Config) -> Self {
         let mut budget = Budget::new(config.limits, config.space.is_shared());
-        budget.regrow(config.space.read(Demand::default(), config.limits.max_budget));
+        budget
+            .regrow(config.space.read(Demand { max_budget: config.limits.max_budget, ..Demand::default() }));
         Self {
             budget: budget.limits.budget.into(),
             fast_path: FastPath::new(budget.slot_ids()),
@@ -177,6 +178,11 @@ impl Window {
     pub(crate) fn bar1(&self) -> Option<Bar1> {
         let mapped = self.lock().budget.mapped;
         self.config.space.bar1(mapped)
+    }
+
+    /// Whether other windows hold space that they would give up for a lease.
+    pub(crate) fn others_can_give_way(&self) -> bool {
+        self.config.space.others_can_give_way()
     }
 
     pub(crate) fn stats(&self) -> Stats {

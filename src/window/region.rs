@@ -42,6 +42,7 @@ pub(crate) struct Region<K> {
 impl<K: Kind> Region<K> {
     pub(super) fn new(id: u64, layout: Layout, source: &dyn Source<K>, page: u64) -> Self {
         let Layout { range, allocation_boundaries, mut cuts, cached } = layout;
+        let first_byte = range.start;
         let range = range::cover(&range, page);
         cuts.extend(&allocation_boundaries);
         cuts.sort_unstable();
@@ -51,6 +52,8 @@ impl<K: Kind> Region<K> {
             user: K::USER,
             cached,
             overlap: source.overlap(),
+            is_revocable: source.is_revocable(),
+            first_byte,
             range,
             cuts,
             hard_cuts: if source.spans_allocations() { Vec::new() } else { allocation_boundaries },
@@ -75,6 +78,10 @@ pub(super) struct RawRegion {
     pub(super) user: User,
     pub(super) cached: bool,
     pub(super) overlap: Overlap,
+    /// Whether an access to a slot faults once the memory's owner has freed it.
+    pub(super) is_revocable: bool,
+    /// A slot need not map the part of its first page that lies before this.
+    pub(super) first_byte: u64,
     /// The whole pages of the region.
     pub(super) range: Range<u64>,
     /// The addresses that ordinary slots do not cross, and those that no slot can cross.

@@ -161,6 +161,7 @@ impl Table {
         Demand {
             mapped: self.budget.mapped,
             leased,
+            max_budget: self.budget.limits.max_budget,
             peak_leases: std::mem::take(&mut self.peak_leases).max(leased),
             was_short: std::mem::replace(&mut self.shortages_seen, shortages) != shortages,
         }

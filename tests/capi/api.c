@@ -256,6 +256,30 @@ static void a_pool_has_guards_and_a_cap(void) {
     OK(gdrw_gpu_close(gpu));
 }
 
+static void memory_is_freed_at_once_only_by_its_last_handle(void) {
+    gdrw_gpu *gpu = open_sim(0);
+    gdrw_buffer *buffer = alloc(gpu, 2 * MIB), *clone = NULL;
+    uint64_t address = 0, reused = 0;
+    OK(gdrw_buffer_device_ptr(buffer, &address));
+    OK(gdrw_buffer_clone(buffer, &clone));
+    FAILS(gdrw_buffer_free_now(clone), IN_USE, "still used by 1");
+    CHECK(stats_of(gpu).allocated == 2 * MIB);
+    OK(gdrw_buffer_free_now(buffer));
+    CHECK(stats_of(gpu).allocated == 0 && stats_of(gpu).pending_free == 0);
+
+    gdrw_pool *pool = NULL;
+    gdrw_piece *piece = NULL;
+    OK(gdrw_gpu_pool(gpu, NULL, 0, &pool));
+    OK(gdrw_pool_alloc(pool, 4, &piece));
+    OK(gdrw_piece_device_ptr(piece, &address));
+    OK(gdrw_piece_free_now(piece));
+    OK(gdrw_pool_alloc(pool, 4, &piece));
+    CHECK(gdrw_piece_device_ptr(piece, &reused) == GDRW_OK && reused == address);
+    OK(gdrw_piece_free_now(piece));
+    gdrw_pool_drop(pool);
+    OK(gdrw_gpu_close(gpu));
+}
+
 static void structs_can_grow(void) {
     struct {
         gdrw_gpu_options known;
@@ -353,6 +377,7 @@ int main(int argc, char **argv) {
     a_nic_fills_more_than_the_budget();
     a_nic_can_refuse_and_can_have_its_own_cache();
     a_pool_has_guards_and_a_cap();
+    memory_is_freed_at_once_only_by_its_last_handle();
     structs_can_grow();
     bad_arguments_give_codes();
     a_forked_child_cannot_harm_its_parent();

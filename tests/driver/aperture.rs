@@ -11,9 +11,9 @@ use crate::{
 };
 
 #[test]
-fn the_default_budget_leaves_headroom_and_a_given_one_can_take_all_of_bar1() {
+fn the_default_budget_leaves_headroom_and_a_given_one_leaves_32_mib() {
     driver().run_cleanly(|| {
-        for (builder, least_free) in [(Gpu::builder(), 64 * MIB), (Gpu::builder().budget(GIB), 0)] {
+        for (builder, least_free) in [(Gpu::builder(), 64 * MIB), (Gpu::builder().budget(GIB), 32 * MIB)] {
             let gpu = builder.idle_timeout(None).open().unwrap();
             let (buffer, bar1) = (gpu.alloc(300 * MIB).unwrap(), gpu.bar1().unwrap());
             assert_eq!([bar1.total, bar1.free, bar1.pinnable], [256 * MIB, 252 * MIB, 220 * MIB]);

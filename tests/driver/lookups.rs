@@ -1,7 +1,7 @@
 //! The ways to find the driver's object behind a pointer, and what makes each step aside.
 
-use gdr_window::{Error, Gpu, MIB, Route};
-use rustix::process::Resource;
+use gdr_window::{Error, Gpu, MIB, Route, probe};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::{
     driver,
@@ -71,19 +71,50 @@ fn adopting_and_a_few_auto_copies_look_nothing_up() {
 }
 
 #[test]
-fn an_ipc_handle_that_is_in_doubt_gives_way_to_the_export_request() {
-    for (layout, reason) in [(1, "unknown layout"), (2, "different bytes"), (3, "CUDA error 801")] {
-        driver().knob("ipc_layout", layout).run_cleanly(|| {
+fn a_window_shares_nothing_and_the_program_s_own_ipc_works() {
+    // Without dma-buf, the export request cannot step in.
+    driver().knob("no_dma_buf_export", 1).run(|| {
+        any_memory::a_window_shares_nothing_and_the_program_s_own_ipc_works();
+        assert_eq!(doubles::left(), [("rm_grants".into(), 2)]);
+    });
+}
+
+#[test]
+fn a_share_request_that_is_in_doubt_gives_way_to_the_export_request() {
+    for (knob, value, reason, grants) in [
+        ("ipc_layout", 2, "different bytes", 0),
+        ("ipc_layout", 3, "CUDA error 801", 0),
+        ("share_layout", 1, "unknown way", 0),
+        // Only the scratch memory, which has a block to itself, is shared before that shows.
+        ("share_layout", 2, "unknown way", 1),
+    ] {
+        driver().knob(knob, value).run(|| {
             on_gpu(|gpu| {
                 // A wrong handle may name this one, which is as large as the scratch memory's block.
                 let other = Kind::Malloc.alloc(2 * MIB);
                 round_trip(&other.adopt(gpu), Route::Window, 0, 2 * MIB);
-                let without_seccomp = Gpu::builder().seccomp(false).open().unwrap();
-                assert_steps_aside(&without_seccomp, Kind::Malloc, &["the IPC handle", reason, "turned off"]);
-                assert_eq!(count("calls.cuIpcGetMemHandle"), 1);
+                doubles::set("export_layout", 3);
+                assert_steps_aside(gpu, Kind::Malloc, &["the share request", reason]);
+                assert_eq!((count("calls.cuIpcGetMemHandle"), count("rm_grants")), (1, grants));
             });
         });
     }
+}
+
+#[test]
+fn only_the_opt_in_allows_the_lookup_that_shares() {
+    let opted_in = driver().env("GDR_WINDOW_IPC", " On");
+    opted_in
+        .run_cleanly(|| on_gpu(|gpu| round_trip(&Kind::Malloc.alloc(40).adopt(gpu), Route::Window, 0, 40)));
+    let without_seccomp = opted_in.env("GDR_WINDOW_SECCOMP", "off");
+    without_seccomp.run(|| {
+        probe::check_driver().unwrap();
+        on_gpu(|gpu| round_trip(&Kind::Malloc.alloc(40).adopt(gpu), Route::Window, 0, 40));
+        assert_eq!(doubles::left(), [("rm_grants".into(), 2)]);
+    });
+    without_seccomp.knob("ipc_layout", 1).run(|| {
+        on_gpu(|gpu| assert_steps_aside(gpu, Kind::Malloc, &["the IPC handle", "unknown layout"]));
+    });
 }
 
 #[test]
@@ -93,9 +124,9 @@ fn a_handle_is_checked_even_after_the_proof() {
             [Kind::Malloc, Kind::Pool]
                 .into_iter()
                 .for_each(|kind| _ = kind.alloc(MIB).adopt(gpu).backend().unwrap());
-            doubles::set("ipc_layout", 1);
+            doubles::set("share_layout", 1);
             doubles::set("export_layout", 2);
-            assert_steps_aside(gpu, Kind::Malloc, &["the IPC handle", "export request", "unknown layout"]);
+            assert_steps_aside(gpu, Kind::Malloc, &["unknown way", "export request", "unknown layout"]);
             doubles::set("export_layout", 0);
             doubles::set("rm_system_memory", 1);
             assert_steps_aside(gpu, Kind::Exportable, &["not video memory"]);
@@ -135,37 +166,56 @@ fn objects_under_the_subdevice_are_found() {
 }
 
 #[test]
-fn the_environment_turns_each_lookup_off() {
+fn the_environment_turns_seccomp_off() {
     driver().env("GDR_WINDOW_SECCOMP", " Off").run_cleanly(|| {
-        on_gpu(|gpu| assert_steps_aside(gpu, Kind::Pool, &["turned off by GDR_WINDOW_SECCOMP"]));
+        for kind in [Kind::Malloc, Kind::Pool] {
+            on_gpu(|gpu| assert_steps_aside(gpu, kind, &["turned off by GDR_WINDOW_SECCOMP"]));
+        }
         assert_eq!(lookups(), [0, 0]);
     });
-    driver().env("GDR_WINDOW_IPC", "0").run_cleanly(|| {
-        on_gpu(|gpu| round_trip(&Kind::Malloc.alloc(40).adopt(gpu), Route::Window, 0, 40));
-        assert_eq!(lookups(), [0, 2]);
+}
+
+#[test]
+fn a_filter_is_tried_again_once_another_has_been_added() {
+    driver().run_cleanly(|| {
+        any_memory::under_a_filter_that_allows_ours_every_kind_has_a_window();
+        filter_this_thread(libc::SYS_seccomp, libc::SECCOMP_RET_KILL_PROCESS);
+        on_gpu(|gpu| assert_steps_aside(gpu, Kind::Pool, &["would kill it"]));
     });
 }
 
 #[test]
-fn under_a_filter_that_kills_pool_memory_goes_by_the_engine() {
-    driver()
-        .env("GDR_WINDOW_SECCOMP", "")
-        .run_cleanly(any_memory::under_a_filter_that_kills_pool_memory_goes_by_the_engine);
+fn where_no_core_may_be_dumped_the_trial_runs_in_a_copy_of_the_process() {
+    for body in [
+        any_memory::under_a_filter_that_allows_ours_every_kind_has_a_window,
+        any_memory::a_filter_that_kills_costs_only_a_child_that_leaves_no_trace,
+    ] {
+        driver().run_cleanly(|| {
+            setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            body();
+        });
+    }
 }
 
 #[test]
-fn a_forced_seccomp_call_works_under_a_filter_unless_that_refuses_it() {
-    let forced = driver().env("GDR_WINDOW_SECCOMP", "FORCE");
-    forced.run_cleanly(|| {
-        filter_this_thread(libc::SECCOMP_RET_ALLOW);
+fn forcing_seccomp_starts_no_child() {
+    driver().env("GDR_WINDOW_SECCOMP", "FORCE").run_cleanly(|| {
+        filter_this_thread(libc::SYS_wait4, libc::SECCOMP_RET_KILL_PROCESS);
         on_gpu(|gpu| round_trip(&Kind::Pool.alloc(MIB).adopt(gpu), Route::Window, 0, MIB));
     });
+}
+
+/// gVisor answers `EINVAL`, and a filter that has a listener already `EBUSY`.
+#[test]
+fn where_no_safe_lookup_works_the_error_names_the_opt_in_and_its_cost() {
     for (errno, words) in
-        [(libc::EPERM, "not permitted"), (libc::ENOSYS, "not implemented"), (libc::EBUSY, "busy")]
+        [(libc::EINVAL, "Invalid argument"), (libc::EPERM, "not permitted"), (libc::EBUSY, "busy")]
     {
-        forced.run_cleanly(|| {
-            filter_this_thread(libc::SECCOMP_RET_ERRNO | errno as u32);
-            on_gpu(|gpu| assert_steps_aside(gpu, Kind::Pool, &["installing a seccomp filter", words]));
+        driver().run_cleanly(|| {
+            filter_this_thread(libc::SYS_seccomp, libc::SECCOMP_RET_ERRNO | errno as u32);
+            let words = ["installing a seccomp filter", words, "GDR_WINDOW_IPC=on", "any process"];
+            refused(probe::check_driver(), &words);
+            on_gpu(|gpu| assert_steps_aside(gpu, Kind::Malloc, &words));
         });
     }
 }
@@ -174,7 +224,7 @@ fn a_forced_seccomp_call_works_under_a_filter_unless_that_refuses_it() {
 fn a_lookup_that_lacks_bar1_or_descriptors_works_later() {
     driver().run_cleanly(|| {
         on_gpu(|gpu| {
-            for kind in [Kind::Pool, Kind::Exportable] {
+            for kind in [Kind::Malloc, Kind::Pool, Kind::Exportable] {
                 let memory = kind.alloc(MIB);
                 let buffer = memory.adopt(gpu);
                 limit(Resource::Nofile, 3);

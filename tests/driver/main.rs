@@ -6,10 +6,12 @@ mod support {
     pub mod cuda;
     pub mod doubles;
     pub mod kit;
+    pub mod queued_work;
     pub mod rows;
 }
 
 mod aperture;
+mod frees;
 mod lookups;
 
 use support::doubles::{BRANCHES, Doubles, Setup};
@@ -38,10 +40,39 @@ on_each_branch! { any_memory =>
     freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu,
     a_pool_s_next_allocation_at_the_same_address_is_not_reached,
     the_rest_of_a_range_works_after_a_segment_is_remapped,
-    compressible_memory_has_the_right_bytes_or_no_window,
+    compressible_memory_goes_by_the_engine,
+    memory_that_its_owner_replaces_gives_freed_and_returns_to_the_gpu,
+    under_a_filter_that_allows_ours_every_kind_has_a_window,
     the_seccomp_filter_ends_with_its_own_thread,
     auto_maps_adopted_memory_only_once_that_pays,
     threads_that_come_together_share_one_window,
+}
+
+/// The same on the newest branch alone.
+macro_rules! on_one_branch {
+    ($module:ident => $($(#[$attribute:meta])* $name:ident,)*) => {$(
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            driver().run_cleanly(support::$module::$name);
+        }
+    )*};
+}
+
+on_one_branch! { any_memory =>
+    a_filter_that_kills_costs_only_a_child_that_leaves_no_trace,
+}
+
+on_one_branch! { queued_work =>
+    a_dropped_buffer_outlasts_the_kernels_that_got_its_address,
+    a_dropped_piece_is_not_reused_while_kernels_have_its_address,
+    a_stream_s_work_is_awaited_for_a_bounded_time,
+    a_cursor_sees_what_a_kernel_wrote_between_two_reads,
+    no_opening_adoption_copy_or_lease_disturbs_a_capture,
+    a_stream_that_is_capturing_is_refused_and_its_capture_goes_on,
+    a_drop_disturbs_no_capture_and_its_memory_is_freed_afterwards,
+    #[cfg(feature = "cudarc")]
+    an_adopted_slice_outlasts_the_kernels_that_got_its_address,
 }
 
 on_each_branch! { rows =>

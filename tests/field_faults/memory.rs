@@ -5,7 +5,7 @@ use gdr_window::{Error, Gpu, MIB, Route, Stream, sim::Sim};
 use crate::{
     gdrcopy,
     support::{
-        cuda::{Context, Plain, adopt},
+        cuda::{COMPRESSIBLE, Context, Plain, RDMA_CAPABLE, Segments, adopt},
         doubles::{self, Doubles, Setup, count},
         kit::{refused, round_trip, windowed},
         rows,
@@ -97,5 +97,36 @@ fn a_wait_that_fails_leaves_no_copy_running() {
         assert!(matches!(buffer.write_via(Route::Engine, 0, &[1; 64]), Err(Error::Call { .. })));
         assert_eq!(count("pending"), 0);
         round_trip(&buffer, Route::Engine, 0, 64);
+    });
+}
+
+#[test]
+fn a_flush_covers_another_buffer_s_revocable_slots_without_reading_them() {
+    gdrcopy().knob("gdr_not_persistent", 1).knob("free_while_pinned", 1).run_cleanly(|| {
+        let (_context, gpu) = (Context::of(0), Gpu::builder().threads(0).open().unwrap());
+        let memory = Plain::new(2 * MIB);
+        let written = adopt(&gpu, memory.0, MIB).unwrap();
+        let others = [0, MIB].map(|len| gpu.alloc(len).unwrap());
+        written.write_via(Route::Window, 0, &[1]).unwrap();
+        drop(memory);
+        others.iter().for_each(|other| other.flush().unwrap());
+        assert_eq!(gpu.stats().engine_bytes, 2);
+        // The slot goes without a flush, which one more read makes up for.
+        drop(written);
+        others.iter().for_each(|other| other.flush().unwrap());
+        assert_eq!(gpu.stats().engine_bytes, 3);
+    });
+}
+
+#[test]
+fn gdrcopy_maps_no_compressible_memory() {
+    gdrcopy().run_cleanly(|| {
+        rows::on_gpu(|gpu| {
+            let memory = Segments::with(1, 2 * MIB, 0, COMPRESSIBLE | RDMA_CAPABLE);
+            refused(
+                adopt(gpu, memory.start, MIB).unwrap().lease(..8),
+                &["gdrcopy: the memory is compressed"],
+            );
+        });
     });
 }

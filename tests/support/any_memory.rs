@@ -1,13 +1,23 @@
 //! The `driver` back end on every kind of memory. Each body runs against the doubles and on a real GPU.
 #![allow(dead_code, reason = "each test binary uses a part of this module")]
 
-use std::fs;
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
 
 use gdr_window::{Backend, Error, KIB, MIB, Route, Stream};
+use rustix::process::{Resource, getrlimit};
 
 use super::{
-    cuda::{COMPRESSIBLE, GRANULE, Kind, POSIX_FD, Segments, address, adopt, download, free_memory, upload},
-    kit::{eventually, pattern, read, refused, round_trip},
+    cuda::{
+        self, COMPRESSIBLE, GRANULE, Kind, POSIX_FD, Segments, address, adopt, download, free_memory, upload,
+    },
+    kit::{eventually, limit, pattern, read, refused, round_trip},
     rows::{assert_stale, fill_the_middle, on_gpu},
 };
 
@@ -111,18 +121,63 @@ pub fn the_rest_of_a_range_works_after_a_segment_is_remapped() {
     });
 }
 
-pub fn compressible_memory_has_the_right_bytes_or_no_window() {
+pub fn compressible_memory_goes_by_the_engine() {
     on_gpu(|gpu| {
-        let memory = Segments::with(1, GRANULE, POSIX_FD, COMPRESSIBLE);
-        let buffer = adopt(gpu, memory.start, GRANULE).unwrap();
-        buffer.fill(.., 7).unwrap();
-        assert!(read(&buffer, Route::Window, 0, GRANULE) == vec![7; GRANULE as usize]);
-        round_trip(&buffer, Route::Window, 5, MIB);
+        for handle_types in [POSIX_FD, 0] {
+            let memory = Segments::with(1, GRANULE, handle_types, COMPRESSIBLE);
+            let buffer = adopt(gpu, memory.start, GRANULE).unwrap();
+            refused(buffer.backend(), &["compressed"]);
+            round_trip(&buffer, Route::Auto, 5, MIB);
+        }
+    });
+}
 
-        let memory = Segments::with(1, GRANULE, 0, COMPRESSIBLE);
-        let buffer = adopt(gpu, memory.start, GRANULE).unwrap();
-        refused(buffer.backend(), &["compressed"]);
-        round_trip(&buffer, Route::Auto, 5, MIB);
+/// An inference server does this to sleep and wake.
+pub fn memory_that_its_owner_replaces_gives_freed_and_returns_to_the_gpu() {
+    const LEN: u64 = 256 * MIB;
+    on_gpu(|gpu| {
+        for handle_types in [POSIX_FD, 0] {
+            let owner = Arc::new(Segments::with(1, LEN, handle_types, 0));
+            // SAFETY: the memory is replaced only between calls, and no access goes through the lease afterwards.
+            let stale = unsafe { gpu.adopt_owned(owner.start, LEN, owner.clone()) }.unwrap();
+            round_trip(&stale, Route::Window, 0, 100);
+            let lease = stale.lease(..8).unwrap();
+            let with_one_copy = free_memory();
+            owner.replace(0);
+            assert!(matches!(lease.check_memory(), Err(Error::Freed { .. })));
+            drop(lease);
+            eventually("the old memory returned", || free_memory() > with_one_copy - LEN / 4);
+            assert!(matches!(stale.check_memory().or(stale.flush()), Err(Error::Freed { .. })));
+            assert_stale(&stale, &adopt(gpu, owner.start, LEN).unwrap());
+        }
+    });
+}
+
+/// Whether libcuda has shared the block at `pointer`. If it has not, it needs an ioctl for an IPC handle.
+fn is_shared(pointer: u64) -> bool {
+    let ask = || {
+        let _context = cuda::Context::of(0);
+        filter_this_thread(libc::SYS_ioctl, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+        ipc_handle_status(pointer) == 0
+    };
+    thread::scope(|scope| scope.spawn(ask).join().unwrap())
+}
+
+pub fn ipc_handle_status(pointer: u64) -> i32 {
+    let mut handle = [0_u8; 64];
+    cuda::status("cuIpcGetMemHandle", &[address(&raw mut handle), pointer])
+}
+
+pub fn a_window_shares_nothing_and_the_program_s_own_ipc_works() {
+    on_gpu(|gpu| {
+        for len in [40, 8 * MIB] {
+            let memory = Kind::Malloc.alloc(len);
+            round_trip(&memory.adopt(gpu), Route::Window, 0, len);
+            assert!(!is_shared(memory.start));
+            assert_eq!(ipc_handle_status(memory.start), 0);
+            assert!(is_shared(memory.start));
+            round_trip(&memory.adopt(gpu), Route::Window, 0, len);
+        }
     });
 }
 
@@ -140,18 +195,18 @@ fn restrictions() -> Vec<String> {
 
 pub fn the_seccomp_filter_ends_with_its_own_thread() {
     on_gpu(|gpu| {
-        let (before, memory) = (restrictions(), Kind::Pool.alloc(MIB));
-        round_trip(&memory.adopt(gpu), Route::Window, 0, MIB);
+        let (before, memory) = (restrictions(), Kind::ALL.map(|kind| kind.alloc(MIB)));
+        memory.iter().for_each(|memory| round_trip(&memory.adopt(gpu), Route::Window, 0, MIB));
         eventually("no thread had a new restriction", || restrictions() == before);
     });
 }
 
-/// Puts this thread, and those that it starts, under a filter that answers the `seccomp` call so.
-pub fn filter_this_thread(action: u32) {
+/// Puts this thread, and those that it starts, under a filter that answers one system call so.
+pub fn filter_this_thread(call: i64, action: u32) {
     let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
     let steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, libc::SYS_seccomp as u32, 1),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, call as u32, 1),
         step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
         step(libc::BPF_RET | libc::BPF_K, action, 0),
     ];
@@ -166,16 +221,46 @@ pub fn filter_this_thread(action: u32) {
     }
 }
 
-/// systemd's `SystemCallFilter` kills by default.
-pub fn under_a_filter_that_kills_pool_memory_goes_by_the_engine() {
-    filter_this_thread(libc::SECCOMP_RET_KILL_PROCESS);
+/// Docker's default filter allows ours.
+pub fn under_a_filter_that_allows_ours_every_kind_has_a_window() {
+    filter_this_thread(libc::SYS_seccomp, libc::SECCOMP_RET_ALLOW);
     on_gpu(|gpu| {
-        let (pooled, plain) = (Kind::Pool.alloc(MIB), Kind::Malloc.alloc(MIB));
-        let buffer = pooled.adopt(gpu);
-        refused(buffer.lease(..8), &["under a seccomp filter", "GDR_WINDOW_SECCOMP=force"]);
-        round_trip(&buffer, Route::Auto, 0, MIB);
-        round_trip(&plain.adopt(gpu), Route::Window, 0, MIB);
+        for kind in Kind::ALL {
+            round_trip(&kind.alloc(MIB).adopt(gpu), Route::Window, 0, MIB);
+        }
     });
+}
+
+/// systemd's `SystemCallFilter` kills by default.
+pub fn a_filter_that_kills_costs_only_a_child_that_leaves_no_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    std::env::set_current_dir(&folder).unwrap();
+    limit(Resource::Core, getrlimit(Resource::Core).maximum.unwrap_or(u64::MAX));
+    let was_signalled = Arc::new(AtomicBool::new(false));
+    for signal in [libc::SIGCHLD, libc::SIGSYS] {
+        signal_hook::flag::register(signal, was_signalled.clone()).unwrap();
+    }
+    let under = |action| {
+        filter_this_thread(libc::SYS_seccomp, action);
+        on_gpu(|gpu| {
+            for kind in [Kind::Malloc, Kind::Pool] {
+                let memory = kind.alloc(MIB);
+                let buffer = memory.adopt(gpu);
+                refused(buffer.lease(..8), &["would kill it"]);
+                round_trip(&buffer, Route::Auto, 0, MIB);
+            }
+            round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
+        });
+    };
+    // libcuda starts its own threads outside the filters.
+    let _context = cuda::Context::of(0);
+    for action in [libc::SECCOMP_RET_KILL_PROCESS, libc::SECCOMP_RET_KILL_THREAD, libc::SECCOMP_RET_TRAP] {
+        thread::scope(|scope| _ = scope.spawn(|| under(action)));
+    }
+    assert!(!was_signalled.load(Relaxed));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0, "a core file was written");
+    // SAFETY: the call stores nothing.
+    assert_eq!(unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) }, -1);
 }
 
 pub fn auto_maps_adopted_memory_only_once_that_pays() {

@@ -84,13 +84,10 @@ impl Doubles {
     pub fn new(setup: Setup) -> Self {
         let doubles = Self { setup: Some(setup), ..Self::none() };
         let Setup::Driver(branch) = setup else { return doubles };
-        // The tests themselves may run in a container, whose filter allows one more.
-        let is_filtered = !fs::read_to_string("/proc/self/status").unwrap().contains("Seccomp:\t0");
         let library = built().join("cuda/libcuda.so.1");
         doubles
             .knob("rm_branch", branch.into())
             .env("LD_PRELOAD", library.to_str().expect("the target folder's name is text"))
-            .env("GDR_WINDOW_SECCOMP", if is_filtered { "force" } else { "" })
     }
 
     /// No doubles, for a test that only needs a process of its own.
@@ -148,7 +145,8 @@ impl Doubles {
         assert!(child.status.success() && finished, "{}", self.report("failed", &child));
     }
 
-    /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held and no rule broken.
+    /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held, nothing shared with other
+    /// processes and no rule broken.
     #[track_caller]
     pub fn run_cleanly(&self, body: impl FnOnce()) {
         self.run(|| {
@@ -210,6 +208,11 @@ impl Doubles {
     }
 }
 
+/// Whether this is a test body that runs against the doubles, and not on a real GPU.
+pub fn are_in_use() -> bool {
+    env::var_os("DOUBLE_KNOBS").is_some()
+}
+
 /// Turns a knob, from within a test body. Panics if there is none of that name.
 #[track_caller]
 pub fn set(name: &str, value: i64) {
@@ -257,6 +260,7 @@ pub fn left() -> Vec<(String, u64)> {
         "mappings",
         "rm_clients",
         "rm_objects",
+        "rm_grants",
         "rm_maps",
         "rm_windows",
         "nic_ids",
@@ -273,6 +277,10 @@ pub fn left() -> Vec<(String, u64)> {
 /// Panics if anything is [`left`].
 #[track_caller]
 pub fn assert_clean() {
+    // Memory that waited for queued work is freed by a thread, which may hold the context a little longer.
+    for _ in (0..5000).take_while(|_| !left().is_empty()) {
+        thread::sleep(std::time::Duration::from_millis(1));
+    }
     assert_eq!(left(), [], "the doubles are not clean");
 }
 

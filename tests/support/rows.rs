@@ -332,7 +332,7 @@ pub fn a_cudarc_slice_is_adopted_and_given_back() {
     let (gpu, stream) = (Gpu::builder().open().unwrap(), CudaContext::new(0).unwrap().new_stream().unwrap());
     let mut slice = stream.clone_htod(&[7_u32; 1024]).unwrap();
     stream.memset_zeros(&mut slice.slice_mut(..1)).unwrap();
-    let (spare, flags) = (stream.alloc_zeros::<u8>(8).unwrap(), stream.alloc_zeros::<bool>(8).unwrap());
+    let spare = stream.alloc_zeros::<u8>(8).unwrap();
     cuda::call("cuCtxSetCurrent", &[0]);
 
     let buffer = gpu.adopt(slice).unwrap();
@@ -345,8 +345,6 @@ pub fn a_cudarc_slice_is_adopted_and_given_back() {
     drop(swap);
     let slice = rejected.value.into_slice::<u32>().unwrap();
     drop(gpu.adopt(spare).unwrap());
-    let rejected = gpu.adopt(flags).unwrap_err();
-    assert!(rejected.error.to_string().contains("valid bool"));
     assert_eq!(cuda::current_context(), 0);
 
     assert_eq!(stream.clone_dtoh(&slice).unwrap()[..4], [0, 9, 0, 7]);

@@ -30,8 +30,11 @@ pub(crate) trait Leasable: Send + Sync + 'static {
     fn span(&self) -> &Range<u64>;
     /// The first call may wait up to `timeout` for a page of BAR1.
     fn region(&self, timeout: Duration) -> Result<&Region<Self::Kind>>;
-    /// Runs when `span` has been leased, before the lease is handed out.
-    fn on_lease(&self, span: &Range<u64>) -> Result<()>;
+
+    /// Runs when a span has been leased, before the lease is handed out.
+    fn on_lease(&self, _span: &Range<u64>) -> Result<()> {
+        Ok(())
+    }
 
     /// How long its blocking calls wait.
     fn timeout(&self) -> Duration {
@@ -52,12 +55,6 @@ impl Leasable for BufferState {
 
     fn region(&self, timeout: Duration) -> Result<&Region<Cpu>> {
         Ok(&self.cpu(timeout)?.region)
-    }
-
-    /// Stores through a lease are not tracked, so cursors drop what they have read ahead.
-    fn on_lease(&self, _: &Range<u64>) -> Result<()> {
-        self.changes.record();
-        Ok(())
     }
 }
 

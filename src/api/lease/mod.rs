@@ -54,7 +54,7 @@ impl LeaseCore<BufferState> {
 
 /// Keeps a range of a buffer mapped, and the buffer alive, until it is dropped.
 ///
-/// Using it takes no lock and no CUDA call, from any thread. Offsets count from the lease's start.
+/// An access takes no lock and no CUDA call, from any thread. Offsets count from the lease's start.
 /// Every store is fenced before its call returns.
 ///
 /// # Errors
@@ -89,6 +89,18 @@ impl Lease {
     #[cfg(feature = "rdma")]
     pub(crate) fn addresses(&self) -> &Range<u64> {
         &self.core.span
+    }
+
+    /// Checks that the adopted memory under the lease is still what was adopted, by one CUDA call of about 50 ns.
+    /// This is for memory whose owner may replace it behind your back, as a framework can.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Freed`]; or this is a forked child.
+    #[inline]
+    pub fn check_memory(&self) -> Result<()> {
+        let core = self.core.get()?;
+        core.parent.check_live_or_release(&core.span)
     }
 
     /// Copies `bytes` to the GPU, on this thread. See [the errors](Self#errors).

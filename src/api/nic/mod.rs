@@ -70,7 +70,7 @@ use crate::{
     error::{Error, Result},
     process::ProcessLocal,
     range,
-    transfer::{BufferState, HostData, OpenToNic, Route},
+    transfer::{BufferState, HostData, Route},
     window::{Layout, Region, Shape},
 };
 
@@ -80,7 +80,6 @@ struct RangeState {
     span: Range<u64>,
     #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     registrar: Arc<dyn Registrar>,
-    _open: OpenToNic,
     buffer: Arc<BufferState>,
 }
 
@@ -134,7 +133,7 @@ impl Buffer {
         let source = NicSource::new(buffer.gpu(), span.clone(), registrar.clone())?;
         let region = buffer.gpu().window.add_region(layout, Arc::new(source));
         buffer.watch_for_frees(&region, None);
-        let state = RangeState { region, span, registrar, _open: buffer.changes.open_to_a_nic(), buffer };
+        let state = RangeState { region, span, registrar, buffer };
         Ok(NicRange { state: ProcessLocal::new(Arc::new(state)) })
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
 impl Driver {
     /// Returns the blocks under some memory in order of address, without those that have been freed.
     fn blocks(&self, memory: &Memory) -> Result<Vec<Block>, Unavailable> {
-        let is_live = |segment: &&Segment| !memory.may_be_freed() || !segment.is_freed(&*self.cuda);
+        let is_live = |segment: &&Segment| !memory.is_adopted || !segment.is_freed(&*self.cuda);
         let mut blocks: Vec<Block> = Vec::new();
         for segment in memory.segments.iter().filter(is_live) {
             let mut rest = range::intersect(&segment.range, &memory.range);
@@ -77,8 +77,7 @@ impl Mapper for DriverMapper {
         prover: Option<&Prover>,
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
         let blocks = self.driver.blocks(memory)?;
-        let find = || self.lookups.find(&self.driver, &blocks, prover);
-        let objects = self.driver.cuda.with_relaxed_capture_mode(find)?;
+        let objects = self.lookups.find(&self.driver, &blocks, prover)?;
         Ok(Arc::new(DriverSource::new(self.driver.clone(), memory, blocks.into_iter().zip(objects))))
     }
 

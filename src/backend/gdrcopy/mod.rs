@@ -34,6 +34,7 @@ use crate::{
 struct Gdrcopy {
     connection: CurrentConnection,
     cuda: Arc<Cuda>,
+    unflushed_unmaps: Arc<AtomicU64>,
 }
 
 /// Loads libgdrapi, unless that is our own drop-in. Going through it would only add a second window.
@@ -55,14 +56,15 @@ pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
     Ok(Arc::new(Gdrcopy {
         connection: CurrentConnection::open(api, cuda.teardown().clone())?,
         cuda: cuda.clone(),
+        unflushed_unmaps: Arc::default(),
     }))
 }
 
 struct GdrcopySource {
     backend: Arc<Gdrcopy>,
     segments: Vec<Segment>,
-    /// Counts unmaps that were not flushed. It is `None` for memory that we keep alive ourselves.
-    unflushed_unmaps: Option<Arc<AtomicU64>>,
+    /// Whether the memory's owner may free it, which revokes its mappings.
+    is_revocable: bool,
 }
 
 impl Mapper for Gdrcopy {
@@ -72,8 +74,15 @@ impl Mapper for Gdrcopy {
         _: Option<&Prover>,
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
         self.attach_time(memory).ok_or(Unavailable::NotPinnable)?;
-        let unflushed_unmaps = memory.may_be_freed().then(Arc::default);
-        Ok(Arc::new(GdrcopySource { backend: self, segments: memory.segments.clone(), unflushed_unmaps }))
+        if memory.segments.iter().any(|segment| self.cuda.is_compressible(segment.range.start)) {
+            return Err(Unavailable::Compressed.into());
+        }
+        let segments = memory.segments.clone();
+        Ok(Arc::new(GdrcopySource { backend: self, segments, is_revocable: memory.is_adopted }))
+    }
+
+    fn unflushed_unmaps(&self) -> u64 {
+        self.unflushed_unmaps.load(Relaxed)
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
@@ -129,20 +138,20 @@ impl Source<Cpu> for GdrcopySource {
             // SAFETY: this is exactly our new mapping. Only the module keeps it from children.
             unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) };
         }
-        let unflushed_unmaps = self.unflushed_unmaps.clone();
+        let unflushed_unmaps = self.is_revocable.then(|| self.backend.unflushed_unmaps.clone());
         Ok(Box::new(GdrcopySlot { pin, host: host.expose_provenance(), addresses, unflushed_unmaps }))
     }
 
     fn overlap(&self) -> Overlap {
         Overlap::SharesExtents
     }
-}
 
-impl CpuSource for GdrcopySource {
-    fn unflushed_unmaps(&self) -> u64 {
-        self.unflushed_unmaps.as_ref().map_or(0, |count| count.load(Relaxed))
+    fn is_revocable(&self) -> bool {
+        self.is_revocable
     }
 }
+
+impl CpuSource for GdrcopySource {}
 
 struct Pin {
     connection: Arc<Connection>,
@@ -163,7 +172,7 @@ pub(crate) struct GdrcopySlot {
     pin: Pin,
     host: usize,
     addresses: Range<u64>,
-    /// Its source's count of unflushed unmaps, if the memory can be revoked.
+    /// The back end's count of unflushed unmaps, if the memory can be revoked.
     unflushed_unmaps: Option<Arc<AtomicU64>>,
 }
 

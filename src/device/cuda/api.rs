@@ -24,12 +24,14 @@ const NO_DEVICE: i32 = 100;
 const NOT_FOUND: i32 = 500;
 pub(super) const NOT_READY: i32 = 600;
 pub(super) const CAPTURE_UNSUPPORTED: i32 = 900;
+/// The default stream was used while a stream that synchronises with it is capturing.
+pub(super) const CAPTURE_IMPLICIT: i32 = 906;
 
 /// The `CUmemAllocationHandleType` of a descriptor.
 pub(super) const POSIX_FD: u32 = 1;
 
 /// `CUmemLocation`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Location {
     pub(super) kind: u32,
@@ -37,6 +39,7 @@ pub(super) struct Location {
 }
 
 /// `CUmemAllocationProp`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct AllocationProperties {
     pub(super) kind: u32,
@@ -173,6 +176,7 @@ api! {
     cuMemUnmap(address: u64, len: u64);
     cuMemSetAccess(address: u64, len: u64, access: &Access, count: usize);
     cuMemRetainAllocationHandle(handle: &mut u64, address: u64);
+    cuMemGetAllocationPropertiesFromHandle(properties: &mut AllocationProperties, handle: u64);
     cuMemExportToShareableHandle(fd: &mut i32, handle: u64, kind: u32, flags: u64);
     cuMemGetHandleForAddressRange(fd: &mut i32, address: u64, len: u64, kind: u32, flags: u64);
     cuMemGetAddressRange_v2(base: &mut u64, len: &mut u64, address: u64);
@@ -182,6 +186,8 @@ api! {
     cuMemFreeHost(start: usize);
     cuStreamCreate(stream: &mut usize, flags: u32);
     cuStreamSynchronize(stream: usize);
+    cuStreamQuery(stream: usize);
+    cuStreamIsCapturing(stream: usize, status: &mut u32);
     cuStreamDestroy_v2(stream: usize);
     cuEventCreate(event: &mut usize, flags: u32);
     cuEventRecord(event: usize, stream: usize);
@@ -192,6 +198,12 @@ api! {
     cuMemcpyDtoHAsync_v2(dst: *mut u8, src: u64, len: u64, stream: usize);
     cuMemcpyDtoDAsync_v2(dst: u64, src: u64, len: u64, stream: usize);
     cuMemsetD8Async(dst: u64, byte: u8, len: u64, stream: usize);
+    #[optional]
+    cuGraphCreate(graph: &mut usize, flags: u32);
+    #[optional]
+    cuGraphDebugDotPrint(graph: usize, path: *const c_char, flags: u32);
+    #[optional]
+    cuGraphDestroy(graph: usize);
     cuFlushGPUDirectRDMAWrites(target: u32, scope: u32);
 }
 

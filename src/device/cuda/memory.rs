@@ -30,7 +30,7 @@ impl Drop for PlainAllocation {
         // If the program has reset the context, the memory has gone, and the address may be its own by now.
         if cuda.allocation_id(*address) == *id {
             // SAFETY: we own the allocation.
-            cuda.with_relaxed_capture_mode(|| cuda.tear_down(|api| unsafe { api.cuMemFree_v2(*address) }));
+            cuda.tear_down(|api| unsafe { api.cuMemFree_v2(*address) });
         }
     }
 }
@@ -154,6 +154,11 @@ impl Cuda {
     }
 
     fn owned(&self, range: Range<u64>, owner: impl Send + Sync + 'static) -> Result<Memory> {
-        Ok(Memory { segments: self.segments(&range)?, range, owner: Some(Box::new(owner)) })
+        Ok(Memory {
+            segments: self.segments(&range)?,
+            range,
+            owner: Some(Box::new(owner)),
+            is_adopted: false,
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! A real GPU, through its primary context.
 
 mod api;
+mod capture;
 mod export;
 mod identity;
 mod memory;
@@ -9,13 +10,15 @@ mod work;
 
 use std::{io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
-use self::{
-    api::{Api, CudaError, NOT_READY},
-    pointer::{HOST_MEMORY, Pointer},
-};
 pub(crate) use self::{
+    api::IpcHandle,
+    capture::LONGEST_CAPTURE,
     identity::{Attribute, Identity, cuda_version},
     pointer::{Block, PIN_UNIT, device_of},
+};
+use self::{
+    api::{Api, CAPTURE_IMPLICIT, CudaError, NOT_READY},
+    pointer::{HOST_MEMORY, Pointer},
 };
 use super::{
     Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
@@ -66,13 +69,14 @@ impl Cuda {
         Ok(result)
     }
 
-    /// Makes CUDA calls with our context current, and leaves the thread's context as it was.
+    /// Makes CUDA calls with our context current and in relaxed capture mode, and leaves the thread as it was.
     #[inline]
     fn call(&self, calls: impl FnOnce(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         let (api, mut current) = (self.identity.api, 0);
         // SAFETY: the call only stores the context.
         unsafe { api.cuCtxGetCurrent(&mut current) }?;
-        if current == self.context { calls(api) } else { self.pushed(|| calls(api))? }
+        let calls = || self.with_relaxed_capture_mode(|| calls(api));
+        if current == self.context { calls() } else { self.pushed(calls)? }
     }
 
     /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go of
@@ -83,7 +87,8 @@ impl Cuda {
 
     /// Runs calls that have nothing to do with any graph. Otherwise CUDA would fail them while a thread
     /// is capturing one, and spoil that capture.
-    pub(crate) fn with_relaxed_capture_mode<T>(&self, work: impl FnOnce() -> T) -> T {
+    #[inline]
+    fn with_relaxed_capture_mode<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut mode = RELAXED_CAPTURE;
         // SAFETY: the call only swaps this thread's mode with `mode`.
         let mut exchange = || unsafe { self.identity.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
@@ -106,6 +111,15 @@ impl Drop for Cuda {
         // SAFETY: this is the reference that `open` took. All that used it held an `Arc` of us.
         let released = unsafe { self.identity.api.cuDevicePrimaryCtxRelease_v2(self.identity.handle) };
         self.teardown.record(released.map_err(Error::from));
+    }
+}
+
+/// Converts the answer to a query of a stream or an event.
+fn is_ready(answer: Result<(), CudaError>) -> Result<bool> {
+    match answer {
+        Ok(()) => Ok(true),
+        Err(CudaError { code: NOT_READY, .. }) => Ok(false),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -170,7 +184,7 @@ impl Device for Cuda {
     }
 
     fn with_context(&self, work: &mut dyn FnMut()) {
-        if self.pushed(&mut *work).is_err() {
+        if self.pushed(|| self.with_relaxed_capture_mode(&mut *work)).is_err() {
             work();
         }
     }
@@ -179,8 +193,7 @@ impl Device for Cuda {
         let mut start = std::ptr::null_mut();
         let refuse = |cause| Error::PageLock { requested: len as u64, cause };
         // SAFETY: the call only stores the new block's address.
-        let alloc = || self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) });
-        self.with_relaxed_capture_mode(alloc).map_err(|error| {
+        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|error| {
             let limited = address_space_error("map it".into());
             refuse(limited.map_or_else(|| error.cause(), |limit| format!("{}: {limit}", error.cause())))
         })?;
@@ -226,7 +239,7 @@ impl Device for Cuda {
     }
 
     fn queued_work(self: Arc<Self>) -> Option<Arc<dyn QueuedWork>> {
-        Some(Arc::new(work::ContextWork::record(self)))
+        Some(Arc::new(work::ContextWork::new(self)))
     }
 
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
@@ -243,8 +256,22 @@ impl Device for Cuda {
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        let wait = || self.wait_or_retry(|api| unsafe { api.cuStreamSynchronize(stream) });
-        Ok(self.with_relaxed_capture_mode(wait)?)
+        Ok(self.wait_or_retry(|api| unsafe { api.cuStreamSynchronize(stream) })?)
+    }
+
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        is_ready(self.call(|api| unsafe { api.cuStreamQuery(stream) }))
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the caller's promise, and the call only stores the status.
+        match self.call(|api| unsafe { api.cuStreamIsCapturing(stream, &mut status) }) {
+            Ok(()) => Ok(status != 0),
+            Err(CudaError { code: CAPTURE_IMPLICIT, .. }) => Ok(true),
+            Err(error) => Err(error.into()),
+        }
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -261,12 +288,7 @@ impl Device for Cuda {
         // SAFETY: the caller's promise.
         let poll =
             |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
-        match self.with_relaxed_capture_mode(|| if wait { self.wait_or_retry(poll) } else { self.call(poll) })
-        {
-            Ok(()) => Ok(true),
-            Err(CudaError { code: NOT_READY, .. }) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+        is_ready(if wait { self.wait_or_retry(poll) } else { self.call(poll) })
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Cuda,
-    api::{Api, CudaError, POSIX_FD},
+    api::{AllocationProperties, Api, CudaError, POSIX_FD},
 };
 use crate::{
     device::Segment,
@@ -191,6 +191,16 @@ impl Cuda {
     /// Whether the memory at an address is from `cuMemCreate`.
     pub(crate) fn is_virtual(&self, address: u64) -> bool {
         self.with_handle(address, |_| Ok(())).is_ok()
+    }
+
+    /// Whether the memory at an address is from `cuMemCreate`, and may be compressed.
+    pub(crate) fn is_compressible(&self, address: u64) -> bool {
+        let mut properties = AllocationProperties::default();
+        // SAFETY: the handle is live, and the call only stores the properties.
+        let read = |handle| unsafe {
+            self.identity.api.cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)
+        };
+        self.with_handle(address, read).is_ok() && properties.compression != 0
     }
 
     /// The block at an address in `allocation`, or `None` if CUDA does not tell.

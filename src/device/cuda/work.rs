@@ -1,44 +1,94 @@
-//! Finding out when all the work that a context has now has ended.
+//! Finding out when all the work that a context has now has ended, without failing a graph capture.
+//!
+//! | Call | Fails a capture | Holds up other threads' CUDA calls until the work has ended |
+//! |---|---|---|
+//! | `cuCtxRecordEvent`, `cuCtxSynchronize` | Yes | No |
+//! | `cuMemFree` | No | Yes, which beside a persistent kernel is for ever |
+//!
+//! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a program that
+//! never stops making graphs.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
 use super::{
     Cuda,
     api::{CAPTURE_UNSUPPORTED, CudaError},
 };
-use crate::device::{Device, Event, QueuedWork};
+use crate::{
+    device::{Device, Event, QueuedWork},
+    process::lock,
+};
+
+/// How long to wait for a time when no capture is suspected.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+enum State {
+    /// CUDA has not been asked yet.
+    Unmarked,
+    /// An event follows all of the work.
+    Marked(Event),
+    /// A thread is waiting for the whole context.
+    Awaited,
+    Ended,
+}
 
 pub(super) struct ContextWork {
     cuda: Arc<Cuda>,
-    /// It is `None` before driver 555, which cannot record a whole context, and during a graph capture.
-    event: Option<Event>,
-    /// It is set once the work is known to have ended.
-    ended: OnceLock<()>,
+    since: Instant,
+    state: Mutex<State>,
 }
 
 impl ContextWork {
-    pub(super) fn record(cuda: Arc<Cuda>) -> Self {
-        let device: Arc<dyn Device> = cuda.clone();
+    pub(super) fn new(cuda: Arc<Cuda>) -> Self {
+        Self { cuda, since: Instant::now(), state: Mutex::new(State::Unmarked) }
+    }
+
+    /// Returns `None` before driver 555, which cannot record a whole context.
+    fn record(&self) -> Option<Event> {
+        let device: Arc<dyn Device> = self.cuda.clone();
+        let event = Event::new(&device).ok()?;
         // SAFETY: we hold the context, and own the event.
-        let record =
-            |event: &Event| cuda.call(|api| unsafe { api.cuCtxRecordEvent(cuda.context, event.raw()) });
-        let event = Event::new(&device).ok().filter(|event| record(event).is_ok());
-        Self { cuda, event, ended: OnceLock::new() }
+        let recorded = self.cuda.call(|api| unsafe { api.cuCtxRecordEvent(self.cuda.context, event.raw()) });
+        recorded.is_ok().then_some(event)
+    }
+
+    /// Waits for the work, and says whether it has ended. Any error but that of a capture means that the
+    /// context runs no more work.
+    fn wait(&self, may_be_capturing: bool) -> bool {
+        if may_be_capturing {
+            return self.cuda.allocate_plain(1).map(drop).is_ok();
+        }
+        // SAFETY: the call takes no argument.
+        let waited = self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
+        !matches!(waited, Err(CudaError { code: CAPTURE_UNSUPPORTED, .. }))
     }
 }
 
 impl QueuedWork for ContextWork {
-    /// Any error but that of a graph capture means that the context runs no more work.
     fn has_ended(&self, may_wait: bool) -> bool {
-        // SAFETY: the call takes no argument.
-        let wait = || self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
-        let ask = || match &self.event {
-            Some(event) => event.is_done().unwrap_or(true),
-            None => may_wait && !matches!(wait(), Err(CudaError { code: CAPTURE_UNSUPPORTED, .. })),
-        };
-        if self.ended.get().is_none() && self.cuda.with_relaxed_capture_mode(ask) {
-            _ = self.ended.set(());
+        let mut state = lock(&self.state);
+        if matches!(*state, State::Unmarked) {
+            let may_be_capturing = self.cuda.may_be_capturing();
+            if !may_be_capturing && let Some(event) = self.record() {
+                *state = State::Marked(event);
+            } else if may_wait && (!may_be_capturing || self.since.elapsed() > PATIENCE) {
+                *state = State::Awaited;
+                drop(state);
+                let has_ended = self.wait(may_be_capturing);
+                state = lock(&self.state);
+                *state = if has_ended { State::Ended } else { State::Unmarked };
+            }
         }
-        self.ended.get().is_some()
+        if matches!(&*state, State::Marked(event) if event.is_done().unwrap_or(true)) {
+            *state = State::Ended;
+        }
+        matches!(*state, State::Ended)
+    }
+
+    fn is_marked(&self) -> bool {
+        !matches!(*lock(&self.state), State::Unmarked)
     }
 }

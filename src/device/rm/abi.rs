@@ -118,8 +118,21 @@ pub(super) struct InfoEntry {
     pub(super) value: u32,
 }
 
-/// The number of the ioctl by which libcuda exports a dma-buf, with its type byte. We never make it.
-pub(crate) const EXPORT_DMA_BUF: u16 = u16::from_be_bytes([b'F', 217]);
+/// The number of the ioctl by which libcuda lets other processes take an object. We never make it.
+pub(crate) const SHARE: u8 = 0x35;
+
+/// That ioctl's parameters.
+#[derive(Clone, Copy, bytemuck::AnyBitPattern)]
+#[repr(C)]
+pub(crate) struct Share {
+    pub(crate) client: u32,
+    pub(crate) object: u32,
+    _policy: [u32; 3],
+    _status: u32,
+}
+
+/// The number of the ioctl by which libcuda exports a dma-buf. We never make it.
+pub(crate) const EXPORT_DMA_BUF: u8 = 217;
 
 /// That ioctl's parameters. `OPTIONS` is 0 up to branch 565, and 4 from 570.
 #[repr(C)]

@@ -13,13 +13,13 @@ use std::{
 
 use self::abi::ControlParameters;
 pub(crate) use self::{
-    abi::{DmaBufExport, EXPORT_DMA_BUF},
+    abi::{DmaBufExport, EXPORT_DMA_BUF, SHARE, Share},
     object::{Bar1Mapping, Handles, MemoryObject},
     support::check_some_gpu_maps,
 };
 use crate::{
     error::Error,
-    process::TeardownErrors,
+    process::{ParentOnlyFile, TeardownErrors},
     stats::Bar1,
     unavailable::{NodeError, Unavailable},
 };
@@ -134,9 +134,9 @@ fn branch(control: &File, cuda_version: u32) -> Result<u32, Unavailable> {
 }
 
 pub(crate) struct Rm {
-    control: File,
+    control: ParentOnlyFile,
     /// RM lets a process use only the GPUs whose node it has open.
-    _node: File,
+    _node: ParentOnlyFile,
     node_path: String,
     pub(super) branch: u32,
     client: u32,
@@ -170,8 +170,8 @@ impl Rm {
         let node_path = format!("/dev/nvidia{}", card.minor);
         let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
         let mut rm = Self {
-            control,
-            _node,
+            control: ParentOnlyFile::new(control),
+            _node: ParentOnlyFile::new(_node),
             node_path,
             branch,
             client: 0,
@@ -279,7 +279,7 @@ impl Rm {
 }
 
 impl Drop for Rm {
-    /// Closing the control file would free the client too, but a forked child may have a copy.
+    /// Closing the control file would free the client too, but a child that is being spawned may have a copy.
     fn drop(&mut self) {
         if self.client != 0 {
             self.free(0, self.client);

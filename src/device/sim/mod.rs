@@ -345,6 +345,7 @@ impl Device for Simulator {
             range: whole.start..whole.start + len,
             segments: vec![segment],
             owner: Some(Box::new(Allocation(self, whole))),
+            is_adopted: false,
         })
     }
 
@@ -420,6 +421,14 @@ impl Device for Simulator {
 
     unsafe fn wait_stream(&self, _: RawStream) -> Result<()> {
         Ok(())
+    }
+
+    unsafe fn is_idle(&self, _: RawStream) -> Result<bool> {
+        Ok(true)
+    }
+
+    unsafe fn is_capturing(&self, _: RawStream) -> Result<bool> {
+        Ok(false)
     }
 
     unsafe fn destroy_stream(&self, _: RawStream) -> Result<()> {

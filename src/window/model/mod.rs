@@ -135,7 +135,11 @@ impl Model {
             slot_limit: Limit::SlotCount,
             memory: 1 << 20,
         };
-        let config = Config { limits, idle_timeout, space: super::Space::new(|| None, false) };
+        let config = Config {
+            limits,
+            idle_timeout,
+            space: super::Space::new(|| None, false, crate::stats::BudgetKind::Explicit, false, None),
+        };
         let window = Arc::new(Window::new(config));
         Self { region: add_region(&window, &driver, cached), window, driver }
     }

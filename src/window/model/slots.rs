@@ -3,6 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{Model, PAGE, PAGES, Setup, Shape, budget, check, span};
+use crate::window::FlushSlot;
 
 #[test]
 fn a_hit_races_an_eviction() {
@@ -100,9 +101,9 @@ fn trim_spares_what_is_guarded_or_leased() {
 fn a_flush_finds_a_live_slot_or_none_left() {
     check(budget(1), 6, |model| {
         model.copy(0);
-        let flush = |model: &Model| match model.window.any_slot(&model.region) {
-            Some(guard) => model.touch(guard.info(), 0),
-            None => assert_eq!(model.pinned(), 0),
+        let flush = |model: &Model| match model.window.slot_to_flush(Some(&model.region)) {
+            FlushSlot::Readable { guard, .. } => model.touch(guard.info(), 0),
+            FlushSlot::OnlyRevocable | FlushSlot::NoSlot => assert_eq!(model.pinned(), 0),
         };
         model.race(flush, &[|model| model.window.trim()]);
     });

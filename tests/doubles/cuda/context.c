@@ -129,6 +129,7 @@ EXPORT CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 
 EXPORT CUresult cuCtxSynchronize(void) {
     ENTER(NEEDS_CONTEXT);
+    TRY(capture_check_context(__func__));
     wait_for_gpu(__func__, current_gpu());
     return SUCCESS;
 }

@@ -3,8 +3,6 @@
 
 #include <errno.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define EXPORT_ESCAPE 217
@@ -56,16 +54,6 @@ static void describe(struct request *request, const struct allocation *allocatio
     }
 }
 
-/* Makes a real system call, which a seccomp listener can see. The listener may call the doubles
- * before it answers, so the lock is not held meanwhile. */
-static CUresult system_call(void *parameters, size_t size) {
-    unsigned long command = _IOC(_IOC_READ | _IOC_WRITE, 'F', EXPORT_ESCAPE, size);
-    pthread_mutex_unlock(&driver_lock);
-    bool sent = syscall(SYS_ioctl, memory_fd, command, parameters) == 0 || errno == ENOTTY;
-    pthread_mutex_lock(&driver_lock);
-    return sent ? SUCCESS : OPERATING_SYSTEM;
-}
-
 static CUresult send_request(struct request *request) {
     long layout = double_knob(KNOB_EXPORT_LAYOUT);
     if (layout == LAYOUT_NO_REQUEST)
@@ -75,15 +63,15 @@ static CUresult send_request(struct request *request) {
     if (layout == LAYOUT_UNKNOWN_SIZE) {
         unsigned char longer[sizeof *request + 16] = {0};
         memcpy(longer + 16, request, sizeof *request);
-        return system_call(longer, sizeof longer);
+        return libcuda_request(EXPORT_ESCAPE, longer, sizeof longer);
     }
     if (rm_branch() >= 570)
-        return system_call(request, sizeof *request);
+        return libcuda_request(EXPORT_ESCAPE, request, sizeof *request);
     struct old_request old = {.header = request->header};
     memcpy(old.handles, request->handles, sizeof old.handles);
     memcpy(old.offsets, request->offsets, sizeof old.offsets);
     memcpy(old.sizes, request->sizes, sizeof old.sizes);
-    return system_call(&old, sizeof old);
+    return libcuda_request(EXPORT_ESCAPE, &old, sizeof old);
 }
 
 /* The real libcuda gets the size wrong for a range that starts inside an object of a pool. */

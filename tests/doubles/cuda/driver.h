@@ -28,6 +28,8 @@ enum {
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
     CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_IMPLICIT = 906,
     UNKNOWN = 999
 };
 
@@ -81,8 +83,13 @@ CUcontext context_of_gpu(int gpu);
 
 /* capture.c */
 
-/* Checks a call that would ruin another thread's graph capture. */
+struct mark;
+
+/* Checks a call that fails a graph capture, unless the thread's capture mode allows it. */
 CUresult capture_check(const char *function);
+/* These check a use of the whole context, and of one stream. No capture mode allows those. */
+CUresult capture_check_context(const char *function);
+CUresult capture_check_stream(const char *function, struct mark stream);
 
 /* memory.c: physical memory, and device addresses. */
 
@@ -93,6 +100,7 @@ struct memory {
     uint32_t object;
     uint64_t size, fd_offset, block_id;
     bool rdma_capable, exportable, compressed, in_system_memory;
+    bool shared; /* whether every process may take its object */
     uint64_t handle; /* from cuMemCreate, with `retains` references of the caller's */
     int retains;
 };
@@ -120,6 +128,8 @@ uint32_t libcuda_object_add(struct memory *memory);
 void libcuda_object_remove(uint32_t object);
 /* The memory of a live object, or null. */
 struct memory *libcuda_object_memory(uint32_t object);
+/* Sends a request of libcuda's to the kernel driver. */
+CUresult libcuda_request(unsigned escape, void *parameters, size_t size);
 /* Another live object of the same size, or else a dead handle. */
 uint32_t libcuda_object_like(const struct memory *memory);
 

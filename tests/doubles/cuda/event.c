@@ -58,10 +58,7 @@ EXPORT CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
     struct mark *event;
     TRY(find(handle, &event));
     REQUIRE(context == context_of_gpu(event->gpu), INVALID_HANDLE);
-    if (double_knob(KNOB_GLOBAL_CAPTURE)) {
-        double_violation("%s invalidates a graph capture", __func__);
-        return CAPTURE_UNSUPPORTED;
-    }
+    TRY(capture_check_context(__func__));
     *event = (struct mark){.gpu = event->gpu,
                            .behind_kernel = double_knob(KNOB_KERNEL_SPINNING),
                            .whole_context = true,

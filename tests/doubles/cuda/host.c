@@ -29,6 +29,7 @@ EXPORT CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
 
 EXPORT CUresult cuMemFreeHost(void *pointer) {
     ENTER(NEEDS_CONTEXT);
+    TRY(capture_check(__func__));
     if (!pointer)
         return SUCCESS;
     struct allocation *allocation = allocation_to_free(__func__, (uint64_t)pointer, KIND_HOST);

@@ -1,9 +1,14 @@
-/* The IPC handle of a cuMemAlloc allocation, which names its RM object. */
+/* The IPC handle of a cuMemAlloc allocation, which names its RM object, and the request by which
+ * libcuda shares that object with every process. */
 #include "driver.h"
 
 #include <string.h>
 #include <unistd.h>
 
+#define SHARE_ESCAPE 0x35
+#define CONTROL_ESCAPE 0x2a
+
+enum { SHARE_KNOWN, SHARE_BY_CONTROL, SHARE_UNSEEN };
 enum { LAYOUT_KNOWN, LAYOUT_MOVED, LAYOUT_WRONG_OBJECT, LAYOUT_UNSUPPORTED };
 
 struct ipc_handle {
@@ -21,6 +26,29 @@ struct ipc_handle {
 };
 _Static_assert(sizeof(struct ipc_handle) == 64, "CUipcMemHandle");
 
+struct share_request {
+    uint32_t client, object, target, access_mask;
+    uint16_t policy_type;
+    uint8_t action;
+    uint32_t status;
+};
+_Static_assert(sizeof(struct share_request) == 24, "NVOS57_PARAMETERS");
+
+/* libcuda asks until a request has reached the driver, and then never again for that object. */
+static CUresult share(struct memory *memory, uint32_t object) {
+    enum { DUPLICATE = 1, WITH_ALL = 1 };
+    if (memory->shared)
+        return SUCCESS;
+    struct share_request request = {LIBCUDA_CLIENT, object, LIBCUDA_CLIENT, DUPLICATE, WITH_ALL, 0, 0};
+    long layout = double_knob(KNOB_SHARE_LAYOUT);
+    if (layout != SHARE_UNSEEN)
+        TRY(libcuda_request(layout == SHARE_KNOWN ? SHARE_ESCAPE : CONTROL_ESCAPE, &request,
+                            sizeof request));
+    memory->shared = true;
+    double_add(COUNT_RM_GRANTS, 1);
+    return SUCCESS;
+}
+
 EXPORT CUresult cuIpcGetMemHandle(unsigned char *out, CUdeviceptr pointer) {
     ENTER(NEEDS_CONTEXT);
     long layout = double_knob(KNOB_IPC_LAYOUT);
@@ -28,7 +56,7 @@ EXPORT CUresult cuIpcGetMemHandle(unsigned char *out, CUdeviceptr pointer) {
     const struct allocation *allocation = allocation_at(pointer);
     if (!allocation || allocation->kind != KIND_DEVICE)
         return INVALID_VALUE;
-    const struct memory *memory = allocation->memory;
+    struct memory *memory = allocation->memory;
     struct ipc_handle handle = {
         .process = (uint32_t)getpid(),
         .length = allocation->size,
@@ -37,6 +65,7 @@ EXPORT CUresult cuIpcGetMemHandle(unsigned char *out, CUdeviceptr pointer) {
         .client = LIBCUDA_CLIENT,
         .object = layout == LAYOUT_WRONG_OBJECT ? libcuda_object_like(memory) : memory->object,
     };
+    TRY(share(memory, handle.object));
     size_t shift = layout == LAYOUT_MOVED ? sizeof(uint32_t) : 0;
     memset(out, 0, shift);
     memcpy(out + shift, &handle, sizeof handle - shift);

@@ -1,5 +1,10 @@
-/* The memory objects in libcuda's own RM client. */
+/* The memory objects in libcuda's own RM client, and its requests about them. */
 #include "driver.h"
+
+#include <errno.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define FIRST_OBJECT UINT32_C(0x5c000020)
 #define DEAD_OBJECT (FIRST_OBJECT - 1)
@@ -28,4 +33,14 @@ uint32_t libcuda_object_like(const struct memory *memory) {
             return other->object;
     }
     return DEAD_OBJECT;
+}
+
+/* Makes a real system call, which a seccomp listener can see and refuse. The listener may call the
+ * doubles before it answers, so the lock is not held meanwhile. */
+CUresult libcuda_request(unsigned escape, void *parameters, size_t size) {
+    unsigned long command = _IOC(_IOC_READ | _IOC_WRITE, 'F', escape, size);
+    pthread_mutex_unlock(&driver_lock);
+    bool sent = syscall(SYS_ioctl, memory_fd, command, parameters) == 0 || errno == ENOTTY;
+    pthread_mutex_lock(&driver_lock);
+    return sent ? SUCCESS : OPERATING_SYSTEM;
 }

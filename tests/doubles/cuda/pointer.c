@@ -133,6 +133,7 @@ EXPORT CUresult cuPointerGetAttributes(unsigned count, const int *attributes, vo
 
 EXPORT CUresult cuPointerSetAttribute(const unsigned *value, int attribute, CUdeviceptr pointer) {
     ENTER(NEEDS_INIT);
+    TRY(capture_check(__func__));
     struct allocation *allocation = allocation_at(pointer);
     if (!allocation || attribute != SYNC_MEMOPS)
         return INVALID_VALUE;

@@ -79,14 +79,17 @@ EXPORT CUresult cuStreamSynchronize(CUstream handle) {
     TRY(capture_check(__func__));
     struct mark end;
     TRY(stream_end(handle, &end));
+    TRY(capture_check_stream(__func__, end));
     wait_for_mark(__func__, end);
     return SUCCESS;
 }
 
 EXPORT CUresult cuStreamQuery(CUstream handle) {
     ENTER(NEEDS_INIT);
+    TRY(capture_check(__func__));
     struct mark end;
     TRY(stream_end(handle, &end));
+    TRY(capture_check_stream(__func__, end));
     return query_mark(end);
 }
 
@@ -109,13 +112,5 @@ EXPORT CUresult cuStreamGetCtx(CUstream handle, CUcontext *context) {
     struct mark end;
     TRY(stream_end(handle, &end));
     *context = context_of_gpu(end.gpu);
-    return SUCCESS;
-}
-
-EXPORT CUresult cuStreamIsCapturing(CUstream handle, int *status) {
-    ENTER(NEEDS_INIT);
-    struct mark end;
-    TRY(stream_end(handle, &end));
-    *status = 0;
     return SUCCESS;
 }

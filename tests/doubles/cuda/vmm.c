@@ -121,6 +121,7 @@ EXPORT CUresult cuMemGetAllocationPropertiesFromHandle(struct properties *proper
         .type = TYPE_PINNED,
         .handle_types = memory->exportable ? HANDLE_POSIX_FD : 0,
         .location = {LOCATION_DEVICE, ordinal_of_gpu(memory->gpu)},
+        .compression = memory->compressed,
         .rdma_capable = memory->rdma_capable,
     };
     return SUCCESS;

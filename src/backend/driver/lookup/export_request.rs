@@ -1,9 +1,9 @@
 //! Finds any device memory through the request that libcuda sends to the kernel driver when we export
 //! it as a dma-buf. A seccomp filter on a short-lived thread shows us that request.
 
-use std::{io, ops::Range, sync::Mutex, time::Duration};
+use std::{ops::Range, sync::Mutex, time::Duration};
 
-use super::{AllowedLookups, Driver, KnownClient, Lookup, Seccomp, doubt, fail_on_shortage};
+use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, watch_driver_calls};
 use crate::{
     backend::AttachError,
     device::{
@@ -11,8 +11,8 @@ use crate::{
         cuda::{Attribute, Block},
         rm::{DmaBufExport, EXPORT_DMA_BUF, Handles, MemoryObject},
     },
-    error::{Error, Result},
-    process::{lock, seccomp},
+    error::Result,
+    process::{lock, seccomp::Verdict},
     range,
     unavailable::Unavailable,
 };
@@ -67,19 +67,14 @@ impl Lookup for ExportRequest {
     }
 
     fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {
-        let has_filter =
-            || seccomp::has_filter().or_else(|error| fail_on_shortage("reading /proc", error).map(|_| true));
-        let reason = match allowed.seccomp {
-            Seccomp::Off => Unavailable::TurnedOff("GDR_WINDOW_SECCOMP or `GpuBuilder::seccomp`"),
-            _ if driver.cuda.identity.attribute(Attribute::DmaBuf) == 0 => Unavailable::NoDmaBuf,
-            Seccomp::On if has_filter()? => Unavailable::UnderSeccomp,
-            _ => return Ok(()),
-        };
-        Err(reason.into())
+        if driver.cuda.identity.attribute(Attribute::DmaBuf) == 0 {
+            return Err(Unavailable::NoDmaBuf.into());
+        }
+        allowed.check_seccomp()
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
-        Some(driver.cuda.allocate(1 << 20, false))
+        Some(driver.cuda.allocate(SCRATCH, false))
     }
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
@@ -99,21 +94,13 @@ impl Lookup for ExportRequest {
             }
             doubt("CUDA does not export this memory")
         };
-        let found: Result<Vec<_>, _> = seccomp::watch_ioctls(
-            EXPORT_DMA_BUF,
-            || driver.cuda.with_relaxed_capture_mode(|| blocks.iter().map(read_handles).collect()),
-            |bytes| lock(&requests).push(Request::parse(bytes)),
-        )
-        .map_err(seccomp_error)?;
-        found?.into_iter().map(|handles| self.0.duplicate(driver, handles)).collect()
-    }
-}
-
-fn seccomp_error(cause: io::Error) -> AttachError {
-    const CALL: &str = "installing a seccomp filter";
-    let remedy = "it needs Linux 5.5, and no sandbox that forbids a filter with a listener";
-    match fail_on_shortage(CALL, cause) {
-        Ok(cause) => Unavailable::declined(Error::Call { call: CALL, cause, remedy }).into(),
-        Err(shortage) => shortage,
+        let read_request = |number, bytes: &[u8]| {
+            if number == EXPORT_DMA_BUF {
+                lock(&requests).push(Request::parse(bytes));
+            }
+            Verdict::Allow
+        };
+        let found = watch_driver_calls(|| blocks.iter().map(read_handles).collect(), read_request)?;
+        found.into_iter().map(|handles| self.0.duplicate(driver, handles)).collect()
     }
 }

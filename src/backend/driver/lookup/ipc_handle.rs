@@ -1,15 +1,15 @@
 //! Finds `cuMemAlloc` memory through the driver's handles in its IPC handle.
 //!
-//! Asking for the handle makes libcuda mark the block as shared, as it does for any user of CUDA IPC.
+//! Asking for the handle makes libcuda share the block with every process, so the user must opt in.
 
 use std::{process, time::Duration};
 
-use super::{AllowedLookups, Driver, KnownClient, Lookup, doubt};
+use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
     device::{
         Memory,
-        cuda::Block,
+        cuda::{self, Block},
         rm::{Handles, MemoryObject},
     },
     error::Result,
@@ -17,8 +17,17 @@ use crate::{
     unavailable::Unavailable,
 };
 
-/// Small enough to share a block with other allocations.
-const SCRATCH: u64 = 8 << 10;
+/// Returns the object that the IPC handle of a block's allocation names.
+pub(super) fn parse(handle: &cuda::IpcHandle, block: &Block) -> Result<Handles, AttachError> {
+    let is_known_layout = handle.process == process::id()
+        && handle.len == range::len(&block.allocation)
+        && block.allocation.start.checked_sub(block.range.start) == Some(handle.offset.into())
+        && handle.block_id == block.id as u32;
+    if !is_known_layout {
+        return doubt("this driver gives it an unknown layout");
+    }
+    Ok(Handles { client: handle.client, object: handle.object })
+}
 
 #[derive(Default)]
 pub(super) struct IpcHandle(KnownClient);
@@ -37,7 +46,7 @@ impl Lookup for IpcHandle {
     }
 
     fn check_usable(&self, _: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {
-        allowed.ipc.then_some(()).ok_or(Unavailable::TurnedOff("GDR_WINDOW_IPC").into())
+        allowed.ipc.then_some(()).ok_or(Unavailable::IpcNotAllowed.into())
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
@@ -47,14 +56,7 @@ impl Lookup for IpcHandle {
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
         let find = |block: &&Block| {
             let handle = driver.cuda.ipc_handle(block.address()).map_err(Unavailable::declined)?;
-            let is_known_layout = handle.process == process::id()
-                && handle.len == range::len(&block.allocation)
-                && block.allocation.start.checked_sub(block.range.start) == Some(handle.offset.into())
-                && handle.block_id == block.id as u32;
-            if !is_known_layout {
-                return doubt("this driver gives it an unknown layout");
-            }
-            self.0.duplicate(driver, Handles { client: handle.client, object: handle.object })
+            self.0.duplicate(driver, parse(&handle, block)?)
         };
         blocks.iter().map(find).collect()
     }

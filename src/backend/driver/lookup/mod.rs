@@ -4,11 +4,14 @@
 //! whose bytes then agree with the copy engine's, and each object that it finds is checked against what
 //! CUDA says in public. On any doubt it steps aside for the next.
 //!
+//! No lookup lets another process reach the memory, except the IPC handle, for which the user must opt in.
+//!
 //! A lookup runs only inside a call on the buffer, during which its owner may not free it.
 
 mod descriptor;
 mod export_request;
 mod ipc_handle;
+mod share_request;
 
 use std::{
     io,
@@ -16,7 +19,9 @@ use std::{
     time::Duration,
 };
 
-use self::{descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle};
+use self::{
+    descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle, share_request::ShareRequest,
+};
 use super::{Driver, DriverSource};
 use crate::{
     backend::{AttachError, Prover, self_test},
@@ -26,18 +31,24 @@ use crate::{
         rm::{Handles, MemoryObject},
     },
     error::{Error, Result},
-    process::{lock, report},
+    process::{
+        lock, report,
+        seccomp::{self, Verdict},
+    },
     range,
-    unavailable::Unavailable,
+    unavailable::{IPC_OPT_IN, Unavailable},
 };
 
-/// When the lookup that needs a seccomp filter may be used.
+/// The size of a lookup's scratch memory. It is a whole block, so a proof involves none of the program's memory.
+const SCRATCH: u64 = 2 << 20;
+
+/// When the lookups that need a seccomp filter may be used.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Seccomp {
     Off,
-    /// Only on a thread that is under no filter yet.
+    /// Under another filter, only once a child process has shown that it allows ours.
     On,
-    /// Also under a filter, which the user knows to allow it.
+    /// With no such trial, since the user knows that any other filter allows ours.
     Force,
 }
 
@@ -46,6 +57,32 @@ pub(crate) enum Seccomp {
 pub(crate) struct AllowedLookups {
     pub(crate) ipc: bool,
     pub(crate) seccomp: Seccomp,
+}
+
+impl AllowedLookups {
+    /// Fails unless this thread may and can start one that has our seccomp filter.
+    fn check_seccomp(self) -> Result<(), AttachError> {
+        if self.seccomp == Seccomp::Off {
+            return Err(Unavailable::SeccompOff.into());
+        }
+        let allowed = seccomp::check_allowed(self.seccomp == Seccomp::Force).map_err(seccomp_error)?;
+        Ok(allowed.map_err(Unavailable::from)?)
+    }
+
+    /// Fails if no lookup could find `cudaMalloc` memory here. It makes no CUDA call.
+    pub(crate) fn check_any(self) -> Result<()> {
+        if self.ipc {
+            return Ok(());
+        }
+        self.check_seccomp().map_err(|error| match error {
+            AttachError::NotNow(shortage) => shortage,
+            AttachError::Never(reason) => Error::Call {
+                call: "checking for a safe way to map cudaMalloc memory",
+                cause: io::Error::other(reason),
+                remedy: IPC_OPT_IN,
+            },
+        })
+    }
 }
 
 trait Lookup: Send + Sync {
@@ -74,12 +111,27 @@ fn doubt<T>(text: impl Into<String>) -> Result<T, AttachError> {
 
 /// Fails if `cause` is a lack of descriptors, threads or memory, which may pass. Otherwise it gives it back.
 fn fail_on_shortage(call: &'static str, cause: io::Error) -> Result<io::Error, AttachError> {
-    match cause.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM) => {
-            Err(Error::Call { call, cause, remedy: "check `ulimit -n`, `ulimit -u` and `ulimit -v`" }.into())
-        }
-        _ => Ok(cause),
+    if !seccomp::is_shortage(&cause) {
+        return Ok(cause);
     }
+    Err(Error::Call { call, cause, remedy: "check `ulimit -n`, `ulimit -u` and `ulimit -v`" }.into())
+}
+
+fn seccomp_error(cause: io::Error) -> AttachError {
+    const CALL: &str = "installing a seccomp filter";
+    let remedy = "it needs Linux 5.5, and no sandbox that forbids a filter with a listener";
+    match fail_on_shortage(CALL, cause) {
+        Ok(cause) => Unavailable::declined(Error::Call { call: CALL, cause, remedy }).into(),
+        Err(shortage) => shortage,
+    }
+}
+
+/// Runs `find` on a short-lived thread, and has `on_ioctl` judge each of its calls to the kernel driver.
+fn watch_driver_calls(
+    find: impl FnOnce() -> Result<Vec<Handles>, AttachError> + Send,
+    on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
+) -> Result<Vec<Handles>, AttachError> {
+    seccomp::watch_ioctls(find, on_ioctl).map_err(seccomp_error)?
 }
 
 /// libcuda's client, as a lookup first saw it on scratch memory.
@@ -87,6 +139,10 @@ fn fail_on_shortage(call: &'static str, cause: io::Error) -> Result<io::Error, A
 struct KnownClient(OnceLock<u32>);
 
 impl KnownClient {
+    fn is_known(&self) -> bool {
+        self.0.get().is_some()
+    }
+
     /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that other
     /// processes have shared, and a misread handle must never lead there.
     fn duplicate(&self, driver: &Driver, handles: Handles) -> Result<MemoryObject, AttachError> {
@@ -115,8 +171,8 @@ impl Candidate {
                 return doubt("its object is not video memory");
             } else if surface.size != len {
                 return doubt(format!("its object has {} bytes, where CUDA maps {len}", surface.size));
-            } else if surface.is_compressed && !block.is_exportable {
-                return doubt("the memory is compressed");
+            } else if surface.is_compressed {
+                return Err(Unavailable::Compressed.into());
             } else if driver.cuda.block_at(&block.allocation, block.address()).as_ref() != Some(block) {
                 return doubt("the memory changed meanwhile");
             }
@@ -126,6 +182,9 @@ impl Candidate {
 
     fn run_proof(&self, driver: &Arc<Driver>, scratch: &Memory, prover: &Prover) -> Result<(), AttachError> {
         let blocks = driver.blocks(scratch)?;
+        if blocks.iter().any(|block| block.range != scratch.range) {
+            return doubt("its scratch memory shares a block with other memory");
+        }
         let objects = self.find_and_check(driver, &blocks.iter().collect::<Vec<_>>())?;
         let source = Arc::new(DriverSource::new(driver.clone(), scratch, blocks.into_iter().zip(objects)));
         let device: Arc<dyn Device> = driver.cuda.clone();
@@ -161,13 +220,17 @@ impl Candidate {
     }
 }
 
-/// The lookups of one GPU, the best supported first.
-pub(super) struct Lookups([Candidate; 3]);
+/// The lookups of one GPU, the best supported first, and the one that shares memory last.
+pub(super) struct Lookups([Candidate; 4]);
 
 impl Lookups {
     pub(super) fn new() -> Self {
-        let all: [Box<dyn Lookup>; 3] =
-            [Box::new(Descriptor), Box::<IpcHandle>::default(), Box::<ExportRequest>::default()];
+        let all: [Box<dyn Lookup>; 4] = [
+            Box::new(Descriptor),
+            Box::<ShareRequest>::default(),
+            Box::<ExportRequest>::default(),
+            Box::<IpcHandle>::default(),
+        ];
         Self(all.map(|lookup| Candidate { lookup, proof: OnceLock::new(), spare_scratch: Mutex::default() }))
     }
 
