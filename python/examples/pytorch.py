@@ -1,4 +1,4 @@
-"""Reach PyTorch tensors from the CPU through a 220 MiB window. It needs a GPU.
+"""Reach PyTorch tensors from the CPU through a window in BAR1. It needs a GPU.
 
 Usage: python3 pytorch.py
 """
@@ -11,7 +11,7 @@ GIB = 1 << 30
 
 
 def main() -> None:
-    gpu = gw.Gpu(0, budget="220M")
+    gpu = gw.Gpu(0)
 
     # Whole arrays go in one call, which first waits for the tensor's current stream.
     array = np.arange(GIB // 8)

@@ -6,8 +6,8 @@
     with buffer.lease(0, 64) as flag:      # an offset and a length, in bytes
         flag.publish_u32(0, 1)
 
-`adopt` and `copy` first wait for the array's current stream. No other call waits for a kernel,
-unless you name its stream to `Buffer.wait_for`. `Gpu("sim")` works without a GPU.
+`adopt`, `copy` and a buffer's copies first wait for the array's current stream, unless you pass
+`wait=False`. A lease never waits for a kernel. `Gpu("sim")` works without a GPU.
 """
 
 from ._native import Buffer, Error, Gpu, Lease, __version__, adopt, copy

@@ -15,10 +15,10 @@ __version__: str
 class Error(RuntimeError):
     """The GPU or its driver failed or ran short, or the call was made in a forked child."""
 
-def adopt(array: _Array, *, wait: bool = True) -> Buffer:
+def adopt(array: _Array, *, wait: bool | None = None) -> Buffer:
     """Return the bytes of a contiguous GPU array, after waiting for its current stream."""
 
-def copy(destination: _Destination, source: _Array, *, wait: bool = True) -> _Destination:
+def copy(destination: _Destination, source: _Array, *, wait: bool | None = None) -> _Destination:
     """Copy an array to, from or within a GPU, after waiting for its current stream."""
 
 @final
@@ -36,7 +36,7 @@ class Gpu:
     def name(self) -> str: ...
     @property
     def is_simulated(self) -> bool: ...
-    def alloc(self, nbytes: _Size) -> Buffer:
+    def alloc(self, nbytes: _Size, *, wait: bool = True) -> Buffer:
         """Allocate a buffer with unspecified contents."""
     def stats(self) -> dict[str, int]:
         """Return what this process holds and has done on the GPU."""
@@ -55,13 +55,32 @@ class Buffer:
     def device_ptr(self) -> int: ...
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
-    def write(self, offset: SupportsIndex, data: _Array, *, route: _Route = "auto") -> None:
+    def write(
+        self,
+        offset: SupportsIndex,
+        data: _Array,
+        *,
+        route: _Route = "auto",
+        wait: bool | None = None,
+    ) -> None:
         """Copy the bytes of a host array to the GPU."""
     def read(
-        self, offset: SupportsIndex, nbytes: SupportsIndex, *, route: _Route = "auto"
+        self,
+        offset: SupportsIndex,
+        nbytes: SupportsIndex,
+        *,
+        route: _Route = "auto",
+        wait: bool | None = None,
     ) -> bytes:
         """Return bytes from the GPU."""
-    def read_into(self, offset: SupportsIndex, out: _Array, *, route: _Route = "auto") -> None:
+    def read_into(
+        self,
+        offset: SupportsIndex,
+        out: _Array,
+        *,
+        route: _Route = "auto",
+        wait: bool | None = None,
+    ) -> None:
         """Fill a host array from the GPU."""
     def copy_from_file(
         self,
@@ -70,6 +89,7 @@ class Buffer:
         *,
         offset: SupportsIndex = 0,
         nbytes: SupportsIndex | None = None,
+        wait: bool | None = None,
     ) -> None:
         """Fill the buffer, or a range of it, from an open file."""
     def copy_to_file(
@@ -79,6 +99,7 @@ class Buffer:
         *,
         offset: SupportsIndex = 0,
         nbytes: SupportsIndex | None = None,
+        wait: bool | None = None,
     ) -> None:
         """Write the buffer, or a range of it, to an open file."""
     def lease(self, offset: SupportsIndex, nbytes: SupportsIndex) -> Lease:
@@ -89,6 +110,8 @@ class Buffer:
         """Make every finished write visible to running kernels."""
     def close(self) -> None:
         """Let go of the memory. Leases and exported arrays keep it."""
+    def free_now(self) -> None:
+        """Close the buffer, and free its memory without waiting for queued kernels."""
     def __len__(self) -> int: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...

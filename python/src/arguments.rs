@@ -1,12 +1,6 @@
 //! Checks and converts the arguments that are not arrays.
-#![allow(unsafe_code)]
 
-use std::{
-    fmt::Display,
-    ops::Range,
-    os::fd::{FromRawFd, OwnedFd},
-    time::Duration,
-};
+use std::{fmt::Display, ops::Range, time::Duration};
 
 use gdr_window::Route;
 use pyo3::{
@@ -14,7 +8,7 @@ use pyo3::{
     exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError},
     intern,
     prelude::*,
-    types::{PyBool, PyInt, PyString},
+    types::{PyInt, PyString},
 };
 
 /// Converts an integer. One that is negative or does not fit raises `E`, with the figures.
@@ -109,29 +103,4 @@ pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
         )));
     };
     unsigned::<_, PyValueError>(&handle, "a stream's handle", usize::MAX)
-}
-
-/// Flushes a binary file and duplicates its descriptor, so that another thread may close the file meanwhile.
-///
-/// Having `fileno` is not enough: that of a `GzipFile`, for one, is of the compressed bytes.
-pub fn descriptor(file: &Bound<PyAny>) -> PyResult<OwnedFd> {
-    let py = file.py();
-    let number = if file.is_instance_of::<PyInt>() && !file.is_instance_of::<PyBool>() {
-        file.clone()
-    } else {
-        // A named temporary file wraps a `file`, and a buffered one a `raw` one.
-        let inner = file.getattr_opt("file")?.unwrap_or_else(|| file.clone());
-        let raw = inner.getattr_opt("raw")?.unwrap_or(inner);
-        if !raw.is_instance(&py.import("io")?.getattr("FileIO")?)? {
-            let name = file.get_type().name()?;
-            return Err(PyTypeError::new_err(format!(
-                r#"{name} is not a plain binary file; pass the result of open(path, "rb") or "wb", or a descriptor"#
-            )));
-        }
-        file.call_method0("flush")?;
-        raw.call_method0("fileno")?
-    };
-    let duplicate = py.import("os")?.call_method1("dup", (number,))?.extract()?;
-    // SAFETY: `os.dup` has just made this descriptor, and nothing else knows it.
-    Ok(unsafe { OwnedFd::from_raw_fd(duplicate) })
 }

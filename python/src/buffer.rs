@@ -7,30 +7,38 @@ use std::{
 
 use dlpark::python::ExportRequest;
 use pyo3::{
+    PyTraverseError, PyVisit,
     prelude::*,
     types::{PyBytes, PyDict, PyTuple},
 };
 
 use crate::{
-    arguments::{self, ByteCount, descriptor, range_within, stream_handle},
-    arrays::{Array, new_bytes, wait_for_handle},
-    errors::OrRaise,
+    arguments::{self, ByteCount, range_within, stream_handle},
+    arrays::{Array, Role, new_bytes},
+    errors::{Error, OrRaise},
     export,
+    files::Descriptor,
     handle::Handle,
     lease::Lease,
-    memory::Memory,
+    memory::{Memory, SharedMemory},
+    streams,
 };
 
 /// A range of GPU memory, from `adopt` or `Gpu.alloc`. Offsets and lengths are in bytes.
 ///
-/// Every call works from any thread, and has ended on the GPU when it returns. None waits for your kernels:
-/// call `wait_for` with their stream first. `from_dlpack` of PyTorch, CuPy or JAX takes a buffer as one
-/// dimension of uint8, and that array keeps the memory alive.
+/// Every call works from any thread, and has ended on the GPU when it returns. A copy first waits for the
+/// current stream of the array that was adopted, or of the library that the buffer was exported to. Its `wait`
+/// overrides the one given to `adopt` or `alloc`. `lease`, `flush` and a lease's own calls never wait.
+///
+/// `from_dlpack` of PyTorch, CuPy or JAX takes a buffer as one dimension of uint8, and that array keeps the
+/// memory alive.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Buffer {
-    handle: Handle<Memory>,
+    handle: Handle<Py<SharedMemory>>,
     /// A consumer of the CUDA array interface holds only this object, so `close` must leave it the memory.
-    shown_by_interface: OnceLock<Arc<Memory>>,
+    shown_by_interface: OnceLock<Py<SharedMemory>>,
+    /// Whether a copy waits for the current stream, unless it is told otherwise.
+    waits: bool,
     /// The length in bytes.
     #[pyo3(get)]
     nbytes: u64,
@@ -40,13 +48,32 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub fn new(memory: Arc<Memory>) -> Self {
+    pub fn new(py: Python, memory: Arc<Memory>, waits: bool) -> PyResult<Self> {
+        Ok(Self::of_shared(Py::new(py, SharedMemory(memory))?, waits))
+    }
+
+    fn of_shared(shared: Py<SharedMemory>, waits: bool) -> Self {
+        let memory = &shared.get().0;
         let (nbytes, readonly) = (memory.buffer.len(), memory.is_read_only);
-        Self { handle: Handle::new(memory), shown_by_interface: OnceLock::new(), nbytes, readonly }
+        let handle = Handle::new(Arc::new(shared));
+        Self { handle, shown_by_interface: OnceLock::new(), waits, nbytes, readonly }
+    }
+
+    /// Returns another buffer of the same memory.
+    pub fn alias(&self, py: Python, waits: bool) -> PyResult<Self> {
+        Ok(Self::of_shared(self.shared(py)?, waits))
+    }
+
+    fn shared(&self, py: Python) -> PyResult<Py<SharedMemory>> {
+        Ok(self.handle.get("buffer")?.clone_ref(py))
+    }
+
+    pub fn waits(&self, asked: Option<bool>) -> bool {
+        asked.unwrap_or(self.waits)
     }
 
     pub fn memory(&self) -> PyResult<Arc<Memory>> {
-        self.handle.get("buffer")
+        Ok(self.handle.get("buffer")?.get().0.clone())
     }
 
     /// Returns `nbytes` from `offset` on, or all the rest.
@@ -55,10 +82,11 @@ impl Buffer {
         range_within(self.nbytes, offset.0, nbytes.map_or(rest, |nbytes| nbytes.0))
     }
 
-    fn fill(&self, py: Python, offset: u64, out: &mut [u8], route: &str) -> PyResult<()> {
+    fn fill(&self, py: Python, offset: u64, out: &mut [u8], route: &str, wait: Option<bool>) -> PyResult<()> {
         let (memory, route) = (self.memory()?, arguments::route(route)?);
-        let buffer = memory.for_reading(py)?;
-        py.detach(|| buffer.read_via(route, offset, out)).map(drop).or_raise()
+        range_within(self.nbytes, offset, out.len() as u64)?;
+        let _held = memory.for_reading(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.read_via(route, offset, out)).map(drop).or_raise()
     }
 }
 
@@ -67,37 +95,55 @@ impl Buffer {
     /// The device address of the first byte, for kernels.
     #[getter]
     fn device_ptr(&self, py: Python) -> PyResult<u64> {
-        self.memory()?.expose(py)
+        self.memory()?.give_out_address(py)
     }
 
     /// Copy the bytes of a contiguous host array to `offset`. Its element type does not matter.
     ///
     /// The route "window" is CPU stores through BAR1, "engine" is the GPU's copy engine, and "auto" is
     /// whichever is faster.
-    #[pyo3(signature = (offset, data, *, route="auto"))]
-    fn write(&self, py: Python, offset: ByteCount, data: &Bound<PyAny>, route: &str) -> PyResult<()> {
-        let (memory, route, data) = (self.memory()?, arguments::route(route)?, Array::on_host(data)?);
-        let (buffer, bytes) = (memory.for_writing(py)?, data.bytes());
-        py.detach(|| buffer.write_via(route, offset.0, bytes)).map(drop).or_raise()
+    #[pyo3(signature = (offset, data, *, route="auto", wait=None))]
+    fn write(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        data: &Bound<PyAny>,
+        route: &str,
+        wait: Option<bool>,
+    ) -> PyResult<()> {
+        let (memory, route, data) =
+            (self.memory()?, arguments::route(route)?, Array::on_host(data, Role::Source)?);
+        let bytes = data.bytes();
+        range_within(self.nbytes, offset.0, bytes.len() as u64)?;
+        let _held = memory.for_writing(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.write_via(route, offset.0, bytes)).map(drop).or_raise()
     }
 
     /// Return `nbytes` bytes from `offset`. The routes are those of `write`.
-    #[pyo3(signature = (offset, nbytes, *, route="auto"))]
+    #[pyo3(signature = (offset, nbytes, *, route="auto", wait=None))]
     fn read<'py>(
         &self,
         py: Python<'py>,
         offset: ByteCount,
         nbytes: ByteCount,
         route: &str,
+        wait: Option<bool>,
     ) -> PyResult<Bound<'py, PyBytes>> {
         self.range(offset, Some(nbytes))?;
-        new_bytes(py, nbytes.0, |out| self.fill(py, offset.0, out, route))
+        new_bytes(py, nbytes.0, |out| self.fill(py, offset.0, out, route, wait))
     }
 
     /// Fill a contiguous host array with the bytes from `offset` on. The routes are those of `write`.
-    #[pyo3(signature = (offset, out, *, route="auto"))]
-    fn read_into(&self, py: Python, offset: ByteCount, out: &Bound<PyAny>, route: &str) -> PyResult<()> {
-        self.fill(py, offset.0, Array::on_host(out)?.bytes_mut()?, route)
+    #[pyo3(signature = (offset, out, *, route="auto", wait=None))]
+    fn read_into(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        out: &Bound<PyAny>,
+        route: &str,
+        wait: Option<bool>,
+    ) -> PyResult<()> {
+        self.fill(py, offset.0, Array::on_host(out, Role::Destination)?.bytes_mut()?, route, wait)
     }
 
     /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and `nbytes`
@@ -107,8 +153,8 @@ impl Buffer {
     /// moved. A file that is too short raises EOFError, and one that cannot be read OSError. The exception's
     /// `done` is the number of bytes that were copied.
     #[pyo3(
-        signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None),
-        text_signature = "($self, file, file_offset, *, offset=0, nbytes=None)"
+        signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
+        text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"
     )]
     fn copy_from_file(
         &self,
@@ -116,11 +162,12 @@ impl Buffer {
         file_offset: ByteCount,
         offset: ByteCount,
         nbytes: Option<ByteCount>,
+        wait: Option<bool>,
     ) -> PyResult<()> {
         let (py, memory, range, file) =
-            (file.py(), self.memory()?, self.range(offset, nbytes)?, descriptor(file)?);
-        let buffer = memory.for_writing(py)?;
-        py.detach(|| buffer.copy_from_file(range, file, file_offset.0)).or_raise()
+            (file.py(), self.memory()?, self.range(offset, nbytes)?, Descriptor::of(file)?);
+        let _held = memory.for_writing(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.copy_from_file(range, &file, file_offset.0)).or_raise()
     }
 
     /// Write the buffer to an open binary file at `file_offset`, in the way that `copy_from_file` reads.
@@ -128,8 +175,8 @@ impl Buffer {
     /// A full disk raises OSError, whose `done` is the number of bytes that are known to be written. A file that
     /// is open for appending raises ValueError.
     #[pyo3(
-        signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None),
-        text_signature = "($self, file, file_offset, *, offset=0, nbytes=None)"
+        signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
+        text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"
     )]
     fn copy_to_file(
         &self,
@@ -137,11 +184,12 @@ impl Buffer {
         file_offset: ByteCount,
         offset: ByteCount,
         nbytes: Option<ByteCount>,
+        wait: Option<bool>,
     ) -> PyResult<()> {
         let (py, memory, range, file) =
-            (file.py(), self.memory()?, self.range(offset, nbytes)?, descriptor(file)?);
-        let buffer = memory.for_reading(py)?;
-        py.detach(|| buffer.copy_to_file(range, file, file_offset.0)).or_raise()
+            (file.py(), self.memory()?, self.range(offset, nbytes)?, Descriptor::of(file)?);
+        let _held = memory.for_reading(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.copy_to_file(range, &file, file_offset.0)).or_raise()
     }
 
     /// Keep `nbytes` bytes at `offset` mapped until the lease is closed, for the lowest latency.
@@ -149,9 +197,10 @@ impl Buffer {
     /// Leases may hold three quarters of the GPU's budget. If others leave no room, this waits for up to five
     /// seconds, and then raises Error.
     fn lease(&self, py: Python, offset: ByteCount, nbytes: ByteCount) -> PyResult<Lease> {
-        let (memory, range) = (self.memory()?, self.range(offset, Some(nbytes))?);
-        let buffer = memory.for_reading(py)?;
-        Ok(Lease::new(py.detach(|| buffer.lease(range)).or_raise()?, memory))
+        let (shared, range) = (self.shared(py)?, self.range(offset, Some(nbytes))?);
+        let memory = &shared.get().0;
+        let _held = memory.hold(py)?;
+        Ok(Lease::new(py.detach(|| memory.buffer.lease(range)).or_raise()?, shared))
     }
 
     /// Wait for the work that is queued on a stream, so that reads see it and writes cannot disturb it.
@@ -159,14 +208,14 @@ impl Buffer {
     /// Pass a stream of PyTorch or CuPy, any object with `__cuda_stream__`, or the handle of a live stream.
     /// The handle 0 is the default stream.
     fn wait_for(&self, py: Python, stream: &Bound<PyAny>) -> PyResult<()> {
-        wait_for_handle(py, &self.memory()?.buffer, stream_handle(stream)?)
+        streams::wait_for(py, &self.memory()?.buffer, stream_handle(stream)?)
     }
 
-    /// Return once every finished write, from any thread, is visible to running kernels.
+    /// Return once every finished write to this GPU, from any thread, is visible to running kernels.
     fn flush(&self, py: Python) -> PyResult<()> {
         let memory = self.memory()?;
-        let buffer = memory.for_reading(py)?;
-        py.detach(|| buffer.flush()).or_raise()
+        let _held = memory.hold(py)?;
+        py.detach(|| memory.buffer.flush()).or_raise()
     }
 
     /// Let go of the memory. Later calls raise ValueError.
@@ -175,6 +224,21 @@ impl Buffer {
     /// array interface has been read.
     fn close(&self) {
         self.handle.close();
+    }
+
+    /// Close the buffer, and free its memory without waiting for the kernels that are queued. None may use it.
+    ///
+    /// This is for a program with a kernel that never ends, behind which the memory would otherwise stay. If a
+    /// lease, an exported array or a call still holds the memory, this closes the buffer and raises Error.
+    fn free_now(&self) -> PyResult<()> {
+        let memory = self.handle.close().map(|shared| shared.get().0.clone());
+        match memory.map(Arc::into_inner) {
+            None => Ok(()),
+            Some(Some(memory)) => memory.buffer.free_now().or_raise(),
+            Some(None) => Err(Error::new_err(
+                "cannot free the buffer: a lease, an exported array or a call still uses it; release those first",
+            )),
+        }
     }
 
     fn __enter__(this: Bound<Self>) -> PyResult<Bound<Self>> {
@@ -207,8 +271,13 @@ impl Buffer {
     /// The memory as version 3 of the CUDA array interface describes it.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let memory = self.memory()?;
-        export::cuda_array_interface(py, &memory).inspect(|_| _ = self.shown_by_interface.set(memory.clone()))
+        let shared = self.shared(py)?;
+        export::cuda_array_interface(py, &shared.get().0).inspect(|_| _ = self.shown_by_interface.set(shared))
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(self.shown_by_interface.get())?;
+        visit.call(self.handle.peek().as_deref())
     }
 
     fn __len__(&self) -> usize {

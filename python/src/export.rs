@@ -25,7 +25,7 @@ struct TensorOwner(Option<Arc<Memory>>);
 impl Drop for TensorOwner {
     fn drop(&mut self) {
         // An adopted array would otherwise stay until the next call into this module.
-        if let Some(adopted) = self.0.take().filter(|memory| memory.is_adopted) {
+        if let Some(adopted) = self.0.take().filter(|memory| memory.producer.is_some()) {
             Python::try_attach(|_| drop(adopted));
         }
     }
@@ -45,7 +45,7 @@ fn tensor<M: ManagedTensorBase>(
         Fixed::new([memory.buffer.len()], [1]).prepare_as::<M>().map_err(|error| refuse(&error))?;
     let mut tensor = prepared.initialize(Box::new(TensorOwner(Some(memory.clone()))));
     tensor
-        .set_data(std::ptr::without_provenance_mut(memory.expose(py)? as usize))
+        .set_data(std::ptr::without_provenance_mut(memory.export_address(py)? as usize))
         .set_device(dlpack_device(memory)?)
         .set_dtype(DLDataType::of::<u8>())
         .set_flags(flags)
@@ -70,7 +70,7 @@ pub fn cuda_array_interface<'py>(py: Python<'py>, memory: &Memory) -> PyResult<B
     memory.index.ok_or_else(|| PyAttributeError::new_err(SIMULATED))?;
     let interface = PyDict::new(py);
     interface.set_item("version", 3)?;
-    interface.set_item("data", (memory.expose(py)?, memory.is_read_only))?;
+    interface.set_item("data", (memory.export_address(py)?, memory.is_read_only))?;
     interface.set_item("shape", (memory.buffer.len(),))?;
     interface.set_item("typestr", "|u1")?;
     interface.set_item("strides", py.None())?;

@@ -112,11 +112,13 @@ impl Gpu {
     ///
     /// A real GPU rounds the memory up to 2 MiB. If it has too little, this raises MemoryError.
     ///
-    /// Once a buffer has been exported or has told its `device_ptr`, its memory is freed only after the kernels that
-    /// are queued when it goes. It must then not go during a CUDA graph capture, which CUDA would fail.
-    fn alloc(&self, py: Python, nbytes: Size) -> PyResult<Buffer> {
+    /// Once a buffer has been exported or has told its `device_ptr`, its copies wait for the current streams of
+    /// PyTorch and CuPy, unless `wait` is False. Its memory is then freed only after the kernels that are queued
+    /// when it goes; `Buffer.free_now` does not wait for those.
+    #[pyo3(signature = (nbytes, *, wait=true))]
+    fn alloc(&self, py: Python, nbytes: Size, wait: bool) -> PyResult<Buffer> {
         let buffer = py.detach(|| self.gpu.alloc(nbytes.0)).or_raise()?;
-        Ok(Buffer::new(Arc::new(Memory::allocated(buffer, self.index))))
+        Buffer::new(py, Arc::new(Memory::allocated(buffer, self.index)), wait)
     }
 
     /// Return what this process holds and has done on the GPU. The keys are the fields of Rust's `Stats`, such as
@@ -128,7 +130,7 @@ impl Gpu {
         }
         let fields = fields!(
             budget limit mapped peak_mapped leased slots hits misses maps maps_ahead unmaps evictions refusals
-            allocated engine_bytes staging page_lock_failures
+            allocated pending_free engine_bytes staging page_lock_failures
         );
         fields.into_py_dict(py)
     }

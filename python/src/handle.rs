@@ -20,13 +20,18 @@ impl<T> Handle<T> {
     /// Returns the value. `what` names it in the error if it is closed.
     #[inline]
     pub fn get(&self, what: &str) -> PyResult<Arc<T>> {
-        let value = self.lock().clone();
-        value.ok_or_else(|| PyValueError::new_err(format!("the {what} is closed")))
+        self.peek().ok_or_else(|| PyValueError::new_err(format!("the {what} is closed")))
     }
 
-    pub fn close(&self) {
-        // The drop may run Python code, so it must come after the lock has been released.
-        let value = self.lock().take();
-        drop(value);
+    /// Returns the value, unless it is closed.
+    #[inline]
+    pub fn peek(&self) -> Option<Arc<T>> {
+        self.lock().clone()
+    }
+
+    /// Returns the value, unless it was closed already. Its drop may run Python code, so it must not come under
+    /// the lock.
+    pub fn close(&self) -> Option<Arc<T>> {
+        self.lock().take()
     }
 }

@@ -7,6 +7,7 @@ use std::{
 
 use gdr_window::Error;
 use pyo3::{
+    PyTraverseError, PyVisit,
     exceptions::PyOverflowError,
     prelude::*,
     types::{PyBytes, PyTuple},
@@ -14,10 +15,11 @@ use pyo3::{
 
 use crate::{
     arguments::{self, ByteCount, range_within, unsigned},
-    arrays::{Array, new_bytes},
+    arrays::{Array, Role, new_bytes},
     errors::OrRaise,
     handle::Handle,
-    memory::Memory,
+    memory::{Memory, SharedMemory},
+    streams::SIGNAL_PERIOD,
 };
 
 // Beside a busy Python thread, getting the GIL back takes 5 ms. So short calls keep it.
@@ -25,19 +27,31 @@ use crate::{
 const COPY_WITH_GIL: usize = 16 << 10;
 /// How long a wait keeps the GIL.
 const WAIT_WITH_GIL: Duration = Duration::from_micros(20);
-/// How often a longer wait looks for Ctrl-C, and whether the lease has been closed.
-const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 
 struct Leased {
     lease: gdr_window::Lease,
-    memory: Arc<Memory>,
+    shared: Py<SharedMemory>,
+}
+
+impl Leased {
+    #[inline]
+    fn memory(&self) -> &Memory {
+        &self.shared.get().0
+    }
+
+    #[inline]
+    fn checked<T>(&self, py: Python, access: impl FnOnce(&gdr_window::Lease) -> T) -> PyResult<T> {
+        let _held = self.memory().hold(py)?;
+        self.lease.check_memory().or_raise()?;
+        Ok(access(&self.lease))
+    }
 }
 
 /// A range of a buffer that stays mapped until the lease is closed. It comes from `Buffer.lease`, and keeps
 /// the buffer's memory alive.
 ///
-/// Its calls go straight to the GPU's memory, make no CUDA call, and never wait for a stream. Offsets count
-/// from the lease's start, in bytes. A word's device address must be a multiple of its size.
+/// Its calls check that the memory is still its array's, go straight to it, and never wait for a stream.
+/// Offsets count from the lease's start, in bytes. A word's device address must be a multiple of its size.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Lease {
     handle: Handle<Leased>,
@@ -58,36 +72,44 @@ fn word64(value: &Bound<PyAny>) -> PyResult<u64> {
 }
 
 /// Runs a copy of `len` bytes, without the GIL if it is long.
-fn run_copy(py: Python, len: usize, copy: impl FnOnce() -> gdr_window::Result<()> + Send) -> PyResult<()> {
-    if len > COPY_WITH_GIL { py.detach(copy) } else { copy() }.or_raise()
+fn run_copy(
+    py: Python,
+    len: usize,
+    copy: impl FnOnce() -> gdr_window::Result<()> + Send,
+) -> gdr_window::Result<()> {
+    if len > COPY_WITH_GIL { py.detach(copy) } else { copy() }
 }
 
 impl Lease {
-    pub fn new(lease: gdr_window::Lease, memory: Arc<Memory>) -> Self {
+    pub fn new(lease: gdr_window::Lease, shared: Py<SharedMemory>) -> Self {
         Self {
             offset: lease.offset(),
             nbytes: lease.len(),
-            handle: Handle::new(Arc::new(Leased { lease, memory })),
+            handle: Handle::new(Arc::new(Leased { lease, shared })),
         }
     }
 
+    /// Runs an access, after checking that the memory has not been freed or replaced.
     #[inline]
-    fn for_reading(&self, py: Python) -> PyResult<Arc<Leased>> {
-        let leased = self.handle.get("lease")?;
-        leased.memory.for_reading(py)?;
-        Ok(leased)
+    fn reading<T>(&self, py: Python, access: impl FnOnce(&gdr_window::Lease) -> T) -> PyResult<T> {
+        self.handle.get("lease")?.checked(py, access)
     }
 
+    /// Does that for a write.
     #[inline]
-    fn for_writing(&self, py: Python) -> PyResult<Arc<Leased>> {
+    fn writing(
+        &self,
+        py: Python,
+        write: impl FnOnce(&gdr_window::Lease) -> gdr_window::Result<()>,
+    ) -> PyResult<()> {
         let leased = self.handle.get("lease")?;
-        leased.memory.for_writing(py)?;
-        Ok(leased)
+        leased.memory().check_writable()?;
+        leased.checked(py, write)?.or_raise()?;
+        leased.memory().record_write(py)
     }
 
     fn fill(&self, py: Python, offset: u64, out: &mut [u8]) -> PyResult<()> {
-        let lease = &self.for_reading(py)?.lease;
-        run_copy(py, out.len(), || lease.read_at(offset, out))
+        self.reading(py, |lease| run_copy(py, out.len(), || lease.read_at(offset, out)))?.or_raise()
     }
 
     /// Calls `wait` for one period after another, until it succeeds or the time is up.
@@ -98,13 +120,12 @@ impl Lease {
         wait: impl Fn(&gdr_window::Lease, Duration) -> gdr_window::Result<()> + Sync,
     ) -> PyResult<()> {
         let (timeout, started) = (arguments::timeout(timeout)?, Instant::now());
-        let mut result = wait(&self.for_reading(py)?.lease, timeout.min(WAIT_WITH_GIL));
+        let mut result = self.reading(py, |lease| wait(lease, timeout.min(WAIT_WITH_GIL)))?;
         while let Err(Error::TimedOut { waited, .. }) = &mut result {
             *waited = started.elapsed();
             let Some(left) = timeout.checked_sub(*waited) else { break };
             py.check_signals()?;
-            let lease = &self.for_reading(py)?.lease;
-            result = py.detach(|| wait(lease, left.min(SIGNAL_PERIOD)));
+            result = self.reading(py, |lease| py.detach(|| wait(lease, left.min(SIGNAL_PERIOD))))?;
         }
         result.or_raise()
     }
@@ -114,32 +135,36 @@ impl Lease {
 impl Lease {
     /// Return the 32-bit word at `offset`, by one load.
     fn load_u32(&self, py: Python, offset: ByteCount) -> PyResult<u32> {
-        self.for_reading(py)?.lease.load_u32(offset.0).or_raise()
+        self.reading(py, |lease| lease.load_u32(offset.0))?.or_raise()
     }
 
     /// Return the 64-bit word at `offset`, by one load.
     fn load_u64(&self, py: Python, offset: ByteCount) -> PyResult<u64> {
-        self.for_reading(py)?.lease.load_u64(offset.0).or_raise()
+        self.reading(py, |lease| lease.load_u64(offset.0))?.or_raise()
     }
 
     /// Set the 32-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
     fn store_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
-        self.for_writing(py)?.lease.store_u32(offset.0, word32(value)?).or_raise()
+        let value = word32(value)?;
+        self.writing(py, |lease| lease.store_u32(offset.0, value))
     }
 
     /// Set the 64-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
     fn store_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
-        self.for_writing(py)?.lease.store_u64(offset.0, word64(value)?).or_raise()
+        let value = word64(value)?;
+        self.writing(py, |lease| lease.store_u64(offset.0, value))
     }
 
     /// Flush, and then store a 32-bit flag. A kernel that sees the flag sees every write that had returned.
     fn publish_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
-        self.for_writing(py)?.lease.publish_u32(offset.0, word32(value)?).or_raise()
+        let value = word32(value)?;
+        self.writing(py, |lease| lease.publish_u32(offset.0, value))
     }
 
     /// Flush, and then store a 64-bit flag. A kernel that sees the flag sees every write that had returned.
     fn publish_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
-        self.for_writing(py)?.lease.publish_u64(offset.0, word64(value)?).or_raise()
+        let value = word64(value)?;
+        self.writing(py, |lease| lease.publish_u64(offset.0, value))
     }
 
     /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout` seconds.
@@ -173,9 +198,9 @@ impl Lease {
 
     /// Copy the bytes of a contiguous host array to `offset`.
     fn write(&self, py: Python, offset: ByteCount, data: &Bound<PyAny>) -> PyResult<()> {
-        let data = Array::on_host(data)?;
-        let (lease, bytes) = (&self.for_writing(py)?.lease, data.bytes());
-        run_copy(py, bytes.len(), || lease.write_at(offset.0, bytes))
+        let data = Array::on_host(data, Role::Source)?;
+        let bytes = data.bytes();
+        self.writing(py, |lease| run_copy(py, bytes.len(), || lease.write_at(offset.0, bytes)))
     }
 
     /// Return `nbytes` bytes from `offset`. Past a few KiB, `Buffer.read` is faster.
@@ -191,12 +216,12 @@ impl Lease {
 
     /// Fill a contiguous host array with the bytes from `offset` on.
     fn read_into(&self, py: Python, offset: ByteCount, out: &Bound<PyAny>) -> PyResult<()> {
-        self.fill(py, offset.0, Array::on_host(out)?.bytes_mut()?)
+        self.fill(py, offset.0, Array::on_host(out, Role::Destination)?.bytes_mut()?)
     }
 
     /// Return once every finished write to this GPU is visible to running kernels.
     fn flush(&self, py: Python) -> PyResult<()> {
-        self.for_reading(py)?.lease.flush().or_raise()
+        self.reading(py, |lease| lease.flush())?.or_raise()
     }
 
     /// End the lease. Later calls raise ValueError, and so does a wait in another thread.
@@ -211,6 +236,10 @@ impl Lease {
     #[pyo3(signature = (*_exception), text_signature = "($self, *exception)")]
     fn __exit__(&self, _exception: &Bound<PyTuple>) {
         self.close();
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(self.handle.peek().as_ref().map(|leased| &leased.shared))
     }
 
     fn __len__(&self) -> usize {

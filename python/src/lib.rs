@@ -8,8 +8,10 @@
 mod errors;
 
 mod arguments;
+mod files;
 mod handle;
 mod open_gpus;
+mod streams;
 
 mod arrays;
 

@@ -1,40 +1,72 @@
 //! What a Python buffer, its leases and the arrays exported from it share.
 
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use gdr_window::Buffer;
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{PyTraverseError, PyVisit, exceptions::PyValueError, prelude::*};
 
 use crate::{
-    arrays::{Adopted, TorchStorage},
+    arrays::{Adopted, Producer, Tensor, wait_for_consumers},
     errors::OrRaise,
 };
+
+/// Keeps a tensor's storage during a call, even if another thread gives the tensor a new one.
+#[must_use]
+pub struct Held<'py>(Option<Bound<'py, PyAny>>);
 
 pub struct Memory {
     pub buffer: Buffer,
     /// The GPU's CUDA number. A simulated one has none.
     pub index: Option<u32>,
     pub is_read_only: bool,
-    pub is_adopted: bool,
-    storage: Option<TorchStorage>,
+    /// It is `None` for memory from `Gpu.alloc`.
+    pub producer: Option<Producer>,
+    /// The buffer's reference to the array or its capsule, which is here for the garbage collector.
+    owner: Option<Arc<Py<PyAny>>>,
+    /// Whether its address has been given out, so that any library may have kernels queued on it.
+    is_given_out: AtomicBool,
+    /// The storage of an adopted tensor, once an exported array needs it.
+    exported_storage: OnceLock<Py<PyAny>>,
 }
 
 impl Memory {
     pub fn allocated(buffer: Buffer, index: Option<u32>) -> Self {
-        Self { buffer, index, is_read_only: false, is_adopted: false, storage: None }
+        Self {
+            buffer,
+            index,
+            is_read_only: false,
+            producer: None,
+            owner: None,
+            is_given_out: AtomicBool::new(false),
+            exported_storage: OnceLock::new(),
+        }
     }
 
-    pub fn adopted(Adopted { buffer, index, layout, storage }: Adopted) -> Self {
-        Self { buffer, index: Some(index), is_read_only: layout.is_read_only, is_adopted: true, storage }
+    pub fn adopted(Adopted { buffer, owner, index, layout, producer }: Adopted) -> Self {
+        Self {
+            is_read_only: layout.is_read_only,
+            producer: Some(producer),
+            owner: Some(owner),
+            ..Self::allocated(buffer, Some(index))
+        }
+    }
+
+    #[inline]
+    fn tensor(&self) -> Option<&Tensor> {
+        if let Some(Producer::Torch(tensor)) = &self.producer { Some(tensor) } else { None }
     }
 
     /// Checks that the memory is still the array's.
     #[inline]
-    pub fn for_reading(&self, py: Python) -> PyResult<&Buffer> {
-        self.storage.as_ref().map_or(Ok(()), |storage| storage.check(py)).map(|()| &self.buffer)
+    pub fn hold<'py>(&self, py: Python<'py>) -> PyResult<Held<'py>> {
+        self.tensor().map(|tensor| tensor.storage(py)).transpose().map(Held)
     }
 
-    /// Checks that as well, and that the array may be changed.
     #[inline]
-    pub fn for_writing(&self, py: Python) -> PyResult<&Buffer> {
+    pub fn check_writable(&self) -> PyResult<()> {
         if self.is_read_only {
             return Err(PyValueError::new_err(format!(
                 "the GPU array of {} bytes is read-only, as all of JAX's are; fill a buffer from `Gpu.alloc`, \
@@ -42,16 +74,72 @@ impl Memory {
                 self.buffer.len()
             )));
         }
-        self.for_reading(py)
+        Ok(())
     }
 
-    /// Returns the device address for code whose kernels we do not see. Memory of ours then outlasts them.
-    pub fn expose(&self, py: Python) -> PyResult<u64> {
-        // An empty read fails in a forked child, and does nothing else.
-        self.for_reading(py)?.read_at(0, &mut []).or_raise()?;
-        if !self.is_adopted {
-            self.buffer.free_after_kernels();
+    /// Tells the array's library that its bytes have changed.
+    #[inline]
+    pub fn record_write(&self, py: Python) -> PyResult<()> {
+        self.tensor().map_or(Ok(()), |tensor| tensor.raise_version(py))
+    }
+
+    /// Waits for the current stream of each library that may have queued work on the memory.
+    #[inline]
+    pub fn wait(&self, py: Python) -> PyResult<()> {
+        let Some(index) = self.index else { return Ok(()) };
+        if let Some(producer) = &self.producer {
+            producer.wait(py, &self.buffer, index)?;
         }
+        if self.is_given_out.load(Relaxed) { wait_for_consumers(py, &self.buffer, index) } else { Ok(()) }
+    }
+
+    /// Readies the memory for a copy from it. The check comes last, since other threads run during the wait.
+    #[inline]
+    pub fn for_reading<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Held<'py>> {
+        if wait {
+            self.wait(py)?;
+        }
+        self.hold(py)
+    }
+
+    /// Readies the memory for a copy to it.
+    #[inline]
+    pub fn for_writing<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Held<'py>> {
+        self.check_writable()?;
+        let held = self.for_reading(py, wait)?;
+        self.record_write(py).map(|()| held)
+    }
+
+    /// Returns the device address for code whose kernels we do not see.
+    pub fn give_out_address(&self, py: Python) -> PyResult<u64> {
+        let _held = self.hold(py)?;
+        self.buffer.check_memory().or_raise()?;
+        self.is_given_out.store(true, Relaxed);
         Ok(self.buffer.device_ptr())
+    }
+
+    /// Returns the device address for an array that will keep this memory alive.
+    pub fn export_address(&self, py: Python) -> PyResult<u64> {
+        if let Held(Some(storage)) = self.hold(py)? {
+            _ = self.exported_storage.set(storage.unbind());
+        }
+        self.give_out_address(py)
+    }
+}
+
+/// The one reference to a `Memory` that all its buffers and leases share. It lets the garbage collector free an
+/// array that has its own buffer as an attribute.
+#[pyclass(frozen, module = "gdr_window")]
+pub struct SharedMemory(pub Arc<Memory>);
+
+#[pymethods]
+impl SharedMemory {
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        // A call or an exported array keeps the adopted array alive, and the collector sees neither.
+        if Arc::strong_count(&self.0) > 1 {
+            return Ok(());
+        }
+        visit.call(self.0.owner.as_deref())?;
+        self.0.producer.as_ref().map_or(Ok(()), |producer| producer.traverse(&visit))
     }
 }

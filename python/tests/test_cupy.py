@@ -75,11 +75,17 @@ def test_adopt_and_copy_wait_for_a_slow_kernel(settings: dict[str, bool]) -> Non
         assert lease.load_u32(0) == 2
         buffer.wait_for(stream)
         assert lease.load_u32(0) == 3
+        kept = gw.adopt(array)
+        launch("slow_fill", array, 4)
+        assert kept.read(0, 1) == b"\4"
+        exported = gw.Gpu(0).alloc(4)
+        launch("slow_fill", cupy.from_dlpack(exported), 5)
+        assert exported.read(0, 1) == b"\5"
 
 
 def test_python_talks_to_a_persistent_kernel_and_copies_beside_it() -> None:
     words, other, host = cupy.zeros(4, "i4"), cupy.zeros(4 * MIB, "i4"), np.ones(4 * MIB, "i4")
-    buffer = gw.adopt(words)
+    buffer = gw.adopt(words, wait=False)
     launch("serve", words, 2000)
     with buffer.lease(0, 16) as flag, cupy.cuda.Stream(non_blocking=True):
         for turn in range(1, 2001):

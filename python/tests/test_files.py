@@ -1,6 +1,7 @@
 """Copies between buffers and files."""
 
 import errno
+import fcntl
 import gzip
 import io
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 import gdr_window as gw
 import pytest
-from kit import MIB, holding, noise
+from kit import MIB, holding, noise, run_script
 
 
 def test_a_file_goes_both_ways(gpu: gw.Gpu, tmp_path: Path) -> None:
@@ -74,3 +75,20 @@ def test_what_is_not_a_plain_file_is_refused(tmp_path: Path) -> None:
     os.close(reader)
     os.close(writer)
     assert buffer.read(0, 4) == b"safe" and gzip.decompress(path.read_bytes()) == b"text"
+
+
+def test_the_caller_s_lock_stays(tmp_path: Path) -> None:
+    buffer, path = holding(gw.Gpu("sim"), b"data"), tmp_path / "locked"
+    try_lock = f"""
+        import fcntl
+        try:
+            fcntl.lockf(open({str(path)!r}, "r+b"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("locked")
+    """
+    with path.open("w+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        buffer.copy_to_file(file, 0)
+        buffer.copy_from_file(file.fileno(), 0)
+        assert run_script(try_lock) == "locked\n"
+    assert (run_script(try_lock), path.read_bytes()) == ("", b"data")

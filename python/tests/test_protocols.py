@@ -4,6 +4,11 @@ The doubles run queued work only when something waits for it, so a missing wait 
 """
 
 import ctypes as ct
+import gc
+import os
+import signal
+import tempfile
+import threading
 import weakref
 from types import SimpleNamespace
 from typing import Any
@@ -38,6 +43,19 @@ def test_an_array_is_reached_by_every_route(cuda: Cuda, kind: type[GpuArray]) ->
         buffer.write(0, array)
 
 
+def test_an_array_that_holds_its_own_buffer_is_collected(cuda: Cuda) -> None:
+    array: Any = InterfaceArray(cuda)
+    array.buffer = gw.adopt(array)
+    array.others = [gw.adopt(array.buffer), array.buffer.lease(0, 4)]
+    watched, capsule = weakref.ref(array), array.buffer.__dlpack__()
+    del array
+    gc.collect()
+    assert watched() is not None, "an export must keep the array"
+    del capsule
+    gc.collect()
+    assert watched() is None
+
+
 @each_protocol
 def test_adopt_and_copy_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) -> None:
     array, other = kind(cuda), kind(cuda)
@@ -55,6 +73,87 @@ def test_adopt_and_copy_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) ->
 
 
 @each_protocol
+def test_a_kept_buffer_s_copies_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) -> None:
+    array, out = kind(cuda), bytearray(24)
+    buffer = gw.adopt(array)
+    with tempfile.TemporaryFile() as file:
+
+        def saved() -> bytes:
+            buffer.copy_to_file(file, 0)
+            return os.pread(file.fileno(), 24, 0)
+
+        reads = [
+            lambda: buffer.read(0, 24),
+            lambda: buffer.read_into(0, out) or out,
+            lambda: gw.copy(out, buffer),
+            saved,
+        ]
+        for byte, read in enumerate(reads, 1):
+            array.queue_fill(byte)
+            assert read() == bytes([byte]) * 24
+        for write in [
+            lambda: buffer.write(0, b"\4" * 24),
+            lambda: gw.copy(buffer, b"\4" * 24),
+            lambda: buffer.copy_from_file(file, 0),
+        ]:
+            array.queue_fill(9)
+            write()
+            cuda.call("cuStreamSynchronize", array.stream)
+            assert array.contents() == b"\4" * 24
+
+
+def test_an_exported_buffer_s_copies_wait_unless_told_not_to(doubles: Cuda) -> None:
+    for settings, expected in [({}, b"\1"), ({"wait": False}, b"\0")]:
+        buffer = gw.copy(gw.Gpu(0).alloc(1, **settings), b"\0")
+        doubles.call("cuMemsetD8Async", buffer.device_ptr, 1, 1, 0)
+        assert buffer.read(0, 1, wait=False) == b"\0"
+        assert gw.copy(bytearray(1), buffer) == buffer.read(0, 1) == expected
+        assert buffer.read(0, 1, wait=True) == b"\1"
+
+
+def test_ctrl_c_ends_the_wait_for_a_stream(doubles: Cuda) -> None:
+    array = InterfaceArray(doubles)
+    array.stream = 1  # the default stream
+    buffer = gw.adopt(array)
+    doubles.set("kernel_spinning", 1)
+    for call in [lambda: buffer.read(0, 1), lambda: gw.adopt(array), lambda: buffer.wait_for(0)]:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            call()
+    doubles.set("kernel_spinning", 0)
+
+
+def test_memory_that_its_owner_replaces_raises(cuda: Cuda) -> None:
+    address = cuda.get("cuMemAlloc_v2", 4 * MIB)
+    interface = {"version": 3, "data": (address, False), "shape": (8,), "typestr": "|u1"}
+    buffer = gw.adopt(SimpleNamespace(__cuda_array_interface__=interface))
+    lease = buffer.lease(0, 8)
+    cuda.call("cuMemFree_v2", address)
+    new = cuda.get("cuMemAlloc_v2", 4 * MIB)
+    for call in [
+        lambda: buffer.read(0, 1),
+        lambda: buffer.write(0, b"1", route="window"),
+        lambda: buffer.device_ptr,
+        lambda: lease.load_u32(0),
+        lambda: lease.publish_u64(0, 1),
+        lambda: lease.wait_u32(0, 1),
+        lease.flush,
+    ]:
+        with pytest.raises(gw.Error, match="has been freed"):
+            call()
+    cuda.call("cuMemFree_v2", new)
+
+
+@each_protocol
+def test_an_array_that_has_moved_raises(cuda: Cuda, kind: type[GpuArray]) -> None:
+    array, other = kind(cuda), kind(cuda)
+    buffer = gw.adopt(array)
+    array.address = other.address
+    with pytest.raises(gw.Error, match="resized or moved"):
+        buffer.read(0, 1)
+
+
+@each_protocol
 def test_nothing_else_waits(doubles: Cuda, kind: type[GpuArray]) -> None:
     array = kind(doubles)
     # The doubles abort if anything now waits for the default stream or the whole GPU.
@@ -63,7 +162,9 @@ def test_nothing_else_waits(doubles: Cuda, kind: type[GpuArray]) -> None:
     array.queue_fill(1)
     assert gw.copy(bytearray(24), array, wait=False) == bytes(24)
     assert gw.adopt(array, wait=False).lease(0, 4).load_u32(0) == 0
-    assert buffer.read(0, 1) == b"\0"
+    assert buffer.read(0, 1, wait=False) == gw.adopt(array, wait=False).read(0, 1) == b"\0"
+    buffer.flush()
+    assert buffer.lease(0, 4).load_u32(0) == 0
 
     streams = [
         array.stream,
@@ -74,7 +175,7 @@ def test_nothing_else_waits(doubles: Cuda, kind: type[GpuArray]) -> None:
     for byte, stream in enumerate(streams, 2):
         array.queue_fill(byte)
         buffer.wait_for(stream)
-        assert buffer.read(0, 1)[0] == byte
+        assert buffer.read(0, 1, wait=False)[0] == byte
     with pytest.raises(TypeError, match="not a CUDA stream"):
         buffer.wait_for(SimpleNamespace(ptr=array.address))
     doubles.set("kernel_spinning", 0)
@@ -123,6 +224,12 @@ def test_mismatches_are_refused_with_figures(cuda: Cuda, kind: type[GpuArray]) -
     array.strides = (1, 2)
     with pytest.raises(ValueError, match=r"not contiguous: its strides are \(4, 8\) bytes"):
         gw.adopt(array)
+    host = np.ones((2, 3), "i4")
+    with pytest.raises(ValueError, match=r"bytes; use `\.contiguous"):
+        gw.copy(host, array)
+    for pair in [(array, host), (np.ones((3, 2), "i4").T, kind(cuda))]:
+        with pytest.raises(ValueError, match="bytes; copy into a new contiguous array, and then"):
+            gw.copy(*pair)
     array.shape, array.strides = (1, 6), (99, 1)
     assert gw.adopt(array).nbytes == 24
     array.shape, array.strides = (0, 6), (1, 7)
@@ -203,7 +310,7 @@ def test_a_capsule_describes_and_keeps_its_memory(cuda: Cuda, max_version: Any) 
     assert (tensor.ndim, tensor.shape[0], tensor.code, tensor.bits) == (1, 100, 1, 8)
     assert list(tensor.device) == [2, 0] and cuda.download(tensor.data, 100) == noise(100)
     del capsule
-    assert gpu.stats()["allocated"] == before
+    eventually(lambda: gpu.stats()["allocated"] <= before)
 
 
 def test_the_interface_s_memory_outlives_close(cuda: Cuda) -> None:
@@ -221,3 +328,14 @@ def test_exported_memory_outlasts_running_kernels(doubles: Cuda) -> None:
     assert doubles.count("segments") == before - 1
     doubles.set("kernel_spinning", 0)
     eventually(lambda: doubles.count("segments") == before - 2)
+
+
+def test_free_now_waits_for_no_kernel(doubles: Cuda) -> None:
+    free, exported = gw.Gpu(0).alloc(MIB), gw.Gpu(0).alloc(MIB)
+    before, _capsule = doubles.count("segments"), exported.__dlpack__()
+    doubles.set("kernel_spinning", 1)
+    assert free.device_ptr
+    free.free_now()
+    with pytest.raises(gw.Error, match="still uses it"):
+        exported.free_now()
+    assert doubles.count("segments") == before - 1

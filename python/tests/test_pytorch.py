@@ -1,7 +1,11 @@
 """PyTorch on a real GPU. Run it with each of its allocators, through PYTORCH_CUDA_ALLOC_CONF."""
 
+import contextlib
 import gc
+import os
 import runpy
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -88,19 +92,105 @@ def test_a_new_tensor_may_still_have_its_last_owner_s_kernels(stream: Any, wait:
     assert new.sum().item() == (MIB if wait else 9 * MIB)
 
 
-def test_leases_and_buffers_do_not_wait(stream: Any) -> None:
+def test_leases_flushes_and_copies_that_opt_out_do_not_wait(stream: Any) -> None:
     tensor = zeros(MIB)
     buffer = gw.adopt(tensor)
     queue_slow_kernel(1)
     tensor.add_(1)
     with buffer.lease(0, 64) as flag:
         flag.publish_u32(0, 41)
-        assert (flag.load_u32(0), buffer.read(4, 1), stream.query()) == (41, b"\0", False)
+        buffer.flush()
+        assert (flag.load_u32(0), buffer.read(4, 1, wait=False)) == (41, b"\0")
+        assert not stream.query()
         flag.wait_u32(0, 42, timeout=30)
     queue_slow_kernel()
     tensor.fill_(7)
     buffer.wait_for(stream)
-    assert buffer.read(4, 1) == b"\7"
+    assert buffer.read(4, 1, wait=False) == b"\7"
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_kept_buffer_s_copies_wait(stream: Any, is_exported: bool, tmp_path: Path) -> None:
+    buffer = gw.Gpu(0).alloc(MIB) if is_exported else None
+    tensor = torch.from_dlpack(buffer) if is_exported else zeros(MIB // 4).view(torch.uint8)
+    buffer = buffer or gw.adopt(tensor)
+    for turn in range(1, 101):
+        queue_slow_kernel(0.001)
+        tensor.fill_(turn)
+        assert buffer.read(0, 8) == bytes([turn]) * 8
+        queue_slow_kernel(0.001)
+        tensor.fill_(0)
+        buffer.write(0, b"\xff")
+        assert tensor[0].item() == 255
+    with (tmp_path / "checkpoint").open("wb") as file:
+        queue_slow_kernel()
+        tensor.fill_(7)
+        buffer.copy_to_file(file, 0)
+    assert (tmp_path / "checkpoint").read_bytes() == b"\7" * MIB
+
+
+def test_ctrl_c_ends_the_wait_for_a_slow_kernel(stream: Any) -> None:
+    buffer = gw.adopt(zeros(1))
+    queue_slow_kernel(1)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        buffer.read(0, 1)
+    assert not stream.query()
+
+
+def test_captures_are_left_alone() -> None:
+    output = run_script("""
+        import gc, threading, time, torch
+        from kit import eventually
+        gpu, counter = gw.Gpu(0), torch.zeros(1, device="cuda")
+        buffer = gw.adopt(counter)
+        def work(tensor, exported):
+            gw.copy(tensor, b"1" * tensor.nbytes)
+            print(gw.adopt(tensor).lease(0, 4).read(0, 1).decode(), end="")
+            exported.pop()
+        for mode in ["global", "thread_local", "relaxed"]:
+            tensor, graph = torch.zeros(8 << 20, device="cuda"), torch.cuda.CUDAGraph()
+            exported = [torch.from_dlpack(gpu.alloc(8)) for _ in range(2)]
+            with torch.cuda.graph(graph, capture_error_mode=mode):
+                counter.add_(1)
+                thread = threading.Thread(target=work, args=(tensor, exported))
+                thread.start()
+                thread.join()
+                exported.pop()
+                try:
+                    buffer.read(0, 4)
+                except gw.Error as error:
+                    print("capture" in str(error), end="")
+                time.sleep(0.1)
+            graph.replay()
+        print(gpu.stats()["pending_free"], counter.item())
+        eventually(lambda: gpu.stats()["allocated"] == 0)
+    """)
+    assert output == "1True" * 3 + "48 3.0\n"
+
+
+def test_autograd_sees_every_write(tmp_path: Path) -> None:
+    (tmp_path / "zeros").write_bytes(bytes(8))
+    with (tmp_path / "zeros").open("rb") as file:
+        for device, write in [
+            ("cuda", lambda x: gw.copy(x, bytes(8))),
+            ("cuda", lambda x: gw.copy(x, torch.zeros(2, device="cuda"))),
+            ("cuda", lambda x: gw.adopt(x).write(0, bytes(8))),
+            ("cuda", lambda x: gw.adopt(x).copy_from_file(file, 0)),
+            ("cuda", lambda x: gw.adopt(x).lease(0, 8).store_u32(0, 0)),
+            ("cuda", lambda x: gw.adopt(x).lease(0, 8).write(0, bytes(8))),
+            ("cpu", lambda x: gw.copy(x, torch.zeros(2, device="cuda"))),
+            ("cpu", lambda x: gw.adopt(zeros(2)).read_into(0, x)),
+        ]:
+            saved = torch.ones(2, device=device, requires_grad=True)
+            loss = (saved * saved).sum()
+            gw.copy(gw.Gpu(0).alloc(8), saved)
+            loss.backward(retain_graph=True)
+            write(saved)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    with torch.inference_mode():
+        assert gw.copy(zeros(1), np.ones(1, np.int32)).item() == 1
 
 
 def test_other_streams_are_not_waited_for(stream: Any) -> None:
@@ -117,12 +207,71 @@ def test_a_buffer_keeps_its_tensor_s_memory() -> None:
     before = torch.cuda.memory_allocated()
     parameter = torch.nn.Parameter(torch.ones(MIB, device="cuda"))
     lease = gw.adopt(parameter).lease(0, 4)
-    parameter.data = torch.zeros(1, device="cuda")
     del parameter
     assert not zeros(MIB).any() and lease.read(0, 4) == np.float32(1).tobytes()
     assert torch.cuda.memory_allocated() == before + 4 * MIB
     lease.close()
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_tensor_that_holds_its_own_buffer_is_collected() -> None:
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    tensor = zeros(MIB)
+    tensor.buffer = gw.adopt(tensor)
+    tensor.flag = flag = tensor.buffer.lease(0, 4)
+    del tensor
+    gc.collect()
+    assert flag.load_u32(0) == 0 and torch.cuda.memory_allocated() == before + 4 * MIB
+    del flag
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_parameter_that_has_moved_raises_and_its_old_memory_is_free() -> None:
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    model = torch.nn.Linear(1024, 1024, bias=False).cuda()
+    buffer = gw.adopt(model.weight)
+    lease = buffer.lease(0, 4)
+    model.cpu()
+    assert torch.cuda.memory_allocated() == before
+    bystander = zeros(MIB)
+    model.cuda()
+    for call in [lambda: buffer.write(0, b"\1"), lambda: lease.store_u32(0, 1)]:
+        with pytest.raises(gw.Error, match="moved"):
+            call()
+    assert not bystander.any()
+
+
+def test_an_array_from_a_buffer_keeps_the_adopted_storage() -> None:
+    tensor = zeros(MIB)
+    exported = torch.from_dlpack(gw.adopt(tensor))
+    tensor.data = zeros(1)
+    assert zeros(MIB).fill_(1).all() and not exported.any()
+
+
+@pytest.mark.parametrize("empties_cache", [True, False])
+def test_storage_that_is_freed_and_comes_back_raises_or_is_reached(empties_cache: bool) -> None:
+    for _ in range(12):
+        tensor = zeros(64 * MIB)
+        buffer, storage = gw.adopt(tensor), tensor.untyped_storage()
+        lease = buffer.lease(0, 8)
+        buffer.write(0, b"\1", route="window")
+        storage.resize_(0)
+        if empties_cache:
+            torch.cuda.empty_cache()
+        storage.resize_(256 * MIB)
+        tensor.fill_(2)
+        torch.cuda.synchronize()
+        with contextlib.suppress(gw.Error):
+            assert lease.load_u32(0) == 2
+            lease.store_u32(0, 3)
+            assert tensor[0].item() == 3
+        with contextlib.suppress(gw.Error):
+            assert buffer.read(4, 1, route="window") == b"\2"
+            buffer.write(4, b"\4", route="window")
+            assert tensor[1].item() == 4
 
 
 def test_a_resized_tensor_is_refused() -> None:

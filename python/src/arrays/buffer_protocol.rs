@@ -7,7 +7,7 @@ use pyo3::{ffi, intern, prelude::*, types::PyBytes};
 
 use super::{
     host::{HostArray, Owner, View},
-    layout::{DType, Strided, holds_objects},
+    layout::{DType, Role, Strided, holds_objects},
 };
 
 /// Reads a format string of the `struct` module.
@@ -26,7 +26,7 @@ fn dtype(array: &Bound<PyAny>, format: &str, size: u64) -> PyResult<DType> {
 }
 
 /// Returns `None` for an object that lacks the protocol, or whose streams it would bypass.
-pub(super) fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<HostArray<'py>>> {
+pub(super) fn export<'py>(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Option<HostArray<'py>>> {
     let py = object.py();
     // SAFETY: the object is alive.
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
@@ -60,5 +60,5 @@ pub(super) fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<HostArr
         dtype: dtype(object, &format.to_string_lossy(), raw.itemsize as u64)?,
         is_read_only: raw.readonly != 0,
     };
-    Ok(Some(HostArray { layout: strided.into_layout()?, _owner: Owner::View(view) }))
+    Ok(Some(HostArray { layout: strided.into_layout(role)?, owner: Owner::View(view) }))
 }

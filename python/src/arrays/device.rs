@@ -1,115 +1,170 @@
 //! Arrays on a GPU: adopting their memory, and waiting for their streams.
 #![allow(unsafe_code)]
 
-use gdr_window::{Buffer, Stream, probe};
-use pyo3::{intern, prelude::*};
+use std::sync::Arc;
+
+use gdr_window::{Buffer, OwnedStream, probe};
+use pyo3::{PyTraverseError, PyVisit, intern, prelude::*};
 
 use super::{
-    dlpack, interface,
-    layout::Layout,
-    libraries::{self, Cupy, Torch, TorchStorage},
+    dlpack::{self, Exported},
+    interface,
+    layout::{Layout, Role},
+    libraries,
+    torch::{self, Tensor},
 };
 use crate::{
-    errors::{OrRaise, exception},
-    open_gpus,
+    errors::{Error, OrRaise, exception},
+    open_gpus, streams,
 };
 
 /// An array on a GPU, by the protocol that will give its memory. The numbers are the GPU's.
 pub enum DeviceArray<'py> {
-    Torch(Torch<'py>, u32),
-    Cupy(Cupy<'py>),
+    Torch(Tensor, Layout, u32),
+    Cupy(Bound<'py, PyAny>),
     Dlpack(Bound<'py, PyAny>, u32),
     Interface(Bound<'py, PyAny>),
+}
+
+/// The array that a buffer was adopted from, by the way in which it tells of the work that is queued on it.
+pub enum Producer {
+    Torch(Tensor),
+    Cupy,
+    /// Its value never changes once it has been computed.
+    Jax,
+    Dlpack(Py<PyAny>),
+    Interface(Py<PyAny>),
 }
 
 /// An array's memory as a buffer, which keeps the array alive.
 pub struct Adopted {
     pub buffer: Buffer,
+    /// The buffer's own reference to the array or its capsule.
+    pub owner: Arc<Py<PyAny>>,
     pub index: u32,
     pub layout: Layout,
-    pub storage: Option<TorchStorage>,
+    pub producer: Producer,
+}
+
+/// Exports an array by DLPack. The producer makes a new stream of ours wait for its own. Naming the default
+/// stream for that would also wait for unrelated kernels, which may never end.
+fn export_with_stream<'py>(
+    array: &Bound<'py, PyAny>,
+    index: u32,
+    role: Role,
+) -> PyResult<(Exported<'py>, OwnedStream)> {
+    let gpu = open_gpus::get(array.py(), index)?;
+    let stream = array.py().detach(|| gpu.create_stream()).or_raise()?;
+    Ok((dlpack::export(array, Some(stream.as_raw().expose_provenance() as isize), role)?, stream))
+}
+
+fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    array.getattr(intern!(array.py(), "__cuda_array_interface__"))
 }
 
 impl Adopted {
     /// `owner` is the array or its capsule. If another thread drops it, PyO3 puts that off until it has the GIL.
-    fn new(index: u32, layout: Layout, owner: &Bound<PyAny>) -> PyResult<Self> {
-        let (py, owner) = (owner.py(), owner.clone().unbind());
+    fn new(index: u32, layout: Layout, owner: &Bound<PyAny>, producer: Producer) -> PyResult<Self> {
+        let (py, owner) = (owner.py(), Arc::new(owner.clone().unbind()));
         let gpu = open_gpus::get(py, index)?;
-        // SAFETY: the array's protocol promises that the memory stays for as long as the owner lives.
-        // PyTorch can break that promise, so each use checks its storage first.
-        let adopted = py.detach(|| unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner) });
-        Ok(Self {
-            buffer: adopted.map_err(|rejected| exception(rejected.error))?,
-            index,
-            layout,
-            storage: None,
-        })
+        // SAFETY: the array's protocol promises that the memory stays for as long as the owner lives. PyTorch
+        // can break that promise, so each use checks the tensor, and holds its storage.
+        let adopted = py.detach(|| unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) });
+        let buffer = adopted.map_err(|rejected| exception(rejected.error))?;
+        Ok(Self { buffer, owner, index, layout, producer })
     }
 
-    fn of_torch(torch: Torch, index: u32, wait: bool) -> PyResult<Self> {
-        // Adopting comes first, since it is what names a fork as the cause.
-        let adopted = Self::new(index, torch.exported.layout.clone(), &torch.exported.capsule)?;
-        if wait {
-            wait_for_handle(torch.exported.capsule.py(), &adopted.buffer, torch.current_stream(index)?)?;
+    fn of_dlpack(array: &Bound<PyAny>, index: u32, role: Role) -> PyResult<Self> {
+        if !libraries::is_jax_array(array)? {
+            let exported = dlpack::export(array, Some(-1), role)?;
+            return Self::new(
+                index,
+                exported.layout,
+                &exported.capsule,
+                Producer::Dlpack(array.clone().unbind()),
+            );
         }
-        Ok(Self { storage: Some(torch.storage).filter(|_| !adopted.buffer.is_empty()), ..adopted })
-    }
-
-    fn of_cupy(cupy: &Cupy, wait: bool) -> PyResult<Self> {
-        let (array, (index, stream)) = (&cupy.array, cupy.gpu_and_stream()?);
-        let (layout, owner) =
-            interface::read(array, &array.getattr(intern!(array.py(), "__cuda_array_interface__"))?)?;
-        let adopted = Self::new(index, layout, &owner)?;
-        if wait {
-            wait_for_handle(array.py(), &adopted.buffer, stream)?;
-        }
-        Ok(adopted)
-    }
-
-    /// The producer makes a new stream of ours wait for its own. Naming the default stream for that would
-    /// also wait for unrelated kernels, which may never end.
-    fn of_dlpack(array: &Bound<PyAny>, index: u32, wait: bool) -> PyResult<Self> {
-        let py = array.py();
         // An immutable array has no value before its work has ended.
-        let wait = wait || libraries::is_jax_array(array)?;
-        let gpu = open_gpus::get(py, index)?;
-        let stream = wait.then(|| py.detach(|| gpu.create_stream())).transpose().or_raise()?;
-        let handle = stream.as_ref().map_or(-1, |stream| stream.as_raw().expose_provenance() as isize);
-        let exported = dlpack::export(array, Some(handle))?;
-        let adopted = Self::new(index, exported.layout, &exported.capsule)?;
-        if let Some(stream) = &stream {
-            py.detach(|| adopted.buffer.wait_for(stream)).or_raise()?;
-        }
+        let (exported, stream) = export_with_stream(array, index, role)?;
+        let adopted = Self::new(index, exported.layout, &exported.capsule, Producer::Jax)?;
+        streams::wait_for(array.py(), &adopted.buffer, stream.as_raw().expose_provenance())?;
         Ok(adopted)
     }
-
-    fn of_interface(array: &Bound<PyAny>, wait: bool) -> PyResult<Self> {
-        let interface = array.getattr(intern!(array.py(), "__cuda_array_interface__"))?;
-        let (layout, owner) = interface::read(array, &interface)?;
-        // An empty array is on no GPU. For any other that CUDA does not know, adopting gives the cause.
-        let adopted = Self::new(probe::device_of(layout.address).unwrap_or(0), layout, &owner)?;
-        if let Some(handle) = interface::stream(&interface)?.filter(|_| wait) {
-            wait_for_handle(array.py(), &adopted.buffer, handle)?;
-        }
-        Ok(adopted)
-    }
-}
-
-/// Waits for a `CUstream` that Python code has named, without the GIL.
-pub fn wait_for_handle(py: Python, buffer: &Buffer, handle: usize) -> PyResult<()> {
-    // SAFETY: whoever names a stream keeps it alive during the call, as with every CUDA binding.
-    let stream = unsafe { Stream::from_raw(std::ptr::with_exposed_provenance_mut(handle)) };
-    py.detach(|| buffer.wait_for(stream)).or_raise()
 }
 
 impl DeviceArray<'_> {
-    /// With `wait`, this returns once the work on the array's current stream has ended.
-    pub fn adopt(self, wait: bool) -> PyResult<Adopted> {
+    /// Only for JAX does this wait for any work.
+    pub fn adopt(self, py: Python, role: Role) -> PyResult<Adopted> {
         match self {
-            Self::Torch(torch, index) => Adopted::of_torch(torch, index, wait),
-            Self::Cupy(cupy) => Adopted::of_cupy(&cupy, wait),
-            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, wait),
-            Self::Interface(array) => Adopted::of_interface(&array, wait),
+            Self::Torch(tensor, layout, index) => {
+                let owner = tensor.object().bind(py).clone();
+                Adopted::new(index, layout, &owner, Producer::Torch(tensor))
+            }
+            Self::Cupy(array) => {
+                let index = array.getattr("device")?.getattr("id")?.extract()?;
+                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?, role)?;
+                Adopted::new(index, layout, &owner, Producer::Cupy)
+            }
+            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, role),
+            Self::Interface(array) => {
+                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?, role)?;
+                // An empty array is on no GPU. For any other that CUDA does not know, adopting gives the cause.
+                let index = probe::device_of(layout.address).unwrap_or(0);
+                Adopted::new(index, layout, &owner, Producer::Interface(array.unbind()))
+            }
         }
     }
+}
+
+/// Fails if an array's protocol now names other memory than its buffer's.
+fn check_unmoved(buffer: &Buffer, layout: &Layout) -> PyResult<()> {
+    if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.nbytes >= buffer.len()) {
+        return Ok(());
+    }
+    Err(Error::new_err(format!(
+        "the array has been resized or moved, and the memory at {:#x} is no longer its own; adopt it again",
+        buffer.device_ptr()
+    )))
+}
+
+impl Producer {
+    /// Shows the garbage collector the array, if this holds it.
+    pub fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
+        match self {
+            Self::Torch(tensor) => visit.call(tensor.object()),
+            Self::Dlpack(array) | Self::Interface(array) => visit.call(array),
+            Self::Cupy | Self::Jax => Ok(()),
+        }
+    }
+
+    /// Waits for the work on the array's current stream. `index` is the GPU's number.
+    #[inline]
+    pub fn wait(&self, py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
+        let wait_for = |handle| streams::wait_for(py, buffer, handle);
+        match self {
+            Self::Torch(_) => wait_for(torch::current_stream(py, index)?),
+            Self::Cupy => libraries::cupy_stream(py, index)?.map_or(Ok(()), wait_for),
+            Self::Jax => Ok(()),
+            Self::Dlpack(array) => {
+                let (exported, stream) = export_with_stream(array.bind(py), index, Role::Adopted)?;
+                check_unmoved(buffer, &exported.layout)?;
+                wait_for(stream.as_raw().expose_provenance())
+            }
+            Self::Interface(array) => {
+                let interface = cuda_interface(array.bind(py))?;
+                check_unmoved(buffer, &interface::read(array.bind(py), &interface, Role::Adopted)?.0)?;
+                interface::stream(&interface)?.map_or(Ok(()), wait_for)
+            }
+        }
+    }
+}
+
+/// Waits for the streams on which a library that was given a buffer's address would queue work from this thread.
+/// No protocol tells who has taken it, so these are the current streams of PyTorch and CuPy, or else the default.
+pub fn wait_for_consumers(py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
+    let torch = torch::uses_cuda(py)?.then(|| torch::current_stream(py, index)).transpose()?;
+    let cupy = libraries::cupy_stream(py, index)?;
+    let first = torch.or(cupy).unwrap_or(0);
+    streams::wait_for(py, buffer, first)?;
+    cupy.filter(|&stream| stream != first).map_or(Ok(()), |stream| streams::wait_for(py, buffer, stream))
 }

@@ -16,7 +16,7 @@ use pyo3::{
 };
 
 use super::{
-    layout::{DType, Layout, Strided},
+    layout::{DType, Layout, Role, Strided},
     libraries,
 };
 
@@ -83,7 +83,7 @@ fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64
 
 impl<'py> Exported<'py> {
     /// Reads a capsule that nobody else has seen.
-    pub(super) fn of(capsule: Bound<'py, PyAny>) -> PyResult<Self> {
+    pub(super) fn of(capsule: Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
         let (versioned, named) = (Some(c"dltensor_versioned"), capsule.cast::<PyCapsule>()?);
         let (tensor, flags) = if named.is_valid_checked(versioned) {
             let managed = named.pointer_checked(versioned)?.cast::<DLManagedTensorVersioned>().as_ptr();
@@ -118,12 +118,16 @@ impl<'py> Exported<'py> {
             is_read_only: flags.contains(DlpackFlags::READ_ONLY),
         };
         let place = Place::of(tensor.device.device_type, tensor.device.device_id)?;
-        Ok(Self { layout: strided.into_layout()?, place, capsule })
+        Ok(Self { layout: strided.into_layout(role)?, place, capsule })
     }
 }
 
 /// Asks an array for its memory. A GPU array makes `stream` wait for its own, unless that is -1.
-pub(super) fn export<'py>(array: &Bound<'py, PyAny>, stream: Option<isize>) -> PyResult<Exported<'py>> {
+pub(super) fn export<'py>(
+    array: &Bound<'py, PyAny>,
+    stream: Option<isize>,
+    role: Role,
+) -> PyResult<Exported<'py>> {
     let py = array.py();
     let (method, oldest) = (
         array.getattr(intern!(py, "__dlpack__"))?,
@@ -136,7 +140,7 @@ pub(super) fn export<'py>(array: &Bound<'py, PyAny>, stream: Option<isize>) -> P
         Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call((), Some(&oldest)),
         capsule => capsule,
     };
-    let mut exported = Exported::of(capsule?)?;
+    let mut exported = Exported::of(capsule?, role)?;
     exported.layout.is_read_only |= libraries::is_jax_array(array)?;
     Ok(exported)
 }

@@ -5,7 +5,12 @@ use std::{ptr, slice};
 
 use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyBytes};
 
-use super::{dlpack::Exported, interface, layout::Layout};
+use super::{
+    dlpack::Exported,
+    interface,
+    layout::{Layout, Role},
+    torch::Tensor,
+};
 
 /// An export by the buffer protocol. It is boxed since it may point into itself.
 pub(super) struct View<'py>(pub(super) Box<ffi::Py_buffer>, pub(super) Python<'py>);
@@ -18,26 +23,36 @@ impl Drop for View<'_> {
 }
 
 /// What keeps an array's memory in place.
-#[allow(dead_code, reason = "it is only held")]
+#[allow(dead_code, reason = "most of it is only held")]
 pub(super) enum Owner<'py> {
     View(View<'py>),
     Object(Bound<'py, PyAny>),
+    /// A tensor, and the capsule that keeps its storage.
+    Torch(Tensor, Bound<'py, PyAny>),
 }
 
 /// As with `os.write`, a thread that changes the array during a copy makes the copied bytes unspecified.
 pub struct HostArray<'py> {
     pub layout: Layout,
-    pub(super) _owner: Owner<'py>,
+    pub(super) owner: Owner<'py>,
 }
 
 impl<'py> HostArray<'py> {
     pub(super) fn of_dlpack(exported: Exported<'py>) -> Self {
-        Self { layout: exported.layout, _owner: Owner::Object(exported.capsule) }
+        Self { layout: exported.layout, owner: Owner::Object(exported.capsule) }
     }
 
-    pub(super) fn of_interface(array: &Bound<'py, PyAny>, interface: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let (layout, owner) = interface::read(array, interface)?;
-        Ok(Self { layout, _owner: Owner::Object(owner) })
+    pub(super) fn of_torch(tensor: Tensor, exported: Exported<'py>) -> Self {
+        Self { layout: exported.layout, owner: Owner::Torch(tensor, exported.capsule) }
+    }
+
+    pub(super) fn of_interface(
+        array: &Bound<'py, PyAny>,
+        interface: &Bound<'py, PyAny>,
+        role: Role,
+    ) -> PyResult<Self> {
+        let (layout, owner) = interface::read(array, interface, role)?;
+        Ok(Self { layout, owner: Owner::Object(owner) })
     }
 
     /// An empty array may have a null address, which a slice must not have.
@@ -56,6 +71,9 @@ impl<'py> HostArray<'py> {
             return Err(PyValueError::new_err(format!(
                 "the destination of {nbytes} bytes is read-only; pass a bytearray or a writable array"
             )));
+        }
+        if let Owner::Torch(tensor, capsule) = &self.owner {
+            tensor.raise_version(capsule.py())?;
         }
         // SAFETY: as in `bytes`, and the protocol allows writes.
         Ok(unsafe { slice::from_raw_parts_mut(self.start(), nbytes as usize) })

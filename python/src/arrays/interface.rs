@@ -2,7 +2,7 @@
 
 use pyo3::{IntoPyObjectExt, exceptions::PyTypeError, prelude::*};
 
-use super::layout::{DType, Layout, Strided, has_a_mask, holds_objects};
+use super::layout::{DType, Layout, Role, Strided, has_a_mask, holds_objects};
 
 /// Returns an entry that may be missing or `None`.
 fn entry<'py>(interface: &Bound<'py, PyAny>, key: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -34,6 +34,7 @@ fn element(array: &Bound<PyAny>, typestr: &str) -> PyResult<(DType, u64)> {
 pub(super) fn read<'py>(
     array: &Bound<'py, PyAny>,
     interface: &Bound<'py, PyAny>,
+    role: Role,
 ) -> PyResult<(Layout, Bound<'py, PyAny>)> {
     if entry(interface, "mask")?.is_some() {
         return Err(has_a_mask());
@@ -47,7 +48,7 @@ pub(super) fn read<'py>(
     let strides = entry(interface, "strides")?.map(|strides| strides.extract()).transpose()?;
     // A NumPy scalar shows a temporary copy of itself, which only this entry keeps.
     let is_read_only = is_read_only.is_truthy()? || entry(interface, "__ref")?.is_some();
-    let layout = Strided { address, shape, strides, item_size, dtype, is_read_only }.into_layout()?;
+    let layout = Strided { address, shape, strides, item_size, dtype, is_read_only }.into_layout(role)?;
     Ok((layout, (array, interface).into_bound_py_any(array.py())?))
 }
 

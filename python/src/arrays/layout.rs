@@ -63,6 +63,28 @@ pub fn tuple(numbers: &[impl Display]) -> String {
     format!("({}{})", numbers.join(", "), if numbers.len() == 1 { "," } else { "" })
 }
 
+/// What an array has been passed for.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Source,
+    Destination,
+    Adopted,
+}
+
+impl Role {
+    /// Says what to do about an array that `converter` would mend. That returns a copy, so it serves only for a
+    /// source: bytes written to the copy would never reach the array.
+    pub fn advice(self, converter: &str) -> String {
+        match self {
+            Self::Source => format!("use {converter}"),
+            Self::Destination => {
+                "copy into a new contiguous array, and then assign that: `array[...] = new`".into()
+            }
+            Self::Adopted => "adopt the whole of the array that it is a view of".into(),
+        }
+    }
+}
+
 /// An array as a protocol describes it.
 pub struct Strided {
     pub address: u64,
@@ -76,7 +98,7 @@ pub struct Strided {
 
 impl Strided {
     /// Refuses an array that is not one range of bytes in row-major order.
-    pub fn into_layout(self) -> PyResult<Layout> {
+    pub fn into_layout(self, role: Role) -> PyResult<Layout> {
         let Self { address, shape, strides, item_size, dtype, is_read_only } = self;
         let refuse =
             |fault: &str| PyValueError::new_err(format!("the array of shape {} {fault}", tuple(&shape)));
@@ -89,8 +111,9 @@ impl Strided {
             let in_order = shape.iter().zip(&strides).rev().try_fold(item_size as i64, next).is_some();
             if !in_order || strides.len() != shape.len() {
                 return Err(refuse(&format!(
-                    "is not contiguous: its strides are {} bytes; use `.contiguous()` or `ascontiguousarray`",
-                    tuple(&strides)
+                    "is not contiguous: its strides are {} bytes; {}",
+                    tuple(&strides),
+                    role.advice("`.contiguous()` or `ascontiguousarray`")
                 )));
             }
         }

@@ -7,18 +7,16 @@ mod host;
 mod interface;
 mod layout;
 mod libraries;
+mod torch;
 
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
+use self::dlpack::Place;
 pub use self::{
-    device::{Adopted, DeviceArray, wait_for_handle},
+    device::{Adopted, DeviceArray, Producer, wait_for_consumers},
     host::{HostArray, new_bytes},
-    layout::{DType, Layout, tuple},
-    libraries::TorchStorage,
-};
-use self::{
-    dlpack::Place,
-    libraries::{Cupy, Torch},
+    layout::{DType, Layout, Role, tuple},
+    torch::Tensor,
 };
 
 pub enum Array<'py> {
@@ -28,31 +26,31 @@ pub enum Array<'py> {
 
 impl<'py> Array<'py> {
     /// This neither opens a GPU nor waits for one.
-    pub fn of(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+    pub fn of(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
         let py = object.py();
         if libraries::is_masked_array(object)? {
             return Err(layout::has_a_mask());
         }
         // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface has.
-        let refusal = match buffer_protocol::export(object) {
+        let refusal = match buffer_protocol::export(object, role) {
             Ok(Some(array)) => return Ok(Self::Host(array)),
             other => other.err(),
         };
-        if let Some(torch) = Torch::export(object)? {
-            return Ok(match torch.exported.place {
-                Place::Host => Self::Host(HostArray::of_dlpack(torch.exported)),
-                Place::Gpu(index) => Self::Device(DeviceArray::Torch(torch, index)),
+        if let Some((tensor, exported)) = Tensor::export(object, role)? {
+            return Ok(match exported.place {
+                Place::Host => Self::Host(HostArray::of_torch(tensor, exported)),
+                Place::Gpu(index) => Self::Device(DeviceArray::Torch(tensor, exported.layout, index)),
             });
         }
-        if let Some(cupy) = Cupy::of(object)? {
-            return Ok(Self::Device(DeviceArray::Cupy(cupy)));
+        if libraries::is_cupy_array(object)? {
+            return Ok(Self::Device(DeviceArray::Cupy(object.clone())));
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
-            return HostArray::of_interface(object, &interface).map(Self::Host);
+            return HostArray::of_interface(object, &interface, role).map(Self::Host);
         }
         if object.hasattr(intern!(py, "__dlpack__"))? {
             return Ok(match dlpack::place_of(object)? {
-                Place::Host => Self::Host(HostArray::of_dlpack(dlpack::export(object, None)?)),
+                Place::Host => Self::Host(HostArray::of_dlpack(dlpack::export(object, None, role)?)),
                 Place::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
             });
         }
@@ -68,8 +66,8 @@ impl<'py> Array<'py> {
     }
 
     /// Refuses an array on a GPU.
-    pub fn on_host(object: &Bound<'py, PyAny>) -> PyResult<HostArray<'py>> {
-        match Self::of(object)? {
+    pub fn on_host(object: &Bound<'py, PyAny>, role: Role) -> PyResult<HostArray<'py>> {
+        match Self::of(object, role)? {
             Self::Host(array) => Ok(array),
             Self::Device(_) => Err(PyTypeError::new_err(
                 "this array is on a GPU, and one in host memory is needed; `copy` takes two GPU arrays",
