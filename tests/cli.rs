@@ -164,8 +164,8 @@ fn a_full_output_stream_causes_no_panic() {
         &["copybw", "-s", "1M"],
         &["copylat", "-s", "64"],
         &["apiperf", "-s", "64K"],
-        &["soak", "--operations", "100"],
-        &["selftest", "--window", "256K"],
+        &["soak", "-d", "sim", "--operations", "100"],
+        &["selftest", "-d", "sim", "--window", "256K"],
         &["doctor"],
     ];
     for arguments in commands {

@@ -51,6 +51,16 @@ fn gdrcopy_conforms(doubles: Doubles) {
 }
 
 #[test]
+fn without_a_gpu_nothing_passes_unless_the_simulator_was_asked_for() {
+    let doubles = Doubles::new(Setup::CudaOnly).knob("no_device", 1);
+    for arguments in ["selftest", "soak --operations 100"] {
+        let output = doubles.apply(&mut command(arguments)).output().unwrap();
+        let names_the_flag = String::from_utf8_lossy(&output.stderr).contains("-d sim");
+        assert!(output.status.code() == Some(1) && names_the_flag && output.stdout.is_empty(), "{output:?}");
+    }
+}
+
+#[test]
 fn sim_conforms_and_skips_only_what_needs_cuda() {
     let report = report(&mut command("selftest -d sim --json"), 0);
     assert_eq!((&report["backend"], &report["simulated"]), (&"sim".into(), &true.into()));
@@ -89,8 +99,11 @@ fn the_driver_back_end_conforms_and_soaks_on_each_branch() {
 fn kinds_of_memory_that_the_driver_back_end_may_not_map_show_as_skipped() {
     let doubles = Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off");
     let report = report(doubles.apply(&mut command("selftest -d 0 --backend driver --json")), 0);
-    assert_eq!(names(&report, "driver", "skipped")[..3], ["adopt-vmm", "adopt-pool", "adopt-slice"]);
-    assert!(names(&report, "driver", "passed").contains(&"adopt-cudamalloc"));
+    assert_eq!(
+        names(&report, "driver", "skipped")[..4],
+        ["adopt-vmm", "adopt-cudamalloc", "adopt-pool", "adopt-slice"]
+    );
+    assert!(names(&report, "driver", "passed").contains(&"adopt-segments"));
 }
 
 #[test]
@@ -174,7 +187,7 @@ fn a_soak_covers_each_kind_of_memory_that_has_a_window() {
     let kinds = ["cudaMalloc", "pool", "exportable cuMemCreate", "other cuMemCreate"];
     assert_eq!(adopted(Doubles::new(Setup::Driver(580))), Value::from(&kinds[..]));
     let without_seccomp = adopted(Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off"));
-    assert!(without_seccomp[0] == kinds[0] && without_seccomp[1] == kinds[2], "{without_seccomp}");
+    assert_eq!(without_seccomp, Value::from(&kinds[2..3]));
 }
 
 #[test]

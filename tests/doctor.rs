@@ -118,7 +118,8 @@ fn each_kind_of_memory_has_its_verdict() {
 
     let report = report(&doubles.env("GDR_WINDOW_SECCOMP", "off"), "doctor");
     let kinds = &report["gpus"][0]["memory_kinds"];
-    assert!(kinds[0]["works"] == true && kinds[1]["name"] == "pool" && advises(&report, "memory-kinds"));
+    assert!(kinds[2]["works"] == true && kinds[1]["name"] == "pool" && advises(&report, "memory-kinds"));
+    assert_fails_with(&kinds[0], "GDR_WINDOW_IPC=on");
     assert_fails_with(&kinds[1], "GDR_WINDOW_SECCOMP");
 }
 

@@ -6,6 +6,8 @@ use std::{
     io::{BufRead, BufReader, Read},
     path::Path,
     process::{Command, Output, Stdio},
+    thread,
+    time::Duration,
 };
 
 use gdr_window::{MIB, rdma::Outgoing};
@@ -114,8 +116,54 @@ fn a_failure_leaves_the_output_as_it_was() {
             .unwrap()
     });
     expect_failure(&received, 1, "but the sender's had 31323334");
+
+    let send_unchecked = || options().connect_from_host(address(7555)).unwrap().send_bytes(b"no checksum");
+    let (received, sent) = receive(folder, 7555, "--output out", send_unchecked);
+    expect_failure(&received, 1, "the sender gives no checksum");
+    assert!(sent.is_err());
     assert_eq!(fs::read_to_string(folder.join("out")).unwrap(), "precious");
     assert_eq!(fs::read_dir(folder).unwrap().count(), 1);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn standard_output_gets_only_the_data() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("in"), "data").unwrap();
+    let [received, _] = exchange(folder, 7556, "--output /proc/self/fd/1", "--input in");
+    assert_eq!(results(&received), "data");
+    assert!(String::from_utf8_lossy(&received.stderr).contains("equal to the sender's"));
+
+    fs::write(folder.join("log"), "earlier ").unwrap();
+    let mut appending = command_of("sh", folder, "-c");
+    let line =
+        format!("exec \"$0\" recv {} -d sim --timeout 120 --output /proc/self/fd/1 >>log", address(7557));
+    appending.args([&line, TODAY]);
+    let send = |_: &_| command(folder, &format!("send {} --input in", address(7557))).output().unwrap();
+    results(&listen(appending, 7557, send).0);
+    assert_eq!(fs::read_to_string(folder.join("log")).unwrap(), "earlier data");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/rdma"]
+fn sigterm_while_saving_leaves_the_old_file_or_the_new_one_and_no_part() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("out"), "precious").unwrap();
+    let files = || fs::read_dir(folder).unwrap().count();
+    let len = || fs::metadata(folder.join("out")).unwrap().len();
+    let recv = command(folder, &format!("recv {} --timeout 120 --output out", address(7558)));
+    listen(recv, 7558, |recv| {
+        let mut send = command(folder, &format!("send {} --timeout 120 -s 32M", address(7558)));
+        let mut sender = Process(send.stdout(Stdio::null()).spawn().unwrap());
+        while files() == 1 && len() == 8 && sender.0.try_wait().unwrap().is_none_or(|status| status.success())
+        {
+            thread::sleep(Duration::from_millis(2));
+        }
+        recv.signal(Signal::TERM);
+    });
+    assert!(files() == 1 && [8, 32 * MIB].contains(&len()));
 }
 
 #[test]
@@ -181,7 +229,10 @@ fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() 
         assert!(results(&sent).contains("device  host memory\npath    host-ring"), "{sent:?}");
 
         let mut sender = options().connect_from_host(address(port)).unwrap();
-        [&b"second"[..], b"third"].iter().for_each(|bytes| _ = sender.send_bytes(bytes).unwrap());
+        for bytes in [&b"second"[..], b"third"] {
+            let tag = u64::from_be_bytes(*b"FILE\0\0\0\0") | u64::from(crc32fast::hash(bytes));
+            sender.send_from(bytes, bytes.len() as u64, Outgoing::new().tag(tag)).unwrap();
+        }
         recv.signal(Signal::INT);
     });
     assert!(String::from_utf8_lossy(&received.stderr).contains("raise --max-size"));
@@ -192,7 +243,7 @@ fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() 
     .map(|line| (fs::read(folder.join(line["file"].as_str().unwrap())).unwrap(), line["verified"] == true))
     .collect();
     saved.sort_by_key(|(bytes, _)| bytes.len());
-    assert!(saved == [(b"third".into(), false), (b"second".into(), false), (content, true)]);
+    assert!(saved == [(b"third".into(), true), (b"second".into(), true), (content, true)]);
     assert_eq!(fs::read_dir(folder.join("out")).unwrap().count(), 3);
 }
 
@@ -206,6 +257,7 @@ fn bad_input_is_named_before_any_device_is_needed() {
         ("recv 127.0.0.1 --mode fast", 2, "staged"),
         ("recv 127.0.0.1 -s 15E -o 15E", 2, "add up to more"),
         ("recv 127.0.0.1 --output missing/file", 1, "cannot write \"missing/file\""),
+        ("recv 127.0.0.1 --output /proc/self/fd/2", 1, "messages would mix with the data"),
         ("recv 127.0.0.1 --traffic-class 256", 2, "from 0 to 255"),
         ("recv 127.0.0.1 --output-dir out", 2, "--keep-serving"),
         ("recv 127.0.0.1 --keep-serving --output out", 2, "cannot be used with"),

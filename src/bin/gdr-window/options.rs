@@ -63,6 +63,9 @@ pub struct GpuOptions {
     pub threads: Option<u16>,
 }
 
+/// The help for `--device` of a command that uses [`GpuOptions::open_without_fallback`].
+pub const DEVICE_WITHOUT_FALLBACK: &str = "The GPU's number, or \"sim\" [default: 0]";
+
 /// An open GPU, and the simulator behind it if it is simulated.
 pub struct Opened {
     pub gpu: Gpu,
@@ -79,6 +82,17 @@ impl GpuOptions {
 
     pub fn open(&self) -> Result<Opened> {
         self.open_with(Gpu::builder())
+    }
+
+    /// Opens the GPU for a check of the machine, which must not pass on the simulator unless that was asked for.
+    pub fn open_without_fallback(&self) -> Result<Opened> {
+        let device = self.device.or(self.backend.is_none().then_some(Device::Real(0)));
+        Self { device, ..*self }.open().map_err(|error| match error.downcast_ref() {
+            Some(Error::NoGpu { .. }) => {
+                error.context("nothing was checked; give `-d sim` to check the simulator")
+            }
+            _ => error,
+        })
     }
 
     /// Opens the GPU with these flags on top of `builder`.

@@ -213,7 +213,7 @@ pub fn freed(harness: &Harness) -> Result<String> {
     if harness.backend == Backend::Gdrcopy {
         harness.gpu.trim();
     }
-    drop(owner);
+    owner.free_now()?;
 
     let successor = harness.gpu.alloc(MIB)?;
     check_stale(harness, &stale, &successor)?;

@@ -165,7 +165,7 @@ pub fn cursor(harness: &Harness) -> Result<String> {
 
         let (mut out, start) = (vec![0; MIB as usize], cursor.seek(SeekFrom::End(-(MIB as i64)))?);
         for (piece, at) in out.chunks_mut(STEP).zip((start..).step_by(STEP)) {
-            // What the cursor has read ahead must not hide this.
+            // The next read must see this write, which does not go through the cursor.
             if at % 8 == 0 {
                 buffer.write_at(at, mirror.change(at, 3))?;
             }

@@ -20,7 +20,7 @@ use serde::Serialize;
 
 use self::harness::{Harness, Skip};
 use crate::{
-    options::{BadUsage, Device, GpuOptions, check_headroom},
+    options::{BadUsage, DEVICE_WITHOUT_FALLBACK, Device, GpuOptions, check_headroom},
     report::{self, is_bar1_busy, size},
     verifier::Verifier,
 };
@@ -77,6 +77,7 @@ const CHECKS: &[(&str, Check)] = &[
 
 #[derive(Args)]
 #[command(mut_arg("window", |arg| arg.help("The BAR1 budget, from four GPU pages to 256M [default: 16M]")))]
+#[command(mut_arg("device", |arg| arg.help(DEVICE_WITHOUT_FALLBACK)))]
 pub struct Options {
     #[command(flatten)]
     gpu: GpuOptions,
@@ -168,7 +169,7 @@ fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let opened = options.gpu.open()?;
+    let opened = options.gpu.open_without_fallback()?;
     check_headroom(&options.gpu, &opened)?;
     // This keeps the context alive between the checks.
     let _verifier = Verifier::new(&opened)?;

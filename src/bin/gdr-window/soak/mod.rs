@@ -19,7 +19,7 @@ use serde::Serialize;
 use self::worker::{BUFFERS, PARTITION, Rng, Worker};
 use crate::{
     foreign::{Foreign, Kind},
-    options::{GpuOptions, Opened, check_headroom},
+    options::{DEVICE_WITHOUT_FALLBACK, GpuOptions, Opened, check_headroom},
     report::{self, Skip, size},
     verifier::Verifier,
 };
@@ -38,6 +38,7 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 
 #[derive(Args)]
 #[command(mut_arg("window", |arg| arg.help("The BAR1 budget [default: 4M]")))]
+#[command(mut_arg("device", |arg| arg.help(DEVICE_WITHOUT_FALLBACK)))]
 pub struct Options {
     #[command(flatten)]
     gpu: GpuOptions,
@@ -289,7 +290,8 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let opened = GpuOptions { window: options.gpu.window.or(Some(BUDGET)), ..options.gpu }.open()?;
+    let opened =
+        GpuOptions { window: options.gpu.window.or(Some(BUDGET)), ..options.gpu }.open_without_fallback()?;
     check_headroom(&options.gpu, &opened)?;
     soak(options, &opened)?;
     Ok(opened.gpu.close()?)

@@ -2,7 +2,11 @@
 
 mod address;
 #[cfg(feature = "rdma")]
+mod draft;
+#[cfg(feature = "rdma")]
 mod files;
+#[cfg(feature = "rdma")]
+mod output;
 #[cfg(feature = "rdma")]
 mod recv;
 #[cfg(feature = "rdma")]
@@ -93,7 +97,8 @@ pub struct RecvOptions {
     /// The one address to listen on: that of an RDMA device [default port: 7471]
     #[arg(value_name = "IP[:PORT]", value_parser = parse_address)]
     address: SocketAddr,
-    /// Save the bytes here. An existing file is replaced only by a whole, checked transfer
+    /// Save the bytes here. An existing file is replaced only by a whole, checked transfer. With /dev/stdout,
+    /// the summary goes to standard error
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Take transfers from many senders until Ctrl-C, and print a line for each. To save them, give --output-dir

@@ -13,13 +13,14 @@ use gdr_window::{
     rdma::{self, Canceller, Incoming, Listener, Offer, Options, Receiver, Report},
 };
 use signal_hook::{
-    consts::{SIGINT, SIGTERM},
+    consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM},
     iterator::Signals,
 };
 
 use super::{
     RecvOptions,
-    files::{Folder, Output},
+    draft::remove_drafts_on,
+    output::{Folder, Output, leads_to},
     side::{FILE_TAG, MARGIN, PATTERN, PATTERN_TAG, checksum, show_delivery},
     summary::Summary,
 };
@@ -35,6 +36,12 @@ const MARK: u8 = 0xA5;
 const MAX_SENDERS: usize = 64;
 
 pub fn recv(options: &RecvOptions) -> Result<()> {
+    // With `--keep-serving`, the other two signals let the saving finish.
+    remove_drafts_on(if options.keep_serving {
+        &[SIGHUP, SIGQUIT]
+    } else {
+        &[SIGHUP, SIGQUIT, SIGINT, SIGTERM]
+    })?;
     options.output.as_deref().map(Output::check).transpose()?;
     let folder = options.output_dir.as_deref().map(Folder::new).transpose()?;
     let opened = options.side.open()?;
@@ -67,6 +74,10 @@ struct Arrival {
     took: Duration,
 }
 
+fn has_crc(tag: u64) -> bool {
+    matches!(tag >> 32, FILE_TAG | PATTERN_TAG)
+}
+
 fn margins(buffer: &Buffer, range: &Range<u64>) -> [Range<u64>; 2] {
     [range.start.saturating_sub(MARGIN)..range.start, range.end..buffer.len()]
 }
@@ -91,7 +102,7 @@ impl Arrival {
             }
             Ok(())
         })?;
-        let (has_crc, theirs) = (matches!(tag >> 32, FILE_TAG | PATTERN_TAG), *tag as u32);
+        let (has_crc, theirs) = (has_crc(*tag), *tag as u32);
         ensure!(
             !has_crc || crc == theirs,
             "the bytes have CRC-32 {crc:08x}, but the sender's had {theirs:08x}; unless its file changed meanwhile, try `--mode host` on both sides"
@@ -113,14 +124,18 @@ impl Command<'_> {
         Ok(listener)
     }
 
-    /// Receives a transfer of `len` bytes. `known` is the buffer for `--size`, if that has been allocated.
+    /// Receives a transfer that has been offered. `known` is the buffer for `--size`, if that has been allocated.
     fn receive(
         &self,
         receiver: &mut Receiver,
-        len: u64,
+        Offer { len, tag, .. }: Offer,
         known: Option<(Buffer, Range<u64>)>,
     ) -> Result<Arrival> {
-        let RecvOptions { size: wanted, max_size, side, .. } = self.options;
+        let RecvOptions { size: wanted, max_size, side, output, .. } = self.options;
+        ensure!(
+            has_crc(tag) || (output.is_none() && self.folder.is_none()),
+            "the sender gives no checksum, so its bytes cannot be checked and are not saved; send them with `gdr-window send`"
+        );
         let (buffer, range) = match known {
             Some(known) => known,
             None if wanted.is_some() || len <= *max_size => {
@@ -146,9 +161,7 @@ impl Command<'_> {
     ) -> Result<Summary> {
         let (Arrival { buffer, range, report, took }, (crc, has_crc)) = (arrival, arrival.check(verifier)?);
         if let Some(path) = &self.options.output {
-            let mut output = Output::create(path)?;
-            output.write(buffer, range, crc)?;
-            output.commit()?;
+            Output::save(path, buffer, range, crc)?;
         }
         let file = self.folder.as_ref().map(|folder| folder.save(buffer, range, crc)).transpose()?;
         let mut summary =
@@ -163,22 +176,27 @@ impl Command<'_> {
         let mut receiver = listener.accept(*wait)?;
         drop(listener);
         let offer = await_offer(&mut receiver, wait.saturating_sub(started.elapsed()))?;
-        let Offer { len, .. } = offer.context("the sender left without sending; see its messages")?;
-        let (arrival, info) = (self.receive(&mut receiver, len, known)?, receiver.info().clone());
+        let offer = offer.context("the sender left without sending; see its messages")?;
+        let (arrival, info) = (self.receive(&mut receiver, offer, known)?, receiver.info().clone());
         drop(receiver);
-        self.check_and_save(&arrival, &info, &verifier)?.print("received", side.json)
+        let summary = self.check_and_save(&arrival, &info, &verifier)?;
+        if self.options.output.as_deref().is_some_and(|path| leads_to(path, io::stdout())) {
+            summary.print(io::stderr(), "received", side.json)
+        } else {
+            summary.print(io::stdout(), "received", side.json)
+        }
     }
 
     /// Takes one sender's transfers until it leaves.
     fn take_all(&self, receiver: &mut Receiver) -> Result<()> {
         let verifier = Verifier::new(&self.opened)?;
         loop {
-            let len = match await_offer(receiver, self.options.wait) {
+            let offer = match await_offer(receiver, self.options.wait) {
                 Ok(None) | Err(rdma::Error::Cancelled) => return Ok(()),
-                Ok(Some(offer)) => offer.len,
+                Ok(Some(offer)) => offer,
                 Err(error) => return Err(error.into()),
             };
-            let arrival = self.receive(receiver, len, None)?;
+            let arrival = self.receive(receiver, offer, None)?;
             self.check_and_save(&arrival, receiver.info(), &verifier)?.print_line(self.options.side.json)?;
         }
     }

@@ -26,7 +26,7 @@ pub fn send(options: &SendOptions) -> Result<()> {
     } else {
         from_gpu(options, &addresses, file, len)
     };
-    summary?.print("sent", options.side.json)
+    summary?.print(io::stdout(), "sent", options.side.json)
 }
 
 /// Whether to send from host memory: on request, or if there is no GPU and no flag speaks of one.

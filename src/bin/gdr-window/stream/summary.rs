@@ -14,7 +14,7 @@ use gdr_window::{
 };
 use serde::Serialize;
 
-use crate::report::{print_json, size};
+use crate::report::size;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -99,13 +99,12 @@ impl Summary {
         format!("{}{verdict}", self.crc32)
     }
 
-    pub fn print(&self, verb: &str, json: bool) -> Result<()> {
+    pub fn print(&self, mut out: impl Write, verb: &str, json: bool) -> Result<()> {
         if json {
-            return print_json(self);
+            return Ok(writeln!(out, "{}", serde_json::to_string_pretty(self)?)?);
         }
         let Self { device, path, maps, misses, refusals, peer, nic, .. } = self;
         let (peak, window) = (size(self.peak_mapped), size(self.window));
-        let mut out = io::stdout().lock();
         writeln!(out, "{}", self.headline(verb))?;
         writeln!(out, "device  {device}")?;
         writeln!(out, "path    {path}")?;
