@@ -112,7 +112,10 @@ impl Memory {
 
     /// Returns the device address for code whose kernels we do not see.
     pub fn give_out_address(&self, py: Python) -> PyResult<u64> {
-        let _held = self.hold(py)?;
+        self.give_out_held(&self.hold(py)?)
+    }
+
+    fn give_out_held(&self, _: &Held) -> PyResult<u64> {
         self.buffer.check_memory().or_raise()?;
         self.is_given_out.store(true, Relaxed);
         Ok(self.buffer.device_ptr())
@@ -120,10 +123,11 @@ impl Memory {
 
     /// Returns the device address for an array that will keep this memory alive.
     pub fn export_address(&self, py: Python) -> PyResult<u64> {
-        if let Held(Some(storage)) = self.hold(py)? {
-            _ = self.exported_storage.set(storage.unbind());
+        let held = self.hold(py)?;
+        if let Held(Some(storage)) = &held {
+            self.exported_storage.get_or_init(|| storage.clone().unbind());
         }
-        self.give_out_address(py)
+        self.give_out_held(&held)
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     backend::Backend,
     device::Memory,
-    error::{Error, Result},
+    error::Result,
     process::ProcessLocal,
     range,
     transfer::{BufferState, GpuHandle, HostData, Origin, Route},
@@ -41,7 +41,7 @@ use crate::{
 /// # Errors of a copy
 ///
 /// A range out of bounds is refused before any byte moves, and an empty one succeeds. A copy that
-/// fails midway gives [`Error::Partial`]. Only [`Route::Window`] can fail
+/// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
 /// for lack of a window, of BAR1 or of budget.
 #[derive(Clone)]
 pub struct Buffer {
@@ -85,14 +85,10 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// [`Error::InUse`] if a clone, lease, swap or NIC range lives. The memory then goes with the last of them,
-    /// as after a drop.
+    /// [`Error::InUse`](crate::Error::InUse) if a clone, lease, swap or NIC range lives. The memory then goes with
+    /// the last of them, as after a drop.
     pub fn free_now(self) -> Result<()> {
-        let state = Arc::try_unwrap(self.state.into_inner()?).map_err(|state| Error::InUse {
-            operation: "free the buffer",
-            count: Arc::strong_count(&state) - 1,
-            users: "clones, leases, swaps or NIC ranges",
-        })?;
+        let state = self.state.into_unshared("free the buffer", "clones, leases, swaps or NIC ranges")?;
         state.outlasts_kernels.store(false, Relaxed);
         Ok(())
     }
@@ -101,7 +97,7 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// [`Error::Freed`]; or this is a forked child.
+    /// [`Error::Freed`](crate::Error::Freed); or this is a forked child.
     pub fn check_memory(&self) -> Result<()> {
         let state = self.state.get()?;
         state.check_live_or_release(&state.range)
@@ -112,7 +108,7 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// [`Error::NoWindow`], with why each was passed over. Any other error, such
+    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over. Any other error, such
     /// as a full BAR1, may pass.
     pub fn backend(&self) -> Result<Backend> {
         Ok(self.state.get()?.cpu(self.state.timeout())?.backend)

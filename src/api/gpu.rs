@@ -397,11 +397,7 @@ impl Gpu {
     /// of them. Otherwise the first teardown step that failed since open, in any drop.
     #[doc(alias = "gdr_close")]
     pub fn close(self) -> Result<()> {
-        let handle = Arc::try_unwrap(self.handle.into_inner()?).map_err(|handle| Error::InUse {
-            operation: "close the GPU",
-            count: Arc::strong_count(&handle) - 1,
-            users: "buffers or handles",
-        })?;
+        let handle = self.handle.into_unshared("close the GPU", "buffers or handles")?;
         let teardown = handle.gpu.device.teardown().clone();
         drop(handle);
         teardown.take()

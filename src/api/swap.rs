@@ -152,7 +152,8 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back with the error.
+    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back
+    /// with the error.
     pub fn swap_in<'a>(
         &self,
         offset: u64,

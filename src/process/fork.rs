@@ -11,9 +11,12 @@ use std::{
     ops::{Deref, DerefMut},
     os::fd::AsRawFd,
     ptr,
-    sync::atomic::{
-        AtomicBool, AtomicI32, AtomicPtr, AtomicU32,
-        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool, AtomicI32, AtomicPtr, AtomicU32,
+            Ordering::{AcqRel, Acquire, Relaxed, Release},
+        },
     },
 };
 
@@ -122,6 +125,14 @@ impl<T> ProcessLocal<T> {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped or used again, so the value is taken once.
         Ok(unsafe { ManuallyDrop::take(&mut this.value) })
+    }
+}
+
+impl<T> ProcessLocal<Arc<T>> {
+    /// Returns the value, if this is its last handle. `operation` and `users` are for [`Error::InUse`].
+    pub(crate) fn into_unshared(self, operation: &'static str, users: &'static str) -> Result<T> {
+        let in_use = |shared| Error::InUse { operation, count: Arc::strong_count(&shared) - 1, users };
+        Arc::try_unwrap(self.into_inner()?).map_err(in_use)
     }
 }
 

@@ -25,8 +25,15 @@ pub(crate) enum Origin {
     /// A cudarc slice, which we have taken. cudarc does not see the kernels that get it from us.
     #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
     Slice,
-    /// The caller, whose own way to free it answers for the kernels that use it.
+    /// The caller, who frees it, and so must wait for the kernels that use it.
     Caller,
+}
+
+impl Origin {
+    /// Returns how many bytes of a buffer's range count as allocated by us.
+    fn allocated(self, range: &Range<u64>) -> u64 {
+        if self == Self::Allocated { range::len(range) } else { 0 }
+    }
 }
 
 /// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
@@ -40,10 +47,7 @@ pub(crate) struct BufferState {
     pub(crate) swaps: PendingSwaps,
     /// Whether the memory must outlast the work that is queued when the buffer goes.
     pub(crate) outlasts_kernels: AtomicBool,
-    /// Whether giving its address out sets that, because no owner sees the kernels that get the address.
-    answers_for_kernels: bool,
-    /// The bytes that count as allocated by us.
-    allocated: u64,
+    origin: Origin,
     pub(crate) range: Range<u64>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) handle: Arc<GpuHandle>,
@@ -52,8 +56,7 @@ pub(crate) struct BufferState {
 impl BufferState {
     pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
         let allocated_here = origin == Origin::Allocated;
-        let allocated = if allocated_here { range::len(&memory.range) } else { 0 };
-        handle.gpu.allocated.fetch_add(allocated, Relaxed);
+        handle.gpu.allocated.fetch_add(origin.allocated(&memory.range), Relaxed);
         let (range, memory) = (memory.range.clone(), Arc::new(memory));
         let state = Self {
             cpu: OnceLock::new(),
@@ -61,8 +64,7 @@ impl BufferState {
             copies_before_attach: AtomicU64::new(0),
             swaps: PendingSwaps::default(),
             outlasts_kernels: AtomicBool::new(false),
-            answers_for_kernels: origin != Origin::Caller,
-            allocated,
+            origin,
             range,
             memory,
             handle,
@@ -79,9 +81,10 @@ impl BufferState {
         &self.handle.gpu
     }
 
-    /// Returns the device address for code whose kernels we do not see. The memory then outlasts them.
+    /// Returns the device address for code whose kernels we do not see. Unless the caller frees the memory, it
+    /// then outlasts them.
     pub(crate) fn give_out_address(&self) -> &u64 {
-        if self.answers_for_kernels && !self.outlasts_kernels.load(Relaxed) {
+        if self.origin != Origin::Caller && !self.outlasts_kernels.load(Relaxed) {
             self.outlasts_kernels.store(true, Relaxed);
         }
         &self.range.start
@@ -118,10 +121,11 @@ impl Drop for BufferState {
         if let Some(region) = self.region() {
             self.gpu().window.remove_region(region);
         }
+        let allocated = self.origin.allocated(&self.range);
         if self.outlasts_kernels.load(Relaxed) && !self.range.is_empty() {
-            self.gpu().pending_frees.keep(&self.gpu().device, &self.memory, self.allocated);
+            self.gpu().pending_frees.keep(&self.gpu().device, &self.memory, allocated);
         }
-        self.gpu().allocated.fetch_sub(self.allocated, Relaxed);
+        self.gpu().allocated.fetch_sub(allocated, Relaxed);
         self.gpu().host_memory.release_some_finished();
     }
 }

@@ -14,7 +14,7 @@ use super::{
     torch::{self, Tensor},
 };
 use crate::{
-    errors::{Error, OrRaise, exception},
+    errors::{OrRaise, exception, moved},
     open_gpus, streams,
 };
 
@@ -121,10 +121,7 @@ fn check_unmoved(buffer: &Buffer, layout: &Layout) -> PyResult<()> {
     if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.nbytes >= buffer.len()) {
         return Ok(());
     }
-    Err(Error::new_err(format!(
-        "the array has been resized or moved, and the memory at {:#x} is no longer its own; adopt it again",
-        buffer.device_ptr()
-    )))
+    Err(moved("array", buffer.device_ptr()))
 }
 
 impl Producer {

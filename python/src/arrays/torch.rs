@@ -8,7 +8,7 @@ use super::{
     layout::Role,
     libraries::{imported, module_of},
 };
-use crate::errors::Error;
+use crate::errors::moved;
 
 /// Returns the `CUstream` that this thread's work on a GPU goes to. PyTorch's public call takes 5 µs.
 pub(super) fn current_stream(py: Python, index: u32) -> PyResult<usize> {
@@ -96,10 +96,7 @@ impl Tensor {
         if self.start == self.end || self.is_in(&storage)? {
             return Ok(storage);
         }
-        Err(Error::new_err(format!(
-            "the tensor has been resized or moved, and the memory at {:#x} is no longer its own; adopt it again",
-            self.start
-        )))
+        Err(moved("tensor", self.start))
     }
 
     /// Tells autograd of a change in place, so that `backward` refuses a saved tensor that has changed.

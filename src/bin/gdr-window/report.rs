@@ -51,7 +51,11 @@ pub fn is_bar1_busy(error: &anyhow::Error) -> bool {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+    write_json(io::stdout(), value)
+}
+
+pub fn write_json(mut out: impl Write, value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
 }
 
 /// A table whose columns after the first are figures.

@@ -22,7 +22,7 @@ use crate::{
     process::{PerProcess, lock},
 };
 
-/// How long after its start a capture is taken to have ended. Capturing a large model takes about a second.
+/// How long after its start a capture is taken to have ended.
 pub(crate) const LONGEST_CAPTURE: Duration = Duration::from_secs(10);
 /// How often the numbers are read while a capture is suspected already.
 const READING_PERIOD: Duration = Duration::from_millis(100);

@@ -152,12 +152,12 @@ impl Peers {
     }
 
     /// Reads the other windows whose places pass a test.
-    fn others(&self, is_wanted: impl Fn(u8) -> bool) -> Others {
+    fn others(&self, includes: impl Fn(u8) -> bool) -> Others {
         let [claimed, needed, wanted, updated] =
             [Column::Claimed, Column::Needed, Column::Wanted, Column::Updated]
                 .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
         let mut others = Others { peers: Vec::new(), claimed: 0, stuck: 0 };
-        for (place, &claimed) in claimed.iter().filter(|&(&place, _)| is_wanted(place)) {
+        for (place, &claimed) in claimed.iter().filter(|&(&place, _)| includes(place)) {
             others.claimed += claimed;
             let [needed, wanted, updated] =
                 [&needed, &wanted, &updated].map(|column| column.get(place).copied().unwrap_or(0));

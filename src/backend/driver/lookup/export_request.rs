@@ -3,7 +3,7 @@
 
 use std::{ops::Range, sync::Mutex, time::Duration};
 
-use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, watch_driver_calls};
+use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
     device::{
@@ -100,7 +100,6 @@ impl Lookup for ExportRequest {
             }
             Verdict::Allow
         };
-        let found = watch_driver_calls(|| blocks.iter().map(read_handles).collect(), read_request)?;
-        found.into_iter().map(|handles| self.0.duplicate(driver, handles)).collect()
+        self.0.find_by_watching(driver, blocks, read_handles, read_request)
     }
 }

@@ -126,14 +126,6 @@ fn seccomp_error(cause: io::Error) -> AttachError {
     }
 }
 
-/// Runs `find` on a short-lived thread, and has `on_ioctl` judge each of its calls to the kernel driver.
-fn watch_driver_calls(
-    find: impl FnOnce() -> Result<Vec<Handles>, AttachError> + Send,
-    on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
-) -> Result<Vec<Handles>, AttachError> {
-    seccomp::watch_ioctls(find, on_ioctl).map_err(seccomp_error)?
-}
-
 /// libcuda's client, as a lookup first saw it on scratch memory.
 #[derive(Default)]
 struct KnownClient(OnceLock<u32>);
@@ -141,6 +133,20 @@ struct KnownClient(OnceLock<u32>);
 impl KnownClient {
     fn is_known(&self) -> bool {
         self.0.get().is_some()
+    }
+
+    /// Runs `read_handles` for each block on a short-lived thread, while `on_ioctl` judges that thread's calls to
+    /// the kernel driver. Then takes a reference to each object.
+    fn find_by_watching(
+        &self,
+        driver: &Driver,
+        blocks: &[&Block],
+        read_handles: impl Fn(&&Block) -> Result<Handles, AttachError> + Send,
+        on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
+    ) -> Result<Vec<MemoryObject>, AttachError> {
+        let read_all = move || blocks.iter().map(read_handles).collect::<Result<Vec<_>, _>>();
+        let found = seccomp::watch_ioctls(read_all, on_ioctl).map_err(seccomp_error)??;
+        found.into_iter().map(|handles| self.duplicate(driver, handles)).collect()
     }
 
     /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that other

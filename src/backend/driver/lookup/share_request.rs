@@ -5,7 +5,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, ipc_handle, watch_driver_calls};
+use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, ipc_handle};
 use crate::{
     backend::AttachError,
     device::{
@@ -68,7 +68,6 @@ impl Lookup for ShareRequest {
             lock(&requests).push(parse(number, bytes));
             Verdict::Refuse
         };
-        let found = watch_driver_calls(|| blocks.iter().map(read_handles).collect(), refuse)?;
-        found.into_iter().map(|handles| self.0.duplicate(driver, handles)).collect()
+        self.0.find_by_watching(driver, blocks, read_handles, refuse)
     }
 }

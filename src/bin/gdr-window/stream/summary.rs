@@ -14,7 +14,7 @@ use gdr_window::{
 };
 use serde::Serialize;
 
-use crate::report::size;
+use crate::report::{size, write_json};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -101,7 +101,7 @@ impl Summary {
 
     pub fn print(&self, mut out: impl Write, verb: &str, json: bool) -> Result<()> {
         if json {
-            return Ok(writeln!(out, "{}", serde_json::to_string_pretty(self)?)?);
+            return write_json(out, self);
         }
         let Self { device, path, maps, misses, refusals, peer, nic, .. } = self;
         let (peak, window) = (size(self.peak_mapped), size(self.window));
