@@ -297,6 +297,8 @@ def test_other_devices_and_versions_of_dlpack_are_refused(cuda: Cuda) -> None:
 @pytest.mark.parametrize("max_version", [None, (1, 0)])
 def test_a_capsule_describes_and_keeps_its_memory(cuda: Cuda, max_version: Any) -> None:
     gpu = gw.Gpu(0)
+    gc.collect()
+    eventually(lambda: gpu.stats()["pending_free"] == 0)
     before = gpu.stats()["allocated"]
     with holding(gpu, noise(100)) as buffer:
         capsule = buffer.__dlpack__(stream=1, max_version=max_version, dl_device=(2, 0), copy=False)
@@ -310,7 +312,7 @@ def test_a_capsule_describes_and_keeps_its_memory(cuda: Cuda, max_version: Any) 
     assert (tensor.ndim, tensor.shape[0], tensor.code, tensor.bits) == (1, 100, 1, 8)
     assert list(tensor.device) == [2, 0] and cuda.download(tensor.data, 100) == noise(100)
     del capsule
-    eventually(lambda: gpu.stats()["allocated"] <= before)
+    eventually(lambda: gpu.stats()["allocated"] == before)
 
 
 def test_the_interface_s_memory_outlives_close(cuda: Cuda) -> None:

@@ -150,6 +150,8 @@ pub fn no_opening_adoption_copy_or_lease_disturbs_a_capture() {
             [8, 2 * MIB, 8 * MIB].into_iter().for_each(|len| round_trip(buffer, Route::Engine, 0, len));
             buffer.lease(..8).and_then(|lease| lease.publish_u32(0, 1)).unwrap();
         }
+        // A copy this long has every worker thread call the driver.
+        round_trip(&gpu.alloc(60 * MIB).unwrap(), Route::Engine, 0, 60 * MIB);
         drop(adopted);
         gpu.close().unwrap();
     };
