@@ -56,7 +56,8 @@ fn two_processes_on_one_aperture_both_finish() {
     Doubles::none().run(|| {
         let ledger = tempfile::NamedTempFile::new().unwrap();
         // The first leases half the aperture, and stays until the second has finished. Both open before
-        // that: a window that opens on a busy aperture starts small, and may never be refused.
+        // that, so the second has to shrink. It learns that from a refusal or from reading the free space,
+        // whichever comes first.
         let work = |mut peer: &UnixStream, first: bool| {
             let sim = Sim::builder().pinnable(4 * MIB).shared_aperture(ledger.path()).build().unwrap();
             let gpu = Gpu::builder().sim(&sim).budget(4 * MIB).idle_timeout(Some(Duration::from_millis(100)));
@@ -69,8 +70,12 @@ fn two_processes_on_one_aperture_both_finish() {
             assert!(first || gpu.bar1().unwrap().pinnable <= 2 * MIB);
             meet();
             (0..3).for_each(|_| round_trip(&buffer, Route::Window, 0, 24 * MIB));
+            if !first {
+                let stats = gpu.stats();
+                assert!(stats.budget == 4 * MIB && stats.limit <= 2 * MIB, "{stats:?}");
+                assert!(sim.counts().peak_pinned <= 2 * MIB);
+            }
             meet();
-            assert!(first || (gpu.stats().refusals > 0 && sim.counts().peak_pinned <= 2 * MIB));
             drop(leased);
         };
         let (one, other) = UnixStream::pair().unwrap();
