@@ -17,7 +17,7 @@ use std::{
 
 use common::{Result, ratio, seconds};
 use gdr_window::{
-    Buffer, GIB, Gpu, MIB, Route,
+    Buffer, Error, GIB, Gpu, MIB, Route,
     sim::{Call, Sim},
 };
 
@@ -198,6 +198,24 @@ fn long_queue(requests: u64) -> Result<f64> {
     })
 }
 
+/// Times polling requests whose time has run out together.
+fn requests_time_out(requests: u64) -> Result<f64> {
+    const TIMEOUT: Duration = Duration::from_millis(200);
+    let gpu = Gpu::builder().sim(&Sim::new()?).budget(MIB).timeout(TIMEOUT).open()?;
+    let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
+    let _in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
+    let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
+    let mut queue: Vec<_> = offsets.map(|offset| buffer.request_lease(offset..offset + 8)).collect();
+    queue.iter_mut().for_each(|request| _ = Pin::new(request).poll(&mut context));
+    thread::sleep(TIMEOUT);
+    seconds(|| {
+        queue.iter_mut().try_for_each(|request| match Pin::new(request).poll(&mut context) {
+            Poll::Ready(Err(Error::Leased { .. })) => Ok(()),
+            _ => Err("a request did not time out".into()),
+        })
+    })
+}
+
 fn main() -> Result {
     on_the_device()?;
     if common::device().is_some() {
@@ -213,6 +231,8 @@ fn main() -> Result {
     println!("  time for ten times the pieces in a fragmented pool: {pool:.1} times");
     let [queue, ..] = ratio(|tenfold| long_queue(if tenfold { 10_000 } else { 1000 }))?;
     println!("  time for ten times the waiting requests: {queue:.1} times");
+    let [expired, ..] = ratio(|tenfold| requests_time_out(if tenfold { 10_000 } else { 1000 }))?;
+    println!("  time for ten times the requests that time out together: {expired:.1} times");
     let [_, contested, alone] = ratio(|contested| longest_lease(if contested { 8 } else { 0 }))?;
     println!(
         "  wait for the longest lease / the 1 ms that 8 threads hold theirs: {:.1}",

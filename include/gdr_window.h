@@ -494,6 +494,9 @@ typedef struct {
 // A sender was turned away, since the limit of connections has been reached.
 #define GDRW_ERROR_TOO_MANY_CONNECTIONS 38
 
+// The GPU's context has failed, as it does when a kernel crashes.
+#define GDRW_ERROR_CONTEXT_FAILED 39
+
 // Whichever is faster for this size, direction and place. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
 
@@ -744,8 +747,9 @@ gdrw_status gdrw_lease_publish_u32(const gdrw_lease *lease, uint64_t offset, uin
 // Flushes, then makes one 64-bit store. A kernel that sees it sees every write that had returned.
 gdrw_status gdrw_lease_publish_u64(const gdrw_lease *lease, uint64_t offset, uint64_t value);
 
-// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. After 200
-// microseconds it sleeps between polls, so the flag must keep its value until it has been seen.
+// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
+// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED` within 100 ms. It keeps a core busy for 60 ms, and then
+// sleeps between polls. The flag must keep its value until it has been seen.
 gdrw_status gdrw_lease_wait_u32(const gdrw_lease *lease,
                                 uint64_t offset,
                                 uint32_t value,
@@ -756,6 +760,21 @@ gdrw_status gdrw_lease_wait_u64(const gdrw_lease *lease,
                                 uint64_t offset,
                                 uint64_t value,
                                 uint32_t timeout_ms);
+
+// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The counter
+// may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the counter.
+gdrw_status gdrw_lease_wait_at_least_u32(const gdrw_lease *lease,
+                                         uint64_t offset,
+                                         uint32_t value,
+                                         uint32_t timeout_ms,
+                                         uint32_t *out);
+
+// `gdrw_lease_wait_at_least_u32` for a 64-bit counter, which may be less than 2^63 ahead.
+gdrw_status gdrw_lease_wait_at_least_u64(const gdrw_lease *lease,
+                                         uint64_t offset,
+                                         uint64_t value,
+                                         uint32_t timeout_ms,
+                                         uint64_t *out);
 
 // Returns once every finished write to this GPU is visible to running kernels and NICs. It also
 // fences this thread's stores through `gdrw_lease_view`.

@@ -243,7 +243,7 @@ pub enum Error {
     )]
     Forked,
 
-    /// A flag did not take the awaited value in time.
+    /// A flag did not take the awaited value in time, or a counter did not reach it.
     #[error(
         "the word at offset {offset} is {found:#x}, not {expected:#x}, after {waited:.1?}; check that its kernel is running, or allow more time"
     )]
@@ -257,6 +257,16 @@ pub enum Error {
         found: u64,
         /// How long the call waited.
         waited: Duration,
+    },
+
+    /// The GPU's primary context has failed, so none of its kernels will run again.
+    #[error(
+        "the GPU's context has failed with {cause}, as it does when a kernel crashes, so none of its kernels runs any more; find the fault with compute-sanitizer, and restart the process"
+    )]
+    #[non_exhaustive]
+    ContextFailed {
+        /// CUDA's error.
+        cause: String,
     },
 
     /// A file could not be read or written. This comes as the cause of a [`Partial`](Self::Partial).

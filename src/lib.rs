@@ -95,7 +95,7 @@ pub use self::{
         cursor::Cursor,
         gpu::{Gpu, GpuBuilder},
         instruments,
-        lease::{ContiguousLease, Lease, LeaseRequest, Leases, View},
+        lease::{Awaited, ContiguousLease, Lease, LeaseRequest, Leases, View},
         mapping, nic,
         stream::{OwnedStream, Stream, StreamWork},
         swap::{HostBuffer, Swap},
@@ -109,6 +109,12 @@ pub use self::{
 /// A simulated small-BAR GPU, for testing without hardware. The library never picks it by itself.
 pub mod sim {
     pub use crate::device::sim::{Call, Counts, Sim, SimBuilder};
+}
+
+/// What our own front ends need to behave well in someone else's process. It may change in any release.
+#[doc(hidden)]
+pub mod guest {
+    pub use crate::process::{BlockedSignals, Uncancellable, fence_all_threads, spawn_thread};
 }
 
 /// 1,024 bytes.

@@ -6,6 +6,7 @@ mod support {
     pub mod any_memory;
     pub mod cuda;
     pub mod doubles;
+    pub mod guest;
     pub mod kit;
     pub mod queued_work;
     pub mod rows;
@@ -58,6 +59,12 @@ on_a_gpu! { queued_work =>
     a_drop_disturbs_no_capture_and_its_memory_is_freed_afterwards,
     #[cfg(feature = "cudarc")]
     an_adopted_slice_outlasts_the_kernels_that_got_its_address,
+}
+
+on_a_gpu! { guest =>
+    the_threads_that_we_start_take_none_of_the_program_s_signals,
+    a_host_array_may_run_in_and_out_of_registered_memory,
+    a_wait_ends_once_a_kernel_has_crashed,
 }
 
 on_a_gpu! { rows =>

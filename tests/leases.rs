@@ -314,6 +314,27 @@ fn a_wait_ends_with_the_flag_or_with_the_last_value_seen() {
     assert!(matches!(lease.wait_u32(16, 0, LONG), Err(Error::OutOfBounds { .. })));
 }
 
+#[test]
+fn a_wait_for_a_counter_ends_at_or_past_its_value_across_the_wrap() {
+    let (_sim, _, buffer) = sixteen_pages(Duration::ZERO);
+    let lease = buffer.lease(..8).unwrap();
+    // Each row has the awaited value, how far the counter is ahead of it, and whether that ends the wait.
+    let rows = [(5, 0, true), (5, 3, true), (5, -1, false), (-2, 4, true), (2, -4, false), (0, -1, false)];
+    for (value, ahead, has_reached) in rows {
+        let counter: i64 = value + ahead;
+        lease.store_u64(0, counter as u64).unwrap();
+        let narrow = lease.wait_at_least_u32(0, value as u32, Duration::ZERO);
+        let wide = lease.wait_at_least_u64(0, value as u64, Duration::ZERO);
+        assert_eq!(narrow.ok(), has_reached.then_some(counter as u32), "{value} {ahead}");
+        assert_eq!(wide.ok(), has_reached.then_some(counter as u64), "{value} {ahead}");
+    }
+    // Half of the way round, a 32-bit counter is behind. A 64-bit one is not.
+    lease.store_u64(0, 1 << 31).unwrap();
+    assert!(matches!(lease.wait_at_least_u32(0, 0, Duration::ZERO), Err(Error::TimedOut { .. })));
+    assert_eq!(lease.wait_at_least_u32(0, 1, Duration::ZERO).unwrap(), 1 << 31);
+    assert_eq!(lease.wait_at_least_u64(0, 0, Duration::ZERO).unwrap(), 1 << 31);
+}
+
 /// Owns simulated memory, and reports how much is pinned when it is dropped.
 struct Owner(Buffer, Sim, mpsc::Sender<u64>);
 

@@ -15,7 +15,7 @@ use super::{buffer::Buffer, gpu::Gpu, stream::Stream};
 use crate::{
     device::Device,
     error::{Error, Rejected, Result},
-    process::lock,
+    process::{lock, spawn_thread},
     transfer::Origin,
 };
 
@@ -59,7 +59,7 @@ impl<T: Pod> Drop for Adopted<T> {
             return free();
         }
         // cudarc frees on the slice's stream, which would fail the capture.
-        _ = thread::Builder::new().name("gdr-free".into()).spawn(move || {
+        _ = spawn_thread("gdr-free", 1 << 20, move || {
             while is_capturing() {
                 thread::sleep(Duration::from_millis(5));
             }

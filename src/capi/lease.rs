@@ -5,7 +5,7 @@ use std::{ffi::c_void, mem::MaybeUninit, time::Duration};
 use super::{
     arguments::{create, create_some, destination, give, release, required, source, span},
     buffer::{buffer_of, gdrw_buffer},
-    status::{Failure, Result, gdrw_status, run},
+    status::{Failure, Result, gdrw_status, run, run_brief},
 };
 use crate::{Lease, Leases, pool::PieceLease};
 
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn gdrw_lease_write_at(
     len: usize,
 ) -> gdrw_status {
     // SAFETY: the caller passes the length of its memory.
-    run(|| Ok(lease_of(lease)?.write_at(offset, unsafe { source(bytes, len) }?)?))
+    run_brief(|| Ok(lease_of(lease)?.write_at(offset, unsafe { source(bytes, len) }?)?))
 }
 
 /// Copies from the GPU, on this thread. Past a few KiB, `gdrw_buffer_read_at` is faster.
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn gdrw_lease_read_at(
     len: usize,
 ) -> gdrw_status {
     // SAFETY: the caller passes the length of its memory.
-    run(|| Ok(lease_of(lease)?.read_at(offset, unsafe { destination(out, len) }?)?))
+    run_brief(|| Ok(lease_of(lease)?.read_at(offset, unsafe { destination(out, len) }?)?))
 }
 
 /// One 32-bit load. Its device address must be a multiple of 4.
@@ -142,29 +142,30 @@ pub extern "C" fn gdrw_lease_load_u64(
 /// One 32-bit store. Its device address must be a multiple of 4.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_store_u32(lease: Option<&gdrw_lease>, offset: u64, value: u32) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.store_u32(offset, value)?))
+    run_brief(|| Ok(lease_of(lease)?.store_u32(offset, value)?))
 }
 
 /// One 64-bit store. Its device address must be a multiple of 8.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_store_u64(lease: Option<&gdrw_lease>, offset: u64, value: u64) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.store_u64(offset, value)?))
+    run_brief(|| Ok(lease_of(lease)?.store_u64(offset, value)?))
 }
 
 /// Flushes, then makes one 32-bit store. A kernel that sees it sees every write that had returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_publish_u32(lease: Option<&gdrw_lease>, offset: u64, value: u32) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.publish_u32(offset, value)?))
+    run_brief(|| Ok(lease_of(lease)?.publish_u32(offset, value)?))
 }
 
 /// Flushes, then makes one 64-bit store. A kernel that sees it sees every write that had returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_publish_u64(lease: Option<&gdrw_lease>, offset: u64, value: u64) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.publish_u64(offset, value)?))
+    run_brief(|| Ok(lease_of(lease)?.publish_u64(offset, value)?))
 }
 
-/// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. After 200
-/// microseconds it sleeps between polls, so the flag must keep its value until it has been seen.
+/// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
+/// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED` within 100 ms. It keeps a core busy for 60 ms, and then
+/// sleeps between polls. The flag must keep its value until it has been seen.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_wait_u32(
     lease: Option<&gdrw_lease>,
@@ -184,6 +185,33 @@ pub extern "C" fn gdrw_lease_wait_u64(
     timeout_ms: u32,
 ) -> gdrw_status {
     run(|| Ok(lease_of(lease)?.wait_u64(offset, value, Duration::from_millis(timeout_ms.into()))?))
+}
+
+/// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The counter
+/// may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the counter.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_lease_wait_at_least_u32(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u32,
+    timeout_ms: u32,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> gdrw_status {
+    let timeout = Duration::from_millis(timeout_ms.into());
+    give(out, || Ok(lease_of(lease)?.wait_at_least_u32(offset, value, timeout)?))
+}
+
+/// `gdrw_lease_wait_at_least_u32` for a 64-bit counter, which may be less than 2^63 ahead.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_lease_wait_at_least_u64(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u64,
+    timeout_ms: u32,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> gdrw_status {
+    let timeout = Duration::from_millis(timeout_ms.into());
+    give(out, || Ok(lease_of(lease)?.wait_at_least_u64(offset, value, timeout)?))
 }
 
 /// Returns once every finished write to this GPU is visible to running kernels and NICs. It also

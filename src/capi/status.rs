@@ -8,7 +8,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use crate::{Error, pool};
+use crate::{Error, pool, process::Uncancellable};
 
 /// `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 pub type gdrw_status = i32;
@@ -91,6 +91,8 @@ pub const GDRW_ERROR_CANCELLED: gdrw_status = 36;
 pub const GDRW_ERROR_DECLINED: gdrw_status = 37;
 /// A sender was turned away, since the limit of connections has been reached.
 pub const GDRW_ERROR_TOO_MANY_CONNECTIONS: gdrw_status = 38;
+/// The GPU's context has failed, as it does when a kernel crashes.
+pub const GDRW_ERROR_CONTEXT_FAILED: gdrw_status = 39;
 
 /// An error as C sees it.
 #[derive(Default)]
@@ -136,6 +138,7 @@ fn code(error: &Error) -> gdrw_status {
         Error::InUse { .. } => GDRW_ERROR_IN_USE,
         Error::Call { .. } => GDRW_ERROR_CALL,
         Error::TimedOut { .. } => GDRW_ERROR_TIMED_OUT,
+        Error::ContextFailed { .. } => GDRW_ERROR_CONTEXT_FAILED,
         Error::File { .. } => GDRW_ERROR_FILE,
         Error::Forked => GDRW_ERROR_FORKED,
         Error::Partial { cause, .. } => code(cause),
@@ -192,9 +195,18 @@ thread_local! {
     static LAST: RefCell<Failure> = RefCell::default();
 }
 
-/// Runs the body of a C function. No panic gets out, and a failure becomes the thread's last.
+/// Runs the body of a C function. The thread is not cancelled meanwhile, no panic gets out, and a failure becomes
+/// the thread's last.
 #[inline]
 pub(super) fn run(body: impl FnOnce() -> Result<()>) -> gdrw_status {
+    let _uncancellable = Uncancellable::begin();
+    run_brief(body)
+}
+
+/// Does that for a body that makes no system call, and so has no cancellation point. Disabling cancellation would
+/// add a tenth to the time of a lease's store.
+#[inline]
+pub(super) fn run_brief(body: impl FnOnce() -> Result<()>) -> gdrw_status {
     let failure = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return GDRW_OK,
         Ok(Err(failure)) => failure,

@@ -166,6 +166,28 @@ pub(crate) enum CopyOp {
     CopyFrom(u64),
 }
 
+impl CopyOp {
+    /// Returns the same work without its first `bytes`.
+    #[inline]
+    fn skip(self, bytes: u64) -> Self {
+        match self {
+            Self::Write(src) => Self::Write(src.wrapping_add(bytes as usize)),
+            Self::Read(dst) => Self::Read(dst.wrapping_add(bytes as usize)),
+            Self::Fill(_) => self,
+            Self::CopyFrom(src) => Self::CopyFrom(src + bytes),
+        }
+    }
+
+    /// Returns the address of its host memory, if it has any.
+    fn host(self) -> Option<u64> {
+        match self {
+            Self::Write(src) => Some(src as u64),
+            Self::Read(dst) => Some(dst as u64),
+            Self::Fill(_) | Self::CopyFrom(_) => None,
+        }
+    }
+}
+
 /// How an importer of a dma-buf reaches the memory. The numbers are CUDA's flags.
 #[derive(Clone, Copy)]
 pub(crate) enum DmaBufMapping {
@@ -208,6 +230,8 @@ pub(crate) trait Device: Send + Sync {
     fn allocation_id(&self, address: u64) -> Option<u64>;
     /// Runs `work` with our context current. The caller's comes back even if `work` changes it.
     fn with_context(&self, work: &mut dyn FnMut());
+    /// Returns the error that has ended all of the context's work for good, as a kernel's crash does.
+    fn context_failure(&self) -> Option<String>;
 
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock>;
     fn is_page_locked(&self, host: &[u8]) -> bool;

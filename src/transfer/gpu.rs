@@ -13,6 +13,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::{
+    context_watch::ContextWatch,
     costs::Costs,
     host_memory::HostMemory,
     pending_frees::PendingFrees,
@@ -27,7 +28,7 @@ use crate::{
         sim::Simulator,
     },
     error::{Error, Limit, Result},
-    process::{PerProcess, lock, report},
+    process::{PerProcess, lock, report, spawn_thread},
     range::floor,
     stats::{Bar1, BudgetKind, Stats, size},
     window::{Config, Limits, Peers, Space, Window},
@@ -106,6 +107,7 @@ impl WindowSettings {
 /// Fields drop in order: threads and staging, then back ends, then the device.
 pub(crate) struct GpuState {
     pub(super) workers: Workers,
+    pub(crate) context_watch: ContextWatch,
     pub(super) staging: Staging,
     pub(crate) host_memory: HostMemory,
     pub(crate) pending_frees: PendingFrees,
@@ -215,6 +217,7 @@ impl GpuState {
         let window = Window::new(Config { limits, idle_timeout, space });
         Ok(Self {
             workers: Workers::default(),
+            context_watch: ContextWatch::new(device.clone()),
             staging: Staging::new(device.clone()),
             host_memory: HostMemory::new(device.clone()),
             pending_frees: PendingFrees::default(),
@@ -239,8 +242,8 @@ impl GpuState {
     ) -> io::Result<()> {
         let thread = &mut lock(&self.threads)[index];
         if thread.is_none() {
-            let (window, builder) = (self.window.clone(), thread::Builder::new().stack_size(4 * STACK));
-            *thread = Some(builder.name(name.into()).spawn(move || body(&window))?);
+            let window = self.window.clone();
+            *thread = Some(spawn_thread(name, 4 * STACK, move || body(&window))?);
         }
         Ok(())
     }

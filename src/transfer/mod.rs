@@ -5,6 +5,7 @@ mod auto;
 mod batch;
 mod buffer;
 mod chunks;
+mod context_watch;
 mod costs;
 mod data;
 mod dispatch;
@@ -26,6 +27,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use self::{
     buffer::{BufferState, Origin},
+    context_watch::ContextWatch,
     data::HostData,
     files::Direction,
     gpu::{BUDGET_VARIABLE, GpuState, Hardware, WindowSettings},

@@ -10,7 +10,7 @@ use std::{
 use super::workers::STACK;
 use crate::{
     device::{Device, Memory, QueuedWork, cuda::LONGEST_CAPTURE},
-    process::{lock, report},
+    process::{lock, report, spawn_thread},
 };
 
 /// How long a drop polls. An idle GPU answers well within this, so its memory is back at once.
@@ -66,7 +66,7 @@ impl PendingFrees {
         state.allocated += free.allocated;
         state.queue.push_back(free);
         if !state.has_thread {
-            match thread::Builder::new().name("gdr-free".into()).stack_size(4 * STACK).spawn(|| frees.run()) {
+            match spawn_thread("gdr-free", 4 * STACK, || frees.run()) {
                 Ok(_) => state.has_thread = true,
                 Err(error) => {
                     report(move || tracing::warn!(%error, "fallback: memory stays until a later call"))

@@ -18,7 +18,7 @@ use std::{
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
-use crate::process::{lock, report};
+use crate::process::{lock, report, spawn_thread};
 
 /// How many jobs may be queued for one worker. Beyond that, callers work without it.
 const BACKLOG: usize = 64;
@@ -120,8 +120,8 @@ impl Started {
     /// Starts workers until there are `wanted`, or the system refuses.
     fn grow_to(&mut self, wanted: usize) {
         while self.workers.len() < wanted && self.refused_at.is_none_or(|at| at.elapsed() >= SPAWN_PAUSE) {
-            let ((jobs, received), builder) = (bounded(BACKLOG), thread::Builder::new().stack_size(STACK));
-            match builder.name("gdr-copy".into()).spawn(move || serve(&received)) {
+            let (jobs, received) = bounded(BACKLOG);
+            match spawn_thread("gdr-copy", STACK, move || serve(&received)) {
                 Ok(thread) => self.workers.push(Worker { jobs, offered: Vec::new(), thread }),
                 Err(error) => {
                     let started = self.workers.len();

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     SlotId, TableGuard, Window,
-    queue::{Need, Ticket},
+    queue::{Need, Ticket, Wakeup},
     region::RawRegion,
     space::Claim,
     sync::{atomic::Ordering::Relaxed, earlier},
@@ -228,12 +228,15 @@ impl Window {
         }
     }
 
-    /// Takes a request out of the wait queue, if it is there.
-    pub(super) fn leave_queue(&self, table: &mut Table, attempt: &mut Attempt) {
-        if let Some(ticket) = attempt.ticket.take() {
-            table.queue.leave(ticket);
+    /// Takes a request out of the wait queue, if it is there. Returns its wake-up, for the caller to drop outside
+    /// the lock.
+    pub(super) fn leave_queue(&self, table: &mut Table, attempt: &mut Attempt) -> Option<Wakeup> {
+        let ticket = attempt.ticket.take()?;
+        // If many threads time out together, each must not wake all of the others.
+        if !table.queue.has_expired(ticket, Instant::now()) {
             self.notify_queue(table);
         }
+        table.queue.leave(ticket)
     }
 
     /// Counts a request that has its slots as a hit or a miss.

@@ -96,10 +96,9 @@ impl<K> QueuedLease<K> {
 
 impl<K> Drop for QueuedLease<K> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.attempt.ticket {
+        if self.attempt.ticket.is_some() {
             let mut table = self.window.lock();
-            let _wakeup = table.queue.leave(ticket);
-            self.window.notify_queue(&table);
+            let _wakeup = self.window.leave_queue(&mut table, &mut self.attempt);
             drop(table);
         }
     }

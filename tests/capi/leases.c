@@ -3,6 +3,7 @@
 #include "check.h"
 
 #include <poll.h>
+#include <pthread.h>
 
 static int is_readable(int fd, int timeout_ms) {
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) == 1;
@@ -30,6 +31,40 @@ static void a_contiguous_lease_is_one_pointer(const gdrw_buffer *buffer) {
     FAILS(gdrw_lease_wait_u64(middle, 0, 0x07070707, 2), TIMED_OUT, "not 0x7070707,");
     gdrw_lease_drop(whole);
     gdrw_lease_drop(middle);
+}
+
+static void a_counter_may_pass_its_value_and_wrap(const gdrw_buffer *buffer) {
+    gdrw_lease *lease = NULL;
+    uint32_t narrow = 0;
+    uint64_t wide = 0;
+    OK(gdrw_buffer_lease(buffer, 0, 8, &lease));
+    OK(gdrw_lease_store_u64(lease, 0, 3));
+    CHECK(gdrw_lease_wait_at_least_u32(lease, 0, UINT32_MAX, 0, &narrow) == GDRW_OK && narrow == 3);
+    CHECK(gdrw_lease_wait_at_least_u64(lease, 0, 2, 0, &wide) == GDRW_OK && wide == 3);
+    FAILS(gdrw_lease_wait_at_least_u32(lease, 0, 4, 1, &narrow), TIMED_OUT, "is 0x3");
+    FAILS(gdrw_lease_wait_at_least_u64(lease, 0, UINT32_MAX, 1, &wide), TIMED_OUT, "is 0x3");
+    gdrw_lease_drop(lease);
+}
+
+static int calls_returned;
+
+// The cancellation is pending from the start, and the wait sleeps, which is a cancellation point.
+static void *wait_while_cancelled(void *lease) {
+    pthread_cancel(pthread_self());
+    calls_returned += gdrw_lease_store_u32(lease, 0, 0) == GDRW_OK;
+    calls_returned += gdrw_lease_wait_u32(lease, 0, 1, 100) == GDRW_ERROR_TIMED_OUT;
+    pthread_testcancel();
+    return NULL;
+}
+
+static void a_cancellation_waits_until_the_call_has_returned(const gdrw_buffer *buffer) {
+    gdrw_lease *lease = NULL;
+    pthread_t thread;
+    void *result = NULL;
+    OK(gdrw_buffer_lease(buffer, 0, 8, &lease));
+    CHECK(pthread_create(&thread, NULL, wait_while_cancelled, lease) == 0);
+    CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED && calls_returned == 2);
+    gdrw_lease_drop(lease);
 }
 
 static void a_request_wakes_its_descriptor(const gdrw_buffer *buffer) {
@@ -108,6 +143,8 @@ int main(void) {
     gdrw_buffer *buffer = NULL;
     OK(gdrw_gpu_alloc(gpu, GIB, &buffer));
     a_contiguous_lease_is_one_pointer(buffer);
+    a_counter_may_pass_its_value_and_wrap(buffer);
+    a_cancellation_waits_until_the_call_has_returned(buffer);
     a_request_wakes_its_descriptor(buffer);
     a_nic_request_outlives_its_range(buffer);
     an_owner_is_released_with_the_last_handle(gpu);

@@ -5,6 +5,7 @@ mod support {
     pub mod any_memory;
     pub mod cuda;
     pub mod doubles;
+    pub mod guest;
     pub mod kit;
     pub mod queued_work;
     pub mod rows;
@@ -73,6 +74,17 @@ on_one_branch! { queued_work =>
     a_drop_disturbs_no_capture_and_its_memory_is_freed_afterwards,
     #[cfg(feature = "cudarc")]
     an_adopted_slice_outlasts_the_kernels_that_got_its_address,
+}
+
+on_one_branch! { guest =>
+    the_threads_that_we_start_take_none_of_the_program_s_signals,
+    a_host_array_may_run_in_and_out_of_registered_memory,
+}
+
+/// A failed context frees nothing, so this one cannot leave the doubles clean.
+#[test]
+fn a_wait_ends_once_a_kernel_has_crashed() {
+    driver().time_limit(20).run(support::guest::a_wait_ends_once_a_kernel_has_crashed);
 }
 
 on_each_branch! { rows =>

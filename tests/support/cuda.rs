@@ -14,11 +14,12 @@ pub const POSIX_FD: u32 = 1;
 pub const COMPRESSIBLE: u32 = 1;
 pub const RDMA_CAPABLE: u32 = 0x100;
 
+// SAFETY: libcuda's initialisers have no preconditions.
+static CUDA: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
+
 /// Calls a function whose arguments are all integers or pointers, and returns its code.
 pub fn status(name: &str, arguments: &[u64]) -> i32 {
     type Call = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64) -> i32;
-    // SAFETY: libcuda's initialisers have no preconditions.
-    static CUDA: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
     let [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
     // SAFETY: six such arguments travel in registers, where a callee ignores those that it does not
     // take. Each test passes what its function needs.
@@ -40,6 +41,29 @@ pub fn get(name: &str, arguments: &[u64]) -> u64 {
     let mut result = 0_u64;
     call(name, &[&[address(&raw mut result)], arguments].concat());
     result
+}
+
+/// Queues one thread of a kernel whose parameters each have 64 bits.
+pub fn launch(kernel: u64, stream: u64, parameters: &[u64]) {
+    type Launch = unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const u64, u64) -> i32;
+    let pointers = Vec::from_iter(parameters.iter().map(|parameter| address(parameter)));
+    // SAFETY: that is the function's type, and the caller passes what its kernel needs.
+    let status = unsafe {
+        CUDA.get::<Launch>("cuLaunchKernel").unwrap()(
+            kernel,
+            1,
+            1,
+            1,
+            1,
+            1,
+            1,
+            0,
+            stream,
+            pointers.as_ptr(),
+            0,
+        )
+    };
+    assert_eq!(status, 0, "cuLaunchKernel failed");
 }
 
 pub fn current_context() -> u64 {

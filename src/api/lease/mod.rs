@@ -2,17 +2,17 @@
 
 pub(crate) mod core;
 mod request;
+mod wait;
 
 use std::{
-    fmt, hint,
+    fmt,
     iter::FusedIterator,
     ops::{Deref, Range},
-    thread,
     time::{Duration, Instant},
 };
 
 use self::core::{LeaseCore, LeaseIter};
-pub use self::request::LeaseRequest;
+pub use self::{request::LeaseRequest, wait::Awaited};
 use crate::{
     copy::{VolatileSlice, full_fence, store_fence},
     error::{Error, Result},
@@ -20,11 +20,6 @@ use crate::{
     range,
     transfer::{BufferState, HostData, mapped},
 };
-
-/// How long a wait for a flag polls without a pause. A kernel that answers at once takes microseconds.
-const SPIN: Duration = Duration::from_micros(200);
-/// The longest pause between two later polls.
-const MAX_PAUSE: Duration = Duration::from_millis(1);
 
 impl LeaseCore<BufferState> {
     /// The mapped parts of a checked range of the lease.
@@ -171,41 +166,52 @@ impl Lease {
         self.store(offset, 8, value, true)
     }
 
-    fn wait(&self, offset: u64, width: u64, expected: u64, timeout: Duration) -> Result<()> {
-        let started = Instant::now();
-        loop {
-            // The clock is read first, so that the last load comes after the deadline.
-            let (waited, found) = (started.elapsed(), self.load(offset, width)?);
-            if found == expected {
-                return Ok(());
-            }
-            if waited >= timeout {
-                return Err(Error::TimedOut { offset, expected, found, waited });
-            }
-            if waited < SPIN {
-                hint::spin_loop();
-            } else {
-                thread::sleep((waited / 8).min(MAX_PAUSE).min(timeout - waited));
-            }
-        }
-    }
-
     /// Waits until the 32-bit word at `offset` equals `value`, as set by a kernel. Later reads see
     /// what that kernel wrote before a system-scope fence and the flag.
     ///
-    /// It polls without a pause for 200 µs. Then it sleeps between polls, for an eighth of the time
-    /// waited so far and at most a millisecond. So the flag must keep its value until it has been seen.
+    /// For its first 60 ms the wait keeps a core busy, and answers within microseconds. After that it sleeps
+    /// between polls, for a hundredth of the time waited so far and at most 25 ms. The flag must keep its value
+    /// until it has been seen; for a counter, use [`wait_at_least_u32`](Self::wait_at_least_u32).
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], with the last value read; or those [of any access](Self#errors).
+    /// [`Error::TimedOut`], with the last value read. [`Error::ContextFailed`], within 100 ms of a kernel's crash in
+    /// the GPU's primary context. Or those [of any access](Self#errors).
     pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
-        self.wait(offset, 4, value.into(), timeout)
+        self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout).map(drop)
     }
 
     /// [`wait_u32`](Self::wait_u32) for a 64-bit flag.
     pub fn wait_u64(&self, offset: u64, value: u64, timeout: Duration) -> Result<()> {
-        self.wait(offset, 8, value, timeout)
+        self.wait_since(offset, Awaited::U64(value), Instant::now(), timeout).map(drop)
+    }
+
+    /// Waits as [`wait_u32`](Self::wait_u32) does, until a 32-bit counter has reached or passed `value`. Returns
+    /// the counter.
+    ///
+    /// The counter may wrap around. It has reached `value` if it is less than 2^31 ahead of it, modulo 2^32.
+    pub fn wait_at_least_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<u32> {
+        self.wait_since(offset, Awaited::AtLeastU32(value), Instant::now(), timeout).map(|found| found as u32)
+    }
+
+    /// [`wait_at_least_u32`](Self::wait_at_least_u32) for a 64-bit counter, which may be less than 2^63 ahead.
+    pub fn wait_at_least_u64(&self, offset: u64, value: u64, timeout: Duration) -> Result<u64> {
+        self.wait_since(offset, Awaited::AtLeastU64(value), Instant::now(), timeout)
+    }
+
+    /// Goes on with a wait that began at `started`, from which `timeout` counts too. Returns the word.
+    ///
+    /// This is for a caller that waits in steps, to look for Ctrl-C between them. If each step were a new wait, it
+    /// would keep a core busy all the time. See [`wait_u32`](Self::wait_u32) for the pauses and the errors.
+    pub fn wait_since(
+        &self,
+        offset: u64,
+        awaited: Awaited,
+        started: Instant,
+        timeout: Duration,
+    ) -> Result<u64> {
+        let context = &self.core.get()?.parent.gpu().context_watch;
+        wait::poll(|width| self.load(offset, width), context, offset, awaited, started, timeout)
     }
 
     /// Returns once every finished write to this GPU, through any buffer or lease, is visible to

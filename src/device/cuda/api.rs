@@ -14,9 +14,10 @@ use libloading::Library;
 
 use crate::{
     error::{Error, Result},
-    process::{PerProcess, address_space_error},
+    process::{BlockedSignals, PerProcess, address_space_error},
 };
 
+pub(super) const INVALID_VALUE: i32 = 1;
 pub(super) const OUT_OF_MEMORY: i32 = 2;
 const NOT_INITIALIZED: i32 = 3;
 const STUB_LIBRARY: i32 = 34;
@@ -87,6 +88,12 @@ pub(super) struct CudaError {
 }
 
 impl CudaError {
+    /// Whether the context runs no more work after this error, and gives it for every later call. Those are the
+    /// errors of uncorrectable memory and links, and the faults of kernels.
+    pub(super) fn is_sticky(self) -> bool {
+        matches!(self.code, 214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721)
+    }
+
     pub(super) fn cause(self) -> String {
         let mut name = std::ptr::null();
         if let Some(Ok(api)) = API.get().get() {
@@ -236,6 +243,8 @@ impl Api {
     /// Loads and initialises CUDA, which makes no context.
     pub(super) fn get() -> Result<&'static Self> {
         let api = Self::load()?;
+        // libcuda's threads inherit the mask, and a program cannot block its signals there later.
+        let _blocked = BlockedSignals::asynchronous();
         // SAFETY: it may be called any number of times, from any thread.
         match unsafe { api.cuInit(0) } {
             Ok(()) => Ok(api),

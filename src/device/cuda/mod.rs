@@ -8,7 +8,13 @@ mod memory;
 mod pointer;
 mod work;
 
-use std::{io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
+use std::{
+    io,
+    ops::Range,
+    os::fd::OwnedFd,
+    ptr::NonNull,
+    sync::{Arc, Mutex},
+};
 
 pub(crate) use self::{
     api::IpcHandle,
@@ -17,8 +23,8 @@ pub(crate) use self::{
     pointer::{Block, PIN_UNIT, device_of},
 };
 use self::{
-    api::{Api, CAPTURE_IMPLICIT, CudaError, NOT_READY},
-    pointer::{HOST_MEMORY, Pointer},
+    api::{Api, CAPTURE_IMPLICIT, CudaError, INVALID_VALUE, NOT_READY},
+    pointer::Pointer,
 };
 use super::{
     Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
@@ -26,7 +32,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    process::{TeardownErrors, address_space_error},
+    process::{BlockedSignals, TeardownErrors, address_space_error, lock},
     stats::Bar1,
     unavailable::Unavailable,
 };
@@ -44,18 +50,23 @@ pub(crate) struct Cuda {
     pub(crate) rm: Result<Arc<Rm>, Unavailable>,
     info: DeviceInfo,
     context: usize,
+    /// A stream with no work, through which the context's state is asked for. It is created on first use.
+    idle_stream: Mutex<Option<RawStream>>,
     teardown: Arc<TeardownErrors>,
 }
 
 impl Cuda {
     pub(crate) fn open(identity: Identity) -> Result<Arc<Self>> {
         let mut context = 0;
+        // A new context starts a thread, which inherits the mask.
+        let blocked = BlockedSignals::asynchronous();
         // SAFETY: the handle is a device's, and `Drop` releases the reference.
         unsafe { identity.api.cuDevicePrimaryCtxRetain(&mut context, identity.handle) }?;
+        drop(blocked);
         let teardown = Arc::<TeardownErrors>::default();
         let rm = Rm::open(&identity.pci, identity.cuda_version, teardown.clone()).map(Arc::new);
         let info = DeviceInfo::real(&identity, rm.as_ref().ok().and_then(|rm| rm.bar1()));
-        Ok(Arc::new(Self { identity, rm, info, context, teardown }))
+        Ok(Arc::new(Self { identity, rm, info, context, idle_stream: Mutex::new(None), teardown }))
     }
 
     /// Runs `work` with our context pushed, and then pops whatever is on top.
@@ -100,6 +111,30 @@ impl Cuda {
         result
     }
 
+    /// Gives CUDA one copy.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::submit`].
+    #[inline]
+    unsafe fn submit_whole(
+        &self,
+        stream: RawStream,
+        op: CopyOp,
+        address: u64,
+        len: u64,
+    ) -> Result<(), CudaError> {
+        // SAFETY: the caller's promise.
+        self.call(|api| unsafe {
+            match op {
+                CopyOp::Write(src) => api.cuMemcpyHtoDAsync_v2(address, src, len, stream),
+                CopyOp::Read(dst) => api.cuMemcpyDtoHAsync_v2(dst, address, len, stream),
+                CopyOp::Fill(byte) => api.cuMemsetD8Async(address, byte, len, stream),
+                CopyOp::CopyFrom(src) => api.cuMemcpyDtoDAsync_v2(address, src, len, stream),
+            }
+        })
+    }
+
     /// Runs a teardown step and records its failure, which must not stop the next step.
     fn tear_down(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
         self.teardown.record(self.call(step).map_err(Error::from));
@@ -108,6 +143,10 @@ impl Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        if let Some(stream) = lock(&self.idle_stream).take() {
+            // SAFETY: the stream is ours, and this is its last use.
+            self.tear_down(|api| unsafe { api.cuStreamDestroy_v2(stream) });
+        }
         // SAFETY: this is the reference that `open` took. All that used it held an `Arc` of us.
         let released = unsafe { self.identity.api.cuDevicePrimaryCtxRelease_v2(self.identity.handle) };
         self.teardown.record(released.map_err(Error::from));
@@ -189,6 +228,21 @@ impl Device for Cuda {
         }
     }
 
+    fn context_failure(&self) -> Option<String> {
+        let queried = self.call(|api| {
+            let mut idle_stream = lock(&self.idle_stream);
+            let mut stream = idle_stream.unwrap_or_default();
+            if idle_stream.is_none() {
+                // SAFETY: the call only stores the new stream.
+                unsafe { api.cuStreamCreate(&mut stream, NON_BLOCKING) }?;
+                *idle_stream = Some(stream);
+            }
+            // SAFETY: the stream lives as long as we do.
+            unsafe { api.cuStreamQuery(stream) }
+        });
+        queried.err().filter(|error| error.is_sticky()).map(CudaError::cause)
+    }
+
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
         let mut start = std::ptr::null_mut();
         let refuse = |cause| Error::PageLock { requested: len as u64, cause };
@@ -203,9 +257,7 @@ impl Device for Cuda {
     }
 
     fn is_page_locked(&self, host: &[u8]) -> bool {
-        let first = host.as_ptr() as u64;
-        self.pointer(Pointer::MemoryType, first) == Some(HOST_MEMORY)
-            && self.allocation_id(first) == self.allocation_id(first + host.len().saturating_sub(1) as u64)
+        self.page_locked_len(host.as_ptr() as u64, host.len() as u64) == Some(host.len() as u64)
     }
 
     fn export_dma_buf(&self, range: &Range<u64>, mapping: super::DmaBufMapping) -> io::Result<OwnedFd> {
@@ -243,15 +295,19 @@ impl Device for Cuda {
     }
 
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
-        Ok(self.call(|api| unsafe {
-            match op {
-                CopyOp::Write(src) => api.cuMemcpyHtoDAsync_v2(address, src, len, stream),
-                CopyOp::Read(dst) => api.cuMemcpyDtoHAsync_v2(dst, address, len, stream),
-                CopyOp::Fill(byte) => api.cuMemsetD8Async(address, byte, len, stream),
-                CopyOp::CopyFrom(src) => api.cuMemcpyDtoDAsync_v2(address, src, len, stream),
-            }
-        })?)
+        let mut done = 0;
+        loop {
+            let rest = len - done;
+            // SAFETY: the caller's promise covers each part of the copy.
+            let submit = |part| unsafe { self.submit_whole(stream, op.skip(done), address + done, part) };
+            let Err(error) = submit(rest) else { return Ok(()) };
+            // CUDA refuses a copy that begins in page-locked memory and runs out of that allocation.
+            let host = op.skip(done).host().filter(|_| error.code == INVALID_VALUE);
+            let part = host.and_then(|host| self.page_locked_len(host, rest)).filter(|&part| part < rest);
+            let part = part.ok_or(error)?;
+            submit(part)?;
+            done += part;
+        }
     }
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::{
     range,
 };
 
-pub(super) const HOST_MEMORY: u64 = 1;
+const HOST_MEMORY: u64 = 1;
 const DEVICE_MEMORY: u64 = 2;
 const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has been freed";
 
@@ -158,6 +158,26 @@ impl Cuda {
             at = base + len;
         }
         Ok(segments)
+    }
+
+    /// Returns how many of `len` bytes of host memory lie in the page-locked allocation at their start, if there
+    /// is one.
+    pub(super) fn page_locked_len(&self, start: u64, len: u64) -> Option<u64> {
+        if self.pointer(Pointer::MemoryType, start)? != HOST_MEMORY {
+            return None;
+        }
+        let id = self.pointer(Pointer::BufferId, start);
+        let holds = |len: u64| self.pointer(Pointer::BufferId, start + len.saturating_sub(1)) == id;
+        if holds(len) {
+            return Some(len);
+        }
+        // CUDA gives the extent of registered memory only in device addresses, which may differ from the host's.
+        let (mut inside, mut outside) = (1, len);
+        while outside - inside > 1 {
+            let middle = inside.midpoint(outside);
+            if holds(middle) { inside = middle } else { outside = middle }
+        }
+        Some(inside)
     }
 
     /// Makes CUDA's blocking copies to this allocation finish before they return, so that a NIC

@@ -370,6 +370,10 @@ impl Device for Simulator {
         work();
     }
 
+    fn context_failure(&self) -> Option<String> {
+        None
+    }
+
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
         let refuse = |error: io::Error| Error::PageLock { requested: len as u64, cause: error.to_string() };
         self.begin_call(Call::PageLock, len as u64).map_err(refuse)?;

@@ -21,6 +21,7 @@ use rustix::{
 };
 
 pub(crate) use self::trial::{Refusal, check_allowed, is_shortage};
+use super::BlockedSignals;
 
 /// The type byte of the driver's ioctls.
 const DRIVER_IOCTLS: u8 = b'F';
@@ -36,18 +37,6 @@ pub(crate) enum Verdict {
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     Some(result.into()).filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
-}
-
-/// Blocks every signal on this thread, and returns the mask that it had.
-fn block_signals() -> libc::sigset_t {
-    // SAFETY: a signal set is plain integers, and the calls touch only the two sets.
-    unsafe {
-        let mut all = mem::zeroed();
-        let mut before = mem::zeroed();
-        libc::sigfillset(&raw mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, &raw mut before);
-        before
-    }
 }
 
 /// Makes this thread's ioctls to the driver wait for an answer through the returned listener.
@@ -69,8 +58,6 @@ fn install_filter() -> io::Result<OwnedFd> {
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // A signal would end the ioctl while the other thread is reading its parameters.
-    block_signals();
     // SAFETY: each call changes only this thread, and reads no more than the program that it is given. The
     // last one returns a new descriptor.
     unsafe {
@@ -135,6 +122,8 @@ pub(crate) fn watch_ioctls<T: Send>(
 ) -> io::Result<T> {
     let ((running, working), (send_listener, listener)) = (io::pipe()?, mpsc::channel());
     thread::scope(|scope| {
+        // On the new thread, a signal would end an ioctl while this one is reading its parameters.
+        let blocked = BlockedSignals::all();
         let thread = thread::Builder::new().name("gdr-seccomp".into()).spawn_scoped(scope, move || {
             _ = send_listener.send(install_filter()?);
             let result = work();
@@ -142,6 +131,7 @@ pub(crate) fn watch_ioctls<T: Send>(
             _ = io::Write::write(&mut &working, &[0]);
             Ok(result)
         })?;
+        drop(blocked);
         let supervised = listener.recv().map_or(Ok(()), |listener| supervise(listener, &running, on_ioctl));
         let result = thread.join().unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")));
         supervised.and(result)

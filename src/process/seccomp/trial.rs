@@ -8,7 +8,7 @@ use std::{
     ffi::{c_int, c_void},
     fs, io,
     os::fd::IntoRawFd,
-    ptr, thread,
+    ptr,
 };
 
 use memmap2::MmapOptions;
@@ -17,14 +17,15 @@ use rustix::{
     process::{Pid, Resource, WaitOptions, getrlimit, waitpid},
 };
 
-use super::{block_signals, check, install_filter};
+use super::{check, install_filter};
+use crate::process::{BlockedSignals, spawn_thread};
 
 /// From this version of Linux, a core dump spares the other processes that share the memory.
 const DUMPS_ONE_PROCESS: (u32, u32) = (5, 16);
 /// From this version, a fork leaves the parent every page that a device has pinned. From 5.9, that is so
 /// for all but hugetlb pages.
 const FORK_KEEPS_PINNED_PAGES: (u32, u32) = (5, 12);
-const CHILD_STACK: usize = 256 << 10;
+const TRIAL_STACK: usize = 256 << 10;
 
 /// Why a thread cannot have our filter.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -142,16 +143,14 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
     }
 
     let mut child = Child { core_limit, shares_memory };
-    let mut stack = MmapOptions::new().len(CHILD_STACK).stack().map_anon()?;
+    let mut stack = MmapOptions::new().len(TRIAL_STACK).stack().map_anon()?;
     let flags = libc::CLONE_VFORK | if shares_memory { libc::CLONE_VM } else { 0 };
     // SAFETY: the child has a stack of its own, and makes only system calls. It runs none of the program's
     // signal handlers, since it inherits the mask. This thread is suspended until the child has ended.
     let started = unsafe {
-        let mask = block_signals();
+        let _blocked = BlockedSignals::all();
         let top = stack.as_mut_ptr_range().end;
-        let started = check(libc::clone(Child::main, top.cast(), flags, (&raw mut child).cast()));
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const mask, ptr::null_mut());
-        started
+        check(libc::clone(Child::main, top.cast(), flags, (&raw mut child).cast()))
     };
     let pid = Pid::from_raw(started? as i32);
     let options = WaitOptions::from_bits_retain(libc::__WCLONE as u32);
@@ -164,7 +163,7 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
 }
 
 fn try_on_thread() -> io::Result<()> {
-    let thread = thread::Builder::new().name("gdr-seccomp".into()).spawn(install_and_use_filter)?;
+    let thread = spawn_thread("gdr-seccomp", TRIAL_STACK, install_and_use_filter)?;
     thread.join().unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")))
 }
 

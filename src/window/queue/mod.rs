@@ -60,8 +60,12 @@ struct Waiter {
 }
 
 impl Waiter {
+    fn has_expired(&self, now: Instant) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
+    }
+
     fn need_at(&self, now: Instant) -> Need {
-        if self.expires.is_some_and(|expires| expires <= now) { Need::Nothing } else { self.need }
+        if self.has_expired(now) { Need::Nothing } else { self.need }
     }
 
     /// Whether other leases make a polled request cost more than its own pages. Then the end of any
@@ -74,6 +78,9 @@ impl Waiter {
 #[derive(Default)]
 pub(super) struct WaitQueue {
     waiters: BTreeMap<Ticket, Waiter>,
+    /// The waiters that may hold others back. A walk drops those that it finds to need nothing, so that each is
+    /// passed over only once, however many have run out of time.
+    contenders: BTreeSet<Ticket>,
     /// The wake-ups that have a time, in order of that time.
     timers: BTreeSet<(Instant, Ticket)>,
     last_ticket: Ticket,
@@ -109,6 +116,7 @@ impl WaitQueue {
         let new = Waiter { need, wakeup: None, expires, grace: GRACE, grace_ends: None };
         let has_changed =
             std::mem::replace(&mut self.waiters.entry(ticket).or_insert(new).need, need) != need;
+        self.contenders.insert(ticket);
         if has_changed {
             self.first_active = self.first_active.min(ticket);
         }
@@ -119,7 +127,24 @@ impl WaitQueue {
     pub(super) fn leave(&mut self, ticket: Ticket) -> Option<Wakeup> {
         let wakeup = self.replace_wakeup(ticket, None);
         self.waiters.remove(&ticket);
+        self.contenders.remove(&ticket);
         wakeup
+    }
+
+    /// Whether a waiter's time is up. Then its leaving changes nothing for the others.
+    pub(super) fn has_expired(&self, ticket: Ticket, now: Instant) -> bool {
+        self.waiters.get(&ticket).is_some_and(|waiter| waiter.has_expired(now))
+    }
+
+    /// Returns the first waiter from a ticket on that needs something.
+    fn next_contender(&mut self, from: Ticket, now: Instant) -> Option<Ticket> {
+        while let Some(&ticket) = self.contenders.range(from..).next() {
+            if self.waiters.get(&ticket).is_some_and(|waiter| waiter.need_at(now) != Need::Nothing) {
+                return Some(ticket);
+            }
+            self.contenders.remove(&ticket);
+        }
+        None
     }
 
     /// Sets how a waiter is woken, and returns the wake-up that is left over.
@@ -205,10 +230,14 @@ impl WaitQueue {
         }
         // A later waiter's period must be no shorter than the oldest one's. Otherwise it would keep
         // declaring new leases long-lived, and the oldest waiter would never come back.
-        let oldest = self.waiters.values().find(|waiter| waiter.need_at(now) != Need::Nothing);
+        let oldest = self.next_contender(0, now).and_then(|ticket| self.waiters.get(&ticket));
         let (mut ahead, least_grace) = (Ahead::new(budget), oldest.map_or(GRACE, |waiter| waiter.grace));
         let mut can_pass_over = true;
-        for (&ticket, waiter) in self.waiters.range_mut(self.first_active..) {
+        let mut from = self.first_active;
+        while let Some(ticket) = self.next_contender(from, now)
+            && let Some(waiter) = self.waiters.get_mut(&ticket)
+        {
+            from = ticket + 1;
             let is_settled = |user: usize| ahead.blocked[user] || ticket > self.last_of_user[user];
             if (is_settled(0) && is_settled(1)) || !visit(ticket, waiter, &ahead) {
                 break;

@@ -109,3 +109,12 @@ fn a_walk_visits_few_of_many_waiters_whether_they_hold_the_queue_or_have_stepped
     assert!(queue.join(&mut Some(500), cpu_lease(30), None));
     assert_eq!(room(&mut queue, &budget, start)[0], Some(8));
 }
+
+#[test]
+fn waiters_whose_time_is_up_are_passed_over_once() {
+    let (mut queue, budget, start) = one_waiter(1);
+    (0..1000).for_each(|_| _ = queue.join(&mut None, cpu_lease(45), Some(start)));
+    queue.join(&mut None, cpu_lease(2), None);
+    assert_eq!(room(&mut queue, &budget, start)[0], Some(35));
+    assert_eq!((queue.len(), queue.contenders.len()), (1002, 2));
+}

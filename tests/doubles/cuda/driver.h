@@ -58,8 +58,10 @@ extern pthread_mutex_t driver_lock;
 CUresult enter(const char *function, enum needs needs);
 bool is_forked_after_init(void);
 
-/* Opens every CUDA call: locks, counts, injects a failure and checks what the call needs. */
+/* Opens every CUDA call: locks, counts, injects a failure and checks what the call needs. Each is a
+ * cancellation point, since the real libcuda opens files, polls and waits wherever it needs to. */
 #define ENTER(needs)                                                                               \
+    pthread_testcancel();                                                                          \
     HOLD(&driver_lock);                                                                            \
     TRY(enter(__func__, needs))
 

@@ -1,13 +1,28 @@
 /* What every CUDA call does first, and what a fork does to the driver. */
 #include "driver.h"
 
+#include <string.h>
+
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool forked_after_init;
+
+/* Once a kernel has crashed, every call that uses the context gives that kernel's error. */
+static CUresult context_error(const char *function) {
+    static const char *const prefixes[] = {"cuMem",    "cuStream",         "cuEvent",
+                                           "cuGraph",  "cuCtxSynchronize", "cuCtxRecordEvent",
+                                           "cuModule", "cuIpc"};
+    CUresult error = (CUresult)double_knob(KNOB_CONTEXT_ERROR);
+    for (size_t i = 0; error && i < LENGTH(prefixes); i++)
+        if (strncmp(function, prefixes[i], strlen(prefixes[i])) == 0)
+            return error;
+    return SUCCESS;
+}
 
 CUresult enter(const char *function, enum needs needs) {
     TRY(double_call(function, UNKNOWN));
     REQUIRE(!forked_after_init, NOT_INITIALIZED);
     REQUIRE(needs == NEEDS_NOTHING || devices_ready(), NOT_INITIALIZED);
+    TRY(context_error(function));
     return needs == NEEDS_CONTEXT ? context_check_current() : SUCCESS;
 }
 

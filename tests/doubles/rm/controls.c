@@ -135,10 +135,10 @@ static rm_status get_surface_info(const struct memory *memory, const struct info
     return RM_OK;
 }
 
-static rm_status get_gpu_info(const struct info_list *info) {
+static rm_status get_gpu_info(int gpu, const struct info_list *info) {
     enum { MIG_MODE = 0x2a, MIG_DISABLED = 2 };
     REQUIRE(info->count > 0 && info->entries, RM_INVALID_ARGUMENT);
-    long mode = double_knob(KNOB_MIG);
+    long mode = ((unsigned long)double_knob(KNOB_MIG_GPUS) >> gpu & 1) ? double_knob(KNOB_MIG) : 0;
     for (uint32_t i = 0; i < info->count; i++) {
         REQUIRE(info->entries[i].index == MIG_MODE, RM_INVALID_ARGUMENT);
         info->entries[i].data = mode ? (uint32_t)mode : MIG_DISABLED;
@@ -208,7 +208,7 @@ rm_status rm_control(const struct file *control, const struct control_call *call
         return get_surface_info(object->memory, call->parameters);
     case GPU_GET_INFO:
         TRY(check(call, object, OBJECT_SUBDEVICE, sizeof(struct info_list)));
-        return get_gpu_info(call->parameters);
+        return get_gpu_info(object->gpu, call->parameters);
     case GET_CONFIDENTIAL_CAPABILITIES:
         TRY(check(call, object, OBJECT_CONFIDENTIAL, confidential_capabilities_size()));
         return get_confidential_capabilities(call->parameters);

@@ -1,6 +1,7 @@
 /* The functions of libc that lead to the driver. With LD_PRELOAD these replace libc's own. Whatever
  * is not the driver's goes straight to the kernel without `driver_lock`, so they are safe before
- * any constructor has run, and when the doubles call them. */
+ * any constructor has run, and when the doubles call them. As in libc, `open` and `close` are
+ * cancellation points. */
 #undef _FORTIFY_SOURCE /* It would define `open` in the header. */
 #include "rm.h"
 
@@ -26,6 +27,7 @@ EXPORT int open(const char *path, int flags, ...) {
         mode = va_arg(arguments, mode_t);
         va_end(arguments);
     }
+    pthread_testcancel();
     if (!rm_branch() || !is_driver_path(path))
         return (int)syscall(SYS_openat, AT_FDCWD, path, flags, mode);
     HOLD(&driver_lock);
@@ -37,6 +39,7 @@ EXPORT int open64(const char *path, int flags, ...) __attribute__((alias("open")
 
 /* A child shares the parent's GPU memory, so it must release nothing that it has inherited. */
 EXPORT int close(int fd) {
+    pthread_testcancel();
     const struct file *file = file_of(fd);
     if (file && file->opener == getpid()) {
         HOLD(&driver_lock);
