@@ -25,6 +25,11 @@ pub(crate) fn intersect(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     start..a.end.min(b.end).max(start)
 }
 
+/// The shortest range that holds both.
+pub(crate) fn hull(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.min(b.start)..a.end.max(b.end)
+}
+
 /// Whether `outer` holds all of `inner`.
 pub(crate) fn contains(outer: &Range<u64>, inner: &Range<u64>) -> bool {
     outer.start <= inner.start && inner.end <= outer.end

@@ -55,7 +55,7 @@ typedef struct gdr_mh_s {
 
 typedef enum gdr_pin_flags {
     GDR_PIN_FLAG_DEFAULT = 0,
-    GDR_PIN_FLAG_FORCE_PCIE = 1 /* not supported */
+    GDR_PIN_FLAG_FORCE_PCIE = 1 /* where GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE is 1 */
 } gdr_pin_flags_t;
 
 /* The cache type that gdr_map_v2 must give. The default accepts the platform's own. */
@@ -78,7 +78,7 @@ typedef enum gdr_mapping_type {
 /* Questions for gdr_get_attribute. */
 typedef enum gdr_attr {
     GDR_ATTR_USE_PERSISTENT_MAPPING = 1,      /* 1: a pin keeps its memory after cuMemFree */
-    GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE = 2, /* 0 */
+    GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE = 2, /* 1 where the reported version is 2.6 */
     GDR_ATTR_USING_DMA_BUF_MMAP = 3,          /* 0 */
     GDR_ATTR_MAX = 4                          /* one past the last attribute */
 } gdr_attr_t;
@@ -97,8 +97,9 @@ typedef struct gdr_info_v2 {
 
 /* Opens a connection. It does not initialise CUDA and leaves no thread, so a fork may follow.
  *
- * Returns null where pins could not work: without NVIDIA's kernel driver, or under MIG or
- * confidential computing. A bad GDR_WINDOW_* value also gives null, and is always printed. */
+ * Returns null where pins could not work: without NVIDIA's kernel driver, or if a GPU that the
+ * process may use is under MIG or confidential computing. A bad GDR_WINDOW_* value also gives null,
+ * and is always printed. */
 gdr_t gdr_open(void);
 
 /* Unmaps and unpins whatever the connection still has, and closes it. */
@@ -155,7 +156,8 @@ int gdr_get_callback_flag(gdr_t g, gdr_mh_t handle, int *flag);
 int gdr_copy_to_mapping(gdr_mh_t handle, void *mapped_dst, const void *src, size_t size);
 int gdr_copy_from_mapping(gdr_mh_t handle, void *dst, const void *mapped_src, size_t size);
 
-/* Both report 2.6, the version of gdrcopy that this library stands in for. */
+/* Both report 2.6, the version of gdrcopy that this library stands in for. On Arm they report 2.4,
+ * since a GPU may have a coherent link there, and 2.5 promises GDR_PIN_FLAG_FORCE_PCIE. */
 void gdr_runtime_get_version(int *major, int *minor);
 int gdr_driver_get_version(gdr_t g, int *major, int *minor);
 

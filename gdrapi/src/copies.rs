@@ -3,7 +3,7 @@
 
 use std::{hint, slice};
 
-use gdr_window::mapping::Mapping;
+use gdr_window::{guest::Uncancellable, mapping::Mapping};
 
 use crate::{
     failure::{Failure, Result},
@@ -51,14 +51,14 @@ fn unusual_case(
     len: usize,
     copy: impl Fn(&Mapping, u64, usize, &mut [u8]) -> gdr_window::Result<()>,
 ) -> Result<()> {
-    let found = Pins::get().mapping_at(handle, mapped)?;
+    let _uncancellable = Uncancellable::begin();
+    let found = Pins::get().mapping_at(handle, mapped, len)?;
     if len == 0 {
         return Ok(());
     } else if !is_plausible(host, len) {
         return Err(Failure::invalid("the host pointer is null, or no buffer can have that length"));
     }
     let found = found.and_then(|mapping| Some((offset_in(&mapping, mapped)?, mapping)));
-    let found = found.filter(|(offset, mapping)| len as u64 <= mapping.len() - offset);
     let outside =
         || Failure::invalid(format!("{len} bytes at {mapped:#x} are not within one mapping from gdr_map"));
     let ((offset, mapping), mut buffer) = (found.ok_or_else(outside)?, vec![0; len.min(BOUNCE)]);

@@ -12,18 +12,19 @@ use std::{
     ptr,
 };
 
-use gdr_window::{mapping::Caching, probe};
+use gdr_window::{guest::Uncancellable, mapping::Caching, probe};
 
 use crate::{
     connections::Connection,
     copies,
     failure::{Failure, Result},
     pins::{Pin, Pins},
-    settings,
+    settings, version,
 };
 
-const VERSION: (c_int, c_int) = (2, 6);
 const PAGE_SIZE: u32 = 64 << 10;
+/// `GDR_PIN_FLAG_FORCE_PCIE`.
+const FORCE_PCIE: u32 = 1;
 
 /// The values of `gdr_mapping_type_t`, which `gdr_map_flags_t` shares.
 const NOT_MAPPED: c_int = 0;
@@ -66,9 +67,15 @@ const _: () = assert!(size_of::<Info>() == 40 && size_of::<InfoV2>() == 48);
 #[allow(non_upper_case_globals)]
 pub static gdr_window_drop_in: c_int = 1;
 
-/// Runs the body of an entry point, and returns its code.
-#[inline(always)]
+/// Runs the body of an entry point, and returns its code. The thread is not cancelled meanwhile.
 fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+    let _uncancellable = Uncancellable::begin();
+    copy_status(call, body)
+}
+
+/// Does that for a copy. A small one makes no system call, and the slower paths disable cancellation themselves.
+#[inline(always)]
+fn copy_status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     let panicked = |_| Err(Failure::new(libc::EIO, "the library has a fault; please report it"));
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
     outcome.inspect_err(|failure| failure.log(call)).map_or_else(|failure| failure.errno, |()| 0)
@@ -142,9 +149,9 @@ pub unsafe extern "C" fn gdr_pin_buffer_v2(
 unsafe fn pin(call: &str, gdr: Gdr, address: u64, len: usize, flags: u32, out: Out<MemoryHandle>) -> c_int {
     status(call, || {
         let (connection, out) = (connection(gdr)?, required(out)?);
-        if flags != 0 {
+        if flags != 0 && !(flags == FORCE_PCIE && version::can_force_pcie()) {
             return Err(Failure::invalid(format!(
-                "the flags {flags:#x} are not supported; pass GDR_PIN_FLAG_DEFAULT"
+                "the flags {flags:#x} are not supported on this machine; pass GDR_PIN_FLAG_DEFAULT"
             )));
         }
         // SAFETY: the caller's promise.
@@ -232,7 +239,7 @@ pub unsafe extern "C" fn gdr_copy_to_mapping(
     len: usize,
 ) -> c_int {
     // SAFETY: the caller gives `len` readable bytes at `host`.
-    status("gdr_copy_to_mapping", || unsafe { copies::write(handle.0, mapped.addr(), host.cast(), len) })
+    copy_status("gdr_copy_to_mapping", || unsafe { copies::write(handle.0, mapped.addr(), host.cast(), len) })
 }
 
 #[unsafe(no_mangle)]
@@ -243,12 +250,18 @@ pub unsafe extern "C" fn gdr_copy_from_mapping(
     len: usize,
 ) -> c_int {
     // SAFETY: the caller gives `len` writable bytes at `host`.
-    status("gdr_copy_from_mapping", || unsafe { copies::read(handle.0, mapped.addr(), host.cast(), len) })
+    copy_status("gdr_copy_from_mapping", || unsafe {
+        copies::read(handle.0, mapped.addr(), host.cast(), len)
+    })
+}
+
+fn give_version(major: Out<c_int>, minor: Out<c_int>) -> Result<()> {
+    give(major, Ok(version::MAJOR)).and(give(minor, Ok(version::minor())))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn gdr_runtime_get_version(major: Out<c_int>, minor: Out<c_int>) {
-    _ = (give(major, Ok(VERSION.0)), give(minor, Ok(VERSION.1)));
+    status("gdr_runtime_get_version", || give_version(major, minor));
 }
 
 /// There is no module. Clients compare this version with the features that they need.
@@ -256,7 +269,7 @@ pub extern "C" fn gdr_runtime_get_version(major: Out<c_int>, minor: Out<c_int>) 
 pub extern "C" fn gdr_driver_get_version(gdr: Gdr, major: Out<c_int>, minor: Out<c_int>) -> c_int {
     status("gdr_driver_get_version", || {
         connection(gdr)?;
-        give(major, Ok(VERSION.0)).and(give(minor, Ok(VERSION.1)))
+        give_version(major, minor)
     })
 }
 
@@ -267,7 +280,8 @@ pub extern "C" fn gdr_get_attribute(gdr: Gdr, attribute: c_int, out: Out<c_int>)
     const MAPS_DMA_BUF: c_int = 3;
     let value = || match attribute {
         PERSISTENT_MAPPING => Ok(1),
-        CAN_FORCE_PCIE | MAPS_DMA_BUF => Ok(0),
+        CAN_FORCE_PCIE => Ok(version::can_force_pcie().into()),
+        MAPS_DMA_BUF => Ok(0),
         _ => Err(Failure::invalid(format!("the attribute {attribute} is unknown"))),
     };
     status("gdr_get_attribute", || give(out, connection(gdr).and_then(|_| value())))

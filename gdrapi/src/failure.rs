@@ -7,28 +7,33 @@ use std::{
     io::{self, Write},
 };
 
-use gdr_window::{Error, Limit};
+use gdr_window::{Error, Limit, guest::Uncancellable};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 pub struct Failure {
     pub errno: c_int,
     text: String,
-    /// Whether the administrator must see it even with logging off. A client may fall back in silence.
-    is_bad_setting: bool,
+    /// Whether the administrator must see it even with logging off.
+    is_always_logged: bool,
 }
 
 impl Failure {
     pub fn new(errno: c_int, text: impl Display) -> Self {
-        Self { errno, text: text.to_string(), is_bad_setting: false }
+        Self { errno, text: text.to_string(), is_always_logged: false }
     }
 
     pub fn invalid(text: impl Display) -> Self {
         Self::new(libc::EINVAL, text)
     }
 
+    /// A client may fall back in silence, so this is always logged.
     pub fn bad_setting(text: impl Display) -> Self {
-        Self { is_bad_setting: true, ..Self::invalid(text) }
+        Self::invalid(text).always_logged()
+    }
+
+    pub fn always_logged(self) -> Self {
+        Self { is_always_logged: true, ..self }
     }
 
     /// Prints the failure of `call`, if the user has asked for that.
@@ -36,7 +41,8 @@ impl Failure {
     pub fn log(&self, call: &str) {
         let is_logging =
             env::var_os("GDRCOPY_ENABLE_LOGGING").is_some_and(|value| !value.is_empty() && value != "0");
-        if is_logging || self.is_bad_setting {
+        if is_logging || self.is_always_logged {
+            let _uncancellable = Uncancellable::begin();
             let code = io::Error::from_raw_os_error(self.errno);
             // One write keeps the lines of several threads apart.
             _ = io::stderr()
@@ -49,6 +55,7 @@ impl Failure {
 pub fn is_lack_of_room(error: &Error) -> bool {
     match error {
         Error::Partial { cause, .. } => is_lack_of_room(cause),
+        Error::BarFull { limit: Limit::OpenFiles, .. } => false,
         _ => matches!(error, Error::LeaseTooLong { .. } | Error::Leased { .. } | Error::BarFull { .. }),
     }
 }
@@ -74,6 +81,9 @@ impl From<Error> for Failure {
                     "BAR1 has no room for {requested} more bytes; unpin other memory, stop other programs that use BAR1, or set GDR_WINDOW_SLIDE=1 [{stats}]"
                 ),
             ),
+            Error::BarFull { limit: Limit::OpenFiles, cause, .. } => {
+                Self::new(libc::EMFILE, format!("{cause}; close some files, or raise `ulimit -n`"))
+            }
             Error::NoWindow { reasons, .. } => {
                 Self::invalid(format!("this memory cannot be mapped ({reasons})"))
             }

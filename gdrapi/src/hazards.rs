@@ -2,7 +2,6 @@
 //!
 //! Each thread publishes the handle that it copies through, as a hazard pointer. A fence or a locked
 //! instruction would show in the time of a small copy, so the unmap pays for both sides, with `membarrier`.
-#![allow(unsafe_code)]
 
 use std::{
     ptr,
@@ -11,11 +10,9 @@ use std::{
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         compiler_fence, fence,
     },
-    thread,
-    time::Duration,
 };
 
-use libc::{MEMBARRIER_CMD_PRIVATE_EXPEDITED, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED};
+use gdr_window::guest::fence_all_threads;
 
 use crate::wait_while;
 
@@ -72,16 +69,6 @@ impl Drop for Protection {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.handle.store(0, Release);
-    }
-}
-
-/// Has every thread of the process run a full fence.
-fn fence_all_threads() {
-    // SAFETY: these two commands take no pointer and change no memory.
-    let run = |command: libc::c_int| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
-    if !(run(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && run(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
-        // A sandbox may forbid the call. No CPU keeps a store to itself for this long.
-        thread::sleep(Duration::from_millis(1));
     }
 }
 

@@ -5,6 +5,7 @@
 // From the bottom layer up. Each uses only those before it.
 mod failure;
 mod settings;
+mod version;
 
 mod hazards;
 

@@ -29,7 +29,7 @@ use crate::{
     wait_while,
 };
 
-/// What mappings that stay resident leave to those that slide: four of their slots.
+/// What mappings that stay resident leave to those that slide.
 const SLIDING_RESERVE: u64 = 16 * MIB;
 
 /// A mapping, which has its faults served for as long as this lives if it slides.
@@ -196,14 +196,17 @@ impl Pins {
         connection.close();
     }
 
-    /// Checks that a handle is mapped, and returns the mapping, of any pin, that holds a host address.
-    pub fn mapping_at(&self, handle: usize, address: usize) -> Result<Option<Arc<Mapping>>> {
+    /// Checks that a handle is mapped, and returns a mapping that holds `len` bytes at a host address. That is the
+    /// handle's own if it can be, and else any other pin's.
+    pub fn mapping_at(&self, handle: usize, address: usize, len: usize) -> Result<Option<Arc<Mapping>>> {
         let pins = lock(&self.by_handle);
-        if !pins.get(&handle).is_some_and(Pin::is_mapped) {
-            return Err(Failure::invalid("the gdr_mh_t is not that of a mapped pin"));
-        }
-        let mut mappings = pins.values().filter_map(|pin| pin.handle.mapping());
-        Ok(mappings.find(|mapping| sliding::offset_in(mapping, address).is_some()).cloned())
+        let own = pins.get(&handle).and_then(|pin| pin.handle.mapping());
+        let own = own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
+        let holds = |mapping: &&Arc<Mapping>| {
+            sliding::offset_in(mapping, address).is_some_and(|offset| len as u64 <= mapping.len() - offset)
+        };
+        let others = pins.values().filter_map(|pin| pin.handle.mapping());
+        Ok([own].into_iter().chain(others).find(holds).cloned())
     }
 }
 

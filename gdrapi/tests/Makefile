@@ -11,13 +11,14 @@ flags := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wpedantic -Werror -pthread -I$(PR
 drop_in := -L$(LIBDIR)/gdr-window -lgdrapi
 
 .PHONY: all
-all: $(OUT)/cases $(OUT)/reload $(OUT)/sliding
+all: $(OUT)/cases $(OUT)/reload $(OUT)/scaling $(OUT)/sliding
 
-$(OUT)/cases: main.c queries.c pins.c copies.c handles.c faults.c
+$(OUT)/cases: main.c queries.c pins.c copies.c handles.c faults.c guest.c
 $(OUT)/reload: main.c reload.c
+$(OUT)/scaling: scaling.c
 $(OUT)/sliding: sliding.c
 $(OUT)/reload: drop_in :=
 
-$(OUT)/cases $(OUT)/reload $(OUT)/sliding: support.c $(wildcard *.h)
+$(OUT)/cases $(OUT)/reload $(OUT)/scaling $(OUT)/sliding: support.c $(wildcard *.h)
 	mkdir -p $(OUT)
 	$(CC) $(flags) $(CFLAGS) $(filter %.c,$^) $(LDFLAGS) $(drop_in) -l:libcuda.so.1 -ldl -o $@

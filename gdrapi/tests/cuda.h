@@ -61,6 +61,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags);
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *list,
                         size_t count);
+CUresult cuMemUnmap(CUdeviceptr address, size_t size);
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle);
 
 CUresult cuModuleLoadData(void **module, const void *image);

@@ -1,22 +1,15 @@
-// Sliding mode: which mappings slide, raw accesses, and faults that are not the library's.
+// Sliding mode: which mappings slide, and raw accesses to them.
 #include "mapping.h"
 
+#include <fcntl.h>
+#include <linux/membarrier.h>
 #include <sched.h>
-#include <setjmp.h>
-#include <sys/mman.h>
-
-static void store_in_every_page(const struct mapping *m) {
-    for (size_t offset = 0; offset < m->size; offset += PAGE)
-        *(volatile uint8_t *)(m->bytes + offset) = 1;
-}
+#include <sys/resource.h>
+#include <sys/syscall.h>
 
 static void check_peak_is_within(size_t budget) {
     if (on_doubles())
         CHECK(counter("rm_peak_mapped_bytes") <= (long)budget);
-}
-
-static struct mapping new_sliding_mapping(void) {
-    return new_mapping(open_sliding("8M"), 32 * MIB);
 }
 
 CASE(no_handler_is_installed_without_sliding) {
@@ -229,6 +222,28 @@ CASE(memcpy_works_between_sliding_mappings) {
     check_transfer(MEMCPY);
 }
 
+// It gives up its CPU between pages, as a thread would that waits for real loads through BAR1.
+static void copy_own_mebibyte(size_t index, void *shared) {
+    const struct transfer *transfer = shared;
+    for (size_t at = index * MIB; at < (index + 1) * MIB; at += 4 * KIB) {
+        memcpy(transfer->to.bytes + at, transfer->from.bytes + at, 4 * KIB);
+        sched_yield();
+    }
+}
+
+// Each thread needs two slots at once, and the 18 MiB that are left hold too few for all of them.
+CASE(many_threads_copy_between_sliding_mappings_beside_resident_ones) {
+    struct mapping resident = new_mapping(open_sliding("188M"), 170 * MIB);
+    struct mapping from = new_mapping(resident.g, 32 * MIB), to = new_mapping(resident.g, 32 * MIB);
+    fill_device(from.device, from.size, 4);
+    const long maps_before = on_doubles() ? counter("calls.rm_map") : 0;
+    on_threads(2 * THREADS, copy_own_mebibyte, &(struct transfer){from, to, MEMCPY});
+    if (on_doubles())
+        CHECK(counter("calls.rm_map") - maps_before < 1000);
+    EQUAL(wrong_device_bytes(to.device, to.size, 4), 0);
+    check_peak_is_within(188 * MIB);
+}
+
 CASE(a_copy_may_read_from_another_sliding_mapping) {
     check_transfer(COPY_TO_MAPPING);
 }
@@ -292,82 +307,6 @@ CASE(a_signal_handler_may_interrupt_malloc) {
     check_handler_interrupting(allocate_and_free);
 }
 
-static volatile uint8_t *forbidden_page(void) {
-    // cppcheck-suppress invalidFunctionArg ; an anonymous mapping has no descriptor
-    void *page = mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    CHECK(page != MAP_FAILED);
-    return page;
-}
-
-static volatile sig_atomic_t foreign_faults;
-static void *volatile fault_address;
-static sigjmp_buf recovery;
-
-// cppcheck-suppress constParameter ; sigaction fixes the type
-static void allow_the_page(int signal_number, siginfo_t *info, void *context) {
-    CHECK(signal_number == SIGSEGV && context);
-    foreign_faults++;
-    fault_address = info->si_addr;
-    OK(mprotect(info->si_addr, 1, PROT_READ | PROT_WRITE));
-}
-
-static void recover(int signal_number) {
-    EQUAL(signal_number, SIGSEGV);
-    foreign_faults++;
-    siglongjmp(recovery, 1);
-}
-
-CASE(other_faults_reach_a_previous_siginfo_handler) {
-    struct sigaction action = {.sa_sigaction = allow_the_page, .sa_flags = SA_SIGINFO};
-    OK(sigaction(SIGSEGV, &action, NULL));
-    struct mapping m = new_sliding_mapping();
-    new_mapping(m.g, 16 * MIB); // a second one must not make the handler its own predecessor
-    for (int round = 1; round <= 2; round++) {
-        volatile uint8_t *page = forbidden_page();
-        *page = 7;
-        CHECK(*page == 7 && fault_address == page);
-        store_in_every_page(&m);
-        EQUAL(foreign_faults, round);
-    }
-}
-
-static void store_and_recover(volatile uint8_t *address) {
-    if (sigsetjmp(recovery, 1) == 0)
-        *address = 7;
-}
-
-CASE(other_faults_reach_a_previous_plain_handler) {
-    OK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = recover}, NULL));
-    struct mapping m = new_sliding_mapping();
-    store_and_recover(forbidden_page());
-    EQUAL(foreign_faults, 1);
-    if (sigsetjmp(recovery, 1) == 0)
-        raise(SIGSEGV);
-    EQUAL(foreign_faults, 2);
-    store_in_every_page(&m);
-    EQUAL(foreign_faults, 2);
-    OK(gdr_unmap(m.g, m.handle, m.bytes, m.size));
-    store_and_recover(m.bytes);
-    EQUAL(foreign_faults, 3);
-    close_cleanly(m.g);
-}
-
-static void die_storing_to(volatile uint8_t *address) {
-    expect_death_by(SIGSEGV);
-    *address = 7;
-}
-
-CASE(another_fault_kills_without_a_previous_handler) {
-    new_sliding_mapping();
-    die_storing_to(forbidden_page());
-}
-
-CASE(a_raised_sigsegv_kills) {
-    new_sliding_mapping();
-    expect_death_by(SIGSEGV);
-    raise(SIGSEGV);
-}
-
 CASE(a_jump_into_a_sliding_mapping_kills) {
     struct mapping m = new_sliding_mapping();
     void (*function)(void);
@@ -422,4 +361,74 @@ CASE(a_system_call_refuses_an_absent_page) {
     EQUAL(write(ends[1], absent, 8), -1);
     EQUAL(errno, EFAULT);
     check_mapping(&m);
+}
+
+// The kernel refuses this command to a process that has never registered for it.
+static bool has_used_membarrier(void) {
+    return syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+
+CASE(an_eviction_interrupts_the_other_cpus_by_membarrier) {
+    if (syscall(SYS_membarrier, MEMBARRIER_CMD_QUERY, 0, 0) <= 0)
+        skip("this kernel has no membarrier");
+    struct mapping m = new_sliding_mapping();
+    CHECK(!has_used_membarrier());
+    store_in_every_page(&m);
+    CHECK(has_used_membarrier());
+}
+
+static void limit_descriptors(rlim_t most) {
+    struct rlimit limit;
+    OK(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = most;
+    OK(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+CASE(raw_accesses_need_no_spare_descriptor) {
+    struct mapping m = new_crowded_mapping();
+    limit_descriptors(256);
+    while (open("/dev/null", O_RDONLY) >= 0)
+        continue;
+    EQUAL(errno, EMFILE);
+    on_threads(THREADS, count_in_every_spot, &m);
+    check_counts(&m);
+}
+
+static void store_under_a_limit_of_no_descriptors(const void *unused) {
+    (void)unused;
+    struct mapping m = new_sliding_mapping();
+    limit_descriptors(0);
+    alarm(20); // an access waits 30 s for room in BAR1
+    store_in_every_page(&m);
+}
+
+CASE(a_raw_access_that_can_get_no_descriptor_faults_and_says_why) {
+    EQUAL(in_child(store_under_a_limit_of_no_descriptors, NULL), -SIGSEGV);
+    CHECK(strstr(take_stderr(), "ulimit -n"));
+}
+
+static atomic_bool is_storing = true;
+
+static void store_or_remap(size_t index, void *shared) {
+    const struct mapping *m = shared;
+    if (index == 0) {
+        for (int round = 0; round < 5; round++)
+            store_in_every_page(m);
+        is_storing = false;
+    }
+    while (is_storing) {
+        struct mapping other = pin_and_map(m->g, m->device, m->size);
+        EQUAL(*(volatile uint8_t *)(other.bytes + 1), 0);
+        unmap_and_unpin(&other);
+    }
+}
+
+CASE(faults_are_served_while_other_threads_map_and_unmap) {
+    struct mapping m = new_crowded_mapping();
+    on_threads(4, store_or_remap, &m);
+    uint8_t *bytes = read_device(m.device, m.size);
+    for (size_t offset = 0; offset < m.size; offset += PAGE)
+        EQUAL(bytes[offset], 1);
+    free(bytes);
+    finish_crowded_mapping(&m);
 }

@@ -58,6 +58,20 @@ static inline struct mapping new_mapping(gdr_t g, size_t size) {
     return pin_and_map(g, device_alloc(size), size);
 }
 
+static inline struct mapping new_sliding_mapping(void) {
+    return new_mapping(open_sliding("8M"), 32 * MIB);
+}
+
+static inline void store_in_every_page(const struct mapping *m) {
+    for (size_t offset = 0; offset < m->size; offset += PAGE)
+        *(volatile uint8_t *)(m->bytes + offset) = 1;
+}
+
+static inline void die_storing_to(volatile uint8_t *address) {
+    expect_death_by(SIGSEGV);
+    *address = 7;
+}
+
 static inline void unmap_and_unpin(const struct mapping *m) {
     OK(gdr_unmap(m->g, m->handle, m->bytes, m->size));
     OK(gdr_unpin_buffer(m->g, m->handle));

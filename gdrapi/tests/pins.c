@@ -11,23 +11,27 @@ static CUdeviceptr page_above(CUdeviceptr address) {
     return (address + GPU_PAGE_OFFSET) & GPU_PAGE_MASK;
 }
 
-// Reserves 8 MiB, and maps a separate 2 MiB of cuMemCreate memory in each of its first `segments`.
-static CUdeviceptr create_segments(size_t segments, int handle_type) {
-    use_gpu(0);
+// Maps 2 MiB of new cuMemCreate memory at a reserved address.
+static void map_segment(CUdeviceptr at, int handle_type) {
     const CUmemLocation gpu = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
     const CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                             .requestedHandleTypes = handle_type,
                                             .location = gpu};
     const CUmemAccessDesc access = {gpu, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle handle;
+    OK(cuMemCreate(&handle, 2 * MIB, &properties, 0));
+    OK(cuMemMap(at, 2 * MIB, 0, handle, 0));
+    OK(cuMemRelease(handle));
+    OK(cuMemSetAccess(at, 2 * MIB, &access, 1));
+}
+
+// Reserves 8 MiB, and maps a separate 2 MiB in each of its first `segments`.
+static CUdeviceptr create_segments(size_t segments, int handle_type) {
+    use_gpu(0);
     CUdeviceptr start;
     OK(cuMemAddressReserve(&start, 8 * MIB, 0, 0, 0));
-    for (size_t i = 0; i < segments; i++) {
-        CUmemGenericAllocationHandle handle;
-        OK(cuMemCreate(&handle, 2 * MIB, &properties, 0));
-        OK(cuMemMap(start + i * 2 * MIB, 2 * MIB, 0, handle, 0));
-        OK(cuMemRelease(handle));
-    }
-    OK(cuMemSetAccess(start, segments * 2 * MIB, &access, 1));
+    for (size_t i = 0; i < segments; i++)
+        map_segment(start + i * 2 * MIB, handle_type);
     return start;
 }
 
@@ -101,6 +105,86 @@ CASE(overlapping_pins_are_independent) {
     unmap_and_unpin(&same);
     check_mapping(&later);
     close_cleanly(later.g);
+}
+
+// The default budget of an RTX A4000 holds two of these if each is charged.
+CASE(pins_of_the_same_memory_are_charged_once) {
+    gdr_t connections[] = {open_with_budget("188M"), open_connection()};
+    CUdeviceptr device = device_alloc(64 * MIB);
+    struct mapping mappings[4];
+    for (size_t i = 0; i < LENGTH(mappings); i++)
+        mappings[i] = pin_and_map(connections[i % 2], device, 64 * MIB);
+    COUNTER_IS("rm_mapped_bytes", 64 * MIB);
+    for (size_t i = 0; i < LENGTH(mappings); i++) {
+        mappings[i].bytes[i * 20 * MIB] = 7;
+        uint8_t *landed = read_device(device + i * 20 * MIB, 1);
+        EQUAL(*landed, 7);
+        free(landed);
+        unmap_and_unpin(&mappings[i]);
+    }
+    CHECK(load_faults(mappings[0].bytes) && load_faults(mappings[3].bytes));
+    OK(gdr_close(connections[1]));
+    close_cleanly(connections[0]);
+}
+
+// `device` has 6 MiB, which is all of the budget.
+static void check_partial_overlaps(gdr_t g, CUdeviceptr device) {
+    struct mapping late = pin_and_map(g, device + 2 * MIB + PAGE, 4 * MIB - PAGE);
+    struct mapping early = pin_and_map(g, device, 4 * MIB);
+    struct mapping whole = pin_and_map(g, device, 6 * MIB);
+    check_mapping(&late);
+    unmap_and_unpin(&late);
+    check_mapping(&whole);
+    unmap_and_unpin(&whole);
+    check_mapping(&early);
+    unmap_and_unpin(&early);
+    COUNTER_IS("rm_mapped_bytes", 0);
+}
+
+CASE(pins_that_overlap_in_part_are_charged_once) {
+    gdr_t g = open_with_budget("6M");
+    check_partial_overlaps(g, device_alloc(6 * MIB));
+    check_partial_overlaps(g, create_segments(3, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    check_partial_overlaps(g, create_segments(3, CU_MEM_HANDLE_TYPE_NONE));
+    close_cleanly(g);
+}
+
+CASE(neighbours_in_one_page_are_charged_once) {
+    gdr_t g = open_connection();
+    use_gpu(0);
+    CUdeviceptr first, second;
+    OK(cuMemAlloc(&first, 1000));
+    OK(cuMemAlloc(&second, 1000));
+    EQUAL(first & GPU_PAGE_MASK, second & GPU_PAGE_MASK);
+    struct mapping of_first = pin_and_map(g, first & GPU_PAGE_MASK, PAGE);
+    OK(cuMemFree(first));
+    EQUAL(pin_and_map(g, second & GPU_PAGE_MASK, PAGE).bytes, of_first.bytes);
+    COUNTER_IS("rm_mapped_bytes", PAGE);
+}
+
+CASE(a_small_pin_keeps_little_of_a_large_one_that_it_overlapped) {
+    struct mapping large = new_mapping(open_with_budget("64M"), 64 * MIB);
+    struct mapping small = pin_and_map(large.g, large.device + 9 * MIB, PAGE);
+    unmap_and_unpin(&large);
+    new_mapping(large.g, 60 * MIB);
+    check_mapping(&small);
+}
+
+CASE(a_pin_shares_nothing_with_the_memory_that_was_at_its_address) {
+    gdr_t g = open_connection();
+    for (int type = CU_MEM_HANDLE_TYPE_NONE; type <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR; type++) {
+        CUdeviceptr device = create_segments(2, type);
+        fill_device(device, 4 * MIB, 9);
+        struct mapping both = pin_and_map(g, device, 4 * MIB);
+        struct mapping second = pin_and_map(g, device + 2 * MIB, PAGE);
+        unmap_and_unpin(&both); // its slot stays, under the other pin
+        OK(cuMemUnmap(device, 2 * MIB));
+        map_segment(device, type);
+        struct mapping fresh = pin_and_map(g, device, 2 * MIB);
+        check_mapping(&fresh);
+        EQUAL(wrong_bytes(second.bytes, 100, 2 * MIB + 9), 0);
+    }
+    close_cleanly(g);
 }
 
 static CUcontext current_context(void) {
@@ -192,11 +276,10 @@ CASE(a_range_past_the_memory_is_refused) {
     close_cleanly(g);
 }
 
-CASE(pin_flags_are_refused_and_tokens_ignored) {
+CASE(unknown_pin_flags_are_refused_and_tokens_ignored) {
     gdr_t g = open_connection();
     CUdeviceptr device = device_alloc(PAGE);
     gdr_mh_t handle;
-    EQUAL(gdr_pin_buffer_v2(g, device, PAGE, GDR_PIN_FLAG_FORCE_PCIE, &handle), EINVAL);
     EQUAL(gdr_pin_buffer_v2(g, device, PAGE, 1u << 31, &handle), EINVAL);
     OK(gdr_pin_buffer_v2(g, device, PAGE, GDR_PIN_FLAG_DEFAULT, &handle));
     check_mapping(&(struct mapping){g, handle, device, map(g, handle, PAGE), PAGE});

@@ -4,25 +4,48 @@
 // The symbol that programs built before 2.4 call.
 int get_info_v1(gdr_t g, gdr_mh_t handle, void *info) __asm__("gdr_get_info");
 
-CASE(both_versions_are_2_6) {
-    int major = 0, minor = 0;
-    gdr_runtime_get_version(&major, &minor);
-    EQUAL(major << MAJOR_VERSION_SHIFT | minor, 0x20006);
-    major = minor = 0;
-    OK(gdr_driver_get_version(open_connection(), &major, &minor));
-    EQUAL(major << MAJOR_VERSION_SHIFT | minor, GDR_API_VERSION);
-}
-
 static int attribute(gdr_t g, gdr_attr_t which) {
     int value = -1;
     OK(gdr_get_attribute(g, which, &value));
     return value;
 }
 
-CASE(only_persistent_mapping_is_reported) {
+// NCCL sets GDR_PIN_FLAG_FORCE_PCIE from version 2.5 on, and stops if that pin fails.
+static void check_version(int wanted) {
+    int major = 0, minor = 0;
+    gdr_runtime_get_version(&major, &minor);
+    EQUAL(major << MAJOR_VERSION_SHIFT | minor, wanted);
+    gdr_t g = open_connection();
+    major = minor = 0;
+    OK(gdr_driver_get_version(g, &major, &minor));
+    EQUAL(major << MAJOR_VERSION_SHIFT | minor, wanted);
+
+    const bool can_force_pcie = wanted >= 0x20005;
+    EQUAL(attribute(g, GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE), can_force_pcie);
+    CUdeviceptr device = device_alloc(PAGE);
+    gdr_mh_t handle;
+    EQUAL(gdr_pin_buffer_v2(g, device, PAGE, GDR_PIN_FLAG_FORCE_PCIE, &handle),
+          can_force_pcie ? 0 : EINVAL);
+    if (!can_force_pcie)
+        handle = pin(g, device, PAGE);
+    check_mapping(&(struct mapping){g, handle, device, map(g, handle, PAGE), PAGE});
+}
+
+CASE(over_pcie_the_version_is_2_6_and_pcie_can_be_forced) {
+#ifdef __aarch64__
+    skip("an Arm CPU may have a coherent link to its GPUs");
+#endif
+    check_version(GDR_API_VERSION);
+}
+
+CASE(over_a_coherent_link_the_version_is_2_4) {
+    set_knob("bar1_bytes", 0);
+    check_version(0x20004);
+}
+
+CASE(mappings_are_persistent_and_use_no_dma_buf) {
     gdr_t g = open_connection();
     EQUAL(attribute(g, GDR_ATTR_USE_PERSISTENT_MAPPING), 1);
-    EQUAL(attribute(g, GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE), 0);
     EQUAL(attribute(g, GDR_ATTR_USING_DMA_BUF_MMAP), 0);
     int value;
     EQUAL(gdr_get_attribute(g, 0, &value), EINVAL);
@@ -155,6 +178,30 @@ CASE(open_fails_under_mig) {
     set_knob("mig", 1);
     CHECK(!gdr_open());
     COUNTER_IS("rm_clients", 0);
+}
+
+struct visible {
+    const char *devices;
+    bool is_cuda_started, opens;
+};
+
+static void open_beside_one_split_gpu(const void *argument) {
+    const struct visible *visible = argument;
+    OK(setenv("CUDA_VISIBLE_DEVICES", visible->devices, 1));
+    if (visible->is_cuda_started)
+        OK(cuInit(0));
+    EQUAL(gdr_open() != NULL, visible->opens);
+    COUNTER_IS("rm_clients", 0);
+}
+
+CASE(open_judges_the_gpus_that_the_process_may_use) {
+    set_knob("gpus", 3);
+    set_knob("mig", 1);
+    set_knob("mig_gpus", 1 << 1);
+    static const struct visible rows[] = {
+        {"0,2", true, true}, {"1", true, false}, {"2,1", true, false}, {"1", false, false}};
+    for (size_t i = 0; i < LENGTH(rows); i++)
+        OK(in_child(open_beside_one_split_gpu, &rows[i]));
 }
 
 CASE(open_fails_until_mig_has_been_disabled) {

@@ -4,8 +4,6 @@
 // GDR_WINDOW_BUDGET is a whole number with K, M or G, and defaults to 220M.
 #include "mapping.h"
 
-#include <time.h>
-
 // The pattern repeats after a prime number of words, so that one host buffer serves every copy.
 #define PERIOD 4194301
 #define MULTIPLIER 0x9E3779B97F4A7C15
@@ -192,12 +190,6 @@ static void *watch_budget(void *unused) {
         sleep_micros(5000);
     }
     return unused;
-}
-
-static double now(void) {
-    struct timespec time;
-    OK(clock_gettime(CLOCK_MONOTONIC, &time));
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
 static size_t peak_at_rest;

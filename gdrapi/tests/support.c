@@ -166,6 +166,12 @@ void sleep_micros(long micros) {
     nanosleep(&(struct timespec){.tv_nsec = 1000 * micros}, NULL);
 }
 
+double now(void) {
+    struct timespec time;
+    OK(clock_gettime(CLOCK_MONOTONIC, &time));
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
 static sigjmp_buf after_fault;
 
 static void leave_fault(int signal_number) {

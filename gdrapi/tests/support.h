@@ -58,6 +58,8 @@ int in_child(void (*body)(const void *), const void *argument);
 void on_threads(size_t count, void (*body)(size_t index, void *shared), void *shared);
 size_t thread_count(void);
 void sleep_micros(long micros);
+// The seconds of a monotonic clock.
+double now(void);
 // Whether a load raises SIGSEGV. It replaces the handler meanwhile, so nothing slides.
 bool load_faults(const void *address);
 bool has_fault_handler(void);

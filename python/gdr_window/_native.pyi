@@ -153,6 +153,14 @@ class Lease:
         self, offset: SupportsIndex, value: SupportsIndex, timeout: float | None = None
     ) -> None:
         """Wait until a 64-bit word equals a value, or raise TimeoutError."""
+    def wait_at_least_u32(
+        self, offset: SupportsIndex, value: SupportsIndex, timeout: float | None = None
+    ) -> int:
+        """Wait until a 32-bit counter, which may wrap, has reached a value, and return it."""
+    def wait_at_least_u64(
+        self, offset: SupportsIndex, value: SupportsIndex, timeout: float | None = None
+    ) -> int:
+        """Wait until a 64-bit counter, which may wrap, has reached a value, and return it."""
     def write(self, offset: SupportsIndex, data: _Array) -> None:
         """Copy the bytes of a host array to the GPU."""
     def read(self, offset: SupportsIndex, nbytes: SupportsIndex) -> bytes:

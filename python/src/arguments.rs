@@ -8,8 +8,10 @@ use pyo3::{
     exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError},
     intern,
     prelude::*,
-    types::{PyInt, PyString},
+    types::{PyDict, PyInt, PyString},
 };
+
+use crate::exit;
 
 /// Converts an integer. One that is negative or does not fit raises `E`, with the figures.
 #[inline]
@@ -17,6 +19,7 @@ pub fn unsigned<T, E: PyTypeInfo>(number: &Bound<PyAny>, what: &str, max: T) -> 
 where
     T: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr> + Display,
 {
+    exit::protect_this_thread();
     number.extract().map_err(|error: PyErr| {
         if !error.is_instance_of::<PyOverflowError>(number.py()) {
             return error;
@@ -83,6 +86,21 @@ pub fn timeout(seconds: Option<f64>) -> PyResult<Duration> {
     }
 }
 
+/// Returns the handle of a `torch.Stream`, which may be of any kind of device. Its ID is PyTorch's own.
+fn handle_of_torch_stream<'py>(stream: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, device) = (stream.py(), stream.getattr("device")?);
+    if device.getattr("type")?.ne("cuda")? {
+        return Err(PyTypeError::new_err(format!(
+            "this stream is on {device}, and not a CUDA stream; pass one such as torch.cuda.current_stream()"
+        )));
+    }
+    let identity = PyDict::new(py);
+    for name in ["stream_id", "device_index", "device_type"] {
+        identity.set_item(name, stream.getattr(name)?)?;
+    }
+    py.import("torch.cuda")?.call_method("Stream", (), Some(&identity))?.getattr("cuda_stream")
+}
+
 /// Returns the `CUstream` of a library's stream object, or of a handle.
 pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
     let py = stream.py();
@@ -93,9 +111,13 @@ pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
         if protocol.is_callable() { protocol.call0()? } else { protocol }.get_item(1)?
     } else if let Some(handle) = stream.getattr_opt(intern!(py, "cuda_stream"))? {
         handle
-    } else if stream.hasattr(intern!(py, "wait_event"))? {
+    } else if stream.hasattr(intern!(py, "stream_id"))? {
+        handle_of_torch_stream(stream)?
+    } else if stream.hasattr(intern!(py, "wait_event"))?
+        && let Some(handle) = stream.getattr_opt(intern!(py, "ptr"))?
+    {
         // Many of CuPy's objects have a `ptr`, but only its streams have that method.
-        stream.getattr(intern!(py, "ptr"))?
+        handle
     } else {
         let name = stream.get_type().name()?;
         return Err(PyTypeError::new_err(format!(

@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 
+use crate::exit;
+
 /// Calls that are under way keep the value until they return. The lock is taken only while the GIL is held,
 /// so a fork never finds it locked.
 pub struct Handle<T>(Mutex<Option<Arc<T>>>);
@@ -14,6 +16,7 @@ impl<T> Handle<T> {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Arc<T>>> {
+        exit::protect_this_thread();
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

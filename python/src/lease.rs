@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gdr_window::Error;
+use gdr_window::{Awaited, Error};
 use pyo3::{
     PyTraverseError, PyVisit,
     exceptions::PyOverflowError,
@@ -112,20 +112,17 @@ impl Lease {
         self.reading(py, |lease| run_copy(py, out.len(), || lease.read_at(offset, out)))?.or_raise()
     }
 
-    /// Calls `wait` for one period after another, until it succeeds or the time is up.
-    fn wait(
-        &self,
-        py: Python,
-        timeout: Option<f64>,
-        wait: impl Fn(&gdr_window::Lease, Duration) -> gdr_window::Result<()> + Sync,
-    ) -> PyResult<()> {
+    /// Waits for one period after another, until the word is as awaited or the time is up. Returns the word.
+    fn wait(&self, py: Python, offset: u64, awaited: Awaited, timeout: Option<f64>) -> PyResult<u64> {
         let (timeout, started) = (arguments::timeout(timeout)?, Instant::now());
-        let mut result = self.reading(py, |lease| wait(lease, timeout.min(WAIT_WITH_GIL)))?;
-        while let Err(Error::TimedOut { waited, .. }) = &mut result {
-            *waited = started.elapsed();
-            let Some(left) = timeout.checked_sub(*waited) else { break };
+        let wait =
+            |lease: &gdr_window::Lease, until| lease.wait_since(offset, awaited, started, timeout.min(until));
+        let mut result = self.reading(py, |lease| wait(lease, WAIT_WITH_GIL))?;
+        while let Err(Error::TimedOut { waited, .. }) = result
+            && waited < timeout
+        {
             py.check_signals()?;
-            result = self.reading(py, |lease| py.detach(|| wait(lease, left.min(SIGNAL_PERIOD))))?;
+            result = self.reading(py, |lease| py.detach(|| wait(lease, waited + SIGNAL_PERIOD)))?;
         }
         result.or_raise()
     }
@@ -169,8 +166,8 @@ impl Lease {
 
     /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout` seconds.
     ///
-    /// Other threads run meanwhile, and Ctrl-C works. The wait polls, so the flag must keep its value until it
-    /// has been seen.
+    /// Other threads run meanwhile, and Ctrl-C works. If a kernel crashes, it raises Error within 100 ms. The
+    /// wait polls, so the flag must keep its value until it has been seen.
     #[pyo3(signature = (offset, value, timeout=None))]
     fn wait_u32(
         &self,
@@ -179,8 +176,7 @@ impl Lease {
         value: &Bound<PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let value = word32(value)?;
-        self.wait(py, timeout, |lease, period| lease.wait_u32(offset.0, value, period))
+        self.wait(py, offset.0, Awaited::U32(word32(value)?), timeout).map(drop)
     }
 
     /// Wait as `wait_u32` does, for a 64-bit word.
@@ -192,8 +188,33 @@ impl Lease {
         value: &Bound<PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let value = word64(value)?;
-        self.wait(py, timeout, |lease, period| lease.wait_u64(offset.0, value, period))
+        self.wait(py, offset.0, Awaited::U64(word64(value)?), timeout).map(drop)
+    }
+
+    /// Wait as `wait_u32` does, until a 32-bit counter has reached or passed `value`. Return the counter.
+    ///
+    /// The counter may wrap around. It has reached `value` if it is less than 2**31 ahead, modulo 2**32.
+    #[pyo3(signature = (offset, value, timeout=None))]
+    fn wait_at_least_u32(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        value: &Bound<PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<u64> {
+        self.wait(py, offset.0, Awaited::AtLeastU32(word32(value)?), timeout)
+    }
+
+    /// Wait as `wait_at_least_u32` does, for a 64-bit counter, which may be less than 2**63 ahead.
+    #[pyo3(signature = (offset, value, timeout=None))]
+    fn wait_at_least_u64(
+        &self,
+        py: Python,
+        offset: ByteCount,
+        value: &Bound<PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<u64> {
+        self.wait(py, offset.0, Awaited::AtLeastU64(word64(value)?), timeout)
     }
 
     /// Copy the bytes of a contiguous host array to `offset`.

@@ -6,6 +6,7 @@
 
 // From the bottom layer up. Each uses only those before it.
 mod errors;
+mod exit;
 
 mod arguments;
 mod files;

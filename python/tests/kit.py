@@ -30,11 +30,11 @@ def eventually(holds: Callable[[], bool]) -> None:
         time.sleep(0.001)
 
 
-def run_script(source: str) -> str:
-    """Run code in a process of its own, which must succeed in silence, and return its output."""
+def run_script(source: str, status: int = 0) -> str:
+    """Run code in a new process, which must give `status` and no error. Return its output."""
     command = [sys.executable, "-c", "import gdr_window as gw\n" + textwrap.dedent(source)]
     done = subprocess.run(
         command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120, check=False
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert (done.returncode, done.stderr) == (status, ""), done.stderr
     return done.stdout

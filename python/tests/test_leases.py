@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import signal
 import threading
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import gdr_window as gw
 import numpy as np
 import pytest
-from kit import MIB, holding, noise
+from cuda_driver import Cuda
+from kit import MIB, holding, noise, run_script
 
 
 @pytest.fixture
@@ -82,6 +84,39 @@ def test_a_wait_lets_other_threads_run(flags: gw.Lease, timeout: Any) -> None:
     threading.Timer(0.01, flags.publish_u64, (8, 2**40)).start()
     flags.wait_u64(8, 2**40, timeout)
     assert flags.load_u32(12) == 256
+
+
+def test_a_counter_may_pass_its_value_and_wrap(flags: gw.Lease) -> None:
+    flags.store_u64(0, 2**64 - 3)
+    for wait, bits in [(flags.wait_at_least_u32, 32), (flags.wait_at_least_u64, 64)]:
+        assert wait(0, 2**bits - 5, timeout=0) == 2**bits - 3
+        with pytest.raises(TimeoutError):
+            wait(0, 2, timeout=0)
+    threading.Timer(0.01, flags.store_u64, (0, 4)).start()
+    assert flags.wait_at_least_u32(0, 2**32 - 1) == flags.wait_at_least_u64(0, 2) == 4
+
+
+def test_a_long_wait_sleeps_between_polls(flags: gw.Lease) -> None:
+    def sleeps() -> int:
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    before = sleeps()
+    with pytest.raises(TimeoutError):
+        flags.wait_u32(0, 1, timeout=1)
+    assert sleeps() - before > 25
+
+
+def test_a_wait_ends_once_a_kernel_has_crashed(doubles: Cuda) -> None:
+    output = run_script("""
+        from cuda_driver import Cuda
+        lease = gw.copy(gw.Gpu(0).alloc(4), bytes(4)).lease(0, 4)
+        Cuda().set("context_error", 719)
+        try:
+            lease.wait_u32(0, 1)
+        except gw.Error as error:
+            print(error)
+    """)
+    assert "context has failed with CUDA error 719" in output
 
 
 def test_ctrl_c_ends_a_wait(flags: gw.Lease) -> None:

@@ -166,3 +166,47 @@ def test_the_process_exits_beside_daemon_threads(gpu: gw.Gpu) -> None:
         print("done")
     """)
     assert output == "done\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "buffer.copy_to_file(written, 0)",
+        "buffer.copy_to_file(updated, 0)",
+        "buffer.copy_from_file(updated, 0)",
+        "buffer.write(0, Slow())",
+        "buffer.read(Slow(), 1)",
+        "buffer.wait_for(Slow())",
+        "gw.copy(buffer, Slow())",
+    ],
+)
+def test_the_process_exits_while_a_daemon_thread_s_call_runs_python_code(call: str) -> None:
+    script = f"""
+        import sys, tempfile, threading, time
+
+        class Slow:
+            def __index__(self):
+                while True:
+                    time.sleep(0.001)
+            __array_interface__ = cuda_stream = property(__index__)
+
+        # This keeps the exit going until the thread has asked for the GIL again.
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+
+        sys.modules["lingering"] = Lingering()
+        buffer = gw.Gpu("sim").alloc(8)
+        written, updated = tempfile.TemporaryFile("wb"), tempfile.TemporaryFile("w+b")
+        updated.write(bytes(8))
+
+        def keep_calling():
+            while True:
+                {call}
+
+        for _ in range(4):
+            threading.Thread(target=keep_calling, daemon=True).start()
+        time.sleep(0.05)
+        sys.exit(7)
+    """
+    assert run_script(script, status=7) == ""

@@ -129,6 +129,19 @@ def test_a_kept_buffer_s_copies_wait(stream: Any, is_exported: bool, tmp_path: P
     assert (tmp_path / "checkpoint").read_bytes() == b"\7" * MIB
 
 
+def test_wait_for_takes_the_device_neutral_stream(stream: Any) -> None:
+    tensor = torch.zeros(MIB, dtype=torch.uint8, device="cuda")
+    buffer = gw.adopt(tensor)
+    for value, neutral in enumerate([torch.accelerator.current_stream(), torch.Stream("cuda")], 1):
+        with neutral:
+            queue_slow_kernel()
+            tensor.fill_(value)
+        buffer.wait_for(neutral)
+        assert buffer.read(0, 1, wait=False)[0] == value
+    with pytest.raises(TypeError, match="on cpu, and not a CUDA stream"):
+        buffer.wait_for(torch.Stream("cpu"))
+
+
 def test_ctrl_c_ends_the_wait_for_a_slow_kernel(stream: Any) -> None:
     buffer = gw.adopt(zeros(1))
     queue_slow_kernel(1)

@@ -29,14 +29,13 @@ use std::{fmt, ops::Range, sync::Arc, time::Duration};
 use super::gpu::Gpu;
 pub use crate::device::Caching;
 use crate::{
-    backend::{Backend, Cpu, CpuSource, Placement, Reservation, Source, Translation},
+    backend::{Backend, Translation},
     copy::VolatileSlice,
     device::{Memory, cuda::PIN_UNIT},
     error::{Error, Limit, Result},
-    process::{ProcessLocal, address_space_error},
+    process::{ProcessLocal, Uncancellable},
     range,
-    transfer::{GpuHandle, HostData},
-    window::{Layout, LeasedSlots, Region, Shape},
+    transfer::{GpuHandle, HostData, Mappable, Mirrored},
 };
 
 /// Shorter copies are too short for a second thread to help.
@@ -76,21 +75,24 @@ impl Gpu {
         let backend = if self.is_simulated() { Backend::Sim } else { Backend::Driver };
         let attached = handle.attach(&memory, Some(backend), Duration::ZERO)?;
         let (_, source) = attached.map_err(|reasons| Error::from(&reasons))?;
-        let caching = handle.gpu.device.caching();
-        Ok(Retained(ProcessLocal::new(Arc::new(RetainedState {
-            range,
-            caching,
-            source,
-            handle: handle.clone(),
-        }))))
+        let (device, backings) = (&*handle.gpu.device, source.backings(&memory));
+        let reservations = [memory.segments.first(), memory.segments.last()].into_iter().flatten();
+        let reservations = reservations.filter_map(|segment| device.reserved_around(segment.range.start));
+        let surroundings = backings.iter().map(|backing| backing.range.clone()).chain(reservations);
+        let surroundings = surroundings.fold(range.clone(), |all, more| range::hull(&all, &more));
+        // A reservation may be far larger than any memory that could be mapped in it.
+        let reach = range.start.saturating_sub(device.info().memory)..range.end + device.info().memory;
+        let memory =
+            Mappable { surroundings: range::intersect(&surroundings, &reach), range, backings, source };
+        let state = RetainedState { memory, caching: device.caching(), handle: handle.clone() };
+        Ok(Retained(ProcessLocal::new(Arc::new(state))))
     }
 }
 
 /// Fields drop in order: the back end's hold on the memory, and then the GPU.
 struct RetainedState {
-    range: Range<u64>,
+    memory: Mappable,
     caching: Caching,
-    source: Arc<dyn CpuSource>,
     handle: Arc<GpuHandle>,
 }
 
@@ -100,7 +102,7 @@ pub struct Retained(ProcessLocal<Arc<RetainedState>>);
 impl Retained {
     /// The device addresses that it had when it was retained, in multiples of 64 KiB.
     pub fn range(&self) -> Range<u64> {
-        self.0.range.clone()
+        self.0.memory.range.clone()
     }
 
     /// How the CPU treats its mappings.
@@ -108,34 +110,28 @@ impl Retained {
         self.0.caching
     }
 
-    fn open(&self, source: Arc<dyn Source<Cpu>>, cached: bool) -> Result<MappingState> {
-        let retained = self.0.get()?.clone();
-        let layout = Layout {
-            range: retained.range.clone(),
-            allocation_boundaries: Vec::new(),
-            cuts: Vec::new(),
-            cached,
-        };
-        let region = retained.handle.gpu.window.add_region(layout, source);
-        Ok(MappingState {
-            lease: None,
-            range: retained.range.clone(),
-            translation: Translation::default(),
-            region,
-            retained,
-        })
+    fn mapping(&self, mirrored: Mirrored) -> Mapping {
+        Mapping(ProcessLocal::new(MappingState {
+            range: self.range(),
+            translation: mirrored.mirror().reservation.translation(),
+            mirrored,
+            retained: Arc::clone(&self.0),
+        }))
     }
 
-    /// Maps all of it as one contiguous lease. It waits only for other processes, or other copies of the library,
-    /// to give up space that they have not leased, and for two seconds at most. Dropping the mapping unmaps it
-    /// at once.
+    /// Maps all of it, and keeps it resident as a lease would. It waits only for other processes, or other copies of
+    /// the library, to give up space that they have not leased, and for two seconds at most.
+    ///
+    /// Such mappings of the same memory have the same host addresses where they overlap, and that part counts
+    /// against the budget once. Dropping a mapping at once unmaps the slots that no other one uses.
     ///
     /// # Errors
     ///
-    /// Those of [`Buffer::try_lease_contiguous`](crate::Buffer::try_lease_contiguous).
+    /// Those of [`Buffer::try_lease`](crate::Buffer::try_lease).
     pub fn map(&self) -> Result<Mapping> {
-        let (mut state, gpu) = (self.open(self.0.source.clone(), false)?, &self.0.handle.gpu);
-        let take = |timeout| gpu.window.lease(&state.region, &self.0.range, Shape::Contiguous, timeout);
+        let RetainedState { memory, handle, .. } = &**self.0.get()?;
+        let gpu = &handle.gpu;
+        let take = |timeout| Mirrored::fixed(gpu, memory, timeout);
         let mut lease = take(Duration::ZERO);
         if let Err(Error::Leased { limit: Limit::Bar1, .. } | Error::BarFull { limit: Limit::Share, .. }) =
             lease
@@ -143,12 +139,9 @@ impl Retained {
             // Others may have given BAR1 back since the window shrank.
             gpu.window.regrow_now();
             let patience = if gpu.window.others_can_give_way() { GIVING_WAY } else { Duration::ZERO };
-            lease = take(patience.min(self.0.handle.settings.timeout));
+            lease = take(patience.min(handle.settings.timeout));
         }
-        let lease = lease.map_err(|error| gpu.with_stats(error))?;
-        state.translation = lease.slots().first().map(|slot| slot.info.translation).unwrap_or_default();
-        state.lease = Some(lease);
-        Ok(Mapping(ProcessLocal::new(state)))
+        Ok(self.mapping(lease.map_err(|error| gpu.with_stats(error))?))
     }
 
     /// Reserves host addresses for all of it, whatever the budget. Slots slide beneath them.
@@ -160,44 +153,37 @@ impl Retained {
     ///
     /// The process has too little address space.
     pub fn map_sliding(&self) -> Result<Mapping> {
-        let RetainedState { range, source, handle, .. } = &**self.0.get()?;
-        let reservation =
-            Reservation::new(range::cover(range, handle.gpu.window.page())).map_err(|error| {
-                address_space_error("reserve addresses for a mapping".into())
-                    .unwrap_or(Error::call("mmap", error))
-            })?;
-        let translation = reservation.translation();
-        let untested =
-            || Error::NoWindow { reasons: "the back end has had no room in BAR1 for its self-test".into() };
-        let mut state =
-            self.open(source.placed(Placement::Within(Arc::new(reservation))).ok_or_else(untested)?, true)?;
-        state.translation = translation;
-        Ok(Mapping(ProcessLocal::new(state)))
+        let RetainedState { memory, handle, .. } = &**self.0.get()?;
+        Ok(self.mapping(Mirrored::sliding(&handle.gpu, memory)?))
     }
 }
 
 impl fmt::Debug for Retained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Retained").field(&format_args!("{:#x?}", self.0.range)).finish()
+        f.debug_tuple("Retained").field(&format_args!("{:#x?}", self.range())).finish()
     }
 }
 
+/// Fields drop in order: the slots, and then the memory.
 struct MappingState {
-    /// `None` if the mapping slides.
-    lease: Option<LeasedSlots<Cpu>>,
+    mirrored: Mirrored,
     /// A copy of the retained memory's, which saves a load.
     range: Range<u64>,
     translation: Translation,
-    region: Region<Cpu>,
     retained: Arc<RetainedState>,
 }
 
 impl MappingState {
+    #[inline(always)]
+    fn slides(&self) -> bool {
+        matches!(self.mirrored, Mirrored::Sliding(_))
+    }
+
     /// The path of a few bytes is kept short, since it takes only 150 ns on the bus.
     #[inline(always)]
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.range, offset, data.len())?;
-        if self.lease.is_none() || data.len() >= THREADED {
+        if self.slides() || data.len() >= THREADED {
             return self.slide(&span, data);
         }
         // SAFETY: the lease keeps all of the range mapped, and this crate makes no reference to it.
@@ -208,21 +194,16 @@ impl MappingState {
 
     #[inline(never)]
     fn slide(&self, span: &Range<u64>, data: HostData) -> Result<()> {
+        let _uncancellable = Uncancellable::begin();
         let handle = &self.retained.handle;
         handle
-            .slide(&self.region, span, data, handle.settings.timeout)
+            .slide(&self.mirrored.mirror().region, span, data, handle.settings.timeout)
             .map_err(|error| handle.gpu.with_stats(error))
     }
 }
 
-impl Drop for MappingState {
-    fn drop(&mut self) {
-        self.lease = None;
-        self.retained.handle.gpu.window.remove_region(&self.region);
-    }
-}
-
 /// Host addresses for all of some [`Retained`] memory, which it keeps. Offsets count from the start of that.
+/// `pthread_cancel` does not take effect within its reads and writes.
 ///
 /// # Errors
 ///
@@ -258,6 +239,13 @@ impl Mapping {
         self.0.get()?.copy(offset, HostData::Read(out))
     }
 
+    /// How many slots of a sliding mapping can be resident together now. They are shared with the GPU's other
+    /// sliding mappings, so threads whose raw accesses need more than this evict each other's.
+    pub fn slots_that_fit(&self) -> Result<u64> {
+        let state = self.0.get()?;
+        Ok(state.retained.handle.gpu.window.stream_slots_that_fit(&state.mirrored.mirror().region))
+    }
+
     /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs. Afterwards
     /// their slots stay until their space is needed. If the window is too small or too busy to hold them all,
     /// only the last is sure to be resident.
@@ -265,15 +253,19 @@ impl Mapping {
     /// `work` must be brief and must not call this library, since evictions may be waiting for it. See
     /// [the errors](Self#errors).
     pub fn with_resident<T>(&self, offsets: &[u64], work: impl FnOnce() -> T) -> Result<T> {
-        let MappingState { region, retained, .. } = self.0.get()?;
-        let RetainedState { range, handle, .. } = &**retained;
+        let MappingState { mirrored, range, retained, .. } = self.0.get()?;
+        let (region, handle) = (&mirrored.mirror().region, &retained.handle);
         let locate = |&offset: &u64| range::locate("map", range, offset, 1).map(|span| span.start);
         let addresses = offsets.iter().map(locate).collect::<Result<Vec<_>>>()?;
         let window = &handle.gpu.window;
         let acquire = |at| {
-            window
-                .acquire(region, at, range, handle.settings.timeout)
-                .map_err(|error| handle.gpu.with_stats(error))
+            let acquire = |timeout| window.acquire(region, at, range, timeout);
+            let acquired = acquire(Duration::ZERO).or_else(|error| match error {
+                // Others may give BAR1 back, but only the program itself can close a descriptor.
+                Error::BarFull { limit: Limit::OpenFiles, .. } => Err(error),
+                _ => acquire(handle.settings.timeout),
+            });
+            acquired.map_err(|error| handle.gpu.with_stats(error))
         };
         let Some((&last, others)) = addresses.split_last() else { return Ok(work()) };
         // A thread must not wait for a slot while it guards another.
@@ -291,6 +283,6 @@ impl Mapping {
 
 impl fmt::Debug for Mapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mapping").field("len", &self.len()).field("slides", &self.0.lease.is_none()).finish()
+        f.debug_struct("Mapping").field("len", &self.len()).field("slides", &self.0.slides()).finish()
     }
 }

@@ -14,7 +14,7 @@ use std::{
 };
 
 use super::{MapError, Overlap, Slot, Translation};
-use crate::{copy::VolatileSlice, error::Limit, range};
+use crate::{copy::VolatileSlice, error::Limit, process::fence_all_threads, range};
 
 /// How a source maps its slots.
 #[derive(Clone)]
@@ -29,6 +29,11 @@ pub(crate) enum Placement {
 }
 
 impl Placement {
+    /// Whether a slot may be unmapped while other threads store to it.
+    pub(super) fn slides(&self) -> bool {
+        matches!(self, Self::Within(reservation) if reservation.slides)
+    }
+
     pub(super) fn overlap(&self) -> Overlap {
         if matches!(self, Self::Within(_)) { Overlap::Forbidden } else { Overlap::Independent }
     }
@@ -49,13 +54,16 @@ unsafe fn map_nothing(at: *mut c_void, len: usize, flags: i32) -> io::Result<usi
 /// Host addresses for whole pages of device memory. They fault wherever no slot is mapped.
 pub(crate) struct Reservation {
     host: usize,
-    pages: Range<u64>,
+    pub(crate) pages: Range<u64>,
+    /// Whether slots come and go beneath the program's raw loads and stores.
+    pub(crate) slides: bool,
 }
 
 impl Reservation {
-    pub(crate) fn new(pages: Range<u64>) -> io::Result<Self> {
+    pub(crate) fn new(pages: Range<u64>, slides: bool) -> io::Result<Self> {
         // SAFETY: the new mapping replaces nothing.
-        Ok(Self { host: unsafe { map_nothing(ptr::null_mut(), range::len(&pages) as usize, 0) }?, pages })
+        let host = unsafe { map_nothing(ptr::null_mut(), range::len(&pages) as usize, 0) }?;
+        Ok(Self { host, pages, slides })
     }
 
     pub(crate) fn translation(&self) -> Translation {
@@ -190,20 +198,24 @@ impl<P: Send + 'static> Slot for Mapping<P> {
 
 impl<P> Drop for Mapping<P> {
     fn drop(&mut self) {
-        let is_in_reservation = matches!(self.placement, Placement::Within(_));
         if self.mapped > 0 {
             // SAFETY: we own these addresses, which are mapped. A pin keeps its memory even if the owner has
             // freed it.
             unsafe {
-                // Other threads may be storing through raw pointers. Taking write access away interrupts
-                // their CPUs, which sends their last stores ahead of the flush. Later ones fault.
-                if is_in_reservation && libc::mprotect(self.start(), self.mapped, libc::PROT_READ) != 0 {
-                    return std::mem::forget(std::mem::take(&mut self.pins));
+                if self.placement.slides() {
+                    // Other threads may be storing through raw pointers. From here on their stores fault.
+                    if libc::mprotect(self.start(), self.mapped, libc::PROT_READ) != 0 {
+                        return std::mem::forget(std::mem::take(&mut self.pins));
+                    }
+                    // Their last stores may still be in their CPUs' write-combining buffers, and must go ahead of
+                    // the flush. `mprotect` need not interrupt those CPUs: Linux invalidates their TLBs by
+                    // broadcast on Arm (TLBI), and from 6.15 on AMD's Zen 3 and later (INVLPGB).
+                    fence_all_threads();
                 }
                 flush(self.host as u64);
             }
         }
-        if is_in_reservation {
+        if matches!(self.placement, Placement::Within(_)) {
             // SAFETY: we own the addresses.
             if unsafe { map_nothing(self.start(), self.len(), libc::MAP_FIXED) }.is_err() {
                 // The mapping may still be there, so its BAR1 space must never be given to other memory.

@@ -15,7 +15,8 @@ pub(crate) use self::{
     mapping::{Placement, Reservation},
     self_test::{Prover, SlotCheck},
     source::{
-        Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source, Translation, User,
+        Backing, Cpu, CpuSource, Kind, MapError, Nic, Overlap, PeerAccess, Shortage, Slot, Source,
+        Translation, User,
     },
 };
 use crate::{

@@ -3,7 +3,10 @@
 use std::{any::Any, io, ops::Range, sync::Arc};
 
 use super::Placement;
-use crate::error::{Error, Limit};
+use crate::{
+    device::Memory,
+    error::{Error, Limit},
+};
 
 /// Who uses a slot.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,8 +129,25 @@ pub(crate) trait Source<K: Kind>: Send + Sync {
     }
 }
 
+/// One piece of physical memory, and the device addresses that it has.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Backing {
+    pub(crate) range: Range<u64>,
+    /// It differs from that of any other memory that has had these addresses.
+    pub(crate) id: u64,
+}
+
 /// A back end's source of slots for the CPU.
 pub(crate) trait CpuSource: Source<Cpu> {
+    /// Returns the physical memory under the buffer, in order of address.
+    fn backings(&self, memory: &Memory) -> Vec<Backing> {
+        memory
+            .segments
+            .iter()
+            .map(|segment| Backing { range: segment.range.clone(), id: segment.id })
+            .collect()
+    }
+
     /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are unmapped.
     fn release(&self, _freed: &Range<u64>) {}
 

@@ -225,6 +225,8 @@ pub(crate) trait Device: Send + Sync {
     /// Like `describe`, but the range may take in what shares its first and last [`cuda::PIN_UNIT`], and
     /// nothing about the memory is changed.
     fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
+    /// Returns the addresses that were reserved together with this one, in which more memory may be mapped.
+    fn reserved_around(&self, address: u64) -> Option<Range<u64>>;
     fn caching(&self) -> Caching;
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;

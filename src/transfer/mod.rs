@@ -15,6 +15,7 @@ mod flush;
 mod gpu;
 mod host_memory;
 pub(crate) mod mapped;
+mod mirrors;
 mod pending_frees;
 mod sliding;
 mod split;
@@ -32,6 +33,7 @@ pub(crate) use self::{
     files::Direction,
     gpu::{BUDGET_VARIABLE, GpuState, Hardware, WindowSettings},
     host_memory::PendingCopy,
+    mirrors::{Mappable, Mirrored},
 };
 use crate::backend::{AllowedLookups, Backend};
 

@@ -36,6 +36,12 @@ impl Window {
         self.lock().stream_slot_at(&region.raw, at).end
     }
 
+    /// How many of a stream's slots can be resident together, beside the leases.
+    pub(crate) fn stream_slots_that_fit<K>(&self, region: &Region<K>) -> u64 {
+        let table = self.lock();
+        table.budget.unleased() / table.stream_slot_size(&region.raw)
+    }
+
     pub(super) fn request_read_ahead(&self, region: &Arc<RawRegion>, from: u64, span: &Range<u64>) {
         if from >= span.end || !region.cached {
             return;

@@ -204,6 +204,17 @@ impl Budget {
         self.whole_pages((space / 8).min(MAX_STREAM_SLOT).min(self.largest)).max(self.min_copy_slot())
     }
 
+    /// The part of the limit that no lease holds.
+    pub(super) fn unleased(&self) -> u64 {
+        self.limit.saturating_sub(self.leased_bytes())
+    }
+
+    /// The largest slot for a sliding mapping. Raw accesses guard no slot, so the threads that make them need many
+    /// slots to keep from evicting each other's, however little the leases have left.
+    pub(super) fn max_sliding_slot(&self) -> u64 {
+        self.whole_pages(self.unleased() / 16).max(self.min_copy_slot())
+    }
+
     fn room_within(&self, bytes: u64, leased: &Leased, user: User) -> Amount {
         let (page, total) = (self.limits.page, leased.total());
         let room = |(one, both): (u64, u64), own: u64, all: u64| {

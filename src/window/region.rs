@@ -93,6 +93,11 @@ pub(super) struct RawRegion {
 }
 
 impl RawRegion {
+    /// Whether it is a sliding mapping's: its slots have fixed host addresses, and need no lease to stay.
+    pub(super) fn slides(&self) -> bool {
+        self.overlap == Overlap::Forbidden && self.cached
+    }
+
     fn between(&self, cuts: &[u64], at: u64) -> Range<u64> {
         let next = cuts.partition_point(|&cut| cut <= at);
         let start = next.checked_sub(1).map_or(0, |previous| cuts[previous]);

@@ -169,7 +169,10 @@ impl Table {
 
     /// The size of the slots of a stream over `region`.
     pub(super) fn stream_slot_size(&self, region: &RawRegion) -> u64 {
-        let most = self.budget.max_stream_slot(self.evictable.protected_bytes());
+        let mut most = self.budget.max_stream_slot(self.evictable.protected_bytes());
+        if region.slides() {
+            most = most.min(self.budget.max_sliding_slot());
+        }
         let state = self.regions.get(&region.id).filter(|_| region.user == User::Cpu);
         state.map_or(most, |state| {
             most.min(amortising_slot_size(state.map_time).max(self.budget.min_copy_slot()))

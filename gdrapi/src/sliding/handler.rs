@@ -1,58 +1,68 @@
 //! The `SIGSEGV` handler. All that runs in it is async-signal-safe.
+//!
+//! The program may replace our handler with one that passes faults on to ours, and then we install ours again on top
+//! of that. Each installation has an entry point of its own, which knows the action beneath it. So a fault goes down
+//! through the program's handlers once, whether they call the handler that they replaced or put it back.
 #![allow(unsafe_code)]
 
 use std::{
+    array,
     ffi::{c_int, c_void},
     io, mem, ptr,
-    sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+    sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
 };
 
-use libc::{SIGSEGV, sigaction, siginfo_t, sigset_t, ucontext_t};
+use libc::{SIGSEGV, sigaction, siginfo_t, ucontext_t};
 
-use super::{queue, ranges};
+use super::{
+    chain::{Replaced, current_action},
+    queue, ranges,
+};
 
-/// The action that ours replaced. It is null until ours is installed.
-static PREVIOUS: AtomicPtr<sigaction> = AtomicPtr::new(ptr::null_mut());
-/// Whether that action was for one signal only, and has had it.
-static PREVIOUS_IS_SPENT: AtomicBool = AtomicBool::new(false);
+type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-fn all_signals() -> sigset_t {
-    // SAFETY: a set is plain integers, and the call only fills it.
-    unsafe {
-        let mut signals = mem::zeroed();
-        libc::sigfillset(&raw mut signals);
-        signals
-    }
+macro_rules! entry_points {
+    ($($index:literal)*) => { [$(entry_point::<$index>),*] };
 }
 
-/// Keeps the program's signals off this thread. A fault of its own still ends the process.
-pub(super) fn block_asynchronous_signals() {
-    // SAFETY: the call changes only this thread's mask.
-    unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &all_signals(), ptr::null_mut()) };
+static ENTRY_POINTS: [Handler; ENTRIES] = entry_points!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+const ENTRIES: usize = 16;
+
+/// The action that each entry point replaced. It is null until that one has been installed.
+static REPLACED: [AtomicPtr<Replaced>; ENTRIES] = [const { AtomicPtr::new(ptr::null_mut()) }; ENTRIES];
+/// The entry point that was installed last.
+static LATEST: AtomicUsize = AtomicUsize::new(ENTRIES - 1);
+
+fn replaced_by(entry: usize) -> Option<&'static Replaced> {
+    // SAFETY: the pointer is null, or that of a value which is never freed.
+    unsafe { REPLACED[entry].load(SeqCst).as_ref() }
 }
 
-/// Installs the handler, once for a process and its forked children. The caller holds a lock.
+/// Installs the handler, unless it is in place. The caller holds a lock.
 pub(super) fn install() -> io::Result<()> {
-    if !PREVIOUS.load(SeqCst).is_null() {
+    let current = current_action()?;
+    if ENTRY_POINTS.iter().any(|&entry_point| entry_point as usize == current.sa_sigaction) {
         return Ok(());
     }
-    // SAFETY: an action is plain integers. `PREVIOUS` is set before our handler can run, and is never freed.
-    unsafe {
-        let previous = Box::leak(Box::new(mem::zeroed()));
+    let latest = LATEST.load(SeqCst);
+    let oldest_first: [usize; ENTRIES] = array::from_fn(|age| (latest + 1 + age) % ENTRIES);
+    let is_free = |&entry: &usize| replaced_by(entry).is_none_or(Replaced::is_superseded);
+    let entry = oldest_first.into_iter().find(is_free).ok_or_else(|| {
+        io::Error::other(format!("the program has replaced our handler with {ENTRIES} different ones"))
+    })?;
+    REPLACED[entry].store(ptr::from_ref(Replaced::push(current, replaced_by(latest))).cast_mut(), SeqCst);
+    LATEST.store(entry, SeqCst);
+
+    // SAFETY: an action is plain integers. The entry point has the type that the flags name, and what it passes
+    // faults to has been set.
+    let is_installed = unsafe {
         let mut ours: sigaction = mem::zeroed();
-        ours.sa_sigaction = handle as *const () as usize;
+        ours.sa_sigaction = ENTRY_POINTS[entry] as usize;
         ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
-        // Another handler must not interrupt the wait: it could touch a mapping, or jump out.
-        ours.sa_mask = all_signals();
-        if libc::sigaction(SIGSEGV, ptr::null(), previous) == 0 {
-            PREVIOUS.store(previous, SeqCst);
-            if libc::sigaction(SIGSEGV, &raw const ours, ptr::null_mut()) == 0 {
-                return Ok(());
-            }
-            PREVIOUS.store(ptr::null_mut(), SeqCst);
-        }
-    }
-    Err(io::Error::last_os_error())
+        libc::sigfillset(&raw mut ours.sa_mask);
+        libc::sigaction(SIGSEGV, &raw const ours, ptr::null_mut()) == 0
+    };
+    if is_installed { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Returns the address of the instruction that faulted, and a hash of the general registers.
@@ -69,9 +79,16 @@ fn state_at_fault(context: &ucontext_t) -> (usize, u64) {
     (instruction as usize, registers.fold(instruction, mix))
 }
 
-extern "C" fn handle(_: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel, or a handler that passes the signal on to us, gives valid pointers. `errno` is
-    // this thread's own.
+extern "C" fn entry_point<const ENTRY: usize>(_: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel, or a handler that passes the signal on to us, gives valid pointers.
+    unsafe { handle(ENTRY, info, context) }
+}
+
+/// # Safety
+///
+/// The pointers must be those that a handler of `SIGSEGV` was given.
+unsafe fn handle(entry: usize, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the caller's promise. `errno` is this thread's own.
     unsafe {
         let errno = *libc::__errno_location();
         // A signal that a program has sent carries no address.
@@ -82,49 +99,7 @@ extern "C" fn handle(_: c_int, info: *mut siginfo_t, context: *mut c_void) {
         let is_resolved = is_ours && queue::submit_and_wait(address, registers);
         *libc::__errno_location() = errno;
         if !is_resolved {
-            pass_on(is_fault, info, context);
-        }
-    }
-}
-
-/// Does with a signal what would have been done without our handler.
-///
-/// # Safety
-///
-/// The pointers must be those that the handler was given.
-unsafe fn pass_on(is_fault: bool, info: *mut siginfo_t, context: *mut c_void) {
-    type Plain = extern "C" fn(c_int);
-    type WithInfo = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
-    // SAFETY: `PREVIOUS` was set before the handler was installed, and its flags give its function's type.
-    unsafe {
-        let previous = &*PREVIOUS.load(SeqCst);
-        let has_flag = |flag| previous.sa_flags & flag != 0;
-        let is_spent = has_flag(libc::SA_RESETHAND) && PREVIOUS_IS_SPENT.swap(true, SeqCst);
-        match if is_spent { libc::SIG_DFL } else { previous.sa_sigaction } {
-            libc::SIG_IGN if !is_fault => {}
-            libc::SIG_IGN | libc::SIG_DFL => {
-                // A fault comes again when we return, and then ends the process with its true address.
-                libc::signal(SIGSEGV, libc::SIG_DFL);
-                if !is_fault {
-                    libc::raise(SIGSEGV);
-                }
-            }
-            function => {
-                let mut own = previous.sa_mask;
-                if !has_flag(libc::SA_NODEFER) {
-                    libc::sigaddset(&raw mut own, SIGSEGV);
-                }
-                let mut mask = (*context.cast::<ucontext_t>()).uc_sigmask;
-                for signal in (1..=64).filter(|&signal| libc::sigismember(&raw const own, signal) == 1) {
-                    libc::sigaddset(&raw mut mask, signal);
-                }
-                libc::pthread_sigmask(libc::SIG_SETMASK, &raw const mask, ptr::null_mut());
-                if has_flag(libc::SA_SIGINFO) {
-                    mem::transmute::<usize, WithInfo>(function)(SIGSEGV, info, context);
-                } else {
-                    mem::transmute::<usize, Plain>(function)(SIGSEGV);
-                }
-            }
+            Replaced::pass_on(replaced_by(entry), is_fault, info, context);
         }
     }
 }

@@ -3,18 +3,21 @@
 //! An access to an absent page raises `SIGSEGV`. Mapping a slot takes locks and allocates, which a signal
 //! handler must not do. So the handler only queues the fault and sleeps, and a server thread maps the slot.
 
+mod chain;
 mod handler;
 mod history;
 mod queue;
 mod ranges;
+mod turns;
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
-use gdr_window::mapping::Mapping;
+use gdr_window::{guest::spawn_thread, mapping::Mapping};
 
 pub use self::ranges::is_served;
 use self::{
@@ -46,7 +49,8 @@ pub fn forget_parent() {
 
 #[derive(Default)]
 pub struct FaultServer {
-    mappings: Mutex<Vec<Arc<Mapping>>>,
+    /// By their first address.
+    mappings: Mutex<BTreeMap<usize, Arc<Mapping>>>,
     queue: Queue,
     history: Mutex<History>,
     threads: Mutex<usize>,
@@ -55,24 +59,25 @@ pub struct FaultServer {
 /// Has a mapping's faults served until it is dropped.
 pub struct Served {
     server: &'static FaultServer,
-    mapping: Arc<Mapping>,
+    start: usize,
     _range: ServedRange,
 }
 
 impl Drop for Served {
     fn drop(&mut self) {
-        lock(&self.server.mappings).retain(|other| !Arc::ptr_eq(other, &self.mapping));
+        lock(&self.server.mappings).remove(&self.start);
     }
 }
 
 impl FaultServer {
-    /// Serves a mapping's faults. The first call starts the threads and installs the handler.
+    /// Serves a mapping's faults. The first call starts the threads. Each installs the handler, unless it is in
+    /// place.
     pub fn serve(&'static self, mapping: Arc<Mapping>) -> Result<Served> {
         let mut threads = lock(&self.threads);
         while *threads < THREADS {
-            let started =
-                thread::Builder::new().name("gdr-fault".into()).stack_size(1 << 20).spawn(|| self.run());
-            started.map_err(|error| {
+            // A handler of the program's that ran there and touched a mapping could wait for that very thread. It
+            // takes none of the program's signals.
+            spawn_thread("gdr-fault", 1 << 20, || self.run()).map_err(|error| {
                 Failure::new(libc::ENOMEM, format!("cannot start a thread: {error}; check `ulimit -u`"))
             })?;
             *threads += 1;
@@ -80,43 +85,49 @@ impl FaultServer {
         handler::install()
             .map_err(|error| Failure::new(libc::EIO, format!("cannot handle SIGSEGV: {error}")))?;
         let start = mapping.as_mut_ptr().addr();
-        let _range = ServedRange::new(start..start + mapping.len() as usize)?;
-        lock(&self.mappings).push(mapping.clone());
-        Ok(Served { server: self, mapping, _range })
+        let _range = ServedRange::new(start..start + mapping.len() as usize);
+        lock(&self.mappings).insert(start, mapping);
+        Ok(Served { server: self, start, _range })
     }
 
     fn run(&self) {
-        // A handler of the program's that ran here and touched a mapping could wait for this very thread.
-        handler::block_asynchronous_signals();
         loop {
-            if let Err(failure) = self.resolve(self.queue.next()) {
-                failure.log("an access to a sliding mapping");
+            // A fault that is dropped counts as a real one. That may end the process, so the reason comes first.
+            let mut fault = Some(self.queue.next());
+            if let Err(failure) = self.resolve(&mut fault) {
+                failure.always_logged().log("an access to a sliding mapping");
             }
         }
     }
 
-    /// Maps what a fault needs, and lets its thread go on. A fault that is dropped counts as a real one.
-    fn resolve(&self, fault: Fault) -> Result<()> {
-        let (addresses, hold) =
-            lock(&self.history).record(fault.thread(), fault.registers(), fault.address());
-        let is_needed =
-            |mapping: &&Arc<Mapping>| addresses.iter().any(|&at| offset_in(mapping, at).is_some());
+    fn mapping_at(&self, address: usize) -> Option<Arc<Mapping>> {
+        let mappings = lock(&self.mappings);
+        let (_, mapping) = mappings.range(..=address).next_back()?;
+        offset_in(mapping, address).map(|_| mapping.clone())
+    }
+
+    /// Maps what a fault needs, and takes it to let its thread go on.
+    fn resolve(&self, fault: &mut Option<Fault>) -> Result<()> {
+        let Some(waiting) = fault.as_ref() else { return Ok(()) };
+        let (thread, address, started) = (waiting.thread(), waiting.address(), Instant::now());
+        let (addresses, hold) = lock(&self.history).record(thread, waiting.registers(), address);
         let offsets =
             |mapping: &Mapping| addresses.iter().filter_map(|&at| offset_in(mapping, at)).collect::<Vec<_>>();
-        let (address, mut fault, started) = (fault.address(), Some(fault), Instant::now());
         loop {
-            // They are looked up for each try, since an unmap waits for us to let go of its mapping.
-            let mappings: Vec<_> = lock(&self.mappings).iter().filter(is_needed).cloned().collect();
+            // Mappings are looked up for each try, since an unmap waits for us to let go of its own.
+            let Some(own) = self.mapping_at(address) else { return Ok(()) };
             // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
-            let (own, others): (Vec<_>, Vec<_>) =
-                mappings.iter().partition(|mapping| offset_in(mapping, address).is_some());
-            let Some(own) = own.first() else { return Ok(()) };
-            others.iter().for_each(|other| _ = other.with_resident(&offsets(other), || ()));
+            let elsewhere = addresses.iter().filter(|&&at| offset_in(&own, at).is_none());
+            for other in elsewhere.filter_map(|&at| self.mapping_at(at)) {
+                _ = other.with_resident(&offsets(&other), || ());
+            }
+            let slots = own.slots_that_fit()?;
             let resume = || {
+                lock(&self.queue.0).record_served(thread, slots, Instant::now());
                 fault.take().into_iter().for_each(Fault::resume);
                 thread::sleep(hold);
             };
-            match own.with_resident(&offsets(own), resume) {
+            match own.with_resident(&offsets(&own), resume) {
                 Err(error) if is_lack_of_room(&error) && started.elapsed() < PATIENCE => {}
                 outcome => return Ok(outcome?),
             }

@@ -3,14 +3,17 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::VecDeque,
     ptr::{self, NonNull},
     sync::{
         Mutex,
         atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst},
     },
+    time::{Duration, Instant},
 };
 
+use gdr_window::guest::BlockedSignals;
+
+use super::turns::Turns;
 use crate::lock;
 
 const WAITING: u32 = 0;
@@ -31,24 +34,29 @@ static LATEST: AtomicPtr<Request> = AtomicPtr::new(ptr::null_mut());
 /// Counts arrivals. The servers sleep on it.
 static ARRIVALS: AtomicU32 = AtomicU32::new(0);
 
-/// Sleeps while a word has `value`, or wakes `value` of its sleepers.
-fn futex(word: *const AtomicU32, operation: i32, value: u32) {
-    // SAFETY: the kernel checks the address, and changes no memory for these two operations.
-    unsafe {
-        libc::syscall(
-            libc::SYS_futex,
-            word,
-            operation | libc::FUTEX_PRIVATE_FLAG,
-            value,
-            ptr::null::<libc::timespec>(),
-        )
-    };
+fn futex(word: *const AtomicU32, operation: i32, value: u32, timeout: Option<&libc::timespec>) {
+    let timeout = timeout.map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the kernel checks the address, and changes no memory to wait or to wake.
+    unsafe { libc::syscall(libc::SYS_futex, word, operation | libc::FUTEX_PRIVATE_FLAG, value, timeout) };
+}
+
+fn sleep_while(word: &AtomicU32, value: u32, timeout: Option<Duration>) {
+    let timeout = timeout
+        .map(|time| libc::timespec { tv_sec: time.as_secs() as i64, tv_nsec: time.subsec_nanos().into() });
+    futex(word, libc::FUTEX_WAIT, value, timeout.as_ref());
+}
+
+fn wake_one(word: *const AtomicU32) {
+    futex(word, libc::FUTEX_WAKE, 1, None);
 }
 
 /// Has a server map the slot at `address`, and says whether it did. It is async-signal-safe.
 ///
 /// `registers` is a hash of the thread's registers at the fault.
 pub(super) fn submit_and_wait(address: usize, registers: u64) -> bool {
+    // Another handler must not interrupt the wait: it could touch a mapping, or jump out. Ours is installed with
+    // this mask, but the program's may have called it.
+    let _blocked = BlockedSignals::all();
     // SAFETY: the call takes no argument.
     let thread = unsafe { libc::syscall(libc::SYS_gettid) } as i32;
     let request = Request {
@@ -63,9 +71,9 @@ pub(super) fn submit_and_wait(address: usize, registers: u64) -> bool {
         Some(ptr::from_ref(&request).cast_mut())
     });
     ARRIVALS.fetch_add(1, SeqCst);
-    futex(&ARRIVALS, libc::FUTEX_WAKE, 1);
+    wake_one(&ARRIVALS);
     while request.answer.load(SeqCst) == WAITING {
-        futex(&request.answer, libc::FUTEX_WAIT, WAITING);
+        sleep_while(&request.answer, WAITING, None);
     }
     request.answer.load(SeqCst) == RESUMED
 }
@@ -112,30 +120,43 @@ impl Drop for Fault {
         let word = ptr::from_ref(&self.request().answer);
         self.request().answer.store(self.answer, SeqCst);
         // The request may be gone by now. Waking a word that nobody sleeps on does nothing.
-        futex(word, libc::FUTEX_WAKE, 1);
+        wake_one(word);
     }
 }
 
-/// The servers' side: the faults that they have taken and not yet begun, the oldest first.
+/// The servers' side: the faults that they have taken and not yet begun.
 #[derive(Default)]
-pub(super) struct Queue(Mutex<VecDeque<Fault>>);
+pub(super) struct Queue(pub(super) Mutex<Turns<Fault>>);
+
+/// Takes the requests that have arrived, the oldest first.
+fn take_arrivals() -> impl Iterator<Item = Fault> {
+    let (mut faults, mut latest) = (Vec::new(), LATEST.swap(ptr::null_mut(), SeqCst));
+    while let Some(request) = NonNull::new(latest) {
+        let fault = Fault { request, answer: NOT_SERVED };
+        latest = fault.request().earlier.load(SeqCst);
+        faults.push(fault);
+    }
+    faults.into_iter().rev()
+}
 
 impl Queue {
-    /// Waits for a fault. They are served in the order of their arrival.
+    /// Waits for a fault that may be served.
     pub(super) fn next(&self) -> Fault {
         loop {
-            let (arrivals, mut faults) = (ARRIVALS.load(SeqCst), lock(&self.0));
-            let (place, mut latest) = (faults.len(), LATEST.swap(ptr::null_mut(), SeqCst));
-            while let Some(request) = NonNull::new(latest) {
-                let fault = Fault { request, answer: NOT_SERVED };
-                latest = fault.request().earlier.load(SeqCst);
-                faults.insert(place, fault);
-            }
-            if let Some(fault) = faults.pop_front() {
+            let arrivals = ARRIVALS.load(SeqCst);
+            let mut turns = lock(&self.0);
+            let now = Instant::now();
+            take_arrivals().for_each(|fault| turns.push(fault.thread(), fault, now));
+            if let Some(fault) = turns.pop(now) {
+                // This may have been the only server that was watching the clock for the rest.
+                if turns.has_waiting() {
+                    wake_one(&ARRIVALS);
+                }
                 return fault;
             }
-            drop(faults);
-            futex(&ARRIVALS, libc::FUTEX_WAIT, arrivals);
+            let timeout = turns.next_change().map(|at| at - now);
+            drop(turns);
+            sleep_while(&ARRIVALS, arrivals, timeout);
         }
     }
 }

@@ -18,6 +18,7 @@ pub use self::{
     layout::{DType, Layout, Role, tuple},
     torch::Tensor,
 };
+use crate::exit;
 
 pub enum Array<'py> {
     Host(HostArray<'py>),
@@ -27,6 +28,7 @@ pub enum Array<'py> {
 impl<'py> Array<'py> {
     /// This neither opens a GPU nor waits for one.
     pub fn of(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
+        exit::protect_this_thread();
         let py = object.py();
         if libraries::is_masked_array(object)? {
             return Err(layout::has_a_mask());

@@ -4,19 +4,21 @@ mod lookup;
 mod source;
 
 use std::{
-    sync::{Arc, Mutex},
+    fs::File,
+    sync::{Arc, Mutex, PoisonError, RwLock},
     time::Duration,
 };
 
 pub(crate) use self::lookup::{AllowedLookups, Seccomp};
 use self::{lookup::Lookups, source::DriverSource};
-use super::{AttachError, CpuSource, Mapper, Prover};
+use super::{AttachError, CpuSource, MapError, Mapper, Prover, Shortage};
 use crate::{
     device::{
         Device, Memory, Segment,
         cuda::{Block, Cuda},
         rm::Rm,
     },
+    error::Limit,
     range,
     unavailable::Unavailable,
 };
@@ -26,6 +28,9 @@ struct Driver {
     cuda: Arc<Cuda>,
     /// Held from reading BAR1's free space to taking some of it.
     pinning: Mutex<()>,
+    /// A raw access to a sliding mapping cannot return an error, so one descriptor is set aside for its slots.
+    /// Whoever has a node open holds this lock, so that no other thread of ours takes the spare's place.
+    spare_descriptor: RwLock<Option<File>>,
 }
 
 struct DriverMapper {
@@ -34,11 +39,45 @@ struct DriverMapper {
 }
 
 pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
-    let driver = Arc::new(Driver { rm: cuda.rm.clone()?, cuda: cuda.clone(), pinning: Mutex::new(()) });
+    let driver = Arc::new(Driver {
+        rm: cuda.rm.clone()?,
+        cuda: cuda.clone(),
+        pinning: Mutex::new(()),
+        spare_descriptor: RwLock::new(None),
+    });
     Ok(Arc::new(DriverMapper { lookups: Lookups::new(), driver }))
 }
 
+/// Opens a descriptor that holds nothing but its number.
+fn open_spare() -> Option<File> {
+    File::open("/").ok()
+}
+
 impl Driver {
+    fn keep_spare_descriptor(&self) {
+        let mut spare = self.spare_descriptor.write().unwrap_or_else(PoisonError::into_inner);
+        *spare = spare.take().or_else(open_spare);
+    }
+
+    /// Runs `map` on a new descriptor of the GPU's node. A mapping keeps the node open by itself, so a slot holds no
+    /// descriptor, and evicting one would free none.
+    fn with_node<T>(&self, map: impl FnOnce(&File) -> Result<T, MapError>) -> Result<T, MapError> {
+        let open = || {
+            let failed = |error| MapError::classify("opening the GPU's device node", error, Limit::Bar1);
+            self.rm.open_node().map_err(failed)
+        };
+        let reading = self.spare_descriptor.read();
+        match open() {
+            Err(MapError::Refused(Shortage { limit: Limit::OpenFiles, .. })) => drop(reading),
+            opened => return opened.and_then(|node| map(&node)),
+        }
+        let mut spare = self.spare_descriptor.write().unwrap_or_else(PoisonError::into_inner);
+        let had_spare = spare.take().is_some();
+        let mapped = open().and_then(|node| map(&node));
+        *spare = had_spare.then(open_spare).flatten();
+        mapped
+    }
+
     /// Returns the blocks under some memory in order of address, without those that have been freed.
     fn blocks(&self, memory: &Memory) -> Result<Vec<Block>, Unavailable> {
         let is_live = |segment: &&Segment| !memory.is_adopted || !segment.is_freed(&*self.cuda);

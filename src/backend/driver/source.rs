@@ -1,6 +1,7 @@
 //! Maps slots over the memory objects of one buffer.
 
 use std::{
+    fs::File,
     ops::Range,
     sync::{Arc, Mutex},
 };
@@ -8,7 +9,7 @@ use std::{
 use super::Driver;
 use crate::{
     backend::{
-        Cpu, CpuSource, MapError, Overlap, Shortage, Slot, Source,
+        Backing, Cpu, CpuSource, MapError, Overlap, Shortage, Slot, Source,
         mapping::{Mapping, Placement},
     },
     device::{
@@ -28,6 +29,7 @@ const MAX_PIECES: u64 = 64;
 /// A block, and our reference to its memory until its owner frees it.
 struct HeldBlock {
     range: Range<u64>,
+    id: u64,
     object: Mutex<Option<Arc<MemoryObject>>>,
 }
 
@@ -48,6 +50,8 @@ impl DriverSource {
         objects: impl Iterator<Item = (Block, MemoryObject)>,
     ) -> Self {
         let hold = |(block, object): (Block, _)| HeldBlock {
+            // The ID of an exportable block comes from another of CUDA's counters.
+            id: block.id << 1 | u64::from(block.is_exportable),
             range: block.range,
             object: Mutex::new(Some(Arc::new(object))),
         };
@@ -84,23 +88,19 @@ impl DriverSource {
     fn add_piece(
         &self,
         mapping: &mut Mapping<Bar1Mapping>,
+        node: &File,
         rest: &Range<u64>,
         whole: u64,
     ) -> Result<u64, MapError> {
         let block = self.blocks_from(rest.start).first().filter(|block| block.range.start <= rest.start);
         let held = block.and_then(|block| Some((&block.range, lock(&block.object).clone()?)));
         let (block, object) = held.ok_or(Error::Freed { address: rest.start })?;
-        // The mapping keeps the node open, so a slot holds no descriptor.
-        let node = self.driver.rm.open_node();
-        let node =
-            node.map_err(|error| MapError::classify("opening the GPU's device node", error, Limit::Bar1))?;
-
         let turn = self.has_small_bar1().then(|| lock(&self.driver.pinning));
         let longest = self.longest_piece(range::len(rest), whole)?;
         let piece = rest.start..rest.end.min(block.end).min(rest.start + longest);
         let offsets = piece.start - block.start..piece.end - block.start;
         let pin =
-            object.pin(&offsets, &node, matches!(self.placement, Placement::ReadOnly)).map_err(|error| {
+            object.pin(&offsets, node, matches!(self.placement, Placement::ReadOnly)).map_err(|error| {
                 if error.is_out_of_space() {
                     MapError::refused(error.call, &error.into_cause(), Limit::Bar1)
                 } else {
@@ -108,7 +108,7 @@ impl DriverSource {
                 }
             })?;
         drop(turn);
-        mapping.add(&piece, pin, &node, 0).map(|()| range::len(&piece))
+        mapping.add(&piece, pin, node, 0).map(|()| range::len(&piece))
     }
 }
 
@@ -117,7 +117,7 @@ impl Source<Cpu> for DriverSource {
         let mut rest = range::intersect(&pages, &self.pages);
         let (mut mapping, whole) = (Mapping::new(rest.clone(), self.placement.clone()), range::len(&rest));
         while !rest.is_empty() {
-            rest.start += self.add_piece(&mut mapping, &rest, whole)?;
+            rest.start += self.driver.with_node(|node| self.add_piece(&mut mapping, node, &rest, whole))?;
         }
         Ok(Box::new(mapping))
     }
@@ -132,12 +132,19 @@ impl Source<Cpu> for DriverSource {
 }
 
 impl CpuSource for DriverSource {
+    fn backings(&self, _: &Memory) -> Vec<Backing> {
+        self.blocks.iter().map(|block| Backing { range: block.range.clone(), id: block.id }).collect()
+    }
+
     fn release(&self, freed: &Range<u64>) {
         let blocks = self.blocks_from(freed.start).iter().take_while(|block| block.range.start < freed.end);
         blocks.for_each(|block| _ = lock(&block.object).take());
     }
 
     fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
+        if placement.slides() {
+            self.driver.keep_spare_descriptor();
+        }
         Some(Arc::new(Self { placement, ..self.clone() }))
     }
 }

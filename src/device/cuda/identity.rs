@@ -46,6 +46,14 @@ pub(crate) fn cuda_version() -> Result<u32> {
     Ok(version as u32)
 }
 
+/// Returns the PCI addresses of the visible GPUs, or `None` if the program has not initialised CUDA. This does not.
+pub(crate) fn visible_gpus() -> Result<Option<Vec<String>>> {
+    let mut count = 0;
+    // SAFETY: the call only stores the count, or fails for want of initialisation.
+    let counted = unsafe { Api::load()?.cuDeviceGetCount(&mut count) };
+    counted.ok().map(|()| (0..count as u32).map(|index| Ok(Identity::of(index)?.pci)).collect()).transpose()
+}
+
 impl Identity {
     /// How many GPUs are visible; never zero.
     pub(crate) fn count() -> Result<u32> {

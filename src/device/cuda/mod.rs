@@ -19,7 +19,7 @@ use std::{
 pub(crate) use self::{
     api::IpcHandle,
     capture::LONGEST_CAPTURE,
-    identity::{Attribute, Identity, cuda_version},
+    identity::{Attribute, Identity, cuda_version, visible_gpus},
     pointer::{Block, PIN_UNIT, device_of},
 };
 use self::{
@@ -200,6 +200,11 @@ impl Device for Cuda {
 
     fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
         self.segments_around(range)
+    }
+
+    fn reserved_around(&self, address: u64) -> Option<Range<u64>> {
+        let start = self.pointer(Pointer::RangeStart, address)?;
+        Some(start..start.checked_add(self.pointer(Pointer::RangeSize, address)?)?)
     }
 
     fn caching(&self) -> Caching {

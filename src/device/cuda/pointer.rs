@@ -26,6 +26,8 @@ pub(super) enum Pointer {
     IsManaged = 8,
     Ordinal = 9,
     HasIpcHandle = 10,
+    RangeStart = 11,
+    RangeSize = 12,
     HandleTypes = 14,
     IsRdmaCapable = 15,
     Pool = 17,

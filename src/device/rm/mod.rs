@@ -15,7 +15,7 @@ use self::abi::ControlParameters;
 pub(crate) use self::{
     abi::{DmaBufExport, EXPORT_DMA_BUF, SHARE, Share},
     object::{Bar1Mapping, Handles, MemoryObject},
-    support::check_some_gpu_maps,
+    support::{check_gpus_map, has_coherent_link},
 };
 use crate::{
     error::Error,
@@ -121,6 +121,10 @@ fn parse_pci(address: &str) -> Option<[u32; 3]> {
     Some([fields.next()??, fields.next()??, fields.next()??])
 }
 
+fn is_at(card: &abi::Card, pci: &str) -> bool {
+    parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()])
+}
+
 /// The driver's branch. Those up to 525 do not tell, but their CUDA version does.
 fn branch(control: &File, cuda_version: u32) -> Result<u32, Unavailable> {
     let query = abi::Version { command: b'2'.into(), ..Default::default() };
@@ -153,10 +157,10 @@ impl Rm {
         cuda_version: u32,
         teardown: Arc<TeardownErrors>,
     ) -> Result<Self, Unavailable> {
-        let is_ours =
-            |card: &abi::Card| parse_pci(pci) == Some([card.domain, card.bus.into(), card.slot.into()]);
         let control = open_control()?;
-        let card = cards(&control)?.find(is_ours).ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
+        let card = cards(&control)?
+            .find(|card| is_at(card, pci))
+            .ok_or_else(|| Unavailable::UnlistedGpu(pci.into()))?;
         Self::open_card(control, &card, cuda_version, teardown)
     }
 

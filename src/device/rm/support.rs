@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use super::{
     Rm, SUBDEVICE,
     abi::{self, ControlParameters},
-    cards, open_control,
+    cards, is_at, open_control,
 };
 use crate::unavailable::Unavailable;
 
@@ -31,22 +31,35 @@ impl Rm {
     }
 }
 
-/// Succeeds if this process may use a GPU whose memory the driver would map. It leaves nothing open.
-pub(crate) fn check_some_gpu_maps(cuda_version: u32) -> Result<(), Unavailable> {
-    let check = |card: abi::Card| {
-        let rm = Rm::open_card(open_control()?, &card, cuda_version, Arc::default())?;
-        if rm.is_confidential() {
-            return Err(Unavailable::Isolated("confidential computing is on"));
-        }
-        if rm.is_split_by_mig() {
-            Err(Unavailable::Isolated("the GPU is split into MIG instances"))
-        } else {
-            Ok(())
-        }
-    };
+fn open(card: &abi::Card, cuda_version: u32) -> Result<Rm, Unavailable> {
+    Rm::open_card(open_control()?, card, cuda_version, Arc::default())
+}
+
+/// Succeeds if this process may use a GPU, and the driver would map the memory of every one that it may use.
+/// `visible` has the PCI addresses of those that CUDA sees, if that is known. It leaves nothing open.
+pub(crate) fn check_gpus_map(cuda_version: u32, visible: Option<&[String]>) -> Result<(), Unavailable> {
+    let is_visible = |card: &abi::Card| visible.is_none_or(|all| all.iter().any(|pci| is_at(card, pci)));
     let mut outcome = Err(Unavailable::UnlistedGpu("any address".into()));
-    for card in cards(&open_control()?)? {
-        outcome = outcome.or_else(|_| check(card));
+    for card in cards(&open_control()?)?.filter(is_visible) {
+        match open(&card, cuda_version) {
+            Ok(rm) if rm.is_confidential() => {
+                return Err(Unavailable::Isolated("confidential computing is on"));
+            }
+            Ok(rm) if rm.is_split_by_mig() => {
+                return Err(Unavailable::Isolated(
+                    "a GPU that this process may use is split into MIG instances",
+                ));
+            }
+            Ok(_) => outcome = Ok(()),
+            // CUDA cannot use this one either. A container's hidden GPUs are like this.
+            Err(reason) => outcome = outcome.or(Err(reason)),
+        }
     }
     outcome
+}
+
+/// Whether the first GPU that opens has no BAR1, because the CPU reaches it over a coherent link.
+pub(crate) fn has_coherent_link(cuda_version: u32) -> Result<bool, Unavailable> {
+    let first = cards(&open_control()?)?.find_map(|card| open(&card, cuda_version).ok());
+    Ok(first.and_then(|rm| rm.bar1()).is_some_and(|bar1| bar1.total == 0))
 }

@@ -358,6 +358,10 @@ impl Device for Simulator {
         self.describe(range)
     }
 
+    fn reserved_around(&self, _: u64) -> Option<Range<u64>> {
+        None
+    }
+
     fn caching(&self) -> Caching {
         Caching::Cached
     }
