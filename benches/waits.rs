@@ -145,7 +145,7 @@ fn main() -> Result {
         println!();
     }
     // After this long the wait sleeps for its longest pauses.
-    let [delay, _] = rig.step(Duration::from_millis(2600), BAD_ADDRESS, Rig::wait_for_crash)?;
-    println!("  a wait of 2.6 s ended {:.0} ms after its kernel crashed", delay * 1e3);
+    let [delay, _] = rig.step(Duration::from_millis(1500), BAD_ADDRESS, Rig::wait_for_crash)?;
+    println!("  a wait of 1.5 s ended {:.0} ms after its kernel crashed", delay * 1e3);
     Ok(())
 }

@@ -33,7 +33,9 @@ pub(crate) enum Unavailable {
     NoGpuDirect,
     #[error("pinning is unsupported on this GPU: {0}")]
     PinRefused(String),
-    #[error("the driver says that this memory cannot be pinned, as with a stream-ordered pool's")]
+    #[error(
+        "the driver says that this memory cannot be pinned, as with a stream-ordered pool's or with memory from cuIpcOpenMemHandle"
+    )]
     NotPinnable,
     /// Why each of the `driver` back end's lookups stepped aside.
     #[error("it cannot find the driver's object for this memory: {}", if .0.is_empty() { "CUDA cannot export it".into() } else { .0.join("; and ") })]
@@ -45,6 +47,10 @@ pub(crate) enum Unavailable {
         "it maps only memory from cudaMalloc, a pool or cuMemCreate, since other memory, such as a graph's own, may move unseen"
     )]
     OtherKind,
+    #[error(
+        "CUDA neither pins nor exports this memory, as with any that was opened with cuIpcOpenMemHandle; map it in the process that allocated it"
+    )]
+    NotExported,
     #[error("seccomp is turned off by GDR_WINDOW_SECCOMP or `GpuBuilder::seccomp`")]
     SeccompOff,
     #[error("it is off by default; {IPC_OPT_IN}")]

@@ -341,3 +341,29 @@ def test_free_now_waits_for_no_kernel(doubles: Cuda) -> None:
     with pytest.raises(gw.Error, match="still uses it"):
         exported.free_now()
     assert doubles.count("segments") == before - 1
+
+
+def test_memory_from_another_process_is_copied_and_a_lease_names_its_kind(cuda: Cuda) -> None:
+    array, handle = InterfaceArray(cuda, MIB), ct.create_string_buffer(64)
+    cuda.call("cuIpcGetMemHandle", ct.addressof(handle), array.address)
+    output = run_script(f"""
+        import ctypes as ct
+        from cuda_driver import Cuda, InterfaceArray
+
+        class Handle(ct.Structure):
+            _fields_ = [("bytes", ct.c_ubyte * 64)]
+
+        array, address = InterfaceArray(Cuda(), {MIB}), ct.c_uint64()
+        handle = Handle.from_buffer_copy({handle.raw!r})
+        assert array.cuda.library.cuIpcOpenMemHandle_v2(ct.byref(address), handle, 1) == 0
+        array.address = address.value
+        buffer = gw.adopt(array)
+        buffer.write(5, b"shared")
+        assert array.contents()[5:11] == buffer.read(5, 6) == b"shared"
+        try:
+            buffer.lease(0, 8)
+        except gw.Error as error:
+            print(error)
+    """)
+    assert "opened with cuIpcOpenMemHandle; map it in the process that allocated it" in output
+    assert cuda.is_double or array.contents()[5:11] == b"shared"

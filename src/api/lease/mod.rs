@@ -170,7 +170,7 @@ impl Lease {
     /// what that kernel wrote before a system-scope fence and the flag.
     ///
     /// For its first 60 ms the wait keeps a core busy, and answers within microseconds. After that it sleeps
-    /// between polls, for a hundredth of the time waited so far and at most 25 ms. The flag must keep its value
+    /// between polls, for a hundredth of the time waited so far and at most 10 ms. The flag must keep its value
     /// until it has been seen; for a counter, use [`wait_at_least_u32`](Self::wait_at_least_u32).
     ///
     /// # Errors

@@ -14,7 +14,7 @@ use crate::{
 /// its launch.
 const SPIN: Duration = Duration::from_millis(60);
 /// The longest pause between two polls. A crash is seen at most two pauses after CUDA knows of it.
-const MAX_PAUSE: Duration = Duration::from_millis(25);
+const MAX_PAUSE: Duration = Duration::from_millis(10);
 /// How often a wait asks whether the context has failed. A shorter wait asks only if its time runs out.
 const CONTEXT_PERIOD: Duration = Duration::from_millis(2);
 
@@ -95,8 +95,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wait_does_not_sleep_for_50_ms_and_then_sleeps_for_a_hundredth_up_to_25_ms() {
-        let pauses = [8, 50, 100, 2000, 600_000].map(|millis| pause_after(Duration::from_millis(millis)));
-        assert_eq!(pauses, [0, 0, 1, 20, 25].map(Duration::from_millis));
+    fn a_wait_does_not_sleep_for_50_ms_and_then_sleeps_for_a_hundredth_up_to_10_ms() {
+        let pauses = [8, 50, 100, 700, 600_000].map(|millis| pause_after(Duration::from_millis(millis)));
+        assert_eq!(pauses, [0, 0, 1, 7, 10].map(Duration::from_millis));
     }
 }

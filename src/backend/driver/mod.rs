@@ -93,13 +93,16 @@ impl Driver {
                     self.cuda.block_at(&segment.range, rest.start).filter(follows).filter(is_whole_pages);
                 let block = block
                     .ok_or_else(|| Unavailable::Doubt("CUDA gives no usable extent for the memory".into()))?;
-                // A graph's allocation keeps its address and its buffer ID when a launch gives it other memory.
+                // A graph's allocation keeps its address and its buffer ID when a launch gives it other memory. It has
+                // no context. Memory from another process's IPC handle has one, but on branch 580 CUDA refuses to
+                // share or export it before it asks the driver, so no lookup learns its object.
                 if !(block.is_exportable
                     || block.has_ipc_handle
                     || block.is_pooled
                     || self.cuda.is_virtual(rest.start))
                 {
-                    return Err(Unavailable::OtherKind);
+                    let has_context = self.cuda.belongs_to_a_context(rest.start);
+                    return Err(if has_context { Unavailable::NotExported } else { Unavailable::OtherKind });
                 }
                 rest.start = block.range.end;
                 blocks.push(block);

@@ -20,6 +20,7 @@ const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has bee
 /// The `CUpointer_attribute` values that we use.
 #[derive(Clone, Copy)]
 pub(super) enum Pointer {
+    Context = 1,
     MemoryType = 2,
     SyncMemops = 6,
     BufferId = 7,
@@ -208,6 +209,10 @@ impl Cuda {
             self.teardown.record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
             done
         })
+    }
+
+    pub(crate) fn belongs_to_a_context(&self, address: u64) -> bool {
+        self.pointer(Pointer::Context, address).is_some_and(|context| context != 0)
     }
 
     /// Whether the memory at an address is from `cuMemCreate`.

@@ -137,7 +137,15 @@ uint32_t libcuda_object_like(const struct memory *memory);
 
 /* allocation.c: everything that a pointer can point into. */
 
-enum kind { KIND_DEVICE, KIND_POOL, KIND_SEGMENT, KIND_MANAGED, KIND_HOST, KIND_REGISTERED };
+enum kind {
+    KIND_DEVICE,
+    KIND_POOL,
+    KIND_SEGMENT,
+    KIND_IMPORTED,
+    KIND_MANAGED,
+    KIND_HOST,
+    KIND_REGISTERED
+};
 enum { ACCESS_READ = 1, ACCESS_READ_WRITE = 3 };
 
 struct allocation {
@@ -169,6 +177,10 @@ bool allocations_cover(uint64_t start, uint64_t size, int access);
 struct backing allocation_backing(const struct allocation *allocation, uint64_t address);
 bool allocation_is_host(const struct allocation *allocation);
 bool allocation_is_rdma_capable(const struct allocation *allocation);
+
+/* heap.c */
+
+CUresult heap_allocate(enum kind kind, int gpu, uint64_t size, CUdeviceptr *pointer);
 
 /* pool.c: the stream-ordered pool, where `rm_branch` is set. */
 

@@ -47,7 +47,7 @@ static struct block *block_with_room(enum kind kind, int gpu, uint64_t size, CUd
     return NULL;
 }
 
-static CUresult heap_allocate(enum kind kind, int gpu, uint64_t size, CUdeviceptr *pointer) {
+CUresult heap_allocate(enum kind kind, int gpu, uint64_t size, CUdeviceptr *pointer) {
     if (kind == KIND_POOL && rm_branch())
         return pool_allocate(gpu, size, pointer);
     CUdeviceptr start = 0;

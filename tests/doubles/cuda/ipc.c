@@ -71,3 +71,13 @@ EXPORT CUresult cuIpcGetMemHandle(unsigned char *out, CUdeviceptr pointer) {
     memcpy(out + shift, &handle, sizeof handle - shift);
     return SUCCESS;
 }
+
+/* Each process has its own GPU memory here, so this has the exporter's length but not its bytes. */
+// cppcheck-suppress passedByValue ; CUDA fixes the type
+EXPORT CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *pointer, struct ipc_handle handle,
+                                      unsigned flags) {
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(flags <= 1 && handle.length > 0, INVALID_VALUE);
+    REQUIRE(handle.process != (uint32_t)getpid(), INVALID_CONTEXT);
+    return heap_allocate(KIND_IMPORTED, current_gpu(), handle.length, pointer);
+}
