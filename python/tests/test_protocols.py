@@ -26,7 +26,7 @@ from cuda_driver import (
     VersionedTensor,
     capsule_pointer,
 )
-from kit import MIB, ROUTES, eventually, holding, noise
+from kit import MIB, ROUTES, eventually, holding, noise, run_script
 
 each_protocol = pytest.mark.parametrize("kind", [DlpackArray, LegacyDlpackArray, InterfaceArray])
 
