@@ -6,7 +6,7 @@ mod support {
     pub mod kit;
 }
 
-use std::os::fd::AsRawFd;
+use std::{os::fd::AsRawFd, thread};
 
 use gdr_window::{
     Buffer, Error, GIB, Gpu, KIB, MIB, Route,
@@ -14,8 +14,12 @@ use gdr_window::{
     probe,
     sim::Sim,
 };
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
 use support::{
-    cuda::{Context, Kind, Plain, download, upload},
+    cuda::{Context, GRANULE, Kind, Plain, Segments, download, upload},
     doubles::{Doubles, Setup, count},
     kit::{PAGE, pattern, read, refused},
 };
@@ -52,7 +56,10 @@ fn mappings_hold_all_of_the_budget_but_the_copy_reserve() {
         assert!(matches!(map(most + 1), Err(Error::LeaseTooLong { .. })), "{reserve:?}");
         let mapping = map(most).unwrap();
         assert_eq!((mapping.len(), sim.counts().pinned), (most, most));
-        assert!(reserve.is_none() || matches!(map(1), Err(Error::Leased { .. })));
+        let next_page = retain(&gpu, memory.device_ptr() + most, 1).unwrap().map();
+        assert!(reserve.is_none() || matches!(next_page, Err(Error::Leased { .. })));
+        drop(next_page);
+        assert_eq!((map(1).unwrap().as_mut_ptr(), sim.counts().pinned), (mapping.as_mut_ptr(), most));
         drop(mapping);
         assert_eq!(sim.counts().pinned, 0);
         refused(Gpu::builder().sim(&sim).copy_reserve(7).open(), &["copy reserve"]);
@@ -118,6 +125,72 @@ fn every_kind_of_retained_memory_outlives_its_free_and_needs_no_cuda_call() {
             assert_eq!(download(successor.start + 3 * MIB, 4), b"next");
         }
     });
+}
+
+/// Each byte of a segment holds the number of the allocation that it is, so a mapping shows whose memory it reaches.
+#[test]
+fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
+    const SEGMENTS: u64 = 4;
+    const PAGES: u64 = SEGMENTS * GRANULE / PAGE;
+    Doubles::new(Setup::Driver(580)).run_cleanly(|| {
+        let (_context, gpu) = (Context::of(0), Gpu::builder().copy_reserve(0).open().unwrap());
+        let config = Config {
+            cases: 20,
+            rng_seed: RngSeed::Fixed(23),
+            failure_persistence: None,
+            ..Config::default()
+        };
+        proptest!(config, |(steps in prop::collection::vec((0..6, 0..PAGES, 0..PAGES), 1..24))| {
+            let segments = Segments::new(SEGMENTS);
+            let mut numbers = [0; SEGMENTS as usize];
+            upload(segments.start, &vec![0; (SEGMENTS * GRANULE) as usize]);
+            let mut mappings = Vec::new();
+            for (number, (action, one, other)) in (1_u8..).zip(steps) {
+                if action == 0 {
+                    let index = one % SEGMENTS;
+                    segments.replace(index);
+                    upload(segments.start + index * GRANULE, &vec![number; GRANULE as usize]);
+                    numbers[index as usize] = number;
+                } else if action <= 2 && !mappings.is_empty() {
+                    mappings.swap_remove(one as usize % mappings.len());
+                } else {
+                    let (start, len) = (one.min(other) * PAGE, (one.abs_diff(other) + 1) * PAGE);
+                    let mapping = retain(&gpu, segments.start + start, len).unwrap().map().unwrap();
+                    mappings.push((mapping, start, numbers));
+                }
+                for (mapping, start, numbers) in &mappings {
+                    for offset in (0..mapping.len()).step_by(PAGE as usize) {
+                        let mut byte = [0];
+                        mapping.read_at(offset, &mut byte).unwrap();
+                        prop_assert_eq!(byte[0], numbers[((start + offset) / GRANULE) as usize]);
+                    }
+                }
+                if numbers == [0; SEGMENTS as usize] {
+                    prop_assert!(count("rm_mapped_bytes") <= SEGMENTS * GRANULE);
+                }
+            }
+            drop(mappings);
+            prop_assert_eq!(count("rm_mapped_bytes"), 0);
+        });
+    });
+}
+
+#[test]
+fn threads_map_and_unmap_the_same_memory_within_one_copy_of_it() {
+    let sim = Sim::new().unwrap();
+    let gpu = Gpu::builder().sim(&sim).budget(8 * PAGE).copy_reserve(0).open().unwrap();
+    let memory = gpu.alloc(8 * PAGE).unwrap();
+    let work = |thread: u64| {
+        for round in 0..200 {
+            let (start, mut byte) = ((thread + round) % 5 * PAGE, [0]);
+            let mapping = retain(&gpu, memory.device_ptr() + start, 4 * PAGE).unwrap().map().unwrap();
+            mapping.write_at(3 * PAGE + thread, &[round as u8]).unwrap();
+            memory.read_via(Route::Engine, start + 3 * PAGE + thread, &mut byte).unwrap();
+            assert_eq!(byte, [round as u8]);
+        }
+    };
+    thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
+    assert_eq!(sim.counts().pinned, 0);
 }
 
 #[test]
