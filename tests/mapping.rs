@@ -37,7 +37,9 @@ fn retain_all(gpu: &Gpu, buffer: &Buffer) -> Retained {
 fn is_resident(mapping: &Mapping, offset: u64) -> bool {
     let (file, byte) = (tempfile::tempfile().unwrap(), mapping.as_mut_ptr().wrapping_add(offset as usize));
     // SAFETY: only the kernel reads there, and it reports an absent page as an error.
-    unsafe { libc::write(file.as_raw_fd(), byte.cast(), 1) == 1 }
+    let is_readable = unsafe { libc::write(file.as_raw_fd(), byte.cast(), 1) == 1 };
+    assert_eq!(mapping.is_resident(offset), is_readable);
+    is_readable
 }
 
 #[test]
@@ -96,6 +98,7 @@ fn a_sliding_mapping_keeps_its_addresses_while_slots_come_and_go() {
     let store =
         || offsets.map(|offset| unsafe { mapping.as_mut_ptr().add(offset as usize).write_volatile(7) });
     mapping.with_resident(&offsets, store).unwrap();
+    assert!(is_resident(&mapping, GIB - 1) && !mapping.is_resident(u64::MAX));
     mapping.write_at(MIB, &pattern(1, MIB)).unwrap();
     assert!(
         offsets

@@ -387,8 +387,8 @@ static void limit_descriptors(rlim_t most) {
 CASE(raw_accesses_need_no_spare_descriptor) {
     struct mapping m = new_crowded_mapping();
     limit_descriptors(256);
-    while (open("/dev/null", O_RDONLY) >= 0)
-        continue;
+    while (open("/dev/null", O_RDONLY) >= 0) {
+    }
     EQUAL(errno, EMFILE);
     on_threads(THREADS, count_in_every_spot, &m);
     check_counts(&m);

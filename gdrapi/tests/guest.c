@@ -84,6 +84,7 @@ static void count_and_chain(int signal_number, siginfo_t *info, void *context) {
 }
 
 // Crash reporters pass a fault on like this: it comes again once they have returned.
+// cppcheck-suppress constParameter ; sigaction fixes the type
 static void count_and_step_down(int signal_number, siginfo_t *info, void *context) {
     CHECK(signal_number == SIGSEGV && info && context);
     second_faults++;
@@ -91,7 +92,8 @@ static void count_and_step_down(int signal_number, siginfo_t *info, void *contex
 }
 
 static void install(void (*handler)(int, siginfo_t *, void *), struct sigaction *below) {
-    OK(sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO}, below));
+    const struct sigaction action = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO};
+    OK(sigaction(SIGSEGV, &action, below));
 }
 
 // Makes another sliding mapping, and checks that no handler of the program's sees its faults.
@@ -157,7 +159,7 @@ CASE(a_signal_that_the_program_blocks_later_waits_for_it) {
 
 static atomic_bool has_finished_its_calls;
 
-// The cancellation is pending from the start, and nothing between the calls is a cancellation point.
+// The cancellation is pending from the start. Nothing between the calls is a cancellation point.
 static void *call_while_cancelled(void *argument) {
     const CUdeviceptr device = *(const CUdeviceptr *)argument;
     static uint8_t host[16 * MIB];

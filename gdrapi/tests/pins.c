@@ -172,7 +172,7 @@ CASE(a_small_pin_keeps_little_of_a_large_one_that_it_overlapped) {
 
 CASE(a_pin_shares_nothing_with_the_memory_that_was_at_its_address) {
     gdr_t g = open_connection();
-    for (int type = CU_MEM_HANDLE_TYPE_NONE; type <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR; type++) {
+    for (int type = 0; type <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR; type++) {
         CUdeviceptr device = create_segments(2, type);
         fill_device(device, 4 * MIB, 9);
         struct mapping both = pin_and_map(g, device, 4 * MIB);

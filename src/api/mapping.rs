@@ -71,19 +71,12 @@ impl Gpu {
         };
         let range = range::floor(device_ptr, PIN_UNIT)..end.filter(|_| len > 0).ok_or_else(refuse)?;
         let segments = handle.gpu.device.describe_around(&(device_ptr..device_ptr + len))?;
-        let memory = Memory { range: range.clone(), segments, owner: None, is_adopted: false };
+        let memory = Memory { range, segments, owner: None, is_adopted: false };
         let backend = if self.is_simulated() { Backend::Sim } else { Backend::Driver };
         let attached = handle.attach(&memory, Some(backend), Duration::ZERO)?;
         let (_, source) = attached.map_err(|reasons| Error::from(&reasons))?;
-        let (device, backings) = (&*handle.gpu.device, source.backings(&memory));
-        let reservations = [memory.segments.first(), memory.segments.last()].into_iter().flatten();
-        let reservations = reservations.filter_map(|segment| device.reserved_around(segment.range.start));
-        let surroundings = backings.iter().map(|backing| backing.range.clone()).chain(reservations);
-        let surroundings = surroundings.fold(range.clone(), |all, more| range::hull(&all, &more));
-        // A reservation may be far larger than any memory that could be mapped in it.
-        let reach = range.start.saturating_sub(device.info().memory)..range.end + device.info().memory;
-        let memory =
-            Mappable { surroundings: range::intersect(&surroundings, &reach), range, backings, source };
+        let device = &*handle.gpu.device;
+        let memory = Mappable::new(device, &memory, source);
         let state = RetainedState { memory, caching: device.caching(), handle: handle.clone() };
         Ok(Retained(ProcessLocal::new(Arc::new(state))))
     }
@@ -237,6 +230,13 @@ impl Mapping {
     #[inline(always)]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.0.get()?.copy(offset, HostData::Read(out))
+    }
+
+    /// Whether the byte at an offset was resident a moment ago.
+    pub fn is_resident(&self, offset: u64) -> bool {
+        let is_resident =
+            |state: &MappingState| state.mirrored.mirror().region.is_resident(state.range.start + offset);
+        offset < self.len() && self.0.get().is_ok_and(is_resident)
     }
 
     /// How many slots of a sliding mapping can be resident together now. They are shared with the GPU's other

@@ -17,6 +17,7 @@ use crate::{
     backend::{
         Backing, Cpu, CpuSource, MapError, Overlap, Placement, Reservation, Slot, Source, Translation,
     },
+    device::{Device, Memory},
     error::{Error, Result},
     intervals::IntervalIndex,
     process::{address_space_error, lock},
@@ -32,12 +33,25 @@ const SLOTS_IN_BUDGET: u64 = 64;
 pub(crate) struct Mappable {
     pub(crate) range: Range<u64>,
     /// The range, and the addresses around it that an overlapping mapping may want.
-    pub(crate) surroundings: Range<u64>,
-    pub(crate) backings: Vec<Backing>,
-    pub(crate) source: Arc<dyn CpuSource>,
+    surroundings: Range<u64>,
+    backings: Vec<Backing>,
+    source: Arc<dyn CpuSource>,
 }
 
 impl Mappable {
+    /// Asks CUDA about the memory, which its mappings then need not do.
+    pub(crate) fn new(device: &dyn Device, memory: &Memory, source: Arc<dyn CpuSource>) -> Self {
+        let range = memory.range.clone();
+        let backings = source.backings(memory);
+        let ends = [memory.segments.first(), memory.segments.last()].into_iter().flatten();
+        let reservations = ends.filter_map(|segment| device.reserved_around(segment.range.start));
+        let around = backings.iter().map(|backing| backing.range.clone()).chain(reservations);
+        let around = around.fold(range.clone(), |all, more| range::hull(&all, &more));
+        // A reservation may be far larger than any memory that could be mapped in it.
+        let reach = range.start.saturating_sub(device.info().memory)..range.end + device.info().memory;
+        Self { surroundings: range::intersect(&around, &reach), range, backings, source }
+    }
+
     fn source_within(&self, reservation: &Arc<Reservation>) -> Result<Arc<dyn Source<Cpu>>> {
         let untested =
             || Error::NoWindow { reasons: "the back end has had no room in BAR1 for its self-test".into() };

@@ -75,8 +75,8 @@ impl FaultServer {
     pub fn serve(&'static self, mapping: Arc<Mapping>) -> Result<Served> {
         let mut threads = lock(&self.threads);
         while *threads < THREADS {
-            // A handler of the program's that ran there and touched a mapping could wait for that very thread. It
-            // takes none of the program's signals.
+            // These threads must take none of the program's signals. A handler that ran on one and touched a mapping
+            // could wait for that very thread.
             spawn_thread("gdr-fault", 1 << 20, || self.run()).map_err(|error| {
                 Failure::new(libc::ENOMEM, format!("cannot start a thread: {error}; check `ulimit -u`"))
             })?;
@@ -93,7 +93,7 @@ impl FaultServer {
     fn run(&self) {
         loop {
             // A fault that is dropped counts as a real one. That may end the process, so the reason comes first.
-            let mut fault = Some(self.queue.next());
+            let mut fault = Some(self.queue.next(|address| self.is_resident(address)));
             if let Err(failure) = self.resolve(&mut fault) {
                 failure.always_logged().log("an access to a sliding mapping");
             }
@@ -104,6 +104,12 @@ impl FaultServer {
         let mappings = lock(&self.mappings);
         let (_, mapping) = mappings.range(..=address).next_back()?;
         offset_in(mapping, address).map(|_| mapping.clone())
+    }
+
+    fn is_resident(&self, address: usize) -> bool {
+        let is_resident =
+            |mapping: Arc<Mapping>| offset_in(&mapping, address).is_some_and(|at| mapping.is_resident(at));
+        self.mapping_at(address).is_some_and(is_resident)
     }
 
     /// Maps what a fault needs, and takes it to let its thread go on.

@@ -141,13 +141,13 @@ fn take_arrivals() -> impl Iterator<Item = Fault> {
 
 impl Queue {
     /// Waits for a fault that may be served.
-    pub(super) fn next(&self) -> Fault {
+    pub(super) fn next(&self, is_resident: impl Fn(usize) -> bool) -> Fault {
         loop {
             let arrivals = ARRIVALS.load(SeqCst);
             let mut turns = lock(&self.0);
             let now = Instant::now();
             take_arrivals().for_each(|fault| turns.push(fault.thread(), fault, now));
-            if let Some(fault) = turns.pop(now) {
+            if let Some(fault) = turns.pop(now, |fault| is_resident(fault.address())) {
                 // This may have been the only server that was watching the clock for the rest.
                 if turns.has_waiting() {
                     wake_one(&ARRIVALS);

@@ -51,16 +51,18 @@ impl<F> Turns<F> {
         self.waiting.push_back(Waiting { thread, needs_turn: self.last_served.contains_key(&thread), fault });
     }
 
-    /// Takes the oldest fault that may be served now.
-    pub(super) fn pop(&mut self, now: Instant) -> Option<F> {
+    /// Takes the oldest fault that may be served now. One whose slot another thread has brought in meanwhile evicts
+    /// nothing, and so needs no turn.
+    pub(super) fn pop(&mut self, now: Instant, is_resident: impl Fn(&F) -> bool) -> Option<F> {
         self.running.retain(|turn| turn.ends > now);
         let has_room = (self.running.len() as u64) < (self.slots / SLOTS_PER_THREAD).max(1);
         let lacks_turn = |waiting: &Waiting<F>| {
-            waiting.needs_turn && !self.running.iter().any(|turn| turn.thread == waiting.thread)
+            let has_turn = self.running.iter().any(|turn| turn.thread == waiting.thread);
+            waiting.needs_turn && !has_turn && !is_resident(&waiting.fault)
         };
         let place = self.waiting.iter().position(|waiting| has_room || !lacks_turn(waiting))?;
         let waiting = self.waiting.remove(place)?;
-        if lacks_turn(&waiting) {
+        if has_room && lacks_turn(&waiting) {
             self.running.push(Turn { thread: waiting.thread, ends: now + TURN, has_begun: false });
         }
         Some(waiting.fault)
@@ -95,7 +97,7 @@ mod tests {
     /// Has some threads fault, and returns those that may be served.
     fn fault(turns: &mut Turns<i32>, threads: &[i32], now: Instant) -> Vec<i32> {
         threads.iter().for_each(|&thread| turns.push(thread, thread, now));
-        let served = Vec::from_iter(iter::from_fn(|| turns.pop(now)));
+        let served = Vec::from_iter(iter::from_fn(|| turns.pop(now, |_| false)));
         served.iter().for_each(|&thread| turns.record_served(thread, 2 * SLOTS_PER_THREAD, now));
         served
     }
@@ -107,7 +109,8 @@ mod tests {
         assert_eq!(fault(&mut turns, &[1, 2, 3, 4, 5], start), [1, 2]);
         assert_eq!(fault(&mut turns, &[2, 6], start + TURN / 2), [2, 6]);
         assert_eq!(turns.next_change(), Some(start + TURN));
-        assert_eq!(fault(&mut turns, &[1, 2], start + TURN), [3, 4]);
+        assert_eq!(fault(&mut turns, &[1, 2, 6], start + TURN), [3, 4]);
+        assert_eq!(turns.pop(start + TURN, |&thread| thread == 6), Some(6));
         assert_eq!(fault(&mut turns, &[], start + 2 * TURN), [5, 1]);
         assert_eq!(fault(&mut turns, &[3, 4, 6], start + 2 * QUIET), [2, 3, 4, 6]);
         assert_eq!(turns.next_change(), None);
