@@ -13,6 +13,7 @@ use crate::{
     arguments::{Size, unsigned},
     buffer::Buffer,
     errors::OrRaise,
+    exit,
     memory::Memory,
     open_gpus,
 };
@@ -84,7 +85,7 @@ impl Gpu {
         budget: Option<Size>,
         threads: Option<&Bound<PyAny>>,
     ) -> PyResult<Self> {
-        crate::exit::protect_this_thread();
+        exit::protect_this_thread();
         let (mut builder, budget) = (gdr_window::Gpu::builder(), budget.map(|size| size.0));
         if let Some(threads) = threads {
             builder = builder.threads(unsigned::<_, PyValueError>(threads, "the number of threads", 256)?);
