@@ -222,22 +222,13 @@ CASE(memcpy_works_between_sliding_mappings) {
     check_transfer(MEMCPY);
 }
 
-// It gives up its CPU between pages, as a thread would that waits for real loads through BAR1.
-static void copy_own_mebibyte(size_t index, void *shared) {
-    const struct transfer *transfer = shared;
-    for (size_t at = index * MIB; at < (index + 1) * MIB; at += 4 * KIB) {
-        memcpy(transfer->to.bytes + at, transfer->from.bytes + at, 4 * KIB);
-        sched_yield();
-    }
-}
-
 // Each thread needs two slots at once, and the 18 MiB that are left hold too few for all of them.
 CASE(many_threads_copy_between_sliding_mappings_beside_resident_ones) {
     struct mapping resident = new_mapping(open_sliding("188M"), 170 * MIB);
-    struct mapping from = new_mapping(resident.g, 32 * MIB), to = new_mapping(resident.g, 32 * MIB);
+    struct mapping from = new_mapping(resident.g, 64 * MIB), to = new_mapping(resident.g, 64 * MIB);
     fill_device(from.device, from.size, 4);
     const long maps_before = on_doubles() ? counter("calls.rm_map") : 0;
-    on_threads(2 * THREADS, copy_own_mebibyte, &(struct transfer){from, to, MEMCPY});
+    on_threads(THREADS, transfer_own_part, &(struct transfer){from, to, MEMCPY});
     if (on_doubles())
         CHECK(counter("calls.rm_map") - maps_before < 1000);
     EQUAL(wrong_device_bytes(to.device, to.size, 4), 0);
