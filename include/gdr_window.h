@@ -748,8 +748,8 @@ gdrw_status gdrw_lease_publish_u32(const gdrw_lease *lease, uint64_t offset, uin
 gdrw_status gdrw_lease_publish_u64(const gdrw_lease *lease, uint64_t offset, uint64_t value);
 
 // Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
-// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED` within 100 ms. It keeps a core busy for 60 ms, and then
-// sleeps between polls. The flag must keep its value until it has been seen.
+// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then sleeps between
+// polls. The flag must keep its value until it has been seen.
 gdrw_status gdrw_lease_wait_u32(const gdrw_lease *lease,
                                 uint64_t offset,
                                 uint32_t value,

@@ -166,8 +166,8 @@ impl Lease {
 
     /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout` seconds.
     ///
-    /// Other threads run meanwhile, and Ctrl-C works. If a kernel crashes, it raises Error within 100 ms. The
-    /// wait polls, so the flag must keep its value until it has been seen.
+    /// Other threads run meanwhile, and Ctrl-C works. If a kernel crashes, it raises Error. The wait polls,
+    /// so the flag must keep its value until it has been seen.
     #[pyo3(signature = (offset, value, timeout=None))]
     fn wait_u32(
         &self,

@@ -164,8 +164,8 @@ pub extern "C" fn gdrw_lease_publish_u64(lease: Option<&gdrw_lease>, offset: u64
 }
 
 /// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
-/// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED` within 100 ms. It keeps a core busy for 60 ms, and then
-/// sleeps between polls. The flag must keep its value until it has been seen.
+/// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then sleeps between
+/// polls. The flag must keep its value until it has been seen.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_wait_u32(
     lease: Option<&gdrw_lease>,

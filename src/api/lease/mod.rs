@@ -175,8 +175,8 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], with the last value read. [`Error::ContextFailed`], within 100 ms of a kernel's crash in
-    /// the GPU's primary context. Or those [of any access](Self#errors).
+    /// [`Error::TimedOut`], with the last value read. [`Error::ContextFailed`], once CUDA has found that a
+    /// kernel has crashed in the GPU's primary context. Or those [of any access](Self#errors).
     pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
         self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout).map(drop)
     }
