@@ -9,7 +9,7 @@ use super::{
     staged::LEAST_CHUNK,
     staging::{STAGING_BUFFERS, StagingStream},
 };
-use crate::{device::CopyOp, error::Result};
+use crate::{device::CopyOp, error::Result, range::hull};
 
 /// From this size, pageable memory is copied in chunks even if it cannot be split.
 pub(super) const STAGING_THRESHOLD: u64 = 6 << 20;
@@ -48,7 +48,7 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
                 .insert(self.handle.gpu.staging.take(data.is_read() && self.handle.settings.page_locking)?),
         };
         let queued = self.queued.get_or_insert(at..at);
-        *queued = queued.start.min(at)..queued.end.max(at + len);
+        *queued = hull(queued, &(at..at + len));
         self.handle.gpu.engine_bytes.fetch_add(len, Relaxed);
         // The driver finishes a read into pageable memory before it returns, and more slowly.
         let buffer = staging_stream

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     backend::Overlap,
-    range::{self, contains, cover, intersect},
+    range::{self, contains, cover, hull, intersect},
 };
 
 /// A lease of up to this size, or of up to two pages, gets a nested slot inside a larger leased one
@@ -269,7 +269,7 @@ impl<'a> Planner<'a> {
         for (_, entry) in leased {
             let own = [&[entry.range.start][..], &entry.inner_extent_edges, &[entry.range.end]].concat();
             for extent in own.windows(2).filter(|extent| extent[0] < pages.end && pages.start < extent[1]) {
-                widened = widened.start.min(extent[0])..widened.end.max(extent[1]);
+                widened = hull(&widened, &(extent[0]..extent[1]));
                 edges.extend_from_slice(extent);
             }
         }
