@@ -106,9 +106,9 @@ impl GpuBuilder {
     /// fewer than the CPUs that the process may use, at most 15. They start when first needed. After a copy
     /// they poll for the next one for 200 µs, and then sleep.
     ///
-    /// Zero starts no thread at all, so nothing is read ahead and only [`Gpu::trim`] gives idle
-    /// slots back. The exceptions are the threads that wake a [`LeaseRequest`](crate::LeaseRequest) and
-    /// free [memory that kernels may still use](Buffer#dropping).
+    /// Zero starts no background thread either, so nothing is read ahead and only [`Gpu::trim`] gives idle
+    /// slots back. Threads still start to wake a [`LeaseRequest`](crate::LeaseRequest), to notice a crashed
+    /// kernel during a wait, and to free [memory that kernels may still use](Buffer#dropping).
     ///
     /// The environment variable `GDR_WINDOW_THREADS` replaces the default, and caps what you give.
     pub fn threads(mut self, workers: usize) -> Self {

@@ -55,7 +55,7 @@ pub struct gdrw_gpu_options {
     pub backend: gdrw_backend,
     /// The route of copies that do not name one.
     pub route: gdrw_route,
-    /// The most worker threads that help with a large copy, up to 256; -1 starts no thread at all.
+    /// The most worker threads that help with a large copy, up to 256; -1 starts none, and no background thread.
     /// The default is one fewer than the CPUs, at most 15.
     pub threads: i32,
     /// How long a call waits for leases to be dropped; -1 does not wait. The default is 5,000.

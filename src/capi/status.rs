@@ -204,7 +204,7 @@ pub(super) fn run(body: impl FnOnce() -> Result<()>) -> gdrw_status {
 }
 
 /// Does that for a body that makes no system call, and so has no cancellation point. Disabling cancellation would
-/// add a tenth to the time of a lease's store.
+/// only slow it down.
 #[inline]
 pub(super) fn run_brief(body: impl FnOnce() -> Result<()>) -> gdrw_status {
     let failure = match catch_unwind(AssertUnwindSafe(body)) {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a turn lasts. Mapping a thread's slots again for its next turn takes a few percent of this.
+/// How long a turn lasts. It must far outlast mapping a thread's slots again, which each turn may start with.
 const TURN: Duration = Duration::from_millis(5);
 /// A copy needs two slots at once. The third lets it move on without evicting a slot that is in use.
 const SLOTS_PER_THREAD: u64 = 3;
