@@ -21,7 +21,9 @@ fn rate(gpu: &Gpu, buffer: &Buffer, host: &mut [u8], is_read: bool) -> Result<f6
         if is_read {
             return Ok(buffer.read_at(0, host)?);
         }
-        (0..SIZE).step_by(host.len()).try_for_each(|offset| buffer.write_at(offset, host))?;
+        (0..SIZE)
+            .step_by(host.len())
+            .try_for_each(|offset| buffer.write_at(offset, host))?;
         Ok(buffer.flush()?)
     })?;
     Ok(if is_read { HOST } else { SIZE } as f64 / time / 1e9)
@@ -36,21 +38,40 @@ fn main() -> Result {
     if cuda::free_memory() < 2 * (SIZE + GIB) {
         return Err("the GPU has less than 34 GiB free".into());
     }
-    let gpu = common::builder().budget(220 * MIB).route(Route::Window).open()?;
-    let (ours, mut host) = (gpu.alloc(SIZE)?, Vec::from_iter((0..HOST).map(|at| (at % 251) as u8)));
-    println!("{}: 16 GiB through 220 MiB, adopted / from Gpu::alloc", gpu.name());
+    let gpu = common::builder()
+        .budget(220 * MIB)
+        .route(Route::Window)
+        .open()?;
+    let (ours, mut host) = (
+        gpu.alloc(SIZE)?,
+        Vec::from_iter((0..HOST).map(|at| (at % 251) as u8)),
+    );
+    println!(
+        "{}: 16 GiB through 220 MiB, adopted / from Gpu::alloc",
+        gpu.name()
+    );
     for kind in Kind::ALL {
         let (small, memory) = (kind.alloc(MIB), kind.alloc(SIZE));
-        let first_slot = |buffer: &Buffer| seconds(|| Ok(buffer.write_at(0, &[0])?)).map(|time| time * 1e6);
+        let first_slot =
+            |buffer: &Buffer| seconds(|| Ok(buffer.write_at(0, &[0])?)).map(|time| time * 1e6);
         let adopted = memory.adopt(&gpu);
-        let times = [first_slot(&small.adopt(&gpu))?, first_slot(&small.adopt(&gpu))?, first_slot(&adopted)?];
+        let times = [
+            first_slot(&small.adopt(&gpu))?,
+            first_slot(&small.adopt(&gpu))?,
+            first_slot(&adopted)?,
+        ];
         println!(
             "  {kind:?}, microseconds to the first slot: {:.0} for the first buffer, then {:.0} for 1 MiB and {:.0} for 16 GiB",
             times[0], times[1], times[2]
         );
         for (verb, is_read) in [("write", false), ("read", true)] {
             let [ratio, theirs, base] = ratio(|is_adopted| {
-                rate(&gpu, if is_adopted { &adopted } else { &ours }, &mut host, is_read)
+                rate(
+                    &gpu,
+                    if is_adopted { &adopted } else { &ours },
+                    &mut host,
+                    is_read,
+                )
             })?;
             println!("  {kind:?}, {verb}: {ratio:.3} ({theirs:.1} and {base:.1} GB/s)");
         }
@@ -62,7 +83,9 @@ fn main() -> Result {
                 .all(|(byte, wanted)| byte == wanted)
         };
         if !(0..SIZE).step_by(MIB as usize).all(is_right)
-            || !(0..).zip(&host).all(|(at, &byte): (u64, _)| byte == (at % 251) as u8)
+            || !(0..)
+                .zip(&host)
+                .all(|(at, &byte): (u64, _)| byte == (at % 251) as u8)
         {
             return Err(format!("{kind:?} memory has wrong bytes").into());
         }

@@ -22,11 +22,18 @@ const ROUNDS: usize = 7;
 /// Each frame is flushed, published and released.
 fn frames_a_second(address: SocketAddr) -> Result<f64> {
     let ((near, source), (far, target)) = (gpu_with(LEN, 1), gpu_with(4 * MIB, 0));
-    let (options, ring) = (Options::new().timeout(TIMEOUT), FrameRing::builder(&target, ..).build()?);
+    let (options, ring) = (
+        Options::new().timeout(TIMEOUT),
+        FrameRing::builder(&target, ..).build()?,
+    );
     let mut server = options.serve(&far, address)?;
     thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            let mut stream = options.connect(&near, address).unwrap().into_stream(0).unwrap();
+            let mut stream = options
+                .connect(&near, address)
+                .unwrap()
+                .into_stream(0)
+                .unwrap();
             rate(|count| {
                 (0..count).for_each(|tag| _ = stream.send(&source, .., tag).unwrap());
                 stream.flush().unwrap();
@@ -36,8 +43,12 @@ fn frames_a_second(address: SocketAddr) -> Result<f64> {
         loop {
             match server.next_event(TIMEOUT)? {
                 Some(Event::Connected { .. }) => {}
-                Some(Event::StreamRequested { connection, .. }) => server.offer_ring(connection, &ring)?,
-                Some(Event::Frame { frame, .. }) => ring.release(frame.number).map(|()| frames += 1)?,
+                Some(Event::StreamRequested { connection, .. }) => {
+                    server.offer_ring(connection, &ring)?
+                }
+                Some(Event::Frame { frame, .. }) => {
+                    ring.release(frame.number).map(|()| frames += 1)?
+                }
                 Some(Event::Closed { error: None, .. }) if frames == COUNT / 10 + COUNT => break,
                 other => return Err(format!("{other:?} came after {frames} frames").into()),
             }
@@ -56,8 +67,10 @@ fn first_release(program: &str, address: SocketAddr) -> Result<f64> {
 }
 
 fn main() -> Result {
-    let [address, program] =
-        &env::args().skip(1).filter(|argument| argument != "--bench").collect::<Vec<_>>()[..]
+    let [address, program] = &env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect::<Vec<_>>()[..]
     else {
         eprintln!(
             "frames: skipped: it needs an RDMA device and the first release; `.ci/rdma bench` provides them"
@@ -78,7 +91,10 @@ fn main() -> Result {
     println!(
         "{COUNT} times 4 KiB between simulated GPUs; medians (and ranges) of {ROUNDS} interleaved rounds"
     );
-    for (row, name) in ["transfers, first release", "transfers", "frames"].iter().enumerate() {
+    for (row, name) in ["transfers, first release", "transfers", "frames"]
+        .iter()
+        .enumerate()
+    {
         let [slowest, rate, fastest] = spread(rounds.iter().map(|rates| rates[row]));
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[row] / rates[0]));
         println!(

@@ -35,20 +35,33 @@ impl Pair {
             let sender = scope.spawn(|| options.connect(gpu, address));
             let receiver = listener.accept(Duration::from_secs(60))?;
             let sender = sender.join().map_err(|_| "the sender panicked")??;
-            Ok(Self { sender, receiver, reports: Default::default() })
+            Ok(Self {
+                sender,
+                receiver,
+                reports: Default::default(),
+            })
         })
     }
 
     /// Returns the seconds that each of `count` transfers takes.
     fn time(&mut self, [source, target]: &[Buffer; 2], len: u64, count: u64) -> Result<f64> {
-        let Self { sender, receiver, reports: [sent, received] } = self;
+        let Self {
+            sender,
+            receiver,
+            reports: [sent, received],
+        } = self;
         let transfer = || {
             thread::scope(|scope| {
                 let sending = scope.spawn(|| {
-                    (0..count).try_for_each(|_| sender.send(source, ..len).map(|report| sent.push(report)))
+                    (0..count).try_for_each(|_| {
+                        sender.send(source, ..len).map(|report| sent.push(report))
+                    })
                 });
-                (0..count)
-                    .try_for_each(|_| receiver.receive(target, ..len).map(|report| received.push(report)))?;
+                (0..count).try_for_each(|_| {
+                    receiver
+                        .receive(target, ..len)
+                        .map(|report| received.push(report))
+                })?;
                 Ok(sending.join().map_err(|_| "the sender panicked")??)
             })
         };
@@ -57,12 +70,16 @@ impl Pair {
 }
 
 fn percent_direct(reports: &[Report]) -> f64 {
-    let direct = reports.iter().filter(|report| matches!(report.path, Path::DmaBuf | Path::Pointer));
+    let direct = reports
+        .iter()
+        .filter(|report| matches!(report.path, Path::DmaBuf | Path::Pointer));
     100.0 * direct.count() as f64 / reports.len() as f64
 }
 
 fn main() -> Result {
-    let Some(address) = common::rdma_address("modes") else { return Ok(()) };
+    let Some(address) = common::rdma_address("modes") else {
+        return Ok(());
+    };
     let gpu = Gpu::builder().route(Route::Engine).open()?;
     let buffers = [gpu.alloc(GIB)?, gpu.alloc(GIB)?];
     buffers.iter().try_for_each(|buffer| buffer.fill(.., 1))?;
@@ -79,22 +96,36 @@ fn main() -> Result {
         for mode in MODES {
             let mut pair = Pair::new(&gpu, mode, address)?;
             pair.time(&buffers, len, 2)?;
-            pairs.push(((ROUND_SECONDS / pair.time(&buffers, len, 1)?).ceil() as u64, pair));
+            pairs.push((
+                (ROUND_SECONDS / pair.time(&buffers, len, 1)?).ceil() as u64,
+                pair,
+            ));
         }
         let mut rounds = [[0.0; MODES.len()]; ROUNDS];
         for (index, rates) in rounds.iter_mut().enumerate() {
             for row in (0..MODES.len()).map(|turn| (index + turn) % MODES.len()) {
                 let (count, pair) = &mut pairs[row];
                 let each = pair.time(&buffers, len, *count)?;
-                (rates[row], *count) = (len as f64 / 1e6 / each, (ROUND_SECONDS / each).ceil() as u64);
+                (rates[row], *count) = (
+                    len as f64 / 1e6 / each,
+                    (ROUND_SECONDS / each).ceil() as u64,
+                );
             }
         }
         let medians = [0, 1, 2, 3].map(|row| spread(rounds.iter().map(|rates| rates[row]))[1]);
-        let best = (1..MODES.len()).max_by(|&a, &b| medians[a].total_cmp(&medians[b])).unwrap_or(1);
+        let best = (1..MODES.len())
+            .max_by(|&a, &b| medians[a].total_cmp(&medians[b]))
+            .unwrap_or(1);
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[0] / rates[best]));
-        let (size, rates) =
-            (bytesize::ByteSize(len).display().iec(), medians.map(|rate| format!("{rate:9.1}")));
-        let [sent, received] = pairs[0].1.reports.each_ref().map(|reports| percent_direct(reports));
+        let (size, rates) = (
+            bytesize::ByteSize(len).display().iec(),
+            medians.map(|rate| format!("{rate:9.1}")),
+        );
+        let [sent, received] = pairs[0]
+            .1
+            .reports
+            .each_ref()
+            .map(|reports| percent_direct(reports));
         println!(
             "{:>10} {}  {ratio:.2} ({least:.2} to {most:.2}); {sent:.0}%, {received:.0}%",
             size.to_string(),

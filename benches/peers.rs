@@ -26,17 +26,27 @@ fn thread_micros() -> f64 {
 
 fn resident_kib() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"))
+        .ok_or("no RssAnon")?;
     Ok(line.trim().trim_end_matches(" kB").parse()?)
 }
 
 /// Each sender waits for its frame to be published, so every frame wakes the server.
 fn send(address: SocketAddr, peers: u64) -> rdma::Result<()> {
-    let connect = |peer| Options::new().ring_len(16 * KIB).connect_from_host(address)?.into_stream(peer);
+    let connect = |peer| {
+        Options::new()
+            .ring_len(16 * KIB)
+            .connect_from_host(address)?
+            .into_stream(peer)
+    };
     let mut streams = (0..peers).map(connect).collect::<rdma::Result<Vec<_>>>()?;
     (0..FRAMES).try_for_each(|tag| {
         let stream = &mut streams[(tag % peers) as usize];
-        stream.send_bytes(&[1; KIB as usize], tag).and_then(|()| stream.flush())
+        stream
+            .send_bytes(&[1; KIB as usize], tag)
+            .and_then(|()| stream.flush())
     })
 }
 
@@ -53,8 +63,13 @@ fn serve(gpu: &Gpu, address: SocketAddr, peers: u64) -> Result<[f64; 3]> {
         while closed < peers {
             match server.next_event(Duration::from_secs(60))? {
                 Some(Event::Connected { .. }) => {}
-                Some(Event::StreamRequested { connection, tag, .. }) => {
-                    rings.push(FrameRing::builder(&buffer, tag * RING_LEN..(tag + 1) * RING_LEN).build()?);
+                Some(Event::StreamRequested {
+                    connection, tag, ..
+                }) => {
+                    rings.push(
+                        FrameRing::builder(&buffer, tag * RING_LEN..(tag + 1) * RING_LEN)
+                            .build()?,
+                    );
                     server.offer_ring(connection, &rings[tag as usize])?;
                     times[1] = thread_micros();
                 }
@@ -78,10 +93,17 @@ fn serve(gpu: &Gpu, address: SocketAddr, peers: u64) -> Result<[f64; 3]> {
 }
 
 fn main() -> Result {
-    let Some(address) = common::rdma_address("peers") else { return Ok(()) };
+    let Some(address) = common::rdma_address("peers") else {
+        return Ok(());
+    };
     let (gpu, mut rounds) = (Gpu::builder().open()?, Vec::new());
     for _ in 0..ROUNDS {
-        rounds.push(PEERS.iter().map(|&peers| serve(&gpu, address, peers)).collect::<Result<Vec<_>>>()?);
+        rounds.push(
+            PEERS
+                .iter()
+                .map(|&peers| serve(&gpu, address, peers))
+                .collect::<Result<Vec<_>>>()?,
+        );
     }
     println!(
         "{}: medians of {ROUNDS} interleaved rounds, each with its ratio to {} peers",
@@ -92,7 +114,11 @@ fn main() -> Result {
     for (row, peers) in PEERS.iter().enumerate() {
         let [connection, frame, memory] = [0, 1, 2].map(|column| {
             let figure = spread(rounds.iter().map(|round| round[row][column]))[1];
-            let ratio = spread(rounds.iter().map(|round| round[row][column] / round[0][column]))[1];
+            let ratio = spread(
+                rounds
+                    .iter()
+                    .map(|round| round[row][column] / round[0][column]),
+            )[1];
             format!("{figure:.1} ({ratio:.2})")
         });
         println!("{peers:5} {connection:>26} {frame:>21} {memory:>23}");

@@ -49,30 +49,57 @@ impl Stream {
         let buffers = [gpus[0].alloc(LEN)?, gpus[1].alloc(LEN)?];
         let options = Options::new().mode(mode).timeout(TIMEOUT);
         let listener = options.listen(&gpus[1], address)?;
-        let (sender, receiver) =
-            together(|| options.connect(&gpus[0], address), || listener.accept(TIMEOUT))?;
-        Ok(Self { sender, receiver, gpus, buffers, resident: None })
+        let (sender, receiver) = together(
+            || options.connect(&gpus[0], address),
+            || listener.accept(TIMEOUT),
+        )?;
+        Ok(Self {
+            sender,
+            receiver,
+            gpus,
+            buffers,
+            resident: None,
+        })
     }
 
     /// Registers everything, in the slots that the sliding stream uses.
     fn resident(mut self) -> Result<Self> {
         let pin = |side: usize, registrar: Arc<dyn Registrar>| -> Result<_> {
-            let (opened, slot) = (self.buffers[side].register(.., registrar)?, BUDGETS[side] / 8);
-            let leases = (0..LEN).step_by(slot as usize).map(|at| opened.lease(at..LEN.min(at + slot)));
-            Ok(leases.collect::<gdr_window::Result<_>>().map(|leases| (opened, leases))?)
+            let (opened, slot) = (
+                self.buffers[side].register(.., registrar)?,
+                BUDGETS[side] / 8,
+            );
+            let leases = (0..LEN)
+                .step_by(slot as usize)
+                .map(|at| opened.lease(at..LEN.min(at + slot)));
+            Ok(leases
+                .collect::<gdr_window::Result<_>>()
+                .map(|leases| (opened, leases))?)
         };
-        self.resident = Some([pin(0, self.sender.registrar())?, pin(1, self.receiver.registrar())?]);
+        self.resident = Some([
+            pin(0, self.sender.registrar())?,
+            pin(1, self.receiver.registrar())?,
+        ]);
         Ok(self)
     }
 
     /// Moves the buffer once, and returns the rate in MB/s.
     fn round(&mut self) -> Result<f64> {
-        let (Self { sender, receiver, buffers: [source, target], resident, .. }, started) =
-            (self, Instant::now());
+        let (
+            Self {
+                sender,
+                receiver,
+                buffers: [source, target],
+                resident,
+                ..
+            },
+            started,
+        ) = (self, Instant::now());
         match resident {
-            Some([(from, _), (to, _)]) => {
-                together(|| sender.send_registered(from), || receiver.receive_registered(to))?
-            }
+            Some([(from, _), (to, _)]) => together(
+                || sender.send_registered(from),
+                || receiver.receive_registered(to),
+            )?,
             None => together(|| sender.send(source, ..), || receiver.receive(target, ..))?,
         };
         Ok(LEN as f64 / 1e6 / started.elapsed().as_secs_f64())
@@ -111,7 +138,15 @@ fn ib_write_bw(address: SocketAddr, flags: &[String]) -> Result<f64> {
     let slot = BUDGETS[0] / 8;
     let command = || {
         let mut command = Command::new("ib_write_bw");
-        command.args(flags).args(["-F", "-t", "3", "-s", &slot.to_string(), "-n", &(LEN / slot).to_string()]);
+        command.args(flags).args([
+            "-F",
+            "-t",
+            "3",
+            "-s",
+            &slot.to_string(),
+            "-n",
+            &(LEN / slot).to_string(),
+        ]);
         command.stderr(Stdio::null());
         command
     };
@@ -121,8 +156,17 @@ fn ib_write_bw(address: SocketAddr, flags: &[String]) -> Result<f64> {
     // The client fails at once until the server listens.
     let client = || {
         thread::sleep(Duration::from_millis(500));
-        let output = String::from_utf8(command().arg(address.ip().to_string()).output().ok()?.stdout).ok()?;
-        let row = output.lines().find(|line| line.trim_start().starts_with(&slot.to_string()))?;
+        let output = String::from_utf8(
+            command()
+                .arg(address.ip().to_string())
+                .output()
+                .ok()?
+                .stdout,
+        )
+        .ok()?;
+        let row = output
+            .lines()
+            .find(|line| line.trim_start().starts_with(&slot.to_string()))?;
         row.split_whitespace().nth(3)?.parse::<f64>().ok()
     };
     let mebibytes = (0..60).find_map(|_| client());
@@ -132,31 +176,63 @@ fn ib_write_bw(address: SocketAddr, flags: &[String]) -> Result<f64> {
 }
 
 fn main() -> Result {
-    let Some(address) = common::rdma_address("rdma") else { return Ok(()) };
-    let flags = &env::args().skip(2).filter(|argument| argument != "--bench").collect::<Vec<_>>();
+    let Some(address) = common::rdma_address("rdma") else {
+        return Ok(());
+    };
+    let flags = &env::args()
+        .skip(2)
+        .filter(|argument| argument != "--bench")
+        .collect::<Vec<_>>();
     let mut streams = [
-        Stream::new(address, Mode::Direct, [200 * MIB; 2])?.resident()?.proven()?,
-        Stream::new(SocketAddr::new(address.ip(), address.port() + 1), Mode::Direct, BUDGETS)?.proven()?,
-        Stream::new(SocketAddr::new(address.ip(), address.port() + 2), Mode::Staged, BUDGETS)?.proven()?,
+        Stream::new(address, Mode::Direct, [200 * MIB; 2])?
+            .resident()?
+            .proven()?,
+        Stream::new(
+            SocketAddr::new(address.ip(), address.port() + 1),
+            Mode::Direct,
+            BUDGETS,
+        )?
+        .proven()?,
+        Stream::new(
+            SocketAddr::new(address.ip(), address.port() + 2),
+            Mode::Staged,
+            BUDGETS,
+        )?
+        .proven()?,
     ];
     let before = streams[1].gpus.each_ref().map(Gpu::stats);
     let mut rounds = [[0.0; 4]; ROUNDS];
     for (index, rates) in rounds.iter_mut().enumerate() {
         for row in (0..4).map(|turn| (index + turn) % 4) {
-            rates[row] = streams.get_mut(row).map_or_else(|| ib_write_bw(address, flags), Stream::round)?;
+            rates[row] = streams
+                .get_mut(row)
+                .map_or_else(|| ib_write_bw(address, flags), Stream::round)?;
         }
     }
 
-    println!("{} MiB between simulated GPUs; medians (and ranges) of {ROUNDS} interleaved rounds", LEN / MIB);
-    for (row, name) in ["registered beforehand", "sliding", "staged", "ib_write_bw"].iter().enumerate() {
+    println!(
+        "{} MiB between simulated GPUs; medians (and ranges) of {ROUNDS} interleaved rounds",
+        LEN / MIB
+    );
+    for (row, name) in ["registered beforehand", "sliding", "staged", "ib_write_bw"]
+        .iter()
+        .enumerate()
+    {
         let [slowest, rate, fastest] = spread(rounds.iter().map(|rates| rates[row]));
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[row] / rates[0]));
         println!(
             "{name:<22} {rate:7.1} MB/s ({slowest:.1} to {fastest:.1}), ratio {ratio:.2} ({least:.2} to {most:.2})"
         );
     }
-    for ((side, gpu), before) in ["sender", "receiver"].iter().zip(&streams[1].gpus).zip(before) {
-        let (waits, slots) = (gpu.stats().misses - before.misses, gpu.stats().maps - before.maps);
+    for ((side, gpu), before) in ["sender", "receiver"]
+        .iter()
+        .zip(&streams[1].gpus)
+        .zip(before)
+    {
+        let (waits, slots) = (
+            gpu.stats().misses - before.misses,
+            gpu.stats().maps - before.maps,
+        );
         println!(
             "the {side} waited for {waits} of {slots} registrations: {:.1}%",
             100.0 * waits as f64 / slots as f64

@@ -23,17 +23,26 @@ const WATCH: Duration = Duration::from_secs(8);
 
 /// Streams over a buffer that is larger than BAR1, and answers each line of input with its figures.
 fn be_busy(aperture: &Path) -> Result {
-    let sim = Sim::builder().pin_cap(false).shared_aperture(aperture).build()?;
+    let sim = Sim::builder()
+        .pin_cap(false)
+        .shared_aperture(aperture)
+        .build()?;
     let gpu = Gpu::builder().sim(&sim).open()?;
     let (buffer, bytes) = (gpu.alloc(260 * MIB)?, vec![1; 65 << 20]);
     thread::spawn(move || {
         let mut offsets = (0..buffer.len()).step_by(bytes.len()).cycle();
-        let stream = offsets.try_for_each(|offset| buffer.write_via(Route::Window, offset, &bytes).map(drop));
+        let stream = offsets
+            .try_for_each(|offset| buffer.write_via(Route::Window, offset, &bytes).map(drop));
         eprintln!("a busy process failed: {stream:?}");
         std::process::exit(1)
     });
     io::stdin().lines().try_for_each(|_| {
-        Ok(writeln!(io::stdout(), "{} {}", gpu.stats().mapped, sim.counts().peak_pinned_by_all)?)
+        Ok(writeln!(
+            io::stdout(),
+            "{} {}",
+            gpu.stats().mapped,
+            sim.counts().peak_pinned_by_all
+        )?)
     })
 }
 
@@ -45,9 +54,16 @@ struct Busy {
 impl Busy {
     fn start(aperture: &Path) -> Result<Self> {
         let mut command = Command::new(env::current_exe()?);
-        let mut child =
-            command.arg("busy").arg(aperture).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        Ok(Self { answers: BufReader::new(child.stdout.take().ok_or("no pipe")?), child })
+        let mut child = command
+            .arg("busy")
+            .arg(aperture)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        Ok(Self {
+            answers: BufReader::new(child.stdout.take().ok_or("no pipe")?),
+            child,
+        })
     }
 
     /// Returns what it holds now, and the most that it has seen all the processes hold.
@@ -55,7 +71,10 @@ impl Busy {
         let mut line = String::new();
         writeln!(self.child.stdin.as_ref().ok_or("no pipe")?)?;
         self.answers.read_line(&mut line)?;
-        let (mapped, peak) = line.trim().split_once(' ').ok_or("a busy process has ended")?;
+        let (mapped, peak) = line
+            .trim()
+            .split_once(' ')
+            .ok_or("a busy process has ended")?;
         Ok((mapped.parse()?, peak.parse()?))
     }
 }
@@ -79,8 +98,16 @@ fn run(count: u64, gap: Duration) -> Result {
     while started.elapsed() < WATCH {
         for process in &mut all {
             let (mapped, by_all) = process.figures()?;
-            settled = if mapped < share / 2 { started.elapsed() } else { settled };
-            least = if started.elapsed() > Duration::from_secs(5) { least.min(mapped) } else { least };
+            settled = if mapped < share / 2 {
+                started.elapsed()
+            } else {
+                settled
+            };
+            least = if started.elapsed() > Duration::from_secs(5) {
+                least.min(mapped)
+            } else {
+                least
+            };
             peak = peak.max(by_all);
         }
         thread::sleep(Duration::from_millis(20));

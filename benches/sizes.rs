@@ -24,8 +24,13 @@ fn copy(buffer: &Buffer, is_ours: bool, is_read: bool, offset: u64, host: &mut [
     let (device, len) = (buffer.device_ptr() + offset, host.len() as u64);
     match (is_ours, is_read) {
         (true, true) => buffer.read_at(offset, host)?,
-        (true, false) => buffer.write_at(offset, host).and_then(|()| buffer.flush())?,
-        (false, true) => call("cuMemcpyDtoH_v2", &[address(host.as_mut_ptr()), device, len]),
+        (true, false) => buffer
+            .write_at(offset, host)
+            .and_then(|()| buffer.flush())?,
+        (false, true) => call(
+            "cuMemcpyDtoH_v2",
+            &[address(host.as_mut_ptr()), device, len],
+        ),
         (false, false) => {
             cuda::upload(device, host);
             call("cuStreamSynchronize", &[0]);
@@ -41,7 +46,11 @@ fn check(buffer: &Buffer, host: &mut [u8]) -> Result {
     let mut back = vec![0; host.len()];
     copy(buffer, true, true, 0, &mut back)?;
     let is_right = back == host && cuda::download(buffer.device_ptr(), host.len() as u64) == host;
-    if is_right { Ok(()) } else { Err("a copy gave wrong bytes".into()) }
+    if is_right {
+        Ok(())
+    } else {
+        Err("a copy gave wrong bytes".into())
+    }
 }
 
 fn main() -> Result {
@@ -51,11 +60,17 @@ fn main() -> Result {
     }
     let _context = Context::of(0);
     // No page is mapped for being used again, so each copy is as cold as in a much larger buffer.
-    let gpu = common::builder().budget(220 * MIB).map_after(u32::MAX).open()?;
+    let gpu = common::builder()
+        .budget(220 * MIB)
+        .map_after(u32::MAX)
+        .open()?;
     let (buffer, mut turn) = (gpu.alloc(SIZE)?, 0);
     let mut host = Vec::from_iter((0..SIZE).map(|at| (at % 251) as u8));
     cuda::upload(buffer.device_ptr(), &host);
-    println!("{}: the speed of the default route / that of cuMemcpy", gpu.name());
+    println!(
+        "{}: the speed of the default route / that of cuMemcpy",
+        gpu.name()
+    );
     for (pace, pause) in [("back to back", Duration::ZERO), ("2 ms apart", PAUSE)] {
         for len in [1, 2, 4, 8, 16, 32].map(|mib| mib * MIB) {
             print!("  {pace}, {:2} MiB", len / MIB);
@@ -69,7 +84,9 @@ fn main() -> Result {
                         seconds(|| copy(&buffer, is_ours, is_read, offset, host))
                     };
                     timed_copy(0)?;
-                    Ok((COPIES * len) as f64 / (0..COPIES).map(timed_copy).sum::<Result<f64>>()? / 1e9)
+                    Ok((COPIES * len) as f64
+                        / (0..COPIES).map(timed_copy).sum::<Result<f64>>()?
+                        / 1e9)
                 })?;
                 print!("; {verb} {ratio:.2} ({ours:.1} and {theirs:.1} GB/s)");
             }

@@ -26,11 +26,13 @@ const BUDGET: u64 = 220 * MIB;
 /// Millions of 8-byte writes a second, from threads that write `stride` apart.
 fn small_writes(buffer: &Buffer, threads: u64, stride: u64) -> Result<f64> {
     const WRITES: u64 = 300_000;
-    let write = |offset| (0..WRITES).try_for_each(|value| buffer.write_at(offset, &value.to_le_bytes()));
+    let write =
+        |offset| (0..WRITES).try_for_each(|value| buffer.write_at(offset, &value.to_le_bytes()));
     let time = seconds(|| {
         thread::scope(|scope| {
-            let writers: Vec<_> =
-                (0..threads).map(|index| scope.spawn(move || write(index * stride))).collect();
+            let writers: Vec<_> = (0..threads)
+                .map(|index| scope.spawn(move || write(index * stride)))
+                .collect();
             writers
                 .into_iter()
                 .try_for_each(|writer| Ok(writer.join().map_err(|_| "a writer panicked")??))
@@ -40,7 +42,11 @@ fn small_writes(buffer: &Buffer, threads: u64, stride: u64) -> Result<f64> {
 }
 
 fn resident_bytes() -> Result<u64> {
-    let pages: u64 = fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).ok_or("no statm")?.parse()?;
+    let pages: u64 = fs::read_to_string("/proc/self/statm")?
+        .split(' ')
+        .nth(1)
+        .ok_or("no statm")?
+        .parse()?;
     Ok(pages * rustix::param::page_size() as u64)
 }
 
@@ -70,7 +76,11 @@ fn on_the_device() -> Result {
     let before = resident_bytes()?;
     let gpu = common::builder().budget(BUDGET).open()?;
     println!("{}", gpu.name());
-    for size in if gpu.is_simulated() { [GIB / 4, 4 * GIB] } else { [GIB, 16 * GIB] } {
+    for size in if gpu.is_simulated() {
+        [GIB / 4, 4 * GIB]
+    } else {
+        [GIB, 16 * GIB]
+    } {
         let buffer = gpu.alloc(size)?;
         for route in [Route::Window, Route::Engine] {
             (0..size)
@@ -80,12 +90,16 @@ fn on_the_device() -> Result {
         }
         gpu.trim();
         let grown = resident_bytes()?.saturating_sub(before) as f64 / MIB as f64;
-        println!("  host memory after a {} MiB buffer by both routes: {grown:.1} MiB", size / MIB);
+        println!(
+            "  host memory after a {} MiB buffer by both routes: {grown:.1} MiB",
+            size / MIB
+        );
     }
 
     let buffer = gpu.alloc(GIB)?;
     for (stride, place) in [(4 * MIB, "a slot each"), (4096, "one slot")] {
-        let [ratio, eight, one] = ratio(|many| small_writes(&buffer, if many { 8 } else { 1 }, stride))?;
+        let [ratio, eight, one] =
+            ratio(|many| small_writes(&buffer, if many { 8 } else { 1 }, stride))?;
         println!(
             "  8-byte writes, 8 threads / 1 thread, {place}: {ratio:.2} ({eight:.1} and {one:.1} million a second)"
         );
@@ -95,21 +109,30 @@ fn on_the_device() -> Result {
     thread::sleep(Duration::from_secs(2));
     let before = our_cpu_time()?;
     thread::sleep(Duration::from_secs(2));
-    println!("  CPU time of our threads in 2 s of idling: {} ns", our_cpu_time()? - before);
+    println!(
+        "  CPU time of our threads in 2 s of idling: {} ns",
+        our_cpu_time()? - before
+    );
     Ok(())
 }
 
 /// The delays are those published for gdrcopy on a V100.
 fn slow_pins() -> Result {
     let sim = Sim::new()?;
-    let gpu = Gpu::builder().sim(&sim).budget(BUDGET).route(Route::Window).open()?;
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .budget(BUDGET)
+        .route(Route::Window)
+        .open()?;
     let (buffer, host) = (gpu.alloc(2 * GIB)?, vec![1; 2 << 30]);
     buffer.write_at(0, &host)?;
     let one_call = || Ok(buffer.write_at(0, &host)?);
     let cursor = || {
         Ok(host
             .chunks(64 << 10)
-            .try_fold(buffer.cursor(), |mut cursor, part| cursor.write_all(part).map(|()| cursor))
+            .try_fold(buffer.cursor(), |mut cursor, part| {
+                cursor.write_all(part).map(|()| cursor)
+            })
             .map(drop)?)
     };
     let leases = || {
@@ -119,8 +142,11 @@ fn slow_pins() -> Result {
             })?)
         })
     };
-    let streams: [(_, &dyn Fn() -> Result); 3] =
-        [("one call", &one_call), ("64 KiB cursor writes", &cursor), ("lease iterator", &leases)];
+    let streams: [(_, &dyn Fn() -> Result); 3] = [
+        ("one call", &one_call),
+        ("64 KiB cursor writes", &cursor),
+        ("lease iterator", &leases),
+    ];
     for (name, stream) in streams {
         let [ratio, delayed, plain] = ratio(|delayed| {
             gpu.trim();
@@ -142,24 +168,37 @@ fn bookkeeping(buffers: u64, size: u64) -> Result<f64> {
         .route(Route::Window)
         .open()?;
     seconds(|| {
-        let buffers = (0..buffers).map(|_| gpu.alloc(size)).collect::<gdr_window::Result<Vec<_>>>()?;
+        let buffers = (0..buffers)
+            .map(|_| gpu.alloc(size))
+            .collect::<gdr_window::Result<Vec<_>>>()?;
         Ok(buffers.iter().try_for_each(|buffer| {
-            (0..size).step_by(4 << 20).try_for_each(|offset| buffer.write_at(offset, &[1]))
+            (0..size)
+                .step_by(4 << 20)
+                .try_for_each(|offset| buffer.write_at(offset, &[1]))
         })?)
     })
 }
 
 /// Fills a pool, frees every other piece, and times placing pieces that fit none of the gaps.
 fn fragmented_pool(pieces: usize) -> Result<f64> {
-    let pool = Gpu::builder().sim(&Sim::new()?).route(Route::Window).open()?.pool().build()?;
-    let mut small = (0..pieces).map(|_| pool.alloc(512)).collect::<std::result::Result<Vec<_>, _>>()?;
+    let pool = Gpu::builder()
+        .sim(&Sim::new()?)
+        .route(Route::Window)
+        .open()?
+        .pool()
+        .build()?;
+    let mut small = (0..pieces)
+        .map(|_| pool.alloc(512))
+        .collect::<std::result::Result<Vec<_>, _>>()?;
     let mut keep = false;
     small.retain(|_| {
         keep = !keep;
         keep
     });
     let mut large = Vec::new();
-    seconds(|| (0..pieces / 10).try_for_each(|_| Ok(pool.alloc(1024).map(|piece| large.push(piece))?)))
+    seconds(|| {
+        (0..pieces / 10).try_for_each(|_| Ok(pool.alloc(1024).map(|piece| large.push(piece))?))
+    })
 }
 
 /// The seconds that the longest lease takes, while some threads each keep taking 64 bytes for 1 ms.
@@ -183,36 +222,56 @@ fn longest_lease(threads: u64) -> Result<f64> {
 
 /// Times queueing requests behind a lease that leaves no room, and serving them once it has gone.
 fn long_queue(requests: u64) -> Result<f64> {
-    let gpu = Gpu::builder().sim(&Sim::new()?).budget(MIB).timeout(Duration::MAX).open()?;
+    let gpu = Gpu::builder()
+        .sim(&Sim::new()?)
+        .budget(MIB)
+        .timeout(Duration::MAX)
+        .open()?;
     let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
     let in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
     let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
-    let mut queue: Vec<_> = offsets.map(|offset| buffer.request_lease(offset..offset + 8)).collect();
+    let mut queue: Vec<_> = offsets
+        .map(|offset| buffer.request_lease(offset..offset + 8))
+        .collect();
     seconds(|| {
-        queue.iter_mut().for_each(|request| _ = Pin::new(request).poll(&mut context));
+        queue
+            .iter_mut()
+            .for_each(|request| _ = Pin::new(request).poll(&mut context));
         drop(in_the_way);
-        queue.iter_mut().try_for_each(|request| match Pin::new(request).poll(&mut context) {
-            Poll::Ready(lease) => Ok(lease.map(drop)?),
-            Poll::Pending => Err("the first request in the queue was not served".into()),
-        })
+        queue
+            .iter_mut()
+            .try_for_each(|request| match Pin::new(request).poll(&mut context) {
+                Poll::Ready(lease) => Ok(lease.map(drop)?),
+                Poll::Pending => Err("the first request in the queue was not served".into()),
+            })
     })
 }
 
 /// Times polling requests whose time has run out together.
 fn requests_time_out(requests: u64) -> Result<f64> {
     const TIMEOUT: Duration = Duration::from_millis(200);
-    let gpu = Gpu::builder().sim(&Sim::new()?).budget(MIB).timeout(TIMEOUT).open()?;
+    let gpu = Gpu::builder()
+        .sim(&Sim::new()?)
+        .budget(MIB)
+        .timeout(TIMEOUT)
+        .open()?;
     let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
     let _in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
     let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
-    let mut queue: Vec<_> = offsets.map(|offset| buffer.request_lease(offset..offset + 8)).collect();
-    queue.iter_mut().for_each(|request| _ = Pin::new(request).poll(&mut context));
+    let mut queue: Vec<_> = offsets
+        .map(|offset| buffer.request_lease(offset..offset + 8))
+        .collect();
+    queue
+        .iter_mut()
+        .for_each(|request| _ = Pin::new(request).poll(&mut context));
     thread::sleep(TIMEOUT);
     seconds(|| {
-        queue.iter_mut().try_for_each(|request| match Pin::new(request).poll(&mut context) {
-            Poll::Ready(Err(Error::Leased { .. })) => Ok(()),
-            _ => Err("a request did not time out".into()),
-        })
+        queue
+            .iter_mut()
+            .try_for_each(|request| match Pin::new(request).poll(&mut context) {
+                Poll::Ready(Err(Error::Leased { .. })) => Ok(()),
+                _ => Err("a request did not time out".into()),
+            })
     })
 }
 

@@ -66,7 +66,12 @@ fn cpu_seconds() -> f64 {
 
 impl Rig {
     /// Runs one step. Returns the delay of `wait` and the CPU time that it took, in seconds.
-    fn step(&mut self, length: Duration, last: u64, wait: impl Fn(&Self) -> Result) -> Result<[f64; 2]> {
+    fn step(
+        &mut self,
+        length: Duration,
+        last: u64,
+        wait: impl Fn(&Self) -> Result,
+    ) -> Result<[f64; 2]> {
         self.value += 1;
         let (rig, ready) = (&*self, Barrier::new(2));
         thread::scope(|scope| {
@@ -91,7 +96,9 @@ impl Rig {
     }
 
     fn wait_for_flag(&self) -> Result {
-        Ok(self.lease.wait_u32(0, self.value, Duration::from_secs(10))?)
+        Ok(self
+            .lease
+            .wait_u32(0, self.value, Duration::from_secs(10))?)
     }
 
     fn wait_for_stream(&self) -> Result {
@@ -100,7 +107,10 @@ impl Rig {
     }
 
     fn wait_for_crash(&self) -> Result {
-        match self.lease.wait_u32(0, self.value + 1, Duration::from_secs(10)) {
+        match self
+            .lease
+            .wait_u32(0, self.value + 1, Duration::from_secs(10))
+        {
             Err(Error::ContextFailed { .. }) => Ok(()),
             other => Err(format!("the wait did not see the crash: {other:?}").into()),
         }
@@ -127,7 +137,10 @@ fn main() -> Result {
     let last = rig.flag + 8;
     rig.step(Duration::from_millis(10), last, Rig::wait_for_flag)?;
 
-    println!("{}: the median and the longest delay in µs, and the share of a core", gpu.name());
+    println!(
+        "{}: the median and the longest delay in µs, and the share of a core",
+        gpu.name()
+    );
     for (millis, steps) in STEPS {
         let (length, mut rounds) = (Duration::from_millis(millis), Vec::new());
         for _ in 0..steps {
@@ -139,13 +152,24 @@ fn main() -> Result {
         print!("  {millis:4} ms");
         for (column, name) in ["wait_u32", "cuStreamSynchronize"].into_iter().enumerate() {
             let [_, median, longest] = spread(rounds.iter().map(|round| round[column][0] * 1e6));
-            let [_, share, _] = spread(rounds.iter().map(|round| round[column][1] / length.as_secs_f64()));
+            let [_, share, _] = spread(
+                rounds
+                    .iter()
+                    .map(|round| round[column][1] / length.as_secs_f64()),
+            );
             print!("; {name} {median:.1}, {longest:.1}, {:.0}%", share * 100.0);
         }
         println!();
     }
     // After this long the wait sleeps for its longest pauses.
-    let [delay, _] = rig.step(Duration::from_millis(1500), BAD_ADDRESS, Rig::wait_for_crash)?;
-    println!("  a wait of 1.5 s ended {:.0} ms after its kernel crashed", delay * 1e3);
+    let [delay, _] = rig.step(
+        Duration::from_millis(1500),
+        BAD_ADDRESS,
+        Rig::wait_for_crash,
+    )?;
+    println!(
+        "  a wait of 1.5 s ended {:.0} ms after its kernel crashed",
+        delay * 1e3
+    );
     Ok(())
 }

@@ -19,11 +19,18 @@ fn main() -> Result<()> {
 
     let started = Instant::now();
     for number in 1..=MESSAGES {
-        ring.write_at(u64::from(number) % ENTRIES * ENTRY, &[number as u8; ENTRY as usize])?;
+        ring.write_at(
+            u64::from(number) % ENTRIES * ENTRY,
+            &[number as u8; ENTRY as usize],
+        )?;
         // A kernel that sees the number sees the message too.
         doorbell.publish_u32(0, number)?;
     }
-    println!("{:.2?} a message on {}", started.elapsed() / MESSAGES, gpu.name());
+    println!(
+        "{:.2?} a message on {}",
+        started.elapsed() / MESSAGES,
+        gpu.name()
+    );
     assert_eq!(doorbell.load_u32(0)?, MESSAGES);
     Ok(())
 }

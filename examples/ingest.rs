@@ -34,7 +34,9 @@ const RING_LEN: u64 = 8 * MIB;
 
 /// Stands for a compressed picture: its length varies, and its bytes follow from its number.
 fn picture(number: u64) -> Vec<u8> {
-    (0..KIB + number % 97 * KIB).map(|at| ((number % 251 + at) % 251) as u8).collect()
+    (0..KIB + number % 97 * KIB)
+        .map(|at| ((number % 251 + at) % 251) as u8)
+        .collect()
 }
 
 /// A camera's ring. It outlives the camera's connections, so the consumer need not know of them.
@@ -48,7 +50,15 @@ struct Channel {
 /// Stands for your kernels. It checks each frame, releases it, and returns each camera's count.
 fn consume(frames: mpsc::Receiver<(Channel, Frame)>) -> Result<BTreeMap<u64, u64>> {
     let mut counts = BTreeMap::new();
-    for (Channel { camera, buffer, ring }, frame) in frames {
+    for (
+        Channel {
+            camera,
+            buffer,
+            ring,
+        },
+        frame,
+    ) in frames
+    {
         // A kernel would read `frame.len` bytes at `buffer.device_ptr() + frame.offset`.
         let mut bytes = vec![0; frame.len as usize];
         buffer.read_at(frame.offset, &mut bytes)?;
@@ -56,7 +66,11 @@ fn consume(frames: mpsc::Receiver<(Channel, Frame)>) -> Result<BTreeMap<u64, u64
         if bytes != picture(frame.tag) {
             println!("camera {camera}: picture {} is damaged", frame.tag);
         } else if frame.number % 30 == 29 {
-            println!("camera {camera}: {} frames so far, by {}", frame.number + 1, frame.path);
+            println!(
+                "camera {camera}: {} frames so far, by {}",
+                frame.number + 1,
+                frame.path
+            );
         }
         *counts.entry(camera).or_default() += 1;
     }
@@ -74,11 +88,17 @@ struct Service {
 impl Service {
     fn admit(&mut self, connection: ConnectionId, camera: u64) -> Result {
         let channel = match self.channels.entry(camera) {
-            _ if camera >= MAX_CAMERAS => return Err(format!("its number is not below {MAX_CAMERAS}").into()),
+            _ if camera >= MAX_CAMERAS => {
+                return Err(format!("its number is not below {MAX_CAMERAS}").into());
+            }
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let buffer = self.gpu.alloc(RING_LEN)?;
-                new.insert(Channel { camera, ring: FrameRing::builder(&buffer, ..).build()?, buffer })
+                new.insert(Channel {
+                    camera,
+                    ring: FrameRing::builder(&buffer, ..).build()?,
+                    buffer,
+                })
             }
         };
         // A camera that has lost its power is back before its old connection is known to be dead.
@@ -88,31 +108,38 @@ impl Service {
         self.server.offer_ring(connection, &channel.ring)?;
         self.cameras.insert(connection, camera);
         let info = self.server.info(connection)?;
-        println!("camera {camera}: connected from {} through {}", info.peer, info.nic);
+        println!(
+            "camera {camera}: connected from {} through {}",
+            info.peer, info.nic
+        );
         Ok(())
     }
 
     fn run(mut self, consumer: mpsc::Sender<(Channel, Frame)>) -> Result {
         loop {
             match self.server.next_event(Duration::MAX) {
-                Ok(Some(Event::StreamRequested { connection, tag: camera, .. })) => {
+                Ok(Some(Event::StreamRequested {
+                    connection,
+                    tag: camera,
+                    ..
+                })) => {
                     if let Err(error) = self.admit(connection, camera) {
                         println!("camera {camera}: declined: {error}");
                         self.server.decline(connection)?;
                     }
                 }
                 // The channel cannot grow without limit, since a full ring makes its camera wait.
-                Ok(Some(Event::Frame { connection, frame, .. })) => {
-                    consumer.send((self.channels[&self.cameras[&connection]].clone(), frame))?
-                }
+                Ok(Some(Event::Frame {
+                    connection, frame, ..
+                })) => consumer.send((self.channels[&self.cameras[&connection]].clone(), frame))?,
                 Ok(Some(Event::Offered { connection, .. })) => self.server.decline(connection)?,
-                Ok(Some(Event::Closed { connection, error, .. })) => {
-                    match (self.cameras.remove(&connection), error) {
-                        (Some(camera), Some(error)) => println!("camera {camera}: lost: {error}"),
-                        (Some(camera), None) => println!("camera {camera}: left"),
-                        (None, _) => {}
-                    }
-                }
+                Ok(Some(Event::Closed {
+                    connection, error, ..
+                })) => match (self.cameras.remove(&connection), error) {
+                    (Some(camera), Some(error)) => println!("camera {camera}: lost: {error}"),
+                    (Some(camera), None) => println!("camera {camera}: left"),
+                    (None, _) => {}
+                },
                 Ok(Some(Event::HandshakeFailed { peer, error, .. })) => println!("{peer}: {error}"),
                 Ok(_) => {}
                 Err(rdma::Error::Cancelled) => return Ok(()),
@@ -124,11 +151,19 @@ impl Service {
 
 fn serve(options: Options, address: SocketAddr) -> Result {
     let gpu = common::open(Gpu::builder())?;
-    let server = options.idle_timeout(Duration::from_secs(60)).serve(&gpu, address)?;
+    let server = options
+        .idle_timeout(Duration::from_secs(60))
+        .serve(&gpu, address)?;
     println!("listening on {address}");
     let (to_consumer, frames) = mpsc::channel();
     let consumer = thread::spawn(|| consume(frames));
-    let served = Service { gpu, server, channels: BTreeMap::new(), cameras: HashMap::new() }.run(to_consumer);
+    let served = Service {
+        gpu,
+        server,
+        channels: BTreeMap::new(),
+        cameras: HashMap::new(),
+    }
+    .run(to_consumer);
     for (camera, count) in consumer.join().map_err(|_| "the consumer panicked")?? {
         println!("camera {camera}: {count} frames in all");
     }
@@ -164,7 +199,9 @@ fn main() -> Result {
     thread::spawn(move || signals.forever().for_each(|_| canceller.cancel()));
     match &env::args().skip(1).collect::<Vec<_>>()[..] {
         [role, address] if role == "serve" => serve(options, address.parse()?),
-        [role, address, camera] if role == "camera" => film(options, address.parse()?, camera.parse()?),
+        [role, address, camera] if role == "camera" => {
+            film(options, address.parse()?, camera.parse()?)
+        }
         _ => Err("give `serve IP:PORT`, or `camera IP:PORT NUMBER`".into()),
     }
 }

@@ -55,8 +55,14 @@ impl Writer {
                 self.reap()?;
             }
             // Waiting for room with leases in hand could be waiting for ourselves.
-            match if self.in_flight.is_empty() { leases.next() } else { leases.try_next() } {
-                Some(Err(Error::Leased { .. } | Error::BarFull { .. })) if !self.in_flight.is_empty() => {
+            match if self.in_flight.is_empty() {
+                leases.next()
+            } else {
+                leases.try_next()
+            } {
+                Some(Err(Error::Leased { .. } | Error::BarFull { .. }))
+                    if !self.in_flight.is_empty() =>
+                {
                     self.reap()?
                 }
                 Some(lease) => self.post(lease?, target)?,
@@ -69,7 +75,9 @@ impl Writer {
     fn post(&mut self, lease: NicLease, target: &MemoryRegion) -> Result {
         let mut batch = self.pair.start_post_send();
         let to = target.get_ptr() as u64 + lease.offset();
-        let request = batch.construct_wr(0, WorkRequestFlags::Signaled).setup_write(target.rkey(), to);
+        let request = batch
+            .construct_wr(0, WorkRequestFlags::Signaled)
+            .setup_write(target.rkey(), to);
         // SAFETY: the lease is kept until this write has completed or the queue pair has gone.
         unsafe { request.setup_sge(lease.lkey(), lease.address(), lease.len().try_into()?) };
         self.in_flight.push_back(lease);
@@ -89,7 +97,9 @@ impl Writer {
             };
             for completion in completed {
                 if completion.status() != 0 {
-                    return Err(format!("a write completed with status {}", completion.status()).into());
+                    return Err(
+                        format!("a write completed with status {}", completion.status()).into(),
+                    );
                 }
                 self.in_flight.pop_front();
             }
@@ -100,40 +110,76 @@ impl Writer {
 }
 
 fn connect_to_itself(pair: &mut BasicQueuePair, nic: &DeviceContext, gid_index: u8) -> Result {
-    let (port, gid) = (nic.query_port(PORT)?, nic.query_gid(PORT, gid_index.into())?);
+    let (port, gid) = (
+        nic.query_port(PORT)?,
+        nic.query_gid(PORT, gid_index.into())?,
+    );
     let mut route = AddressHandleAttribute::new();
     route.setup_port(PORT).setup_dest_lid(port.lid());
-    route.setup_grh_src_gid_index(gid_index).setup_grh_dest_gid(&gid).setup_grh_hop_limit(1);
+    route
+        .setup_grh_src_gid_index(gid_index)
+        .setup_grh_dest_gid(&gid)
+        .setup_grh_hop_limit(1);
 
     let [mut init, mut receive, mut send] = [(); 3].map(|()| QueuePairAttribute::new());
-    init.setup_state(QueuePairState::Init).setup_port(PORT).setup_pkey_index(0);
+    init.setup_state(QueuePairState::Init)
+        .setup_port(PORT)
+        .setup_pkey_index(0);
     init.setup_access_flags(AccessFlags::RemoteWrite);
-    receive.setup_state(QueuePairState::ReadyToReceive).setup_address_vector(&route);
-    receive.setup_path_mtu(port.active_mtu()).setup_dest_qp_num(pair.qp_number()).setup_rq_psn(0);
-    receive.setup_max_dest_read_atomic(0).setup_min_rnr_timer(12);
-    send.setup_state(QueuePairState::ReadyToSend).setup_sq_psn(0).setup_max_read_atomic(0);
+    receive
+        .setup_state(QueuePairState::ReadyToReceive)
+        .setup_address_vector(&route);
+    receive
+        .setup_path_mtu(port.active_mtu())
+        .setup_dest_qp_num(pair.qp_number())
+        .setup_rq_psn(0);
+    receive
+        .setup_max_dest_read_atomic(0)
+        .setup_min_rnr_timer(12);
+    send.setup_state(QueuePairState::ReadyToSend)
+        .setup_sq_psn(0)
+        .setup_max_read_atomic(0);
     send.setup_timeout(18).setup_retry_cnt(7).setup_rnr_retry(7);
-    Ok([init, receive, send].iter().try_for_each(|step| pair.modify(step))?)
+    Ok([init, receive, send]
+        .iter()
+        .try_for_each(|step| pair.modify(step))?)
 }
 
 fn main() -> Result {
     let [name, gid_index, gpu] = &env::args().skip(1).collect::<Vec<_>>()[..] else {
-        return Err("give a NIC, its GID index, and a GPU's number or sim: for example, rxe0 1 sim".into());
+        return Err(
+            "give a NIC, its GID index, and a GPU's number or sim: for example, rxe0 1 sim".into(),
+        );
     };
-    let builder =
-        if gpu == "sim" { Gpu::builder().sim(&Sim::new()?) } else { Gpu::builder().device(gpu.parse()?) };
+    let builder = if gpu == "sim" {
+        Gpu::builder().sim(&Sim::new()?)
+    } else {
+        Gpu::builder().device(gpu.parse()?)
+    };
     let gpu = builder.budget(4 * MIB).open()?;
-    let (buffer, bytes) = (gpu.alloc(LEN)?, (0..LEN).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+    let (buffer, bytes) = (
+        gpu.alloc(LEN)?,
+        (0..LEN).map(|at| (at % 251) as u8).collect::<Vec<_>>(),
+    );
     buffer.write_at(0, &bytes)?;
 
     let devices = DeviceList::new()?;
-    let nic =
-        devices.iter().find(|device| device.name() == *name).ok_or("no such NIC: see `rdma link`")?.open()?;
+    let nic = devices
+        .iter()
+        .find(|device| device.name() == *name)
+        .ok_or("no such NIC: see `rdma link`")?
+        .open()?;
     let (domain, completions) = (nic.alloc_pd()?, nic.create_cq_builder().build()?);
     let mut arrived = vec![0u8; bytes.len()];
     let access = AccessFlags::LocalWrite | AccessFlags::RemoteWrite;
     // SAFETY: `arrived` outlives the region, and is not touched until that has been dropped.
-    let target = unsafe { domain.reg_mr(arrived.as_mut_ptr().expose_provenance(), arrived.len(), access) }?;
+    let target = unsafe {
+        domain.reg_mr(
+            arrived.as_mut_ptr().expose_provenance(),
+            arrived.len(),
+            access,
+        )
+    }?;
     let mut pair = domain
         .create_qp_builder()
         .setup_send_cq(completions.clone())
@@ -143,12 +189,21 @@ fn main() -> Result {
 
     let verbs = Arc::new(Verbs::new(domain, Access::LocalRead));
     let source = buffer.register(.., verbs.clone())?;
-    Writer { pair, completions, in_flight: VecDeque::new() }.write_all(&source, &target)?;
+    Writer {
+        pair,
+        completions,
+        in_flight: VecDeque::new(),
+    }
+    .write_all(&source, &target)?;
     drop(target);
 
     if arrived != bytes {
         return Err("the bytes differ".into());
     }
-    println!("{LEN} bytes arrived by {}: {}", verbs.path().ok_or("nothing was registered")?, gpu.stats());
+    println!(
+        "{LEN} bytes arrived by {}: {}",
+        verbs.path().ok_or("nothing was registered")?,
+        gpu.stats()
+    );
     Ok(())
 }

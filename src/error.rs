@@ -311,7 +311,9 @@ impl Limit {
         match self {
             Self::Bar1 => "BAR1 is short, and leases hold all that they may of what is left",
             Self::SlotCount => "leases hold all that they may of the window's slots",
-            Self::OpenFiles => "leases hold all the slots that they may under the limit on open files",
+            Self::OpenFiles => {
+                "leases hold all the slots that they may under the limit on open files"
+            }
             Self::EarlierRequest => "an earlier request is waiting for the room",
             _ => "leases hold all of the budget that they may",
         }
@@ -324,7 +326,9 @@ impl Limit {
             Self::SlotCount => "keep small leases in shared pages, as a `Pool` does",
             Self::OpenFiles => "raise `ulimit -n`",
             Self::AddressSpace => "raise `ulimit -v` or the vm.max_map_count sysctl",
-            Self::Allocation => "stay within one allocation, as a NIC and the gdrcopy back end must",
+            Self::Allocation => {
+                "stay within one allocation, as a NIC and the gdrcopy back end must"
+            }
             Self::EarlierRequest => "wait for longer",
             Self::Share => "have the other processes drop theirs",
         }
@@ -334,24 +338,45 @@ impl Limit {
 impl Error {
     pub(crate) fn call(call: &'static str, cause: impl Into<io::Error>) -> Self {
         let remedy = "run `gdr-window doctor` to check the machine";
-        Self::Call { call, cause: cause.into(), remedy }
+        Self::Call {
+            call,
+            cause: cause.into(),
+            remedy,
+        }
     }
 
     pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
-        Self::Invalid { what, reason: reason.into() }
+        Self::Invalid {
+            what,
+            reason: reason.into(),
+        }
     }
 
     /// The cause alone, of an error that may also say how far a transfer came.
     pub(crate) fn without_progress(self) -> Self {
-        if let Self::Partial { cause, .. } = self { *cause } else { self }
+        if let Self::Partial { cause, .. } = self {
+            *cause
+        } else {
+            self
+        }
     }
 
     /// Restates a failure as that of a `len`-byte transfer with `done` bytes before it.
     pub(crate) fn after(self, done: u64, len: u64) -> Self {
         match self {
-            Self::Partial { done: more, cause, .. } => Self::Partial { done: done + more, len, cause },
+            Self::Partial {
+                done: more, cause, ..
+            } => Self::Partial {
+                done: done + more,
+                len,
+                cause,
+            },
             cause if done == 0 => cause,
-            cause => Self::Partial { done, len, cause: Box::new(cause) },
+            cause => Self::Partial {
+                done,
+                len,
+                cause: Box::new(cause),
+            },
         }
     }
 }
@@ -407,7 +432,9 @@ fn file_remedy(cause: &io::Error) -> &'static str {
         StorageFull | QuotaExceeded | WriteZero => "make room on its disk",
         FileTooLarge => "check `ulimit -f` and the file system's limit",
         NotSeekable => "a pipe or a socket has no offsets, so copy it through host memory",
-        InvalidInput => "with O_DIRECT, the offset and the length must be multiples of the block size",
+        InvalidInput => {
+            "with O_DIRECT, the offset and the length must be multiples of the block size"
+        }
         _ if cause.raw_os_error() == Some(libc::EBADF) => "open the file for that kind of access",
         _ => "check the file and its disk",
     }
@@ -417,7 +444,10 @@ fn pin_remedy(requested: u64, limit: Limit, bar1: &Option<Bar1>, stats: &Stats) 
     let Some(bar1) = bar1.filter(|_| limit == Limit::Bar1) else {
         return format!("drop leases, or {}", limit.remedy());
     };
-    let others = bar1.total.saturating_sub(bar1.free).saturating_sub(stats.mapped);
+    let others = bar1
+        .total
+        .saturating_sub(bar1.free)
+        .saturating_sub(stats.mapped);
     let remedy = if bar1.pinnable > OVERHEAD_BAR1 && bar1.free >= requested + Bar1::LEAST_HEADROOM {
         ", so it is fragmented or another limit applies: check `ulimit -l`".into()
     } else if others > OVERHEAD_BAR1 {
@@ -428,7 +458,11 @@ fn pin_remedy(requested: u64, limit: Limit, bar1: &Option<Bar1>, stats: &Stats) 
     } else {
         ": drop leases or enable Resizable BAR".into()
     };
-    format!("BAR1 has {} pinnable of {}{remedy}", size(bar1.pinnable), size(bar1.total))
+    format!(
+        "BAR1 has {} pinnable of {}{remedy}",
+        size(bar1.pinnable),
+        size(bar1.total)
+    )
 }
 
 /// An error from a call that took a value, together with that value, so that nothing is lost.

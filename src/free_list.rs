@@ -20,7 +20,12 @@ pub(crate) struct FreeList {
 
 impl FreeList {
     pub(crate) fn new(page: u64) -> Self {
-        Self { page, ends: BTreeMap::new(), by_len: BTreeSet::new(), by_len_in_page: BTreeSet::new() }
+        Self {
+            page,
+            ends: BTreeMap::new(),
+            by_len: BTreeSet::new(),
+            by_len_in_page: BTreeSet::new(),
+        }
     }
 
     /// The parts of a range in its first page and in its second. No later part is longer.
@@ -56,10 +61,17 @@ impl FreeList {
     /// Takes `len` bytes, which must not be zero, and returns their arena and range. They lie within
     /// one page if they fit one.
     pub(crate) fn take(&mut self, len: u64) -> Option<(u64, Range<u64>)> {
-        let candidates = if len <= self.page { &self.by_len_in_page } else { &self.by_len };
+        let candidates = if len <= self.page {
+            &self.by_len_in_page
+        } else {
+            &self.by_len
+        };
         let &(_, arena, start) = candidates.range((len, 0, 0)..).next()?;
         let free = self.remove(arena, start)?;
-        let in_page = self.parts_in_pages(&free).into_iter().find(|part| range::len(part) >= len);
+        let in_page = self
+            .parts_in_pages(&free)
+            .into_iter()
+            .find(|part| range::len(part) >= len);
         let start = in_page.map_or(start, |part| part.start);
         self.insert(arena, free.start..start);
         self.insert(arena, start + len..free.end);
@@ -68,11 +80,19 @@ impl FreeList {
 
     /// Frees a range, and returns the free range that it has become part of.
     pub(crate) fn free(&mut self, arena: u64, freed: Range<u64>) -> Range<u64> {
-        let before = self.ends.range((arena, 0)..(arena, freed.start)).next_back();
-        let before = before.filter(|(_, end)| **end == freed.start).map(|(&(_, start), _)| start);
-        let start =
-            before.and_then(|start| self.remove(arena, start)).map_or(freed.start, |before| before.start);
-        let end = self.remove(arena, freed.end).map_or(freed.end, |after| after.end);
+        let before = self
+            .ends
+            .range((arena, 0)..(arena, freed.start))
+            .next_back();
+        let before = before
+            .filter(|(_, end)| **end == freed.start)
+            .map(|(&(_, start), _)| start);
+        let start = before
+            .and_then(|start| self.remove(arena, start))
+            .map_or(freed.start, |before| before.start);
+        let end = self
+            .remove(arena, freed.end)
+            .map_or(freed.end, |after| after.end);
         self.insert(arena, start..end);
         start..end
     }

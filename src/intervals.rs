@@ -16,7 +16,9 @@ pub(crate) struct IntervalIndex<T> {
 
 impl<T> Default for IntervalIndex<T> {
     fn default() -> Self {
-        Self { ends: BTreeMap::new() }
+        Self {
+            ends: BTreeMap::new(),
+        }
     }
 }
 
@@ -37,11 +39,20 @@ impl<T: Copy + Default + Ord> IntervalIndex<T> {
     /// Returns the values whose ranges share a byte with `query`, in no particular order.
     pub(crate) fn overlapping(&self, query: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
         let Range { start, end } = *query;
-        let group_from = |least| self.ends.range((least, 0, T::default())..).next().map(|(key, _)| key.0);
+        let group_from = |least| {
+            self.ends
+                .range((least, 0, T::default())..)
+                .next()
+                .map(|(key, _)| key.0)
+        };
         iter::successors(group_from(0), move |group| group_from(group + 1)).flat_map(move |group| {
             let lowest = start.saturating_sub(u64::MAX >> (63 - group));
-            let candidates = self.ends.range((group, lowest, T::default())..(group, end, T::default()));
-            candidates.filter(move |(key, last)| key.1.max(start) < end.min(**last)).map(|(key, _)| key.2)
+            let candidates = self
+                .ends
+                .range((group, lowest, T::default())..(group, end, T::default()));
+            candidates
+                .filter(move |(key, last)| key.1.max(start) < end.min(**last))
+                .map(|(key, _)| key.2)
         })
     }
 }

@@ -46,7 +46,12 @@ pub(crate) fn locate(
     let size = self::len(whole);
     match offset.checked_add(len) {
         Some(end) if end <= size => Ok(whole.start + offset..whole.start + end),
-        _ => Err(Error::OutOfBounds { operation, offset, len, size }),
+        _ => Err(Error::OutOfBounds {
+            operation,
+            offset,
+            len,
+            size,
+        }),
     }
 }
 
@@ -67,7 +72,10 @@ pub(crate) fn resolve(
         Bound::Unbounded => len(whole).max(start),
     };
     if end < start {
-        return Err(Error::invalid("range", format!("it ends at {end}, before its start at {start}")));
+        return Err(Error::invalid(
+            "range",
+            format!("it ends at {end}, before its start at {start}"),
+        ));
     }
     locate(operation, whole, start, end - start)
 }

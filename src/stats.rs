@@ -52,16 +52,40 @@ pub struct Stats {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} mapped in {} slots of a {} budget", size(self.mapped), self.slots, size(self.budget))?;
+        write!(
+            f,
+            "{} mapped in {} slots of a {} budget",
+            size(self.mapped),
+            self.slots,
+            size(self.budget)
+        )?;
         if self.limit < self.budget {
             write!(f, " (shrunk to {})", size(self.limit))?;
         }
-        write!(f, ", peak {}, {} leased; ", size(self.peak_mapped), size(self.leased))?;
+        write!(
+            f,
+            ", peak {}, {} leased; ",
+            size(self.peak_mapped),
+            size(self.leased)
+        )?;
         write!(f, "{} hits, {} misses, ", self.hits, self.misses)?;
-        write!(f, "{} maps, {} unmaps, {} refusals; ", self.maps, self.unmaps, self.refusals)?;
-        write!(f, "{} allocated, {} by engine", size(self.allocated), size(self.engine_bytes))?;
+        write!(
+            f,
+            "{} maps, {} unmaps, {} refusals; ",
+            self.maps, self.unmaps, self.refusals
+        )?;
+        write!(
+            f,
+            "{} allocated, {} by engine",
+            size(self.allocated),
+            size(self.engine_bytes)
+        )?;
         if self.page_lock_failures > 0 {
-            write!(f, "; page-locking failed, so staging is {}", size(self.staging))?;
+            write!(
+                f,
+                "; page-locking failed, so staging is {}",
+                size(self.staging)
+            )?;
         }
         Ok(())
     }
@@ -107,7 +131,12 @@ impl Bar1 {
 
     pub(crate) const fn new(total: u64, free: u64) -> Self {
         let cap = total.saturating_sub(Self::PIN_RESERVE);
-        Self { total, free, pinnable: if free < cap { free } else { cap }, largest_free: free }
+        Self {
+            total,
+            free,
+            pinnable: if free < cap { free } else { cap },
+            largest_free: free,
+        }
     }
 
     /// An aperture that no process uses.
@@ -117,7 +146,12 @@ impl Bar1 {
 
     /// Counts `pinned` bytes of this process against the cap on pins.
     pub(crate) fn after_pins(self, pinned: u64) -> Self {
-        Self { pinnable: self.pinnable.min(self.total.saturating_sub(Self::PIN_RESERVE + pinned)), ..self }
+        Self {
+            pinnable: self
+                .pinnable
+                .min(self.total.saturating_sub(Self::PIN_RESERVE + pinned)),
+            ..self
+        }
     }
 
     /// Whether a pin of `len` bytes could fail for lack of space. The space may have changed since the
@@ -135,7 +169,9 @@ impl Bar1 {
     /// there is little space, default budgets leave half of it, if that is more than any budget leaves.
     pub(crate) fn usable(&self, kind: BudgetKind, held: u64) -> u64 {
         let space = self.free + held;
-        let most = space.saturating_sub(Self::LEAST_HEADROOM).max(Self::PROGRESS.min(space / 2));
+        let most = space
+            .saturating_sub(Self::LEAST_HEADROOM)
+            .max(Self::PROGRESS.min(space / 2));
         match kind {
             BudgetKind::Default => most.min(space - self.headroom().min(space / 2)),
             BudgetKind::Explicit => most,
@@ -153,18 +189,31 @@ mod tests {
             Bar1::new(total << 20, free << 20).usable(BudgetKind::Default, held << 20) >> 20
         };
         assert_eq!([usable(256, 252, 0), usable(256, 64, 188)], [188; 2]);
-        assert_eq!([usable(256, 100, 0), usable(256, 40, 0), usable(256, 0, 20)], [50, 8, 2]);
-        let explicit = |free: u64| Bar1::new(256 << 20, free << 20).usable(BudgetKind::Explicit, 0) >> 20;
+        assert_eq!(
+            [usable(256, 100, 0), usable(256, 40, 0), usable(256, 0, 20)],
+            [50, 8, 2]
+        );
+        let explicit =
+            |free: u64| Bar1::new(256 << 20, free << 20).usable(BudgetKind::Explicit, 0) >> 20;
         assert_eq!([252, 100, 33, 2].map(explicit), [220, 68, 2, 1]);
         assert_eq!(usable(32768, 32768, 0), 30720);
     }
 
     #[test]
     fn the_36_mib_are_a_cap_on_pins_and_not_a_reserve_of_free_space() {
-        let pinnable =
-            |free: u64, own: u64| Bar1::new(256 << 20, free << 20).after_pins(own << 20).pinnable >> 20;
+        let pinnable = |free: u64, own: u64| {
+            Bar1::new(256 << 20, free << 20)
+                .after_pins(own << 20)
+                .pinnable
+                >> 20
+        };
         assert_eq!(
-            [pinnable(252, 0), pinnable(32, 220), pinnable(100, 0), pinnable(20, 0)],
+            [
+                pinnable(252, 0),
+                pinnable(32, 220),
+                pinnable(100, 0),
+                pinnable(20, 0)
+            ],
             [220, 0, 100, 20]
         );
     }

@@ -15,7 +15,9 @@ pub(crate) enum Unavailable {
     Library(#[from] gdrcopy_sys::LoadError),
     #[error(transparent)]
     DeviceNode(#[from] NodeError),
-    #[error("gdr_open failed though /dev/gdrdrv opens; install a library and a module of the same version")]
+    #[error(
+        "gdr_open failed though /dev/gdrdrv opens; install a library and a module of the same version"
+    )]
     GdrcopyMismatch,
     #[error("this libgdrapi is gdr-window's own drop-in, which maps through the `driver` back end")]
     DropIn,
@@ -55,7 +57,9 @@ pub(crate) enum Unavailable {
     SeccompOff,
     #[error("it is off by default; {IPC_OPT_IN}")]
     IpcNotAllowed,
-    #[error("the memory is compressed, and no check has shown that a mapping of such memory has its bytes")]
+    #[error(
+        "the memory is compressed, and no check has shown that a mapping of such memory has its bytes"
+    )]
     Compressed,
     #[error("this GPU or driver exports no dma-buf, which needs the open kernel module")]
     NoDmaBuf,
@@ -87,7 +91,11 @@ pub(crate) struct NodeError {
 
 impl NodeError {
     pub(crate) fn new(path: impl Into<PathBuf>, module: &'static str, cause: io::Error) -> Self {
-        Self { path: path.into(), module, cause: Arc::new(cause) }
+        Self {
+            path: path.into(),
+            module,
+            cause: Arc::new(cause),
+        }
     }
 
     fn describe(&self) -> String {
@@ -99,10 +107,14 @@ impl NodeError {
                 );
             }
             libc::ENXIO | libc::ENODEV => {
-                format!("no driver serves this node; load the {module} module, and create the node anew")
+                format!(
+                    "no driver serves this node; load the {module} module, and create the node anew"
+                )
             }
             libc::EACCES => "give this user read and write permission".into(),
-            libc::EPERM => format!("a device cgroup forbids it; give a container `--device {path}`"),
+            libc::EPERM => {
+                format!("a device cgroup forbids it; give a container `--device {path}`")
+            }
             libc::EMFILE => "close some files, or raise `ulimit -n`".into(),
             libc::ENFILE => "raise the fs.file-max sysctl".into(),
             _ => "see the kernel's log".into(),
@@ -118,17 +130,24 @@ mod tests {
     #[test]
     fn each_reason_that_a_node_does_not_open_has_its_own_remedy() {
         for (errno, remedy) in [
-            (libc::ENOENT, "there is no /dev/gdrdrv; load the gdrdrv module"),
+            (
+                libc::ENOENT,
+                "there is no /dev/gdrdrv; load the gdrdrv module",
+            ),
             (libc::ENXIO, "create the node anew"),
             (libc::EACCES, "read and write permission"),
             (libc::EPERM, "--device /dev/gdrdrv"),
             (libc::EMFILE, "ulimit -n"),
             (libc::EIO, "the kernel's log"),
         ] {
-            let text =
-                NodeError::new("/dev/gdrdrv", "gdrdrv", io::Error::from_raw_os_error(errno)).to_string();
+            let text = NodeError::new("/dev/gdrdrv", "gdrdrv", io::Error::from_raw_os_error(errno))
+                .to_string();
             assert!(text.contains(remedy), "{text}");
-            assert_eq!(text.contains("read and write permission"), errno == libc::EACCES, "{text}");
+            assert_eq!(
+                text.contains("read and write permission"),
+                errno == libc::EACCES,
+                "{text}"
+            );
         }
     }
 }

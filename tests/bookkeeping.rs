@@ -49,15 +49,31 @@ fn a_hit_allocates_nothing() {
         let before = HEAP.get();
         assert!(before.0 > 0);
         for offset in (0..100_000).step_by(1000) {
-            buffer.write_at(offset, &[1; 4096]).and(buffer.read_at(offset, &mut out)).unwrap();
-            buffer.fill(offset..offset + 100, 2).and(buffer.flush()).unwrap();
-            buffer.write_batch(&[(offset, &[3; 8]), (7, &[4; 8])]).unwrap();
+            buffer
+                .write_at(offset, &[1; 4096])
+                .and(buffer.read_at(offset, &mut out))
+                .unwrap();
+            buffer
+                .fill(offset..offset + 100, 2)
+                .and(buffer.flush())
+                .unwrap();
+            buffer
+                .write_batch(&[(offset, &[3; 8]), (7, &[4; 8])])
+                .unwrap();
             buffer.read_batch(&mut [(offset, &mut out)]).unwrap();
-            lease.write_at(offset, &out).and(lease.read_at(offset, &mut out)).unwrap();
-            lease.publish_u64(offset, lease.load_u64(0).unwrap()).unwrap();
+            lease
+                .write_at(offset, &out)
+                .and(lease.read_at(offset, &mut out))
+                .unwrap();
+            lease
+                .publish_u64(offset, lease.load_u64(0).unwrap())
+                .unwrap();
         }
         assert_eq!(HEAP.get(), before);
-        assert_eq!((gpu.stats().misses, gpu.stats().engine_bytes), (stats.misses, 0));
+        assert_eq!(
+            (gpu.stats().misses, gpu.stats().engine_bytes),
+            (stats.misses, 0)
+        );
     }
 }
 
@@ -72,19 +88,32 @@ fn scan(count: usize, len: u64) -> [u64; 3] {
         .unwrap();
     let before = HEAP.get();
     let buffers: Vec<_> = (0..count).map(|_| gpu.alloc(len).unwrap()).collect();
-    buffers.iter().flat_map(|buffer| buffer.leases(..)).for_each(|lease| drop(lease.unwrap()));
+    buffers
+        .iter()
+        .flat_map(|buffer| buffer.leases(..))
+        .for_each(|lease| drop(lease.unwrap()));
     let after = HEAP.get();
-    [gpu.stats().maps, after.0 - before.0, (after.1 - before.1) as u64]
+    [
+        gpu.stats().maps,
+        after.0 - before.0,
+        (after.1 - before.1) as u64,
+    ]
 }
 
 #[test]
 fn bookkeeping_grows_no_faster_than_the_job() {
-    for (usual, tenfold) in
-        [(scan(1, 4 * GIB), scan(1, 40 * GIB)), (scan(100, 16 * MIB), scan(1000, 16 * MIB))]
-    {
+    for (usual, tenfold) in [
+        (scan(1, 4 * GIB), scan(1, 40 * GIB)),
+        (scan(100, 16 * MIB), scan(1000, 16 * MIB)),
+    ] {
         println!("maps, bytes allocated and bytes held: {usual:?}, and at ten times {tenfold:?}");
         // Tables that double in size can be a little ahead.
-        assert!(usual.iter().zip(tenfold).all(|(usual, tenfold)| tenfold <= 11 * usual));
+        assert!(
+            usual
+                .iter()
+                .zip(tenfold)
+                .all(|(usual, tenfold)| tenfold <= 11 * usual)
+        );
         assert!(tenfold[2] < 8 * MIB);
     }
 }

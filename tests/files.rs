@@ -31,8 +31,11 @@ use support::{
 };
 
 /// The settings that change how a file is copied: many threads, one, and no staging buffer.
-const SETTINGS: [fn(GpuBuilder) -> GpuBuilder; 3] =
-    [|gpu| gpu.threads(5), |gpu| gpu.threads(0), |gpu| gpu.page_locking(false)];
+const SETTINGS: [fn(GpuBuilder) -> GpuBuilder; 3] = [
+    |gpu| gpu.threads(5),
+    |gpu| gpu.threads(0),
+    |gpu| gpu.page_locking(false),
+];
 
 fn open(len: u64, settings: fn(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu, Buffer) {
     let sim = Sim::new().unwrap();
@@ -45,8 +48,15 @@ fn open(len: u64, settings: fn(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu, Buffer) 
 #[track_caller]
 fn stopped(result: Result<()>) -> (u64, u64, ErrorKind) {
     let error = result.unwrap_err();
-    let Error::Partial { done, ref cause, .. } = error else { panic!("{error}") };
-    let Error::File { offset, .. } = **cause else { panic!("{error}") };
+    let Error::Partial {
+        done, ref cause, ..
+    } = error
+    else {
+        panic!("{error}")
+    };
+    let Error::File { offset, .. } = **cause else {
+        panic!("{error}")
+    };
     (done, offset, io::Error::from(error).kind())
 }
 
@@ -79,10 +89,14 @@ fn offsets_past_4_gib_stay_whole_and_host_memory_stays_bounded() {
     let (sim, gpu, buffer) = open(6 * GIB, |gpu| gpu.threads(20));
     let (bytes, file) = (pattern(2, 100 * MIB), file_of(&[]));
     let range = 5 * GIB + 3..5 * GIB + 3 + 100 * MIB;
-    buffer.write_via(Route::Engine, range.start, &bytes).unwrap();
+    buffer
+        .write_via(Route::Engine, range.start, &bytes)
+        .unwrap();
     buffer.copy_to_file(range, &file, 4 * GIB + 1).unwrap();
     assert_eq!(file.metadata().unwrap().len(), 4 * GIB + 1 + 100 * MIB);
-    buffer.copy_from_file(..100 * MIB, &file, 4 * GIB + 1).unwrap();
+    buffer
+        .copy_from_file(..100 * MIB, &file, 4 * GIB + 1)
+        .unwrap();
     assert!(read(&buffer, Route::Engine, 0, 100 * MIB) == bytes);
     assert!(sim.counts().page_locked <= 56 * MIB && gpu.stats().maps == 0);
 }
@@ -90,14 +104,21 @@ fn offsets_past_4_gib_stay_whole_and_host_memory_stays_bounded() {
 #[test]
 fn more_callers_than_staging_buffers_each_get_their_bytes() {
     const EACH: u64 = 5 * MIB;
-    let ((sim, _, buffer), bytes) = (open(16 * EACH, |gpu| gpu.threads(14)), pattern(7, 16 * EACH));
+    let ((sim, _, buffer), bytes) = (
+        open(16 * EACH, |gpu| gpu.threads(14)),
+        pattern(7, 16 * EACH),
+    );
     let (buffer, source, copy) = (&buffer, &file_of(&bytes), &file_of(&[]));
     sim.set_delay(Call::Copy, Duration::from_millis(2), Duration::ZERO);
     thread::scope(|scope| {
         for start in (0..16).map(|index| index * EACH) {
             scope.spawn(move || {
-                buffer.copy_from_file(start..start + EACH, source, start).unwrap();
-                buffer.copy_to_file(start..start + EACH, copy, start).unwrap();
+                buffer
+                    .copy_from_file(start..start + EACH, source, start)
+                    .unwrap();
+                buffer
+                    .copy_to_file(start..start + EACH, copy, start)
+                    .unwrap();
             });
         }
     });
@@ -122,19 +143,33 @@ fn a_full_disk_says_how_much_was_written() {
     const ROOM: u64 = 5 * MIB + 100;
     let full = OpenOptions::new().write(true).open("/dev/full").unwrap();
     let (_, _, buffer) = open(MIB, |gpu| gpu);
-    assert_eq!(stopped(buffer.copy_to_file(.., &full, 0)), (0, 0, ErrorKind::StorageFull));
-    refused(buffer.copy_to_file(.., &full, 0), &["first 0 of 1048576 bytes", "make room"]);
+    assert_eq!(
+        stopped(buffer.copy_to_file(.., &full, 0)),
+        (0, 0, ErrorKind::StorageFull)
+    );
+    refused(
+        buffer.copy_to_file(.., &full, 0),
+        &["first 0 of 1048576 bytes", "make room"],
+    );
 
     // A limit on file sizes stops a write midway, as a disk that fills up does.
     Doubles::none().run(|| {
-        let (bytes, buffers) = (pattern(4, 12 * MIB), SETTINGS.map(|settings| open(12 * MIB, settings).2));
-        buffers.iter().for_each(|buffer| buffer.write_at(0, &bytes).unwrap());
+        let (bytes, buffers) = (
+            pattern(4, 12 * MIB),
+            SETTINGS.map(|settings| open(12 * MIB, settings).2),
+        );
+        buffers
+            .iter()
+            .for_each(|buffer| buffer.write_at(0, &bytes).unwrap());
         // SAFETY: ignoring a signal runs no code.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         limit(Resource::Fsize, ROOM);
         for buffer in buffers {
             let file = file_of(&[]);
-            assert_eq!(stopped(buffer.copy_to_file(.., &file, 7)), (ROOM - 7, ROOM, ErrorKind::FileTooLarge));
+            assert_eq!(
+                stopped(buffer.copy_to_file(.., &file, 7)),
+                (ROOM - 7, ROOM, ErrorKind::FileTooLarge)
+            );
             assert!(contents(&file)[7..] == bytes[..ROOM as usize - 7]);
         }
     });
@@ -164,21 +199,45 @@ fn a_failed_engine_copy_says_how_much_is_done() {
 
 #[test]
 fn unsuitable_files_and_ranges_are_refused() {
-    let ((_, _, buffer), named) = (open(100, |gpu| gpu), tempfile::NamedTempFile::new().unwrap());
+    let ((_, _, buffer), named) = (
+        open(100, |gpu| gpu),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     let (reader, writer) = io::pipe().unwrap();
-    refused(buffer.copy_from_file(.., &reader, 0), &["a pipe or a socket has no offsets"]);
-    refused(buffer.copy_to_file(.., &writer, 0), &["a pipe or a socket has no offsets"]);
+    refused(
+        buffer.copy_from_file(.., &reader, 0),
+        &["a pipe or a socket has no offsets"],
+    );
+    refused(
+        buffer.copy_to_file(.., &writer, 0),
+        &["a pipe or a socket has no offsets"],
+    );
     let appending = OpenOptions::new().append(true).open(&named).unwrap();
-    refused(buffer.copy_to_file(.., &appending, 0), &["open for appending"]);
-    refused(buffer.copy_from_file(.., &appending, 0), &["cannot read", "that kind of access"]);
+    refused(
+        buffer.copy_to_file(.., &appending, 0),
+        &["open for appending"],
+    );
+    refused(
+        buffer.copy_from_file(.., &appending, 0),
+        &["cannot read", "that kind of access"],
+    );
     refused(
         buffer.copy_to_file(.., File::open(&named).unwrap(), 0),
         &["cannot write", "that kind of access"],
     );
-    assert_eq!(stopped(buffer.copy_from_file(.., File::open("/").unwrap(), 0)).2, ErrorKind::IsADirectory);
-    refused(buffer.copy_to_file(..101, &named, 0), &["there are only 100 bytes"]);
+    assert_eq!(
+        stopped(buffer.copy_from_file(.., File::open("/").unwrap(), 0)).2,
+        ErrorKind::IsADirectory
+    );
+    refused(
+        buffer.copy_to_file(..101, &named, 0),
+        &["there are only 100 bytes"],
+    );
     for file_offset in [u64::MAX, i64::MAX as u64] {
-        refused(buffer.copy_to_file(.., &named, file_offset), &["past the largest possible file"]);
+        refused(
+            buffer.copy_to_file(.., &named, file_offset),
+            &["past the largest possible file"],
+        );
     }
     assert_eq!(contents(named.as_file()), []);
 }
@@ -187,12 +246,19 @@ fn unsuitable_files_and_ranges_are_refused() {
 #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
 fn direct_io_works_at_any_offset_in_the_buffer() {
     let (bytes, named) = (pattern(6, 9 * MIB), tempfile::NamedTempFile::new().unwrap());
-    let direct = OpenOptions::new().read(true).write(true).custom_flags(libc::O_DIRECT).open(&named).unwrap();
+    let direct = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_DIRECT)
+        .open(&named)
+        .unwrap();
     for settings in SETTINGS {
         let (_, _, buffer) = open(20 * MIB, settings);
         buffer.write_at(3, &bytes).unwrap();
         buffer.copy_to_file(3..3 + 9 * MIB, &direct, 4096).unwrap();
-        buffer.copy_from_file(11 * MIB - 1..20 * MIB - 1, &direct, 4096).unwrap();
+        buffer
+            .copy_from_file(11 * MIB - 1..20 * MIB - 1, &direct, 4096)
+            .unwrap();
         assert!(read(&buffer, Route::Engine, 11 * MIB - 1, 9 * MIB) == bytes);
     }
 }

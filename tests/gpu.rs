@@ -101,8 +101,12 @@ fn a_graph_s_allocation_has_no_window() {
             let stream = cuda::get("cuStreamCreate", &[1]);
             cuda::call("cuStreamBeginCapture_v2", &[stream, 0]);
             let (pointer, mut graph) = (cuda::get("cuMemAllocAsync", &[LEN, stream]), 0_u64);
-            cuda::call("cuStreamEndCapture", &[stream, cuda::address(&raw mut graph)]);
-            let executable = cuda::get("cuGraphInstantiateWithFlags", &[graph, AUTO_FREE_ON_LAUNCH]);
+            cuda::call(
+                "cuStreamEndCapture",
+                &[stream, cuda::address(&raw mut graph)],
+            );
+            let executable =
+                cuda::get("cuGraphInstantiateWithFlags", &[graph, AUTO_FREE_ON_LAUNCH]);
             cuda::call("cuGraphLaunch", &[executable, stream]);
             cuda::call("cuStreamSynchronize", &[stream]);
             let buffer = cuda::adopt(gpu, pointer, LEN).unwrap();

@@ -37,7 +37,11 @@ const BUDGET: u64 = 16 * PAGE;
 fn holdings() -> [usize; 3] {
     let entries = |folder| fs::read_dir(folder).unwrap().count();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    [entries("/proc/self/task"), entries("/proc/self/fd"), maps.matches("/memfd:").count()]
+    [
+        entries("/proc/self/task"),
+        entries("/proc/self/fd"),
+        maps.matches("/memfd:").count(),
+    ]
 }
 
 /// The errors of one run, and what its buffer must hold.
@@ -49,7 +53,10 @@ struct Run {
 impl Run {
     /// Does a step, again if it fails. One call fails in a run, so only a lost window stays lost.
     fn persist<T>(&mut self, mut step: impl FnMut() -> Result<T>) -> Option<T> {
-        match step().map_err(|error| self.errors.push(error)).or_else(|()| step()) {
+        match step()
+            .map_err(|error| self.errors.push(error))
+            .or_else(|()| step())
+        {
             Err(Error::NoWindow { .. }) => None,
             again => Some(again.unwrap()),
         }
@@ -60,7 +67,9 @@ impl Run {
         self.model = pattern(seed, buffer.len());
         if let Err(error) = buffer.write_via(route, 0, &self.model) {
             let done = self.failed(error);
-            buffer.write_via(Route::Auto, done as u64, &self.model[done..]).unwrap();
+            buffer
+                .write_via(Route::Auto, done as u64, &self.model[done..])
+                .unwrap();
         }
     }
 
@@ -68,14 +77,26 @@ impl Run {
         let mut out = vec![0; self.model.len()];
         if let Err(error) = buffer.read_via(route, 0, &mut out) {
             let done = self.failed(error);
-            buffer.read_via(Route::Auto, done as u64, &mut out[done..]).unwrap();
+            buffer
+                .read_via(Route::Auto, done as u64, &mut out[done..])
+                .unwrap();
         }
-        assert!(out == self.model, "{route} read wrong bytes after {:?}", self.errors);
+        assert!(
+            out == self.model,
+            "{route} read wrong bytes after {:?}",
+            self.errors
+        );
     }
 
     fn batch(&mut self, buffer: &Buffer) {
-        let ranges = [(LEN - 100, &[1_u8; 100][..]), (0, &[2; 100]), (LEN - 50, &[3; 10])];
-        let done = buffer.write_batch(&ranges).map_or_else(|error| self.failed(error), |()| 210);
+        let ranges = [
+            (LEN - 100, &[1_u8; 100][..]),
+            (0, &[2; 100]),
+            (LEN - 50, &[3; 10]),
+        ];
+        let done = buffer
+            .write_batch(&ranges)
+            .map_or_else(|error| self.failed(error), |()| 210);
         let bytes = ranges.iter().flat_map(|&(at, bytes)| (at..).zip(bytes));
         for (index, (at, &byte)) in bytes.enumerate() {
             self.model[at as usize] = byte;
@@ -87,7 +108,11 @@ impl Run {
 
     /// Records an error, and returns how many bytes it says are done.
     fn failed(&mut self, error: Error) -> usize {
-        let done = if let Error::Partial { done, .. } = error { done as usize } else { 0 };
+        let done = if let Error::Partial { done, .. } = error {
+            done as usize
+        } else {
+            0
+        };
         self.errors.push(error);
         done
     }
@@ -99,7 +124,10 @@ impl Run {
         let buffer = self.persist(|| gpu.alloc(STAGED_LEN)).unwrap();
         self.write(&buffer, Route::Engine, 3);
         self.read(&buffer, Route::Engine);
-        assert!(gpu.stats().staging > 0 || !self.errors.is_empty(), "the staging buffers were not used");
+        assert!(
+            gpu.stats().staging > 0 || !self.errors.is_empty(),
+            "the staging buffers were not used"
+        );
         drop(buffer);
 
         let buffer = self.persist(|| gpu.alloc(LEN)).unwrap();
@@ -108,11 +136,27 @@ impl Run {
         self.write(&buffer, Route::Engine, 2);
         self.read(&buffer, Route::Window);
         self.batch(&buffer);
-        self.persist(|| buffer.leases(..4 * PAGE).try_for_each(|lease| lease?.flush()));
-        self.persist(|| buffer.register(.., nic.clone())?.leases(..).try_for_each(|lease| lease.map(drop)));
-        let swapped = self
-            .persist(|| Ok(buffer.swap_out(0, gpu.alloc_host(LEN as usize)?, Stream::DEFAULT)?.wait()?));
-        assert!(*swapped.unwrap() == self.model, "wrong bytes after {:?}", self.errors);
+        self.persist(|| {
+            buffer
+                .leases(..4 * PAGE)
+                .try_for_each(|lease| lease?.flush())
+        });
+        self.persist(|| {
+            buffer
+                .register(.., nic.clone())?
+                .leases(..)
+                .try_for_each(|lease| lease.map(drop))
+        });
+        let swapped = self.persist(|| {
+            Ok(buffer
+                .swap_out(0, gpu.alloc_host(LEN as usize)?, Stream::DEFAULT)?
+                .wait()?)
+        });
+        assert!(
+            *swapped.unwrap() == self.model,
+            "wrong bytes after {:?}",
+            self.errors
+        );
         // Teardown meets read-ahead.
         self.persist(|| buffer.leases(..).next().unwrap());
     }
@@ -120,16 +164,34 @@ impl Run {
 
 /// Runs the job. Each error must name a `cause`. Returns how many steps failed, and what `close` said.
 fn job(gpu: GpuBuilder, nic: &Arc<dyn Registrar>, cause: &[&str]) -> (usize, Result<()>) {
-    let (before, mut run) = (holdings(), Run { errors: Vec::new(), model: Vec::new() });
+    let (before, mut run) = (
+        holdings(),
+        Run {
+            errors: Vec::new(),
+            model: Vec::new(),
+        },
+    );
     let gpu = run.persist(|| gpu.clone().budget(BUDGET).open()).unwrap();
     run.work(&gpu, nic);
     assert!(gpu.stats().peak_mapped <= BUDGET && gpu.stats().mapped == 0);
     let closed = gpu.close();
-    for error in run.errors.iter().chain(closed.as_ref().err()).map(Error::to_string) {
-        assert!(cause.iter().any(|cause| error.contains(cause)), "the cause is not in: {error}");
+    for error in run
+        .errors
+        .iter()
+        .chain(closed.as_ref().err())
+        .map(Error::to_string)
+    {
+        assert!(
+            cause.iter().any(|cause| error.contains(cause)),
+            "the cause is not in: {error}"
+        );
     }
     // The double keeps a mapping whose unmap was made to fail.
-    let kept = usize::from(closed.as_ref().is_err_and(|error| error.to_string().contains("gdr_unmap")));
+    let kept = usize::from(
+        closed
+            .as_ref()
+            .is_err_and(|error| error.to_string().contains("gdr_unmap")),
+    );
     eventually("no thread, descriptor or mapping was left", || {
         let [threads, descriptors, mappings] = holdings();
         [threads, descriptors] == before[..2] && mappings <= before[2] + kept
@@ -144,7 +206,17 @@ fn sound_nic() -> Arc<dyn Registrar> {
 #[track_caller]
 fn assert_empty(sim: &Sim) {
     let counts = sim.counts();
-    assert!(matches!(counts, Counts { allocated: 0, pinned: 0, pins: 0, mappings: 0, page_locked: 0, .. }));
+    assert!(matches!(
+        counts,
+        Counts {
+            allocated: 0,
+            pinned: 0,
+            pins: 0,
+            mappings: 0,
+            page_locked: 0,
+            ..
+        }
+    ));
     assert!(counts.peak_pinned <= BUDGET);
 }
 
@@ -158,8 +230,11 @@ fn each_call_of_the_simulator_fails_in_turn() {
             for skip in 0.. {
                 let sim = Sim::new().unwrap();
                 sim.fail(call, skip, 1);
-                let (errors, closed) =
-                    job(Gpu::builder().sim(&sim).threads(threads), &sound_nic(), &["os error 5"]);
+                let (errors, closed) = job(
+                    Gpu::builder().sim(&sim).threads(threads),
+                    &sound_nic(),
+                    &["os error 5"],
+                );
                 assert_empty(&sim);
                 if sim.calls(call) <= skip {
                     break;
@@ -168,7 +243,10 @@ fn each_call_of_the_simulator_fails_in_turn() {
                 seen += errors + usize::from(closed.is_err());
             }
             // A fallback hides some failures, but each kind of call is also made where there is none.
-            assert!(seen > 0, "no failure of {call:?} was reported with {threads} threads");
+            assert!(
+                seen > 0,
+                "no failure of {call:?} was reported with {threads} threads"
+            );
         });
     }
 }
@@ -187,7 +265,9 @@ fn fail_each_call(least_calls: i64, prepare: impl Fn(), work: impl Fn()) {
     let total = tempfile::NamedTempFile::new().unwrap();
     assert!(Forked::run(|| fs::write(&total, run(0).to_string()).unwrap()).succeeded());
     let total: i64 = fs::read_to_string(&total).unwrap().parse().unwrap();
-    let failed: Vec<_> = (1..=total).filter(|&nth| !Forked::run(|| _ = run(nth)).succeeded()).collect();
+    let failed: Vec<_> = (1..=total)
+        .filter(|&nth| !Forked::run(|| _ = run(nth)).succeeded())
+        .collect();
     assert!(
         total > least_calls && failed.is_empty(),
         "of {total} calls, failing these went wrong: {failed:?}"
@@ -212,7 +292,10 @@ fn each_call_of_the_job_fails_in_turn(doubles: Doubles) {
             || {
                 let (_, closed) = job(Gpu::builder().threads(1), &sound_nic(), &DOUBLES_CAUSES);
                 let left = doubles::left();
-                assert!(count("pins") + count("rm_windows") + count("violations") == 0, "{left:?}");
+                assert!(
+                    count("pins") + count("rm_windows") + count("violations") == 0,
+                    "{left:?}"
+                );
                 assert!(left.is_empty() || closed.is_err(), "{left:?}");
             },
         );
@@ -246,11 +329,15 @@ fn each_call_fails_in_turn_while_each_kind_of_memory_gets_its_window() {
         for (seed, memory) in (0..).zip(memory.borrow().iter()) {
             let adopt = || cuda::adopt(&gpu, memory.start, memory.len);
             let (buffer, bytes) = (adopt().or_else(|_| adopt()).unwrap(), pattern(seed, len));
-            if let Err(error) =
-                buffer.write_via(Route::Window, offset, &bytes).map_err(|error| error.to_string())
+            if let Err(error) = buffer
+                .write_via(Route::Window, offset, &bytes)
+                .map_err(|error| error.to_string())
             {
                 assert!(
-                    DOUBLES_CAUSES.iter().chain(&["has been freed"]).any(|cause| error.contains(cause)),
+                    DOUBLES_CAUSES
+                        .iter()
+                        .chain(&["has been freed"])
+                        .any(|cause| error.contains(cause)),
                     "{error}"
                 );
                 buffer.write_via(Route::Auto, offset, &bytes).unwrap();
@@ -259,8 +346,15 @@ fn each_call_fails_in_turn_while_each_kind_of_memory_gets_its_window() {
         }
         _ = gpu.close();
         doubles::set("fail.any", 0);
-        assert!(written.iter().all(|(address, bytes)| cuda::download(*address, len) == *bytes));
-        assert_eq!(["rm_clients", "rm_objects", "rm_maps", "rm_windows"].map(count), [0; 4]);
+        assert!(
+            written
+                .iter()
+                .all(|(address, bytes)| cuda::download(*address, len) == *bytes)
+        );
+        assert_eq!(
+            ["rm_clients", "rm_objects", "rm_maps", "rm_windows"].map(count),
+            [0; 4]
+        );
     };
     for branch in BRANCHES {
         Doubles::new(Setup::Driver(branch)).run(|| fail_each_call(200, allocate, work));
@@ -297,9 +391,15 @@ fn a_registrar_or_its_guard_panics_at_each_call_in_turn() {
                     if !in_guard {
                         fuse.burn();
                     }
-                    Ok(Registration::new(piece.address(), 1, 2, Guard(in_guard.then(|| fuse.clone()))))
+                    Ok(Registration::new(
+                        piece.address(),
+                        1,
+                        2,
+                        Guard(in_guard.then(|| fuse.clone())),
+                    ))
                 });
-                let (errors, closed) = job(Gpu::builder().sim(&sim).threads(1), &nic, &["panicked"]);
+                let (errors, closed) =
+                    job(Gpu::builder().sim(&sim).threads(1), &nic, &["panicked"]);
                 assert_empty(&sim);
                 if left.load(Relaxed) > 0 {
                     break;

@@ -17,7 +17,8 @@ use std::{
 };
 
 use gdr_window::{
-    Buffer, Error, GIB, Gpu, KIB, LeaseRequest, Limit, MIB, Result, Route, nic::Registration, sim::Sim,
+    Buffer, Error, GIB, Gpu, KIB, LeaseRequest, Limit, MIB, Result, Route, nic::Registration,
+    sim::Sim,
 };
 use support::kit::{PAGE, eventually, pattern, read, refused, registrar, round_trip, windowed};
 
@@ -26,7 +27,11 @@ const LONG: Duration = Duration::from_secs(60);
 /// Opens a GPU on which CPU leases may hold 12 of 16 pages.
 fn sixteen_pages(timeout: Duration) -> (Sim, Gpu, Buffer) {
     let sim = Sim::new().unwrap();
-    let gpu = windowed(&sim).budget(16 * PAGE).timeout(timeout).open().unwrap();
+    let gpu = windowed(&sim)
+        .budget(16 * PAGE)
+        .timeout(timeout)
+        .open()
+        .unwrap();
     let buffer = gpu.alloc(GIB).unwrap();
     (sim, gpu, buffer)
 }
@@ -50,7 +55,11 @@ impl<L> Waiting<L> {
     #[track_caller]
     fn new(request: LeaseRequest<L>) -> Self {
         let (signal, woken) = mpsc::channel();
-        let mut waiting = Self { request, waker: Arc::new(Signal(signal)).into(), woken };
+        let mut waiting = Self {
+            request,
+            waker: Arc::new(Signal(signal)).into(),
+            woken,
+        };
         assert!(waiting.poll().is_pending(), "the request did not wait");
         waiting
     }
@@ -76,7 +85,9 @@ fn a_contiguous_lease_is_one_pointer_whatever_was_mapped_or_leased_before() {
     for (history, seed) in [&[][..], &[1], &[2], &[2, 1], &[0, 3]].into_iter().zip(1..) {
         for keep_leases in [false, true] {
             gpu.trim();
-            let earlier = history.iter().map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap());
+            let earlier = history
+                .iter()
+                .map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap());
             let _earlier: Vec<_> = earlier.filter(|_| keep_leases).collect();
             let lease = buffer.lease_contiguous(PAGE + 1..PAGE + 128 * KIB).unwrap();
             let bytes = pattern(2 * seed + u8::from(keep_leases), lease.len());
@@ -84,12 +95,19 @@ fn a_contiguous_lease_is_one_pointer_whatever_was_mapped_or_leased_before() {
             unsafe { lease.as_mut_ptr().copy_from(bytes.as_ptr(), bytes.len()) };
             lease.flush().unwrap();
             assert!(
-                lease.views().count() == 1 && read(&buffer, Route::Engine, PAGE + 1, lease.len()) == bytes
+                lease.views().count() == 1
+                    && read(&buffer, Route::Engine, PAGE + 1, lease.len()) == bytes
             );
         }
     }
     assert!(sim.counts().peak_pinned <= 16 * PAGE);
-    assert!(buffer.lease_contiguous(5..5).unwrap().as_mut_ptr().is_null());
+    assert!(
+        buffer
+            .lease_contiguous(5..5)
+            .unwrap()
+            .as_mut_ptr()
+            .is_null()
+    );
 }
 
 #[test]
@@ -97,13 +115,25 @@ fn overlapping_contiguous_leases_each_count_against_the_budget() {
     let (sim, gpu, buffer) = sixteen_pages(Duration::ZERO);
     let first = buffer.lease_contiguous(..6 * PAGE).unwrap();
     let second = buffer.lease_contiguous(3 * PAGE..9 * PAGE).unwrap();
-    assert_eq!((gpu.stats().leased, sim.counts().pinned), (12 * PAGE, 12 * PAGE));
+    assert_eq!(
+        (gpu.stats().leased, sim.counts().pinned),
+        (12 * PAGE, 12 * PAGE)
+    );
     first.store_u32(4 * PAGE, 7).unwrap();
     assert_eq!(second.load_u32(PAGE).unwrap(), 7);
     // One that lies within another costs nothing, and one that does not is refused.
     buffer.try_lease_contiguous(PAGE..5 * PAGE).unwrap();
     let error = buffer.try_lease_contiguous(2 * PAGE..7 * PAGE).unwrap_err();
-    assert!(matches!(error, Error::Leased { limit: Limit::Budget, .. }), "{error}");
+    assert!(
+        matches!(
+            error,
+            Error::Leased {
+                limit: Limit::Budget,
+                ..
+            }
+        ),
+        "{error}"
+    );
     drop(first);
     round_trip(&buffer, Route::Window, 0, 2 * MIB);
 }
@@ -111,7 +141,11 @@ fn overlapping_contiguous_leases_each_count_against_the_budget() {
 #[test]
 fn small_leases_that_keep_coming_do_not_starve_the_longest_one() {
     let gpu = windowed(&Sim::new().unwrap()).timeout(LONG).open().unwrap();
-    let (buffer, stop, taken) = (gpu.alloc(GIB).unwrap(), AtomicBool::new(false), AtomicU64::new(0));
+    let (buffer, stop, taken) = (
+        gpu.alloc(GIB).unwrap(),
+        AtomicBool::new(false),
+        AtomicU64::new(0),
+    );
     let keep_leasing = |offset: u64| {
         while !stop.load(Relaxed) {
             let _lease = buffer.lease(offset..offset + 64).unwrap();
@@ -123,7 +157,9 @@ fn small_leases_that_keep_coming_do_not_starve_the_longest_one() {
         (0..8).for_each(|index| _ = scope.spawn(move || keep_leasing(512 * MIB + index * MIB)));
         let longest = (1..=5).try_for_each(|_| {
             let before = taken.load(Relaxed);
-            eventually("the small leases had their turn", || taken.load(Relaxed) > before + 16);
+            eventually("the small leases had their turn", || {
+                taken.load(Relaxed) > before + 16
+            });
             buffer.lease(1..1 + gpu.max_lease_len()).map(drop)
         });
         stop.store(true, Relaxed);
@@ -137,7 +173,9 @@ fn later_waiters_do_not_starve_the_longest_lease_when_leases_outlast_the_grace_p
     let (stop, taken) = (AtomicBool::new(false), AtomicU64::new(0));
     let keep_leasing = |index: u64| {
         while !stop.load(Relaxed) {
-            let _lease = buffer.lease((8 + index) * MIB..(8 + index) * MIB + 2 * PAGE).unwrap();
+            let _lease = buffer
+                .lease((8 + index) * MIB..(8 + index) * MIB + 2 * PAGE)
+                .unwrap();
             // The times differ, so that the leases do not end together.
             let turn = taken.fetch_add(1, Relaxed);
             thread::sleep(Duration::from_millis(250 + turn * 97 % 250));
@@ -167,11 +205,16 @@ fn small_leases_in_a_filled_buffer_hold_only_their_pages() {
     let gpu = windowed(&Sim::new().unwrap()).open().unwrap();
     let buffer = gpu.alloc(180 * MIB).unwrap();
     buffer.fill(.., 1).unwrap();
-    let leases: Vec<_> =
-        (0..45).map(|index| buffer.lease(index * 4 * MIB..index * 4 * MIB + 8).unwrap()).collect();
+    let leases: Vec<_> = (0..45)
+        .map(|index| buffer.lease(index * 4 * MIB..index * 4 * MIB + 8).unwrap())
+        .collect();
     assert_eq!(gpu.stats().leased, 45 * PAGE);
     let unrelated = gpu.alloc(128 * MIB).unwrap().lease(..).unwrap();
-    assert!(leases.iter().all(|lease| lease.load_u32(4).unwrap() == 0x0101_0101));
+    assert!(
+        leases
+            .iter()
+            .all(|lease| lease.load_u32(4).unwrap() == 0x0101_0101)
+    );
     assert_eq!(gpu.stats().leased, 45 * PAGE + unrelated.len());
 }
 
@@ -180,7 +223,11 @@ fn a_small_lease_does_not_keep_the_slot_of_a_large_one() {
     let sim = Sim::new().unwrap();
     let gpu = windowed(&sim).open().unwrap();
     let buffer = gpu.alloc(GIB).unwrap();
-    for (small, pages) in [(PAGE..PAGE + 8, 1), (PAGE - 4..2 * PAGE + 4, 3), (MIB..2 * MIB, 16)] {
+    for (small, pages) in [
+        (PAGE..PAGE + 8, 1),
+        (PAGE - 4..2 * PAGE + 4, 3),
+        (MIB..2 * MIB, 16),
+    ] {
         gpu.trim();
         let large = buffer.lease(..128 * MIB).unwrap();
         let lease = buffer.lease(small.clone()).unwrap();
@@ -191,8 +238,16 @@ fn a_small_lease_does_not_keep_the_slot_of_a_large_one() {
         assert_eq!([sim.counts().pinned, gpu.stats().leased], [pages * PAGE; 2]);
         assert_eq!(lease.load_u32(0).unwrap(), 7);
         // Its slot now counts against the share like any other.
-        assert!(buffer.try_lease(512 * MIB..512 * MIB + gpu.max_lease_len() + 1 - pages * PAGE).is_ok());
-        assert!(buffer.try_lease(512 * MIB + 1..512 * MIB + 1 + gpu.max_lease_len()).is_err());
+        assert!(
+            buffer
+                .try_lease(512 * MIB..512 * MIB + gpu.max_lease_len() + 1 - pages * PAGE)
+                .is_ok()
+        );
+        assert!(
+            buffer
+                .try_lease(512 * MIB + 1..512 * MIB + 1 + gpu.max_lease_len())
+                .is_err()
+        );
     }
 }
 
@@ -201,7 +256,9 @@ fn leases_inside_another_take_nothing_from_the_share_and_leave_room_for_copies()
     let (_, gpu, buffer) = sixteen_pages(Duration::ZERO);
     let _large = buffer.lease(..6 * PAGE).unwrap();
     for _ in 0..2 {
-        let _inside: Vec<_> = (0..6).map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap()).collect();
+        let _inside: Vec<_> = (0..6)
+            .map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap())
+            .collect();
         let _other = buffer.lease(MIB..MIB + 6 * PAGE).unwrap();
         let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
         let _nic = buffer.register(.., nic).unwrap().lease(..2 * PAGE).unwrap();
@@ -230,22 +287,36 @@ fn cpu_and_nic_requests_are_woken_when_there_is_room() {
     // The requests keep the buffer alive.
     drop((in_the_way, buffer));
     let (lease, registered) = (cpu.finish().unwrap(), nic.finish().unwrap());
-    assert_eq!((lease.offset(), lease.views().count(), registered.rkey()), (MIB, 1, 2));
-    assert!(matches!(cpu.poll(), Poll::Ready(Err(Error::Invalid { .. }))));
+    assert_eq!(
+        (lease.offset(), lease.views().count(), registered.rkey()),
+        (MIB, 1, 2)
+    );
+    assert!(matches!(
+        cpu.poll(),
+        Poll::Ready(Err(Error::Invalid { .. }))
+    ));
 }
 
 #[test]
 fn a_request_is_woken_to_time_out_and_a_dropped_one_leaves_nothing() {
     let (_, gpu, buffer) = sixteen_pages(Duration::from_millis(500));
     let in_the_way = buffer.lease(..11 * PAGE).unwrap();
-    let error = Waiting::new(buffer.request_lease(MIB..MIB + 2 * PAGE)).finish().unwrap_err();
-    assert!(matches!(error, Error::Leased { waited, .. } if waited.as_millis() >= 500), "{error}");
+    let error = Waiting::new(buffer.request_lease(MIB..MIB + 2 * PAGE))
+        .finish()
+        .unwrap_err();
+    assert!(
+        matches!(error, Error::Leased { waited, .. } if waited.as_millis() >= 500),
+        "{error}"
+    );
 
     drop(Waiting::new(buffer.request_lease(MIB..MIB + 2 * PAGE)));
     buffer.try_lease(2 * MIB..2 * MIB + 1).unwrap();
     let mut outside = buffer.request_lease(GIB..GIB + 1);
     let outside = Pin::new(&mut outside).poll(&mut Context::from_waker(Waker::noop()));
-    assert!(matches!(outside, Poll::Ready(Err(Error::OutOfBounds { .. }))));
+    assert!(matches!(
+        outside,
+        Poll::Ready(Err(Error::OutOfBounds { .. }))
+    ));
     drop((in_the_way, buffer));
     gpu.close().unwrap();
 }
@@ -263,11 +334,17 @@ fn a_request_that_is_not_polled_after_its_timeout_holds_nobody_back() {
 #[test]
 fn a_request_is_woken_when_a_window_that_shrank_meanwhile_grows_back() {
     let (sim, gpu, buffer) = sixteen_pages(Duration::MAX);
-    let (_kept, in_the_way) = (buffer.lease(MIB..=MIB).unwrap(), buffer.lease(..4 * PAGE).unwrap());
+    let (_kept, in_the_way) = (
+        buffer.lease(MIB..=MIB).unwrap(),
+        buffer.lease(..4 * PAGE).unwrap(),
+    );
     let mut request = Waiting::new(buffer.request_lease(2 * MIB..2 * MIB + 8 * PAGE));
     sim.set_tenant(220 * MIB);
     let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
-    assert!(matches!(buffer.register(.., nic).unwrap().try_lease(..8), Err(Error::BarFull { .. })));
+    assert!(matches!(
+        buffer.register(.., nic).unwrap().try_lease(..8),
+        Err(Error::BarFull { .. })
+    ));
     assert!(gpu.stats().limit <= 5 * PAGE);
     sim.set_tenant(0);
     drop(in_the_way);
@@ -303,15 +380,25 @@ fn a_wait_ends_with_the_flag_or_with_the_last_value_seen() {
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(5));
-            sim.write(buffer.device_ptr() + 16, &flag.to_le_bytes()).unwrap();
+            sim.write(buffer.device_ptr() + 16, &flag.to_le_bytes())
+                .unwrap();
         });
         lease.wait_u64(8, flag, Duration::MAX).unwrap();
     });
     lease.wait_u32(8, 5, Duration::ZERO).unwrap();
-    let error = refused(lease.wait_u64(8, 5, Duration::from_millis(3)), &["is 0x10000000005, not 0x5"]);
+    let error = refused(
+        lease.wait_u64(8, 5, Duration::from_millis(3)),
+        &["is 0x10000000005, not 0x5"],
+    );
     assert!(matches!(error, Error::TimedOut { waited, .. } if waited.as_millis() >= 3));
-    assert!(matches!(lease.wait_u64(4, 0, LONG), Err(Error::Misaligned { .. })));
-    assert!(matches!(lease.wait_u32(16, 0, LONG), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(
+        lease.wait_u64(4, 0, LONG),
+        Err(Error::Misaligned { .. })
+    ));
+    assert!(matches!(
+        lease.wait_u32(16, 0, LONG),
+        Err(Error::OutOfBounds { .. })
+    ));
 }
 
 #[test]
@@ -319,20 +406,44 @@ fn a_wait_for_a_counter_ends_at_or_past_its_value_across_the_wrap() {
     let (_sim, _, buffer) = sixteen_pages(Duration::ZERO);
     let lease = buffer.lease(..8).unwrap();
     // Each row has the awaited value, how far the counter is ahead of it, and whether that ends the wait.
-    let rows = [(5, 0, true), (5, 3, true), (5, -1, false), (-2, 4, true), (2, -4, false), (0, -1, false)];
+    let rows = [
+        (5, 0, true),
+        (5, 3, true),
+        (5, -1, false),
+        (-2, 4, true),
+        (2, -4, false),
+        (0, -1, false),
+    ];
     for (value, ahead, has_reached) in rows {
         let counter: i64 = value + ahead;
         lease.store_u64(0, counter as u64).unwrap();
         let narrow = lease.wait_at_least_u32(0, value as u32, Duration::ZERO);
         let wide = lease.wait_at_least_u64(0, value as u64, Duration::ZERO);
-        assert_eq!(narrow.ok(), has_reached.then_some(counter as u32), "{value} {ahead}");
-        assert_eq!(wide.ok(), has_reached.then_some(counter as u64), "{value} {ahead}");
+        assert_eq!(
+            narrow.ok(),
+            has_reached.then_some(counter as u32),
+            "{value} {ahead}"
+        );
+        assert_eq!(
+            wide.ok(),
+            has_reached.then_some(counter as u64),
+            "{value} {ahead}"
+        );
     }
     // Half of the way round, a 32-bit counter is behind. A 64-bit one is not.
     lease.store_u64(0, 1 << 31).unwrap();
-    assert!(matches!(lease.wait_at_least_u32(0, 0, Duration::ZERO), Err(Error::TimedOut { .. })));
-    assert_eq!(lease.wait_at_least_u32(0, 1, Duration::ZERO).unwrap(), 1 << 31);
-    assert_eq!(lease.wait_at_least_u64(0, 0, Duration::ZERO).unwrap(), 1 << 31);
+    assert!(matches!(
+        lease.wait_at_least_u32(0, 0, Duration::ZERO),
+        Err(Error::TimedOut { .. })
+    ));
+    assert_eq!(
+        lease.wait_at_least_u32(0, 1, Duration::ZERO).unwrap(),
+        1 << 31
+    );
+    assert_eq!(
+        lease.wait_at_least_u64(0, 0, Duration::ZERO).unwrap(),
+        1 << 31
+    );
 }
 
 /// Owns simulated memory, and reports how much is pinned when it is dropped.
@@ -350,11 +461,15 @@ fn an_owner_is_dropped_after_the_last_handle_and_slot_or_given_back() {
     let (sender, dropped) = mpsc::channel();
     let (address, owner) = (memory.device_ptr(), Owner(memory, sim, sender));
     // SAFETY: a range past the allocation is refused.
-    let owner = unsafe { gpu.adopt_owned(address, 2 * GIB, owner) }.unwrap_err().value;
+    let owner = unsafe { gpu.adopt_owned(address, 2 * GIB, owner) }
+        .unwrap_err()
+        .value;
     // SAFETY: the owner keeps the memory allocated.
     let buffer = unsafe { gpu.adopt_owned(address, owner.0.len(), owner) }.unwrap();
     let (shared, mut pieces) = (buffer.clone(), buffer.leases(..).into_owned());
-    thread::spawn(move || shared.write_at(0, &[7; 8]).unwrap()).join().unwrap();
+    thread::spawn(move || shared.write_at(0, &[7; 8]).unwrap())
+        .join()
+        .unwrap();
     drop(buffer);
     let lease = pieces.next().unwrap().unwrap();
     drop(pieces);

@@ -35,7 +35,10 @@ fn retain_all(gpu: &Gpu, buffer: &Buffer) -> Retained {
 
 /// Whether the kernel can read the byte at an offset, which tells without a fault whether it is resident.
 fn is_resident(mapping: &Mapping, offset: u64) -> bool {
-    let (file, byte) = (tempfile::tempfile().unwrap(), mapping.as_mut_ptr().wrapping_add(offset as usize));
+    let (file, byte) = (
+        tempfile::tempfile().unwrap(),
+        mapping.as_mut_ptr().wrapping_add(offset as usize),
+    );
     // SAFETY: only the kernel reads there, and it reports an absent page as an error.
     let is_readable = unsafe { libc::write(file.as_raw_fd(), byte.cast(), 1) == 1 };
     assert_eq!(mapping.is_resident(offset), is_readable);
@@ -44,68 +47,108 @@ fn is_resident(mapping: &Mapping, offset: u64) -> bool {
 
 #[test]
 fn mappings_hold_all_of_the_budget_but_the_copy_reserve() {
-    for (reserve, most) in
-        [(None, 6 * MIB - PAGE), (Some(0), 8 * MIB), (Some(1), 8 * MIB - PAGE), (Some(GIB), 4 * MIB)]
-    {
+    for (reserve, most) in [
+        (None, 6 * MIB - PAGE),
+        (Some(0), 8 * MIB),
+        (Some(1), 8 * MIB - PAGE),
+        (Some(GIB), 4 * MIB),
+    ] {
         let (sim, builder) = (Sim::new().unwrap(), Gpu::builder().budget(8 * MIB));
         let gpu = reserve
             .into_iter()
-            .fold(builder.sim(&sim), |builder, bytes| builder.copy_reserve(bytes))
+            .fold(builder.sim(&sim), |builder, bytes| {
+                builder.copy_reserve(bytes)
+            })
             .open()
             .unwrap();
         let memory = gpu.alloc(GIB).unwrap();
         let map = |len| retain(&gpu, memory.device_ptr(), len).unwrap().map();
-        assert!(matches!(map(most + 1), Err(Error::LeaseTooLong { .. })), "{reserve:?}");
+        assert!(
+            matches!(map(most + 1), Err(Error::LeaseTooLong { .. })),
+            "{reserve:?}"
+        );
         let mapping = map(most).unwrap();
         assert_eq!((mapping.len(), sim.counts().pinned), (most, most));
         let next_page = retain(&gpu, memory.device_ptr() + most, 1).unwrap().map();
         assert!(reserve.is_none() || matches!(next_page, Err(Error::Leased { .. })));
         drop(next_page);
-        assert_eq!((map(1).unwrap().as_mut_ptr(), sim.counts().pinned), (mapping.as_mut_ptr(), most));
+        assert_eq!(
+            (map(1).unwrap().as_mut_ptr(), sim.counts().pinned),
+            (mapping.as_mut_ptr(), most)
+        );
         drop(mapping);
         assert_eq!(sim.counts().pinned, 0);
-        refused(Gpu::builder().sim(&sim).copy_reserve(7).open(), &["copy reserve"]);
+        refused(
+            Gpu::builder().sim(&sim).copy_reserve(7).open(),
+            &["copy reserve"],
+        );
     }
 }
 
 #[test]
 fn copies_of_any_size_reach_a_mapping_that_stays_and_one_that_slides() {
     let sim = Sim::new().unwrap();
-    let gpu = Gpu::builder().sim(&sim).budget(8 * MIB).threads(2).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .budget(8 * MIB)
+        .threads(2)
+        .open()
+        .unwrap();
     for (len, slides) in [(4 * MIB, false), (40 * MIB, true)] {
         let memory = gpu.alloc(len).unwrap();
         let retained = retain_all(&gpu, &memory);
-        let mapping = if slides { retained.map_sliding() } else { retained.map() }.unwrap();
+        let mapping = if slides {
+            retained.map_sliding()
+        } else {
+            retained.map()
+        }
+        .unwrap();
         drop(retained);
-        for (seed, (offset, len)) in (0..).zip([(0, 0), (5, 3), (PAGE - 1, 64 * KIB - 1), (1, len - 2)]) {
+        for (seed, (offset, len)) in
+            (0..).zip([(0, 0), (5, 3), (PAGE - 1, 64 * KIB - 1), (1, len - 2)])
+        {
             let (bytes, mut out) = (pattern(seed, len), vec![0; len as usize]);
-            mapping.write_at(offset, &bytes).and_then(|()| mapping.read_at(offset, &mut out)).unwrap();
+            mapping
+                .write_at(offset, &bytes)
+                .and_then(|()| mapping.read_at(offset, &mut out))
+                .unwrap();
             assert!(out == bytes && read(&memory, Route::Engine, offset, len) == bytes);
         }
-        assert!(matches!(mapping.write_at(len - 1, &[0; 2]), Err(Error::OutOfBounds { .. })));
+        assert!(matches!(
+            mapping.write_at(len - 1, &[0; 2]),
+            Err(Error::OutOfBounds { .. })
+        ));
     }
     assert!(sim.counts().peak_pinned <= 8 * MIB && sim.counts().pinned == 0);
 }
 
 #[test]
 fn a_sliding_mapping_keeps_its_addresses_while_slots_come_and_go() {
-    let gpu = Gpu::builder().sim(&Sim::new().unwrap()).budget(4 * PAGE).idle_timeout(None).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&Sim::new().unwrap())
+        .budget(4 * PAGE)
+        .idle_timeout(None)
+        .open()
+        .unwrap();
     let memory = gpu.alloc(GIB).unwrap();
     let mapping = retain_all(&gpu, &memory).map_sliding().unwrap();
     let offsets = [9, 100 * MIB, 200 * MIB, GIB - 1];
     assert!(!offsets.iter().any(|&offset| is_resident(&mapping, offset)));
     // SAFETY: the offsets are in the mapping, and resident during the call.
-    let store =
-        || offsets.map(|offset| unsafe { mapping.as_mut_ptr().add(offset as usize).write_volatile(7) });
+    let store = || {
+        offsets.map(|offset| unsafe { mapping.as_mut_ptr().add(offset as usize).write_volatile(7) })
+    };
     mapping.with_resident(&offsets, store).unwrap();
     assert!(is_resident(&mapping, GIB - 1) && !mapping.is_resident(u64::MAX));
     mapping.write_at(MIB, &pattern(1, MIB)).unwrap();
     assert!(
-        offsets
-            .iter()
-            .all(|&offset| !is_resident(&mapping, offset) && read(&memory, Route::Engine, offset, 1) == [7])
+        offsets.iter().all(|&offset| !is_resident(&mapping, offset)
+            && read(&memory, Route::Engine, offset, 1) == [7])
     );
-    assert!(matches!(mapping.with_resident(&[GIB], || ()), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(
+        mapping.with_resident(&[GIB], || ()),
+        Err(Error::OutOfBounds { .. })
+    ));
 }
 
 #[test]
@@ -121,10 +164,20 @@ fn every_kind_of_retained_memory_outlives_its_free_and_needs_no_cuda_call() {
             upload(successor.start + 3 * MIB, b"next");
             let calls = count("calls.cuPointerGetAttribute") + count("calls.cuCtxGetCurrent");
             for mapping in [retained.map().unwrap(), retained.map_sliding().unwrap()] {
-                mapping.read_at(3 * MIB, &mut out).and_then(|()| mapping.write_at(3 * MIB, &out)).unwrap();
-                assert_eq!((&out, retained.caching()), (b"kept", Caching::WriteCombined), "{kind:?}");
+                mapping
+                    .read_at(3 * MIB, &mut out)
+                    .and_then(|()| mapping.write_at(3 * MIB, &out))
+                    .unwrap();
+                assert_eq!(
+                    (&out, retained.caching()),
+                    (b"kept", Caching::WriteCombined),
+                    "{kind:?}"
+                );
             }
-            assert_eq!(calls, count("calls.cuPointerGetAttribute") + count("calls.cuCtxGetCurrent"));
+            assert_eq!(
+                calls,
+                count("calls.cuPointerGetAttribute") + count("calls.cuCtxGetCurrent")
+            );
             assert_eq!(download(successor.start + 3 * MIB, 4), b"next");
         }
     });
@@ -136,7 +189,10 @@ fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
     const SEGMENTS: u64 = 4;
     const PAGES: u64 = SEGMENTS * GRANULE / PAGE;
     Doubles::new(Setup::Driver(580)).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().copy_reserve(0).open().unwrap());
+        let (_context, gpu) = (
+            Context::of(0),
+            Gpu::builder().copy_reserve(0).open().unwrap(),
+        );
         let config = Config {
             cases: 20,
             rng_seed: RngSeed::Fixed(23),
@@ -181,14 +237,24 @@ fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
 #[test]
 fn threads_map_and_unmap_the_same_memory_within_one_copy_of_it() {
     let sim = Sim::new().unwrap();
-    let gpu = Gpu::builder().sim(&sim).budget(8 * PAGE).copy_reserve(0).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .budget(8 * PAGE)
+        .copy_reserve(0)
+        .open()
+        .unwrap();
     let memory = gpu.alloc(8 * PAGE).unwrap();
     let work = |thread: u64| {
         for round in 0..200 {
             let (start, mut byte) = ((thread + round) % 5 * PAGE, [0]);
-            let mapping = retain(&gpu, memory.device_ptr() + start, 4 * PAGE).unwrap().map().unwrap();
+            let mapping = retain(&gpu, memory.device_ptr() + start, 4 * PAGE)
+                .unwrap()
+                .map()
+                .unwrap();
             mapping.write_at(3 * PAGE + thread, &[round as u8]).unwrap();
-            memory.read_via(Route::Engine, start + 3 * PAGE + thread, &mut byte).unwrap();
+            memory
+                .read_via(Route::Engine, start + 3 * PAGE + thread, &mut byte)
+                .unwrap();
             assert_eq!(byte, [round as u8]);
         }
     };
@@ -198,24 +264,41 @@ fn threads_map_and_unmap_the_same_memory_within_one_copy_of_it() {
 
 #[test]
 fn a_retained_range_may_take_in_neighbours_and_gaps_but_not_empty_pages() {
-    Doubles::new(Setup::Driver(580)).knob("gpus", 2).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(1), Gpu::builder().device(1).open().unwrap());
-        let [gap, _neighbour, ours] = [4096, 40, PAGE].map(Plain::new);
-        let start = gap.0;
-        drop(gap);
-        assert_eq!(probe::device_of(start).unwrap(), 1);
-        let retained = retain(&gpu, start, 2 * PAGE).unwrap();
-        retained.map().unwrap().write_at(ours.0 - start, b"ours").unwrap();
-        assert_eq!((retained.range(), download(ours.0, 4)), (start..start + 2 * PAGE, b"ours".into()));
-        for (address, len) in [(start, 2 * PAGE + 1), (start, 0), (start, u64::MAX), (start + MIB, 1), (0, 1)]
-        {
-            assert!(
-                matches!(retain(&gpu, address, len), Err(Error::NotDeviceMemory { .. })),
-                "{address:#x} {len}"
+    Doubles::new(Setup::Driver(580))
+        .knob("gpus", 2)
+        .run_cleanly(|| {
+            let (_context, gpu) = (Context::of(1), Gpu::builder().device(1).open().unwrap());
+            let [gap, _neighbour, ours] = [4096, 40, PAGE].map(Plain::new);
+            let start = gap.0;
+            drop(gap);
+            assert_eq!(probe::device_of(start).unwrap(), 1);
+            let retained = retain(&gpu, start, 2 * PAGE).unwrap();
+            retained
+                .map()
+                .unwrap()
+                .write_at(ours.0 - start, b"ours")
+                .unwrap();
+            assert_eq!(
+                (retained.range(), download(ours.0, 4)),
+                (start..start + 2 * PAGE, b"ours".into())
             );
-        }
-        assert!(probe::device_of(start + MIB).is_err());
-    });
+            for (address, len) in [
+                (start, 2 * PAGE + 1),
+                (start, 0),
+                (start, u64::MAX),
+                (start + MIB, 1),
+                (0, 1),
+            ] {
+                assert!(
+                    matches!(
+                        retain(&gpu, address, len),
+                        Err(Error::NotDeviceMemory { .. })
+                    ),
+                    "{address:#x} {len}"
+                );
+            }
+            assert!(probe::device_of(start + MIB).is_err());
+        });
 }
 
 #[test]
@@ -225,11 +308,23 @@ fn the_driver_is_checked_without_starting_cuda() {
         (driver.clone(), None),
         (Doubles::new(Setup::Driver(525)), None),
         (Doubles::new(Setup::CudaOnly), Some("/dev/nvidiactl")),
-        (Doubles::new(Setup::Driver(525)).knob("driver_version", 11080), Some("older than branch 525")),
+        (
+            Doubles::new(Setup::Driver(525)).knob("driver_version", 11080),
+            Some("older than branch 525"),
+        ),
         (driver.clone().knob("mig", 1), Some("MIG")),
-        (driver.clone().env("CUDA_VISIBLE_DEVICES", "MIG-1"), Some("MIG")),
-        (driver.clone().knob("confidential", 1), Some("confidential computing")),
-        (driver.env("GDR_WINDOW_THREADS", "many"), Some("GDR_WINDOW_THREADS")),
+        (
+            driver.clone().env("CUDA_VISIBLE_DEVICES", "MIG-1"),
+            Some("MIG"),
+        ),
+        (
+            driver.clone().knob("confidential", 1),
+            Some("confidential computing"),
+        ),
+        (
+            driver.env("GDR_WINDOW_THREADS", "many"),
+            Some("GDR_WINDOW_THREADS"),
+        ),
     ] {
         doubles.run_cleanly(|| {
             match reason {

@@ -53,7 +53,9 @@ impl Rig for Sim {
 
     fn contents(&self, buffer: &Buffer) -> Vec<u8> {
         let mut bytes = vec![0; buffer.len() as usize];
-        self.read(buffer.device_ptr(), &mut bytes).map(|()| bytes).unwrap()
+        self.read(buffer.device_ptr(), &mut bytes)
+            .map(|()| bytes)
+            .unwrap()
     }
 
     fn bar1_taken(&self) -> u64 {
@@ -62,7 +64,10 @@ impl Rig for Sim {
 
     fn assert_nothing_is_left(&self) {
         let left = self.counts();
-        assert_eq!((left.pins, left.pinned, left.mappings, left.allocated), (0, 0, 0, 0));
+        assert_eq!(
+            (left.pins, left.pinned, left.mappings, left.allocated),
+            (0, 0, 0, 0)
+        );
     }
 }
 
@@ -78,9 +83,16 @@ impl Rig for DriverDouble {
     }
 
     fn alloc(&self, gpu: &Gpu, len: u64) -> (Buffer, Option<Allocation>) {
-        let kind = Kind::ALL.get(self.buffers.replace(self.buffers.get() + 1) % 5).filter(|_| len > 0);
+        let kind = Kind::ALL
+            .get(self.buffers.replace(self.buffers.get() + 1) % 5)
+            .filter(|_| len > 0);
         let memory = kind.map(|kind| kind.alloc(len));
-        (memory.as_ref().map_or_else(|| gpu.alloc(len).unwrap(), |memory| memory.adopt(gpu)), memory)
+        (
+            memory
+                .as_ref()
+                .map_or_else(|| gpu.alloc(len).unwrap(), |memory| memory.adopt(gpu)),
+            memory,
+        )
     }
 
     fn set_tenant(&self, bytes: u64) {
@@ -96,7 +108,10 @@ impl Rig for DriverDouble {
     }
 
     fn assert_nothing_is_left(&self) {
-        assert_eq!(["rm_objects", "rm_maps", "rm_windows", "rm_split_maps"].map(count), [0; 4]);
+        assert_eq!(
+            ["rm_objects", "rm_maps", "rm_windows", "rm_split_maps"].map(count),
+            [0; 4]
+        );
     }
 }
 
@@ -118,7 +133,8 @@ enum Op {
 }
 
 fn op() -> impl Strategy<Value = Op> {
-    let route = || prop_oneof![3 => Just(Route::Window), 2 => Just(Route::Auto), 1 => Just(Route::Engine)];
+    let route =
+        || prop_oneof![3 => Just(Route::Window), 2 => Just(Route::Auto), 1 => Just(Route::Engine)];
     prop_oneof![
         5 => route().prop_map(Op::Write),
         5 => route().prop_map(Op::Read),
@@ -158,20 +174,36 @@ impl Mirrored {
         let (buffer, _memory) = rig.alloc(gpu, len);
         let model = vec![0xA5; len as usize];
         buffer.write_via(Route::Engine, 0, &model).unwrap();
-        Self { buffer, model, leases: Vec::new(), _memory }
+        Self {
+            buffer,
+            model,
+            leases: Vec::new(),
+            _memory,
+        }
     }
 
     /// Applies an operation to `span`. A write that fails says how far it came.
     fn apply(&mut self, op: &Op, span: Range<usize>, data: &[u8]) -> Result<(), Error> {
-        let Self { buffer, model, leases, .. } = self;
+        let Self {
+            buffer,
+            model,
+            leases,
+            ..
+        } = self;
         let (offset, end) = (span.start as u64, span.end as u64);
         let mut out = vec![0; data.len()];
         match *op {
             Op::Write(route) => {
                 let written = buffer.write_via(route, offset, data);
                 if let Err(error) = &written {
-                    let done = if let Error::Partial { done, .. } = error { *done as usize } else { 0 };
-                    buffer.write_via(Route::Engine, offset + done as u64, &data[done..]).unwrap();
+                    let done = if let Error::Partial { done, .. } = error {
+                        *done as usize
+                    } else {
+                        0
+                    };
+                    buffer
+                        .write_via(Route::Engine, offset + done as u64, &data[done..])
+                        .unwrap();
                 }
                 model[span].copy_from_slice(data);
                 assert!(route == Route::Auto || data.is_empty() || written? == route);
@@ -188,21 +220,31 @@ impl Mirrored {
                 // Overlapping ranges, from the back to the front, so that order matters.
                 let starts = (0..data.len()).step_by(data.len() / 7 + 1).rev();
                 let parts: Vec<_> = starts
-                    .map(|at| (offset + at as u64, &data[..(data.len() - at).min(data.len() / 4 + 1)]))
+                    .map(|at| {
+                        (
+                            offset + at as u64,
+                            &data[..(data.len() - at).min(data.len() / 4 + 1)],
+                        )
+                    })
                     .collect();
                 buffer.write_batch(&parts).unwrap();
-                parts.iter().for_each(|&(at, part)| model[at as usize..][..part.len()].copy_from_slice(part));
-                let mut parts: Vec<_> = (offset..).step_by(5000).zip(out.chunks_mut(5000)).collect();
+                parts.iter().for_each(|&(at, part)| {
+                    model[at as usize..][..part.len()].copy_from_slice(part)
+                });
+                let mut parts: Vec<_> =
+                    (offset..).step_by(5000).zip(out.chunks_mut(5000)).collect();
                 buffer.read_batch(&mut parts).unwrap();
                 assert!(out == model[span]);
             }
             Op::Cursor(step) => {
                 let mut cursor = buffer.cursor();
                 cursor.seek(SeekFrom::Start(offset)).unwrap();
-                data.chunks(step).for_each(|part| cursor.write_all(part).unwrap());
+                data.chunks(step)
+                    .for_each(|part| cursor.write_all(part).unwrap());
                 model[span].copy_from_slice(data);
                 cursor.seek(SeekFrom::Start(offset)).unwrap();
-                out.chunks_mut(step).for_each(|part| cursor.read_exact(part).unwrap());
+                out.chunks_mut(step)
+                    .for_each(|part| cursor.read_exact(part).unwrap());
                 assert!(out == data);
             }
             Op::Lease => leases.push(buffer.try_lease(offset..end)?),
@@ -230,7 +272,12 @@ impl Mirrored {
                 for lease in buffer.leases(offset..end) {
                     let lease = lease?;
                     assert_eq!(lease.offset(), at);
-                    lease.read_at(0, &mut out[(at - offset) as usize..][..lease.len() as usize]).unwrap();
+                    lease
+                        .read_at(
+                            0,
+                            &mut out[(at - offset) as usize..][..lease.len() as usize],
+                        )
+                        .unwrap();
                     at += lease.len();
                 }
                 assert!(out == model[span]);
@@ -244,7 +291,10 @@ impl Mirrored {
 fn is_lack_of_room(error: &Error) -> bool {
     match error {
         Error::Partial { cause, .. } => is_lack_of_room(cause),
-        _ => matches!(error, Error::Leased { .. } | Error::LeaseTooLong { .. } | Error::BarFull { .. }),
+        _ => matches!(
+            error,
+            Error::Leased { .. } | Error::LeaseTooLong { .. } | Error::BarFull { .. }
+        ),
     }
 }
 
@@ -254,8 +304,14 @@ type Case = (u64, usize, [u64; 3], Vec<(Op, usize, u64, u64)>);
 fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseResult {
     rig.set_tenant(0);
     let budget = pages * PAGE;
-    let gpu =
-        rig.builder().budget(budget).threads(threads).timeout(Duration::ZERO).map_after(2).open().unwrap();
+    let gpu = rig
+        .builder()
+        .budget(budget)
+        .threads(threads)
+        .timeout(Duration::ZERO)
+        .map_after(2)
+        .open()
+        .unwrap();
     let mut buffers = sizes.map(|len| Mirrored::new(rig, &gpu, len));
     for (turn, (op, which, offset, len)) in steps.into_iter().enumerate() {
         let size = buffers[which].buffer.len();
@@ -285,16 +341,25 @@ fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseRes
 
 fn run_cases(cases: u32, seed: u64, run: impl Fn(Case) -> TestCaseResult) {
     let steps = prop::collection::vec((op(), 0..3_usize, amount(), amount()), 1..60);
-    let config =
-        Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() };
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(seed),
+        failure_persistence: None,
+        ..Config::default()
+    };
     TestRunner::new(config)
-        .run(&(1..12_u64, 0..4_usize, [amount(), amount(), amount()], steps), run)
+        .run(
+            &(1..12_u64, 0..4_usize, [amount(), amount(), amount()], steps),
+            run,
+        )
         .unwrap();
 }
 
 #[test]
 fn buffers_behave_like_byte_arrays_within_the_budget() {
-    run_cases(192, 2026, |case| run_case(&Sim::builder().pinnable(ROOM).build().unwrap(), case));
+    run_cases(192, 2026, |case| {
+        run_case(&Sim::builder().pinnable(ROOM).build().unwrap(), case)
+    });
 }
 
 #[test]

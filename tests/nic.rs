@@ -67,7 +67,10 @@ impl Nic {
 
     fn write(&self, lease: &NicLease, bytes: &[u8]) {
         // SAFETY: on the simulator a lease's address is host memory, mapped while the lease lives.
-        unsafe { self.resolve(lease).copy_from(bytes[..lease.len() as usize].as_ptr(), lease.len() as usize) }
+        unsafe {
+            self.resolve(lease)
+                .copy_from(bytes[..lease.len() as usize].as_ptr(), lease.len() as usize)
+        }
     }
 
     fn read(&self, lease: &NicLease) -> Vec<u8> {
@@ -80,15 +83,26 @@ impl Registrar for Nic {
     fn register(&self, piece: &Piece) -> io::Result<Registration> {
         let panics = self.state().panics;
         assert!(!panics, "the registrar");
-        assert_eq!(piece.dma_buf().unwrap_err().kind(), io::ErrorKind::Unsupported);
+        assert_eq!(
+            piece.dma_buf().unwrap_err().kind(),
+            io::ErrorKind::Unsupported
+        );
         let mut state = self.state();
-        if let Some((_, errno)) = state.limit.filter(|(limit, _)| state.bytes() + piece.len() > *limit) {
+        if let Some((_, errno)) = state
+            .limit
+            .filter(|(limit, _)| state.bytes() + piece.len() > *limit)
+        {
             return Err(io::Error::from_raw_os_error(errno));
         }
         state.made += 1;
         let key = state.made;
         state.live.insert(key, (piece.address(), piece.len()));
-        Ok(Registration::new(piece.address(), key, !key, Guard(self.clone(), key)))
+        Ok(Registration::new(
+            piece.address(),
+            key,
+            !key,
+            Guard(self.clone(), key),
+        ))
     }
 
     fn is_cacheable(&self) -> bool {
@@ -110,12 +124,25 @@ impl Rig {
 
     fn with(builder: GpuBuilder) -> Self {
         let sim = Sim::new().unwrap();
-        let gpu = builder.sim(&sim).budget(BUDGET).route(Route::Window).idle_timeout(None).open().unwrap();
-        Self { buffer: gpu.alloc(32 * MIB).unwrap(), sim, gpu, nic: Nic::default() }
+        let gpu = builder
+            .sim(&sim)
+            .budget(BUDGET)
+            .route(Route::Window)
+            .idle_timeout(None)
+            .open()
+            .unwrap();
+        Self {
+            buffer: gpu.alloc(32 * MIB).unwrap(),
+            sim,
+            gpu,
+            nic: Nic::default(),
+        }
     }
 
     fn open(&self, range: impl std::ops::RangeBounds<u64>) -> NicRange {
-        self.buffer.register(range, Arc::new(self.nic.clone())).unwrap()
+        self.buffer
+            .register(range, Arc::new(self.nic.clone()))
+            .unwrap()
     }
 
     /// Has the NIC write `len` bytes at `offset`, and checks them and their neighbours.
@@ -130,7 +157,9 @@ impl Rig {
         }
         opened.flush().unwrap();
         let mut found = vec![9; len as usize + 2];
-        self.sim.read(self.buffer.device_ptr() + offset - 1, &mut found).unwrap();
+        self.sim
+            .read(self.buffer.device_ptr() + offset - 1, &mut found)
+            .unwrap();
         assert!(found == [&[0], &bytes[..], &[0]].concat());
     }
 
@@ -144,7 +173,10 @@ impl Rig {
 /// One-page leases, until there is no room for another.
 fn hoard<T>(lease: impl Fn(std::ops::Range<u64>) -> Result<T, Error>) -> Vec<T> {
     let pages = (0..).map(|page| lease(page * PAGE..(page + 1) * PAGE));
-    pages.take_while(|lease| !matches!(lease, Err(Error::Leased { .. }))).map(Result::unwrap).collect()
+    pages
+        .take_while(|lease| !matches!(lease, Err(Error::Leased { .. })))
+        .map(Result::unwrap)
+        .collect()
 }
 
 #[test]
@@ -152,7 +184,11 @@ fn pieces_cover_a_range_byte_for_byte() {
     for (offset, len) in [(1, 1), (PAGE - 1, 2), (PAGE, PAGE), (12_345, 20 * MIB + 7)] {
         let rig = Rig::new();
         rig.receive(offset, len);
-        assert_eq!(rig.gpu.stats().mapped, 0, "a dropped range is still registered");
+        assert_eq!(
+            rig.gpu.stats().mapped,
+            0,
+            "a dropped range is still registered"
+        );
         rig.check_released();
     }
 }
@@ -162,11 +198,24 @@ fn a_registration_reaches_no_byte_outside_its_range() {
     let rig = Rig::new();
     let opened = rig.open(100..PAGE + 200);
     let lease = opened.lease(5..PAGE).unwrap();
-    assert_eq!(rig.nic.state().live[&lease.lkey()], (lease.address() - 5, PAGE + 100));
-    assert!(matches!(opened.lease(0..PAGE + 101), Err(Error::OutOfBounds { .. })));
+    assert_eq!(
+        rig.nic.state().live[&lease.lkey()],
+        (lease.address() - 5, PAGE + 100)
+    );
+    assert!(matches!(
+        opened.lease(0..PAGE + 101),
+        Err(Error::OutOfBounds { .. })
+    ));
     assert!(matches!(opened.lease(3..3), Err(Error::Invalid { .. })));
-    assert!(matches!(rig.open(..).lease(..), Err(Error::LeaseTooLong { .. })));
-    assert!(rig.buffer.register(0..33 * MIB, Arc::new(rig.nic.clone())).is_err());
+    assert!(matches!(
+        rig.open(..).lease(..),
+        Err(Error::LeaseTooLong { .. })
+    ));
+    assert!(
+        rig.buffer
+            .register(0..33 * MIB, Arc::new(rig.nic.clone()))
+            .is_err()
+    );
 }
 
 #[test]
@@ -177,7 +226,14 @@ fn a_lease_outlives_its_range_and_buffer_and_sees_earlier_writes() {
     drop(rig.buffer);
     assert_eq!(rig.nic.read(&lease), b"hello");
     drop(lease);
-    assert_eq!((rig.nic.state().bytes(), rig.sim.counts().pinned, rig.sim.counts().allocated), (0, 0, 0));
+    assert_eq!(
+        (
+            rig.nic.state().bytes(),
+            rig.sim.counts().pinned,
+            rig.sim.counts().allocated
+        ),
+        (0, 0, 0)
+    );
 }
 
 #[test]
@@ -264,7 +320,11 @@ fn a_nic_without_room_shrinks_the_window() {
     for errno in [libc::ENOMEM, libc::EFAULT, libc::EINVAL] {
         let rig = Rig::new();
         // Until a first success, only ENOMEM means a lack of room.
-        let limit = if errno == libc::ENOMEM { PAGE } else { 600 * KIB };
+        let limit = if errno == libc::ENOMEM {
+            PAGE
+        } else {
+            600 * KIB
+        };
         rig.nic.state().limit = Some((limit, errno));
         rig.receive(5, 10 * MIB);
         assert!(rig.gpu.stats().refusals > 0);
@@ -277,7 +337,16 @@ fn a_nic_with_no_room_at_all_fails_with_figures() {
     let rig = Rig::with(Gpu::builder().timeout(Duration::from_millis(20)));
     rig.nic.state().limit = Some((0, libc::ENOMEM));
     let error = rig.open(..).leases(..).next().unwrap().unwrap_err();
-    assert!(matches!(error, Error::BarFull { requested: PAGE, .. }), "{error}");
+    assert!(
+        matches!(
+            error,
+            Error::BarFull {
+                requested: PAGE,
+                ..
+            }
+        ),
+        "{error}"
+    );
     assert!(error.to_string().contains("ulimit -l"), "{error}");
     rig.check_released();
 }
@@ -288,9 +357,19 @@ fn a_nic_that_cannot_reach_the_gpu_evicts_nothing() {
     rig.buffer.write_at(0, b"resident").unwrap();
     rig.nic.state().limit = Some((0, libc::EFAULT));
     let opened = rig.open(..);
-    let [Err(error)] = &opened.leases(..).collect::<Vec<_>>()[..] else { panic!("not one error") };
-    assert!(error.to_string().contains("dma-buf support or nvidia-peermem"), "{error}");
-    assert_eq!((rig.gpu.stats().refusals, rig.gpu.stats().evictions), (0, 0));
+    let [Err(error)] = &opened.leases(..).collect::<Vec<_>>()[..] else {
+        panic!("not one error")
+    };
+    assert!(
+        error
+            .to_string()
+            .contains("dma-buf support or nvidia-peermem"),
+        "{error}"
+    );
+    assert_eq!(
+        (rig.gpu.stats().refusals, rig.gpu.stats().evictions),
+        (0, 0)
+    );
 }
 
 #[test]
@@ -301,7 +380,12 @@ fn a_panic_in_the_registrar_is_an_error_and_the_window_goes_on() {
     pieces.next().unwrap().unwrap();
     rig.nic.state().panics = true;
     let error = pieces.find_map(Result::err).unwrap();
-    assert!(error.to_string().contains("the registrar failed: it panicked"), "{error}");
+    assert!(
+        error
+            .to_string()
+            .contains("the registrar failed: it panicked"),
+        "{error}"
+    );
     drop(opened);
     rig.nic.state().panics = false;
     rig.receive(1, 6 * MIB);
@@ -315,7 +399,13 @@ fn a_panic_in_a_guard_is_reported_at_close() {
     drop(rig.open(..).lease(0..1).unwrap());
     rig.check_released();
     drop(rig.buffer);
-    assert!(rig.gpu.close().unwrap_err().to_string().contains("guard failed: it panicked"));
+    assert!(
+        rig.gpu
+            .close()
+            .unwrap_err()
+            .to_string()
+            .contains("guard failed: it panicked")
+    );
 }
 
 #[test]
@@ -333,5 +423,8 @@ fn registration_runs_ahead_of_a_stream() {
         });
     }
     let stats = rig.gpu.stats();
-    assert_eq!((stats.maps, stats.maps_ahead, stats.misses), (slots, slots - 1, 1));
+    assert_eq!(
+        (stats.maps, stats.maps_ahead, stats.misses),
+        (slots, slots - 1, 1)
+    );
 }

@@ -38,7 +38,11 @@ fn a_thousand_leased_flags_share_one_allocation_and_a_few_slots() {
         assert_eq!(contents(&sim, flag), value.to_le_bytes());
     }
     assert_eq!(sim.counts().allocated, 2 * MIB);
-    assert!(sim.counts().pins <= 8, "they lie in eight pages: {:?}", sim.counts());
+    assert!(
+        sim.counts().pins <= 8,
+        "they lie in eight pages: {:?}",
+        sim.counts()
+    );
     assert_eq!((pool.usage().pieces, pool.usage().used), (1000, 512_000));
     drop((pool, flags, leases));
     assert_eq!((sim.counts().allocated, sim.counts().pinned), (0, 0));
@@ -58,7 +62,10 @@ fn copies_and_leases_stop_at_the_piece() {
         piece.lease(32..).unwrap().store_u64(8, 1),
     ];
     for refusal in refusals {
-        assert!(matches!(refusal, Err(gdr_window::Error::OutOfBounds { .. })), "{refusal:?}");
+        assert!(
+            matches!(refusal, Err(gdr_window::Error::OutOfBounds { .. })),
+            "{refusal:?}"
+        );
     }
     assert_eq!(contents(&sim, &neighbour), [0; 40]);
 }
@@ -71,10 +78,16 @@ fn a_stray_byte_at_any_edge_of_a_guard_is_found() {
         let piece = pool.alloc_guarded(1001).unwrap();
         piece.write_at(0, &[9; 1001]).unwrap();
         piece.check().unwrap();
-        sim.write(piece.device_ptr().wrapping_add_signed(stray), &[0]).unwrap();
+        sim.write(piece.device_ptr().wrapping_add_signed(stray), &[0])
+            .unwrap();
         for error in [piece.check().unwrap_err(), piece.free().unwrap_err()] {
-            assert!(matches!(error, Error::Overrun { offset, damaged: 1, len: 1001, .. } if offset == stray));
-            assert!(error.to_string().contains("1 pieces use 2.0 KiB"), "{error}");
+            assert!(
+                matches!(error, Error::Overrun { offset, damaged: 1, len: 1001, .. } if offset == stray)
+            );
+            assert!(
+                error.to_string().contains("1 pieces use 2.0 KiB"),
+                "{error}"
+            );
         }
     }
     assert_eq!((pool.usage().overruns, pool.usage().pieces), (4, 0));
@@ -89,7 +102,10 @@ fn damage_that_a_drop_finds_is_reported_at_close() {
     sim.write(piece.device_ptr(), &[0xff; 72]).unwrap();
     drop(piece);
     let message = gpu.close().unwrap_err().to_string();
-    assert!(message.contains("8 guard bytes") && message.contains("offset 64"), "{message}");
+    assert!(
+        message.contains("8 guard bytes") && message.contains("offset 64"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -98,7 +114,13 @@ fn a_leased_piece_is_not_handed_out_again() {
     let pool = gpu.pool().build().unwrap();
     let piece = pool.alloc(8).unwrap();
     let (address, lease) = (piece.device_ptr(), piece.lease(..).unwrap());
-    assert!(matches!(piece.free(), Err(Error::Gpu { cause: gdr_window::Error::InUse { count: 1, .. }, .. })));
+    assert!(matches!(
+        piece.free(),
+        Err(Error::Gpu {
+            cause: gdr_window::Error::InUse { count: 1, .. },
+            ..
+        })
+    ));
     assert_ne!(pool.alloc(8).unwrap().device_ptr(), address);
     drop(lease);
     assert_eq!(pool.alloc(8).unwrap().device_ptr(), address);
@@ -111,9 +133,19 @@ fn the_cap_holds_and_its_error_gives_usage_and_peak() {
     let mut pieces: Vec<_> = (0..8).map(|_| pool.alloc(1).unwrap()).collect();
     pieces.truncate(7);
     let error = pool.alloc(513).unwrap_err();
-    assert!(matches!(error, Error::Full { requested: 513, needed: 1024, cap: 4096, .. }));
+    assert!(matches!(
+        error,
+        Error::Full {
+            requested: 513,
+            needed: 1024,
+            cap: 4096,
+            ..
+        }
+    ));
     assert!(
-        error.to_string().contains("7 pieces use 3.5 KiB of the pool's 4.0 KiB, peak 4.0 KiB"),
+        error
+            .to_string()
+            .contains("7 pieces use 3.5 KiB of the pool's 4.0 KiB, peak 4.0 KiB"),
         "{error}"
     );
     assert_eq!(pool.alloc(512).unwrap().len(), 512);
@@ -128,20 +160,53 @@ fn empty_buffers_make_way_and_one_is_kept() {
     drop(pool.alloc(8).unwrap());
     assert_eq!(sim.calls(Call::Alloc), 3);
     drop(pool.alloc(6 * MIB).unwrap());
-    assert_eq!((sim.counts().allocated, pool.usage().peak_used), (0, 6 * MIB));
+    assert_eq!(
+        (sim.counts().allocated, pool.usage().peak_used),
+        (0, 6 * MIB)
+    );
 }
 
 #[test]
 fn bad_settings_and_failures_leave_nothing_behind() {
     let (sim, gpu) = open();
     for alignment in [0, 4, 24, 128 * KIB] {
-        assert!(gpu.pool().alignment(alignment).build().unwrap_err().to_string().contains("power of two"));
+        assert!(
+            gpu.pool()
+                .alignment(alignment)
+                .build()
+                .unwrap_err()
+                .to_string()
+                .contains("power of two")
+        );
     }
-    assert!(gpu.pool().cap(511).build().unwrap_err().to_string().contains("at least the alignment"));
+    assert!(
+        gpu.pool()
+            .cap(511)
+            .build()
+            .unwrap_err()
+            .to_string()
+            .contains("at least the alignment")
+    );
 
-    let pool = Gpu::builder().sim(&sim).route(Route::Engine).open().unwrap().pool().build().unwrap();
+    let pool = Gpu::builder()
+        .sim(&sim)
+        .route(Route::Engine)
+        .open()
+        .unwrap()
+        .pool()
+        .build()
+        .unwrap();
     let error = pool.alloc_guarded(u64::MAX).unwrap_err();
-    assert!(matches!(error, Error::Gpu { cause: gdr_window::Error::OutOfMemory { .. }, .. }), "{error}");
+    assert!(
+        matches!(
+            error,
+            Error::Gpu {
+                cause: gdr_window::Error::OutOfMemory { .. },
+                ..
+            }
+        ),
+        "{error}"
+    );
     for (call, skip) in [(Call::Alloc, 0), (Call::Copy, 0), (Call::Copy, 2)] {
         sim.fail(call, skip, 1);
         assert!(matches!(pool.alloc_guarded(8), Err(Error::Gpu { .. })));

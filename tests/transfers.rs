@@ -11,14 +11,23 @@ const ROUTES: [Route; 3] = [Route::Auto, Route::Window, Route::Engine];
 
 fn open(len: u64, settings: impl FnOnce(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu, Buffer) {
     let sim = Sim::new().unwrap();
-    let gpu =
-        settings(Gpu::builder().sim(&sim).budget(4 * MIB).threads(3).idle_timeout(None)).open().unwrap();
+    let gpu = settings(
+        Gpu::builder()
+            .sim(&sim)
+            .budget(4 * MIB)
+            .threads(3)
+            .idle_timeout(None),
+    )
+    .open()
+    .unwrap();
     let buffer = gpu.alloc(len).unwrap();
     (sim, gpu, buffer)
 }
 
 fn bytes(len: u64, seed: usize) -> Vec<u8> {
-    (0..len as usize).map(|at| (at % 251 + at / 4093 + seed) as u8).collect()
+    (0..len as usize)
+        .map(|at| (at % 251 + at / 4093 + seed) as u8)
+        .collect()
 }
 
 fn on_device(sim: &Sim, buffer: &Buffer, offset: u64, len: usize) -> Vec<u8> {
@@ -34,7 +43,10 @@ fn every_route_reads_what_every_route_wrote_across_4_gib() {
         for (turn, write) in ROUTES.into_iter().enumerate() {
             let (offset, sent) = (4 * GIB - len / 2, bytes(len, 3 * seed + turn));
             buffer.write_via(write, offset, &sent).unwrap();
-            assert!(on_device(&sim, &buffer, offset - 1, sent.len() + 2) == [&[0], &sent[..], &[0]].concat());
+            assert!(
+                on_device(&sim, &buffer, offset - 1, sent.len() + 2)
+                    == [&[0], &sent[..], &[0]].concat()
+            );
             for read in ROUTES {
                 let mut out = vec![0; sent.len()];
                 buffer.read_via(read, offset, &mut out).unwrap();
@@ -50,22 +62,42 @@ fn bad_ranges_are_refused_before_any_byte_moves_and_empty_ones_succeed() {
     for route in ROUTES {
         assert!(matches!(
             buffer.write_via(route, 99, &[1; 2]),
-            Err(Error::OutOfBounds { offset: 99, len: 2, size: 100, .. })
+            Err(Error::OutOfBounds {
+                offset: 99,
+                len: 2,
+                size: 100,
+                ..
+            })
         ));
-        assert!(matches!(buffer.read_via(route, u64::MAX, &mut [0; 2]), Err(Error::OutOfBounds { .. })));
+        assert!(matches!(
+            buffer.read_via(route, u64::MAX, &mut [0; 2]),
+            Err(Error::OutOfBounds { .. })
+        ));
         buffer.write_via(route, 100, &[]).unwrap();
     }
     assert!(matches!(
         buffer.write_batch(&[(0, &[1]), (100, &[1])]),
         Err(Error::OutOfBounds { offset: 100, .. })
     ));
-    assert!(matches!(buffer.fill(..=u64::MAX, 1), Err(Error::OutOfBounds { .. })));
-    assert!(matches!(buffer.leases(50..101).collect::<Vec<_>>()[..], [Err(Error::OutOfBounds { .. })]));
-    assert!(matches!(gpu.alloc(u64::MAX), Err(Error::OutOfMemory { total, .. }) if total == 16 * GIB));
+    assert!(matches!(
+        buffer.fill(..=u64::MAX, 1),
+        Err(Error::OutOfBounds { .. })
+    ));
+    assert!(matches!(
+        buffer.leases(50..101).collect::<Vec<_>>()[..],
+        [Err(Error::OutOfBounds { .. })]
+    ));
+    assert!(
+        matches!(gpu.alloc(u64::MAX), Err(Error::OutOfMemory { total, .. }) if total == 16 * GIB)
+    );
     assert_eq!((sim.calls(Call::Pin), sim.calls(Call::Copy)), (0, 0));
 
     let empty = gpu.alloc(0).unwrap();
-    empty.fill(.., 1).and(empty.flush()).and(empty.lease(..).unwrap().flush()).unwrap();
+    empty
+        .fill(.., 1)
+        .and(empty.flush())
+        .and(empty.lease(..).unwrap().flush())
+        .unwrap();
     assert_eq!(empty.leases(..).count(), 0);
 }
 
@@ -74,20 +106,41 @@ fn auto_maps_a_page_in_repeated_use_and_no_other() {
     let (_, gpu, buffer) = open(GIB, |gpu| gpu.map_after(3).read_crossover(4 * KIB));
     let write = |offset| buffer.write_via(Route::Auto, offset, &[1; 8]).unwrap();
     for _ in 0..5 {
-        assert!((MIB..GIB).step_by(4 << 20).all(|offset| write(offset) == Route::Engine));
+        assert!(
+            (MIB..GIB)
+                .step_by(4 << 20)
+                .all(|offset| write(offset) == Route::Engine)
+        );
     }
-    assert_eq!([0; 4].map(write), [Route::Engine, Route::Engine, Route::Window, Route::Window]);
+    assert_eq!(
+        [0; 4].map(write),
+        [Route::Engine, Route::Engine, Route::Window, Route::Window]
+    );
     let read = |len| buffer.read_via(Route::Auto, 0, &mut vec![0; len]).unwrap();
     assert_eq!([4096, 4097].map(read), [Route::Window, Route::Engine]);
-    assert_eq!(buffer.write_via(Route::Auto, 0, &bytes(2 * MIB, 0)).unwrap(), Route::Engine);
+    assert_eq!(
+        buffer
+            .write_via(Route::Auto, 0, &bytes(2 * MIB, 0))
+            .unwrap(),
+        Route::Engine
+    );
     assert_eq!(gpu.stats().maps, 1);
 }
 
 #[test]
 fn without_a_window_auto_copies_and_window_says_why() {
     let sim = Sim::builder().can_pin(false).build().unwrap();
-    let buffer = Gpu::builder().sim(&sim).map_after(1).open().unwrap().alloc(MIB).unwrap();
-    assert_eq!(buffer.write_via(Route::Auto, 5, b"abc").unwrap(), Route::Engine);
+    let buffer = Gpu::builder()
+        .sim(&sim)
+        .map_after(1)
+        .open()
+        .unwrap()
+        .alloc(MIB)
+        .unwrap();
+    assert_eq!(
+        buffer.write_via(Route::Auto, 5, b"abc").unwrap(),
+        Route::Engine
+    );
     assert_eq!(on_device(&sim, &buffer, 5, 3), b"abc");
     let refused = buffer.write_via(Route::Window, 5, b"xyz").unwrap_err();
     assert!(
@@ -102,12 +155,21 @@ fn staging_shrinks_and_then_goes_when_page_locking_fails() {
         let (sim, gpu, buffer) = open(8 * MIB, |gpu| gpu.threads(0));
         sim.fail(Call::PageLock, 0, failures);
         let (sent, mut out) = (bytes(8 * MIB, 1), vec![0; 8 << 20]);
-        buffer.write_at(0, &sent).and(buffer.read_at(0, &mut out)).unwrap();
+        buffer
+            .write_at(0, &sent)
+            .and(buffer.read_at(0, &mut out))
+            .unwrap();
         assert!(out == sent);
-        assert_eq!((gpu.stats().staging, gpu.stats().page_lock_failures), (staging, failures.min(3)));
+        assert_eq!(
+            (gpu.stats().staging, gpu.stats().page_lock_failures),
+            (staging, failures.min(3))
+        );
     }
     let (sim, _, buffer) = open(8 * MIB, |gpu| gpu.page_locking(false));
-    buffer.write_at(0, &bytes(8 * MIB, 1)).and(buffer.read_at(0, &mut [0; 8])).unwrap();
+    buffer
+        .write_at(0, &bytes(8 * MIB, 1))
+        .and(buffer.read_at(0, &mut [0; 8]))
+        .unwrap();
     assert_eq!(sim.calls(Call::PageLock), 0);
 }
 
@@ -129,14 +191,21 @@ fn a_failure_midway_says_which_bytes_are_done() {
 fn the_engine_moves_exactly_its_bytes_on_either_side_of_each_threshold() {
     for (threads, longest_split) in [(1, 8 * MIB), (3, 16 * MIB), (15, 56 * MIB)] {
         let (sim, _, buffer) = open(64 * MIB, |gpu| gpu.threads(threads).route(Route::Engine));
-        for (seed, len) in
-            [MIB - 1, MIB, 3 * MIB + 77, longest_split - 1, longest_split].into_iter().enumerate()
+        for (seed, len) in [MIB - 1, MIB, 3 * MIB + 77, longest_split - 1, longest_split]
+            .into_iter()
+            .enumerate()
         {
             let (sent, mut out) = (bytes(len + 3, seed), vec![0; len as usize + 6]);
             buffer.write_at(4099, &sent[3..]).unwrap();
-            assert!(on_device(&sim, &buffer, 4098, len as usize + 2) == [&[0], &sent[3..], &[0]].concat());
+            assert!(
+                on_device(&sim, &buffer, 4098, len as usize + 2)
+                    == [&[0], &sent[3..], &[0]].concat()
+            );
             buffer.read_at(4099, &mut out[5..][..len as usize]).unwrap();
-            assert!(out == [&[0; 5], &sent[3..], &[0]].concat(), "{len} bytes with {threads} workers");
+            assert!(
+                out == [&[0; 5], &sent[3..], &[0]].concat(),
+                "{len} bytes with {threads} workers"
+            );
         }
     }
 }
@@ -152,7 +221,11 @@ fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
     };
     assert_eq!(staging(|gpu| gpu, 1 << 20), [4, 16]);
     assert_eq!(staging(|gpu| gpu.threads(15), 1 << 20), [4, 32]);
-    assert_eq!(staging(|gpu| gpu.threads(15), 8 << 20), [4, 32], "more threads need no more buffers");
+    assert_eq!(
+        staging(|gpu| gpu.threads(15), 8 << 20),
+        [4, 32],
+        "more threads need no more buffers"
+    );
     assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 4]);
     assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 4]);
     assert_eq!(staging(|gpu| gpu.page_locking(false), 1 << 20), [0, 0]);
@@ -164,7 +237,11 @@ fn a_refused_spare_buffer_is_not_asked_for_again_and_shrinks_nothing() {
     sim.fail(Call::PageLock, 1, u64::MAX);
     (0..10).for_each(|_| buffer.read_at(0, &mut vec![0; 1 << 20]).unwrap());
     assert_eq!(
-        (sim.calls(Call::PageLock), gpu.stats().staging, gpu.stats().page_lock_failures),
+        (
+            sim.calls(Call::PageLock),
+            gpu.stats().staging,
+            gpu.stats().page_lock_failures
+        ),
         (2, 4 * MIB, 0)
     );
 }
@@ -176,7 +253,10 @@ fn a_split_copy_uses_whichever_staging_buffers_can_be_page_locked() {
         sim.fail(Call::PageLock, skip, failures);
         for seed in 0..3 {
             let (sent, mut out) = (bytes(15 * MIB - 1, seed), vec![0; (15 << 20) - 1]);
-            buffer.write_at(1, &sent).and(buffer.read_at(1, &mut out)).unwrap();
+            buffer
+                .write_at(1, &sent)
+                .and(buffer.read_at(1, &mut out))
+                .unwrap();
             assert!(out == sent, "{failures} failures after {skip}");
         }
     }
@@ -202,7 +282,9 @@ fn a_staged_read_that_fails_has_delivered_the_bytes_that_it_says_are_done() {
 
 #[test]
 fn a_long_write_takes_whole_slots_of_memory_at_any_alignment() {
-    let (sim, gpu, buffer) = open(41 * MIB, |gpu| gpu.budget(48 * MIB).threads(1).route(Route::Window));
+    let (sim, gpu, buffer) = open(41 * MIB, |gpu| {
+        gpu.budget(48 * MIB).threads(1).route(Route::Window)
+    });
     // SAFETY: `buffer` outlives the adopted part.
     let part = unsafe { gpu.adopt_raw(buffer.device_ptr() + 200_001, 40 * MIB) }.unwrap();
     let sent = bytes(40 * MIB - 7, 1);
@@ -213,7 +295,9 @@ fn a_long_write_takes_whole_slots_of_memory_at_any_alignment() {
 #[test]
 fn a_batch_keeps_its_order_around_a_staged_range() {
     let (sim, _, buffer) = open(2 * MIB, |gpu| gpu.route(Route::Engine));
-    buffer.write_batch(&[(0, b"aaa"), (1, &vec![b'b'; 1 << 20]), (2, b"c")]).unwrap();
+    buffer
+        .write_batch(&[(0, b"aaa"), (1, &vec![b'b'; 1 << 20]), (2, b"c")])
+        .unwrap();
     assert_eq!(on_device(&sim, &buffer, 0, 4), b"abcb");
 }
 
@@ -235,7 +319,9 @@ fn a_batch_keeps_its_order_across_routes() {
     assert_eq!(on_device(&sim, &buffer, edge - 1, 5), b"aeddb");
     assert_eq!(gpu.stats().engine_bytes, 6);
     let (mut near, mut across) = ([0; 2], [0; 4]);
-    buffer.read_batch(&mut [(edge, &mut across), (edge - 1, &mut near)]).unwrap();
+    buffer
+        .read_batch(&mut [(edge, &mut across), (edge - 1, &mut near)])
+        .unwrap();
     assert_eq!((&near, &across), (b"ae", b"eddb"));
 }
 
@@ -243,7 +329,10 @@ fn a_batch_keeps_its_order_across_routes() {
 fn a_cursor_copies_seeks_and_stops_at_the_end() {
     let (_, _, buffer) = open(6 * MIB + 1, |gpu| gpu);
     let (sent, mut cursor, mut back) = (bytes(buffer.len(), 2), buffer.cursor(), Vec::new());
-    sent.chunks(8191).try_for_each(|part| cursor.write_all(part)).and(cursor.flush()).unwrap();
+    sent.chunks(8191)
+        .try_for_each(|part| cursor.write_all(part))
+        .and(cursor.flush())
+        .unwrap();
     assert!(
         cursor
             .write(&[1])
@@ -251,14 +340,32 @@ fn a_cursor_copies_seeks_and_stops_at_the_end() {
             .to_string()
             .contains("at offset 6291457: there are only 6291457 bytes")
     );
-    cursor.rewind().and(io::copy(&mut cursor, &mut back)).unwrap();
+    cursor
+        .rewind()
+        .and(io::copy(&mut cursor, &mut back))
+        .unwrap();
     assert!(back == sent);
-    assert_eq!(cursor.seek(SeekFrom::End(-2)).and(cursor.write(&[7; 5])).unwrap(), 2);
     assert_eq!(
-        cursor.seek(SeekFrom::Current(-GIB.cast_signed())).unwrap_err().kind(),
+        cursor
+            .seek(SeekFrom::End(-2))
+            .and(cursor.write(&[7; 5]))
+            .unwrap(),
+        2
+    );
+    assert_eq!(
+        cursor
+            .seek(SeekFrom::Current(-GIB.cast_signed()))
+            .unwrap_err()
+            .kind(),
         io::ErrorKind::InvalidInput
     );
-    assert_eq!(cursor.seek(SeekFrom::Start(u64::MAX)).and(cursor.read(&mut [0])).unwrap(), 0);
+    assert_eq!(
+        cursor
+            .seek(SeekFrom::Start(u64::MAX))
+            .and(cursor.read(&mut [0]))
+            .unwrap(),
+        0
+    );
     assert!(cursor.write(&[1]).is_err());
 }
 
@@ -287,7 +394,9 @@ fn a_flush_of_a_buffer_with_no_slot_reads_through_another_s() {
     for len in [0, MIB] {
         let (_sim, gpu, written) = open(4 * MIB, |gpu| gpu);
         let other = gpu.alloc(len).unwrap();
-        other.write_via(Route::Engine, 0, &vec![1; len as usize]).unwrap();
+        other
+            .write_via(Route::Engine, 0, &vec![1; len as usize])
+            .unwrap();
         let lease = written.lease_contiguous(..MIB).unwrap();
         lease.write_at(MIB / 2, &[1]).unwrap();
         assert!(!is_present(lease.as_mut_ptr()));
@@ -301,12 +410,19 @@ fn swaps_give_their_host_buffer_back_and_dropped_ones_are_reused() {
     let (sim, gpu, buffer) = open(MIB, |gpu| gpu);
     let mut host = gpu.alloc_host(1000).unwrap();
     host.copy_from_slice(&bytes(1000, 4));
-    let host = buffer.swap_in(MIB - 999, host, Stream::DEFAULT).unwrap_err().value;
+    let host = buffer
+        .swap_in(MIB - 999, host, Stream::DEFAULT)
+        .unwrap_err()
+        .value;
     drop(buffer.swap_in(7, host, Stream::DEFAULT).unwrap());
 
     let host = gpu.alloc_host(900).unwrap();
     assert!(host.iter().all(|&byte| byte == 0) && sim.calls(Call::PageLock) == 1);
-    let host = buffer.swap_out(7, host, Stream::DEFAULT).unwrap().wait().unwrap();
+    let host = buffer
+        .swap_out(7, host, Stream::DEFAULT)
+        .unwrap()
+        .wait()
+        .unwrap();
     assert!(*host == bytes(900, 4));
     host.free();
     assert_eq!(sim.counts().page_locked, 0);
@@ -316,8 +432,17 @@ fn swaps_give_their_host_buffer_back_and_dropped_ones_are_reused() {
 fn copies_within_the_gpu_refuse_overlap_and_other_gpus() {
     let ((sim, gpu, buffer), (_, _, foreign)) = (open(MIB, |gpu| gpu), open(MIB, |gpu| gpu));
     let source = gpu.alloc(10).unwrap();
-    source.write_at(0, b"0123456789").and(buffer.copy_from(3, &source, 2..5)).unwrap();
+    source
+        .write_at(0, b"0123456789")
+        .and(buffer.copy_from(3, &source, 2..5))
+        .unwrap();
     assert_eq!(on_device(&sim, &buffer, 2, 5), b"\x00234\x00");
-    assert!(matches!(buffer.copy_from(3, &buffer, 0..4), Err(Error::Invalid { .. })));
-    assert!(matches!(buffer.copy_from(0, &foreign, ..4), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        buffer.copy_from(3, &buffer, 0..4),
+        Err(Error::Invalid { .. })
+    ));
+    assert!(matches!(
+        buffer.copy_from(0, &foreign, ..4),
+        Err(Error::Invalid { .. })
+    ));
 }

@@ -11,17 +11,30 @@ const PAGE: u64 = 64 * KIB;
 
 fn open(settings: impl FnOnce(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu) {
     let sim = Sim::new().unwrap();
-    let gpu = settings(Gpu::builder().sim(&sim).route(Route::Window).idle_timeout(None)).open().unwrap();
+    let gpu = settings(
+        Gpu::builder()
+            .sim(&sim)
+            .route(Route::Window)
+            .idle_timeout(None),
+    )
+    .open()
+    .unwrap();
     (sim, gpu)
 }
 
 /// Writes and reads through the window, and checks both against the simulator's own view.
 fn round_trip(sim: &Sim, buffer: &Buffer) {
-    let period: Vec<u8> = (0..65_537_u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+    let period: Vec<u8> = (0..65_537_u32)
+        .map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8)
+        .collect();
     let mut bytes = period.repeat(buffer.len() as usize / period.len() + 1);
     bytes.truncate(buffer.len() as usize);
     let take = |bytes: &mut [u8]| {
-        assert!(bytes.chunks(period.len()).all(|part| period.starts_with(part)));
+        assert!(
+            bytes
+                .chunks(period.len())
+                .all(|part| period.starts_with(part))
+        );
         bytes.fill(0);
     };
     buffer.write_at(0, &bytes).unwrap();
@@ -35,7 +48,10 @@ fn round_trip(sim: &Sim, buffer: &Buffer) {
 fn eventually(what: &str, holds: impl Fn() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "never happened: {what}"
+        );
         thread::sleep(Duration::from_millis(2));
     }
 }
@@ -55,20 +71,50 @@ fn buffers_past_the_aperture_round_trip_even_with_an_impossible_budget() {
 #[test]
 fn budgets_are_whole_pages_and_the_default_leaves_headroom() {
     assert_eq!(open(|gpu| gpu).1.stats().budget, 188 * MIB);
-    assert_eq!(open(|gpu| gpu.budget(3 * PAGE - 1)).1.stats().budget, 2 * PAGE);
-    let refused = Gpu::builder().sim(&Sim::new().unwrap()).budget(PAGE - 1).open().unwrap_err();
-    assert!(matches!(refused, Error::BudgetTooSmall { budget: 65_535, page: PAGE, .. }), "{refused}");
+    assert_eq!(
+        open(|gpu| gpu.budget(3 * PAGE - 1)).1.stats().budget,
+        2 * PAGE
+    );
+    let refused = Gpu::builder()
+        .sim(&Sim::new().unwrap())
+        .budget(PAGE - 1)
+        .open()
+        .unwrap_err();
+    assert!(
+        matches!(
+            refused,
+            Error::BudgetTooSmall {
+                budget: 65_535,
+                page: PAGE,
+                ..
+            }
+        ),
+        "{refused}"
+    );
 }
 
 #[test]
 fn handles_to_one_gpu_share_one_budget() {
     let (sim, first) = open(|gpu| gpu.budget(MIB));
-    let second = Gpu::builder().sim(&sim).route(Route::Window).open().unwrap();
+    let second = Gpu::builder()
+        .sim(&sim)
+        .route(Route::Window)
+        .open()
+        .unwrap();
     let buffers = [&first, &second].map(|gpu| gpu.alloc(8 * MIB).unwrap());
-    thread::scope(|scope| buffers.iter().for_each(|buffer| _ = scope.spawn(|| round_trip(&sim, buffer))));
+    thread::scope(|scope| {
+        buffers
+            .iter()
+            .for_each(|buffer| _ = scope.spawn(|| round_trip(&sim, buffer)))
+    });
     assert!(sim.counts().peak_pinned <= MIB);
     let refused = Gpu::builder().sim(&sim).budget(2 * MIB).open().unwrap_err();
-    assert!(refused.to_string().contains("open with a budget of 1.0 MiB"), "{refused}");
+    assert!(
+        refused
+            .to_string()
+            .contains("open with a budget of 1.0 MiB"),
+        "{refused}"
+    );
 }
 
 #[test]
@@ -85,7 +131,11 @@ fn a_long_scan_leaves_slots_in_steady_use_alone() {
                 .step_by(16 << 10)
                 .for_each(|offset| scanned.fill(offset..offset + 16 * KIB, 2).unwrap())
         },
-        &|| (0..64 * MIB).step_by(256 << 10).for_each(|offset| scanned.write_at(offset, &[3]).unwrap()),
+        &|| {
+            (0..64 * MIB)
+                .step_by(256 << 10)
+                .for_each(|offset| scanned.write_at(offset, &[3]).unwrap())
+        },
         &|| scanned.leases(..).for_each(|lease| drop(lease.unwrap())),
     ];
     for scan in scans {
@@ -99,11 +149,17 @@ fn a_long_scan_leaves_slots_in_steady_use_alone() {
 #[test]
 fn nothing_is_unmapped_where_the_buffer_fits() {
     let sim = Sim::builder().pinnable(32 * GIB).build().unwrap();
-    let gpu = Gpu::builder().sim(&sim).route(Route::Window).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .route(Route::Window)
+        .open()
+        .unwrap();
     let buffer = gpu.alloc(8 * GIB).unwrap();
     buffer.fill(..40 * MIB, 1).unwrap();
     // More scattered places than there may be slots.
-    (0..8 * GIB).step_by(1 << 20).for_each(|offset| buffer.write_at(offset, &[1]).unwrap());
+    (0..8 * GIB)
+        .step_by(1 << 20)
+        .for_each(|offset| buffer.write_at(offset, &[1]).unwrap());
     let _leases = [0, 7 * GIB].map(|offset| buffer.lease(offset..offset + 64).unwrap());
     assert_eq!(gpu.stats().unmaps, 0);
 }
@@ -113,7 +169,9 @@ fn a_small_lease_holds_only_its_pages_and_never_moves() {
     let (sim, gpu) = open(|gpu| gpu.budget(8 * MIB));
     let buffer = gpu.alloc(32 * MIB).unwrap();
     buffer.fill(.., 0).unwrap();
-    let lease = buffer.lease(32 * MIB - PAGE - 1..32 * MIB - PAGE + 1).unwrap();
+    let lease = buffer
+        .lease(32 * MIB - PAGE - 1..32 * MIB - PAGE + 1)
+        .unwrap();
     let address = || lease.views().next().unwrap().as_mut_ptr();
     let before = address();
     round_trip(&sim, &buffer);
@@ -125,8 +183,13 @@ fn a_small_lease_holds_only_its_pages_and_never_moves() {
 fn leases_cannot_starve_copies_and_waiting_ends() {
     let (sim, gpu) = open(|gpu| gpu.budget(16 * PAGE).timeout(Duration::from_millis(20)));
     let buffer = gpu.alloc(8 * MIB).unwrap();
-    let leases: Vec<_> =
-        (0..).map_while(|index| buffer.try_lease(index * 2 * PAGE..index * 2 * PAGE + 1).ok()).collect();
+    let leases: Vec<_> = (0..)
+        .map_while(|index| {
+            buffer
+                .try_lease(index * 2 * PAGE..index * 2 * PAGE + 1)
+                .ok()
+        })
+        .collect();
     assert_eq!(leases.len(), 12);
     round_trip(&sim, &buffer);
     let refused = buffer.lease(4 * MIB..4 * MIB + 1).unwrap_err();
@@ -174,8 +237,23 @@ fn overlapping_leases_share_slots_and_bytes() {
     assert_eq!(inner.load_u32(0).unwrap(), 0x0605_0403);
     inner.publish_u64(8, u64::MAX - 1).unwrap();
     assert_eq!(outer.load_u64(PAGE + 8).unwrap(), u64::MAX - 1);
-    assert!(matches!(inner.store_u64(4, 0), Err(Error::Misaligned { offset: 4, width: 8, .. })));
-    assert!(matches!(inner.store_u32(16, 0), Err(Error::OutOfBounds { offset: 16, len: 4, size: 16, .. })));
+    assert!(matches!(
+        inner.store_u64(4, 0),
+        Err(Error::Misaligned {
+            offset: 4,
+            width: 8,
+            ..
+        })
+    ));
+    assert!(matches!(
+        inner.store_u32(16, 0),
+        Err(Error::OutOfBounds {
+            offset: 16,
+            len: 4,
+            size: 16,
+            ..
+        })
+    ));
 }
 
 #[test]
@@ -189,7 +267,9 @@ fn the_window_shrinks_for_a_tenant_or_fragments_and_grows_back() {
     sim.set_largest_pin(Some(3 * PAGE));
     round_trip(&sim, &buffer);
     sim.set_largest_pin(None);
-    eventually("growing back", || buffer.fill(.., 0).is_ok() && gpu.stats().limit == 32 * MIB);
+    eventually("growing back", || {
+        buffer.fill(.., 0).is_ok() && gpu.stats().limit == 32 * MIB
+    });
 }
 
 #[test]
@@ -218,18 +298,32 @@ fn zero_threads_still_slide() {
 #[test]
 fn a_budget_can_be_lowered_while_nothing_is_leased() {
     let sim = Sim::new().unwrap();
-    let gpu = Gpu::builder().sim(&sim).route(Route::Window).idle_timeout(None).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .route(Route::Window)
+        .idle_timeout(None)
+        .open()
+        .unwrap();
     let (buffer, default) = (gpu.alloc(64 * MIB).unwrap(), gpu.stats().budget);
     buffer.fill(.., 1).unwrap();
     let lease = buffer.lease(..8).unwrap();
     gpu.lower_budget(2 * default).unwrap();
-    assert!(matches!(gpu.lower_budget(4 * MIB), Err(Error::InUse { count: 1, .. })));
-    assert!(matches!(gpu.lower_budget(1), Err(Error::BudgetTooSmall { .. })));
+    assert!(matches!(
+        gpu.lower_budget(4 * MIB),
+        Err(Error::InUse { count: 1, .. })
+    ));
+    assert!(matches!(
+        gpu.lower_budget(1),
+        Err(Error::BudgetTooSmall { .. })
+    ));
     assert_eq!(gpu.stats().budget, default);
 
     drop(lease);
     gpu.lower_budget(4 * MIB + 1).unwrap();
-    assert!(matches!(buffer.lease(..4 * MIB), Err(Error::LeaseTooLong { .. })));
+    assert!(matches!(
+        buffer.lease(..4 * MIB),
+        Err(Error::LeaseTooLong { .. })
+    ));
     Gpu::builder().sim(&sim).budget(4 * MIB).open().unwrap();
     // A default budget would grow back at its next reading of BAR1, which is due by now.
     std::thread::sleep(std::time::Duration::from_millis(250));
@@ -242,7 +336,13 @@ fn a_budget_can_be_lowered_while_nothing_is_leased() {
 #[test]
 fn a_budget_that_is_lowered_beside_copies_holds_from_then_on() {
     let sim = Sim::new().unwrap();
-    let gpu = Gpu::builder().sim(&sim).budget(16 * MIB).route(Route::Window).threads(2).open().unwrap();
+    let gpu = Gpu::builder()
+        .sim(&sim)
+        .budget(16 * MIB)
+        .route(Route::Window)
+        .threads(2)
+        .open()
+        .unwrap();
     let buffer = gpu.alloc(24 * MIB).unwrap();
     std::thread::scope(|scope| {
         let copier = scope.spawn(|| (1..=8).for_each(|byte| buffer.fill(.., byte).unwrap()));

@@ -11,9 +11,12 @@ const ROUNDS: usize = 7;
 
 /// The real GPU that `GDR_WINDOW_DEVICE` names.
 pub fn device() -> Option<u32> {
-    std::env::var("GDR_WINDOW_DEVICE")
-        .ok()
-        .map(|index| index.trim().parse().expect("GDR_WINDOW_DEVICE is a GPU's number"))
+    std::env::var("GDR_WINDOW_DEVICE").ok().map(|index| {
+        index
+            .trim()
+            .parse()
+            .expect("GDR_WINDOW_DEVICE is a GPU's number")
+    })
 }
 
 /// That GPU, or else the simulator.
@@ -26,7 +29,8 @@ pub fn builder() -> GpuBuilder {
 
 /// The median of `measure(true) / measure(false)` over interleaved rounds, and of each.
 pub fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
-    let mut round = |_| measure(false).and_then(|base| measure(true).map(|ours| [ours / base, ours, base]));
+    let mut round =
+        |_| measure(false).and_then(|base| measure(true).map(|ours| [ours / base, ours, base]));
     let mut rounds = (0..ROUNDS).map(&mut round).collect::<Result<Vec<_>>>()?;
     Ok([0, 1, 2].map(|column| {
         rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
@@ -48,7 +52,9 @@ pub fn spread(samples: impl Iterator<Item = f64>) -> [f64; 3] {
 
 /// The first argument, as the address of an RDMA device. Without one, it says that the benchmark is skipped.
 pub fn rdma_address(benchmark: &str) -> Option<SocketAddr> {
-    let address = std::env::args().nth(1).and_then(|argument| argument.parse().ok());
+    let address = std::env::args()
+        .nth(1)
+        .and_then(|argument| argument.parse().ok());
     if address.is_none() {
         eprintln!(
             "{benchmark}: skipped: it needs the IP:PORT of an RDMA device; `.ci/rdma bench` provides one"

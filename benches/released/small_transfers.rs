@@ -1,6 +1,9 @@
 //! Sends one small buffer again and again with the default options, and prints how many transfers that makes a second.
 //! It uses only the API of the first release, against which `.ci/first-release` builds it.
-#![allow(missing_docs, reason = "its items are public only for the benchmark of frames")]
+#![allow(
+    missing_docs,
+    reason = "its items are public only for the benchmark of frames"
+)]
 
 use std::{
     env,
@@ -52,7 +55,13 @@ pub fn transfers_a_second(address: SocketAddr) -> f64 {
     })
 }
 
-#[allow(dead_code, reason = "the benchmark of frames has this file as a module")]
+#[allow(
+    dead_code,
+    reason = "the benchmark of frames has this file as a module"
+)]
 fn main() {
-    println!("{}", transfers_a_second(env::args().nth(1).expect("give IP:PORT").parse().unwrap()));
+    println!(
+        "{}",
+        transfers_a_second(env::args().nth(1).expect("give IP:PORT").parse().unwrap())
+    );
 }

@@ -25,14 +25,21 @@ pub struct Connection {
     process: AtomicU32,
 }
 
-static CONNECTIONS: [Connection; MAX_CONNECTIONS] =
-    [const { Connection { descriptor: AtomicI32::new(0), process: AtomicU32::new(0) } }; MAX_CONNECTIONS];
+static CONNECTIONS: [Connection; MAX_CONNECTIONS] = [const {
+    Connection {
+        descriptor: AtomicI32::new(0),
+        process: AtomicU32::new(0),
+    }
+}; MAX_CONNECTIONS];
 
 /// One descriptor serves all connections. Nothing is done with it.
 fn descriptor() -> i32 {
     static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
     if DESCRIPTOR.load(Relaxed) < 0 {
-        DESCRIPTOR.store(File::open("/dev/null").map_or(-1, File::into_raw_fd), Relaxed);
+        DESCRIPTOR.store(
+            File::open("/dev/null").map_or(-1, File::into_raw_fd),
+            Relaxed,
+        );
     }
     DESCRIPTOR.load(Relaxed)
 }
@@ -41,13 +48,23 @@ impl Connection {
     /// Places are taken in turn, so that a closed connection's is reused as late as possible.
     pub fn open() -> Result<&'static Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let mut places =
-            (0..MAX_CONNECTIONS).map(|_| &CONNECTIONS[NEXT.fetch_add(1, Relaxed) % MAX_CONNECTIONS]);
-        let taken =
-            places.find(|place| place.process.compare_exchange(0, process::id(), SeqCst, Relaxed).is_ok());
-        let full =
-            || Failure::new(libc::EMFILE, format!("{MAX_CONNECTIONS} connections are open; close some"));
-        taken.inspect(|connection| connection.descriptor.store(descriptor(), Relaxed)).ok_or_else(full)
+        let mut places = (0..MAX_CONNECTIONS)
+            .map(|_| &CONNECTIONS[NEXT.fetch_add(1, Relaxed) % MAX_CONNECTIONS]);
+        let taken = places.find(|place| {
+            place
+                .process
+                .compare_exchange(0, process::id(), SeqCst, Relaxed)
+                .is_ok()
+        });
+        let full = || {
+            Failure::new(
+                libc::EMFILE,
+                format!("{MAX_CONNECTIONS} connections are open; close some"),
+            )
+        };
+        taken
+            .inspect(|connection| connection.descriptor.store(descriptor(), Relaxed))
+            .ok_or_else(full)
     }
 
     /// Returns the open connection at an address. It may be one that a forked child has inherited.

@@ -56,14 +56,25 @@ fn unusual_case(
     if len == 0 {
         return Ok(());
     } else if !is_plausible(host, len) {
-        return Err(Failure::invalid("the host pointer is null, or no buffer can have that length"));
+        return Err(Failure::invalid(
+            "the host pointer is null, or no buffer can have that length",
+        ));
     }
     let found = found.and_then(|mapping| Some((offset_in(&mapping, mapped)?, mapping)));
-    let outside =
-        || Failure::invalid(format!("{len} bytes at {mapped:#x} are not within one mapping from gdr_map"));
+    let outside = || {
+        Failure::invalid(format!(
+            "{len} bytes at {mapped:#x} are not within one mapping from gdr_map"
+        ))
+    };
     let ((offset, mapping), mut buffer) = (found.ok_or_else(outside)?, vec![0; len.min(BOUNCE)]);
-    let part =
-        |done: usize| copy(&mapping, offset + done as u64, done, &mut buffer[..BOUNCE.min(len - done)]);
+    let part = |done: usize| {
+        copy(
+            &mapping,
+            offset + done as u64,
+            done,
+            &mut buffer[..BOUNCE.min(len - done)],
+        )
+    };
     Ok((0..len).step_by(BOUNCE).try_for_each(part)?)
 }
 
@@ -74,12 +85,21 @@ fn unusual_case(
 pub unsafe fn write(handle: usize, mapped: usize, host: *const u8, len: usize) -> Result<()> {
     // SAFETY: the caller's promise. Each case has checked `host`, and keeps within `len`.
     unsafe {
-        let write = |mapping: &Mapping, offset| mapping.write_at(offset, slice::from_raw_parts(host, len));
+        let write =
+            |mapping: &Mapping, offset| mapping.write_at(offset, slice::from_raw_parts(host, len));
         usual_case(handle, mapped, host, len, write).unwrap_or_else(|| {
-            unusual_case(handle, mapped, host, len, |mapping, offset, done, buffer| {
-                buffer.as_mut_ptr().copy_from_nonoverlapping(host.add(done), buffer.len());
-                mapping.write_at(offset, hint::black_box(buffer))
-            })
+            unusual_case(
+                handle,
+                mapped,
+                host,
+                len,
+                |mapping, offset, done, buffer| {
+                    buffer
+                        .as_mut_ptr()
+                        .copy_from_nonoverlapping(host.add(done), buffer.len());
+                    mapping.write_at(offset, hint::black_box(buffer))
+                },
+            )
         })
     }
 }
@@ -92,13 +112,22 @@ pub unsafe fn read(handle: usize, mapped: usize, host: *mut u8, len: usize) -> R
     // SAFETY: the caller's promise. Each case has checked `host`, and keeps within `len`. The bytes there are
     // only written.
     unsafe {
-        let read = |mapping: &Mapping, offset| mapping.read_at(offset, slice::from_raw_parts_mut(host, len));
+        let read = |mapping: &Mapping, offset| {
+            mapping.read_at(offset, slice::from_raw_parts_mut(host, len))
+        };
         usual_case(handle, mapped, host, len, read).unwrap_or_else(|| {
-            unusual_case(handle, mapped, host, len, |mapping, offset, done, buffer| {
-                mapping.read_at(offset, buffer)?;
-                host.add(done).copy_from_nonoverlapping(buffer.as_ptr(), buffer.len());
-                Ok(())
-            })
+            unusual_case(
+                handle,
+                mapped,
+                host,
+                len,
+                |mapping, offset, done, buffer| {
+                    mapping.read_at(offset, buffer)?;
+                    host.add(done)
+                        .copy_from_nonoverlapping(buffer.as_ptr(), buffer.len());
+                    Ok(())
+                },
+            )
         })
     }
 }

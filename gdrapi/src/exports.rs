@@ -76,9 +76,16 @@ fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
 /// Does that for a copy. A small one makes no system call, and the slower paths disable cancellation themselves.
 #[inline(always)]
 fn copy_status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
-    let panicked = |_| Err(Failure::new(libc::EIO, "the library has a fault; please report it"));
+    let panicked = |_| {
+        Err(Failure::new(
+            libc::EIO,
+            "the library has a fault; please report it",
+        ))
+    };
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
-    outcome.inspect_err(|failure| failure.log(call)).map_or_else(|failure| failure.errno, |()| 0)
+    outcome
+        .inspect_err(|failure| failure.log(call))
+        .map_or_else(|failure| failure.errno, |()| 0)
 }
 
 fn required<T>(out: Out<'_, T>) -> Result<&mut MaybeUninit<T>> {
@@ -89,7 +96,11 @@ fn connection(gdr: Gdr) -> Result<&'static Connection> {
     Connection::at(gdr).and_then(|connection| connection.check_ours().map(|()| connection))
 }
 
-fn with_pin<T>(gdr: Gdr, handle: MemoryHandle, work: impl FnOnce(&mut Pin) -> Result<T>) -> Result<T> {
+fn with_pin<T>(
+    gdr: Gdr,
+    handle: MemoryHandle,
+    work: impl FnOnce(&mut Pin) -> Result<T>,
+) -> Result<T> {
     Pins::get().with(connection(gdr)?, handle.0, work)
 }
 
@@ -115,7 +126,9 @@ pub extern "C" fn gdr_open() -> Gdr {
 #[unsafe(no_mangle)]
 pub extern "C" fn gdr_close(gdr: Gdr) -> c_int {
     // A forked child may close its copy of a connection, which has no pin there.
-    status("gdr_close", || Connection::at(gdr).map(|connection| Pins::get().close(connection)))
+    status("gdr_close", || {
+        Connection::at(gdr).map(|connection| Pins::get().close(connection))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -146,7 +159,14 @@ pub unsafe extern "C" fn gdr_pin_buffer_v2(
 /// # Safety
 ///
 /// The memory must be the caller's, and must not be freed during the call.
-unsafe fn pin(call: &str, gdr: Gdr, address: u64, len: usize, flags: u32, out: Out<MemoryHandle>) -> c_int {
+unsafe fn pin(
+    call: &str,
+    gdr: Gdr,
+    address: u64,
+    len: usize,
+    flags: u32,
+    out: Out<MemoryHandle>,
+) -> c_int {
     status(call, || {
         let (connection, out) = (connection(gdr)?, required(out)?);
         if flags != 0 && !(flags == FORCE_PCIE && version::can_force_pcie()) {
@@ -155,22 +175,31 @@ unsafe fn pin(call: &str, gdr: Gdr, address: u64, len: usize, flags: u32, out: O
             )));
         }
         // SAFETY: the caller's promise.
-        out.write(MemoryHandle(unsafe { Pins::get().pin(connection, address, len as u64) }?));
+        out.write(MemoryHandle(unsafe {
+            Pins::get().pin(connection, address, len as u64)
+        }?));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn gdr_unpin_buffer(gdr: Gdr, handle: MemoryHandle) -> c_int {
-    status("gdr_unpin_buffer", || Pins::get().unpin(connection(gdr)?, handle.0))
+    status("gdr_unpin_buffer", || {
+        Pins::get().unpin(connection(gdr)?, handle.0)
+    })
 }
 
 fn map(pin: &mut Pin, out: Out<*mut c_void>, len: usize, flags: c_int) -> Result<()> {
     let out = required(out)?;
     if !(NOT_MAPPED..=DEVICE).contains(&flags) {
-        return Err(Failure::invalid(format!("the flags {flags:#x} are unknown")));
+        return Err(Failure::invalid(format!(
+            "the flags {flags:#x} are unknown"
+        )));
     } else if flags != 0 && flags != mapping_type(pin) {
-        let text = format!("mappings here are {:?}; pass GDR_MAP_FLAG_DEFAULT", pin.caching());
+        let text = format!(
+            "mappings here are {:?}; pass GDR_MAP_FLAG_DEFAULT",
+            pin.caching()
+        );
         return Err(Failure::new(libc::EOPNOTSUPP, text));
     }
     out.write(pin.map(len as u64)?.cast());
@@ -178,8 +207,15 @@ fn map(pin: &mut Pin, out: Out<*mut c_void>, len: usize, flags: c_int) -> Result
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn gdr_map(gdr: Gdr, handle: MemoryHandle, out: Out<*mut c_void>, len: usize) -> c_int {
-    status("gdr_map", || with_pin(gdr, handle, |pin| map(pin, out, len, 0)))
+pub extern "C" fn gdr_map(
+    gdr: Gdr,
+    handle: MemoryHandle,
+    out: Out<*mut c_void>,
+    len: usize,
+) -> c_int {
+    status("gdr_map", || {
+        with_pin(gdr, handle, |pin| map(pin, out, len, 0))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -190,21 +226,42 @@ pub extern "C" fn gdr_map_v2(
     len: usize,
     flags: c_int,
 ) -> c_int {
-    status("gdr_map_v2", || with_pin(gdr, handle, |pin| map(pin, out, len, flags)))
+    status("gdr_map_v2", || {
+        with_pin(gdr, handle, |pin| map(pin, out, len, flags))
+    })
 }
 
 /// Some clients pass an address inside the mapping, so only the handle counts.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdr_unmap(gdr: Gdr, handle: MemoryHandle, _address: *mut c_void, _len: usize) -> c_int {
+pub extern "C" fn gdr_unmap(
+    gdr: Gdr,
+    handle: MemoryHandle,
+    _address: *mut c_void,
+    _len: usize,
+) -> c_int {
     status("gdr_unmap", || with_pin(gdr, handle, Pin::unmap))
 }
 
 fn info(pin: &mut Pin) -> Result<InfoV2> {
-    let (range, mapping_type) = (pin.range(), if pin.is_mapped() { mapping_type(pin) } else { NOT_MAPPED });
+    let (range, mapping_type) = (
+        pin.range(),
+        if pin.is_mapped() {
+            mapping_type(pin)
+        } else {
+            NOT_MAPPED
+        },
+    );
     let flags = u32::from(pin.is_mapped()) | u32::from(mapping_type == WRITE_COMBINED) << 1;
     let (address, len) = (range.start, range.end - range.start);
     Ok(InfoV2 {
-        info: Info { address, len, page_size: PAGE_SIZE, cycles: 0, cycles_per_ms: 0, flags },
+        info: Info {
+            address,
+            len,
+            page_size: PAGE_SIZE,
+            cycles: 0,
+            cycles_per_ms: 0,
+            flags,
+        },
         mapping_type,
     })
 }
@@ -217,7 +274,9 @@ fn give<T>(out: Out<T>, result: Result<T>) -> Result<()> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn gdr_get_info(gdr: Gdr, handle: MemoryHandle, out: Out<Info>) -> c_int {
-    status("gdr_get_info", || give(out, with_pin(gdr, handle, info).map(|whole| whole.info)))
+    status("gdr_get_info", || {
+        give(out, with_pin(gdr, handle, info).map(|whole| whole.info))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -228,7 +287,9 @@ pub extern "C" fn gdr_get_info_v2(gdr: Gdr, handle: MemoryHandle, out: Out<InfoV
 /// Mappings are persistent, so the driver never revokes one.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdr_get_callback_flag(gdr: Gdr, handle: MemoryHandle, out: Out<c_int>) -> c_int {
-    status("gdr_get_callback_flag", || give(out, with_pin(gdr, handle, |_| Ok(0))))
+    status("gdr_get_callback_flag", || {
+        give(out, with_pin(gdr, handle, |_| Ok(0)))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -239,7 +300,9 @@ pub unsafe extern "C" fn gdr_copy_to_mapping(
     len: usize,
 ) -> c_int {
     // SAFETY: the caller gives `len` readable bytes at `host`.
-    copy_status("gdr_copy_to_mapping", || unsafe { copies::write(handle.0, mapped.addr(), host.cast(), len) })
+    copy_status("gdr_copy_to_mapping", || unsafe {
+        copies::write(handle.0, mapped.addr(), host.cast(), len)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -282,19 +345,30 @@ pub extern "C" fn gdr_get_attribute(gdr: Gdr, attribute: c_int, out: Out<c_int>)
         PERSISTENT_MAPPING => Ok(1),
         CAN_FORCE_PCIE => Ok(version::can_force_pcie().into()),
         MAPS_DMA_BUF => Ok(0),
-        _ => Err(Failure::invalid(format!("the attribute {attribute} is unknown"))),
+        _ => Err(Failure::invalid(format!(
+            "the attribute {attribute} is unknown"
+        ))),
     };
-    status("gdr_get_attribute", || give(out, connection(gdr).and_then(|_| value())))
+    status("gdr_get_attribute", || {
+        give(out, connection(gdr).and_then(|_| value()))
+    })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn gdr_get_mapping_type_string(mapping_type: c_int, out: Out<*const c_char>) -> c_int {
+pub extern "C" fn gdr_get_mapping_type_string(
+    mapping_type: c_int,
+    out: Out<*const c_char>,
+) -> c_int {
     let name = match mapping_type {
         NOT_MAPPED => Ok(c"None"),
         WRITE_COMBINED => Ok(c"Write Combining"),
         CACHED => Ok(c"Caching"),
         DEVICE => Ok(c"Device"),
-        _ => Err(Failure::invalid(format!("the mapping type {mapping_type} is unknown"))),
+        _ => Err(Failure::invalid(format!(
+            "the mapping type {mapping_type} is unknown"
+        ))),
     };
-    status("gdr_get_mapping_type_string", || give(out, name.map(|name| name.as_ptr())))
+    status("gdr_get_mapping_type_string", || {
+        give(out, name.map(|name| name.as_ptr()))
+    })
 }

@@ -32,8 +32,12 @@ struct Entry {
     mapping: AtomicPtr<Mapping>,
 }
 
-static TABLE: [Entry; MAX_PINS] =
-    [const { Entry { handle: AtomicUsize::new(0), mapping: AtomicPtr::new(ptr::null_mut()) } }; MAX_PINS];
+static TABLE: [Entry; MAX_PINS] = [const {
+    Entry {
+        handle: AtomicUsize::new(0),
+        mapping: AtomicPtr::new(ptr::null_mut()),
+    }
+}; MAX_PINS];
 
 /// Returns the start of the range that handles point into.
 fn first_handle() -> Result<usize> {
@@ -41,9 +45,21 @@ fn first_handle() -> Result<usize> {
     if START.load(Acquire) == 0 {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the new mapping replaces nothing. If threads race here, the loser's is never used.
-        let start = unsafe { libc::mmap(ptr::null_mut(), SERIALS + MAX_PINS, libc::PROT_READ, flags, -1, 0) };
+        let start = unsafe {
+            libc::mmap(
+                ptr::null_mut(),
+                SERIALS + MAX_PINS,
+                libc::PROT_READ,
+                flags,
+                -1,
+                0,
+            )
+        };
         if start == libc::MAP_FAILED {
-            let text = format!("mmap failed: {}; raise `ulimit -v`", io::Error::last_os_error());
+            let text = format!(
+                "mmap failed: {}; raise `ulimit -v`",
+                io::Error::last_os_error()
+            );
             return Err(Failure::new(libc::ENOMEM, text));
         }
         _ = START.compare_exchange(0, start.expose_provenance(), AcqRel, Acquire);
@@ -62,11 +78,26 @@ impl Handle {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let first = first_handle()?;
         let is_taken = |&value: &usize| {
-            TABLE[value % MAX_PINS].handle.compare_exchange(0, value, AcqRel, Relaxed).is_ok()
+            TABLE[value % MAX_PINS]
+                .handle
+                .compare_exchange(0, value, AcqRel, Relaxed)
+                .is_ok()
         };
-        let value = (0..MAX_PINS).map(|_| first + NEXT.fetch_add(1, Relaxed) % SERIALS).find(is_taken);
-        let full = || Failure::new(libc::ENOMEM, format!("{MAX_PINS} pins are live; unpin some"));
-        value.map(|value| Self { value, mapping: None }).ok_or_else(full)
+        let value = (0..MAX_PINS)
+            .map(|_| first + NEXT.fetch_add(1, Relaxed) % SERIALS)
+            .find(is_taken);
+        let full = || {
+            Failure::new(
+                libc::ENOMEM,
+                format!("{MAX_PINS} pins are live; unpin some"),
+            )
+        };
+        value
+            .map(|value| Self {
+                value,
+                mapping: None,
+            })
+            .ok_or_else(full)
     }
 
     pub fn value(&self) -> usize {
@@ -80,7 +111,9 @@ impl Handle {
 
     pub fn set_mapping(&mut self, mapping: Option<Arc<Mapping>>) {
         let pointer = mapping.as_ref().map_or(ptr::null(), Arc::as_ptr);
-        TABLE[self.value % MAX_PINS].mapping.store(pointer.cast_mut(), Release);
+        TABLE[self.value % MAX_PINS]
+            .mapping
+            .store(pointer.cast_mut(), Release);
         if self.mapping.is_some() {
             hazards::wait_for_copies(self.value);
         }

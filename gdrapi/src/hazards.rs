@@ -26,8 +26,12 @@ struct Hazard {
     handle: AtomicUsize,
 }
 
-static HAZARDS: [Hazard; MAX_THREADS] =
-    [const { Hazard { is_taken: AtomicBool::new(false), handle: AtomicUsize::new(0) } }; MAX_THREADS];
+static HAZARDS: [Hazard; MAX_THREADS] = [const {
+    Hazard {
+        is_taken: AtomicBool::new(false),
+        handle: AtomicUsize::new(0),
+    }
+}; MAX_THREADS];
 /// No hazard from this one on has ever been taken.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
@@ -36,7 +40,9 @@ struct Own(Option<&'static Hazard>);
 
 impl Own {
     fn take() -> Self {
-        let index = HAZARDS.iter().position(|hazard| !hazard.is_taken.swap(true, SeqCst));
+        let index = HAZARDS
+            .iter()
+            .position(|hazard| !hazard.is_taken.swap(true, SeqCst));
         index.inspect(|index| _ = USED.fetch_max(index + 1, SeqCst));
         fence(SeqCst);
         Self(index.map(|index| &HAZARDS[index]))
@@ -45,7 +51,8 @@ impl Own {
 
 impl Drop for Own {
     fn drop(&mut self) {
-        self.0.inspect(|hazard| hazard.is_taken.store(false, SeqCst));
+        self.0
+            .inspect(|hazard| hazard.is_taken.store(false, SeqCst));
     }
 }
 
@@ -58,7 +65,10 @@ impl Protection {
     /// Returns `None` if the thread has no hazard, or a signal handler has interrupted its copy.
     #[inline(always)]
     pub fn new(handle: usize) -> Option<Self> {
-        let hazard = OWN.try_with(|own| own.0).ok()?.filter(|hazard| hazard.handle.load(Relaxed) == 0)?;
+        let hazard = OWN
+            .try_with(|own| own.0)
+            .ok()?
+            .filter(|hazard| hazard.handle.load(Relaxed) == 0)?;
         hazard.handle.store(handle, Relaxed);
         compiler_fence(SeqCst);
         Some(Self(hazard))
@@ -75,9 +85,16 @@ impl Drop for Protection {
 /// Waits for the copies that have found a handle's mapping. The caller has made sure that no more can.
 pub fn wait_for_copies(handle: usize) {
     fence(SeqCst);
-    let own = OWN.try_with(|own| own.0).ok().flatten().map_or(ptr::null(), ptr::from_ref);
+    let own = OWN
+        .try_with(|own| own.0)
+        .ok()
+        .flatten()
+        .map_or(ptr::null(), ptr::from_ref);
     let used = &HAZARDS[..USED.load(SeqCst)];
-    let others = || used.iter().filter(|&hazard| !ptr::eq(hazard, own) && hazard.is_taken.load(SeqCst));
+    let others = || {
+        used.iter()
+            .filter(|&hazard| !ptr::eq(hazard, own) && hazard.is_taken.load(SeqCst))
+    };
     if others().next().is_some() {
         fence_all_threads();
         wait_while(|| others().any(|hazard| hazard.handle.load(Acquire) == handle));

@@ -1,6 +1,14 @@
 //! A drop-in `libgdrapi.so.2`, on gdr-window's public API. `include/gdrapi.h` describes each function.
 #![deny(unsafe_code)]
-#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::print_stderr))]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::panic,
+        clippy::print_stderr
+    )
+)]
 
 // From the bottom layer up. Each uses only those before it.
 mod failure;

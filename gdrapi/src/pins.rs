@@ -82,15 +82,23 @@ impl Pin {
                 "the pinned address is not a multiple of 64 KiB; round it down before pinning",
             ));
         } else if !(1..=end - start).contains(&len) {
-            return Err(Failure::invalid(format!("cannot map {len} bytes of a pin of {}", end - start)));
+            return Err(Failure::invalid(format!(
+                "cannot map {len} bytes of a pin of {}",
+                end - start
+            )));
         }
-        let space = self.space.take().map_or_else(|| Pins::get().take_space(&self.memory), Ok)?;
+        let space = self
+            .space
+            .take()
+            .map_or_else(|| Pins::get().take_space(&self.memory), Ok)?;
         self.handle.set_mapping(Some(space.mapping.clone()));
         Ok(self.space.insert(space).mapping.as_mut_ptr())
     }
 
     pub fn unmap(&mut self) -> Result<()> {
-        self.handle.mapping().ok_or_else(|| Failure::invalid("the pin is not mapped"))?;
+        self.handle
+            .mapping()
+            .ok_or_else(|| Failure::invalid("the pin is not mapped"))?;
         self.handle.set_mapping(None);
         self.space = None;
         Ok(())
@@ -120,8 +128,10 @@ impl Pins {
         if PINS.load(Acquire).is_null() {
             if !IS_WATCHING_FORKS.load(Acquire) {
                 // SAFETY: the handler only stores to atomics. Threads that race here each register it.
-                IS_WATCHING_FORKS
-                    .store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
+                IS_WATCHING_FORKS.store(
+                    unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0,
+                    Release,
+                );
             }
             _ = PINS.compare_exchange(ptr::null_mut(), Box::leak(Box::default()), AcqRel, Acquire);
         }
@@ -134,8 +144,16 @@ impl Pins {
         if let Some(gpu) = gpus.get(&index) {
             return Ok(gpu.clone());
         }
-        let reserve = if settings::may_slide()? { SLIDING_RESERVE } else { 0 };
-        let gpu = Gpu::builder().device(index).backend(Backend::Driver).copy_reserve(reserve).open()?;
+        let reserve = if settings::may_slide()? {
+            SLIDING_RESERVE
+        } else {
+            0
+        };
+        let gpu = Gpu::builder()
+            .device(index)
+            .backend(Backend::Driver)
+            .copy_reserve(reserve)
+            .open()?;
         Ok(gpus.entry(index).or_insert(gpu).clone())
     }
 
@@ -143,9 +161,15 @@ impl Pins {
         match memory.map() {
             Err(error) if is_lack_of_room(&error) && settings::may_slide()? => {
                 let mapping = Arc::new(memory.map_sliding()?);
-                Ok(Space { served: Some(self.faults.serve(mapping.clone())?), mapping })
+                Ok(Space {
+                    served: Some(self.faults.serve(mapping.clone())?),
+                    mapping,
+                })
             }
-            mapped => Ok(Space { served: None, mapping: Arc::new(mapped?) }),
+            mapped => Ok(Space {
+                served: None,
+                mapping: Arc::new(mapped?),
+            }),
         }
     }
 
@@ -164,7 +188,13 @@ impl Pins {
         let memory = unsafe { self.gpu(probe::device_of(address)?)?.retain(address, len) }?;
         let is_aligned = memory.range().start == address;
         let space = is_aligned.then(|| self.take_space(&memory)).transpose()?;
-        let pin = Pin { handle: Handle::new()?, space, memory, is_aligned, connection };
+        let pin = Pin {
+            handle: Handle::new()?,
+            space,
+            memory,
+            is_aligned,
+            connection,
+        };
         let (handle, mut pins) = (pin.handle.value(), lock(&self.by_handle));
         // Another thread may have closed the connection meanwhile.
         connection.check_ours()?;
@@ -180,7 +210,11 @@ impl Pins {
         work: impl FnOnce(&mut Pin) -> Result<T>,
     ) -> Result<T> {
         let mut pins = lock(&self.by_handle);
-        work(pins.get_mut(&handle).filter(|pin| ptr::eq(pin.connection, connection)).ok_or_else(stale)?)
+        work(
+            pins.get_mut(&handle)
+                .filter(|pin| ptr::eq(pin.connection, connection))
+                .ok_or_else(stale)?,
+        )
     }
 
     pub fn unpin(&self, connection: &Connection, handle: usize) -> Result<()> {
@@ -198,12 +232,19 @@ impl Pins {
 
     /// Checks that a handle is mapped, and returns a mapping that holds `len` bytes at a host address. That is the
     /// handle's own if it can be, and else any other pin's.
-    pub fn mapping_at(&self, handle: usize, address: usize, len: usize) -> Result<Option<Arc<Mapping>>> {
+    pub fn mapping_at(
+        &self,
+        handle: usize,
+        address: usize,
+        len: usize,
+    ) -> Result<Option<Arc<Mapping>>> {
         let pins = lock(&self.by_handle);
         let own = pins.get(&handle).and_then(|pin| pin.handle.mapping());
-        let own = own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
+        let own =
+            own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
         let holds = |mapping: &&Arc<Mapping>| {
-            sliding::offset_in(mapping, address).is_some_and(|offset| len as u64 <= mapping.len() - offset)
+            sliding::offset_in(mapping, address)
+                .is_some_and(|offset| len as u64 <= mapping.len() - offset)
         };
         let others = pins.values().filter_map(|pin| pin.handle.mapping());
         Ok([own].into_iter().chain(others).find(holds).cloned())

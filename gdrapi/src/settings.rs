@@ -11,6 +11,8 @@ pub fn may_slide() -> Result<bool> {
     match value.trim().to_ascii_lowercase().as_str() {
         "1" | "on" | "true" | "yes" => Ok(true),
         "" | "0" | "off" | "false" | "no" => Ok(false),
-        _ => Err(Failure::bad_setting(format!("invalid GDR_WINDOW_SLIDE: {value:?} is not 1 or 0"))),
+        _ => Err(Failure::bad_setting(format!(
+            "invalid GDR_WINDOW_SLIDE: {value:?} is not 1 or 0"
+        ))),
     }
 }

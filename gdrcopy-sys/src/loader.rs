@@ -28,7 +28,10 @@ impl fmt::Display for LoadError {
         match self {
             Self::Open { reason } => write!(f, "cannot load {SONAME}: {reason}"),
             Self::MissingSymbol { symbol } => {
-                write!(f, "{SONAME} has no `{symbol}`, so it is older than gdrcopy 2.3")
+                write!(
+                    f,
+                    "{SONAME} has no `{symbol}`, so it is older than gdrcopy 2.3"
+                )
             }
         }
     }

@@ -4,8 +4,8 @@
 use std::mem::{offset_of, transmute};
 
 use gdrcopy_sys::{
-    gdr_attr_t, gdr_info_v1_t, gdr_info_v2_t, gdr_map_flags_t, gdr_mapping_type_t, gdr_mh_t, gdr_pin_flags_t,
-    gdr_t,
+    gdr_attr_t, gdr_info_v1_t, gdr_info_v2_t, gdr_map_flags_t, gdr_mapping_type_t, gdr_mh_t,
+    gdr_pin_flags_t, gdr_t,
 };
 
 macro_rules! assert_info_head {
@@ -62,7 +62,10 @@ fn enumerators_have_the_librarys_values() {
     ];
     assert_eq!(mapping_types.map(|value| value.0), [0, 1, 2, 3]);
 
-    let pin_flags = [gdr_pin_flags_t::GDR_PIN_FLAG_DEFAULT, gdr_pin_flags_t::GDR_PIN_FLAG_FORCE_PCIE];
+    let pin_flags = [
+        gdr_pin_flags_t::GDR_PIN_FLAG_DEFAULT,
+        gdr_pin_flags_t::GDR_PIN_FLAG_FORCE_PCIE,
+    ];
     assert_eq!(pin_flags.map(|value| value.0), [0, 1]);
 
     let map_flags = [

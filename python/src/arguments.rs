@@ -52,27 +52,41 @@ impl FromPyObject<'_, '_> for Size {
             return unsigned::<_, PyValueError>(&size, "a size", u64::MAX).map(Self);
         };
         let text = text.to_str()?;
-        let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
-        parsed
-            .map(Self)
-            .map_err(|_| PyValueError::new_err(format!("{text:?} is not a size such as 4096, 220M or 1.5G")))
+        let parsed = parse_size::Config::new()
+            .with_binary()
+            .parse_size(text.trim());
+        parsed.map(Self).map_err(|_| {
+            PyValueError::new_err(format!("{text:?} is not a size such as 4096, 220M or 1.5G"))
+        })
     }
 }
 
 /// Returns the offsets of `len` bytes at `offset`, if they lie within `size` bytes.
 pub fn range_within(size: u64, offset: u64, len: u64) -> PyResult<Range<u64>> {
-    offset.checked_add(len).filter(|&end| end <= size).map(|end| offset..end).ok_or_else(|| {
-        PyIndexError::new_err(format!(
-            "{len} bytes at offset {offset} do not fit: there are only {size} bytes"
-        ))
-    })
+    offset
+        .checked_add(len)
+        .filter(|&end| end <= size)
+        .map(|end| offset..end)
+        .ok_or_else(|| {
+            PyIndexError::new_err(format!(
+                "{len} bytes at offset {offset} do not fit: there are only {size} bytes"
+            ))
+        })
 }
 
 pub fn route(name: &str) -> PyResult<Route> {
-    let routes = [("auto", Route::Auto), ("window", Route::Window), ("engine", Route::Engine)];
-    let found = routes.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+    let routes = [
+        ("auto", Route::Auto),
+        ("window", Route::Window),
+        ("engine", Route::Engine),
+    ];
+    let found = routes
+        .into_iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
     found.map(|(_, route)| route).ok_or_else(|| {
-        PyValueError::new_err(format!(r#"the route must be "auto", "window" or "engine", not {name:?}"#))
+        PyValueError::new_err(format!(
+            r#"the route must be "auto", "window" or "engine", not {name:?}"#
+        ))
     })
 }
 
@@ -80,9 +94,9 @@ pub fn route(name: &str) -> PyResult<Route> {
 pub fn timeout(seconds: Option<f64>) -> PyResult<Duration> {
     match seconds.unwrap_or(f64::INFINITY) {
         seconds @ 0.0.. => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-        seconds => {
-            Err(PyValueError::new_err(format!("the timeout must be 0 seconds or more, not {seconds}")))
-        }
+        seconds => Err(PyValueError::new_err(format!(
+            "the timeout must be 0 seconds or more, not {seconds}"
+        ))),
     }
 }
 
@@ -98,7 +112,9 @@ fn handle_of_torch_stream<'py>(stream: &Bound<'py, PyAny>) -> PyResult<Bound<'py
     for name in ["stream_id", "device_index", "device_type"] {
         identity.set_item(name, stream.getattr(name)?)?;
     }
-    py.import("torch.cuda")?.call_method("Stream", (), Some(&identity))?.getattr("cuda_stream")
+    py.import("torch.cuda")?
+        .call_method("Stream", (), Some(&identity))?
+        .getattr("cuda_stream")
 }
 
 /// Returns the `CUstream` of a library's stream object, or of a handle.
@@ -108,7 +124,12 @@ pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
         stream.clone()
     } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
         // The protocol's first drafts had an attribute in place of the method.
-        if protocol.is_callable() { protocol.call0()? } else { protocol }.get_item(1)?
+        if protocol.is_callable() {
+            protocol.call0()?
+        } else {
+            protocol
+        }
+        .get_item(1)?
     } else if let Some(handle) = stream.getattr_opt(intern!(py, "cuda_stream"))? {
         handle
     } else if stream.hasattr(intern!(py, "stream_id"))? {

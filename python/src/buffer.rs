@@ -56,7 +56,13 @@ impl Buffer {
         let memory = &shared.get().0;
         let (nbytes, readonly) = (memory.buffer.len(), memory.is_read_only);
         let handle = Handle::new(Arc::new(shared));
-        Self { handle, shown_by_interface: OnceLock::new(), waits, nbytes, readonly }
+        Self {
+            handle,
+            shown_by_interface: OnceLock::new(),
+            waits,
+            nbytes,
+            readonly,
+        }
     }
 
     /// Returns another buffer of the same memory.
@@ -79,14 +85,27 @@ impl Buffer {
     /// Returns `nbytes` from `offset` on, or all the rest.
     fn range(&self, offset: ByteCount, nbytes: Option<ByteCount>) -> PyResult<Range<u64>> {
         let rest = self.nbytes.saturating_sub(offset.0);
-        range_within(self.nbytes, offset.0, nbytes.map_or(rest, |nbytes| nbytes.0))
+        range_within(
+            self.nbytes,
+            offset.0,
+            nbytes.map_or(rest, |nbytes| nbytes.0),
+        )
     }
 
-    fn fill(&self, py: Python, offset: u64, out: &mut [u8], route: &str, wait: Option<bool>) -> PyResult<()> {
+    fn fill(
+        &self,
+        py: Python,
+        offset: u64,
+        out: &mut [u8],
+        route: &str,
+        wait: Option<bool>,
+    ) -> PyResult<()> {
         let (memory, route) = (self.memory()?, arguments::route(route)?);
         range_within(self.nbytes, offset, out.len() as u64)?;
         let _held = memory.for_reading(py, self.waits(wait))?;
-        py.detach(|| memory.buffer.read_via(route, offset, out)).map(drop).or_raise()
+        py.detach(|| memory.buffer.read_via(route, offset, out))
+            .map(drop)
+            .or_raise()
     }
 }
 
@@ -111,12 +130,17 @@ impl Buffer {
         route: &str,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (memory, route, data) =
-            (self.memory()?, arguments::route(route)?, Array::on_host(data, Role::Source)?);
+        let (memory, route, data) = (
+            self.memory()?,
+            arguments::route(route)?,
+            Array::on_host(data, Role::Source)?,
+        );
         let bytes = data.bytes();
         range_within(self.nbytes, offset.0, bytes.len() as u64)?;
         let _held = memory.for_writing(py, self.waits(wait))?;
-        py.detach(|| memory.buffer.write_via(route, offset.0, bytes)).map(drop).or_raise()
+        py.detach(|| memory.buffer.write_via(route, offset.0, bytes))
+            .map(drop)
+            .or_raise()
     }
 
     /// Return `nbytes` bytes from `offset`. The routes are those of `write`.
@@ -130,7 +154,9 @@ impl Buffer {
         wait: Option<bool>,
     ) -> PyResult<Bound<'py, PyBytes>> {
         self.range(offset, Some(nbytes))?;
-        new_bytes(py, nbytes.0, |out| self.fill(py, offset.0, out, route, wait))
+        new_bytes(py, nbytes.0, |out| {
+            self.fill(py, offset.0, out, route, wait)
+        })
     }
 
     /// Fill a contiguous host array with the bytes from `offset` on. The routes are those of `write`.
@@ -143,7 +169,13 @@ impl Buffer {
         route: &str,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        self.fill(py, offset.0, Array::on_host(out, Role::Destination)?.bytes_mut()?, route, wait)
+        self.fill(
+            py,
+            offset.0,
+            Array::on_host(out, Role::Destination)?.bytes_mut()?,
+            route,
+            wait,
+        )
     }
 
     /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and `nbytes`
@@ -164,10 +196,15 @@ impl Buffer {
         nbytes: Option<ByteCount>,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (py, memory, range, file) =
-            (file.py(), self.memory()?, self.range(offset, nbytes)?, Descriptor::of(file)?);
+        let (py, memory, range, file) = (
+            file.py(),
+            self.memory()?,
+            self.range(offset, nbytes)?,
+            Descriptor::of(file)?,
+        );
         let _held = memory.for_writing(py, self.waits(wait))?;
-        py.detach(|| memory.buffer.copy_from_file(range, &file, file_offset.0)).or_raise()
+        py.detach(|| memory.buffer.copy_from_file(range, &file, file_offset.0))
+            .or_raise()
     }
 
     /// Write the buffer to an open binary file at `file_offset`, in the way that `copy_from_file` reads.
@@ -186,10 +223,15 @@ impl Buffer {
         nbytes: Option<ByteCount>,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (py, memory, range, file) =
-            (file.py(), self.memory()?, self.range(offset, nbytes)?, Descriptor::of(file)?);
+        let (py, memory, range, file) = (
+            file.py(),
+            self.memory()?,
+            self.range(offset, nbytes)?,
+            Descriptor::of(file)?,
+        );
         let _held = memory.for_reading(py, self.waits(wait))?;
-        py.detach(|| memory.buffer.copy_to_file(range, &file, file_offset.0)).or_raise()
+        py.detach(|| memory.buffer.copy_to_file(range, &file, file_offset.0))
+            .or_raise()
     }
 
     /// Keep `nbytes` bytes at `offset` mapped until the lease is closed, for the lowest latency.
@@ -200,7 +242,10 @@ impl Buffer {
         let (shared, range) = (self.shared(py)?, self.range(offset, Some(nbytes))?);
         let memory = &shared.get().0;
         let _held = memory.hold(py)?;
-        Ok(Lease::new(py.detach(|| memory.buffer.lease(range)).or_raise()?, shared))
+        Ok(Lease::new(
+            py.detach(|| memory.buffer.lease(range)).or_raise()?,
+            shared,
+        ))
     }
 
     /// Wait for the work that is queued on a stream, so that reads see it and writes cannot disturb it.
@@ -260,19 +305,25 @@ impl Buffer {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export::dlpack(py, &self.memory()?, &ExportRequest::parse(stream, max_version, dl_device, copy)?)
+        export::dlpack(
+            py,
+            &self.memory()?,
+            &ExportRequest::parse(stream, max_version, dl_device, copy)?,
+        )
     }
 
     /// Return DLPack's number for CUDA, and the GPU's number.
     fn __dlpack_device__(&self) -> PyResult<(u32, i32)> {
-        export::dlpack_device(&*self.memory()?).map(|device| (device.device_type.0, device.device_id))
+        export::dlpack_device(&*self.memory()?)
+            .map(|device| (device.device_type.0, device.device_id))
     }
 
     /// The memory as version 3 of the CUDA array interface describes it.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let shared = self.shared(py)?;
-        export::cuda_array_interface(py, &shared.get().0).inspect(|_| _ = self.shown_by_interface.set(shared))
+        export::cuda_array_interface(py, &shared.get().0)
+            .inspect(|_| _ = self.shown_by_interface.set(shared))
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use gdr_window::Error as Cause;
 use pyo3::{
     exceptions::{
-        PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError, PyValueError,
+        PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError,
+        PyValueError,
     },
     prelude::*,
 };
@@ -41,8 +42,12 @@ fn of_kind(cause: &Cause, text: String) -> PyErr {
 #[cold]
 pub fn exception(error: Cause) -> PyErr {
     let exception = of_kind(&error, error.to_string());
-    let Cause::Partial { done, .. } = error else { return exception };
-    Python::attach(|py| exception.value(py).setattr("done", done)).err().unwrap_or(exception)
+    let Cause::Partial { done, .. } = error else {
+        return exception;
+    };
+    Python::attach(|py| exception.value(py).setattr("done", done))
+        .err()
+        .unwrap_or(exception)
 }
 
 /// Converts a result of the library.

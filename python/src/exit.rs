@@ -18,7 +18,11 @@ use std::{
 type Record = [usize; 4];
 
 unsafe extern "C" {
-    fn _pthread_cleanup_push(record: *mut Record, handler: extern "C" fn(*mut c_void), argument: *mut c_void);
+    fn _pthread_cleanup_push(
+        record: *mut Record,
+        handler: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    );
     fn _pthread_cleanup_pop(record: *mut Record, runs_handler: c_int);
 }
 

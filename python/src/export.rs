@@ -17,7 +17,8 @@ use pyo3::{
 
 use crate::memory::Memory;
 
-const SIMULATED: &str = "a simulated GPU's memory cannot be given to an array library; use `read` or `copy`";
+const SIMULATED: &str =
+    "a simulated GPU's memory cannot be given to an array library; use `read` or `copy`";
 
 /// What an exported tensor holds. Its library may drop that on any thread.
 struct TensorOwner(Option<Arc<Memory>>);
@@ -32,7 +33,10 @@ impl Drop for TensorOwner {
 }
 
 pub fn dlpack_device(memory: &Memory) -> PyResult<DLDevice> {
-    memory.index.map(|index| DLDevice::cuda(index as i32)).ok_or_else(|| PyBufferError::new_err(SIMULATED))
+    memory
+        .index
+        .map(|index| DLDevice::cuda(index as i32))
+        .ok_or_else(|| PyBufferError::new_err(SIMULATED))
 }
 
 fn tensor<M: ManagedTensorBase>(
@@ -41,11 +45,14 @@ fn tensor<M: ManagedTensorBase>(
     flags: DlpackFlags,
 ) -> PyResult<Managed<M>> {
     let refuse = |error: &dyn ToString| PyBufferError::new_err(error.to_string());
-    let prepared =
-        Fixed::new([memory.buffer.len()], [1]).prepare_as::<M>().map_err(|error| refuse(&error))?;
+    let prepared = Fixed::new([memory.buffer.len()], [1])
+        .prepare_as::<M>()
+        .map_err(|error| refuse(&error))?;
     let mut tensor = prepared.initialize(Box::new(TensorOwner(Some(memory.clone()))));
     tensor
-        .set_data(std::ptr::without_provenance_mut(memory.export_address(py)? as usize))
+        .set_data(std::ptr::without_provenance_mut(
+            memory.export_address(py)? as usize
+        ))
         .set_device(dlpack_device(memory)?)
         .set_dtype(DLDataType::of::<u8>())
         .set_flags(flags)
@@ -60,14 +67,26 @@ pub fn dlpack<'py>(
     memory: &Arc<Memory>,
     request: &ExportRequest<'py>,
 ) -> PyResult<Py<PyAny>> {
-    let flags = if memory.is_read_only { DlpackFlags::READ_ONLY } else { DlpackFlags::empty() };
+    let flags = if memory.is_read_only {
+        DlpackFlags::READ_ONLY
+    } else {
+        DlpackFlags::empty()
+    };
     let device = dlpack_device(memory)?;
-    request.export_zero_copy(py, device, flags, || tensor(py, memory, flags), || tensor(py, memory, flags))
+    request.export_zero_copy(
+        py,
+        device,
+        flags,
+        || tensor(py, memory, flags),
+        || tensor(py, memory, flags),
+    )
 }
 
 pub fn cuda_array_interface<'py>(py: Python<'py>, memory: &Memory) -> PyResult<Bound<'py, PyDict>> {
     // Libraries test for the interface with `hasattr`.
-    memory.index.ok_or_else(|| PyAttributeError::new_err(SIMULATED))?;
+    memory
+        .index
+        .ok_or_else(|| PyAttributeError::new_err(SIMULATED))?;
     let interface = PyDict::new(py);
     interface.set_item("version", 3)?;
     interface.set_item("data", (memory.export_address(py)?, memory.is_read_only))?;

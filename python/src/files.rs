@@ -57,24 +57,40 @@ impl Descriptor {
     pub fn of(file: &Bound<PyAny>) -> PyResult<Self> {
         let callers = number_of(file)?;
         if is_locked(callers) {
-            return Ok(Self { callers, duplicate: None });
+            return Ok(Self {
+                callers,
+                duplicate: None,
+            });
         }
-        let duplicate = file.py().import("os")?.call_method1("dup", (callers,))?.extract()?;
+        let duplicate = file
+            .py()
+            .import("os")?
+            .call_method1("dup", (callers,))?
+            .extract()?;
         // SAFETY: `os.dup` has just made this descriptor, and nothing else knows it.
-        Ok(Self { callers, duplicate: Some(unsafe { OwnedFd::from_raw_fd(duplicate) }) })
+        Ok(Self {
+            callers,
+            duplicate: Some(unsafe { OwnedFd::from_raw_fd(duplicate) }),
+        })
     }
 }
 
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: a query has shown the caller's descriptor to be open, and one who holds a lock keeps it so.
-        self.duplicate.as_ref().map_or_else(|| unsafe { BorrowedFd::borrow_raw(self.callers) }, AsFd::as_fd)
+        self.duplicate.as_ref().map_or_else(
+            || unsafe { BorrowedFd::borrow_raw(self.callers) },
+            AsFd::as_fd,
+        )
     }
 }
 
 impl Drop for Descriptor {
     /// A lock that was taken during the copy matters more than one descriptor.
     fn drop(&mut self) {
-        mem::forget(self.duplicate.take_if(|duplicate| is_locked(duplicate.as_raw_fd())));
+        mem::forget(
+            self.duplicate
+                .take_if(|duplicate| is_locked(duplicate.as_raw_fd())),
+        );
     }
 }

@@ -42,7 +42,11 @@ impl<'py> Operand<'py> {
             Array::Device(array) => {
                 let adopted = array.adopt(object.py(), role)?;
                 let layout = adopted.layout.clone();
-                Self::Device(Arc::new(Memory::adopted(adopted)), layout, wait.unwrap_or(true))
+                Self::Device(
+                    Arc::new(Memory::adopted(adopted)),
+                    layout,
+                    wait.unwrap_or(true),
+                )
             }
         })
     }
@@ -64,16 +68,30 @@ fn is_untyped(object: &Bound<PyAny>, layout: &Layout) -> PyResult<bool> {
 
 /// Refuses a copy that would change what the bytes mean. If `is_typed` is not set, only the sizes must agree.
 fn check_match(destination: &Layout, source: &Layout, is_typed: bool) -> PyResult<()> {
-    let describe = |Layout { dtype, shape, nbytes, .. }: &Layout| {
-        format!("{dtype} of shape {} ({nbytes} bytes)", tuple(shape))
+    let describe =
+        |Layout {
+             dtype,
+             shape,
+             nbytes,
+             ..
+         }: &Layout| { format!("{dtype} of shape {} ({nbytes} bytes)", tuple(shape)) };
+    let mismatch = |what| {
+        format!(
+            "cannot copy {} to {}: {what}",
+            describe(source),
+            describe(destination)
+        )
     };
-    let mismatch = |what| format!("cannot copy {} to {}: {what}", describe(source), describe(destination));
     if is_typed && destination.dtype != source.dtype {
-        Err(PyTypeError::new_err(mismatch("the element types differ; convert the source first")))
+        Err(PyTypeError::new_err(mismatch(
+            "the element types differ; convert the source first",
+        )))
     } else if destination.nbytes != source.nbytes {
         Err(PyValueError::new_err(mismatch("the sizes differ")))
     } else if is_typed && destination.shape != source.shape {
-        Err(PyValueError::new_err(mismatch("the shapes differ; reshape the source first")))
+        Err(PyValueError::new_err(mismatch(
+            "the shapes differ; reshape the source first",
+        )))
     } else {
         Ok(())
     }
@@ -136,11 +154,16 @@ pub fn copy<'py>(
             py.detach(|| from.buffer.read_at(0, out))
         }
         (Operand::Device(to, _, wait_to), Operand::Device(from, _, wait_from)) => {
-            let _held = [from.for_reading(py, wait_from)?, to.for_writing(py, wait_to)?];
+            let _held = [
+                from.for_reading(py, wait_from)?,
+                to.for_writing(py, wait_to)?,
+            ];
             py.detach(|| to.buffer.copy_from(0, &from.buffer, ..))
         }
         (Operand::Host(_), Operand::Host(_)) => {
-            return Err(PyTypeError::new_err("both arrays are in host memory, and one must be on a GPU"));
+            return Err(PyTypeError::new_err(
+                "both arrays are in host memory, and one must be on a GPU",
+            ));
         }
     };
     copied.or_raise().map(|()| destination.clone())

@@ -26,16 +26,24 @@ impl FromPyObject<'_, '_> for Device {
 
     fn extract(device: Borrowed<PyAny>) -> PyResult<Self> {
         let Ok(text) = device.cast::<PyString>() else {
-            return unsigned::<_, PyValueError>(&device, "a GPU's number", u32::MAX).map(Some).map(Self);
+            return unsigned::<_, PyValueError>(&device, "a GPU's number", u32::MAX)
+                .map(Some)
+                .map(Self);
         };
         let text = text.to_str()?;
         match text.trim().to_ascii_lowercase().as_str() {
             "sim" => Ok(Self(None)),
-            name => name.strip_prefix("cuda:").unwrap_or(name).parse().map(Some).map(Self).map_err(|_| {
-                PyValueError::new_err(format!(
-                    r#"the device must be a number such as 0, or "sim", not {text:?}"#
-                ))
-            }),
+            name => name
+                .strip_prefix("cuda:")
+                .unwrap_or(name)
+                .parse()
+                .map(Some)
+                .map(Self)
+                .map_err(|_| {
+                    PyValueError::new_err(format!(
+                        r#"the device must be a number such as 0, or "sim", not {text:?}"#
+                    ))
+                }),
         }
     }
 }
@@ -67,7 +75,12 @@ fn open_real(
             "GPU {index} is open already, so its budget stays at {actual} bytes and does not rise to {asked}; \
              give the budget before the first `adopt` or `copy`"
         );
-        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
+        PyErr::warn(
+            py,
+            &py.get_type::<PyRuntimeWarning>(),
+            &CString::new(warning)?,
+            1,
+        )?;
     }
     Ok(gpu)
 }
@@ -88,14 +101,25 @@ impl Gpu {
         exit::protect_this_thread();
         let (mut builder, budget) = (gdr_window::Gpu::builder(), budget.map(|size| size.0));
         if let Some(threads) = threads {
-            builder = builder.threads(unsigned::<_, PyValueError>(threads, "the number of threads", 256)?);
+            builder = builder.threads(unsigned::<_, PyValueError>(
+                threads,
+                "the number of threads",
+                256,
+            )?);
         }
         let gpu = match (device.0, budget) {
             (Some(index), _) => open_real(py, index, builder, budget)?,
-            (None, Some(bytes)) => builder.sim(&Sim::new().or_raise()?).budget(bytes).open().or_raise()?,
+            (None, Some(bytes)) => builder
+                .sim(&Sim::new().or_raise()?)
+                .budget(bytes)
+                .open()
+                .or_raise()?,
             (None, None) => builder.sim(&Sim::new().or_raise()?).open().or_raise()?,
         };
-        Ok(Self { gpu, index: device.0 })
+        Ok(Self {
+            gpu,
+            index: device.0,
+        })
     }
 
     /// The card's name.
@@ -143,7 +167,10 @@ impl Gpu {
     }
 
     fn __repr__(&self) -> String {
-        let number = self.index.map(|index| format!(" {index}")).unwrap_or_default();
+        let number = self
+            .index
+            .map(|index| format!(" {index}"))
+            .unwrap_or_default();
         format!("<gdr_window.Gpu{number}: {}>", self.name())
     }
 }

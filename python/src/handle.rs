@@ -23,7 +23,8 @@ impl<T> Handle<T> {
     /// Returns the value. `what` names it in the error if it is closed.
     #[inline]
     pub fn get(&self, what: &str) -> PyResult<Arc<T>> {
-        self.peek().ok_or_else(|| PyValueError::new_err(format!("the {what} is closed")))
+        self.peek()
+            .ok_or_else(|| PyValueError::new_err(format!("the {what} is closed")))
     }
 
     /// Returns the value, unless it is closed.

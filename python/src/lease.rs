@@ -77,7 +77,11 @@ fn run_copy(
     len: usize,
     copy: impl FnOnce() -> gdr_window::Result<()> + Send,
 ) -> gdr_window::Result<()> {
-    if len > COPY_WITH_GIL { py.detach(copy) } else { copy() }
+    if len > COPY_WITH_GIL {
+        py.detach(copy)
+    } else {
+        copy()
+    }
 }
 
 impl Lease {
@@ -109,20 +113,32 @@ impl Lease {
     }
 
     fn fill(&self, py: Python, offset: u64, out: &mut [u8]) -> PyResult<()> {
-        self.reading(py, |lease| run_copy(py, out.len(), || lease.read_at(offset, out)))?.or_raise()
+        self.reading(py, |lease| {
+            run_copy(py, out.len(), || lease.read_at(offset, out))
+        })?
+        .or_raise()
     }
 
     /// Waits for one period after another, until the word is as awaited or the time is up. Returns the word.
-    fn wait(&self, py: Python, offset: u64, awaited: Awaited, timeout: Option<f64>) -> PyResult<u64> {
+    fn wait(
+        &self,
+        py: Python,
+        offset: u64,
+        awaited: Awaited,
+        timeout: Option<f64>,
+    ) -> PyResult<u64> {
         let (timeout, started) = (arguments::timeout(timeout)?, Instant::now());
-        let wait =
-            |lease: &gdr_window::Lease, until| lease.wait_since(offset, awaited, started, timeout.min(until));
+        let wait = |lease: &gdr_window::Lease, until| {
+            lease.wait_since(offset, awaited, started, timeout.min(until))
+        };
         let mut result = self.reading(py, |lease| wait(lease, WAIT_WITH_GIL))?;
         while let Err(Error::TimedOut { waited, .. }) = result
             && waited < timeout
         {
             py.check_signals()?;
-            result = self.reading(py, |lease| py.detach(|| wait(lease, waited + SIGNAL_PERIOD)))?;
+            result = self.reading(py, |lease| {
+                py.detach(|| wait(lease, waited + SIGNAL_PERIOD))
+            })?;
         }
         result.or_raise()
     }
@@ -132,12 +148,14 @@ impl Lease {
 impl Lease {
     /// Return the 32-bit word at `offset`, by one load.
     fn load_u32(&self, py: Python, offset: ByteCount) -> PyResult<u32> {
-        self.reading(py, |lease| lease.load_u32(offset.0))?.or_raise()
+        self.reading(py, |lease| lease.load_u32(offset.0))?
+            .or_raise()
     }
 
     /// Return the 64-bit word at `offset`, by one load.
     fn load_u64(&self, py: Python, offset: ByteCount) -> PyResult<u64> {
-        self.reading(py, |lease| lease.load_u64(offset.0))?.or_raise()
+        self.reading(py, |lease| lease.load_u64(offset.0))?
+            .or_raise()
     }
 
     /// Set the 32-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
@@ -176,7 +194,8 @@ impl Lease {
         value: &Bound<PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        self.wait(py, offset.0, Awaited::U32(word32(value)?), timeout).map(drop)
+        self.wait(py, offset.0, Awaited::U32(word32(value)?), timeout)
+            .map(drop)
     }
 
     /// Wait as `wait_u32` does, for a 64-bit word.
@@ -188,7 +207,8 @@ impl Lease {
         value: &Bound<PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        self.wait(py, offset.0, Awaited::U64(word64(value)?), timeout).map(drop)
+        self.wait(py, offset.0, Awaited::U64(word64(value)?), timeout)
+            .map(drop)
     }
 
     /// Wait as `wait_u32` does, until a 32-bit counter has reached or passed `value`. Return the counter.
@@ -221,7 +241,9 @@ impl Lease {
     fn write(&self, py: Python, offset: ByteCount, data: &Bound<PyAny>) -> PyResult<()> {
         let data = Array::on_host(data, Role::Source)?;
         let bytes = data.bytes();
-        self.writing(py, |lease| run_copy(py, bytes.len(), || lease.write_at(offset.0, bytes)))
+        self.writing(py, |lease| {
+            run_copy(py, bytes.len(), || lease.write_at(offset.0, bytes))
+        })
     }
 
     /// Return `nbytes` bytes from `offset`. Past a few KiB, `Buffer.read` is faster.
@@ -237,7 +259,11 @@ impl Lease {
 
     /// Fill a contiguous host array with the bytes from `offset` on.
     fn read_into(&self, py: Python, offset: ByteCount, out: &Bound<PyAny>) -> PyResult<()> {
-        self.fill(py, offset.0, Array::on_host(out, Role::Destination)?.bytes_mut()?)
+        self.fill(
+            py,
+            offset.0,
+            Array::on_host(out, Role::Destination)?.bytes_mut()?,
+        )
     }
 
     /// Return once every finished write to this GPU is visible to running kernels.
@@ -268,6 +294,9 @@ impl Lease {
     }
 
     fn __repr__(&self) -> String {
-        format!("<gdr_window.Lease of {} bytes at offset {}>", self.nbytes, self.offset)
+        format!(
+            "<gdr_window.Lease of {} bytes at offset {}>",
+            self.nbytes, self.offset
+        )
     }
 }

@@ -45,7 +45,15 @@ impl Memory {
         }
     }
 
-    pub fn adopted(Adopted { buffer, owner, index, layout, producer }: Adopted) -> Self {
+    pub fn adopted(
+        Adopted {
+            buffer,
+            owner,
+            index,
+            layout,
+            producer,
+        }: Adopted,
+    ) -> Self {
         Self {
             is_read_only: layout.is_read_only,
             producer: Some(producer),
@@ -56,13 +64,20 @@ impl Memory {
 
     #[inline]
     fn tensor(&self) -> Option<&Tensor> {
-        if let Some(Producer::Torch(tensor)) = &self.producer { Some(tensor) } else { None }
+        if let Some(Producer::Torch(tensor)) = &self.producer {
+            Some(tensor)
+        } else {
+            None
+        }
     }
 
     /// Checks that the memory is still the array's.
     #[inline]
     pub fn hold<'py>(&self, py: Python<'py>) -> PyResult<Held<'py>> {
-        self.tensor().map(|tensor| tensor.storage(py)).transpose().map(Held)
+        self.tensor()
+            .map(|tensor| tensor.storage(py))
+            .transpose()
+            .map(Held)
     }
 
     #[inline]
@@ -80,17 +95,24 @@ impl Memory {
     /// Tells the array's library that its bytes have changed.
     #[inline]
     pub fn record_write(&self, py: Python) -> PyResult<()> {
-        self.tensor().map_or(Ok(()), |tensor| tensor.raise_version(py))
+        self.tensor()
+            .map_or(Ok(()), |tensor| tensor.raise_version(py))
     }
 
     /// Waits for the current stream of each library that may have queued work on the memory.
     #[inline]
     pub fn wait(&self, py: Python) -> PyResult<()> {
-        let Some(index) = self.index else { return Ok(()) };
+        let Some(index) = self.index else {
+            return Ok(());
+        };
         if let Some(producer) = &self.producer {
             producer.wait(py, &self.buffer, index)?;
         }
-        if self.is_given_out.load(Relaxed) { wait_for_consumers(py, &self.buffer, index) } else { Ok(()) }
+        if self.is_given_out.load(Relaxed) {
+            wait_for_consumers(py, &self.buffer, index)
+        } else {
+            Ok(())
+        }
     }
 
     /// Readies the memory for a copy from it. The check comes last, since other threads run during the wait.
@@ -125,7 +147,8 @@ impl Memory {
     pub fn export_address(&self, py: Python) -> PyResult<u64> {
         let held = self.hold(py)?;
         if let Held(Some(storage)) = &held {
-            self.exported_storage.get_or_init(|| storage.clone().unbind());
+            self.exported_storage
+                .get_or_init(|| storage.clone().unbind());
         }
         self.give_out_held(&held)
     }
@@ -144,6 +167,9 @@ impl SharedMemory {
             return Ok(());
         }
         visit.call(self.0.owner.as_deref())?;
-        self.0.producer.as_ref().map_or(Ok(()), |producer| producer.traverse(&visit))
+        self.0
+            .producer
+            .as_ref()
+            .map_or(Ok(()), |producer| producer.traverse(&visit))
     }
 }

@@ -22,7 +22,9 @@ fn handles(_: Python) -> MutexGuard<'static, BTreeMap<u32, Gpu>> {
 pub fn open(py: Python, index: u32, builder: GpuBuilder, budget: Option<u64>) -> PyResult<Gpu> {
     let (is_open, builder) = (is_open(py, index), builder.device(index));
     let opened = py.detach(|| match budget {
-        Some(bytes) if is_open => builder.open().and_then(|gpu| gpu.lower_budget(bytes).map(|()| gpu)),
+        Some(bytes) if is_open => builder
+            .open()
+            .and_then(|gpu| gpu.lower_budget(bytes).map(|()| gpu)),
         Some(bytes) => builder.budget(bytes).open(),
         None => builder.open(),
     });

@@ -16,7 +16,9 @@ pub const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 pub fn wait_for(py: Python, buffer: &Buffer, handle: usize) -> PyResult<()> {
     // SAFETY: whoever names a stream keeps it alive during the call, as with every CUDA binding.
     let stream = unsafe { Stream::from_raw(std::ptr::with_exposed_provenance_mut(handle)) };
-    let Some(mut work) = buffer.work_on(stream).or_raise()? else { return Ok(()) };
+    let Some(mut work) = buffer.work_on(stream).or_raise()? else {
+        return Ok(());
+    };
     while !py.detach(|| work.wait(SIGNAL_PERIOD)).or_raise()? {
         py.check_signals()?;
     }

@@ -50,7 +50,9 @@ pub struct Buffer {
 
 impl Buffer {
     pub(super) fn new(handle: &Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
-        Self { state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, origin))) }
+        Self {
+            state: ProcessLocal::new(Arc::new(BufferState::new(handle.clone(), memory, origin))),
+        }
     }
 
     /// Its length in bytes.
@@ -88,7 +90,9 @@ impl Buffer {
     /// [`Error::InUse`](crate::Error::InUse) if a clone, lease, swap or NIC range lives. The memory then goes with
     /// the last of them, as after a drop.
     pub fn free_now(self) -> Result<()> {
-        let state = self.state.into_unshared("free the buffer", "clones, leases, swaps or NIC ranges")?;
+        let state = self
+            .state
+            .into_unshared("free the buffer", "clones, leases, swaps or NIC ranges")?;
         state.outlasts_kernels.store(false, Relaxed);
         Ok(())
     }
@@ -117,7 +121,9 @@ impl Buffer {
     #[inline]
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
         let state = self.state.get()?;
-        state.copy(state.handle.settings.route, offset, data).map(drop)
+        state
+            .copy(state.handle.settings.route, offset, data)
+            .map(drop)
     }
 
     /// Copies `bytes` to the GPU.
@@ -148,7 +154,13 @@ impl Buffer {
     #[doc(alias = "memset")]
     pub fn fill(&self, range: impl RangeBounds<u64>, byte: u8) -> Result<()> {
         let span = range::resolve("fill", &self.state.range, range)?;
-        self.copy(span.start - self.address(), HostData::Fill { byte, len: range::len(&span) })
+        self.copy(
+            span.start - self.address(),
+            HostData::Fill {
+                byte,
+                len: range::len(&span),
+            },
+        )
     }
 
     /// [`write_at`](Self::write_at) by a given route. Returns [`Route::Window`] if every byte went
@@ -158,7 +170,9 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy).
     pub fn write_via(&self, route: Route, offset: u64, bytes: &[u8]) -> Result<Route> {
-        self.state.get()?.copy(route, offset, HostData::Write(bytes))
+        self.state
+            .get()?
+            .copy(route, offset, HostData::Write(bytes))
     }
 
     /// [`read_at`](Self::read_at) by a given route. Returns the route that ran, as
@@ -179,9 +193,16 @@ impl Buffer {
     /// Those [of a copy](Self#errors-of-a-copy). Progress counts through the ranges in order.
     pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
         let state = self.state.get()?;
-        let total =
-            state.check_batch("write", ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())))?;
-        state.copy_batch(total, ranges.iter().map(|(offset, bytes)| (*offset, HostData::Write(bytes))))
+        let total = state.check_batch(
+            "write",
+            ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())),
+        )?;
+        state.copy_batch(
+            total,
+            ranges
+                .iter()
+                .map(|(offset, bytes)| (*offset, HostData::Write(bytes))),
+        )
     }
 
     /// Reads many ranges, each an offset and where its bytes go.
@@ -191,8 +212,16 @@ impl Buffer {
     /// As for [`write_batch`](Self::write_batch).
     pub fn read_batch(&self, ranges: &mut [(u64, &mut [u8])]) -> Result<()> {
         let state = self.state.get()?;
-        let total = state.check_batch("read", ranges.iter().map(|(offset, out)| (*offset, out.len())))?;
-        state.copy_batch(total, ranges.iter_mut().map(|(offset, out)| (*offset, HostData::Read(out))))
+        let total = state.check_batch(
+            "read",
+            ranges.iter().map(|(offset, out)| (*offset, out.len())),
+        )?;
+        state.copy_batch(
+            total,
+            ranges
+                .iter_mut()
+                .map(|(offset, out)| (*offset, HostData::Read(out))),
+        )
     }
 
     /// Copies a range of `source` to `offset`, within the GPU, and waits for that.
@@ -200,9 +229,18 @@ impl Buffer {
     /// # Errors
     ///
     /// Either range is out of bounds, the two overlap, or `source` is on another GPU.
-    pub fn copy_from(&self, offset: u64, source: &Self, range: impl RangeBounds<u64>) -> Result<()> {
+    pub fn copy_from(
+        &self,
+        offset: u64,
+        source: &Self,
+        range: impl RangeBounds<u64>,
+    ) -> Result<()> {
         let source = source.state.get()?;
-        self.state.get()?.copy_from(offset, source, &range::resolve("copy", &source.range, range)?)
+        self.state.get()?.copy_from(
+            offset,
+            source,
+            &range::resolve("copy", &source.range, range)?,
+        )
     }
 
     /// Returns once every finished write to this GPU, through any buffer and from any thread, is visible to
@@ -220,13 +258,22 @@ impl Buffer {
         Cursor::new(&self.state)
     }
 
-    fn take_lease(&self, range: impl RangeBounds<u64>, shape: Shape, timeout: Duration) -> Result<Lease> {
+    fn take_lease(
+        &self,
+        range: impl RangeBounds<u64>,
+        shape: Shape,
+        timeout: Duration,
+    ) -> Result<Lease> {
         let span = range::resolve("lease", &self.state.get()?.range, range)?;
         LeaseCore::take(&self.state, span, shape, timeout).map(Lease::new)
     }
 
     fn request(&self, range: impl RangeBounds<u64>, shape: Shape) -> Result<Request<BufferState>> {
-        Request::new(&self.state, range::resolve("lease", &self.state.range, range)?, shape)
+        Request::new(
+            &self.state,
+            range::resolve("lease", &self.state.range, range)?,
+            shape,
+        )
     }
 
     /// Keeps a range resident until the lease is dropped. If other leases leave no room, it waits
@@ -268,7 +315,8 @@ impl Buffer {
     /// As for `lease`. With the `gdrcopy` back end, the range must also lie in one allocation.
     #[doc(alias = "gdr_pin_buffer", alias = "gdr_map")]
     pub fn lease_contiguous(&self, range: impl RangeBounds<u64>) -> Result<ContiguousLease> {
-        self.take_lease(range, Shape::Contiguous, self.state.timeout()).map(ContiguousLease)
+        self.take_lease(range, Shape::Contiguous, self.state.timeout())
+            .map(ContiguousLease)
     }
 
     /// [`lease_contiguous`](Self::lease_contiguous) that waits neither for other leases nor for BAR1.
@@ -277,12 +325,18 @@ impl Buffer {
     ///
     /// As for `lease_contiguous`.
     pub fn try_lease_contiguous(&self, range: impl RangeBounds<u64>) -> Result<ContiguousLease> {
-        self.take_lease(range, Shape::Contiguous, Duration::ZERO).map(ContiguousLease)
+        self.take_lease(range, Shape::Contiguous, Duration::ZERO)
+            .map(ContiguousLease)
     }
 
     /// [`lease_contiguous`](Self::lease_contiguous) as a future, for async code and event loops.
-    pub fn request_lease_contiguous(&self, range: impl RangeBounds<u64>) -> LeaseRequest<ContiguousLease> {
-        LeaseRequest::new(self.request(range, Shape::Contiguous), |core| ContiguousLease(Lease::new(core)))
+    pub fn request_lease_contiguous(
+        &self,
+        range: impl RangeBounds<u64>,
+    ) -> LeaseRequest<ContiguousLease> {
+        LeaseRequest::new(self.request(range, Shape::Contiguous), |core| {
+            ContiguousLease(Lease::new(core))
+        })
     }
 
     /// Leases a range of any length piece by piece, mapping the next pieces in the background.
@@ -297,6 +351,9 @@ impl Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = format_args!("{:#x}", self.state.range.start);
-        f.debug_struct("Buffer").field("device_ptr", &address).field("len", &self.len()).finish()
+        f.debug_struct("Buffer")
+            .field("device_ptr", &address)
+            .field("len", &self.len())
+            .finish()
     }
 }

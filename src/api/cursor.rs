@@ -32,7 +32,12 @@ pub struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub(super) fn new(state: &'a ProcessLocal<Arc<BufferState>>) -> Self {
-        Self { state, position: 0, run_start: 0, next_hint: 0 }
+        Self {
+            state,
+            position: 0,
+            run_start: 0,
+            next_hint: 0,
+        }
     }
 
     fn left(&self) -> u64 {
@@ -43,7 +48,9 @@ impl<'a> Cursor<'a> {
     fn copy(&mut self, data: HostData) -> Result<usize> {
         let (state, len) = (self.state.get()?, data.len());
         let route = state.handle.settings.route;
-        if route == Route::Window || (route == Route::Auto && !data.is_read() && state.suits_stream(len)) {
+        if route == Route::Window
+            || (route == Route::Auto && !data.is_read() && state.suits_stream(len))
+        {
             self.map_ahead(len);
         }
         match state.copy(route, self.position, data) {
@@ -55,14 +62,20 @@ impl<'a> Cursor<'a> {
 
     /// Asks for slots to be mapped ahead, by as many bytes as the run has covered.
     fn map_ahead(&mut self, len: u64) {
-        let (run, Some(region)) = (self.position - self.run_start, self.state.region()) else { return };
+        let (run, Some(region)) = (self.position - self.run_start, self.state.region()) else {
+            return;
+        };
         if run < STREAM || self.position < self.next_hint || len > self.left() {
             return;
         }
         let (window, whole) = (&self.state.gpu().window, &self.state.range);
         self.next_hint = self.position + (run / 2).min(window.budget() / 16).min(8 << 20);
         let at = whole.start + self.position;
-        window.read_ahead(region, at, &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)));
+        window.read_ahead(
+            region,
+            at,
+            &(whole.start + self.run_start..whole.end.min(at + len + 2 * run)),
+        );
     }
 }
 
@@ -85,7 +98,11 @@ impl Write for Cursor<'_> {
             return Ok(0);
         }
         // At the end of the buffer the whole write is passed on, so that its error has the right figures.
-        let len = if self.left() == 0 { bytes.len() } else { self.left().min(bytes.len() as u64) as usize };
+        let len = if self.left() == 0 {
+            bytes.len()
+        } else {
+            self.left().min(bytes.len() as u64) as usize
+        };
         let written = self.copy(HostData::Write(&bytes[..len]))?;
         self.position += written as u64;
         Ok(written)
@@ -106,7 +123,10 @@ impl Seek for Cursor<'_> {
         let outside = || {
             Error::invalid(
                 "seek",
-                format!("{to:?} from {} leads before the start or overflows", self.position),
+                format!(
+                    "{to:?} from {} leads before the start or overflows",
+                    self.position
+                ),
             )
         };
         self.position = position.ok_or_else(outside)?;
@@ -121,6 +141,8 @@ impl Seek for Cursor<'_> {
 
 impl fmt::Debug for Cursor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cursor").field("position", &self.position).finish_non_exhaustive()
+        f.debug_struct("Cursor")
+            .field("position", &self.position)
+            .finish_non_exhaustive()
     }
 }

@@ -22,19 +22,30 @@ fn variable<T>(
         return Ok(None);
     }
     let parsed = parse(&value.trim().to_ascii_lowercase());
-    parsed.map(Some).ok_or_else(|| Error::invalid(name, format!("{value:?} is not {expected}")))
+    parsed
+        .map(Some)
+        .ok_or_else(|| Error::invalid(name, format!("{value:?} is not {expected}")))
 }
 
 /// The default budget, and a cap on any other.
 pub(crate) fn budget() -> Result<Option<u64>> {
-    let parse = |text: &str| parse_size::Config::new().with_binary().parse_size(text).ok();
+    let parse = |text: &str| {
+        parse_size::Config::new()
+            .with_binary()
+            .parse_size(text)
+            .ok()
+    };
     variable(BUDGET_VARIABLE, "a size such as 4096, 220M or 1.5G", parse)
 }
 
 /// The default count of worker threads, and a cap on any other.
 pub(super) fn threads() -> Result<Option<usize>> {
     let parse = |text: &str| text.parse().ok().filter(|&threads| threads <= MAX_THREADS);
-    variable("GDR_WINDOW_THREADS", &format!("a number from 0 to {MAX_THREADS}"), parse)
+    variable(
+        "GDR_WINDOW_THREADS",
+        &format!("a number from 0 to {MAX_THREADS}"),
+        parse,
+    )
 }
 
 pub(super) fn lookups() -> Result<AllowedLookups> {
@@ -43,12 +54,19 @@ pub(super) fn lookups() -> Result<AllowedLookups> {
         "off" | "0" | "false" | "no" => Some(false),
         _ => None,
     };
-    let seccomp = variable("GDR_WINDOW_SECCOMP", "on, off or force", |text| match text {
-        "force" => Some(Seccomp::Force),
-        _ => switch(text).map(|on| if on { Seccomp::On } else { Seccomp::Off }),
-    })?;
+    let seccomp = variable(
+        "GDR_WINDOW_SECCOMP",
+        "on, off or force",
+        |text| match text {
+            "force" => Some(Seccomp::Force),
+            _ => switch(text).map(|on| if on { Seccomp::On } else { Seccomp::Off }),
+        },
+    )?;
     let ipc = variable("GDR_WINDOW_IPC", "on or off", switch)?;
-    Ok(AllowedLookups { ipc: ipc.unwrap_or(false), seccomp: seccomp.unwrap_or(Seccomp::On) })
+    Ok(AllowedLookups {
+        ipc: ipc.unwrap_or(false),
+        seccomp: seccomp.unwrap_or(Seccomp::On),
+    })
 }
 
 /// Fails if any of the variables has a bad value, or if they leave no lookup that works here.

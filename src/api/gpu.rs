@@ -163,26 +163,55 @@ impl GpuBuilder {
     /// budget, idle timeout or copy reserve differs from that of a handle that is open; or a `GDR_WINDOW_`
     /// variable has a bad value.
     pub fn open(mut self) -> Result<Gpu> {
-        let spare_cpus =
-            || thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1).min(DEFAULT_THREADS);
+        let spare_cpus = || {
+            thread::available_parallelism()
+                .map_or(0, |cpus| cpus.get() - 1)
+                .min(DEFAULT_THREADS)
+        };
         if let Some(threads) = self.threads.filter(|&threads| threads > MAX_THREADS) {
-            return Err(Error::invalid("thread count", format!("{threads} is more than {MAX_THREADS}")));
+            return Err(Error::invalid(
+                "thread count",
+                format!("{threads} is more than {MAX_THREADS}"),
+            ));
         }
-        let threads = self.threads.into_iter().chain(environment::threads()?).min();
+        let threads = self
+            .threads
+            .into_iter()
+            .chain(environment::threads()?)
+            .min();
         self.settings.threads = threads.unwrap_or_else(spare_cpus);
         self.window.budget_cap = environment::budget()?;
         let (asked, allowed) = (self.settings.lookups.seccomp, environment::lookups()?);
-        let seccomp = if asked == Seccomp::Off { asked } else { allowed.seccomp };
+        let seccomp = if asked == Seccomp::Off {
+            asked
+        } else {
+            allowed.seccomp
+        };
         self.settings.lookups = AllowedLookups { seccomp, ..allowed };
-        if self.window.idle_timeout.flatten().is_some_and(|timeout| timeout < Duration::from_millis(1)) {
-            return Err(Error::invalid("idle timeout", "it must be at least a millisecond"));
+        if self
+            .window
+            .idle_timeout
+            .flatten()
+            .is_some_and(|timeout| timeout < Duration::from_millis(1))
+        {
+            return Err(Error::invalid(
+                "idle timeout",
+                "it must be at least a millisecond",
+            ));
         }
         let gpu = GpuState::open(&self.hardware, self.window)?;
-        self.settings.backend.map_or(Ok(()), |wanted| gpu.backends.require(wanted))?;
+        self.settings
+            .backend
+            .map_or(Ok(()), |wanted| gpu.backends.require(wanted))?;
         if threads != Some(0) {
             gpu.start_background_threads();
         }
-        Ok(Gpu { handle: ProcessLocal::new(Arc::new(GpuHandle { gpu, settings: self.settings })) })
+        Ok(Gpu {
+            handle: ProcessLocal::new(Arc::new(GpuHandle {
+                gpu,
+                settings: self.settings,
+            })),
+        })
     }
 }
 
@@ -221,7 +250,10 @@ impl Gpu {
         let settings = Settings {
             route: Route::Auto,
             backend: None,
-            lookups: AllowedLookups { ipc: false, seccomp: Seccomp::On },
+            lookups: AllowedLookups {
+                ipc: false,
+                seccomp: Seccomp::On,
+            },
             threads: 0,
             timeout: Duration::from_secs(5),
             page_locking: true,
@@ -229,7 +261,12 @@ impl Gpu {
             read_crossover: None,
             map_after: None,
         };
-        GpuBuilder { hardware: Hardware::Real(0), window: WindowSettings::default(), threads: None, settings }
+        GpuBuilder {
+            hardware: Hardware::Real(0),
+            window: WindowSettings::default(),
+            threads: None,
+            settings,
+        }
     }
 
     /// Allocates a buffer that every back end can map, with unspecified contents. A real GPU
@@ -246,17 +283,30 @@ impl Gpu {
         let handle = self.handle.get()?;
         handle.gpu.host_memory.release_some_finished();
         handle.gpu.pending_frees.release_finished();
-        let alloc = || if len == 0 { Ok(Memory::empty()) } else { handle.gpu.device.clone().alloc(len) };
+        let alloc = || {
+            if len == 0 {
+                Ok(Memory::empty())
+            } else {
+                handle.gpu.device.clone().alloc(len)
+            }
+        };
         let memory = match alloc() {
             Err(Error::OutOfMemory { total, .. }) if len <= total => {
                 // Our slots may be keeping adopted memory that its owner has just freed.
                 handle.gpu.window.release_freed();
                 let lacks_room = |made: &_| matches!(made, Err(Error::OutOfMemory { .. }));
-                handle.gpu.pending_frees.retry(handle.settings.timeout, alloc, lacks_room)
+                handle
+                    .gpu
+                    .pending_frees
+                    .retry(handle.settings.timeout, alloc, lacks_room)
             }
             first => first,
         };
-        Ok(Buffer::new(handle, memory.map_err(|error| handle.gpu.with_stats(error))?, Origin::Allocated))
+        Ok(Buffer::new(
+            handle,
+            memory.map_err(|error| handle.gpu.with_stats(error))?,
+            Origin::Allocated,
+        ))
     }
 
     /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
@@ -279,7 +329,11 @@ impl Gpu {
     /// has been freed fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_raw(&self, device_ptr: u64, len: u64) -> Result<Buffer> {
-        Ok(Buffer::new(self.handle.get()?, self.describe(device_ptr, len)?, Origin::Caller))
+        Ok(Buffer::new(
+            self.handle.get()?,
+            self.describe(device_ptr, len)?,
+            Origin::Caller,
+        ))
     }
 
     /// [`adopt_raw`](Self::adopt_raw) with an owner that keeps the memory alive, such as a framework's
@@ -301,17 +355,35 @@ impl Gpu {
         len: u64,
         owner: O,
     ) -> Result<Buffer, Rejected<O>> {
-        match self.handle.get().and_then(|_| self.describe(device_ptr, len)) {
+        match self
+            .handle
+            .get()
+            .and_then(|_| self.describe(device_ptr, len))
+        {
             Ok(memory) => {
                 let owner = Box::new(UserOwner(Mutex::new(Some(owner))));
-                Ok(Buffer::new(&self.handle, Memory { owner: Some(owner), ..memory }, Origin::Caller))
+                Ok(Buffer::new(
+                    &self.handle,
+                    Memory {
+                        owner: Some(owner),
+                        ..memory
+                    },
+                    Origin::Caller,
+                ))
             }
-            Err(error) => Err(Rejected { error, value: owner }),
+            Err(error) => Err(Rejected {
+                error,
+                value: owner,
+            }),
         }
     }
 
     pub(super) fn describe(&self, address: u64, len: u64) -> Result<Memory> {
-        let overflow = || Error::NotDeviceMemory { address, len, reason: "the range overflows".into() };
+        let overflow = || Error::NotDeviceMemory {
+            address,
+            len,
+            reason: "the range overflows".into(),
+        };
         let range = address..address.checked_add(len).ok_or_else(overflow)?;
         if len == 0 {
             return Ok(Memory::empty());
@@ -363,7 +435,9 @@ impl Gpu {
 
     /// What this process holds and has done on the GPU. All zero in a forked child.
     pub fn stats(&self) -> Stats {
-        self.handle.get().map_or_else(|_| Stats::default(), |handle| handle.gpu.stats())
+        self.handle
+            .get()
+            .map_or_else(|_| Stats::default(), |handle| handle.gpu.stats())
     }
 
     /// Gives every unleased slot back to the driver now, and lets go of adopted memory that has been freed.
@@ -397,7 +471,9 @@ impl Gpu {
     /// of them. Otherwise the first teardown step that failed since open, in any drop.
     #[doc(alias = "gdr_close")]
     pub fn close(self) -> Result<()> {
-        let handle = self.handle.into_unshared("close the GPU", "buffers or handles")?;
+        let handle = self
+            .handle
+            .into_unshared("close the GPU", "buffers or handles")?;
         let teardown = handle.gpu.device.teardown().clone();
         drop(handle);
         teardown.take()
@@ -408,7 +484,9 @@ impl Gpu {
 impl Gpu {
     /// The GPU that `buffer` is on.
     pub(crate) fn of(buffer: &Buffer) -> Self {
-        Self { handle: ProcessLocal::new(buffer.state.handle.clone()) }
+        Self {
+            handle: ProcessLocal::new(buffer.state.handle.clone()),
+        }
     }
 
     pub(crate) fn owns(&self, buffer: &Buffer) -> bool {
@@ -423,6 +501,8 @@ impl Gpu {
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gpu").field("name", &self.name()).finish_non_exhaustive()
+        f.debug_struct("Gpu")
+            .field("name", &self.name())
+            .finish_non_exhaustive()
     }
 }

@@ -63,7 +63,10 @@ impl<'a> BareSlot<'a> {
     /// or [`Error::BarFull`], at once.
     pub fn new(buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
         let state = buffer.state.get()?;
-        let (span, gpu) = (range::locate("map", &state.range, offset, len)?, state.gpu());
+        let (span, gpu) = (
+            range::locate("map", &state.range, offset, len)?,
+            state.gpu(),
+        );
         if span.is_empty() || state.memory.segments.len() != 1 || state.memory.is_adopted {
             return Err(Error::invalid(
                 "range",
@@ -71,17 +74,29 @@ impl<'a> BareSlot<'a> {
             ));
         }
         let pages = range::cover(&span, gpu.window.page());
-        let slot =
-            state.cpu(state.handle.settings.timeout)?.source.map(pages.clone()).map_err(
-                |error| match error {
-                    MapError::Refused(Shortage { limit, cause }) => {
-                        let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
-                        Error::BarFull { requested, cause, limit, bar1: gpu.window.bar1(), stats }
+        let slot = state
+            .cpu(state.handle.settings.timeout)?
+            .source
+            .map(pages.clone())
+            .map_err(|error| match error {
+                MapError::Refused(Shortage { limit, cause }) => {
+                    let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
+                    Error::BarFull {
+                        requested,
+                        cause,
+                        limit,
+                        bar1: gpu.window.bar1(),
+                        stats,
                     }
-                    MapError::Failed(error) => error,
-                },
-            )?;
-        Ok(Self { slot: ProcessLocal::new(slot), span, routine: None, _buffer: PhantomData })
+                }
+                MapError::Failed(error) => error,
+            })?;
+        Ok(Self {
+            slot: ProcessLocal::new(slot),
+            span,
+            routine: None,
+            _buffer: PhantomData,
+        })
     }
 
     /// Makes `write` and `read` use one of the [`routines`]. Any other name selects the fastest.
@@ -107,17 +122,21 @@ impl<'a> BareSlot<'a> {
 
     /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr) apply.
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.slot.translation().translate(self.span.start) as usize)
+        std::ptr::with_exposed_provenance_mut(
+            self.slot.translation().translate(self.span.start) as usize
+        )
     }
 
     /// Writes with this library's routine. See [the errors](Self#errors).
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        self.memory("write", bytes.len()).map(|memory| HostData::Write(bytes).copy(memory))
+        self.memory("write", bytes.len())
+            .map(|memory| HostData::Write(bytes).copy(memory))
     }
 
     /// Reads with this library's routine. See [the errors](Self#errors).
     pub fn read(&self, out: &mut [u8]) -> Result<()> {
-        self.memory("read", out.len()).map(|memory| HostData::Read(out).copy(memory))
+        self.memory("read", out.len())
+            .map(|memory| HostData::Read(out).copy(memory))
     }
 
     /// Waits until writes have reached the GPU. See [the errors](Self#errors).
@@ -126,9 +145,17 @@ impl<'a> BareSlot<'a> {
     }
 
     /// Runs one of gdrcopy's copy routines, if gdrcopy mapped the slot.
-    fn with_gdrcopy(&self, name: &'static str, copy: impl FnOnce(&Gdrapi, gdr_mh_t) -> i32) -> Result<bool> {
+    fn with_gdrcopy(
+        &self,
+        name: &'static str,
+        copy: impl FnOnce(&Gdrapi, gdr_mh_t) -> i32,
+    ) -> Result<bool> {
         let slot: &dyn Any = &**self.slot;
-        match slot.downcast_ref().map(GdrcopySlot::handle).map(|(api, handle)| copy(api, handle)) {
+        match slot
+            .downcast_ref()
+            .map(GdrcopySlot::handle)
+            .map(|(api, handle)| copy(api, handle))
+        {
             None => Ok(false),
             Some(0) => Ok(true),
             Some(errno) => Err(Error::call(name, io::Error::from_raw_os_error(errno))),
@@ -162,7 +189,9 @@ impl Drop for BareSlot<'_> {
 
 impl fmt::Debug for BareSlot<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BareSlot").field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("BareSlot")
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }
 
@@ -181,9 +210,16 @@ pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]
         range::locate("read", &state.range, offset, out.len() as u64)?,
         state.cpu(state.handle.settings.timeout)?,
     );
-    let (handle, reasons) = (&state.handle, format!("{}: it has no read-only mappings", cpu.backend));
-    let source = cpu.source.placed(Placement::ReadOnly).ok_or(Error::NoWindow { reasons })?;
+    let (handle, reasons) = (
+        &state.handle,
+        format!("{}: it has no read-only mappings", cpu.backend),
+    );
+    let source = cpu
+        .source
+        .placed(Placement::ReadOnly)
+        .ok_or(Error::NoWindow { reasons })?;
     state.prepare(&span)?;
-    let read = |region: &_| handle.slide(region, &span, HostData::Read(out), handle.settings.timeout);
+    let read =
+        |region: &_| handle.slide(region, &span, HostData::Read(out), handle.settings.timeout);
     state.gpu().with_region(&state.memory, source, read)
 }

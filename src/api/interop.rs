@@ -49,10 +49,13 @@ struct Adopted<T: Pod> {
 
 impl<T: Pod> Drop for Adopted<T> {
     fn drop(&mut self) {
-        let Some(slice) = lock(&self.slice).take() else { return };
+        let Some(slice) = lock(&self.slice).take() else {
+            return;
+        };
         let (device, stream) = (self.device.clone(), slice.stream().clone());
         // SAFETY: the closure keeps the stream alive.
-        let is_capturing = move || unsafe { device.is_capturing(Stream::from(&stream).raw) }.unwrap_or(false);
+        let is_capturing =
+            move || unsafe { device.is_capturing(Stream::from(&stream).raw) }.unwrap_or(false);
         let (device, mut slice) = (self.device.clone(), Some(slice));
         let mut free = move || device.with_context(&mut || slice = None);
         if !is_capturing() {
@@ -101,17 +104,24 @@ impl Gpu {
                 let address = slice.device_ptr_mut(&stream).0;
                 settled = stream.synchronize().map(|()| address);
             });
-            let address = settled
-                .map_err(|error| Error::call("waiting for the slice's stream", io::Error::other(error)))?;
+            let address = settled.map_err(|error| {
+                Error::call("waiting for the slice's stream", io::Error::other(error))
+            })?;
             self.describe(address, slice.num_bytes() as u64)
         });
         match described {
             Ok(mut memory) => {
                 let device = self.handle.gpu.device.clone();
-                memory.owner = Some(Box::new(Adopted { slice: Mutex::new(Some(slice)), device }));
+                memory.owner = Some(Box::new(Adopted {
+                    slice: Mutex::new(Some(slice)),
+                    device,
+                }));
                 Ok(Buffer::new(&self.handle, memory, Origin::Slice))
             }
-            Err(error) => Err(Rejected { error, value: slice }),
+            Err(error) => Err(Rejected {
+                error,
+                value: slice,
+            }),
         }
     }
 }
@@ -128,7 +138,10 @@ impl Buffer {
             let wrong = || {
                 Error::invalid(
                     "conversion",
-                    format!("the buffer was not adopted from a CudaSlice<{}>", std::any::type_name::<T>()),
+                    format!(
+                        "the buffer was not adopted from a CudaSlice<{}>",
+                        std::any::type_name::<T>()
+                    ),
                 )
             };
             let adopted = state

@@ -63,21 +63,40 @@ impl Gpu {
     #[allow(unsafe_code)]
     pub unsafe fn retain(&self, device_ptr: u64, len: u64) -> Result<Retained> {
         let handle = self.handle.get()?;
-        let end = device_ptr.checked_add(len).and_then(|end| end.checked_next_multiple_of(PIN_UNIT));
+        let end = device_ptr
+            .checked_add(len)
+            .and_then(|end| end.checked_next_multiple_of(PIN_UNIT));
         let refuse = || Error::NotDeviceMemory {
             address: device_ptr,
             len,
             reason: "the range is empty or overflows".into(),
         };
-        let range = range::floor(device_ptr, PIN_UNIT)..end.filter(|_| len > 0).ok_or_else(refuse)?;
-        let segments = handle.gpu.device.describe_around(&(device_ptr..device_ptr + len))?;
-        let memory = Memory { range, segments, owner: None, is_adopted: false };
-        let backend = if self.is_simulated() { Backend::Sim } else { Backend::Driver };
+        let range =
+            range::floor(device_ptr, PIN_UNIT)..end.filter(|_| len > 0).ok_or_else(refuse)?;
+        let segments = handle
+            .gpu
+            .device
+            .describe_around(&(device_ptr..device_ptr + len))?;
+        let memory = Memory {
+            range,
+            segments,
+            owner: None,
+            is_adopted: false,
+        };
+        let backend = if self.is_simulated() {
+            Backend::Sim
+        } else {
+            Backend::Driver
+        };
         let attached = handle.attach(&memory, Some(backend), Duration::ZERO)?;
         let (_, source) = attached.map_err(|reasons| Error::from(&reasons))?;
         let device = &*handle.gpu.device;
         let memory = Mappable::new(device, &memory, source);
-        let state = RetainedState { memory, caching: device.caching(), handle: handle.clone() };
+        let state = RetainedState {
+            memory,
+            caching: device.caching(),
+            handle: handle.clone(),
+        };
         Ok(Retained(ProcessLocal::new(Arc::new(state))))
     }
 }
@@ -126,12 +145,23 @@ impl Retained {
         let gpu = &handle.gpu;
         let take = |timeout| Mirrored::fixed(gpu, memory, timeout);
         let mut lease = take(Duration::ZERO);
-        if let Err(Error::Leased { limit: Limit::Bar1, .. } | Error::BarFull { limit: Limit::Share, .. }) =
-            lease
+        if let Err(
+            Error::Leased {
+                limit: Limit::Bar1, ..
+            }
+            | Error::BarFull {
+                limit: Limit::Share,
+                ..
+            },
+        ) = lease
         {
             // Others may have given BAR1 back since the window shrank.
             gpu.window.regrow_now();
-            let patience = if gpu.window.others_can_give_way() { GIVING_WAY } else { Duration::ZERO };
+            let patience = if gpu.window.others_can_give_way() {
+                GIVING_WAY
+            } else {
+                Duration::ZERO
+            };
             lease = take(patience.min(handle.settings.timeout));
         }
         Ok(self.mapping(lease.map_err(|error| gpu.with_stats(error))?))
@@ -153,7 +183,9 @@ impl Retained {
 
 impl fmt::Debug for Retained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Retained").field(&format_args!("{:#x?}", self.range())).finish()
+        f.debug_tuple("Retained")
+            .field(&format_args!("{:#x?}", self.range()))
+            .finish()
     }
 }
 
@@ -181,7 +213,9 @@ impl MappingState {
         }
         // SAFETY: the lease keeps all of the range mapped, and this crate makes no reference to it.
         #[allow(unsafe_code)]
-        data.copy(unsafe { VolatileSlice::new(self.translation.translate(span.start), range::len(&span)) });
+        data.copy(unsafe {
+            VolatileSlice::new(self.translation.translate(span.start), range::len(&span))
+        });
         Ok(())
     }
 
@@ -190,7 +224,12 @@ impl MappingState {
         let _uncancellable = Uncancellable::begin();
         let handle = &self.retained.handle;
         handle
-            .slide(&self.mirrored.mirror().region, span, data, handle.settings.timeout)
+            .slide(
+                &self.mirrored.mirror().region,
+                span,
+                data,
+                handle.settings.timeout,
+            )
             .map_err(|error| handle.gpu.with_stats(error))
     }
 }
@@ -209,7 +248,9 @@ impl Mapping {
     /// In a forked child every access faults.
     #[inline]
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.0.translation.translate(self.0.range.start) as usize)
+        std::ptr::with_exposed_provenance_mut(
+            self.0.translation.translate(self.0.range.start) as usize
+        )
     }
 
     /// Its length in bytes, which is never zero.
@@ -234,8 +275,13 @@ impl Mapping {
 
     /// Whether the byte at an offset was resident a moment ago.
     pub fn is_resident(&self, offset: u64) -> bool {
-        let is_resident =
-            |state: &MappingState| state.mirrored.mirror().region.is_resident(state.range.start + offset);
+        let is_resident = |state: &MappingState| {
+            state
+                .mirrored
+                .mirror()
+                .region
+                .is_resident(state.range.start + offset)
+        };
         offset < self.len() && self.0.get().is_ok_and(is_resident)
     }
 
@@ -243,7 +289,12 @@ impl Mapping {
     /// sliding mappings, so threads whose raw accesses need more than this evict each other's.
     pub fn slots_that_fit(&self) -> Result<u64> {
         let state = self.0.get()?;
-        Ok(state.retained.handle.gpu.window.stream_slots_that_fit(&state.mirrored.mirror().region))
+        Ok(state
+            .retained
+            .handle
+            .gpu
+            .window
+            .stream_slots_that_fit(&state.mirrored.mirror().region))
     }
 
     /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs. Afterwards
@@ -253,7 +304,12 @@ impl Mapping {
     /// `work` must be brief and must not call this library, since evictions may be waiting for it. See
     /// [the errors](Self#errors).
     pub fn with_resident<T>(&self, offsets: &[u64], work: impl FnOnce() -> T) -> Result<T> {
-        let MappingState { mirrored, range, retained, .. } = self.0.get()?;
+        let MappingState {
+            mirrored,
+            range,
+            retained,
+            ..
+        } = self.0.get()?;
         let (region, handle) = (&mirrored.mirror().region, &retained.handle);
         let locate = |&offset: &u64| range::locate("map", range, offset, 1).map(|span| span.start);
         let addresses = offsets.iter().map(locate).collect::<Result<Vec<_>>>()?;
@@ -262,12 +318,17 @@ impl Mapping {
             let acquire = |timeout| window.acquire(region, at, range, timeout);
             let acquired = acquire(Duration::ZERO).or_else(|error| match error {
                 // Others may give BAR1 back, but only the program itself can close a descriptor.
-                Error::BarFull { limit: Limit::OpenFiles, .. } => Err(error),
+                Error::BarFull {
+                    limit: Limit::OpenFiles,
+                    ..
+                } => Err(error),
                 _ => acquire(handle.settings.timeout),
             });
             acquired.map_err(|error| handle.gpu.with_stats(error))
         };
-        let Some((&last, others)) = addresses.split_last() else { return Ok(work()) };
+        let Some((&last, others)) = addresses.split_last() else {
+            return Ok(work());
+        };
         // A thread must not wait for a slot while it guards another.
         let mut rounds = 1..ROUNDS;
         loop {
@@ -283,6 +344,9 @@ impl Mapping {
 
 impl fmt::Debug for Mapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mapping").field("len", &self.len()).field("slides", &self.0.slides()).finish()
+        f.debug_struct("Mapping")
+            .field("len", &self.len())
+            .field("slides", &self.0.slides())
+            .finish()
     }
 }

@@ -30,7 +30,10 @@ pub struct Stream<'a> {
 
 impl Stream<'_> {
     /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on it.
-    pub const DEFAULT: Self = Self { raw: 0, _owner: PhantomData };
+    pub const DEFAULT: Self = Self {
+        raw: 0,
+        _owner: PhantomData,
+    };
 
     /// Borrows a `CUstream` or `cudaStream_t`.
     ///
@@ -38,7 +41,10 @@ impl Stream<'_> {
     ///
     /// The stream must not be destroyed while this value is in use.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
-        Self { raw: stream.expose_provenance(), _owner: PhantomData }
+        Self {
+            raw: stream.expose_provenance(),
+            _owner: PhantomData,
+        }
     }
 
     /// Fails if the stream is capturing a graph. Its work would not run, and waiting would fail the capture.
@@ -94,7 +100,10 @@ impl StreamWork<'_> {
                 // An event on the default stream also follows the later work of streams that synchronise with it.
                 // SAFETY: a `Stream` is live for its lifetime.
                 return unsafe {
-                    Ok(!device.is_capturing(self.stream.raw)? && device.is_idle(self.stream.raw)?)
+                    Ok(
+                        !device.is_capturing(self.stream.raw)?
+                            && device.is_idle(self.stream.raw)?,
+                    )
                 };
             } else if waited < SPIN {
                 thread::yield_now();
@@ -107,7 +116,9 @@ impl StreamWork<'_> {
 
 impl fmt::Debug for StreamWork<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StreamWork").field("stream", &self.stream).finish_non_exhaustive()
+        f.debug_struct("StreamWork")
+            .field("stream", &self.stream)
+            .finish_non_exhaustive()
     }
 }
 
@@ -123,7 +134,10 @@ impl OwnedStream {
 
 impl<'a> From<&'a OwnedStream> for Stream<'a> {
     fn from(stream: &'a OwnedStream) -> Self {
-        Self { raw: stream.0.raw(), _owner: PhantomData }
+        Self {
+            raw: stream.0.raw(),
+            _owner: PhantomData,
+        }
     }
 }
 
@@ -144,7 +158,9 @@ impl Gpu {
     /// CUDA refuses.
     #[doc(alias = "cuStreamCreate")]
     pub fn create_stream(&self) -> Result<OwnedStream> {
-        Ok(OwnedStream(ProcessLocal::new(device::OwnedStream::new(&self.handle.get()?.gpu.device)?)))
+        Ok(OwnedStream(ProcessLocal::new(device::OwnedStream::new(
+            &self.handle.get()?.gpu.device,
+        )?)))
     }
 }
 

@@ -45,9 +45,16 @@ pub struct HostBuffer {
 
 impl HostBuffer {
     pub(super) fn new(handle: &Arc<GpuHandle>, len: usize) -> Result<Self> {
-        let block = (len > 0).then(|| handle.gpu.host_memory.take(len)).transpose()?;
-        let mut buffer =
-            Self { locked: ProcessLocal::new(HostBufferState { block, len, handle: handle.clone() }) };
+        let block = (len > 0)
+            .then(|| handle.gpu.host_memory.take(len))
+            .transpose()?;
+        let mut buffer = Self {
+            locked: ProcessLocal::new(HostBufferState {
+                block,
+                len,
+                handle: handle.clone(),
+            }),
+        };
         buffer.fill(0);
         Ok(buffer)
     }
@@ -64,7 +71,11 @@ impl Deref for HostBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let block = self.locked.get().ok().and_then(|locked| locked.block.as_ref());
+        let block = self
+            .locked
+            .get()
+            .ok()
+            .and_then(|locked| locked.block.as_ref());
         block.map_or(&[], |block| &block.bytes()[..self.locked.len])
     }
 }
@@ -72,13 +83,19 @@ impl Deref for HostBuffer {
 impl DerefMut for HostBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         let len = self.len();
-        self.locked.block.as_mut().filter(|_| len > 0).map_or(&mut [], |block| &mut block.bytes_mut()[..len])
+        self.locked
+            .block
+            .as_mut()
+            .filter(|_| len > 0)
+            .map_or(&mut [], |block| &mut block.bytes_mut()[..len])
     }
 }
 
 impl fmt::Debug for HostBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HostBuffer").field("len", &self.len()).finish()
+        f.debug_struct("HostBuffer")
+            .field("len", &self.len())
+            .finish()
     }
 }
 
@@ -93,8 +110,11 @@ struct SwapState {
 impl Drop for SwapState {
     fn drop(&mut self) {
         if let Some(block) = self.host.locked.block.take() {
-            let copy =
-                PendingCopy { done: self.done.clone(), host: block, _memory: self.state.memory.clone() };
+            let copy = PendingCopy {
+                done: self.done.clone(),
+                host: block,
+                _memory: self.state.memory.clone(),
+            };
             self.state.gpu().host_memory.keep_until_done(copy);
         }
     }
@@ -123,7 +143,11 @@ impl Swap {
     ///
     /// The stream's work failed. The swap comes back with the error.
     pub fn wait(mut self) -> Result<HostBuffer, Rejected<Self>> {
-        if let Err(error) = self.swapping.get().and_then(|swapping| swapping.done.wait()) {
+        if let Err(error) = self
+            .swapping
+            .get()
+            .and_then(|swapping| swapping.done.wait())
+        {
             return Err(Rejected { error, value: self });
         }
         self.swapping.state.swaps.forget([self.swapping.id]);
@@ -160,7 +184,9 @@ impl Buffer {
         host: HostBuffer,
         stream: impl Into<Stream<'a>>,
     ) -> Result<Swap, Rejected<HostBuffer>> {
-        self.swap("swap in", offset, host, stream.into(), |host| CopyOp::Write(host))
+        self.swap("swap in", offset, host, stream.into(), |host| {
+            CopyOp::Write(host)
+        })
     }
 
     /// Queues a copy from `offset` that fills `host`. Otherwise as [`swap_in`](Self::swap_in).
@@ -187,7 +213,10 @@ impl Buffer {
     ) -> Result<Swap, Rejected<HostBuffer>> {
         let queue = || {
             let (state, len) = (self.state.get()?, host.locked.get()?.len as u64);
-            let (span, device) = (range::locate(verb, &state.range, offset, len)?, &state.gpu().device);
+            let (span, device) = (
+                range::locate(verb, &state.range, offset, len)?,
+                &state.gpu().device,
+            );
             state.check_live(&span)?;
             stream.refuse_if_capturing(&**device)?;
             let done = Arc::new(Event::new(device)?);
@@ -195,10 +224,12 @@ impl Buffer {
             // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
             // copy is waited for here.
             unsafe {
-                let submit =
-                    |block: &HostBlock| device.submit(stream.raw, op(block.as_ptr()), span.start, len);
+                let submit = |block: &HostBlock| {
+                    device.submit(stream.raw, op(block.as_ptr()), span.start, len)
+                };
                 host.locked.block.as_ref().map_or(Ok(()), submit)?;
-                done.record(stream.raw).inspect_err(|_| _ = device.wait_stream(stream.raw))?;
+                done.record(stream.raw)
+                    .inspect_err(|_| _ = device.wait_stream(stream.raw))?;
             }
             state.gpu().engine_bytes.fetch_add(len, Relaxed);
             let id = state.swaps.add(span, done.clone());
@@ -206,7 +237,12 @@ impl Buffer {
         };
         match queue() {
             Ok((id, done)) => Ok(Swap {
-                swapping: ProcessLocal::new(SwapState { id, done, host, state: Arc::clone(&self.state) }),
+                swapping: ProcessLocal::new(SwapState {
+                    id,
+                    done,
+                    host,
+                    state: Arc::clone(&self.state),
+                }),
             }),
             Err(error) => Err(Rejected { error, value: host }),
         }

@@ -35,7 +35,11 @@ impl Placement {
     }
 
     pub(super) fn overlap(&self) -> Overlap {
-        if matches!(self, Self::Within(_)) { Overlap::Forbidden } else { Overlap::Independent }
+        if matches!(self, Self::Within(_)) {
+            Overlap::Forbidden
+        } else {
+            Overlap::Independent
+        }
     }
 }
 
@@ -48,7 +52,11 @@ unsafe fn map_nothing(at: *mut c_void, len: usize, flags: i32) -> io::Result<usi
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: the caller's promise.
     let host = unsafe { libc::mmap(at, len, libc::PROT_NONE, flags, -1, 0) };
-    if host == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(host.expose_provenance()) }
+    if host == libc::MAP_FAILED {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(host.expose_provenance())
+    }
 }
 
 /// Host addresses for whole pages of device memory. They fault wherever no slot is mapped.
@@ -63,7 +71,11 @@ impl Reservation {
     pub(crate) fn new(pages: Range<u64>, slides: bool) -> io::Result<Self> {
         // SAFETY: the new mapping replaces nothing.
         let host = unsafe { map_nothing(ptr::null_mut(), range::len(&pages) as usize, 0) }?;
-        Ok(Self { host, pages, slides })
+        Ok(Self {
+            host,
+            pages,
+            slides,
+        })
     }
 
     pub(crate) fn translation(&self) -> Translation {
@@ -75,7 +87,10 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: we own the addresses, and each slot in them has kept us alive.
         unsafe {
-            libc::munmap(ptr::with_exposed_provenance_mut(self.host), range::len(&self.pages) as usize)
+            libc::munmap(
+                ptr::with_exposed_provenance_mut(self.host),
+                range::len(&self.pages) as usize,
+            )
         };
     }
 }
@@ -131,10 +146,18 @@ impl<P> Mapping<P> {
     /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in order.
     pub(super) fn new(addresses: Range<u64>, placement: Placement) -> Self {
         let host = match &placement {
-            Placement::Within(reservation) => reservation.translation().translate(addresses.start) as usize,
+            Placement::Within(reservation) => {
+                reservation.translation().translate(addresses.start) as usize
+            }
             _ => 0,
         };
-        Self { host, addresses, placement, mapped: 0, pins: Vec::new() }
+        Self {
+            host,
+            addresses,
+            placement,
+            mapped: 0,
+            pins: Vec::new(),
+        }
     }
 
     fn start(&self) -> *mut c_void {
@@ -153,16 +176,25 @@ impl<P> Mapping<P> {
         file: &File,
         offset: u64,
     ) -> Result<(), MapError> {
-        let failed = |call| MapError::classify(call, io::Error::last_os_error(), Limit::AddressSpace);
+        let failed =
+            |call| MapError::classify(call, io::Error::last_os_error(), Limit::AddressSpace);
         let mmap = |at, len, protection, flags, fd, offset| {
             // SAFETY: without `MAP_FIXED` a new mapping replaces nothing, and with it this replaces
             // only a part of our own reservation that has no other slot.
             let host = unsafe { libc::mmap(at, len, protection, flags, fd, offset) };
-            if host == libc::MAP_FAILED { Err(failed("mmap")) } else { Ok(host) }
+            if host == libc::MAP_FAILED {
+                Err(failed("mmap"))
+            } else {
+                Ok(host)
+            }
         };
         let hint = |len| ptr::without_provenance_mut(next_address(len));
         let (len, fd, offset) = (range::len(part) as usize, file.as_raw_fd(), offset as i64);
-        let writable = if matches!(self.placement, Placement::ReadOnly) { 0 } else { libc::PROT_WRITE };
+        let writable = if matches!(self.placement, Placement::ReadOnly) {
+            0
+        } else {
+            libc::PROT_WRITE
+        };
         let protection = libc::PROT_READ | writable;
         let host = if *part == self.addresses && self.host == 0 {
             let host = mmap(hint(len), len, protection, libc::MAP_SHARED, fd, offset)?;
@@ -172,11 +204,20 @@ impl<P> Mapping<P> {
             if self.host == 0 {
                 // SAFETY: the new mapping replaces nothing.
                 let reserved = unsafe { map_nothing(hint(self.len()), self.len(), 0) };
-                self.host =
-                    reserved.map_err(|error| MapError::classify("mmap", error, Limit::AddressSpace))?;
+                self.host = reserved
+                    .map_err(|error| MapError::classify("mmap", error, Limit::AddressSpace))?;
             }
-            let at = self.start().wrapping_byte_add((part.start - self.addresses.start) as usize);
-            mmap(at, len, protection, libc::MAP_SHARED | libc::MAP_FIXED, fd, offset)?
+            let at = self
+                .start()
+                .wrapping_byte_add((part.start - self.addresses.start) as usize);
+            mmap(
+                at,
+                len,
+                protection,
+                libc::MAP_SHARED | libc::MAP_FIXED,
+                fd,
+                offset,
+            )?
         };
         self.pins.push(pin);
         self.mapped += len;

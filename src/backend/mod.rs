@@ -55,8 +55,15 @@ impl FromStr for Backend {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = [Self::Gdrcopy, Self::Driver, Self::Sim];
-        let found = known.into_iter().find(|backend| backend.to_string().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| Error::invalid("back end", format!("{name:?} is not gdrcopy, driver or sim")))
+        let found = known
+            .into_iter()
+            .find(|backend| backend.to_string().eq_ignore_ascii_case(name.trim()));
+        found.ok_or_else(|| {
+            Error::invalid(
+                "back end",
+                format!("{name:?} is not gdrcopy, driver or sim"),
+            )
+        })
     }
 }
 
@@ -75,7 +82,11 @@ impl From<Unavailable> for AttachError {
 
 impl From<RmError> for AttachError {
     fn from(error: RmError) -> Self {
-        if error.is_out_of_space() { Self::NotNow(error.into()) } else { Self::Never(error.into()) }
+        if error.is_out_of_space() {
+            Self::NotNow(error.into())
+        } else {
+            Self::Never(error.into())
+        }
     }
 }
 
@@ -115,14 +126,20 @@ pub(crate) struct PassedOver(Vec<(Backend, Unavailable)>);
 
 impl fmt::Display for PassedOver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let reasons: Vec<_> = self.0.iter().map(|(backend, reason)| format!("{backend}: {reason}")).collect();
+        let reasons: Vec<_> = self
+            .0
+            .iter()
+            .map(|(backend, reason)| format!("{backend}: {reason}"))
+            .collect();
         f.write_str(&reasons.join(". "))
     }
 }
 
 impl From<&PassedOver> for Error {
     fn from(reasons: &PassedOver) -> Self {
-        Self::NoWindow { reasons: reasons.to_string() }
+        Self::NoWindow {
+            reasons: reasons.to_string(),
+        }
     }
 }
 
@@ -157,8 +174,12 @@ pub(crate) struct Backends {
 impl Backends {
     pub(crate) fn real(cuda: &Arc<Cuda>) -> Self {
         let device: Arc<dyn Device> = cuda.clone();
-        let opened = [(Backend::Gdrcopy, gdrcopy::open(cuda)), (Backend::Driver, driver::open(cuda))];
-        let tested = |mapper: OpenResult| mapper.and_then(|mapper| self_test::check(mapper, &device));
+        let opened = [
+            (Backend::Gdrcopy, gdrcopy::open(cuda)),
+            (Backend::Driver, driver::open(cuda)),
+        ];
+        let tested =
+            |mapper: OpenResult| mapper.and_then(|mapper| self_test::check(mapper, &device));
         let mappers = opened.map(|(backend, mapper)| (backend, tested(mapper)));
         Self {
             has_pin_cap: matches!(mappers[0], (Backend::Gdrcopy, Ok(_))),
@@ -170,7 +191,9 @@ impl Backends {
 
     pub(crate) fn simulated(sim: &Arc<Simulator>) -> Self {
         let opened = sim::open(sim);
-        let peer_access = opened.clone().map_err(|reason| PassedOver(vec![(Backend::Sim, reason)]));
+        let peer_access = opened
+            .clone()
+            .map_err(|reason| PassedOver(vec![(Backend::Sim, reason)]));
         Self {
             mappers: vec![(Backend::Sim, opened.map(|sim| sim as _))],
             peer_access: peer_access.map(|sim| sim as _),
@@ -181,32 +204,45 @@ impl Backends {
 
     /// Each back end, with the reason if it did not open.
     pub(crate) fn status(&self) -> impl Iterator<Item = (Backend, Result<(), Unavailable>)> {
-        self.mappers.iter().map(|(backend, mapper)| (*backend, mapper.clone().map(drop)))
+        self.mappers
+            .iter()
+            .map(|(backend, mapper)| (*backend, mapper.clone().map(drop)))
     }
 
     /// Fails unless a back end that the caller has named is open.
     pub(crate) fn require(&self, wanted: Backend) -> Result<()> {
-        let found = self.status().find_map(|(backend, status)| (backend == wanted).then_some(status));
-        found.unwrap_or_else(|| Err(Unavailable::OtherDevice(self.device_name.clone()))).map_err(|reason| {
-            let text = format!("{wanted} cannot be used: {reason}");
-            match reason {
-                Unavailable::SelfTest(_) => Error::Call {
-                    call: "opening the back end",
-                    cause: std::io::Error::other(text),
-                    remedy: "or name no back end",
-                },
-                _ => Error::invalid("back end", text),
-            }
-        })
+        let found = self
+            .status()
+            .find_map(|(backend, status)| (backend == wanted).then_some(status));
+        found
+            .unwrap_or_else(|| Err(Unavailable::OtherDevice(self.device_name.clone())))
+            .map_err(|reason| {
+                let text = format!("{wanted} cannot be used: {reason}");
+                match reason {
+                    Unavailable::SelfTest(_) => Error::Call {
+                        call: "opening the back end",
+                        cause: std::io::Error::other(text),
+                        remedy: "or name no back end",
+                    },
+                    _ => Error::invalid("back end", text),
+                }
+            })
     }
 
     fn candidates(&self, only: Option<Backend>) -> impl Iterator<Item = &(Backend, OpenResult)> {
-        self.mappers.iter().filter(move |(backend, _)| only.is_none_or(|only| only == *backend))
+        self.mappers
+            .iter()
+            .filter(move |(backend, _)| only.is_none_or(|only| only == *backend))
     }
 
     /// Offers memory to each back end in turn. The memory must not be freed meanwhile. An error means
     /// that the question is still open.
-    pub(crate) fn attach(&self, memory: &Memory, only: Option<Backend>, prover: &Prover) -> Result<Attached> {
+    pub(crate) fn attach(
+        &self,
+        memory: &Memory,
+        only: Option<Backend>,
+        prover: &Prover,
+    ) -> Result<Attached> {
         let mut reasons = Vec::new();
         for (backend, mapper) in self.candidates(only) {
             let (backend, mapper) = (*backend, mapper.clone().map_err(AttachError::Never));
@@ -215,7 +251,9 @@ impl Backends {
                 Err(AttachError::NotNow(error)) => return Err(error),
                 Err(AttachError::Never(reason)) => {
                     reasons.push((backend, reason.clone()));
-                    report(move || tracing::debug!(%backend, %reason, "fallback: back end passed over"));
+                    report(
+                        move || tracing::debug!(%backend, %reason, "fallback: back end passed over"),
+                    );
                 }
             }
         }
@@ -224,13 +262,19 @@ impl Backends {
 
     /// About how long `attach` would take.
     pub(crate) fn attach_time(&self, memory: &Memory, only: Option<Backend>) -> Duration {
-        let time = self.candidates(only).find_map(|(_, mapper)| mapper.as_ref().ok()?.attach_time(memory));
+        let time = self
+            .candidates(only)
+            .find_map(|(_, mapper)| mapper.as_ref().ok()?.attach_time(memory));
         time.unwrap_or_default()
     }
 
     /// Counts the slots of all back ends that were unmapped without a flush.
     pub(crate) fn unflushed_unmaps(&self) -> u64 {
-        self.mappers.iter().flat_map(|(_, mapper)| mapper).map(|mapper| mapper.unflushed_unmaps()).sum()
+        self.mappers
+            .iter()
+            .flat_map(|(_, mapper)| mapper)
+            .map(|mapper| mapper.unflushed_unmaps())
+            .sum()
     }
 
     /// Returns the way in which a NIC addresses this GPU's memory.

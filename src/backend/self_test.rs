@@ -9,8 +9,8 @@ use std::{
 };
 
 use super::{
-    AllowedLookups, AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Placement, Slot, Source,
-    Translation,
+    AllowedLookups, AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Placement, Slot,
+    Source, Translation,
 };
 use crate::{
     copy::{VolatileSlice, full_fence},
@@ -88,7 +88,8 @@ pub(crate) struct Prover<'a> {
     pub(crate) allowed: AllowedLookups,
     /// Maps a span within one page of some memory, inside the budget, and runs a check on that slot.
     #[allow(clippy::type_complexity)]
-    pub(crate) with_slot: &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,
+    pub(crate) with_slot:
+        &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,
 }
 
 /// Says whether a source's slots reach the bytes of `scratch` that the copy engine does.
@@ -109,7 +110,9 @@ fn run(mapper: &Arc<dyn Mapper>, device: &Arc<dyn Device>) -> Result<(), NotPass
     let page = device.info().page;
     let scratch = device.clone().alloc(2 * page)?;
     let source = mapper.clone().attach(&scratch, None)?;
-    let slot = source.map(scratch.range.end - page..scratch.range.end).map_err(NotPassed::Map)?;
+    let slot = source
+        .map(scratch.range.end - page..scratch.range.end)
+        .map_err(NotPassed::Map)?;
     // SAFETY: the slot is live, and holds the last page.
     if unsafe { agrees(device, &scratch, slot.translation()) }? {
         return Ok(());
@@ -129,8 +132,11 @@ pub(super) fn check(
     mapper: Arc<dyn Mapper>,
     device: &Arc<dyn Device>,
 ) -> Result<Arc<dyn Mapper>, Unavailable> {
-    let has_room =
-        || device.bar1().is_some_and(|bar1| bar1.pinnable.min(bar1.largest_free) > 4 * device.info().page);
+    let has_room = || {
+        device
+            .bar1()
+            .is_some_and(|bar1| bar1.pinnable.min(bar1.largest_free) > 4 * device.info().page)
+    };
     let failure = match run(&mapper, device) {
         Ok(()) => return Ok(mapper),
         Err(NotPassed::Declined(reason)) => return Err(reason),
@@ -138,13 +144,20 @@ pub(super) fn check(
     };
     match failure {
         // A refusal with room to spare is a GPU that cannot pin, and no eviction would help.
-        MapError::Refused(shortage) if shortage.limit == Limit::Bar1 && has_room() => {
-            Err(Unavailable::PinRefused(format!("{}, though BAR1 has room", shortage.cause)))
+        MapError::Refused(shortage) if shortage.limit == Limit::Bar1 && has_room() => Err(
+            Unavailable::PinRefused(format!("{}, though BAR1 has room", shortage.cause)),
+        ),
+        MapError::Refused(_)
+        | MapError::Failed(Error::OutOfMemory { .. } | Error::AddressSpace { .. }) => {
+            Ok(Arc::new(Untested {
+                mapper,
+                device: device.clone(),
+                passed: Mutex::new(false),
+            }))
         }
-        MapError::Refused(_) | MapError::Failed(Error::OutOfMemory { .. } | Error::AddressSpace { .. }) => {
-            Ok(Arc::new(Untested { mapper, device: device.clone(), passed: Mutex::new(false) }))
+        MapError::Failed(error) if is_unsupported(&error) => {
+            Err(Unavailable::PinRefused(error.to_string()))
         }
-        MapError::Failed(error) if is_unsupported(&error) => Err(Unavailable::PinRefused(error.to_string())),
         MapError::Failed(error) => Err(Unavailable::SelfTest(Arc::new(error))),
     }
 }
@@ -168,7 +181,10 @@ impl Mapper for Untested {
         memory: &Memory,
         prover: Option<&Prover>,
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
-        Ok(Arc::new(UntestedSource { source: self.mapper.clone().attach(memory, prover)?, backend: self }))
+        Ok(Arc::new(UntestedSource {
+            source: self.mapper.clone().attach(memory, prover)?,
+            backend: self,
+        }))
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
@@ -185,7 +201,10 @@ impl Source<Cpu> for UntestedSource {
         let mut passed = lock(&self.backend.passed);
         if !*passed {
             run(&self.backend.mapper, &self.backend.device).map_err(|failure| match failure {
-                NotPassed::Declined(reason) => Error::NoWindow { reasons: reason.to_string() }.into(),
+                NotPassed::Declined(reason) => Error::NoWindow {
+                    reasons: reason.to_string(),
+                }
+                .into(),
                 NotPassed::Map(error) => error,
             })?;
             *passed = true;
@@ -213,6 +232,8 @@ impl CpuSource for UntestedSource {
     }
 
     fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
-        self.source.placed(placement).filter(|_| *lock(&self.backend.passed))
+        self.source
+            .placed(placement)
+            .filter(|_| *lock(&self.backend.passed))
     }
 }

@@ -21,14 +21,22 @@ pub(super) struct SimSource {
 }
 
 pub(super) fn open(sim: &Arc<Simulator>) -> Result<Arc<SimSource>, Unavailable> {
-    let source = Arc::new(SimSource { sim: sim.clone(), placement: Placement::Anywhere });
-    sim.can_pin().then_some(source).ok_or(Unavailable::NoGpuDirect)
+    let source = Arc::new(SimSource {
+        sim: sim.clone(),
+        placement: Placement::Anywhere,
+    });
+    sim.can_pin()
+        .then_some(source)
+        .ok_or(Unavailable::NoGpuDirect)
 }
 
 impl SimSource {
     fn mapping(&self, pages: Range<u64>) -> Result<Mapping<MappedPin>, MapError> {
         let failed = |call| move |error| MapError::classify(call, error, Limit::Bar1);
-        let pin = self.sim.pin(pages.clone()).map_err(failed("the simulated pin"))?;
+        let pin = self
+            .sim
+            .pin(pages.clone())
+            .map_err(failed("the simulated pin"))?;
         let pin = pin.count_mapping().map_err(failed("the simulated map"))?;
         let (file, offset) = self.sim.backing(pages.start);
         let mut mapping = Mapping::new(pages.clone(), self.placement.clone());
@@ -37,7 +45,11 @@ impl SimSource {
 }
 
 impl Mapper for SimSource {
-    fn attach(self: Arc<Self>, _: &Memory, _: Option<&Prover>) -> Result<Arc<dyn CpuSource>, AttachError> {
+    fn attach(
+        self: Arc<Self>,
+        _: &Memory,
+        _: Option<&Prover>,
+    ) -> Result<Arc<dyn CpuSource>, AttachError> {
         Ok(self)
     }
 }
@@ -54,7 +66,10 @@ impl Source<Cpu> for SimSource {
 
 impl CpuSource for SimSource {
     fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {
-        Some(Arc::new(Self { sim: self.sim.clone(), placement }))
+        Some(Arc::new(Self {
+            sim: self.sim.clone(),
+            placement,
+        }))
     }
 }
 

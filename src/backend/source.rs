@@ -47,7 +47,10 @@ pub(crate) struct Translation {
 impl Translation {
     /// Describes a slot in which the device address `device` appears at `mapped`.
     pub(crate) fn new(device: u64, mapped: u64) -> Self {
-        Self { address_offset: mapped.wrapping_sub(device), keys: 0 }
+        Self {
+            address_offset: mapped.wrapping_sub(device),
+            keys: 0,
+        }
     }
 
     /// Returns the CPU's or the NIC's address for a device address in the slot.
@@ -88,7 +91,10 @@ impl MapError {
     }
 
     pub(crate) fn refused(call: &str, error: &io::Error, limit: Limit) -> Self {
-        Self::Refused(Shortage { limit, cause: format!("{call} gave {error}") })
+        Self::Refused(Shortage {
+            limit,
+            cause: format!("{call} gave {error}"),
+        })
     }
 }
 
@@ -144,7 +150,10 @@ pub(crate) trait CpuSource: Source<Cpu> {
         memory
             .segments
             .iter()
-            .map(|segment| Backing { range: segment.range.clone(), id: segment.id })
+            .map(|segment| Backing {
+                range: segment.range.clone(),
+                id: segment.id,
+            })
             .collect()
     }
 

@@ -17,7 +17,10 @@ pub(super) fn required<T>(what: &'static str, pointer: Option<T>) -> Result<T> {
 
 /// Stores a result in `out`.
 #[inline]
-pub(super) fn give<T>(out: Option<&mut MaybeUninit<T>>, get: impl FnOnce() -> Result<T>) -> gdrw_status {
+pub(super) fn give<T>(
+    out: Option<&mut MaybeUninit<T>>,
+    get: impl FnOnce() -> Result<T>,
+) -> gdrw_status {
     run(|| {
         required("out", out)?.write(get()?);
         Ok(())
@@ -54,7 +57,12 @@ pub(super) fn release<T>(handle: Option<Box<T>>) {
 }
 
 pub(super) fn span(offset: u64, len: u64) -> Result<Range<u64>> {
-    let overflow = || Failure::invalid("range", format!("{len} bytes at offset {offset} overflow 64 bits"));
+    let overflow = || {
+        Failure::invalid(
+            "range",
+            format!("{len} bytes at offset {offset} overflow 64 bits"),
+        )
+    };
     Ok(offset..offset.checked_add(len).ok_or_else(overflow)?)
 }
 
@@ -65,7 +73,10 @@ fn host(start: *mut c_void, len: usize) -> Result<*mut u8> {
         return Ok(NonNull::dangling().as_ptr());
     }
     if len > isize::MAX as usize || start.addr().checked_add(len).is_none() {
-        return Err(Failure::invalid("length", format!("{len} bytes cannot be in host memory")));
+        return Err(Failure::invalid(
+            "length",
+            format!("{len} bytes cannot be in host memory"),
+        ));
     }
     required("host memory", NonNull::new(start.cast())).map(NonNull::as_ptr)
 }
@@ -101,7 +112,10 @@ pub(super) unsafe trait Growable: Sized {
         if (Self::FIRST_SIZE..=4096).contains(&size) {
             return Ok(());
         }
-        let reason = format!("{size} is not from {} to 4096; pass `sizeof` the struct", Self::FIRST_SIZE);
+        let reason = format!(
+            "{size} is not from {} to 4096; pass `sizeof` the struct",
+            Self::FIRST_SIZE
+        );
         Err(Failure::invalid("struct size", reason))
     }
 
@@ -118,11 +132,14 @@ pub(super) unsafe trait Growable: Sized {
             let (known, newer) =
                 unsafe { source(theirs.cast(), size) }?.split_at(size.min(size_of::<Self>()));
             if newer.iter().any(|&byte| byte != 0) {
-                let text = "a field is set that this version of the library lacks; zero it or upgrade";
+                let text =
+                    "a field is set that this version of the library lacks; zero it or upgrade";
                 return Err(Failure::new(GDRW_ERROR_UNSUPPORTED, text));
             }
             // SAFETY: `known` is no longer than `ours`.
-            unsafe { ptr::copy_nonoverlapping(known.as_ptr(), ours.as_mut_ptr().cast(), known.len()) };
+            unsafe {
+                ptr::copy_nonoverlapping(known.as_ptr(), ours.as_mut_ptr().cast(), known.len())
+            };
         }
         // SAFETY: every pattern of bits is a value.
         Ok(unsafe { ours.assume_init() })
@@ -139,7 +156,11 @@ pub(super) unsafe trait Growable: Sized {
         // SAFETY: the caller vouches for `size` bytes, and no more are read than `self` has.
         unsafe {
             theirs.write_bytes(0, size);
-            ptr::copy_nonoverlapping((&raw const self).cast(), theirs, size.min(size_of::<Self>()));
+            ptr::copy_nonoverlapping(
+                (&raw const self).cast(),
+                theirs,
+                size.min(size_of::<Self>()),
+            );
         }
         Ok(())
     }

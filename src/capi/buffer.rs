@@ -45,7 +45,11 @@ pub unsafe extern "C" fn gdrw_gpu_adopt_raw(
     out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
 ) -> gdrw_status {
     // SAFETY: the comment above passes the contract on.
-    create(out, || Ok(gdrw_buffer(unsafe { gpu_of(gpu)?.adopt_raw(device_ptr, len) }?)))
+    create(out, || {
+        Ok(gdrw_buffer(unsafe {
+            gpu_of(gpu)?.adopt_raw(device_ptr, len)
+        }?))
+    })
 }
 
 /// What keeps adopted memory alive.
@@ -78,12 +82,17 @@ pub unsafe extern "C" fn gdrw_gpu_adopt_owned(
 ) -> gdrw_status {
     create(out, || {
         let gpu = gpu_of(gpu)?;
-        let owner = Owner { context, release: required("release", release)? };
+        let owner = Owner {
+            context,
+            release: required("release", release)?,
+        };
         // SAFETY: the comment above passes the contract on.
-        unsafe { gpu.adopt_owned(device_ptr, len, owner) }.map(gdrw_buffer).map_err(|rejected| {
-            mem::forget(rejected.value);
-            rejected.error.into()
-        })
+        unsafe { gpu.adopt_owned(device_ptr, len, owner) }
+            .map(gdrw_buffer)
+            .map_err(|rejected| {
+                mem::forget(rejected.value);
+                rejected.error.into()
+            })
     })
 }
 
@@ -195,7 +204,9 @@ pub unsafe extern "C" fn gdrw_buffer_read_via(
 ) -> gdrw_status {
     run(|| {
         // SAFETY: the caller passes the length of its memory.
-        buffer_of(buffer)?.read_via(gpu::route(route)?, offset, unsafe { destination(out, len) }?)?;
+        buffer_of(buffer)?.read_via(gpu::route(route)?, offset, unsafe {
+            destination(out, len)
+        }?)?;
         Ok(())
     })
 }

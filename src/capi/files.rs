@@ -13,7 +13,10 @@ use super::{
 /// The descriptor must stay open while the result is in use.
 unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
     if fd < 0 {
-        return Err(Failure::invalid("descriptor", format!("{fd} is negative; check that the file opened")));
+        return Err(Failure::invalid(
+            "descriptor",
+            format!("{fd} is negative; check that the file opened"),
+        ));
     }
     // SAFETY: the caller's promise, and it is not -1.
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
@@ -32,7 +35,11 @@ pub unsafe extern "C" fn gdrw_buffer_copy_from_file(
 ) -> gdrw_status {
     run(|| {
         // SAFETY: the caller's descriptor is open during the call.
-        Ok(buffer_of(buffer)?.copy_from_file(span(offset, len)?, unsafe { descriptor(fd) }?, file_offset)?)
+        Ok(buffer_of(buffer)?.copy_from_file(
+            span(offset, len)?,
+            unsafe { descriptor(fd) }?,
+            file_offset,
+        )?)
     })
 }
 
@@ -48,6 +55,10 @@ pub unsafe extern "C" fn gdrw_buffer_copy_to_file(
 ) -> gdrw_status {
     run(|| {
         // SAFETY: the caller's descriptor is open during the call.
-        Ok(buffer_of(buffer)?.copy_to_file(span(offset, len)?, unsafe { descriptor(fd) }?, file_offset)?)
+        Ok(buffer_of(buffer)?.copy_to_file(
+            span(offset, len)?,
+            unsafe { descriptor(fd) }?,
+            file_offset,
+        )?)
     })
 }

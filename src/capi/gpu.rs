@@ -37,7 +37,10 @@ pub(super) fn route(route: gdrw_route) -> Result<Route> {
         GDRW_ROUTE_AUTO => Ok(Route::Auto),
         GDRW_ROUTE_WINDOW => Ok(Route::Window),
         GDRW_ROUTE_ENGINE => Ok(Route::Engine),
-        _ => Err(Failure::invalid("route", format!("{route} is no GDRW_ROUTE_ value"))),
+        _ => Err(Failure::invalid(
+            "route",
+            format!("{route} is no GDRW_ROUTE_ value"),
+        )),
     }
 }
 
@@ -72,7 +75,11 @@ unsafe impl Growable for gdrw_gpu_options {
 }
 
 pub(super) fn flag(what: &'static str, value: u32) -> Result<bool> {
-    if value > 1 { Err(Failure::invalid(what, format!("{value} is not 0 or 1"))) } else { Ok(value == 1) }
+    if value > 1 {
+        Err(Failure::invalid(what, format!("{value} is not 0 or 1")))
+    } else {
+        Ok(value == 1)
+    }
 }
 
 /// A count in which 0 leaves the default and -1 stands for zero.
@@ -96,7 +103,12 @@ impl gdrw_gpu_options {
             GDRW_BACKEND_GDRCOPY => builder.backend(Backend::Gdrcopy),
             GDRW_BACKEND_DRIVER => builder.backend(Backend::Driver),
             GDRW_BACKEND_SIM => builder.backend(Backend::Sim),
-            other => return Err(Failure::invalid("back end", format!("{other} is no GDRW_BACKEND_ value"))),
+            other => {
+                return Err(Failure::invalid(
+                    "back end",
+                    format!("{other} is no GDRW_BACKEND_ value"),
+                ));
+            }
         };
         if self.budget != 0 {
             builder = builder.budget(self.budget);
@@ -110,7 +122,11 @@ impl gdrw_gpu_options {
         if let Some(ms) = count("idle_timeout_ms", self.idle_timeout_ms)? {
             builder = builder.idle_timeout((ms > 0).then(|| millis(ms)));
         }
-        Ok(if flag("sim", self.sim)? { builder.sim(&Sim::new()?) } else { builder })
+        Ok(if flag("sim", self.sim)? {
+            builder.sim(&Sim::new()?)
+        } else {
+            builder
+        })
     }
 }
 
@@ -136,8 +152,13 @@ pub unsafe extern "C" fn gdrw_gpu_open(
 ) -> gdrw_status {
     create(out, || {
         // SAFETY: the caller passes the struct's size.
-        let gpu = unsafe { Growable::import(options, options_size) }?.builder()?.open()?;
-        Ok(gdrw_gpu { name: CString::new(gpu.name()).unwrap_or_default(), gpu })
+        let gpu = unsafe { Growable::import(options, options_size) }?
+            .builder()?
+            .open()?;
+        Ok(gdrw_gpu {
+            name: CString::new(gpu.name()).unwrap_or_default(),
+            gpu,
+        })
     })
 }
 
@@ -289,9 +310,22 @@ pub unsafe extern "C" fn gdrw_gpu_bar1(
 ) -> gdrw_status {
     run(|| {
         let untold = "the driver does not tell this process about BAR1; run `gdr-window doctor`";
-        let Bar1 { total, free, pinnable, .. } =
-            gpu_of(gpu)?.bar1().ok_or_else(|| Failure::new(GDRW_ERROR_UNSUPPORTED, untold))?;
+        let Bar1 {
+            total,
+            free,
+            pinnable,
+            ..
+        } = gpu_of(gpu)?
+            .bar1()
+            .ok_or_else(|| Failure::new(GDRW_ERROR_UNSUPPORTED, untold))?;
         // SAFETY: the caller passes the struct's size.
-        unsafe { gdrw_bar1 { total, free, pinnable }.export(out, out_size) }
+        unsafe {
+            gdrw_bar1 {
+                total,
+                free,
+                pinnable,
+            }
+            .export(out, out_size)
+        }
     })
 }

@@ -32,7 +32,11 @@ pub extern "C" fn gdrw_buffer_lease(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.lease(span(offset, len)?)?)))
+    create(out, || {
+        Ok(gdrw_lease::OfBuffer(
+            buffer_of(buffer)?.lease(span(offset, len)?)?,
+        ))
+    })
 }
 
 /// `gdrw_buffer_lease` that waits neither for other leases nor for BAR1.
@@ -43,7 +47,11 @@ pub extern "C" fn gdrw_buffer_try_lease(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.try_lease(span(offset, len)?)?)))
+    create(out, || {
+        Ok(gdrw_lease::OfBuffer(
+            buffer_of(buffer)?.try_lease(span(offset, len)?)?,
+        ))
+    })
 }
 
 /// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives. Two
@@ -55,7 +63,13 @@ pub extern "C" fn gdrw_buffer_lease_contiguous(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.lease_contiguous(span(offset, len)?)?.into())))
+    create(out, || {
+        Ok(gdrw_lease::OfBuffer(
+            buffer_of(buffer)?
+                .lease_contiguous(span(offset, len)?)?
+                .into(),
+        ))
+    })
 }
 
 /// `gdrw_buffer_lease_contiguous` that waits neither for other leases nor for BAR1.
@@ -67,7 +81,11 @@ pub extern "C" fn gdrw_buffer_try_lease_contiguous(
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
     create(out, || {
-        Ok(gdrw_lease::OfBuffer(buffer_of(buffer)?.try_lease_contiguous(span(offset, len)?)?.into()))
+        Ok(gdrw_lease::OfBuffer(
+            buffer_of(buffer)?
+                .try_lease_contiguous(span(offset, len)?)?
+                .into(),
+        ))
     })
 }
 
@@ -141,25 +159,41 @@ pub extern "C" fn gdrw_lease_load_u64(
 
 /// One 32-bit store. Its device address must be a multiple of 4.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_lease_store_u32(lease: Option<&gdrw_lease>, offset: u64, value: u32) -> gdrw_status {
+pub extern "C" fn gdrw_lease_store_u32(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u32,
+) -> gdrw_status {
     run_brief(|| Ok(lease_of(lease)?.store_u32(offset, value)?))
 }
 
 /// One 64-bit store. Its device address must be a multiple of 8.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_lease_store_u64(lease: Option<&gdrw_lease>, offset: u64, value: u64) -> gdrw_status {
+pub extern "C" fn gdrw_lease_store_u64(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u64,
+) -> gdrw_status {
     run_brief(|| Ok(lease_of(lease)?.store_u64(offset, value)?))
 }
 
 /// Flushes, then makes one 32-bit store. A kernel that sees it sees every write that had returned.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_lease_publish_u32(lease: Option<&gdrw_lease>, offset: u64, value: u32) -> gdrw_status {
+pub extern "C" fn gdrw_lease_publish_u32(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u32,
+) -> gdrw_status {
     run_brief(|| Ok(lease_of(lease)?.publish_u32(offset, value)?))
 }
 
 /// Flushes, then makes one 64-bit store. A kernel that sees it sees every write that had returned.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_lease_publish_u64(lease: Option<&gdrw_lease>, offset: u64, value: u64) -> gdrw_status {
+pub extern "C" fn gdrw_lease_publish_u64(
+    lease: Option<&gdrw_lease>,
+    offset: u64,
+    value: u64,
+) -> gdrw_status {
     run_brief(|| Ok(lease_of(lease)?.publish_u64(offset, value)?))
 }
 
@@ -173,7 +207,9 @@ pub extern "C" fn gdrw_lease_wait_u32(
     value: u32,
     timeout_ms: u32,
 ) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.wait_u32(offset, value, Duration::from_millis(timeout_ms.into()))?))
+    run(|| {
+        Ok(lease_of(lease)?.wait_u32(offset, value, Duration::from_millis(timeout_ms.into()))?)
+    })
 }
 
 /// `gdrw_lease_wait_u32` for a 64-bit flag.
@@ -184,7 +220,9 @@ pub extern "C" fn gdrw_lease_wait_u64(
     value: u64,
     timeout_ms: u32,
 ) -> gdrw_status {
-    run(|| Ok(lease_of(lease)?.wait_u64(offset, value, Duration::from_millis(timeout_ms.into()))?))
+    run(|| {
+        Ok(lease_of(lease)?.wait_u64(offset, value, Duration::from_millis(timeout_ms.into()))?)
+    })
 }
 
 /// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The counter
@@ -198,7 +236,9 @@ pub extern "C" fn gdrw_lease_wait_at_least_u32(
     out: Option<&mut MaybeUninit<u32>>,
 ) -> gdrw_status {
     let timeout = Duration::from_millis(timeout_ms.into());
-    give(out, || Ok(lease_of(lease)?.wait_at_least_u32(offset, value, timeout)?))
+    give(out, || {
+        Ok(lease_of(lease)?.wait_at_least_u32(offset, value, timeout)?)
+    })
 }
 
 /// `gdrw_lease_wait_at_least_u32` for a 64-bit counter, which may be less than 2^63 ahead.
@@ -211,7 +251,9 @@ pub extern "C" fn gdrw_lease_wait_at_least_u64(
     out: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
     let timeout = Duration::from_millis(timeout_ms.into());
-    give(out, || Ok(lease_of(lease)?.wait_at_least_u64(offset, value, timeout)?))
+    give(out, || {
+        Ok(lease_of(lease)?.wait_at_least_u64(offset, value, timeout)?)
+    })
 }
 
 /// Returns once every finished write to this GPU is visible to running kernels and NICs. It also
@@ -243,7 +285,12 @@ pub extern "C" fn gdrw_lease_view(
             }
             skip -= view.len();
         }
-        Err(Failure::from(crate::Error::OutOfBounds { operation: "view", offset, len: 1, size: lease.len() }))
+        Err(Failure::from(crate::Error::OutOfBounds {
+            operation: "view",
+            offset,
+            len: 1,
+            size: lease.len(),
+        }))
     })
 }
 
@@ -259,7 +306,11 @@ pub extern "C" fn gdrw_buffer_leases(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_leases>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_leases(buffer_of(buffer)?.leases(span(offset, len)?).into_owned())))
+    create(out, || {
+        Ok(gdrw_leases(
+            buffer_of(buffer)?.leases(span(offset, len)?).into_owned(),
+        ))
+    })
 }
 
 /// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
@@ -268,7 +319,13 @@ pub extern "C" fn gdrw_leases_next(
     leases: Option<&mut gdrw_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.0.next().transpose()?.map(gdrw_lease::OfBuffer)))
+    create_some(out, || {
+        Ok(required("leases", leases)?
+            .0
+            .next()
+            .transpose()?
+            .map(gdrw_lease::OfBuffer))
+    })
 }
 
 /// Ends the iterator. The leases that it gave stay.

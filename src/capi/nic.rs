@@ -72,8 +72,13 @@ unsafe impl Growable for gdrw_registrar {
 /// A checked `gdrw_registrar`.
 pub(super) struct Callbacks {
     context: *mut c_void,
-    register:
-        unsafe extern "C" fn(*mut c_void, *const gdrw_nic_piece, u64, u64, *mut gdrw_registration) -> c_int,
+    register: unsafe extern "C" fn(
+        *mut c_void,
+        *const gdrw_nic_piece,
+        u64,
+        u64,
+        *mut gdrw_registration,
+    ) -> c_int,
     deregister: unsafe extern "C" fn(*mut c_void, *mut c_void),
     cacheable: bool,
 }
@@ -107,16 +112,30 @@ impl Callbacks {
         address: u64,
         len: u64,
     ) -> io::Result<(gdrw_registration, Guard)> {
-        let &Self { context, register, deregister, .. } = self;
+        let &Self {
+            context,
+            register,
+            deregister,
+            ..
+        } = self;
         let (piece, mut made) = (
             piece.map(gdrw_nic_piece),
-            gdrw_registration { address, lkey: 0, rkey: 0, guard: ptr::null_mut() },
+            gdrw_registration {
+                address,
+                lkey: 0,
+                rkey: 0,
+                guard: ptr::null_mut(),
+            },
         );
         let piece = piece.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the ring.
         match unsafe { register(context, piece, address, len, &mut made) } {
             0 => {
-                let guard = Guard { deregister, context, guard: made.guard };
+                let guard = Guard {
+                    deregister,
+                    context,
+                    guard: made.guard,
+                };
                 Ok((made, guard))
             }
             errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
@@ -172,7 +191,9 @@ pub extern "C" fn gdrw_nic_piece_dma_buf(
     out_fd: Option<&mut MaybeUninit<c_int>>,
     out_offset: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
-    give_dma_buf(out_fd, out_offset, || Ok(required("piece", piece)?.0.dma_buf()))
+    give_dma_buf(out_fd, out_offset, || {
+        Ok(required("piece", piece)?.0.dma_buf())
+    })
 }
 
 /// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC reaches the
@@ -183,7 +204,9 @@ pub extern "C" fn gdrw_nic_piece_dma_buf_over_pcie(
     out_fd: Option<&mut MaybeUninit<c_int>>,
     out_offset: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
-    give_dma_buf(out_fd, out_offset, || Ok(required("piece", piece)?.0.dma_buf_over_pcie()))
+    give_dma_buf(out_fd, out_offset, || {
+        Ok(required("piece", piece)?.0.dma_buf_over_pcie())
+    })
 }
 
 /// A range of a buffer that is open to one registrar. Offsets count from the range's start.
@@ -207,7 +230,9 @@ pub unsafe extern "C" fn gdrw_buffer_register(
     create(out, || {
         // SAFETY: the caller passes the struct's size.
         let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
-        Ok(gdrw_nic_range(buffer_of(buffer)?.register(span(offset, len)?, registrar)?))
+        Ok(gdrw_nic_range(
+            buffer_of(buffer)?.register(span(offset, len)?, registrar)?,
+        ))
     })
 }
 
@@ -232,7 +257,11 @@ pub extern "C" fn gdrw_nic_range_lease(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_nic_lease(required("range", range)?.0.lease(span(offset, len)?)?)))
+    create(out, || {
+        Ok(gdrw_nic_lease(
+            required("range", range)?.0.lease(span(offset, len)?)?,
+        ))
+    })
 }
 
 /// `gdrw_nic_range_lease` that waits neither for other leases nor for BAR1.
@@ -243,7 +272,11 @@ pub extern "C" fn gdrw_nic_range_try_lease(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_nic_lease(required("range", range)?.0.try_lease(span(offset, len)?)?)))
+    create(out, || {
+        Ok(gdrw_nic_lease(
+            required("range", range)?.0.try_lease(span(offset, len)?)?,
+        ))
+    })
 }
 
 /// Lets the range be deregistered.
@@ -309,7 +342,14 @@ pub extern "C" fn gdrw_nic_range_leases(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_leases>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_nic_leases(required("range", range)?.0.leases(span(offset, len)?).into_owned())))
+    create(out, || {
+        Ok(gdrw_nic_leases(
+            required("range", range)?
+                .0
+                .leases(span(offset, len)?)
+                .into_owned(),
+        ))
+    })
 }
 
 /// Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
@@ -318,7 +358,13 @@ pub extern "C" fn gdrw_nic_leases_next(
     leases: Option<&mut gdrw_nic_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.0.next().transpose()?.map(gdrw_nic_lease)))
+    create_some(out, || {
+        Ok(required("leases", leases)?
+            .0
+            .next()
+            .transpose()?
+            .map(gdrw_nic_lease))
+    })
 }
 
 /// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
@@ -328,7 +374,13 @@ pub extern "C" fn gdrw_nic_leases_try_next(
     leases: Option<&mut gdrw_nic_leases>,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("leases", leases)?.0.try_next().transpose()?.map(gdrw_nic_lease)))
+    create_some(out, || {
+        Ok(required("leases", leases)?
+            .0
+            .try_next()
+            .transpose()?
+            .map(gdrw_nic_lease))
+    })
 }
 
 /// Ends the iterator. The leases that it gave stay.

@@ -22,7 +22,10 @@ pub struct gdrw_piece {
 
 impl From<Piece> for gdrw_piece {
     fn from(piece: Piece) -> Self {
-        Self { buffer: gdrw_buffer(piece.buffer().clone()), piece }
+        Self {
+            buffer: gdrw_buffer(piece.buffer().clone()),
+            piece,
+        }
     }
 }
 
@@ -71,7 +74,8 @@ pub unsafe extern "C" fn gdrw_gpu_pool(
 ) -> gdrw_status {
     create(out, || {
         // SAFETY: the caller passes the struct's size.
-        let gdrw_pool_options { alignment, cap } = unsafe { Growable::import(options, options_size) }?;
+        let gdrw_pool_options { alignment, cap } =
+            unsafe { Growable::import(options, options_size) }?;
         let mut builder = gpu_of(gpu)?.pool();
         if alignment != 0 {
             builder = builder.alignment(alignment);
@@ -97,9 +101,24 @@ pub unsafe extern "C" fn gdrw_pool_usage(
     out_size: usize,
 ) -> gdrw_status {
     run(|| {
-        let Usage { pieces, used, peak_used, allocated, overruns } = required("pool", pool)?.0.usage();
+        let Usage {
+            pieces,
+            used,
+            peak_used,
+            allocated,
+            overruns,
+        } = required("pool", pool)?.0.usage();
         // SAFETY: the caller passes the struct's size.
-        unsafe { gdrw_usage { pieces, used, peak_used, allocated, overruns }.export(out, out_size) }
+        unsafe {
+            gdrw_usage {
+                pieces,
+                used,
+                peak_used,
+                allocated,
+                overruns,
+            }
+            .export(out, out_size)
+        }
     })
 }
 
@@ -120,7 +139,9 @@ pub extern "C" fn gdrw_pool_alloc_guarded(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_piece>>,
 ) -> gdrw_status {
-    create(out, || Ok(required("pool", pool)?.0.alloc_guarded(len)?.into()))
+    create(out, || {
+        Ok(required("pool", pool)?.0.alloc_guarded(len)?.into())
+    })
 }
 
 /// The device address of its first byte, for kernels and CUDA calls.
@@ -159,7 +180,11 @@ pub extern "C" fn gdrw_piece_lease(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create(out, || Ok(gdrw_lease::OfPiece(required("piece", piece)?.piece.lease(span(offset, len)?)?)))
+    create(out, || {
+        Ok(gdrw_lease::OfPiece(
+            required("piece", piece)?.piece.lease(span(offset, len)?)?,
+        ))
+    })
 }
 
 /// Gives `GDRW_ERROR_OVERRUN` if it has guards and they are damaged. Wait for your kernels first.

@@ -41,20 +41,29 @@ impl<L> Request<L> {
         future: impl Future<Output = crate::Result<L>> + Send + 'static,
         out_fd: Option<&mut MaybeUninit<c_int>>,
     ) -> Result<Self> {
-        let fd = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|cause| Error::Call {
-            call: "eventfd",
-            cause: cause.into(),
-            remedy: "close some files, or raise `ulimit -n`",
+        let fd = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|cause| {
+            Error::Call {
+                call: "eventfd",
+                cause: cause.into(),
+                remedy: "close some files, or raise `ulimit -n`",
+            }
         })?;
         required("out_fd", out_fd)?.write(fd.as_raw_fd());
-        Ok(Self { future: Box::pin(future), event: ProcessLocal::new(Arc::new(EventFd(fd))) })
+        Ok(Self {
+            future: Box::pin(future),
+            event: ProcessLocal::new(Arc::new(EventFd(fd))),
+        })
     }
 
     fn poll(&mut self) -> Result<Option<L>> {
         let event = self.event.get()?;
         // The read resets the counter, and fails only if it is zero already.
         _ = rustix::io::read(&event.0, &mut [0; 8]);
-        match self.future.as_mut().poll(&mut Context::from_waker(&Waker::from(event.clone()))) {
+        match self
+            .future
+            .as_mut()
+            .poll(&mut Context::from_waker(&Waker::from(event.clone())))
+        {
             Poll::Ready(lease) => Ok(Some(lease?)),
             Poll::Pending => Ok(None),
         }
@@ -62,7 +71,9 @@ impl<L> Request<L> {
 }
 
 /// Turns the lease of a request into another type.
-fn converted<A, B: From<A>>(mut request: crate::LeaseRequest<A>) -> impl Future<Output = crate::Result<B>> {
+fn converted<A, B: From<A>>(
+    mut request: crate::LeaseRequest<A>,
+) -> impl Future<Output = crate::Result<B>> {
     std::future::poll_fn(move |context| Pin::new(&mut request).poll(context).map_ok(B::from))
 }
 
@@ -80,7 +91,8 @@ pub extern "C" fn gdrw_buffer_request_lease(
     out_fd: Option<&mut MaybeUninit<c_int>>,
 ) -> gdrw_status {
     create(out, || {
-        Request::new(buffer_of(buffer)?.request_lease(span(offset, len)?), out_fd).map(gdrw_lease_request)
+        Request::new(buffer_of(buffer)?.request_lease(span(offset, len)?), out_fd)
+            .map(gdrw_lease_request)
     })
 }
 
@@ -106,7 +118,12 @@ pub extern "C" fn gdrw_lease_request_poll(
     request: Option<&mut gdrw_lease_request>,
     out: Option<&mut MaybeUninit<*mut gdrw_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("request", request)?.0.poll()?.map(gdrw_lease::OfBuffer)))
+    create_some(out, || {
+        Ok(required("request", request)?
+            .0
+            .poll()?
+            .map(gdrw_lease::OfBuffer))
+    })
 }
 
 /// Cancels the request if it still waits. Take its descriptor out of your event loop first.
@@ -128,7 +145,9 @@ pub extern "C" fn gdrw_nic_range_request_lease(
     out_fd: Option<&mut MaybeUninit<c_int>>,
 ) -> gdrw_status {
     create(out, || {
-        let request = required("range", range)?.0.request_lease(span(offset, len)?);
+        let request = required("range", range)?
+            .0
+            .request_lease(span(offset, len)?);
         Request::new(request, out_fd).map(gdrw_nic_lease_request)
     })
 }
@@ -139,7 +158,9 @@ pub extern "C" fn gdrw_nic_lease_request_poll(
     request: Option<&mut gdrw_nic_lease_request>,
     out: Option<&mut MaybeUninit<*mut gdrw_nic_lease>>,
 ) -> gdrw_status {
-    create_some(out, || Ok(required("request", request)?.0.poll()?.map(gdrw_nic_lease)))
+    create_some(out, || {
+        Ok(required("request", request)?.0.poll()?.map(gdrw_nic_lease))
+    })
 }
 
 /// As `gdrw_lease_request_drop`.

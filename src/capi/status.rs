@@ -1,5 +1,8 @@
 //! Turning errors and panics into a code and a text.
-#![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "every build has the same codes"))]
+#![cfg_attr(
+    not(feature = "rdma"),
+    allow(dead_code, reason = "every build has the same codes")
+)]
 
 use std::{
     cell::RefCell,
@@ -147,8 +150,15 @@ fn code(error: &Error) -> gdrw_status {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let done = if let Error::Partial { done, .. } = error { done } else { 0 };
-        Self { done, ..Self::new(code(&error), error) }
+        let done = if let Error::Partial { done, .. } = error {
+            done
+        } else {
+            0
+        };
+        Self {
+            done,
+            ..Self::new(code(&error), error)
+        }
     }
 }
 
@@ -186,8 +196,15 @@ impl From<crate::rdma::Error> for Failure {
             Call { .. } | Callback { .. } | Transfer { .. } => GDRW_ERROR_CALL,
             Gpu(cause) => code(cause),
         };
-        let done = if let Transfer { delivered, .. } = error { delivered } else { 0 };
-        Self { done, ..Self::new(status, error) }
+        let done = if let Transfer { delivered, .. } = error {
+            delivered
+        } else {
+            0
+        };
+        Self {
+            done,
+            ..Self::new(status, error)
+        }
     }
 }
 
@@ -210,7 +227,10 @@ pub(super) fn run_brief(body: impl FnOnce() -> Result<()>) -> gdrw_status {
     let failure = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return GDRW_OK,
         Ok(Err(failure)) => failure,
-        Err(_) => Failure::new(GDRW_ERROR_INTERNAL, "gdr-window panicked; report this as a bug"),
+        Err(_) => Failure::new(
+            GDRW_ERROR_INTERNAL,
+            "gdr-window panicked; report this as a bug",
+        ),
     };
     let status = failure.status;
     // A thread that is exiting may have lost its storage already.
@@ -222,7 +242,8 @@ pub(super) fn run_brief(body: impl FnOnce() -> Result<()>) -> gdrw_status {
 /// null. The text lasts until the thread's next failure or its end.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_last_error() -> *const c_char {
-    LAST.try_with(|last| last.borrow().text.as_ptr()).unwrap_or(c"".as_ptr())
+    LAST.try_with(|last| last.borrow().text.as_ptr())
+        .unwrap_or(c"".as_ptr())
 }
 
 /// If this thread's last failure stopped a copy or a transfer midway, how many bytes from its start
@@ -254,9 +275,18 @@ mod tests {
 
     #[test]
     fn a_partial_copy_has_the_code_of_its_cause_and_its_progress() {
-        assert_eq!(run(|| Err(Error::Freed { address: 1 }.after(70, 100).into())), GDRW_ERROR_FREED);
+        assert_eq!(
+            run(|| Err(Error::Freed { address: 1 }.after(70, 100).into())),
+            GDRW_ERROR_FREED
+        );
         assert_eq!(gdrw_last_error_done(), 70);
-        assert_eq!(run(|| Err(Failure::invalid("name", "a\0b"))), GDRW_ERROR_INVALID);
-        assert_eq!((gdrw_last_error_done(), last_text()), (0, r"invalid name: a\0b".into()));
+        assert_eq!(
+            run(|| Err(Failure::invalid("name", "a\0b"))),
+            GDRW_ERROR_INVALID
+        );
+        assert_eq!(
+            (gdrw_last_error_done(), last_text()),
+            (0, r"invalid name: a\0b".into())
+        );
     }
 }

@@ -1,7 +1,10 @@
 //! Allocation hooks for PyTorch.
 //!
 //! They open no window, so they set no budget, and work before or after `gdrw_gpu_open`.
-#![allow(unused_variables, reason = "PyTorch fixes the parameters, and the header shows their names")]
+#![allow(
+    unused_variables,
+    reason = "PyTorch fixes the parameters, and the header shows their names"
+)]
 
 use std::{
     collections::BTreeMap,
@@ -35,11 +38,17 @@ struct Allocator {
 static ALLOCATOR: PerProcess<Mutex<Allocator>> = PerProcess::new();
 
 fn allocate(len: u64, device: c_int) -> Result<u64> {
-    let index =
-        u32::try_from(device).map_err(|_| Failure::invalid("device", format!("{device} is negative")))?;
-    let open = lock(ALLOCATOR.get()).gpus.get(&index).and_then(Weak::upgrade);
+    let index = u32::try_from(device)
+        .map_err(|_| Failure::invalid("device", format!("{device} is negative")))?;
+    let open = lock(ALLOCATOR.get())
+        .gpus
+        .get(&index)
+        .and_then(Weak::upgrade);
     let cuda = open.map_or_else(|| Cuda::open(Identity::of(index)?), Ok)?;
-    let block = Block { memory: cuda.clone().alloc(len)?, cuda };
+    let block = Block {
+        memory: cuda.clone().alloc(len)?,
+        cuda,
+    };
     let (address, mut allocator) = (block.memory.range.start, lock(ALLOCATOR.get()));
     allocator.gpus.insert(index, Arc::downgrade(&block.cuda));
     allocator.blocks.insert(address, block);
@@ -71,9 +80,15 @@ pub unsafe extern "C" fn gdrw_torch_free(
     }
     run(|| {
         let unknown = || {
-            Failure::invalid("pointer", format!("{pointer:p} is not from gdrw_torch_alloc in this process"))
+            Failure::invalid(
+                "pointer",
+                format!("{pointer:p} is not from gdrw_torch_alloc in this process"),
+            )
         };
-        let block = lock(ALLOCATOR.get()).blocks.remove(&(pointer.addr() as u64)).ok_or_else(unknown)?;
+        let block = lock(ALLOCATOR.get())
+            .blocks
+            .remove(&(pointer.addr() as u64))
+            .ok_or_else(unknown)?;
         // SAFETY: the caller's stream lives during the call.
         Ok(unsafe { block.cuda.wait_stream(stream.expose_provenance()) }?)
     });

@@ -27,7 +27,12 @@ unsafe fn read(dst: *mut u8, src: *const u8, len: usize) {
     }
 }
 
-pub(super) static ROUTINES: [Routine; 1] = [Routine { name: "neon", supported: || true, write, read }];
+pub(super) static ROUTINES: [Routine; 1] = [Routine {
+    name: "neon",
+    supported: || true,
+    write,
+    read,
+}];
 
 /// # Safety
 ///
@@ -38,9 +43,15 @@ pub(super) unsafe fn store(to: *mut u8, width: usize, value: u64) {
     unsafe {
         match width {
             8 => asm!("str {}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
-            4 => asm!("str {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
-            2 => asm!("strh {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
-            _ => asm!("strb {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags)),
+            4 => {
+                asm!("str {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags))
+            }
+            2 => {
+                asm!("strh {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags))
+            }
+            _ => {
+                asm!("strb {:w}, [{}]", in(reg) value, in(reg) to, options(nostack, preserves_flags))
+            }
         }
     }
 }
@@ -54,10 +65,18 @@ pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
     // SAFETY: the caller's promise.
     unsafe {
         match width {
-            8 => asm!("ldr {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
-            4 => asm!("ldr {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
-            2 => asm!("ldrh {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
-            _ => asm!("ldrb {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            8 => {
+                asm!("ldr {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+            4 => {
+                asm!("ldr {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+            2 => {
+                asm!("ldrh {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+            _ => {
+                asm!("ldrb {:w}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
         }
     }
     value

@@ -39,7 +39,10 @@ pub(crate) struct Routine {
 impl Routine {
     /// The routines that this CPU can run, fastest first.
     pub(crate) fn available() -> impl Iterator<Item = &'static Self> {
-        arch::ROUTINES.iter().chain([&WORDS]).filter(|routine| (routine.supported)())
+        arch::ROUTINES
+            .iter()
+            .chain([&WORDS])
+            .filter(|routine| (routine.supported)())
     }
 
     /// Threads that race here find the same routine. A `LazyLock` could hang a forked child.
@@ -68,7 +71,11 @@ static WORDS: Routine = Routine {
     read: |dst, src, len| {
         for at in (0..len).step_by(8) {
             // SAFETY: by the contract of `Lines`, both words are in range and `src` is aligned.
-            unsafe { dst.add(at).cast::<u64>().write_unaligned(arch::load(src.add(at), 8)) }
+            unsafe {
+                dst.add(at)
+                    .cast::<u64>()
+                    .write_unaligned(arch::load(src.add(at), 8))
+            }
         }
     },
 };
@@ -89,7 +96,12 @@ impl VolatileSlice<'_> {
     /// span is written, and the range must not be reached through a Rust reference meanwhile.
     #[inline]
     pub(crate) unsafe fn new(address: u64, len: u64) -> Self {
-        Self { address: address as usize, len: len as usize, routine: Routine::best(), _mapping: PhantomData }
+        Self {
+            address: address as usize,
+            len: len as usize,
+            routine: Routine::best(),
+            _mapping: PhantomData,
+        }
     }
 
     pub(crate) fn using(self, routine: &'static Routine) -> Self {
@@ -109,7 +121,11 @@ impl VolatileSlice<'_> {
     #[inline]
     pub(crate) fn skip(self, bytes: usize) -> Self {
         let bytes = bytes.min(self.len);
-        Self { address: self.address + bytes, len: self.len - bytes, ..self }
+        Self {
+            address: self.address + bytes,
+            len: self.len - bytes,
+            ..self
+        }
     }
 
     /// For `len` bytes, returns how many come before the first whole line, and how many are in whole lines.
@@ -140,7 +156,9 @@ impl VolatileSlice<'_> {
             let width = 1 << self.address.trailing_zeros().min(src.len().ilog2()).min(3);
             let word = match src.first_chunk() {
                 Some(&word) => u64::from_le_bytes(word),
-                None => src.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+                None => src
+                    .iter()
+                    .rfold(0, |word, &byte| word << 8 | u64::from(byte)),
             };
             self.store(width, word);
             (self, src) = (self.skip(width), &src[width..]);
@@ -177,7 +195,11 @@ impl VolatileSlice<'_> {
             return;
         }
         let mut line = [0; LINE];
-        let unit = if self.address % 8 + dst.len() <= 8 { 8 } else { LINE };
+        let unit = if self.address % 8 + dst.len() <= 8 {
+            8
+        } else {
+            LINE
+        };
         let lead = self.address % unit;
         let start = self.as_ptr().wrapping_sub(lead);
         if unit == 8 {
@@ -208,7 +230,11 @@ impl VolatileSlice<'_> {
     #[inline]
     pub(crate) fn load(self, width: usize) -> u64 {
         // SAFETY: the word is aligned and in the span.
-        if self.holds_word(width) { unsafe { arch::load(self.as_ptr(), width) } } else { 0 }
+        if self.holds_word(width) {
+            unsafe { arch::load(self.as_ptr(), width) }
+        } else {
+            0
+        }
     }
 
     /// Returns once this thread's stores, and all stores that other threads have fenced, have

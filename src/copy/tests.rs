@@ -11,7 +11,12 @@ fn with_span(start: usize, len: usize, access: impl FnOnce(VolatileSlice)) -> Ve
     memory.fill(GUARD);
     let memory = MmapRaw::from(memory);
     // SAFETY: `memory` outlives the span and is only reached through pointers.
-    access(unsafe { VolatileSlice::new((memory.as_ptr().expose_provenance() + start) as u64, len as u64) });
+    access(unsafe {
+        VolatileSlice::new(
+            (memory.as_ptr().expose_provenance() + start) as u64,
+            len as u64,
+        )
+    });
     full_fence();
     // SAFETY: the span is gone, and the mapping is initialised.
     unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) }.to_vec()
@@ -19,12 +24,23 @@ fn with_span(start: usize, len: usize, access: impl FnOnce(VolatileSlice)) -> Ve
 
 fn assert_holds(memory: &[u8], start: usize, expected: &[u8]) {
     let end = start + expected.len();
-    assert!(memory[start..end] == *expected, "{} bytes at {start}", expected.len());
-    assert!(memory[..start].iter().chain(&memory[end..]).all(|&byte| byte == GUARD));
+    assert!(
+        memory[start..end] == *expected,
+        "{} bytes at {start}",
+        expected.len()
+    );
+    assert!(
+        memory[..start]
+            .iter()
+            .chain(&memory[end..])
+            .all(|&byte| byte == GUARD)
+    );
 }
 
 fn round_trips_at_every_alignment(name: &str) {
-    let routine = Routine::available().find(|routine| routine.name == name).expect("the CPU lacks it");
+    let routine = Routine::available()
+        .find(|routine| routine.name == name)
+        .expect("the CPU lacks it");
     let source: Vec<u8> = (0..SIZE).map(|at| (at % 223) as u8).collect();
     let round_trip = |start: usize, host: usize, len: usize| {
         let src = &source[host..host + len];
@@ -61,7 +77,11 @@ fn avx512_round_trips_at_every_alignment() {
 fn fill_covers_exactly_its_bytes() {
     for start in 0..LINE {
         for len in [0, 1, 63, 64, 65, PAGE, 2 * PAGE + 5] {
-            assert_holds(&with_span(start, len, |span| span.fill(7, len)), start, &vec![7; len]);
+            assert_holds(
+                &with_span(start, len, |span| span.fill(7, len)),
+                start,
+                &vec![7; len],
+            );
         }
     }
 }
@@ -81,7 +101,10 @@ fn host_copies_move_exactly_their_bytes_at_every_alignment() {
     for copy in [host::copy_streaming, host::copy_cached] {
         for start in 0..LINE {
             for len in [0, 1, 63, 64, 65, 200, 9 * PAGE + 77] {
-                let (src, mut memory) = (&source[LINE - start..][..len], vec![GUARD; start + len + LINE]);
+                let (src, mut memory) = (
+                    &source[LINE - start..][..len],
+                    vec![GUARD; start + len + LINE],
+                );
                 copy(&mut memory[start..start + len], src);
                 assert_holds(&memory, start, src);
             }

@@ -91,9 +91,15 @@ pub(super) unsafe fn store(to: *mut u8, width: usize, value: u64) {
     unsafe {
         match width {
             8 => asm!("mov [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
-            4 => asm!("mov [{}], {:e}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
-            2 => asm!("mov [{}], {:x}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
-            _ => asm!("mov [{}], {:l}", in(reg) to, in(reg) value, options(nostack, preserves_flags)),
+            4 => {
+                asm!("mov [{}], {:e}", in(reg) to, in(reg) value, options(nostack, preserves_flags))
+            }
+            2 => {
+                asm!("mov [{}], {:x}", in(reg) to, in(reg) value, options(nostack, preserves_flags))
+            }
+            _ => {
+                asm!("mov [{}], {:l}", in(reg) to, in(reg) value, options(nostack, preserves_flags))
+            }
         }
     }
 }
@@ -107,8 +113,12 @@ pub(super) unsafe fn load(from: *const u8, width: usize) -> u64 {
     // SAFETY: the caller's promise.
     unsafe {
         match width {
-            8 => asm!("mov {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
-            4 => asm!("mov {:e}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags)),
+            8 => {
+                asm!("mov {}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
+            4 => {
+                asm!("mov {:e}, [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
+            }
             2 => {
                 asm!("movzx {}, word ptr [{}]", out(reg) value, in(reg) from, options(nostack, preserves_flags))
             }

@@ -32,8 +32,19 @@ impl Ledger {
 
     /// Takes the first free place. `file` must be open for writing, and not be used for another place.
     pub(crate) fn join(file: File, first_column: u8) -> io::Result<Self> {
-        let mut ledger = Self { file: ParentOnlyFile::new(file), first_column, place: 0 };
-        while ledger.fcntl(libc::F_OFD_SETLK, libc::F_WRLCK, ledger.cell(0)..ledger.cell(0) + 1).is_err() {
+        let mut ledger = Self {
+            file: ParentOnlyFile::new(file),
+            first_column,
+            place: 0,
+        };
+        while ledger
+            .fcntl(
+                libc::F_OFD_SETLK,
+                libc::F_WRLCK,
+                ledger.cell(0)..ledger.cell(0) + 1,
+            )
+            .is_err()
+        {
             ledger.place += 1;
             if ledger.place == PLACES {
                 return Err(io::Error::other(format!(
@@ -71,8 +82,11 @@ impl Ledger {
     pub(crate) fn set(&self, column: u8, old: u64, new: u64) -> io::Result<()> {
         let cell = self.cell(column);
         let end = cell + 1 + new.min(Self::MAX) as i64;
-        let (kind, offsets) =
-            if new < old { (libc::F_UNLCK, end..cell + CELL) } else { (libc::F_WRLCK, cell..end) };
+        let (kind, offsets) = if new < old {
+            (libc::F_UNLCK, end..cell + CELL)
+        } else {
+            (libc::F_WRLCK, cell..end)
+        };
         self.fcntl(libc::F_OFD_SETLK, kind, offsets).map(drop)
     }
 
@@ -82,15 +96,26 @@ impl Ledger {
         // The kernel tells of any one lock in a range, so both sides of it are searched in turn.
         let mut unsearched = Vec::from([(0, PLACES)]);
         while let Some((first, end)) = unsearched.pop() {
-            let lock = self.fcntl(libc::F_OFD_GETLK, libc::F_WRLCK, start + first * CELL..start + end * CELL);
-            let Some(lock) = lock.ok().filter(|lock| i32::from(lock.l_type) != libc::F_UNLCK) else {
+            let lock = self.fcntl(
+                libc::F_OFD_GETLK,
+                libc::F_WRLCK,
+                start + first * CELL..start + end * CELL,
+            );
+            let Some(lock) = lock
+                .ok()
+                .filter(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
+            else {
                 continue;
             };
             let place = (lock.l_start - start).div_euclid(CELL);
             // Another program may have locked the file in its own way.
             if (first..end).contains(&place) && (1..CELL).contains(&lock.l_len) {
                 found.push((place as u8, lock.l_len as u64 - 1));
-                unsearched.extend([(first, place), (place + 1, end)].iter().filter(|(from, to)| from < to));
+                unsearched.extend(
+                    [(first, place), (place + 1, end)]
+                        .iter()
+                        .filter(|(from, to)| from < to),
+                );
             }
         }
         found
@@ -105,7 +130,8 @@ impl Ledger {
     pub(super) fn in_turn<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
         self.fcntl(libc::F_OFD_SETLKW, libc::F_WRLCK, 0..1)?;
         let result = work();
-        self.fcntl(libc::F_OFD_SETLK, libc::F_UNLCK, 0..1).map(|_| result)
+        self.fcntl(libc::F_OFD_SETLK, libc::F_UNLCK, 0..1)
+            .map(|_| result)
     }
 }
 
@@ -124,9 +150,18 @@ mod tests {
             numbers
         };
         second.set(0, 0, u64::MAX).unwrap();
-        third.set(0, 0, 9).and_then(|()| third.set(0, 9, 4)).unwrap();
-        first.set(1, 0, 7).and_then(|()| reader.set(1, 0, 8)).unwrap();
-        assert_eq!((read(0), read(1)), (vec![(0, 0), (1, Ledger::MAX), (2, 4)], vec![(0, 7)]));
+        third
+            .set(0, 0, 9)
+            .and_then(|()| third.set(0, 9, 4))
+            .unwrap();
+        first
+            .set(1, 0, 7)
+            .and_then(|()| reader.set(1, 0, 8))
+            .unwrap();
+        assert_eq!(
+            (read(0), read(1)),
+            (vec![(0, 0), (1, Ledger::MAX), (2, 4)], vec![(0, 7)])
+        );
         drop(second);
         assert_eq!((reader.sum_of_others(0), join().place), (4, 1));
     }

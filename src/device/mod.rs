@@ -63,7 +63,11 @@ impl DeviceInfo {
         let (size, memory) = (bar1.map(|bar1| bar1.total), identity.memory);
         // The driver uses 64 KiB pages only in an aperture of up to 256 MiB. In a larger one, the
         // smallest mapping takes a 2 MiB page.
-        let page = if size > Some(Bar1::A4000.total) { 2 << 20 } else { 64 << 10 };
+        let page = if size > Some(Bar1::A4000.total) {
+            2 << 20
+        } else {
+            64 << 10
+        };
         Self {
             name: identity.name.clone(),
             memory,
@@ -96,7 +100,10 @@ impl Segment {
     #[inline]
     pub(crate) fn touched(segments: &[Self], range: &Range<u64>) -> Range<usize> {
         let first = segments.partition_point(|segment| segment.range.end <= range.start);
-        first..segments.partition_point(|segment| segment.range.start < range.end).max(first)
+        first
+            ..segments
+                .partition_point(|segment| segment.range.start < range.end)
+                .max(first)
     }
 }
 
@@ -114,12 +121,21 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn empty() -> Self {
-        Self { range: 0..0, segments: Vec::new(), owner: Some(Box::new(())), is_adopted: false }
+        Self {
+            range: 0..0,
+            segments: Vec::new(),
+            owner: Some(Box::new(())),
+            is_adopted: false,
+        }
     }
 
     /// The device addresses at which one allocation ends and the next begins.
     pub(crate) fn allocation_boundaries(&self) -> Vec<u64> {
-        self.segments.iter().skip(1).map(|segment| segment.range.start).collect()
+        self.segments
+            .iter()
+            .skip(1)
+            .map(|segment| segment.range.start)
+            .collect()
     }
 }
 

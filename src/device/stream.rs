@@ -13,7 +13,10 @@ pub(crate) struct OwnedStream {
 
 impl OwnedStream {
     pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
-        Ok(Self { raw: device.create_stream()?, device: device.clone() })
+        Ok(Self {
+            raw: device.create_stream()?,
+            device: device.clone(),
+        })
     }
 
     pub(crate) fn raw(&self) -> RawStream {
@@ -52,7 +55,9 @@ impl OwnedStream {
 impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: we own the stream, and this is its last use.
-        self.device.teardown().record(unsafe { self.device.destroy_stream(self.raw) });
+        self.device
+            .teardown()
+            .record(unsafe { self.device.destroy_stream(self.raw) });
     }
 }
 
@@ -64,7 +69,10 @@ pub(crate) struct Event {
 
 impl Event {
     pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
-        Ok(Self { raw: device.create_event()?, device: device.clone() })
+        Ok(Self {
+            raw: device.create_event()?,
+            device: device.clone(),
+        })
     }
 
     pub(super) fn raw(&self) -> RawEvent {
@@ -93,6 +101,8 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: we own the event, and this is its last use.
-        self.device.teardown().record(unsafe { self.device.destroy_event(self.raw) });
+        self.device
+            .teardown()
+            .record(unsafe { self.device.destroy_event(self.raw) });
     }
 }

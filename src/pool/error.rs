@@ -23,7 +23,11 @@ pub struct Usage {
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (used, allocated, peak) = (size(self.used), size(self.allocated), size(self.peak_used));
-        write!(f, "{} pieces use {used} of the pool's {allocated}, peak {peak}", self.pieces)?;
+        write!(
+            f,
+            "{} pieces use {used} of the pool's {allocated}, peak {peak}",
+            self.pieces
+        )?;
         if self.overruns > 0 {
             write!(f, "; {} overruns", self.overruns)?;
         }
@@ -83,6 +87,9 @@ pub enum Error {
 impl Error {
     /// For a forked child, which must not take the pool's lock.
     pub(super) fn without_usage(cause: crate::Error) -> Self {
-        Self::Gpu { cause, usage: Usage::default() }
+        Self::Gpu {
+            cause,
+            usage: Usage::default(),
+        }
     }
 }

@@ -69,7 +69,12 @@ impl Heap {
         self.usage.pieces += 1;
         self.usage.used += needed;
         self.usage.peak_used = self.usage.peak_used.max(self.usage.used);
-        Ok(Placement { buffer: self.blocks[&block].clone(), offset: taken.start + lead, block, taken })
+        Ok(Placement {
+            buffer: self.blocks[&block].clone(),
+            offset: taken.start + lead,
+            block,
+            taken,
+        })
     }
 
     /// Adds a buffer whose first `needed` bytes are taken, and returns its number.
@@ -81,10 +86,18 @@ impl Heap {
         if let Some(cap) = self.cap {
             len = len.min(cap - self.usage.allocated);
             if len < needed {
-                return Err(Error::Full { requested, needed, cap, usage: self.usage });
+                return Err(Error::Full {
+                    requested,
+                    needed,
+                    cap,
+                    usage: self.usage,
+                });
             }
         }
-        let buffer = self.gpu.alloc(len).map_err(|cause| Error::Gpu { cause, usage: self.usage })?;
+        let buffer = self.gpu.alloc(len).map_err(|cause| Error::Gpu {
+            cause,
+            usage: self.usage,
+        })?;
         self.last_block += 1;
         self.blocks.insert(self.last_block, buffer);
         self.free.free(self.last_block, needed..len);
@@ -107,7 +120,10 @@ impl Heap {
     }
 
     pub(super) fn reclaim_retired(&mut self) {
-        while self.retired.front().is_some_and(|(_, work)| work.has_ended(false))
+        while self
+            .retired
+            .front()
+            .is_some_and(|(_, work)| work.has_ended(false))
             && let Some((placement, _)) = self.retired.pop_front()
         {
             self.reclaim(&placement);
@@ -115,7 +131,12 @@ impl Heap {
     }
 
     fn reclaim(&mut self, placement: &Placement) {
-        let Placement { buffer, block, taken, .. } = placement;
+        let Placement {
+            buffer,
+            block,
+            taken,
+            ..
+        } = placement;
         self.usage.used -= range::len(taken);
         if self.free.free(*block, taken.clone()) != (0..buffer.len()) {
             return;

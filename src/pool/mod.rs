@@ -39,7 +39,11 @@ use crate::{
 impl Gpu {
     /// Starts a pool of small buffers: aligned to 512 bytes, and with no cap.
     pub fn pool(&self) -> PoolBuilder {
-        PoolBuilder { gpu: self.clone(), alignment: 512, cap: None }
+        PoolBuilder {
+            gpu: self.clone(),
+            alignment: 512,
+            cap: None,
+        }
     }
 }
 
@@ -55,12 +59,18 @@ pub struct PoolBuilder {
 impl PoolBuilder {
     /// What each piece's device address is a multiple of: a power of two from 8 to 65,536.
     pub fn alignment(self, bytes: u64) -> Self {
-        Self { alignment: bytes, ..self }
+        Self {
+            alignment: bytes,
+            ..self
+        }
     }
 
     /// The most that the pool's buffers may add up to. A real GPU rounds each up to 2 MiB.
     pub fn cap(self, bytes: u64) -> Self {
-        Self { cap: Some(bytes), ..self }
+        Self {
+            cap: Some(bytes),
+            ..self
+        }
     }
 
     /// Makes the pool, which allocates nothing until its first piece.
@@ -69,17 +79,24 @@ impl PoolBuilder {
     ///
     /// The alignment is out of range, or the cap is less than it.
     pub fn build(self) -> crate::Result<Pool> {
-        let Self { gpu, alignment, cap } = self;
+        let Self {
+            gpu,
+            alignment,
+            cap,
+        } = self;
         gpu.handle.get()?;
         if !alignment.is_power_of_two() || !(8..=65_536).contains(&alignment) {
             let reason = format!("{alignment} is not a power of two from 8 to 65536");
             return Err(crate::Error::invalid("alignment", reason));
         }
         if let Some(cap) = cap.filter(|&cap| cap < alignment) {
-            let reason = format!("{cap} bytes hold no piece; give at least the alignment, {alignment}");
+            let reason =
+                format!("{cap} bytes hold no piece; give at least the alignment, {alignment}");
             return Err(crate::Error::invalid("cap", reason));
         }
-        Ok(Pool { heap: ProcessLocal::new(Arc::new(Mutex::new(Heap::new(gpu, alignment, cap)))) })
+        Ok(Pool {
+            heap: ProcessLocal::new(Arc::new(Mutex::new(Heap::new(gpu, alignment, cap)))),
+        })
     }
 }
 
@@ -115,7 +132,9 @@ impl Pool {
 
     /// What the pool holds. All zero in a forked child.
     pub fn usage(&self) -> Usage {
-        let Ok(mut heap) = self.heap.get().map(|heap| lock(heap)) else { return Usage::default() };
+        let Ok(mut heap) = self.heap.get().map(|heap| lock(heap)) else {
+            return Usage::default();
+        };
         heap.reclaim_retired();
         heap.usage
     }

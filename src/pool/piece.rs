@@ -52,7 +52,10 @@ impl PieceState {
     }
 
     fn failed(&self, cause: crate::Error) -> Error {
-        Error::Gpu { cause, usage: lock(&self.heap).usage }
+        Error::Gpu {
+            cause,
+            usage: lock(&self.heap).usage,
+        }
     }
 
     fn prepare(&mut self, guarded: bool) -> Result<()> {
@@ -71,14 +74,24 @@ impl PieceState {
         if !self.guarded {
             return Ok(());
         }
-        let Placement { buffer, offset: start, .. } = &self.placement;
+        let Placement {
+            buffer,
+            offset: start,
+            ..
+        } = &self.placement;
         let mut damaged = Vec::new();
         for at in self.guards() {
             let mut found = [0; GUARD];
-            buffer.read_at(at, &mut found).map_err(|cause| self.failed(cause))?;
+            buffer
+                .read_at(at, &mut found)
+                .map_err(|cause| self.failed(cause))?;
             let pairs = found.into_iter().zip(pattern(buffer.address() + at));
-            damaged
-                .extend((at..).zip(pairs).filter(|(_, (found, wanted))| found != wanted).map(|(at, _)| at));
+            damaged.extend(
+                (at..)
+                    .zip(pairs)
+                    .filter(|(_, (found, wanted))| found != wanted)
+                    .map(|(at, _)| at),
+            );
         }
         damaged.first().map_or(Ok(()), |&first| {
             Err(Error::Overrun {
@@ -109,11 +122,18 @@ impl Drop for PieceState {
             cause: io::Error::other(error),
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
-        self.placement.buffer.state.gpu().device.teardown().record(checked);
+        self.placement
+            .buffer
+            .state
+            .gpu()
+            .device
+            .teardown()
+            .record(checked);
         let state = &self.placement.buffer.state;
         let gpu = state.gpu();
         let keep = || gpu.pending_frees.keep(&gpu.device, &state.memory, 0);
-        let is_given_out = self.outlasts_kernels.load(Relaxed) || state.outlasts_kernels.load(Relaxed);
+        let is_given_out =
+            self.outlasts_kernels.load(Relaxed) || state.outlasts_kernels.load(Relaxed);
         let work = (is_given_out && !self.is_freed_now).then(keep).flatten();
         lock(&self.heap).give_back(&self.placement, work);
     }
@@ -132,11 +152,15 @@ pub struct Piece {
 impl Piece {
     pub(super) fn new(heap: &Arc<Mutex<Heap>>, len: u64, guarded: bool) -> Result<Self, Error> {
         let take = || lock(heap).take(len, if guarded { GUARD as u64 } else { 0 });
-        let lacks_room = |taken: &_| matches!(taken, Err(Error::Full { .. })) && lock(heap).has_retired();
+        let lacks_room =
+            |taken: &_| matches!(taken, Err(Error::Full { .. })) && lock(heap).has_retired();
         let mut placement = take();
         if lacks_room(&placement) {
             let handle = lock(heap).gpu.handle.clone();
-            placement = handle.gpu.pending_frees.retry(handle.settings.timeout, take, lacks_room);
+            placement = handle
+                .gpu
+                .pending_frees
+                .retry(handle.settings.timeout, take, lacks_room);
         }
         let outlasts_kernels = AtomicBool::new(false);
         let mut state = PieceState {
@@ -147,8 +171,12 @@ impl Piece {
             is_freed_now: false,
             heap: heap.clone(),
         };
-        state.prepare(guarded).map_err(|cause| state.failed(cause))?;
-        Ok(Self { state: ProcessLocal::new(Arc::new(state)) })
+        state
+            .prepare(guarded)
+            .map_err(|cause| state.failed(cause))?;
+        Ok(Self {
+            state: ProcessLocal::new(Arc::new(state)),
+        })
     }
 
     /// Its length in bytes.
@@ -204,8 +232,13 @@ impl Piece {
     ///
     /// As for [`Buffer::lease`], within the piece.
     pub fn lease(&self, range: impl RangeBounds<u64>) -> Result<PieceLease> {
-        let lease = self.buffer().lease(range::resolve("lease", &self.state.span(), range)?)?;
-        Ok(PieceLease { lease, _piece: self.state.clone() })
+        let lease = self
+            .buffer()
+            .lease(range::resolve("lease", &self.state.span(), range)?)?;
+        Ok(PieceLease {
+            lease,
+            _piece: self.state.clone(),
+        })
     }
 
     /// Checks the guards, if it has any. It sees what a read would: wait for your kernels first.
@@ -242,7 +275,11 @@ impl Piece {
         let state = Arc::try_unwrap(self.state.into_inner().map_err(Error::without_usage)?);
         let in_use = |state: Arc<PieceState>| {
             let count = Arc::strong_count(&state) - 1;
-            state.failed(crate::Error::InUse { operation: "free the piece", count, users: "leases" })
+            state.failed(crate::Error::InUse {
+                operation: "free the piece",
+                count,
+                users: "leases",
+            })
         };
         state.map_err(in_use)
     }

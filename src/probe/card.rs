@@ -62,7 +62,10 @@ fn largest_size(mask: &str) -> Option<u64> {
 
 /// The settings of a window that is opened with no budget.
 fn settings() -> Result<WindowSettings> {
-    Ok(WindowSettings { budget_cap: environment::budget()?, ..WindowSettings::default() })
+    Ok(WindowSettings {
+        budget_cap: environment::budget()?,
+        ..WindowSettings::default()
+    })
 }
 
 impl Card {
@@ -84,7 +87,8 @@ impl Card {
         let identity = Identity::of(index)?;
         let rm = Rm::open(&identity.pci, identity.cuda_version, Arc::default());
         let reported = rm.map_err(|reason| reason.to_string());
-        let reported = reported.and_then(|rm| rm.bar1().ok_or_else(|| "the driver does not tell".into()));
+        let reported =
+            reported.and_then(|rm| rm.bar1().ok_or_else(|| "the driver does not tell".into()));
         let info = DeviceInfo::real(&identity, reported.clone().ok());
         let bar1 = match info.aperture {
             Aperture::Coherent => {
@@ -105,7 +109,10 @@ impl Card {
             default_budget: settings()?.budget(&info, bar1.clone().ok(), false)?,
             // No node is written as -1.
             numa_node: sysfs("numa_node").and_then(|node| node.parse().ok()),
-            abilities: Abilities { rdma: has(Attribute::Rdma), dma_buf: has(Attribute::DmaBuf) },
+            abilities: Abilities {
+                rdma: has(Attribute::Rdma),
+                dma_buf: has(Attribute::DmaBuf),
+            },
             opener: Gpu::builder().device(index),
             name: identity.name,
             pci: Some(pci),
@@ -147,11 +154,28 @@ impl Card {
         let opener = self.opener.clone().threads(0);
         let gpu = opener.clone().open()?;
         // A back end opens untried when BAR1 or memory is full, so one page is mapped to be sure.
-        let map_a_page = |backend| opener.clone().backend(backend).open()?.alloc(1)?.try_lease(..).map(drop);
-        let tried = gpu.handle.get()?.gpu.backends.status().map(|(backend, status)| {
-            let status = status.map_err(|reason| reason.to_string());
-            (backend, status.and_then(|()| map_a_page(backend).map_err(|error| error.to_string())))
-        });
+        let map_a_page = |backend| {
+            opener
+                .clone()
+                .backend(backend)
+                .open()?
+                .alloc(1)?
+                .try_lease(..)
+                .map(drop)
+        };
+        let tried = gpu
+            .handle
+            .get()?
+            .gpu
+            .backends
+            .status()
+            .map(|(backend, status)| {
+                let status = status.map_err(|reason| reason.to_string());
+                (
+                    backend,
+                    status.and_then(|()| map_a_page(backend).map_err(|error| error.to_string())),
+                )
+            });
         Ok(tried.collect())
     }
 
@@ -180,15 +204,17 @@ impl Card {
         self.reachable()?;
         host.rdma.as_ref()?;
         let remedy = "nvidia-peermem is not loaded; run `modprobe nvidia-peermem`, which needs NVIDIA's OFED";
-        host.peermem_loaded.then_some(()).ok_or_else(|| remedy.into())
+        host.peermem_loaded
+            .then_some(())
+            .ok_or_else(|| remedy.into())
     }
 
     fn reachable(&self) -> Result<(), &'static str> {
         match self.index {
             None => Err("a simulated GPU has no PCIe link"),
-            Some(_) if !self.abilities.rdma => {
-                Err("this GPU has no GPUDirect RDMA, as with GeForce cards; stream through host memory")
-            }
+            Some(_) if !self.abilities.rdma => Err(
+                "this GPU has no GPUDirect RDMA, as with GeForce cards; stream through host memory",
+            ),
             Some(_) => Ok(()),
         }
     }
@@ -197,7 +223,9 @@ impl Card {
 impl fmt::Debug for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut card = f.debug_struct("Card");
-        card.field("index", &self.index).field("name", &self.name).field("bar1", &self.bar1);
+        card.field("index", &self.index)
+            .field("name", &self.name)
+            .field("bar1", &self.bar1);
         card.finish_non_exhaustive()
     }
 }
@@ -216,31 +244,66 @@ mod tests {
     fn each_rdma_path_names_the_first_thing_that_it_lacks() {
         let paths = |rdma, dma_buf, nic: bool, peermem_loaded| {
             let card = Card::simulated(&Sim::new().unwrap());
-            let card = Card { index: Some(0), abilities: Abilities { rdma, dma_buf }, ..card };
-            let rdma = if nic { Ok(vec!["mlx5_0".into()]) } else { Err("no NIC".into()) };
-            let host = Host { rdma, peermem_loaded, ..Host::read() };
-            [card.dma_buf(&host), card.peermem(&host)].map(|path| path.err().unwrap_or("works".into()))
+            let card = Card {
+                index: Some(0),
+                abilities: Abilities { rdma, dma_buf },
+                ..card
+            };
+            let rdma = if nic {
+                Ok(vec!["mlx5_0".into()])
+            } else {
+                Err("no NIC".into())
+            };
+            let host = Host {
+                rdma,
+                peermem_loaded,
+                ..Host::read()
+            };
+            [card.dma_buf(&host), card.peermem(&host)]
+                .map(|path| path.err().unwrap_or("works".into()))
         };
         for (found, expected) in [
             (paths(true, true, true, true), ["works", "works"]),
             (paths(true, true, true, false), ["works", "modprobe"]),
-            (paths(true, false, true, true), ["open kernel module", "works"]),
+            (
+                paths(true, false, true, true),
+                ["open kernel module", "works"],
+            ),
             (paths(true, true, false, true), ["no NIC", "no NIC"]),
             (paths(false, false, true, true), ["GeForce", "GeForce"]),
         ] {
-            assert!(found[0].contains(expected[0]) && found[1].contains(expected[1]), "{found:?}");
+            assert!(
+                found[0].contains(expected[0]) && found[1].contains(expected[1]),
+                "{found:?}"
+            );
         }
     }
 
     #[test]
     fn a_probe_takes_one_page_and_gives_it_back() {
         let sim = Sim::new().unwrap();
-        assert_eq!(Card::simulated(&sim).backends().unwrap(), [(Backend::Sim, Ok(()))]);
-        assert_eq!((sim.counts().peak_pinned, sim.counts().pinned, sim.counts().allocated), (64 << 10, 0, 0));
+        assert_eq!(
+            Card::simulated(&sim).backends().unwrap(),
+            [(Backend::Sim, Ok(()))]
+        );
+        assert_eq!(
+            (
+                sim.counts().peak_pinned,
+                sim.counts().pinned,
+                sim.counts().allocated
+            ),
+            (64 << 10, 0, 0)
+        );
 
         sim.set_tenant(220 << 20);
         let card = Card::simulated(&sim);
         assert_eq!(card.bar1.as_ref().unwrap().pinnable, 0);
-        assert!(card.backends().unwrap()[0].1.as_ref().unwrap_err().contains("other processes hold"));
+        assert!(
+            card.backends().unwrap()[0]
+                .1
+                .as_ref()
+                .unwrap_err()
+                .contains("other processes hold")
+        );
     }
 }

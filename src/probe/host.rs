@@ -54,8 +54,13 @@ enum NoRdma {
     Device,
     #[error("{0} cannot be used: {advice}", advice = .1.advice())]
     Unfit(String, Unfit),
-    #[error("there is no /dev/infiniband/{node}; load {module}, and give a container /dev/infiniband")]
-    MissingNode { node: &'static str, module: &'static str },
+    #[error(
+        "there is no /dev/infiniband/{node}; load {module}, and give a container /dev/infiniband"
+    )]
+    MissingNode {
+        node: &'static str,
+        module: &'static str,
+    },
     #[error(transparent)]
     ClosedNode(NodeError),
     #[error("{}; install rdma-core", .0.source().unwrap_or(.0))]
@@ -70,15 +75,21 @@ fn gdrcopy_version() -> Result<(u32, u32), Unavailable> {
 }
 
 fn load_rdma_libraries() -> Result<(), NoRdma> {
-    ["libibverbs.so.1", "librdmacm.so.1"].into_iter().try_for_each(|name| {
-        // SAFETY: rdma-core's initialisers have no preconditions. It is never unloaded.
-        unsafe { Library::new(name) }.map(mem::forget).map_err(NoRdma::Library)
-    })
+    ["libibverbs.so.1", "librdmacm.so.1"]
+        .into_iter()
+        .try_for_each(|name| {
+            // SAFETY: rdma-core's initialisers have no preconditions. It is never unloaded.
+            unsafe { Library::new(name) }
+                .map(mem::forget)
+                .map_err(NoRdma::Library)
+        })
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+    let mut names: Vec<String> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect();
     names.sort();
     names
 }
@@ -86,10 +97,15 @@ fn names_in(folder: &Path) -> Vec<String> {
 /// The RDMA devices that can carry a connection, on the machine whose file system starts at `root`.
 fn rdma_devices(root: &Path) -> Result<Vec<String>, NoRdma> {
     let (all, folder) = (nics::list(root), root.join("dev/infiniband"));
-    let devices: Vec<_> =
-        all.iter().filter(|(_, unfit)| unfit.is_none()).map(|(name, _)| name.clone()).collect();
+    let devices: Vec<_> = all
+        .iter()
+        .filter(|(_, unfit)| unfit.is_none())
+        .map(|(name, _)| name.clone())
+        .collect();
     if devices.is_empty() {
-        let unfit = all.into_iter().find_map(|(name, unfit)| Some(NoRdma::Unfit(name, unfit?)));
+        let unfit = all
+            .into_iter()
+            .find_map(|(name, unfit)| Some(NoRdma::Unfit(name, unfit?)));
         return Err(unfit.unwrap_or(NoRdma::Device));
     }
     let open = |node: &String| {
@@ -101,12 +117,21 @@ fn rdma_devices(root: &Path) -> Result<Vec<String>, NoRdma> {
             .map_err(|cause| NodeError::new(path, "ib_uverbs", cause))
     };
     let nodes = names_in(&folder);
-    match nodes.iter().filter(|node| node.starts_with("uverbs")).map(open).reduce(Result::or) {
-        None => Err(NoRdma::MissingNode { node: "uverbs*", module: "ib_uverbs" }),
+    match nodes
+        .iter()
+        .filter(|node| node.starts_with("uverbs"))
+        .map(open)
+        .reduce(Result::or)
+    {
+        None => Err(NoRdma::MissingNode {
+            node: "uverbs*",
+            module: "ib_uverbs",
+        }),
         Some(Err(error)) => Err(NoRdma::ClosedNode(error)),
-        Some(Ok(_)) if !nodes.iter().any(|node| node == "rdma_cm") => {
-            Err(NoRdma::MissingNode { node: "rdma_cm", module: "rdma_ucm" })
-        }
+        Some(Ok(_)) if !nodes.iter().any(|node| node == "rdma_cm") => Err(NoRdma::MissingNode {
+            node: "rdma_cm",
+            module: "rdma_ucm",
+        }),
         Some(Ok(_)) => Ok(devices),
     }
 }
@@ -115,24 +140,35 @@ impl Host {
     /// Looks at the process's limits, at sysfs and at the libraries that load. It needs no GPU.
     pub fn read() -> Self {
         let exists = |path: &&str| Path::new(path).exists();
-        let mps = env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
-        let rdma = rdma_devices(Path::new("/")).and_then(|devices| load_rdma_libraries().map(|()| devices));
+        let mps =
+            env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
+        let rdma = rdma_devices(Path::new("/"))
+            .and_then(|devices| load_rdma_libraries().map(|()| devices));
         Self {
             kernel: read_line("/proc/sys/kernel/osrelease"),
             driver_version: read_line("/sys/module/nvidia/version"),
             address_space_limit: getrlimit(Resource::As).current,
             locked_memory_limit: getrlimit(Resource::Memlock).current,
             open_files_limit: getrlimit(Resource::Nofile).current,
-            container: ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(exists)
-                || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|name| env::var_os(name).is_some()),
+            container: ["/.dockerenv", "/run/.containerenv", "/.singularity.d"]
+                .iter()
+                .any(exists)
+                || ["container", "KUBERNETES_SERVICE_HOST"]
+                    .iter()
+                    .any(|name| env::var_os(name).is_some()),
             mps_pipe: Some(Path::new(&mps).join("control")).filter(|pipe| pipe.exists()),
             gdrcopy: gdrcopy_version().map_err(|error| match error {
                 Unavailable::DropIn => error.to_string(),
                 _ => format!("{error}; install gdrcopy 2.3 or later, or add it to LD_LIBRARY_PATH"),
             }),
-            lacks_rdma_nodes: matches!(rdma, Err(NoRdma::MissingNode { .. } | NoRdma::ClosedNode(_))),
+            lacks_rdma_nodes: matches!(
+                rdma,
+                Err(NoRdma::MissingNode { .. } | NoRdma::ClosedNode(_))
+            ),
             rdma: rdma.map_err(|reason| reason.to_string()),
-            peermem_loaded: ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(exists),
+            peermem_loaded: ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"]
+                .iter()
+                .any(exists),
         }
     }
 }
@@ -144,8 +180,10 @@ mod tests {
     #[test]
     fn each_missing_part_of_rdma_has_its_own_reason() {
         let root = tempfile::tempdir().unwrap();
-        let (path, reason) =
-            (|path| root.path().join(path), || rdma_devices(root.path()).unwrap_err().to_string());
+        let (path, reason) = (
+            |path| root.path().join(path),
+            || rdma_devices(root.path()).unwrap_err().to_string(),
+        );
         assert!(reason().contains("no RDMA device"));
         fs::create_dir_all(path("sys/class/infiniband/mlx5_0")).unwrap();
         assert!(reason().contains("ib_uverbs"));
@@ -157,7 +195,11 @@ mod tests {
         File::create(path("dev/infiniband/rdma_cm")).unwrap();
         assert_eq!(rdma_devices(root.path()).unwrap(), ["mlx5_0"]);
         fs::create_dir_all(path("sys/class/infiniband/mlx5_0/ports/1")).unwrap();
-        fs::write(path("sys/class/infiniband/mlx5_0/ports/1/link_layer"), "InfiniBand\n").unwrap();
+        fs::write(
+            path("sys/class/infiniband/mlx5_0/ports/1/link_layer"),
+            "InfiniBand\n",
+        )
+        .unwrap();
         assert!(
             reason().starts_with("mlx5_0 cannot be used") && reason().contains("ib_ipoib"),
             "{}",

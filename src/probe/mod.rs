@@ -51,7 +51,9 @@ pub fn check_driver() -> Result<()> {
     environment::check()?;
     let is_on_mig = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.contains("MIG-"));
     let checked = match cuda::cuda_version()? {
-        _ if is_on_mig => Err(Unavailable::Isolated("CUDA_VISIBLE_DEVICES names a MIG instance")),
+        _ if is_on_mig => Err(Unavailable::Isolated(
+            "CUDA_VISIBLE_DEVICES names a MIG instance",
+        )),
         version => rm::check_gpus_map(version, cuda::visible_gpus()?.as_deref()),
     };
     checked.map_err(|reason| Error::call("checking the driver", io::Error::other(reason)))

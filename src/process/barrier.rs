@@ -9,8 +9,9 @@ use rustix::thread::{MembarrierCommand, membarrier};
 pub fn fence_all_threads() {
     let fence = || membarrier(MembarrierCommand::PrivateExpedited);
     // The kernel refuses until the process has registered.
-    let fenced =
-        fence().or_else(|_| membarrier(MembarrierCommand::RegisterPrivateExpedited).and_then(|()| fence()));
+    let fenced = fence().or_else(|_| {
+        membarrier(MembarrierCommand::RegisterPrivateExpedited).and_then(|()| fence())
+    });
     if fenced.is_err() {
         // A sandbox may forbid the call. No CPU keeps a store to itself for this long.
         thread::sleep(Duration::from_millis(1));

@@ -25,7 +25,10 @@ impl Uncancellable {
         let mut before = 0;
         // SAFETY: the call changes only this thread's state, and stores the old one.
         unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut before) };
-        Self { before, _this_thread: PhantomData }
+        Self {
+            before,
+            _this_thread: PhantomData,
+        }
     }
 }
 

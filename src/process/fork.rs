@@ -42,14 +42,21 @@ impl ForkGeneration {
         static REGISTERED: AtomicBool = AtomicBool::new(false);
         if !REGISTERED.load(Acquire) {
             // SAFETY: the handler uses only atomics and system calls, which are safe after a fork.
-            REGISTERED.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
+            REGISTERED.store(
+                unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0,
+                Release,
+            );
         }
         Self(GENERATION.load(Relaxed))
     }
 
     #[inline]
     pub(crate) fn check(self) -> Result<()> {
-        if self.0 == GENERATION.load(Relaxed) { Ok(()) } else { Err(Error::Forked) }
+        if self.0 == GENERATION.load(Relaxed) {
+            Ok(())
+        } else {
+            Err(Error::Forked)
+        }
     }
 }
 
@@ -65,14 +72,23 @@ impl ParentOnlyFile {
     pub(crate) fn new(file: File) -> Self {
         // This registers the handler.
         ForkGeneration::current();
-        let take = |place: &&AtomicI32| place.compare_exchange(-1, file.as_raw_fd(), AcqRel, Relaxed).is_ok();
-        Self { place: PARENT_ONLY.iter().find(take), file }
+        let take = |place: &&AtomicI32| {
+            place
+                .compare_exchange(-1, file.as_raw_fd(), AcqRel, Relaxed)
+                .is_ok()
+        };
+        Self {
+            place: PARENT_ONLY.iter().find(take),
+            file,
+        }
     }
 
     /// Runs in a new child. Each descriptor stays open, on the root folder, so that its `File` can still close it.
     fn detach_all() {
-        for descriptor in
-            PARENT_ONLY.iter().map(|place| place.load(Acquire)).filter(|&descriptor| descriptor >= 0)
+        for descriptor in PARENT_ONLY
+            .iter()
+            .map(|place| place.load(Acquire))
+            .filter(|&descriptor| descriptor >= 0)
         {
             // SAFETY: the descriptor belongs to a `ParentOnlyFile`, and the child has no other thread. Closing it
             // first leaves a number free, however many files are open.
@@ -111,7 +127,10 @@ pub(crate) struct ProcessLocal<T> {
 
 impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), generation: ForkGeneration::current() }
+        Self {
+            value: ManuallyDrop::new(value),
+            generation: ForkGeneration::current(),
+        }
     }
 
     /// The value, unless this is a forked child. `Deref` is for reading plain figures.
@@ -131,14 +150,21 @@ impl<T> ProcessLocal<T> {
 impl<T> ProcessLocal<Arc<T>> {
     /// Returns the value, if this is its last handle. `operation` and `users` are for [`Error::InUse`].
     pub(crate) fn into_unshared(self, operation: &'static str, users: &'static str) -> Result<T> {
-        let in_use = |shared| Error::InUse { operation, count: Arc::strong_count(&shared) - 1, users };
+        let in_use = |shared| Error::InUse {
+            operation,
+            count: Arc::strong_count(&shared) - 1,
+            users,
+        };
         Arc::try_unwrap(self.into_inner()?).map_err(in_use)
     }
 }
 
 impl<T: Clone> Clone for ProcessLocal<T> {
     fn clone(&self) -> Self {
-        Self { value: self.value.clone(), generation: self.generation }
+        Self {
+            value: self.value.clone(),
+            generation: self.generation,
+        }
     }
 }
 
@@ -180,7 +206,10 @@ struct Instance<T> {
 
 impl<T: Default + Send + Sync> PerProcess<T> {
     pub(crate) const fn new() -> Self {
-        Self { current: AtomicPtr::new(ptr::null_mut()), _shared: PhantomData }
+        Self {
+            current: AtomicPtr::new(ptr::null_mut()),
+            _shared: PhantomData,
+        }
     }
 
     pub(crate) fn get(&self) -> &T {
@@ -188,11 +217,20 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         loop {
             let seen = self.current.load(Acquire);
             // SAFETY: the pointer is null or comes from a box below, which is never freed once shared.
-            if let Some(instance) = unsafe { seen.as_ref() }.filter(|instance| instance.process == process) {
+            if let Some(instance) =
+                unsafe { seen.as_ref() }.filter(|instance| instance.process == process)
+            {
                 return &instance.value;
             }
-            let new = Box::into_raw(Box::new(Instance { process, value: T::default() }));
-            if self.current.compare_exchange(seen, new, AcqRel, Acquire).is_err() {
+            let new = Box::into_raw(Box::new(Instance {
+                process,
+                value: T::default(),
+            }));
+            if self
+                .current
+                .compare_exchange(seen, new, AcqRel, Acquire)
+                .is_err()
+            {
                 // SAFETY: another thread won the race, so this box was never shared.
                 drop(unsafe { Box::from_raw(new) });
             }

@@ -36,7 +36,11 @@ impl Deferral {
     pub(crate) fn run_due(&self) {
         LOCKS_HELD.set(LOCKS_HELD.get() - 1);
         if LOCKS_HELD.get() == 0 && HAS_DEFERRED.replace(false) {
-            DEFERRED.try_with(RefCell::take).into_iter().flatten().for_each(run_user_code);
+            DEFERRED
+                .try_with(RefCell::take)
+                .into_iter()
+                .flatten()
+                .for_each(run_user_code);
         }
         LOCKS_HELD.set(LOCKS_HELD.get() + 1);
     }
@@ -72,7 +76,10 @@ impl<T> DerefMut for Guard<'_, T> {
 /// Locks a mutex. No user code runs under it, so poison says nothing about its data.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Guard<'_, T> {
     let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    Guard { guard, _deferral: Deferral::new() }
+    Guard {
+        guard,
+        _deferral: Deferral::new(),
+    }
 }
 
 /// Runs code that may reach the user's, as soon as this thread holds no lock. A panic is caught,

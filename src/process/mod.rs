@@ -26,7 +26,9 @@ use crate::error::{Error, Result};
 
 /// Blames a failure to get memory on `ulimit -v`, if there is such a limit.
 pub(crate) fn address_space_error(operation: String) -> Option<Error> {
-    getrlimit(Resource::As).current.map(|limit| Error::AddressSpace { operation, limit })
+    getrlimit(Resource::As)
+        .current
+        .map(|limit| Error::AddressSpace { operation, limit })
 }
 
 /// Keeps the first failure of a teardown step, for `Gpu::close` to return.

@@ -13,8 +13,14 @@ use std::{
 
 /// The signals that a thread causes by its own instructions. Blocked, they would kill the process without
 /// running the program's handler, which may be able to mend the fault.
-const SYNCHRONOUS: [libc::c_int; 6] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
+const SYNCHRONOUS: [libc::c_int; 6] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+];
 
 /// Blocks signals on this thread until it is dropped. A thread that is started meanwhile inherits the mask, and
 /// keeps it. This is async-signal-safe.
@@ -44,7 +50,10 @@ impl BlockedSignals {
                 libc::sigdelset(&raw mut blocked, signal);
             }
             libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, &raw mut before);
-            Self { before, _this_thread: PhantomData }
+            Self {
+                before,
+                _this_thread: PhantomData,
+            }
         }
     }
 }
@@ -52,7 +61,9 @@ impl BlockedSignals {
 impl Drop for BlockedSignals {
     fn drop(&mut self) {
         // SAFETY: the call changes only this thread's mask.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.before, ptr::null_mut()) };
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.before, ptr::null_mut())
+        };
     }
 }
 
@@ -67,5 +78,8 @@ pub fn spawn_thread<T: Send + 'static>(
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     let _blocked = BlockedSignals::asynchronous();
-    thread::Builder::new().name(name.into()).stack_size(stack_size).spawn(body)
+    thread::Builder::new()
+        .name(name.into())
+        .stack_size(stack_size)
+        .spawn(body)
 }

@@ -50,7 +50,13 @@ pub(super) struct Connection<M> {
 
 impl<M: Machine> Connection<M> {
     pub(super) fn new(link: Box<dyn Link>, machine: M, info: ConnectionInfo) -> Self {
-        Self { link, machine, info, phase: Phase::Open, was_closed_by_peer: false }
+        Self {
+            link,
+            machine,
+            info,
+            phase: Phase::Open,
+            was_closed_by_peer: false,
+        }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -72,7 +78,9 @@ impl<M: Machine> Connection<M> {
     /// Gives the machine the link's next event. The outer `None` means that there was none.
     pub(super) fn receive(&mut self) -> Result<Option<Option<M::Event>>> {
         match self.link.next()? {
-            Some(LinkEvent::Message { bytes, len }) => self.machine.handle_message(&bytes[..len]).map(Some),
+            Some(LinkEvent::Message { bytes, len }) => {
+                self.machine.handle_message(&bytes[..len]).map(Some)
+            }
             Some(LinkEvent::Written) => self.machine.handle_written().map(Some),
             None => Ok(None),
         }
@@ -107,8 +115,9 @@ impl<M: Machine> Connection<M> {
             Some(reason) => {
                 let session = self.machine.session();
                 session.say_goodbye(reason);
-                self.phase =
-                    Phase::Closing(Instant::now().checked_add(linger.min(session.timeouts().transfer)));
+                self.phase = Phase::Closing(
+                    Instant::now().checked_add(linger.min(session.timeouts().transfer)),
+                );
                 self.transmit();
             }
             None => self.stop(),
@@ -117,14 +126,28 @@ impl<M: Machine> Connection<M> {
 
     /// Begins to end the connection in good order. After a panic the peer must not think that all was sent.
     pub(super) fn leave(&mut self, linger: Duration) {
-        self.close(Some(if thread::panicking() { ByeReason::Cancelled } else { ByeReason::Closed }), linger);
+        self.close(
+            Some(if thread::panicking() {
+                ByeReason::Cancelled
+            } else {
+                ByeReason::Closed
+            }),
+            linger,
+        );
     }
 
     /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the call's usual
     /// advice would then mislead. Any other error is returned as it is.
     pub(super) fn explain(&mut self, error: Error) -> Error {
-        let is_failed_call = matches!(error, Error::Call { .. } | Error::Gpu(crate::Error::Call { .. }));
-        if is_failed_call && self.link.has_lost_nic() { Error::nic_removed() } else { error }
+        let is_failed_call = matches!(
+            error,
+            Error::Call { .. } | Error::Gpu(crate::Error::Call { .. })
+        );
+        if is_failed_call && self.link.has_lost_nic() {
+            Error::nic_removed()
+        } else {
+            error
+        }
     }
 
     /// Begins to end the connection because of `error`.
@@ -140,7 +163,9 @@ impl<M: Machine> Connection<M> {
 
     /// Takes a connection that is no longer open a step further.
     pub(super) fn step_closing(&mut self) -> Next {
-        let Phase::Closing(deadline) = self.phase else { return Next::Stopped };
+        let Phase::Closing(deadline) = self.phase else {
+            return Next::Stopped;
+        };
         let event = self.link.next();
         self.transmit();
         let has_peer_left = match &event {
@@ -149,7 +174,10 @@ impl<M: Machine> Connection<M> {
             }
             other => other.is_err(),
         };
-        if has_peer_left || self.is_drained() && !self.link.needs_peer_to_close() || has_passed(deadline) {
+        if has_peer_left
+            || self.is_drained() && !self.link.needs_peer_to_close()
+            || has_passed(deadline)
+        {
             self.stop();
             return Next::Stopped;
         }

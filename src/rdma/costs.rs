@@ -53,21 +53,31 @@ pub(super) struct Costs {
 
 impl Costs {
     pub(super) fn new(follows_peer: bool) -> Self {
-        Self { classes: Vec::new(), follows_peer }
+        Self {
+            classes: Vec::new(),
+            follows_peer,
+        }
     }
 
     fn class(&mut self, len: u64) -> Option<&mut SizeClass> {
         let index = (len / SMALL).checked_ilog2()? as usize;
-        self.classes.resize(self.classes.len().max(index + 1), SizeClass::default());
+        self.classes
+            .resize(self.classes.len().max(index + 1), SizeClass::default());
         self.classes.get_mut(index)
     }
 
     pub(super) fn choose(&mut self, len: u64) -> Way {
-        let Some(class) = self.class(len) else { return Way::Staged };
+        let Some(class) = self.class(len) else {
+            return Way::Staged;
+        };
         let count = class.count;
         class.count += 1;
-        let Some(direct) = class.direct else { return Way::Direct };
-        let Some(staged) = class.staged else { return Way::Staged };
+        let Some(direct) = class.direct else {
+            return Way::Direct;
+        };
+        let Some(staged) = class.staged else {
+            return Way::Staged;
+        };
         let ratio = direct.own.max(staged.own) / direct.own.min(staged.own);
         // Both sides count the same transfers, so with a power of two they try each way together.
         let interval = ((TRIAL_INTERVAL * ratio.max(NEAR_TIE)) as u64).checked_next_power_of_two();
@@ -86,8 +96,16 @@ impl Costs {
     pub(super) fn record(&mut self, way: Way, len: u64, own: Duration, whole: Duration) {
         let follows_peer = self.follows_peer;
         let Some(class) = self.class(len) else { return };
-        let whole_step = if follows_peer || class.is_trial { STEP } else { 1.0 };
-        let known = if way == Way::Direct { &mut class.direct } else { &mut class.staged };
+        let whole_step = if follows_peer || class.is_trial {
+            STEP
+        } else {
+            1.0
+        };
+        let known = if way == Way::Direct {
+            &mut class.direct
+        } else {
+            &mut class.staged
+        };
         let [own, whole] = [own, whole].map(|time| time.as_secs_f64() / len as f64);
         *known = Some(known.map_or(Cost { own, whole }, |known| Cost {
             own: own.min(known.own * STEP),
@@ -102,11 +120,26 @@ mod tests {
     use crate::MIB;
 
     /// Sends `count` ranges, and returns how many were registered.
-    fn run(costs: &mut Costs, len: u64, count: usize, direct_micros: u64, staged_micros: u64) -> usize {
+    fn run(
+        costs: &mut Costs,
+        len: u64,
+        count: usize,
+        direct_micros: u64,
+        staged_micros: u64,
+    ) -> usize {
         let send = |_: &usize| {
             let way = costs.choose(len);
-            let micros = if way == Way::Direct { direct_micros } else { staged_micros };
-            costs.record(way, len, Duration::from_micros(micros), Duration::from_micros(micros));
+            let micros = if way == Way::Direct {
+                direct_micros
+            } else {
+                staged_micros
+            };
+            costs.record(
+                way,
+                len,
+                Duration::from_micros(micros),
+                Duration::from_micros(micros),
+            );
             way == Way::Direct
         };
         (0..count).filter(send).count()
@@ -128,22 +161,31 @@ mod tests {
         for mib in 1..=128 {
             let copies = [300 * mib, 200 * mib];
             let time = |ways: [Way; 2]| {
-                let staged = ways.iter().zip(copies).filter(|(way, _)| **way == Way::Staged);
+                let staged = ways
+                    .iter()
+                    .zip(copies)
+                    .filter(|(way, _)| **way == Way::Staged);
                 let registering = if ways.contains(&Way::Direct) { 6000 } else { 0 };
                 registering + 100 * mib + staged.map(|(_, copy)| copy).sum::<u64>()
             };
             let (mut sides, mut total) = ([false, true].map(Costs::new), 0);
             for count in 0..300 {
                 let ways = sides.each_mut().map(|side| side.choose(mib * MIB));
-                for (((side, way), copy), lag) in sides.iter_mut().zip(ways).zip(copies).zip([0, 1]) {
-                    let delay = if count == 1 { 20_000 } else { 5000 * u64::from((count + lag) % 7 == 6) };
+                for (((side, way), copy), lag) in sides.iter_mut().zip(ways).zip(copies).zip([0, 1])
+                {
+                    let delay = if count == 1 {
+                        20_000
+                    } else {
+                        5000 * u64::from((count + lag) % 7 == 6)
+                    };
                     let whole = Duration::from_micros(time(ways) + delay);
                     let own = Duration::from_micros(if way == Way::Direct { 6000 } else { copy });
                     side.record(way, mib * MIB, own, whole);
                 }
                 total += time(ways);
             }
-            let ratio = (300 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
+            let ratio =
+                (300 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
             assert!(ratio > 0.9, "{ratio} at {mib} MiB");
         }
     }

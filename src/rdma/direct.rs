@@ -43,7 +43,13 @@ pub(super) struct Direct {
 
 impl Direct {
     pub(super) fn new(registered: NicRange) -> Self {
-        Self { whole: None, next: None, pieces: None, request: None, registered }
+        Self {
+            whole: None,
+            next: None,
+            pieces: None,
+            request: None,
+            registered,
+        }
     }
 
     pub(super) fn is_whole(&self) -> bool {
@@ -54,16 +60,23 @@ impl Direct {
     pub(super) fn try_whole(&mut self) -> Result<()> {
         match self.registered.try_lease(..) {
             Ok(whole) => self.whole = Some(whole),
-            Err(error) if is_lack_of_room(&error) || matches!(error, Error::LeaseTooLong { .. }) => {}
+            Err(error)
+                if is_lack_of_room(&error) || matches!(error, Error::LeaseTooLong { .. }) => {}
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
     /// Has the slot at `offset` registered, so that `take` can give it.
-    pub(super) fn poll_ready(&mut self, offset: u64, when_full: WhenFull, waker: &Waker) -> Poll<Result<()>> {
+    pub(super) fn poll_ready(
+        &mut self,
+        offset: u64,
+        when_full: WhenFull,
+        waker: &Waker,
+    ) -> Poll<Result<()>> {
         self.next.take_if(|next| next.offset() != offset);
-        self.pieces.take_if(|(_, at)| self.next.is_none() && *at != offset);
+        self.pieces
+            .take_if(|(_, at)| self.next.is_none() && *at != offset);
         self.request.take_if(|(_, at)| *at != offset);
         while self.whole.is_none() && self.next.is_none() {
             if let Some((request, _)) = &mut self.request {
@@ -72,10 +85,12 @@ impl Direct {
                 self.next = Some(lease?);
                 break;
             }
-            let (pieces, at) =
-                self.pieces.get_or_insert_with(|| (self.registered.leases(offset..).into_owned(), offset));
-            let piece =
-                pieces.try_next().unwrap_or_else(|| Err(Error::invalid("range", "it has no more slots")));
+            let (pieces, at) = self
+                .pieces
+                .get_or_insert_with(|| (self.registered.leases(offset..).into_owned(), offset));
+            let piece = pieces
+                .try_next()
+                .unwrap_or_else(|| Err(Error::invalid("range", "it has no more slots")));
             match piece {
                 Ok(lease) => (*at, self.next) = (offset + lease.len(), Some(lease)),
                 Err(error) if is_lack_of_room(&error) && when_full == WhenFull::Defer => {
@@ -83,8 +98,11 @@ impl Direct {
                 }
                 Err(error) if is_lack_of_room(&error) && when_full == WhenFull::Wait => {
                     // One page is the least that lets the work go on, however far the window has shrunk.
-                    self.request =
-                        Some((self.registered.request_lease(self.registered.rest_of_page(offset)), offset));
+                    self.request = Some((
+                        self.registered
+                            .request_lease(self.registered.rest_of_page(offset)),
+                        offset,
+                    ));
                 }
                 Err(error) => {
                     self.pieces = None;
@@ -100,7 +118,18 @@ impl Direct {
         let next = self.next.take();
         let lease = next.as_ref().or(self.whole.as_ref())?;
         let skipped = offset - lease.offset();
-        let (len, address) = ((lease.len() - skipped).min(MAX_PART_LEN), lease.address() + skipped);
-        Some((Part { len, address, lkey: lease.lkey(), rkey: lease.rkey() }, next))
+        let (len, address) = (
+            (lease.len() - skipped).min(MAX_PART_LEN),
+            lease.address() + skipped,
+        );
+        Some((
+            Part {
+                len,
+                address,
+                lkey: lease.lkey(),
+                rkey: lease.rkey(),
+            },
+            next,
+        ))
     }
 }

@@ -58,7 +58,9 @@ pub enum Error {
     Closed,
 
     /// The connection was lost without a message from the peer.
-    #[error("the peer has gone: its process ended or the link was lost; restart it, and connect anew")]
+    #[error(
+        "the peer has gone: its process ended or the link was lost; restart it, and connect anew"
+    )]
     Disconnected,
 
     /// The peer said that it has given up.
@@ -70,7 +72,9 @@ pub enum Error {
     },
 
     /// The peer speaks another version of the wire protocol.
-    #[error("the peer speaks protocol version {theirs}, and this side {ours}; run the same release on both")]
+    #[error(
+        "the peer speaks protocol version {theirs}, and this side {ours}; run the same release on both"
+    )]
     #[non_exhaustive]
     Version {
         /// This side's version.
@@ -80,7 +84,9 @@ pub enum Error {
     },
 
     /// The two sides named ranges of different lengths.
-    #[error("the sender offers {offered} bytes, but the receiver expects {expected}; give both one size")]
+    #[error(
+        "the sender offers {offered} bytes, but the receiver expects {expected}; give both one size"
+    )]
     #[non_exhaustive]
     SizeMismatch {
         /// The length of the sender's range.
@@ -90,7 +96,9 @@ pub enum Error {
     },
 
     /// The peer sent a message that is malformed, out of range or out of turn.
-    #[error("the peer broke the wire protocol: {reason}; check that it is a gdr-window sender or receiver")]
+    #[error(
+        "the peer broke the wire protocol: {reason}; check that it is a gdr-window sender or receiver"
+    )]
     #[non_exhaustive]
     Protocol {
         /// What was wrong with it.
@@ -98,7 +106,9 @@ pub enum Error {
     },
 
     /// The NIC completed a work request in error.
-    #[error("a work request completed with status {status} (vendor_err {vendor_err:#x}): {meaning}")]
+    #[error(
+        "a work request completed with status {status} (vendor_err {vendor_err:#x}): {meaning}"
+    )]
     #[non_exhaustive]
     Completion {
         /// The `ibv_wc_status`.
@@ -169,7 +179,11 @@ pub enum Error {
 impl Error {
     /// What stopped a [`Transfer`](Self::Transfer); or any other error itself.
     pub fn reason(&self) -> &Self {
-        if let Self::Transfer { cause, .. } = self { cause } else { self }
+        if let Self::Transfer { cause, .. } = self {
+            cause
+        } else {
+            self
+        }
     }
 
     pub(super) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
@@ -178,14 +192,22 @@ impl Error {
 
     /// Restates a failure as that of a `len`-byte transfer, of which the first bytes were `delivered`.
     pub(super) fn during_transfer(self, delivered: u64, len: u64) -> Self {
-        Self::Transfer { delivered, len, cause: Box::new(self) }
+        Self::Transfer {
+            delivered,
+            len,
+            cause: Box::new(self),
+        }
     }
 
     pub(super) fn nic_removed() -> Self {
-        Self::NoDevice { cause: io::Error::other("the NIC has been removed, or its driver unloaded") }
+        Self::NoDevice {
+            cause: io::Error::other("the NIC has been removed, or its driver unloaded"),
+        }
     }
 
     pub(super) fn protocol(reason: impl Into<String>) -> Self {
-        Self::Protocol { reason: reason.into() }
+        Self::Protocol {
+            reason: reason.into(),
+        }
     }
 }

@@ -146,7 +146,11 @@ impl EventLoop {
         if self.events.is_empty() {
             Canceller::check(self.settings.canceller.as_ref())?;
             for token in self.reactor.take_due() {
-                if token == PORT { self.answer_requests() } else { self.step(token) }
+                if token == PORT {
+                    self.answer_requests()
+                } else {
+                    self.step(token)
+                }
             }
         }
         let event = self.events.pop_front();
@@ -171,9 +175,9 @@ impl EventLoop {
             match port.next(self.connections.len() < limit || !self.ungreeted.is_empty()) {
                 Ok(None) => return,
                 Ok(Some((_, Request::Accepted(link)))) => self.add(link),
-                Ok(Some((peer, Request::Failed(error)))) => {
-                    self.events.push_back(Event::HandshakeFailed { peer, error })
-                }
+                Ok(Some((peer, Request::Failed(error)))) => self
+                    .events
+                    .push_back(Event::HandshakeFailed { peer, error }),
                 Ok(Some((peer, Request::Rejected))) => {
                     self.events.push_back(Event::HandshakeFailed {
                         peer,
@@ -191,13 +195,26 @@ impl EventLoop {
 
     fn add(&mut self, link: NewLink) {
         let limit = self.settings.max_connections;
-        if let Some(&oldest) = self.ungreeted.first().filter(|_| self.connections.len() >= limit) {
+        if let Some(&oldest) = self
+            .ungreeted
+            .first()
+            .filter(|_| self.connections.len() >= limit)
+        {
             self.stop(oldest, Some(Error::TooManyConnections { limit }));
         }
         self.last_token += 1;
-        let (token, inbound) = (self.last_token, Inbound::new(link, &self.gpu, &self.settings));
+        let (token, inbound) = (
+            self.last_token,
+            Inbound::new(link, &self.gpu, &self.settings),
+        );
         let watched = self.reactor.watch(token, inbound.connection.descriptors());
-        self.connections.insert(token, Entry { inbound, waker: self.reactor.waker(token) });
+        self.connections.insert(
+            token,
+            Entry {
+                inbound,
+                waker: self.reactor.waker(token),
+            },
+        );
         self.ungreeted.insert(token);
         match watched {
             Ok(()) => self.step(token),
@@ -206,20 +223,26 @@ impl EventLoop {
     }
 
     fn step(&mut self, token: u64) {
-        let Some(Entry { inbound, waker }) = self.connections.get_mut(&token) else { return };
+        let Some(Entry { inbound, waker }) = self.connections.get_mut(&token) else {
+            return;
+        };
         let (connection, mut events) = (ConnectionId(token), Vec::new());
         let next = inbound.step(waker, &mut events);
         self.events.extend(events.into_iter().filter_map(|event| {
             Some(match event {
                 InboundEvent::Greeted => {
                     self.ungreeted.remove(&token);
-                    Event::Connected { connection, info: inbound.connection.info.clone() }
+                    Event::Connected {
+                        connection,
+                        info: inbound.connection.info.clone(),
+                    }
                 }
                 InboundEvent::Offered(offer) => Event::Offered { connection, offer },
                 InboundEvent::StreamRequested { tag } => Event::StreamRequested { connection, tag },
-                InboundEvent::Arrived(_) => {
-                    Event::Received { connection, report: inbound.confirm(|| Ok(()))? }
-                }
+                InboundEvent::Arrived(_) => Event::Received {
+                    connection,
+                    report: inbound.confirm(|| Ok(()))?,
+                },
                 InboundEvent::Frame(frame) => Event::Frame { connection, frame },
             })
         }));
@@ -232,19 +255,28 @@ impl EventLoop {
 
     /// Ends a connection at once. It reports `error`, unless the connection has failed before.
     fn stop(&mut self, token: u64, error: Option<Error>) {
-        let Some(mut inbound) = self.detach(ConnectionId(token)) else { return };
+        let Some(mut inbound) = self.detach(ConnectionId(token)) else {
+            return;
+        };
         inbound.stop();
         self.ungreeted.remove(&token);
-        let (error, info) = (inbound.failure.take().or(error), inbound.connection.info.clone());
-        self.events.push_back(if inbound.connection.machine.session().is_greeted() {
-            self.ended.insert(token, info);
-            Event::Closed {
-                connection: ConnectionId(token),
-                error: error.filter(|error| !matches!(error, Error::Closed)),
-            }
-        } else {
-            Event::HandshakeFailed { peer: info.peer, error: error.unwrap_or(Error::Closed) }
-        });
+        let (error, info) = (
+            inbound.failure.take().or(error),
+            inbound.connection.info.clone(),
+        );
+        self.events
+            .push_back(if inbound.connection.machine.session().is_greeted() {
+                self.ended.insert(token, info);
+                Event::Closed {
+                    connection: ConnectionId(token),
+                    error: error.filter(|error| !matches!(error, Error::Closed)),
+                }
+            } else {
+                Event::HandshakeFailed {
+                    peer: info.peer,
+                    error: error.unwrap_or(Error::Closed),
+                }
+            });
         self.reactor.wake(NOBODY);
     }
 
@@ -256,8 +288,13 @@ impl EventLoop {
     }
 
     pub(super) fn info(&self, ConnectionId(token): ConnectionId) -> Result<&ConnectionInfo> {
-        let live = self.connections.get(&token).filter(|_| !self.ungreeted.contains(&token));
-        let info = live.map(|entry| &entry.inbound.connection.info).or(self.ended.get(&token));
+        let live = self
+            .connections
+            .get(&token)
+            .filter(|_| !self.ungreeted.contains(&token));
+        let info = live
+            .map(|entry| &entry.inbound.connection.info)
+            .or(self.ended.get(&token));
         info.ok_or_else(|| {
             Error::invalid(
                 "connection",
@@ -274,8 +311,10 @@ impl EventLoop {
         run: impl FnOnce(&mut Entry) -> Result<()>,
     ) -> Result<()> {
         self.info(connection)?;
-        if let Some(entry) =
-            self.connections.get_mut(&connection.0).filter(|entry| entry.inbound.connection.is_open())
+        if let Some(entry) = self
+            .connections
+            .get_mut(&connection.0)
+            .filter(|entry| entry.inbound.connection.is_open())
         {
             run(entry)?;
             self.reactor.wake(connection.0);
@@ -296,7 +335,11 @@ impl EventLoop {
     /// Stops the connection that fills `ring`, if it is only waiting for its last message to arrive.
     pub(super) fn reclaim(&mut self, ring: &FrameRing) {
         let is_leaving = |inbound: &Inbound| inbound.fills(ring) && !inbound.connection.is_open();
-        if let Some((&token, _)) = self.connections.iter().find(|(_, entry)| is_leaving(&entry.inbound)) {
+        if let Some((&token, _)) = self
+            .connections
+            .iter()
+            .find(|(_, entry)| is_leaving(&entry.inbound))
+        {
             self.stop(token, None);
         }
     }
@@ -305,6 +348,8 @@ impl EventLoop {
 impl Drop for EventLoop {
     /// Every peer is told first, so that the waits for them overlap.
     fn drop(&mut self) {
-        self.connections.values_mut().for_each(|entry| entry.inbound.close());
+        self.connections
+            .values_mut()
+            .for_each(|entry| entry.inbound.close());
     }
 }

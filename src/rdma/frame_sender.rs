@@ -52,7 +52,10 @@ impl FrameSender {
     /// Returns the connection, if it is open and its ring can hold `len` bytes.
     fn open_for(&mut self, len: u64) -> Result<&mut Outbound> {
         if len > self.ring_len {
-            let reason = format!("it has {len} bytes, but the receiver's ring has only {}", self.ring_len);
+            let reason = format!(
+                "it has {len} bytes, but the receiver's ring has only {}",
+                self.ring_len
+            );
             return Err(Error::invalid("frame", reason));
         }
         Outbound::open(&mut self.outbound)
@@ -68,7 +71,12 @@ impl FrameSender {
     /// After these, nothing of the frame was sent and the stream goes on: the range is out of bounds, longer than the
     /// ring, or out of the NIC's reach; or the consumer made no room within the timeout ([`Error::TimedOut`]).
     /// Other failures end the connection, and then the next call says so.
-    pub fn send(&mut self, buffer: &Buffer, range: impl RangeBounds<u64>, tag: u64) -> Result<Path> {
+    pub fn send(
+        &mut self,
+        buffer: &Buffer,
+        range: impl RangeBounds<u64>,
+        tag: u64,
+    ) -> Result<Path> {
         let range = range::resolve("send", &(0..buffer.len()), range)?;
         let outbound = self.open_for(range::len(&range))?;
         let source = outbound.device_source(buffer, range)?;
@@ -82,7 +90,9 @@ impl FrameSender {
     /// As for `send`.
     pub fn send_bytes(&mut self, mut bytes: &[u8], tag: u64) -> Result<()> {
         let len = bytes.len() as u64;
-        self.open_for(len)?.frame(Source::Host(&mut bytes, len), tag).map(drop)
+        self.open_for(len)?
+            .frame(Source::Host(&mut bytes, len), tag)
+            .map(drop)
     }
 
     /// Waits until the receiver has published every frame so far. It does not wait for the consumer.

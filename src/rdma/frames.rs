@@ -69,7 +69,10 @@ impl FrameRingBuilder {
     ///
     /// [`build`](Self::build) sets both counts to zero, so launch the kernel afterwards.
     pub fn doorbell(self, lease: Lease) -> Self {
-        Self { doorbell: Some(lease), ..self }
+        Self {
+            doorbell: Some(lease),
+            ..self
+        }
     }
 
     /// Makes the ring. Nothing is registered until it is offered to a sender.
@@ -79,7 +82,12 @@ impl FrameRingBuilder {
     /// The range is empty or out of bounds, or its device address or length is no multiple of 256;
     /// `max_frames` is out of range; or the doorbell is too short, misaligned or inside the ring.
     pub fn build(self) -> Result<FrameRing> {
-        let Self { buffer, range, max_frames, doorbell } = self;
+        let Self {
+            buffer,
+            range,
+            max_frames,
+            doorbell,
+        } = self;
         let range = buffer.state.get().and(range)?;
         let (address, len) = (buffer.address() + range.start, range::len(&range));
         if len == 0 || !(address | len).is_multiple_of(FRAME_ALIGNMENT) {
@@ -89,12 +97,18 @@ impl FrameRingBuilder {
             return Err(Error::invalid("ring", reason));
         }
         if !(1..=MAX_FRAMES).contains(&max_frames) {
-            return Err(Error::invalid("frame limit", format!("{max_frames} is not from 1 to {MAX_FRAMES}")));
+            return Err(Error::invalid(
+                "frame limit",
+                format!("{max_frames} is not from 1 to {MAX_FRAMES}"),
+            ));
         }
         if let Some(lease) = &doorbell {
             let needed = FrameRing::doorbell_len(max_frames);
             if lease.len() < needed {
-                let reason = format!("it has {} bytes, but {max_frames} frames need {needed}", lease.len());
+                let reason = format!(
+                    "it has {} bytes, but {max_frames} frames need {needed}",
+                    lease.len()
+                );
                 return Err(Error::invalid("doorbell", reason));
             }
             if !range::intersect(lease.addresses(), &(address..address + len)).is_empty() {
@@ -107,7 +121,13 @@ impl FrameRingBuilder {
             lease.store_u64(PUBLISHED, 0)?;
             lease.flush()?;
         }
-        let shared = Shared { buffer, range, max_frames, doorbell, state: Mutex::default() };
+        let shared = Shared {
+            buffer,
+            range,
+            max_frames,
+            doorbell,
+            state: Mutex::default(),
+        };
         Ok(FrameRing(ProcessLocal::new(Arc::new(shared))))
     }
 }
@@ -139,7 +159,11 @@ impl State {
 
     /// Frees the frames before number `end`, and the released ones that follow them.
     fn free_to(&mut self, end: u64) {
-        while self.held.front().is_some_and(|&(_, is_released)| is_released || self.freed < end) {
+        while self
+            .held
+            .front()
+            .is_some_and(|&(_, is_released)| is_released || self.freed < end)
+        {
             self.held.pop_front();
             self.freed += 1;
         }
@@ -158,7 +182,12 @@ impl FrameRing {
     /// Starts a ring over `range`, which is also the length of the longest frame.
     pub fn builder(buffer: &Buffer, range: impl RangeBounds<u64>) -> FrameRingBuilder {
         let range = range::resolve("ring", &(0..buffer.len()), range);
-        FrameRingBuilder { buffer: buffer.clone(), range, max_frames: 256, doorbell: None }
+        FrameRingBuilder {
+            buffer: buffer.clone(),
+            range,
+            max_frames: 256,
+            doorbell: None,
+        }
     }
 
     /// Returns how long the [doorbell](FrameRingBuilder::doorbell) of a ring of `max_frames` frames is.
@@ -178,7 +207,10 @@ impl FrameRing {
         match index.and_then(|index| state.held.get_mut(index as usize)) {
             Some((_, is_released @ false)) => *is_released = true,
             _ if number < published => {
-                return Err(Error::invalid("frame", format!("number {number} has been released already")));
+                return Err(Error::invalid(
+                    "frame",
+                    format!("number {number} has been released already"),
+                ));
             }
             _ => {
                 return Err(Error::invalid(
@@ -195,7 +227,9 @@ impl FrameRing {
     }
 
     pub(super) fn place(&self) -> Result<(&Buffer, Range<u64>)> {
-        self.0.get().map(|shared| (&shared.buffer, shared.range.clone()))
+        self.0
+            .get()
+            .map(|shared| (&shared.buffer, shared.range.clone()))
     }
 
     /// Gives the ring to the connection that `waker` wakes, and describes it for the sender.
@@ -203,7 +237,11 @@ impl FrameRing {
         let shared = self.0.get()?;
         let mut state = lock(&shared.state);
         if state.producer.is_some() {
-            return Err(Error::InUse { operation: "offer the ring", count: 1, users: "connections" });
+            return Err(Error::InUse {
+                operation: "offer the ring",
+                count: 1,
+                users: "connections",
+            });
         }
         state.producer = Some(waker.clone());
         let held = state.held.iter().map(|&(offset, _)| offset).collect();
@@ -213,13 +251,21 @@ impl FrameRing {
             head: state.head,
             held,
         };
-        Ok((Producer { shared: shared.clone(), freed: state.freed }, found))
+        Ok((
+            Producer {
+                shared: shared.clone(),
+                freed: state.freed,
+            },
+            found,
+        ))
     }
 }
 
 impl fmt::Debug for FrameRing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shared { range, max_frames, .. } = &**self.0;
+        let Shared {
+            range, max_frames, ..
+        } = &**self.0;
         f.debug_struct("FrameRing")
             .field("range", range)
             .field("max_frames", max_frames)
@@ -245,7 +291,13 @@ impl Producer {
 
     /// Hands frames that are visible to kernels over to the consumer.
     pub(super) fn publish(&self, arrived: &[ArrivedFrame], path: Path) -> Result<Vec<Frame>> {
-        let Shared { buffer, range, max_frames, doorbell, state } = &*self.shared;
+        let Shared {
+            buffer,
+            range,
+            max_frames,
+            doorbell,
+            state,
+        } = &*self.shared;
         let mut state = lock(state);
         let frames: Vec<_> = (arrived.iter().zip(state.published()..))
             .map(|(&ArrivedFrame { offset, len, tag }, number)| Frame {
@@ -257,9 +309,19 @@ impl Producer {
             })
             .collect();
         if let (Some(doorbell), Some(last)) = (doorbell, frames.last()) {
-            for &Frame { number, offset, len, tag, .. } in &frames {
+            for &Frame {
+                number,
+                offset,
+                len,
+                tag,
+                ..
+            } in &frames
+            {
                 let entry = [buffer.device_ptr() + offset, len, tag, number].map(u64::to_le_bytes);
-                doorbell.write_at(ENTRIES + ENTRY_LEN * (number % max_frames), entry.as_flattened())?;
+                doorbell.write_at(
+                    ENTRIES + ENTRY_LEN * (number % max_frames),
+                    entry.as_flattened(),
+                )?;
             }
             doorbell.publish_u64(PUBLISHED, last.number + 1)?;
         }
@@ -273,11 +335,17 @@ impl Producer {
     /// Returns how many frames the host and the kernel have freed since the last call.
     pub(super) fn take_freed(&mut self) -> Result<usize> {
         let mut state = lock(&self.shared.state);
-        if let Some(doorbell) = self.shared.doorbell.as_ref().filter(|_| !state.held.is_empty()) {
+        if let Some(doorbell) = self
+            .shared
+            .doorbell
+            .as_ref()
+            .filter(|_| !state.held.is_empty())
+        {
             let (released, published) = (doorbell.load_u64(RELEASED)?, state.published());
             if released > published {
-                let reason =
-                    format!("the kernel has released {released} frames, but only {published} were published");
+                let reason = format!(
+                    "the kernel has released {released} frames, but only {published} were published"
+                );
                 return Err(Error::invalid("doorbell", reason));
             }
             state.free_to(released);

@@ -67,16 +67,37 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) fn new(NewLink { link, nic, info, version }: NewLink, gpu: &Gpu, settings: &Settings) -> Self {
-        let connection = Connection::new(link, ReceiveMachine::new(version, settings.timeouts()), info);
+    pub(super) fn new(
+        NewLink {
+            link,
+            nic,
+            info,
+            version,
+        }: NewLink,
+        gpu: &Gpu,
+        settings: &Settings,
+    ) -> Self {
+        let connection = Connection::new(
+            link,
+            ReceiveMachine::new(version, settings.timeouts()),
+            info,
+        );
         let parts = Parts::new(Role::Receive, nic, Some(gpu.clone()), settings);
-        Self { connection, parts, work: Work::None, failure: None }
+        Self {
+            connection,
+            parts,
+            work: Work::None,
+            failure: None,
+        }
     }
 
     /// Takes the transfer that is offered. `parts` must have begun a payload of its length.
     pub(super) fn accept(&mut self, offer: Offer) {
         self.connection.machine.accept();
-        self.work = Work::Transfer { offer, delivered: None };
+        self.work = Work::Transfer {
+            offer,
+            delivered: None,
+        };
     }
 
     /// Refuses the transfer or the stream that is waiting for an answer.
@@ -94,7 +115,10 @@ impl Inbound {
         let (producer, found) = ring.attach(waker)?;
         self.parts.begin(payload);
         self.connection.machine.offer_ring(&found);
-        self.work = Work::Stream { producer, sender_waiting_since: None };
+        self.work = Work::Stream {
+            producer,
+            sender_waiting_since: None,
+        };
         Ok(())
     }
 
@@ -104,9 +128,22 @@ impl Inbound {
 
     /// Tells the sender of the bytes that have arrived. If they were the transfer's last, it revokes the grants
     /// and runs `publish` first, and returns the report.
-    pub(super) fn confirm(&mut self, publish: impl FnOnce() -> crate::Result<()>) -> Option<Report> {
-        let Work::Transfer { offer: Offer { len, tag }, delivered } = self.work else { return None };
-        let report = (delivered == Some(len)).then(|| Report { len, tag, path: self.parts.path() });
+    pub(super) fn confirm(
+        &mut self,
+        publish: impl FnOnce() -> crate::Result<()>,
+    ) -> Option<Report> {
+        let Work::Transfer {
+            offer: Offer { len, tag },
+            delivered,
+        } = self.work
+        else {
+            return None;
+        };
+        let report = (delivered == Some(len)).then(|| Report {
+            len,
+            tag,
+            path: self.parts.path(),
+        });
         if report.is_some() {
             self.parts.finish(true);
             publish().map_err(|error| self.fail(error.into())).ok()?;
@@ -163,7 +200,11 @@ impl Inbound {
     }
 
     fn step_open(&mut self, waker: &Waker, events: &mut Vec<InboundEvent>) -> Result<Next> {
-        if let Work::Transfer { offer: Offer { len: 0, .. }, delivered } = &mut self.work {
+        if let Work::Transfer {
+            offer: Offer { len: 0, .. },
+            delivered,
+        } = &mut self.work
+        {
             *delivered = Some(0);
             events.push(InboundEvent::Arrived(0..0));
             return Ok(Next::Again);
@@ -208,7 +249,9 @@ impl Inbound {
     /// Takes messages, up to the first that the driver must act on.
     fn read(&mut self, batch: &mut Batch, events: &mut Vec<InboundEvent>) -> Result<()> {
         for _ in 0..MAX_BATCH {
-            let Some(event) = self.connection.receive()? else { break };
+            let Some(event) = self.connection.receive()? else {
+                break;
+            };
             batch.has_messages = true;
             match event {
                 None => continue,
@@ -217,11 +260,17 @@ impl Inbound {
                 Some(ReceiveEvent::StreamRequested { tag }) => {
                     events.push(InboundEvent::StreamRequested { tag })
                 }
-                Some(ReceiveEvent::Progress { written, passed, frame }) => {
+                Some(ReceiveEvent::Progress {
+                    written,
+                    passed,
+                    frame,
+                }) => {
                     match batch.written.last_mut() {
                         _ if written.is_empty() => {}
                         // Only the earlier frame's own padding lies between, so one copy or flush serves both.
-                        Some(last) if written.start - last.end < FRAME_ALIGNMENT => last.end = written.end,
+                        Some(last) if written.start - last.end < FRAME_ALIGNMENT => {
+                            last.end = written.end
+                        }
                         _ => batch.written.push(written),
                     }
                     batch.passed = Some(passed);
@@ -238,18 +287,31 @@ impl Inbound {
 
     /// Makes what was written visible to kernels, and only then tells the consumer.
     fn deliver(&mut self, batch: &Batch, events: &mut Vec<InboundEvent>) -> Result<()> {
-        let Some(passed) = batch.passed else { return Ok(()) };
-        batch.written.iter().try_for_each(|written| self.parts.settle(written))?;
+        let Some(passed) = batch.passed else {
+            return Ok(());
+        };
+        batch
+            .written
+            .iter()
+            .try_for_each(|written| self.parts.settle(written))?;
         self.parts.retire_to(passed);
         match &mut self.work {
             Work::None => {}
             Work::Transfer { delivered, .. } => {
-                events.push(InboundEvent::Arrived(delivered.replace(passed).unwrap_or(0)..passed));
+                events.push(InboundEvent::Arrived(
+                    delivered.replace(passed).unwrap_or(0)..passed,
+                ));
             }
-            Work::Stream { producer, sender_waiting_since } => {
+            Work::Stream {
+                producer,
+                sender_waiting_since,
+            } => {
                 *sender_waiting_since = None;
                 events.extend(
-                    producer.publish(&batch.frames, self.parts.path())?.into_iter().map(InboundEvent::Frame),
+                    producer
+                        .publish(&batch.frames, self.parts.path())?
+                        .into_iter()
+                        .map(InboundEvent::Frame),
                 );
             }
         }
@@ -258,7 +320,13 @@ impl Inbound {
 
     /// A kernel cannot wake us, so its count is polled, but only while the sender waits for it.
     fn next_look_at_doorbell(&mut self) -> Option<Instant> {
-        let Work::Stream { producer, sender_waiting_since } = &mut self.work else { return None };
+        let Work::Stream {
+            producer,
+            sender_waiting_since,
+        } = &mut self.work
+        else {
+            return None;
+        };
         (producer.has_doorbell() && self.connection.machine.is_sender_waiting()).then(|| {
             let now = Instant::now();
             now + ((now - *sender_waiting_since.get_or_insert(now)) / 8)

@@ -39,8 +39,15 @@ pub(super) fn all_failed(failures: [(&'static str, Error); 2]) -> Error {
     let mut causes = Vec::new();
     for (path, error) in failures {
         match error {
-            Error::Call { cause, .. } if cause.get_ref().is_some_and(|inner| inner.is::<Causes>()) => {
-                causes.extend(cause.downcast::<Causes>().into_iter().flat_map(|inner| inner.0));
+            Error::Call { cause, .. }
+                if cause.get_ref().is_some_and(|inner| inner.is::<Causes>()) =>
+            {
+                causes.extend(
+                    cause
+                        .downcast::<Causes>()
+                        .into_iter()
+                        .flat_map(|inner| inner.0),
+                );
             }
             // These are the same on every path, and callers match on them.
             error @ (Error::Forked | Error::Freed { .. }) => return error,
@@ -64,5 +71,6 @@ pub(super) trait Nic: Registrar {
     ///
     /// The memory must be free for a NIC to change until the guard is dropped.
     #[allow(unsafe_code)]
-    unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)>;
+    unsafe fn register_host(&self, address: u64, len: u64)
+    -> io::Result<(u32, u32, Box<dyn Send>)>;
 }

@@ -37,7 +37,10 @@ impl Options {
     /// The most that the staged mode's ring may take: from 16 KiB to 1 GiB, and 8 MiB by default.
     /// It is made at the first staged transfer, and is smaller where room is short.
     pub fn ring_len(self, bytes: u64) -> Self {
-        Self(Settings { ring_len: bytes, ..self.0 })
+        Self(Settings {
+            ring_len: bytes,
+            ..self.0
+        })
     }
 
     /// How long the peer may be silent while this side waits for it. The default is 30 seconds.
@@ -49,7 +52,10 @@ impl Options {
     /// How long each step of connecting may take, up to the peer's greeting. The default is the
     /// [`timeout`](Self::timeout).
     pub fn handshake_timeout(self, timeout: Duration) -> Self {
-        Self(Settings { handshake_timeout: Some(timeout), ..self.0 })
+        Self(Settings {
+            handshake_timeout: Some(timeout),
+            ..self.0
+        })
     }
 
     /// Makes a receiver end a connection whose sender has offered no transfer, and has finished no frame, for this
@@ -58,25 +64,37 @@ impl Options {
     ///
     /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power or its link.
     pub fn idle_timeout(self, timeout: Duration) -> Self {
-        Self(Settings { idle_timeout: Some(timeout), ..self.0 })
+        Self(Settings {
+            idle_timeout: Some(timeout),
+            ..self.0
+        })
     }
 
     /// How many connections a [`Server`] has at most; or a [`Listener`], before they are accepted. The default is
     /// 256. Each takes two descriptors. At the limit, a new sender replaces the oldest peer that has not
     /// finished its handshake, or else is turned away.
     pub fn max_connections(self, limit: usize) -> Self {
-        Self(Settings { max_connections: limit, ..self.0 })
+        Self(Settings {
+            max_connections: limit,
+            ..self.0
+        })
     }
 
     /// Lets `canceller` end every wait of what is made with these options.
     pub fn canceller(self, canceller: &Canceller) -> Self {
-        Self(Settings { canceller: Some(canceller.clone()), ..self.0 })
+        Self(Settings {
+            canceller: Some(canceller.clone()),
+            ..self.0
+        })
     }
 
     /// Connects from this address of ours, which chooses the NIC. By default the routing table chooses.
     /// A receiver's NIC is that of the address on which it listens.
     pub fn source(self, address: IpAddr) -> Self {
-        Self(Settings { source: Some(address), ..self.0 })
+        Self(Settings {
+            source: Some(address),
+            ..self.0
+        })
     }
 
     /// The traffic class of the connection's packets, by which RoCE switches choose a lossless queue. It is the
@@ -85,18 +103,27 @@ impl Options {
     /// On RoCE and InfiniBand the sender's class holds in both directions.
     #[doc(alias = "tos", alias = "NCCL_IB_TC")]
     pub fn traffic_class(self, class: u8) -> Self {
-        Self(Settings { traffic_class: Some(class), ..self.0 })
+        Self(Settings {
+            traffic_class: Some(class),
+            ..self.0
+        })
     }
 
     /// Whether data is registered with [relaxed ordering](super::Verbs::relaxed_ordering), which some hosts need
     /// for full speed. The default is `true`. The protocol is correct either way.
     pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
-        Self(Settings { relaxed_ordering: is_allowed, ..self.0 })
+        Self(Settings {
+            relaxed_ordering: is_allowed,
+            ..self.0
+        })
     }
 
     /// Whether dma-bufs are exported with the [PCIe mapping](super::Verbs::pcie_mapping). The default is `false`.
     pub fn pcie_mapping(self, is_wanted: bool) -> Self {
-        Self(Settings { pcie_mapping: is_wanted, ..self.0 })
+        Self(Settings {
+            pcie_mapping: is_wanted,
+            ..self.0
+        })
     }
 
     fn check(&self, gpu: Option<&Gpu>, address: SocketAddr) -> crate::Result<&Settings> {
@@ -118,8 +145,11 @@ impl Options {
             }
         }
         if !(ring::MIN_LEN..=GIB).contains(&settings.ring_len) {
-            let reason =
-                format!("{} bytes is not between {} and 1 GiB", settings.ring_len, size(ring::MIN_LEN));
+            let reason = format!(
+                "{} bytes is not between {} and 1 GiB",
+                settings.ring_len,
+                size(ring::MIN_LEN)
+            );
             return Err(Error::invalid("ring length", reason));
         }
         if settings.max_connections == 0 {
@@ -150,7 +180,10 @@ impl Options {
 
     fn connect_with(&self, gpu: Option<&Gpu>, address: SocketAddr) -> Result<Sender> {
         let settings = self.check(gpu, address)?;
-        if let Some(source) = settings.source.filter(|source| source.is_ipv4() != address.is_ipv4()) {
+        if let Some(source) = settings
+            .source
+            .filter(|source| source.is_ipv4() != address.is_ipv4())
+        {
             let reason = format!("{source} and {address} are not both IPv4 or both IPv6");
             return Err(Error::invalid("source address", reason).into());
         }
@@ -181,6 +214,10 @@ impl Options {
 
     fn event_loop(&self, gpu: &Gpu, address: SocketAddr) -> Result<EventLoop> {
         let settings = self.check(Some(gpu), address)?;
-        EventLoop::new(Box::new(ListeningPort::bind(address, settings)?), gpu, settings)
+        EventLoop::new(
+            Box::new(ListeningPort::bind(address, settings)?),
+            gpu,
+            settings,
+        )
     }
 }

@@ -55,11 +55,20 @@ impl Outbound {
         settings: &Settings,
         sleeper: Sleeper,
     ) -> Result<Self> {
-        let connection =
-            Connection::new(new.link, SendMachine::new(new.version, settings.timeouts()), new.info);
+        let connection = Connection::new(
+            new.link,
+            SendMachine::new(new.version, settings.timeouts()),
+            new.info,
+        );
         let parts = Parts::new(Role::Send, new.nic, gpu.cloned(), settings);
-        let mut outbound = Self { connection, parts, sleeper, timeout: settings.timeout };
-        outbound.or_end(|this| this.run_until(|this| this.connection.machine.session().is_greeted()))?;
+        let mut outbound = Self {
+            connection,
+            parts,
+            sleeper,
+            timeout: settings.timeout,
+        };
+        outbound
+            .or_end(|this| this.run_until(|this| this.connection.machine.session().is_greeted()))?;
         Ok(outbound)
     }
 
@@ -78,8 +87,15 @@ impl Outbound {
     }
 
     /// Describes a checked range.
-    pub(super) fn device_source(&mut self, buffer: &Buffer, range: Range<u64>) -> Result<Source<'static>> {
-        self.parts.paths().transfer(buffer, range).map(Source::Device)
+    pub(super) fn device_source(
+        &mut self,
+        buffer: &Buffer,
+        range: Range<u64>,
+    ) -> Result<Source<'static>> {
+        self.parts
+            .paths()
+            .transfer(buffer, range)
+            .map(Source::Device)
     }
 
     /// Runs `work`. If that fails, or a reader or a callback panics, it ends the connection first.
@@ -105,11 +121,20 @@ impl Outbound {
         let payload = match source {
             Source::Device(payload) => payload,
             Source::Host(reader, len) => {
-                self.parts.paths().host_staging().map_err(|error| self.connection.explain(error))?;
-                return Ok(Remaining { offsets: 0..len, reader: Some(reader) });
+                self.parts
+                    .paths()
+                    .host_staging()
+                    .map_err(|error| self.connection.explain(error))?;
+                return Ok(Remaining {
+                    offsets: 0..len,
+                    reader: Some(reader),
+                });
             }
         };
-        let remaining = Remaining { offsets: 0..payload.len, reader: None };
+        let remaining = Remaining {
+            offsets: 0..payload.len,
+            reader: None,
+        };
         self.parts.begin(payload);
         let mut ready = || {
             while self.parts.poll_ready(&self.sleeper.waker)?.is_pending() {
@@ -131,7 +156,9 @@ impl Outbound {
                 Some(reader) => self.parts.take_from(*reader, offsets.end - offsets.start),
                 None => self.parts.take(offsets.start, &self.sleeper.waker),
             };
-            let Some(part) = part.map_err(|error| self.connection.explain(error))? else { break };
+            let Some(part) = part.map_err(|error| self.connection.explain(error))? else {
+                break;
+            };
             offsets.start += part.len;
             self.connection.machine.supply(part);
             self.connection.transmit();
@@ -152,7 +179,8 @@ impl Outbound {
     /// Sleeps until something may have happened, but not past `deadline`.
     fn rest(&mut self, deadline: Option<Instant>) -> Result<()> {
         if let Next::Sleep(until) = self.connection.rest()? {
-            self.sleeper.sleep(&self.connection.descriptors(), earlier(until, deadline));
+            self.sleeper
+                .sleep(&self.connection.descriptors(), earlier(until, deadline));
         }
         Ok(())
     }
@@ -193,10 +221,16 @@ impl Outbound {
         let (len, mut delivered) = (remaining.offsets.end, 0);
         self.connection.machine.offer(len, tag);
         let mut work = |this: &mut Self, delivered: &mut u64| {
-            while let Some(event) = this.run(&mut remaining, |this| this.connection.machine.is_idle())? {
-                let SendEvent::Delivered(end) = event else { return Ok(false) };
+            while let Some(event) =
+                this.run(&mut remaining, |this| this.connection.machine.is_idle())?
+            {
+                let SendEvent::Delivered(end) = event else {
+                    return Ok(false);
+                };
                 let confirmed = start + std::mem::replace(delivered, end)..start + end;
-                callback.call(confirmed).unwrap_or_else(|panic| resume_unwind(panic))?;
+                callback
+                    .call(confirmed)
+                    .unwrap_or_else(|panic| resume_unwind(panic))?;
             }
             Ok(true)
         };
@@ -206,9 +240,14 @@ impl Outbound {
         let path = self.parts.path();
         // The last completions can come after the receiver's answer. The bytes are there, so a link that fails now
         // fails only the next transfer.
-        _ = self.or_end(|this| this.run_until(|this| !this.connection.machine.has_writes_in_flight()));
+        _ = self
+            .or_end(|this| this.run_until(|this| !this.connection.machine.has_writes_in_flight()));
         self.parts.finish(was_taken);
-        if was_taken { Ok(Report { len, tag, path }) } else { Err(Error::Declined) }
+        if was_taken {
+            Ok(Report { len, tag, path })
+        } else {
+            Err(Error::Declined)
+        }
     }
 
     /// Asks for a ring, and returns its length.
@@ -240,15 +279,20 @@ impl Outbound {
             return Ok(());
         }
         self.connection.machine.ask_again();
-        self.sleeper.check_cancelled().and(Err(Error::TimedOut { awaited, waited: self.timeout }))
+        self.sleeper.check_cancelled().and(Err(Error::TimedOut {
+            awaited,
+            waited: self.timeout,
+        }))
     }
 
     /// Sends a frame that fits the ring, and returns once its source is no longer needed.
     pub(super) fn frame(&mut self, source: Source, tag: u64) -> Result<Path> {
         let mut remaining = self.prepare(source)?;
         let len = remaining.offsets.end;
-        self.await_consumer("room in the receiver's ring", |machine| machine.begin_frame(len, tag))
-            .inspect_err(|_| self.parts.finish(false))?;
+        self.await_consumer("room in the receiver's ring", |machine| {
+            machine.begin_frame(len, tag)
+        })
+        .inspect_err(|_| self.parts.finish(false))?;
         let is_done = |this: &mut Self| {
             !this.connection.machine.is_in_frame()
                 && this.connection.has_posted_all()
@@ -261,26 +305,38 @@ impl Outbound {
     }
 
     pub(super) fn flush_frames(&mut self) -> Result<()> {
-        let waited = self
-            .await_consumer("the receiver to publish our frames", |machine| machine.has_delivered_frames());
+        let waited = self.await_consumer("the receiver to publish our frames", |machine| {
+            machine.has_delivered_frames()
+        });
         // The receiver may have left right after its last answer.
-        if self.connection.machine.has_delivered_frames() { Ok(()) } else { waited }
+        if self.connection.machine.has_delivered_frames() {
+            Ok(())
+        } else {
+            waited
+        }
     }
 }
 
 impl Drop for Outbound {
     /// Frames may still be on their way, so a stream's BYE gets the whole timeout to arrive behind them.
     fn drop(&mut self) {
-        let is_patient =
-            !self.connection.machine.has_delivered_frames() && self.sleeper.check_cancelled().is_ok();
-        self.connection.leave(if is_patient { self.timeout } else { LINGER });
+        let is_patient = !self.connection.machine.has_delivered_frames()
+            && self.sleeper.check_cancelled().is_ok();
+        self.connection
+            .leave(if is_patient { self.timeout } else { LINGER });
         while is_patient && self.sleeper.check_cancelled().is_ok() {
             match self.connection.step_closing() {
                 Next::Again => {}
-                Next::Sleep(deadline) => self.sleeper.sleep(&self.connection.descriptors(), deadline),
+                Next::Sleep(deadline) => {
+                    self.sleeper.sleep(&self.connection.descriptors(), deadline)
+                }
                 Next::Stopped => break,
             }
         }
-        if is_patient { self.connection.stop() } else { self.connection.finish_closing() }
+        if is_patient {
+            self.connection.stop()
+        } else {
+            self.connection.finish_closing()
+        }
     }
 }

@@ -53,9 +53,19 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    pub(super) fn new(role: Role, nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings) -> Self {
+    pub(super) fn new(
+        role: Role,
+        nic: Arc<dyn Nic>,
+        gpu: Option<Gpu>,
+        settings: &Settings,
+    ) -> Self {
         let paths = Paths::new(nic, gpu, settings, Costs::new(role == Role::Receive));
-        Self { role, held: VecDeque::new(), payload: None, paths }
+        Self {
+            role,
+            held: VecDeque::new(),
+            payload: None,
+            paths,
+        }
     }
 
     pub(super) fn paths(&mut self) -> &mut Paths {
@@ -92,9 +102,13 @@ impl Parts {
     }
 
     fn leases(&self) -> impl Iterator<Item = &NicLease> {
-        self.held
-            .iter()
-            .filter_map(|held| if let Place::Direct(lease) = &held.place { lease.as_ref() } else { None })
+        self.held.iter().filter_map(|held| {
+            if let Place::Direct(lease) = &held.place {
+                lease.as_ref()
+            } else {
+                None
+            }
+        })
     }
 
     /// Whether the NIC may be using the payload's own memory.
@@ -118,23 +132,34 @@ impl Parts {
     /// It waits for room only while it holds no slot. So it never waits for itself, however far the
     /// window has shrunk.
     pub(super) fn take(&mut self, position: u64, waker: &Waker) -> Result<Option<Part>> {
-        let (slots, newest) = (self.leases().count(), self.leases().last().map(NicLease::len));
-        let Some(payload) =
-            self.payload.as_mut().filter(|_| self.role == Role::Receive || slots < SEND_DEPTH)
+        let (slots, newest) = (
+            self.leases().count(),
+            self.leases().last().map(NicLease::len),
+        );
+        let Some(payload) = self
+            .payload
+            .as_mut()
+            .filter(|_| self.role == Role::Receive || slots < SEND_DEPTH)
         else {
             return Ok(None);
         };
         let offset = position % payload.len;
-        let Poll::Ready(way) = self.paths.poll_way(payload, offset, newest, waker)? else { return Ok(None) };
+        let Poll::Ready(way) = self.paths.poll_way(payload, offset, newest, waker)? else {
+            return Ok(None);
+        };
         let taken = match (way, &mut payload.direct, &mut self.paths.staging) {
-            (Way::Direct, Some(direct), _) => {
-                direct.take(offset).map(|(part, lease)| (part, Place::Direct(lease)))
-            }
+            (Way::Direct, Some(direct), _) => direct
+                .take(offset)
+                .map(|(part, lease)| (part, Place::Direct(lease))),
             (Way::Staged, _, Some(staging)) => {
-                let Some((place, part)) = staging.space.take(payload.len - offset) else { return Ok(None) };
+                let Some((place, part)) = staging.space.take(payload.len - offset) else {
+                    return Ok(None);
+                };
                 if let (Role::Send, Some((buffer, start))) = (self.role, &payload.buffer) {
                     let started = Instant::now();
-                    staging.ring.load(place, buffer, start + offset..start + offset + part.len)?;
+                    staging
+                        .ring
+                        .load(place, buffer, start + offset..start + offset + part.len)?;
                     payload.spent += started.elapsed();
                 }
                 Some((part, Place::Staged(place)))
@@ -142,23 +167,39 @@ impl Parts {
             _ => None,
         };
         Ok(taken.map(|(part, place)| {
-            self.held.push_back(Held { positions: position..position + part.len, place });
+            self.held.push_back(Held {
+                positions: position..position + part.len,
+                place,
+            });
             part
         }))
     }
 
     /// Returns a part that is filled with up to `len` bytes of `reader`, or `None` until one has been retired.
-    pub(super) fn take_from(&mut self, reader: &mut dyn io::Read, len: u64) -> Result<Option<Part>> {
+    pub(super) fn take_from(
+        &mut self,
+        reader: &mut dyn io::Read,
+        len: u64,
+    ) -> Result<Option<Part>> {
         let staging = self.paths.host_staging()?;
-        let Some((place, part)) = staging.space.take(len) else { return Ok(None) };
-        self.held.push_back(Held { positions: 0..part.len, place: Place::Host });
-        staging.fill(place, part.len, reader).map_err(|cause| Error::Callback { cause })?;
+        let Some((place, part)) = staging.space.take(len) else {
+            return Ok(None);
+        };
+        self.held.push_back(Held {
+            positions: 0..part.len,
+            place: Place::Host,
+        });
+        staging
+            .fill(place, part.len, reader)
+            .map_err(|cause| Error::Callback { cause })?;
         Ok(Some(part))
     }
 
     /// Makes positions that the NIC has written visible to kernels, in the payload's buffer.
     pub(super) fn settle(&mut self, written: &Range<u64>) -> Result<()> {
-        let Some(payload) = &mut self.payload else { return Ok(()) };
+        let Some(payload) = &mut self.payload else {
+            return Ok(());
+        };
         let mut needs_flush = false;
         for Held { positions, place } in &self.held {
             let piece = range::intersect(positions, written);
@@ -184,18 +225,30 @@ impl Parts {
 
     /// Lets go of the oldest part, which the NIC has finished with.
     pub(super) fn retire(&mut self) {
-        let Some(Held { positions, place }) = self.held.pop_front() else { return };
+        let Some(Held { positions, place }) = self.held.pop_front() else {
+            return;
+        };
         let space = match place {
             Place::Direct(_) => None,
-            Place::Staged(_) => self.paths.staging.as_mut().map(|staging| &mut staging.space),
+            Place::Staged(_) => self
+                .paths
+                .staging
+                .as_mut()
+                .map(|staging| &mut staging.space),
             Place::Host => self.paths.host.as_mut().map(|staging| &mut staging.space),
         };
-        space.into_iter().for_each(|space| space.give_back(range::len(&positions)));
+        space
+            .into_iter()
+            .for_each(|space| space.give_back(range::len(&positions)));
     }
 
     /// Lets go of the parts that end at or before `position`.
     pub(super) fn retire_to(&mut self, position: u64) {
-        while self.held.front().is_some_and(|held| held.positions.end <= position) {
+        while self
+            .held
+            .front()
+            .is_some_and(|held| held.positions.end <= position)
+        {
             self.retire();
         }
     }

@@ -26,11 +26,16 @@ struct Retry(Option<(Instant, Duration)>);
 
 impl Retry {
     fn is_due(&self) -> bool {
-        self.0.is_none_or(|(failed_at, pause)| failed_at.elapsed() >= pause)
+        self.0
+            .is_none_or(|(failed_at, pause)| failed_at.elapsed() >= pause)
     }
 
     fn postpone(&mut self) {
-        self.0 = Some((Instant::now(), self.0.map_or(PAUSES[0], |(_, pause)| (2 * pause).min(PAUSES[1]))));
+        self.0 = Some((
+            Instant::now(),
+            self.0
+                .map_or(PAUSES[0], |(_, pause)| (2 * pause).min(PAUSES[1])),
+        ));
     }
 }
 
@@ -88,10 +93,25 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    pub(super) fn new(nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings, costs: Costs) -> Self {
+    pub(super) fn new(
+        nic: Arc<dyn Nic>,
+        gpu: Option<Gpu>,
+        settings: &Settings,
+        costs: Costs,
+    ) -> Self {
         let (&Settings { mode, ring_len, .. }, (direct_retry, gpu_ring_retry)) =
             (settings, Default::default());
-        Self { staging: None, host: None, nic, gpu, mode, ring_len, costs, direct_retry, gpu_ring_retry }
+        Self {
+            staging: None,
+            host: None,
+            nic,
+            gpu,
+            mode,
+            ring_len,
+            costs,
+            direct_retry,
+            gpu_ring_retry,
+        }
     }
 
     fn describe(&self, buffer: &Buffer, range: Range<u64>, in_auto: Way) -> Result<Payload> {
@@ -108,9 +128,15 @@ impl Paths {
                 ));
             }
         };
-        let (buffer, may_stage) =
-            (Some((buffer.clone(), range.start)), can_stage && self.mode != Mode::Direct);
-        Ok(Payload { buffer, may_stage, ..Payload::new(range::len(&range), chosen) })
+        let (buffer, may_stage) = (
+            Some((buffer.clone(), range.start)),
+            can_stage && self.mode != Mode::Direct,
+        );
+        Ok(Payload {
+            buffer,
+            may_stage,
+            ..Payload::new(range::len(&range), chosen)
+        })
     }
 
     /// Describes a checked range that is moved once.
@@ -121,7 +147,10 @@ impl Paths {
 
     /// Describes a checked range that is filled lap after lap.
     pub(super) fn ring(&self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
-        Ok(Payload { is_ring: true, ..self.describe(buffer, range, Way::Direct)? })
+        Ok(Payload {
+            is_ring: true,
+            ..self.describe(buffer, range, Way::Direct)?
+        })
     }
 
     /// Describes a range that the caller has registered. Another protection domain's keys could name
@@ -154,7 +183,8 @@ impl Paths {
         payload.direct = None;
         if was_moved && payload.may_stage && !payload.has_fallen_back {
             let own = payload.spent + started.elapsed();
-            self.costs.record(payload.chosen, payload.len, own, payload.begun.elapsed());
+            self.costs
+                .record(payload.chosen, payload.len, own, payload.begun.elapsed());
         }
     }
 
@@ -163,7 +193,10 @@ impl Paths {
     }
 
     pub(super) fn host_staging(&mut self) -> Result<&mut HostStaging> {
-        let made = self.host.take().map_or_else(|| HostStaging::new(self.ring_len, &*self.nic), Ok)?;
+        let made = self
+            .host
+            .take()
+            .map_or_else(|| HostStaging::new(self.ring_len, &*self.nic), Ok)?;
         Ok(self.host.insert(made))
     }
 
@@ -200,7 +233,11 @@ impl Paths {
                 }
             }
             // A stream always has grants open, so its ring moves only if they are left to run out.
-            if payload.is_ring && self.staging_to_move().is_some_and(|staging| !staging.space.is_unused()) {
+            if payload.is_ring
+                && self
+                    .staging_to_move()
+                    .is_some_and(|staging| !staging.space.is_unused())
+            {
                 return Poll::Pending;
             }
             match self.ready_staging() {
@@ -213,7 +250,8 @@ impl Paths {
         };
         if way == Way::Direct {
             self.direct_retry = Retry::default();
-            payload.may_stage |= payload.chosen == Way::Direct && payload.staging_error.take().is_some();
+            payload.may_stage |=
+                payload.chosen == Way::Direct && payload.staging_error.take().is_some();
         }
         payload.latest = way;
         payload.has_fallen_back |= way != payload.chosen;
@@ -229,10 +267,13 @@ impl Paths {
     ) -> Poll<crate::Result<()>> {
         let is_resuming = payload.direct.is_none() || payload.latest == Way::Staged;
         if let (None, Some((buffer, start))) = (&payload.direct, &payload.buffer) {
-            payload.direct =
-                Some(Direct::new(buffer.register(*start..start + payload.len, self.nic.clone())?));
+            payload.direct = Some(Direct::new(
+                buffer.register(*start..start + payload.len, self.nic.clone())?,
+            ));
         }
-        let Some(direct) = &mut payload.direct else { return Poll::Pending };
+        let Some(direct) = &mut payload.direct else {
+            return Poll::Pending;
+        };
         if payload.is_ring
             && !direct.is_whole()
             && (is_resuming || offset == 0 && payload.whole_retry.is_due())
@@ -241,7 +282,9 @@ impl Paths {
             direct.try_whole()?;
         }
         let when_full = match (held, &payload.buffer) {
-            (Some(len), Some((buffer, _))) if !direct.is_whole() && spare_room(&Gpu::of(buffer)) < len => {
+            (Some(len), Some((buffer, _)))
+                if !direct.is_whole() && spare_room(&Gpu::of(buffer)) < len =>
+            {
                 return Poll::Pending;
             }
             (Some(_), _) => WhenFull::Defer,
@@ -254,7 +297,9 @@ impl Paths {
     /// Returns the staging ring, if it is in host memory and it is time to try GPU memory again.
     fn staging_to_move(&self) -> Option<&Staging> {
         let is_due = self.mode != Mode::Host && self.gpu_ring_retry.is_due();
-        self.staging.as_ref().filter(|staging| is_due && staging.path() == Path::HostRing)
+        self.staging
+            .as_ref()
+            .filter(|staging| is_due && staging.path() == Path::HostRing)
     }
 
     /// Makes the staging ring, or moves it back to GPU memory after a passing failure.
@@ -262,7 +307,9 @@ impl Paths {
         let Some(gpu) = &self.gpu else {
             return Err(crate::Error::invalid("buffer", "the connection has no GPU"));
         };
-        let can_move = self.staging_to_move().is_some_and(|staging| staging.space.is_unused());
+        let can_move = self
+            .staging_to_move()
+            .is_some_and(|staging| staging.space.is_unused());
         match &mut self.staging {
             None if self.mode == Mode::Host => {
                 self.staging = Some(Staging::in_host(gpu, self.ring_len, &self.nic)?)
@@ -278,5 +325,9 @@ impl Paths {
 
 /// Whether this failure to register a slot leaves the copy engine able to reach the buffer.
 fn can_be_staged_after(error: &crate::Error) -> bool {
-    is_lack_of_room(error) || matches!(error, crate::Error::Call { .. } | crate::Error::NoWindow { .. })
+    is_lack_of_room(error)
+        || matches!(
+            error,
+            crate::Error::Call { .. } | crate::Error::NoWindow { .. }
+        )
 }

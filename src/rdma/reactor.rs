@@ -11,7 +11,10 @@ use std::{
 
 use rustix::{
     event::{Timespec, epoll},
-    time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime},
+    time::{
+        Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create,
+        timerfd_settime,
+    },
 };
 
 use super::{
@@ -37,11 +40,24 @@ pub(super) struct Reactor {
 impl Reactor {
     pub(super) fn new() -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system("epoll_create"))?;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)
-            .map_err(system("timerfd_create"))?;
+        let timer = timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        )
+        .map_err(system("timerfd_create"))?;
         let (notifier, deadlines, by_time) = (Notifier::new()?, HashMap::new(), BTreeSet::new());
-        let reactor = Self { epoll, notifier, timer, armed_for: None, deadlines, by_time };
-        reactor.watch(NOBODY, [reactor.notifier.descriptor(), reactor.timer.as_fd()])?;
+        let reactor = Self {
+            epoll,
+            notifier,
+            timer,
+            armed_for: None,
+            deadlines,
+            by_time,
+        };
+        reactor.watch(
+            NOBODY,
+            [reactor.notifier.descriptor(), reactor.timer.as_fd()],
+        )?;
         Ok(reactor)
     }
 
@@ -56,14 +72,25 @@ impl Reactor {
         descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
     ) -> Result<()> {
         descriptors.into_iter().try_for_each(|descriptor| {
-            epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
-                .map_err(system("epoll_ctl"))
+            epoll::add(
+                &self.epoll,
+                descriptor,
+                epoll::EventData::new_u64(token),
+                epoll::EventFlags::IN,
+            )
+            .map_err(system("epoll_ctl"))
         })
     }
 
     /// Closing the descriptors is not enough for this, since a forked child may have copies.
-    pub(super) fn forget<'a>(&mut self, token: u64, descriptors: impl IntoIterator<Item = BorrowedFd<'a>>) {
-        descriptors.into_iter().for_each(|descriptor| _ = epoll::delete(&self.epoll, descriptor));
+    pub(super) fn forget<'a>(
+        &mut self,
+        token: u64,
+        descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+    ) {
+        descriptors
+            .into_iter()
+            .for_each(|descriptor| _ = epoll::delete(&self.epoll, descriptor));
         self.set_deadline(token, None);
     }
 
@@ -92,11 +119,17 @@ impl Reactor {
             return;
         }
         // Zero would disarm the timer.
-        let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        let left = deadline
+            .saturating_duration_since(Instant::now())
+            .max(Duration::from_nanos(1));
         if let Ok(it_value) = Timespec::try_from(left) {
-            let once = Itimerspec { it_value, it_interval: Timespec::default() };
-            self.armed_for =
-                timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).ok().map(|_| deadline);
+            let once = Itimerspec {
+                it_value,
+                it_interval: Timespec::default(),
+            };
+            self.armed_for = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
+                .ok()
+                .map(|_| deadline);
         }
     }
 
@@ -111,7 +144,11 @@ impl Reactor {
                 self.wake(NOBODY);
             }
         }
-        while let Some(&(_, token)) = self.by_time.first().filter(|(deadline, _)| *deadline <= now) {
+        while let Some(&(_, token)) = self
+            .by_time
+            .first()
+            .filter(|(deadline, _)| *deadline <= now)
+        {
             self.set_deadline(token, None);
             due.insert(token);
         }
@@ -119,7 +156,11 @@ impl Reactor {
             && rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
         {
             self.armed_for = None;
-            self.by_time.first().copied().into_iter().for_each(|(deadline, _)| self.arm(deadline));
+            self.by_time
+                .first()
+                .copied()
+                .into_iter()
+                .for_each(|(deadline, _)| self.arm(deadline));
         }
         due.remove(&NOBODY);
         due

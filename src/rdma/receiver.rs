@@ -70,29 +70,43 @@ impl<'a> Incoming<'a> {
     ///
     /// No more is granted while it runs, so it must return within the sender's timeout.
     pub fn on_delivery(self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
-        Self { callback: Callback::new(callback), ..self }
+        Self {
+            callback: Callback::new(callback),
+            ..self
+        }
     }
 
     /// Also takes a transfer that is shorter than the range, into the range's start. The report tells its length.
     pub fn allow_shorter(self) -> Self {
-        Self { allows_shorter: true, ..self }
+        Self {
+            allows_shorter: true,
+            ..self
+        }
     }
 
     /// Stores `value` at `offset` in `lease`, once, after the whole transfer is visible to kernels
     /// and its grants are revoked. A failed transfer stores nothing. This replaces any other flag.
     pub fn publish_u32(self, lease: &'a Lease, offset: u64, value: u32) -> Self {
-        Self { flag: Some(Flag::U32(lease, offset, value)), ..self }
+        Self {
+            flag: Some(Flag::U32(lease, offset, value)),
+            ..self
+        }
     }
 
     /// [`publish_u32`](Self::publish_u32) for a 64-bit flag.
     pub fn publish_u64(self, lease: &'a Lease, offset: u64, value: u64) -> Self {
-        Self { flag: Some(Flag::U64(lease, offset, value)), ..self }
+        Self {
+            flag: Some(Flag::U64(lease, offset, value)),
+            ..self
+        }
     }
 }
 
 impl fmt::Debug for Incoming<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Incoming").field("flag", &self.flag).finish_non_exhaustive()
+        f.debug_struct("Incoming")
+            .field("flag", &self.flag)
+            .finish_non_exhaustive()
     }
 }
 
@@ -176,7 +190,11 @@ impl Receiver {
         if how.allows_shorter {
             range.end = range.start + blocking.await_offer()?.len.min(range::len(&range));
         }
-        let payload = blocking.inbound.parts.paths().transfer(buffer, range.clone())?;
+        let payload = blocking
+            .inbound
+            .parts
+            .paths()
+            .transfer(buffer, range.clone())?;
         blocking.receive(payload, range.start, how)
     }
 
@@ -200,7 +218,9 @@ impl Receiver {
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receiver").field("open", &self.0.inbound.connection.is_open()).finish_non_exhaustive()
+        f.debug_struct("Receiver")
+            .field("open", &self.0.inbound.connection.is_open())
+            .finish_non_exhaustive()
     }
 }
 
@@ -217,20 +237,37 @@ impl Blocking {
             self.inbound.connection.finish_closing();
             self.inbound.stop();
         }
-        self.inbound.failure.take().map_or_else(|| self.inbound.connection.check_open(), Err)
+        self.inbound
+            .failure
+            .take()
+            .map_or_else(|| self.inbound.connection.check_open(), Err)
     }
 
     fn deadline(&mut self) -> Option<Instant> {
-        Instant::now().checked_add(self.inbound.connection.machine.session().timeouts().transfer)
+        Instant::now().checked_add(
+            self.inbound
+                .connection
+                .machine
+                .session()
+                .timeouts()
+                .transfer,
+        )
     }
 
     /// Takes one step, or sleeps if there is none to take. It returns the offsets of a transfer that have arrived.
-    fn step(&mut self, is_done: fn(&mut Inbound) -> bool, deadline: Option<Instant>) -> Option<Range<u64>> {
+    fn step(
+        &mut self,
+        is_done: fn(&mut Inbound) -> bool,
+        deadline: Option<Instant>,
+    ) -> Option<Range<u64>> {
         let mut events = Vec::new();
         if let Next::Sleep(until) = self.inbound.step(&self.sleeper.waker, &mut events)
             && !is_done(&mut self.inbound)
         {
-            self.sleeper.sleep(&self.inbound.connection.descriptors(), earlier(until, deadline));
+            self.sleeper.sleep(
+                &self.inbound.connection.descriptors(),
+                earlier(until, deadline),
+            );
         }
         match events.pop()? {
             InboundEvent::Arrived(range) => return Some(range),
@@ -249,8 +286,17 @@ impl Blocking {
             }
             self.sleeper.check_cancelled()?;
             if is_late {
-                let waited = self.inbound.connection.machine.session().timeouts().transfer;
-                return Err(Error::TimedOut { awaited: "the sender to offer a transfer", waited });
+                let waited = self
+                    .inbound
+                    .connection
+                    .machine
+                    .session()
+                    .timeouts()
+                    .transfer;
+                return Err(Error::TimedOut {
+                    awaited: "the sender to offer a transfer",
+                    waited,
+                });
             }
             is_late = has_passed(deadline);
             self.step(|_| false, deadline);
@@ -262,7 +308,10 @@ impl Blocking {
         let is_done: fn(&mut Inbound) -> bool =
             |inbound| !inbound.connection.is_open() || inbound.connection.is_drained();
         let deadline = self.deadline();
-        while !is_done(&mut self.inbound) && !has_passed(deadline) && self.sleeper.check_cancelled().is_ok() {
+        while !is_done(&mut self.inbound)
+            && !has_passed(deadline)
+            && self.sleeper.check_cancelled().is_ok()
+        {
             self.step(is_done, deadline);
         }
     }
@@ -283,22 +332,37 @@ impl Blocking {
     fn receive(&mut self, payload: Payload, start: u64, mut how: Incoming) -> Result<Report> {
         let expected = payload.len;
         self.inbound.parts.begin(payload);
-        let offer = self.prepare().inspect_err(|_| self.inbound.parts.finish(false))?;
+        let offer = self
+            .prepare()
+            .inspect_err(|_| self.inbound.parts.finish(false))?;
         if offer.len == expected {
             self.inbound.accept(offer);
         } else {
-            self.inbound
-                .fail(Error::SizeMismatch { offered: offer.len, expected }.during_transfer(0, expected));
+            self.inbound.fail(
+                Error::SizeMismatch {
+                    offered: offer.len,
+                    expected,
+                }
+                .during_transfer(0, expected),
+            );
         }
         loop {
             if let Err(cancelled) = self.sleeper.check_cancelled() {
                 self.inbound.fail(cancelled);
             }
             self.check_open()?;
-            let Some(arrived) = self.step(|_| false, None) else { continue };
-            match how.callback.call(start + arrived.start..start + arrived.end) {
+            let Some(arrived) = self.step(|_| false, None) else {
+                continue;
+            };
+            match how
+                .callback
+                .call(start + arrived.start..start + arrived.end)
+            {
                 Ok(Ok(())) => {
-                    if let Some(report) = self.inbound.confirm(|| how.flag.map_or(Ok(()), Flag::publish)) {
+                    if let Some(report) = self
+                        .inbound
+                        .confirm(|| how.flag.map_or(Ok(()), Flag::publish))
+                    {
                         self.drain();
                         return Ok(report);
                     }

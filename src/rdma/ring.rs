@@ -17,8 +17,15 @@ pub(super) const MIN_LEN: u64 = 16 * KIB;
 
 /// Fields drop in order, so the memory is deregistered before it is freed.
 enum Memory {
-    Gpu { _lease: NicLease, registered: NicRange, buffer: Buffer },
-    Host { _guard: Box<dyn Send>, _buffer: HostBuffer },
+    Gpu {
+        _lease: NicLease,
+        registered: NicRange,
+        buffer: Buffer,
+    },
+    Host {
+        _guard: Box<dyn Send>,
+        _buffer: HostBuffer,
+    },
 }
 
 /// A staging area that is registered once, for memory that a NIC cannot reach, or where
@@ -76,7 +83,11 @@ impl Ring {
         let lease = registered.try_lease(..)?;
         let (address, lkey, rkey) = (lease.address(), lease.lkey(), lease.rkey());
         Ok(Self {
-            memory: ProcessLocal::new(Memory::Gpu { _lease: lease, registered, buffer }),
+            memory: ProcessLocal::new(Memory::Gpu {
+                _lease: lease,
+                registered,
+                buffer,
+            }),
             address,
             len,
             lkey,
@@ -100,8 +111,17 @@ impl Ring {
         let mut buffer = gpu.alloc_host(check_len(len)? as usize)?;
         let address = buffer.as_mut_ptr().expose_provenance() as u64;
         let (lkey, rkey, guard) = register(address, len).map_err(host_registration_failed)?;
-        let memory = ProcessLocal::new(Memory::Host { _guard: Box::new(guard), _buffer: buffer });
-        Ok(Self { memory, address, len, lkey, rkey })
+        let memory = ProcessLocal::new(Memory::Host {
+            _guard: Box::new(guard),
+            _buffer: buffer,
+        });
+        Ok(Self {
+            memory,
+            address,
+            len,
+            lkey,
+            rkey,
+        })
     }
 
     /// Returns the address to use in `ibv_sge.addr`, or as a peer's remote address.
@@ -138,7 +158,12 @@ impl Ring {
     /// # Errors
     ///
     /// Either range is out of bounds, `source` is on another GPU, or CUDA fails.
-    pub fn load(&mut self, offset: u64, source: &Buffer, range: impl RangeBounds<u64>) -> Result<()> {
+    pub fn load(
+        &mut self,
+        offset: u64,
+        source: &Buffer,
+        range: impl RangeBounds<u64>,
+    ) -> Result<()> {
         let from = range::resolve("copy", &(0..source.len()), range)?;
         let part = range::locate("copy", &(0..self.len), offset, range::len(&from))?;
         match self.memory.get()? {
@@ -146,7 +171,12 @@ impl Ring {
             Memory::Host { .. } => {
                 let op = CopyOp::Read(self.host_pointer(part.start));
                 // SAFETY: the part lies within the ring's host memory, which is never borrowed.
-                unsafe { source.state.get()?.copy_raw(op, from.start, range::len(&part)) }
+                unsafe {
+                    source
+                        .state
+                        .get()?
+                        .copy_raw(op, from.start, range::len(&part))
+                }
             }
         }
     }
@@ -157,12 +187,19 @@ impl Ring {
     /// # Errors
     ///
     /// Either range is out of bounds, `target` is on another GPU, or CUDA fails.
-    pub fn unload(&mut self, range: impl RangeBounds<u64>, target: &Buffer, offset: u64) -> Result<()> {
+    pub fn unload(
+        &mut self,
+        range: impl RangeBounds<u64>,
+        target: &Buffer,
+        offset: u64,
+    ) -> Result<()> {
         let part = range::resolve("copy", &(0..self.len), range)?;
         match self.memory.get()? {
-            Memory::Gpu { registered, buffer, .. } => {
-                registered.flush().and_then(|()| target.copy_from(offset, buffer, part))
-            }
+            Memory::Gpu {
+                registered, buffer, ..
+            } => registered
+                .flush()
+                .and_then(|()| target.copy_from(offset, buffer, part)),
             Memory::Host { .. } => {
                 let op = CopyOp::Write(self.host_pointer(part.start));
                 // SAFETY: as in `load`.
@@ -179,7 +216,14 @@ impl Ring {
 }
 
 fn check_len(len: u64) -> Result<u64> {
-    if len == 0 { Err(Error::invalid("ring length", "a ring needs at least one byte")) } else { Ok(len) }
+    if len == 0 {
+        Err(Error::invalid(
+            "ring length",
+            "a ring needs at least one byte",
+        ))
+    } else {
+        Ok(len)
+    }
 }
 
 pub(super) fn host_registration_failed(cause: io::Error) -> Error {
@@ -187,7 +231,11 @@ pub(super) fn host_registration_failed(cause: io::Error) -> Error {
         Some(libc::EIO) => EIO_REMEDY,
         _ => "raise `ulimit -l`, or use a smaller ring",
     };
-    Error::Call { call: "registering the ring's host memory with the NIC", cause, remedy }
+    Error::Call {
+        call: "registering the ring's host memory with the NIC",
+        cause,
+        remedy,
+    }
 }
 
 /// Falls back from a ring in GPU memory to one in host memory. If both fail, it gives both causes.
@@ -218,6 +266,9 @@ pub(super) fn retry_with_half<T>(mut len: u64, make: impl Fn(u64) -> Result<T>) 
 
 impl fmt::Debug for Ring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ring").field("path", &self.path()).field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("Ring")
+            .field("path", &self.path())
+            .field("len", &self.len)
+            .finish_non_exhaustive()
     }
 }

@@ -43,13 +43,18 @@ impl<'a> Outgoing<'a> {
     /// Calls `callback` with each range of the buffer that the receiver has confirmed, in order.
     /// That range may then be changed. An error stops the transfer.
     pub fn on_delivery(self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
-        Self { callback: Callback::new(callback), ..self }
+        Self {
+            callback: Callback::new(callback),
+            ..self
+        }
     }
 }
 
 impl fmt::Debug for Outgoing<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outgoing").field("tag", &self.tag).finish_non_exhaustive()
+        f.debug_struct("Outgoing")
+            .field("tag", &self.tag)
+            .finish_non_exhaustive()
     }
 }
 
@@ -112,8 +117,18 @@ impl Sender {
     /// # Errors
     ///
     /// As for [`send`](Self::send). The transfer also fails if the reader does, or ends early.
-    pub fn send_from(&mut self, mut reader: impl io::Read, len: u64, how: Outgoing) -> Result<Report> {
-        Outbound::open(&mut self.0)?.transfer(Source::Host(&mut reader, len), 0, how.tag, how.callback)
+    pub fn send_from(
+        &mut self,
+        mut reader: impl io::Read,
+        len: u64,
+        how: Outgoing,
+    ) -> Result<Report> {
+        Outbound::open(&mut self.0)?.transfer(
+            Source::Host(&mut reader, len),
+            0,
+            how.tag,
+            how.callback,
+        )
     }
 
     /// Asks the receiver, which must be a [`Server`](super::Server), for a ring. The connection then carries frames
@@ -148,6 +163,8 @@ impl Sender {
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender").field("open", &self.0.is_open()).finish_non_exhaustive()
+        f.debug_struct("Sender")
+            .field("open", &self.0.is_open())
+            .finish_non_exhaustive()
     }
 }

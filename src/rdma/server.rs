@@ -101,17 +101,27 @@ impl Server {
         range: impl RangeBounds<u64>,
     ) -> Result<()> {
         let range = range::resolve("receive", &(0..buffer.len()), range)?;
-        self.event_loop()?.command(connection, |Entry { inbound, .. }| {
-            let offer =
-                inbound.connection.machine.offer().ok_or_else(|| unasked("has offered no transfer"))?;
-            if offer.len > range::len(&range) {
-                return Err(Error::SizeMismatch { offered: offer.len, expected: range::len(&range) });
-            }
-            let payload = inbound.parts.paths().transfer(buffer, range.start..range.start + offer.len)?;
-            inbound.parts.begin(payload);
-            inbound.accept(offer);
-            Ok(())
-        })
+        self.event_loop()?
+            .command(connection, |Entry { inbound, .. }| {
+                let offer = inbound
+                    .connection
+                    .machine
+                    .offer()
+                    .ok_or_else(|| unasked("has offered no transfer"))?;
+                if offer.len > range::len(&range) {
+                    return Err(Error::SizeMismatch {
+                        offered: offer.len,
+                        expected: range::len(&range),
+                    });
+                }
+                let payload = inbound
+                    .parts
+                    .paths()
+                    .transfer(buffer, range.start..range.start + offer.len)?;
+                inbound.parts.begin(payload);
+                inbound.accept(offer);
+                Ok(())
+            })
     }
 
     /// Gives `ring` to a connection that has [asked for one](Event::StreamRequested), until that connection ends.
@@ -144,14 +154,15 @@ impl Server {
     ///
     /// The connection is not waiting for an answer.
     pub fn decline(&mut self, connection: ConnectionId) -> Result<()> {
-        self.event_loop()?.command(connection, |Entry { inbound, .. }| {
-            let machine = &inbound.connection.machine;
-            if machine.offer().is_none() && !machine.is_stream_requested() {
-                return Err(unasked("is not waiting for an answer"));
-            }
-            inbound.decline();
-            Ok(())
-        })
+        self.event_loop()?
+            .command(connection, |Entry { inbound, .. }| {
+                let machine = &inbound.connection.machine;
+                if machine.offer().is_none() && !machine.is_stream_requested() {
+                    return Err(unasked("is not waiting for an answer"));
+                }
+                inbound.decline();
+                Ok(())
+            })
     }
 
     /// Ends a connection. The frames that have arrived are still reported, and then its [`Event::Closed`].
@@ -191,7 +202,9 @@ impl AsRawFd for Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("settings", &self.0.settings).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("settings", &self.0.settings)
+            .finish_non_exhaustive()
     }
 }
 
@@ -206,8 +219,14 @@ pub struct Listener {
 
 impl Listener {
     pub(super) fn new(event_loop: EventLoop) -> Result<Self> {
-        let descriptor = event_loop.descriptor().try_clone_to_owned().map_err(system("dup"))?;
-        Ok(Self { event_loop: ProcessLocal::new(Mutex::new(event_loop)), descriptor })
+        let descriptor = event_loop
+            .descriptor()
+            .try_clone_to_owned()
+            .map_err(system("dup"))?;
+        Ok(Self {
+            event_loop: ProcessLocal::new(Mutex::new(event_loop)),
+            descriptor,
+        })
     }
 
     /// Waits up to `max_wait` for a sender to connect. A handshake that takes longer goes on in the next call.
@@ -224,13 +243,19 @@ impl Listener {
             match event_loop.poll()? {
                 Some(Event::Connected { connection, .. }) => {
                     let inbound = event_loop.detach(connection).ok_or(Error::Disconnected)?;
-                    return Ok(Receiver::new(inbound, Sleeper::new(event_loop.settings.canceller.clone())?));
+                    return Ok(Receiver::new(
+                        inbound,
+                        Sleeper::new(event_loop.settings.canceller.clone())?,
+                    ));
                 }
                 Some(Event::HandshakeFailed { error, .. }) => return Err(error),
                 _ => drop(event_loop),
             }
             if has_passed(deadline) {
-                return Err(Error::TimedOut { awaited: "a sender to connect", waited: max_wait });
+                return Err(Error::TimedOut {
+                    awaited: "a sender to connect",
+                    waited: max_wait,
+                });
             }
             wait::sleep([self.descriptor.as_fd()], deadline);
         }

@@ -73,6 +73,10 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn timeouts(&self) -> Timeouts {
         let handshake = self.handshake_timeout.unwrap_or(self.timeout);
-        Timeouts { handshake, idle: self.idle_timeout, transfer: self.timeout }
+        Timeouts {
+            handshake,
+            idle: self.idle_timeout,
+            transfer: self.timeout,
+        }
     }
 }

@@ -24,7 +24,14 @@ pub(super) struct Space {
 
 impl Space {
     fn new(whole: Part) -> Self {
-        Self { whole: Part { len: range::floor(whole.len, 3 * ALIGNMENT), ..whole }, head: 0, used: 0 }
+        Self {
+            whole: Part {
+                len: range::floor(whole.len, 3 * ALIGNMENT),
+                ..whole
+            },
+            head: 0,
+            used: 0,
+        }
     }
 
     pub(super) fn is_unused(&self) -> bool {
@@ -41,7 +48,14 @@ impl Space {
             return None;
         }
         (self.head, self.used) = ((place + taken) % self.whole.len, self.used + taken);
-        Some((place, Part { len, address: self.whole.address + place, ..self.whole }))
+        Some((
+            place,
+            Part {
+                len,
+                address: self.whole.address + place,
+                ..self.whole
+            },
+        ))
     }
 
     /// Takes back the oldest part, which has `len` bytes.
@@ -65,8 +79,16 @@ pub(super) struct Staging {
 
 impl Staging {
     fn new(ring: Ring) -> Self {
-        let whole = Part { len: ring.len(), address: ring.address(), lkey: ring.lkey(), rkey: ring.rkey() };
-        Self { ring, space: Space::new(whole) }
+        let whole = Part {
+            len: ring.len(),
+            address: ring.address(),
+            lkey: ring.lkey(),
+            rkey: ring.rkey(),
+        };
+        Self {
+            ring,
+            space: Space::new(whole),
+        }
     }
 
     /// A ring of at most `len` bytes in GPU memory.
@@ -76,7 +98,8 @@ impl Staging {
             let reason = "other connections hold the part of the budget that rings may take";
             return Err(Error::invalid("place for a ring", reason));
         }
-        ring::retry_with_half(wanted.min(spare), |len| Ring::in_gpu(gpu, len, nic.clone())).map(Self::new)
+        ring::retry_with_half(wanted.min(spare), |len| Ring::in_gpu(gpu, len, nic.clone()))
+            .map(Self::new)
     }
 
     /// A ring of at most `len` bytes in page-locked host memory.
@@ -114,7 +137,9 @@ pub(super) struct HostStaging {
 impl HostStaging {
     /// A ring of at most `len` bytes. The NIC must be one that only reads.
     pub(super) fn new(len: u64, nic: &dyn Nic) -> Result<Self> {
-        ring::retry_with_half(len, |len| Self::exactly(len, nic).map_err(ring::host_registration_failed))
+        ring::retry_with_half(len, |len| {
+            Self::exactly(len, nic).map_err(ring::host_registration_failed)
+        })
     }
 
     #[allow(unsafe_code)]
@@ -125,11 +150,25 @@ impl HostStaging {
         let address = memory.as_mut_ptr().expose_provenance() as u64;
         // SAFETY: a sender's NIC never writes, and the mapping outlives the registration.
         let (lkey, rkey, _registration) = unsafe { nic.register_host(address, len) }?;
-        Ok(Self { _registration, memory, space: Space::new(Part { len, address, lkey, rkey }) })
+        Ok(Self {
+            _registration,
+            memory,
+            space: Space::new(Part {
+                len,
+                address,
+                lkey,
+                rkey,
+            }),
+        })
     }
 
     /// Fills a part that was taken at `place`.
-    pub(super) fn fill(&mut self, place: u64, len: u64, reader: &mut dyn io::Read) -> io::Result<()> {
+    pub(super) fn fill(
+        &mut self,
+        place: u64,
+        len: u64,
+        reader: &mut dyn io::Read,
+    ) -> io::Result<()> {
         reader.read_exact(&mut self.memory[place as usize..][..len as usize])
     }
 }

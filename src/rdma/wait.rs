@@ -19,7 +19,14 @@ use crate::process::{ProcessLocal, lock};
 
 /// Describes a failed system call that needs a descriptor or kernel memory.
 pub(super) fn system<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> Error {
-    move |cause| crate::Error::Call { call, cause: cause.into(), remedy: "check `ulimit -n`" }.into()
+    move |cause| {
+        crate::Error::Call {
+            call,
+            cause: cause.into(),
+            remedy: "check `ulimit -n`",
+        }
+        .into()
+    }
 }
 
 fn new_eventfd() -> Result<OwnedFd> {
@@ -46,7 +53,10 @@ impl Canceller {
     ///
     /// The process has no descriptor left.
     pub fn new() -> Result<Self> {
-        Ok(Self(ProcessLocal::new(Arc::new((false.into(), new_eventfd()?)))))
+        Ok(Self(ProcessLocal::new(Arc::new((
+            false.into(),
+            new_eventfd()?,
+        )))))
     }
 
     /// Cancels. It takes no lock and allocates nothing, so a signal handler may call it.
@@ -67,13 +77,19 @@ impl Canceller {
     }
 
     pub(super) fn check(canceller: Option<&Self>) -> Result<()> {
-        if canceller.is_some_and(Self::is_cancelled) { Err(Error::Cancelled) } else { Ok(()) }
+        if canceller.is_some_and(Self::is_cancelled) {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl fmt::Debug for Canceller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Canceller").field("cancelled", &self.is_cancelled()).finish()
+        f.debug_struct("Canceller")
+            .field("cancelled", &self.is_cancelled())
+            .finish()
     }
 }
 
@@ -97,7 +113,10 @@ impl Wake for TokenWaker {
 
 impl Notifier {
     pub(super) fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { eventfd: new_eventfd()?, woken: Mutex::default() }))
+        Ok(Arc::new(Self {
+            eventfd: new_eventfd()?,
+            woken: Mutex::default(),
+        }))
     }
 
     pub(super) fn waker(self: &Arc<Self>, token: u64) -> Waker {
@@ -135,12 +154,16 @@ pub(super) fn has_passed(deadline: Option<Instant>) -> bool {
 }
 
 /// Sleeps until a descriptor can be read or `deadline` has passed. A signal only makes the sleep short.
-pub(super) fn sleep<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, deadline: Option<Instant>) {
+pub(super) fn sleep<'a>(
+    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+    deadline: Option<Instant>,
+) {
     let mut watched: Vec<_> = descriptors
         .into_iter()
         .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
         .collect();
-    let left = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+    let left = deadline
+        .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
     _ = poll(&mut watched, left.as_ref());
 }
 
@@ -154,7 +177,11 @@ pub(super) struct Sleeper {
 impl Sleeper {
     pub(super) fn new(canceller: Option<Canceller>) -> Result<Self> {
         let notifier = Notifier::new()?;
-        Ok(Self { waker: notifier.waker(0), notifier, canceller })
+        Ok(Self {
+            waker: notifier.waker(0),
+            notifier,
+            canceller,
+        })
     }
 
     pub(super) fn check_cancelled(&self) -> Result<()> {
@@ -163,7 +190,11 @@ impl Sleeper {
 
     /// [`sleep`] that its waker or its canceller ends too.
     pub(super) fn sleep(&self, descriptors: &[BorrowedFd<'_>], deadline: Option<Instant>) {
-        let own = self.canceller.iter().map(Canceller::descriptor).chain([self.notifier.descriptor()]);
+        let own = self
+            .canceller
+            .iter()
+            .map(Canceller::descriptor)
+            .chain([self.notifier.descriptor()]);
         sleep(descriptors.iter().copied().chain(own), deadline);
         self.notifier.take();
     }

@@ -27,7 +27,12 @@ pub(crate) struct CpuAccess {
 fn cpu_layout(memory: &Memory, page: u64) -> Layout {
     let Range { start, end } = memory.range;
     let cuts = vec![start.next_multiple_of(page), range::floor(end, page)];
-    Layout { range: start..end, allocation_boundaries: memory.allocation_boundaries(), cuts, cached: true }
+    Layout {
+        range: start..end,
+        allocation_boundaries: memory.allocation_boundaries(),
+        cuts,
+        cached: true,
+    }
 }
 
 impl GpuState {
@@ -38,7 +43,9 @@ impl GpuState {
         source: Arc<dyn Source<Cpu>>,
         work: impl FnOnce(&Region<Cpu>) -> T,
     ) -> T {
-        let region = self.window.add_region(cpu_layout(memory, self.window.page()), source);
+        let region = self
+            .window
+            .add_region(cpu_layout(memory, self.window.page()), source);
         let result = work(&region);
         self.window.remove_region(&region);
         result
@@ -57,11 +64,21 @@ impl GpuHandle {
         let with_slot =
             |scratch: &Memory, source: Arc<dyn CpuSource>, span: &Range<u64>, check: SlotCheck| {
                 gpu.with_region(scratch, source, |region| {
-                    check(gpu.window.acquire(region, span.start, span, timeout)?.info().translation)
+                    check(
+                        gpu.window
+                            .acquire(region, span.start, span, timeout)?
+                            .info()
+                            .translation,
+                    )
                 })
             };
-        let prover = Prover { allowed: self.settings.lookups, with_slot: &with_slot };
-        gpu.backends.attach(memory, only, &prover).map_err(|error| gpu.with_stats(error))
+        let prover = Prover {
+            allowed: self.settings.lookups,
+            with_slot: &with_slot,
+        };
+        gpu.backends
+            .attach(memory, only, &prover)
+            .map_err(|error| gpu.with_stats(error))
     }
 }
 
@@ -91,16 +108,24 @@ impl BufferState {
     /// Threads that come together each ask the back ends, so that none waits for another's timeout.
     #[cold]
     fn attach(&self, timeout: Duration) -> Result<&Result<CpuAccess, PassedOver>> {
-        let (gpu, attached) =
-            (self.gpu(), self.handle.attach(&self.memory, self.handle.settings.backend, timeout)?);
+        let (gpu, attached) = (
+            self.gpu(),
+            self.handle
+                .attach(&self.memory, self.handle.settings.backend, timeout)?,
+        );
         let mut is_first = false;
         let attached = self.cpu.get_or_init(|| {
             is_first = true;
             attached.map(|(backend, source)| {
-                let region =
-                    gpu.window.add_region(cpu_layout(&self.memory, gpu.window.page()), source.clone());
+                let region = gpu
+                    .window
+                    .add_region(cpu_layout(&self.memory, gpu.window.page()), source.clone());
                 self.watch_for_frees(&region, Some(source.clone()));
-                CpuAccess { backend, region, source }
+                CpuAccess {
+                    backend,
+                    region,
+                    source,
+                }
             })
         });
         if is_first && let Err(reasons) = attached {
@@ -112,16 +137,26 @@ impl BufferState {
 
     /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the memory.
     /// Until then they keep it from being returned.
-    pub(crate) fn watch_for_frees<K>(&self, region: &Region<K>, source: Option<Arc<dyn CpuSource>>) {
+    pub(crate) fn watch_for_frees<K>(
+        &self,
+        region: &Region<K>,
+        source: Option<Arc<dyn CpuSource>>,
+    ) {
         if !self.memory.is_adopted {
             return;
         }
         let (memory, device) = (self.memory.clone(), self.gpu().device.clone());
         let find_freed: FindFreed = Box::new(move || {
             let is_freed = |segment: &&Segment| segment.is_freed(&*device);
-            let freed: Vec<_> =
-                memory.segments.iter().filter(is_freed).map(|segment| segment.range.clone()).collect();
-            source.iter().for_each(|source| freed.iter().for_each(|range| source.release(range)));
+            let freed: Vec<_> = memory
+                .segments
+                .iter()
+                .filter(is_freed)
+                .map(|segment| segment.range.clone())
+                .collect();
+            source
+                .iter()
+                .for_each(|source| freed.iter().for_each(|range| source.release(range)));
             freed
         });
         self.gpu().window.watch(region, find_freed);

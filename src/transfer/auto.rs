@@ -79,17 +79,30 @@ impl BufferState {
         self.handle
             .copy_by_engine(at, data)
             .map_err(|error| error.after(at - span.start, range::len(span)))?;
-        self.gpu().costs.record_engine_copy(span.end - at, started.elapsed());
+        self.gpu()
+            .costs
+            .record_engine_copy(span.end - at, started.elapsed());
         Ok(Route::Engine)
     }
 
     /// Copies on this thread as far as slots are resident or worth mapping, and returns how far.
-    fn copy_through_slots(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
+    fn copy_through_slots(
+        &self,
+        region: &Region<Cpu>,
+        span: &Range<u64>,
+        data: &mut HostData,
+    ) -> u64 {
         let (gpu, read, mut at) = (self.gpu(), data.is_read(), span.start);
-        let timed_from = if read { READ_CROSSOVER.start } else { WRITE_CROSSOVER.start };
+        let timed_from = if read {
+            READ_CROSSOVER.start
+        } else {
+            WRITE_CROSSOVER.start
+        };
         while at < span.end
-            && let Some(guard) =
-                gpu.window.hit(region, at, span).or_else(|| self.map_if_worthwhile(region, at, span))
+            && let Some(guard) = gpu
+                .window
+                .hit(region, at, span)
+                .or_else(|| self.map_if_worthwhile(region, at, span))
         {
             let memory = mapped::guarded(&guard, &(at..span.end));
             let bytes = memory.len() as u64;
@@ -105,12 +118,24 @@ impl BufferState {
 
     /// Copies the whole span through slots with worker threads if that is worthwhile. Returns how
     /// far it came.
-    fn slide_if_worthwhile(&self, region: &Region<Cpu>, span: &Range<u64>, data: &mut HostData) -> u64 {
+    fn slide_if_worthwhile(
+        &self,
+        region: &Region<Cpu>,
+        span: &Range<u64>,
+        data: &mut HostData,
+    ) -> u64 {
         let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
-        let slide =
-            || self.handle.slide(region, span, data.reborrow(), Duration::ZERO).inspect_err(report_fallback);
+        let slide = || {
+            self.handle
+                .slide(region, span, data.reborrow(), Duration::ZERO)
+                .inspect_err(report_fallback)
+        };
         let slid = (resident || self.is_worth_mapping(region, span)).then(slide);
-        if matches!(slid, Some(Ok(()))) { span.end } else { span.start }
+        if matches!(slid, Some(Ok(()))) {
+            span.end
+        } else {
+            span.start
+        }
     }
 
     /// Returns the buffer's region. A buffer that has not needed one yet gets it only once its own small
@@ -126,13 +151,19 @@ impl BufferState {
     #[cold]
     fn attach_if_worthwhile(&self, span: &Range<u64>) {
         let gpu = self.gpu();
-        let attach_time = || gpu.backends.attach_time(&self.memory, self.handle.settings.backend);
+        let attach_time = || {
+            gpu.backends
+                .attach_time(&self.memory, self.handle.settings.backend)
+        };
         let attach_time = *self.attach_time.get_or_init(attach_time);
         let copies = self.copies_before_attach.fetch_add(1, Relaxed) + 1;
-        let has_paid =
-            self.handle.settings.map_after.is_some() || copies >= gpu.costs.engine_copies_in(attach_time);
+        let has_paid = self.handle.settings.map_after.is_some()
+            || copies >= gpu.costs.engine_copies_in(attach_time);
         if (attach_time.is_zero() || (self.miss_pays_for_slot(span) && has_paid))
-            && self.cpu(Duration::ZERO).inspect_err(report_fallback).is_err()
+            && self
+                .cpu(Duration::ZERO)
+                .inspect_err(report_fallback)
+                .is_err()
         {
             self.copies_before_attach.store(0, Relaxed);
             gpu.costs.forget_misses(span.start, gpu.window.page());
@@ -143,10 +174,16 @@ impl BufferState {
     /// slot would.
     fn miss_pays_for_slot(&self, span: &Range<u64>) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
-        let memory = window.capacity().map_or(u64::MAX, |slots| (slots / 2).max(1));
+        let memory = window
+            .capacity()
+            .map_or(u64::MAX, |slots| (slots / 2).max(1));
         let break_even = || costs.break_even(window.slot_cost());
         costs.record_miss(span, window.page(), memory)
-            >= self.handle.settings.map_after.map_or_else(break_even, u64::from)
+            >= self
+                .handle
+                .settings
+                .map_after
+                .map_or_else(break_even, u64::from)
     }
 
     /// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
@@ -154,7 +191,10 @@ impl BufferState {
     fn is_worth_mapping(&self, region: &Region<Cpu>, span: &Range<u64>) -> bool {
         let GpuState { window, costs, .. } = self.gpu();
         let streaming = span.start.is_multiple_of(window.page())
-            && span.start.checked_sub(last_write()).is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
+            && span
+                .start
+                .checked_sub(last_write())
+                .is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
             && range::len(span) <= SEQUENTIAL
             && region.is_resident(span.start - 1);
         let worthwhile = self.miss_pays_for_slot(span) || streaming;
@@ -172,8 +212,13 @@ impl BufferState {
         at: u64,
         span: &Range<u64>,
     ) -> Option<SlotGuard<'_>> {
-        let guard =
-            || self.gpu().window.acquire(region, at, span, Duration::ZERO).inspect_err(report_fallback).ok();
+        let guard = || {
+            self.gpu()
+                .window
+                .acquire(region, at, span, Duration::ZERO)
+                .inspect_err(report_fallback)
+                .ok()
+        };
         self.is_worth_mapping(region, &(at..span.end)).then(guard)?
     }
 }

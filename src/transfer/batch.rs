@@ -40,9 +40,16 @@ impl<'d> Batch<'_, 'd> {
     /// Guards a resident slot with all of `span` in it, and returns its index among the guards.
     fn find(&mut self, span: &Range<u64>) -> Option<usize> {
         let covers = |guard: &SlotGuard| range::intersect(&guard.info().range, span) == *span;
-        let known = self.guards[..self.guarded].iter().rposition(|guard| guard.as_ref().is_some_and(covers));
+        let known = self.guards[..self.guarded]
+            .iter()
+            .rposition(|guard| guard.as_ref().is_some_and(covers));
         known.or_else(|| {
-            let guard = self.state.gpu().window.hit(self.state.region()?, span.start, span).filter(covers)?;
+            let guard = self
+                .state
+                .gpu()
+                .window
+                .hit(self.state.region()?, span.start, span)
+                .filter(covers)?;
             if self.guarded == MAX_GUARDS {
                 self.release();
             }
@@ -57,7 +64,9 @@ impl<'d> Batch<'_, 'd> {
         let small = self.route != Route::Engine && state.suits_window(read, len);
         if small
             && self.queued.touches(span)
-            && state.region().is_some_and(|region| region.is_resident(span.start))
+            && state
+                .region()
+                .is_some_and(|region| region.is_resident(span.start))
         {
             self.release();
             self.queued.finish()?;
@@ -121,9 +130,13 @@ impl BufferState {
             written = (!data.is_read()).then_some(span.start);
             let in_order = batch.queued.is_empty();
             // A failed range's partial progress counts only if every range before it is known to be done.
-            batch
-                .copy(&span, data)
-                .map_err(|error| if in_order { error } else { error.without_progress() })?;
+            batch.copy(&span, data).map_err(|error| {
+                if in_order {
+                    error
+                } else {
+                    error.without_progress()
+                }
+            })?;
             seen += range::len(&span);
             if batch.queued.is_empty() {
                 done = seen;

@@ -32,7 +32,11 @@ pub(crate) enum Origin {
 impl Origin {
     /// Returns how many bytes of a buffer's range count as allocated by us.
     fn allocated(self, range: &Range<u64>) -> u64 {
-        if self == Self::Allocated { range::len(range) } else { 0 }
+        if self == Self::Allocated {
+            range::len(range)
+        } else {
+            0
+        }
     }
 }
 
@@ -56,7 +60,10 @@ pub(crate) struct BufferState {
 impl BufferState {
     pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
         let allocated_here = origin == Origin::Allocated;
-        handle.gpu.allocated.fetch_add(origin.allocated(&memory.range), Relaxed);
+        handle
+            .gpu
+            .allocated
+            .fetch_add(origin.allocated(&memory.range), Relaxed);
         let (range, memory) = (memory.range.clone(), Arc::new(memory));
         let state = Self {
             cpu: OnceLock::new(),
@@ -97,15 +104,21 @@ impl BufferState {
             return Ok(());
         }
         let (segments, device) = (&self.memory.segments, &*self.gpu().device);
-        let freed =
-            segments[Segment::touched(segments, span)].iter().find(|segment| segment.is_freed(device));
-        freed.map_or(Ok(()), |segment| Err(Error::Freed { address: segment.range.start }))
+        let freed = segments[Segment::touched(segments, span)]
+            .iter()
+            .find(|segment| segment.is_freed(device));
+        freed.map_or(Ok(()), |segment| {
+            Err(Error::Freed {
+                address: segment.range.start,
+            })
+        })
     }
 
     /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot guard.
     #[inline]
     pub(crate) fn check_live_or_release(&self, span: &Range<u64>) -> Result<()> {
-        self.check_live(span).inspect_err(|_| _ = self.gpu().window.release_freed())
+        self.check_live(span)
+            .inspect_err(|_| _ = self.gpu().window.release_freed())
     }
 
     /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
@@ -123,7 +136,9 @@ impl Drop for BufferState {
         }
         let allocated = self.origin.allocated(&self.range);
         if self.outlasts_kernels.load(Relaxed) && !self.range.is_empty() {
-            self.gpu().pending_frees.keep(&self.gpu().device, &self.memory, allocated);
+            self.gpu()
+                .pending_frees
+                .keep(&self.gpu().device, &self.memory, allocated);
         }
         self.gpu().allocated.fetch_sub(allocated, Relaxed);
         self.gpu().host_memory.release_some_finished();

@@ -40,7 +40,13 @@ struct Progress<H> {
 
 impl<H: HostSide> Chunks<H> {
     pub(super) fn new(at: u64, data: H) -> Self {
-        Self { span: at..at + data.len(), state: Mutex::new(Progress { rest: data, failure: None }) }
+        Self {
+            span: at..at + data.len(),
+            state: Mutex::new(Progress {
+                rest: data,
+                failure: None,
+            }),
+        }
     }
 
     /// The next chunk and its address. A thread that takes one must finish it or call `fail`.
@@ -58,7 +64,11 @@ impl<H: HostSide> Chunks<H> {
     /// Stops the transfer. Of this thread's chunks, only what lies before `at` is done.
     pub(super) fn fail(&self, at: u64, error: Error) {
         let mut state = lock(&self.state);
-        if state.failure.as_ref().is_none_or(|(lowest, _)| at < *lowest) {
+        if state
+            .failure
+            .as_ref()
+            .is_none_or(|(lowest, _)| at < *lowest)
+        {
             state.failure = Some((at, error));
         }
     }
@@ -66,7 +76,9 @@ impl<H: HostSide> Chunks<H> {
     /// Records the outcome of moving the chunk at `at`, and returns how many of its `len` bytes have
     /// moved. If that is not all of them, the transfer stops there.
     pub(super) fn record(&self, at: u64, len: u64, outcome: Result<(), Shortfall>) -> u64 {
-        let Err(Shortfall { done, error }) = outcome else { return len };
+        let Err(Shortfall { done, error }) = outcome else {
+            return len;
+        };
         self.fail(at + done, error);
         done
     }

@@ -50,8 +50,15 @@ pub(crate) struct ContextWatch {
 
 impl ContextWatch {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        let shared = Shared { device, failure: OnceLock::new(), is_stopping: AtomicBool::new(false) };
-        Self { shared: Arc::new(shared), thread: Mutex::new(None) }
+        let shared = Shared {
+            device,
+            failure: OnceLock::new(),
+            is_stopping: AtomicBool::new(false),
+        };
+        Self {
+            shared: Arc::new(shared),
+            thread: Mutex::new(None),
+        }
     }
 
     /// Has CUDA asked soon, and does not wait for its answer.
@@ -63,14 +70,20 @@ impl ContextWatch {
         let shared = self.shared.clone();
         match spawn_thread("gdr-context", 4 * STACK, move || shared.run()) {
             Ok(started) => *thread = Some(started),
-            Err(error) => report(move || tracing::warn!(%error, "fallback: a crashed kernel goes unseen")),
+            Err(error) => {
+                report(move || tracing::warn!(%error, "fallback: a crashed kernel goes unseen"))
+            }
         }
     }
 
     /// Fails if the context is known to have failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.shared.failure.get().map_or(Ok(()), |cause| Err(Error::ContextFailed { cause: cause.clone() }))
+        self.shared.failure.get().map_or(Ok(()), |cause| {
+            Err(Error::ContextFailed {
+                cause: cause.clone(),
+            })
+        })
     }
 }
 

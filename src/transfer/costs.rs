@@ -34,7 +34,10 @@ impl RunningMedian {
 
     fn sample(&self, value: u64) {
         let old = self.get();
-        self.0.store(value.clamp(old - old / 16, old + old / 16 + 1).max(1), Relaxed);
+        self.0.store(
+            value.clamp(old - old / 16, old + old / 16 + 1).max(1),
+            Relaxed,
+        );
     }
 }
 
@@ -78,7 +81,13 @@ impl Costs {
             next: 0,
             streak: 0,
         });
-        Self { engine_nanos, engine_rate, write_rate, read_rate, misses }
+        Self {
+            engine_nanos,
+            engine_rate,
+            write_rate,
+            read_rate,
+            misses,
+        }
     }
 
     pub(super) fn record_engine_copy(&self, bytes: u64, time: Duration) {
@@ -91,13 +100,21 @@ impl Costs {
     }
 
     pub(super) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
-        if read { &self.read_rate } else { &self.write_rate }.sample(picos_per_byte(time, bytes));
+        if read {
+            &self.read_rate
+        } else {
+            &self.write_rate
+        }
+        .sample(picos_per_byte(time, bytes));
     }
 
     /// The size up to which a resident slot beats the engine.
     pub(super) fn crossover(&self, read: bool) -> u64 {
-        let (rate, bounds) =
-            if read { (&self.read_rate, READ_CROSSOVER) } else { (&self.write_rate, WRITE_CROSSOVER) };
+        let (rate, bounds) = if read {
+            (&self.read_rate, READ_CROSSOVER)
+        } else {
+            (&self.write_rate, WRITE_CROSSOVER)
+        };
         let slower_by = rate.get().saturating_sub(self.engine_rate.get()).max(1);
         (self.engine_nanos.get() * 1000 / slower_by).clamp(bounds.start, bounds.end)
     }
@@ -109,7 +126,11 @@ impl Costs {
 
     /// After how many engine copies a slot that costs `slot` would have paid for itself.
     pub(super) fn break_even(&self, slot: Duration) -> u64 {
-        if slot.is_zero() { 8 } else { self.engine_copies_in(slot).clamp(4, 4096) }
+        if slot.is_zero() {
+            8
+        } else {
+            self.engine_copies_in(slot).clamp(4, 4096)
+        }
     }
 
     /// Records a small copy that found no slot. Returns how often its page has been used lately,
@@ -119,19 +140,30 @@ impl Costs {
         let misses = &mut *lock(&self.misses);
         let len = span.end - span.start;
         misses.clock += len.div_ceil(page);
-        misses.streak = if span.start == misses.next && len <= SEQUENTIAL { misses.streak + 1 } else { 1 };
+        misses.streak = if span.start == misses.next && len <= SEQUENTIAL {
+            misses.streak + 1
+        } else {
+            1
+        };
         misses.next = span.end;
         let page = span.start / page;
         let uses = &mut misses.pages[page as usize % TRACKED];
         let recent = uses.page == page && misses.clock - uses.last <= memory;
-        *uses = PageUses { page, uses: if recent { uses.uses + 1 } else { 1 }, last: misses.clock };
+        *uses = PageUses {
+            page,
+            uses: if recent { uses.uses + 1 } else { 1 },
+            last: misses.clock,
+        };
         uses.uses.max(misses.streak)
     }
 
     /// Forgets a page's uses, once mapping it has been tried.
     pub(super) fn forget_misses(&self, at: u64, page: u64) {
         let mut misses = lock(&self.misses);
-        (misses.streak, misses.pages[(at / page) as usize % TRACKED].uses) = (0, 0);
+        (
+            misses.streak,
+            misses.pages[(at / page) as usize % TRACKED].uses,
+        ) = (0, 0);
     }
 }
 
@@ -144,12 +176,18 @@ mod tests {
     #[test]
     fn crossovers_follow_the_costs_seen() {
         let costs = Costs::new();
-        assert_eq!((costs.crossover(false), costs.crossover(true)), (512 << 10, 6306));
+        assert_eq!(
+            (costs.crossover(false), costs.crossover(true)),
+            (512 << 10, 6306)
+        );
         for _ in 0..200 {
             costs.record_engine_copy(8, 20 * MICRO);
             costs.record_window_copy(false, 100_000, 50 * MICRO);
         }
-        assert_eq!((costs.crossover(false), costs.crossover(true)), (48_780, 18_018));
+        assert_eq!(
+            (costs.crossover(false), costs.crossover(true)),
+            (48_780, 18_018)
+        );
     }
 
     #[test]
@@ -161,7 +199,10 @@ mod tests {
 
     #[test]
     fn dearer_slots_need_more_uses() {
-        assert_eq!([45, 2031].map(|micros| Costs::new().break_even(micros * MICRO)), [6, 290]);
+        assert_eq!(
+            [45, 2031].map(|micros| Costs::new().break_even(micros * MICRO)),
+            [6, 290]
+        );
     }
 
     #[test]

@@ -49,11 +49,18 @@ impl HostData<'_> {
     pub(crate) fn take(&mut self, most: u64) -> Self {
         let taken = most.min(self.len());
         match self {
-            Self::Write(bytes) => Self::Write(bytes.split_off(..taken as usize).unwrap_or_default()),
-            Self::Read(bytes) => Self::Read(bytes.split_off_mut(..taken as usize).unwrap_or_default()),
+            Self::Write(bytes) => {
+                Self::Write(bytes.split_off(..taken as usize).unwrap_or_default())
+            }
+            Self::Read(bytes) => {
+                Self::Read(bytes.split_off_mut(..taken as usize).unwrap_or_default())
+            }
             Self::Fill { byte, len } => {
                 *len -= taken;
-                Self::Fill { byte: *byte, len: taken }
+                Self::Fill {
+                    byte: *byte,
+                    len: taken,
+                }
             }
         }
     }

@@ -27,7 +27,13 @@ pub(super) struct CopyBatch<'s, 'd> {
 
 impl<'s, 'd> CopyBatch<'s, 'd> {
     pub(super) fn new(handle: &'s GpuHandle) -> Self {
-        Self { handle, staging_stream: None, reads: Vec::new(), staged: 0, queued: None }
+        Self {
+            handle,
+            staging_stream: None,
+            reads: Vec::new(),
+            staged: 0,
+            queued: None,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -36,7 +42,9 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
 
     /// Whether a queued copy may touch `span`.
     pub(super) fn touches(&self, span: &Range<u64>) -> bool {
-        self.queued.as_ref().is_some_and(|queued| queued.start < span.end && span.start < queued.end)
+        self.queued
+            .as_ref()
+            .is_some_and(|queued| queued.start < span.end && span.start < queued.end)
     }
 
     /// Queues a copy of a checked range. It is done once `finish` has succeeded.
@@ -44,17 +52,20 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
         let len = data.len();
         let staging_stream = match &mut self.staging_stream {
             Some(staging_stream) => staging_stream,
-            none => none
-                .insert(self.handle.gpu.staging.take(data.is_read() && self.handle.settings.page_locking)?),
+            none => none.insert(
+                self.handle
+                    .gpu
+                    .staging
+                    .take(data.is_read() && self.handle.settings.page_locking)?,
+            ),
         };
         let queued = self.queued.get_or_insert(at..at);
         *queued = hull(queued, &(at..at + len));
         self.handle.gpu.engine_bytes.fetch_add(len, Relaxed);
         // The driver finishes a read into pageable memory before it returns, and more slowly.
-        let buffer = staging_stream
-            .buffer
-            .as_ref()
-            .filter(|buffer| len <= LEAST_CHUNK && self.staged + len as usize <= buffer.chunk_len());
+        let buffer = staging_stream.buffer.as_ref().filter(|buffer| {
+            len <= LEAST_CHUNK && self.staged + len as usize <= buffer.chunk_len()
+        });
         let op = match (buffer, data) {
             (Some(buffer), HostData::Read(out)) => {
                 let staged_at = buffer.chunk(0).wrapping_add(self.staged);
@@ -79,8 +90,10 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
         };
         let waited = staging_stream.stream.wait();
         self.staged = 0;
-        let mut staged_at =
-            staging_stream.buffer.as_ref().map_or(std::ptr::null_mut(), |buffer| buffer.chunk(0));
+        let mut staged_at = staging_stream
+            .buffer
+            .as_ref()
+            .map_or(std::ptr::null_mut(), |buffer| buffer.chunk(0));
         for out in self.reads.drain(..).filter(|_| waited.is_ok()) {
             // SAFETY: `push` put this read here in the staging buffer, and the stream is idle.
             out.copy_from_slice(unsafe { std::slice::from_raw_parts(staged_at, out.len()) });
@@ -104,7 +117,9 @@ impl GpuHandle {
     /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it whole.
     pub(super) fn stages(&self, data: &HostData) -> bool {
         (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
-            && data.host().is_some_and(|host| !self.gpu.device.is_page_locked(host))
+            && data
+                .host()
+                .is_some_and(|host| !self.gpu.device.is_page_locked(host))
     }
 
     /// Copies a checked range, and waits until it is done.

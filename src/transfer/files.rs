@@ -40,23 +40,42 @@ struct FileRange<'a> {
 
 impl FileRange<'_> {
     fn error(&self, done: u64, cause: impl Into<io::Error>) -> Error {
-        let operation = if self.direction == Direction::ToFile { "write" } else { "read" };
-        Error::File { operation, offset: self.offset + done, cause: cause.into() }
+        let operation = if self.direction == Direction::ToFile {
+            "write"
+        } else {
+            "read"
+        };
+        Error::File {
+            operation,
+            offset: self.offset + done,
+            cause: cause.into(),
+        }
     }
 
     /// Refuses a file that would get bytes in the wrong place. Returns how many threads may use it.
     fn check(&self) -> Result<usize> {
-        if self.offset.checked_add(self.len).is_none_or(|end| end > i64::MAX as u64) {
-            let reason = format!("{} bytes at {} end past the largest possible file", self.len, self.offset);
+        if self
+            .offset
+            .checked_add(self.len)
+            .is_none_or(|end| end > i64::MAX as u64)
+        {
+            let reason = format!(
+                "{} bytes at {} end past the largest possible file",
+                self.len, self.offset
+            );
             return Err(Error::invalid("file offset", reason));
         }
         let flags = fcntl_getfl(self.file).map_err(|errno| self.error(0, errno))?;
         if self.direction == Direction::ToFile && flags.contains(OFlags::APPEND) {
-            let reason = "it is open for appending, so Linux would ignore the offsets; open it for writing";
+            let reason =
+                "it is open for appending, so Linux would ignore the offsets; open it for writing";
             return Err(Error::invalid("file", reason));
         }
-        let mode = fstat(self.file).map_err(|errno| self.error(0, errno))?.st_mode;
-        let is_cached_write = self.direction == Direction::ToFile && !flags.contains(OFlags::DIRECT);
+        let mode = fstat(self.file)
+            .map_err(|errno| self.error(0, errno))?
+            .st_mode;
+        let is_cached_write =
+            self.direction == Direction::ToFile && !flags.contains(OFlags::DIRECT);
         Ok(match FileType::from_raw_mode(mode) {
             FileType::RegularFile if is_cached_write => CACHED_WRITERS,
             FileType::RegularFile | FileType::BlockDevice => STAGING_BUFFERS,
@@ -86,7 +105,10 @@ impl HostSide for FileRange<'_> {
 
     /// The chunk ends on a file offset that is a multiple of `size`, as `O_DIRECT` needs.
     fn take_chunk(&mut self, _: u64, size: u64) -> Self {
-        let chunk = Self { len: self.len.min(size - self.offset % size), ..*self };
+        let chunk = Self {
+            len: self.len.min(size - self.offset % size),
+            ..*self
+        };
         (self.offset, self.len) = (self.offset + chunk.len, self.len - chunk.len);
         chunk
     }
@@ -103,7 +125,10 @@ impl Stageable for FileRange<'_> {
         let mut done = 0;
         while done < self.len {
             let moved = self.move_some(&mut staged[done as usize..], self.offset + done);
-            done += moved.map_err(|cause| Shortfall { done, error: self.error(done, cause) })? as u64;
+            done += moved.map_err(|cause| Shortfall {
+                done,
+                error: self.error(done, cause),
+            })? as u64;
         }
         Ok(())
     }
@@ -117,7 +142,10 @@ impl Stageable for FileRange<'_> {
             return self.stage(&mut pageable);
         }
         let staged = self.stage(&mut pageable);
-        let len = staged.as_ref().err().map_or(self.len, |shortfall| shortfall.done);
+        let len = staged
+            .as_ref()
+            .err()
+            .map_or(self.len, |shortfall| shortfall.done);
         if len > 0 {
             HostData::Write(&pageable[..len as usize]).copy_unstaged(stream, at)?;
         }
@@ -136,7 +164,12 @@ impl BufferState {
         offset: u64,
     ) -> Result<()> {
         let len = range::len(span);
-        let part = FileRange { file, offset, len, direction };
+        let part = FileRange {
+            file,
+            offset,
+            len,
+            direction,
+        };
         let copied = part.check().and_then(|threads| {
             if len == 0 {
                 return Ok(());
@@ -145,7 +178,11 @@ impl BufferState {
             self.handle.copy_staged(span.start, part, threads)
         });
         copied.map_err(|error| match error {
-            Error::File { .. } => Error::Partial { done: 0, len, cause: Box::new(error) },
+            Error::File { .. } => Error::Partial {
+                done: 0,
+                len,
+                cause: Box::new(error),
+            },
             other => other,
         })
     }

@@ -36,7 +36,10 @@ impl BufferState {
     /// The caller has checked that `live` has not been freed.
     #[inline]
     pub(crate) fn read_back(&self, live: &Range<u64>) -> Result<()> {
-        match self.region().and_then(|region| self.gpu().window.peek(region, last_write())) {
+        match self
+            .region()
+            .and_then(|region| self.gpu().window.peek(region, last_write()))
+        {
             Some(guard) => {
                 let part = range::intersect(&self.range, &guard.info().range);
                 self.read_through(&guard, &part, live)
@@ -59,7 +62,11 @@ impl BufferState {
     fn read_back_by_any_slot(&self, live: &Range<u64>) -> Result<()> {
         let gpu = self.gpu();
         let has_slots = match gpu.window.slot_to_flush(self.region()) {
-            FlushSlot::Readable { guard, at, is_revocable: true } => {
+            FlushSlot::Readable {
+                guard,
+                at,
+                is_revocable: true,
+            } => {
                 return self.read_through(&guard, &(at..at + 1), live);
             }
             FlushSlot::Readable { guard, at, .. } => {
@@ -73,8 +80,13 @@ impl BufferState {
         let unflushed = gpu.backends.unflushed_unmaps();
         if has_slots || gpu.flushed_unmaps.load(Relaxed) < unflushed {
             // The command that starts the engine cannot pass the writes either. An empty buffer has no byte for it.
-            let scratch = live.is_empty().then(|| gpu.device.clone().alloc(1)).transpose()?;
-            let at = scratch.as_ref().map_or(live.start, |scratch| scratch.range.start);
+            let scratch = live
+                .is_empty()
+                .then(|| gpu.device.clone().alloc(1))
+                .transpose()?;
+            let at = scratch
+                .as_ref()
+                .map_or(live.start, |scratch| scratch.range.start);
             self.handle.copy_by_engine(at, HostData::Read(&mut [0]))?;
             gpu.flushed_unmaps.fetch_max(unflushed, Relaxed);
         }

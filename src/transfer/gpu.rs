@@ -81,7 +81,10 @@ impl WindowSettings {
     /// The budget that the program or the administrator gave, in whole pages.
     fn given_budget(&self, page: u64) -> Result<Option<u64>> {
         if let Some(cap) = self.budget_cap.filter(|&cap| cap < page) {
-            let reason = format!("{cap} bytes are less than one GPU page; give at least {}", size(page));
+            let reason = format!(
+                "{cap} bytes are less than one GPU page; give at least {}",
+                size(page)
+            );
             return Err(Error::invalid(BUDGET_VARIABLE, reason));
         }
         match self.budget.into_iter().chain(self.budget_cap).min() {
@@ -93,7 +96,12 @@ impl WindowSettings {
 
     /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An aperture
     /// that cannot be read is taken to be an A4000's.
-    pub(crate) fn budget(&self, info: &DeviceInfo, bar1: Option<Bar1>, has_pin_cap: bool) -> Result<u64> {
+    pub(crate) fn budget(
+        &self,
+        info: &DeviceInfo,
+        bar1: Option<Bar1>,
+        has_pin_cap: bool,
+    ) -> Result<u64> {
         let bar1 = bar1.unwrap_or(Bar1::A4000);
         let default = match info.aperture {
             // Nothing need slide, even with all of the memory leased to both the CPU and a NIC.
@@ -101,7 +109,9 @@ impl WindowSettings {
             _ if has_pin_cap => bar1.usable(BudgetKind::Default, 0).min(bar1.pinnable),
             _ => bar1.usable(BudgetKind::Default, 0),
         };
-        Ok(self.given_budget(info.page)?.unwrap_or(floor(default, info.page).max(info.page)))
+        Ok(self
+            .given_budget(info.page)?
+            .unwrap_or(floor(default, info.page).max(info.page)))
     }
 }
 
@@ -140,7 +150,11 @@ impl GpuState {
         };
         let mut open = lock(OPEN.get());
         open.retain(|(_, gpu)| gpu.strong_count() > 0);
-        if let Some(gpu) = open.iter().filter(|(other, _)| *other == key).find_map(|(_, gpu)| gpu.upgrade()) {
+        if let Some(gpu) = open
+            .iter()
+            .filter(|(other, _)| *other == key)
+            .find_map(|(_, gpu)| gpu.upgrade())
+        {
             drop(open);
             return gpu.check_agrees(settings).map(|()| gpu);
         }
@@ -151,8 +165,13 @@ impl GpuState {
 
     /// Lowers the budget to `bytes` in whole pages, unless it is lower already.
     pub(crate) fn lower_budget(&self, bytes: u64) -> Result<()> {
-        let settings = WindowSettings { budget: Some(bytes), ..WindowSettings::default() };
-        settings.given_budget(self.window.page())?.map_or(Ok(()), |budget| self.window.lower_budget(budget))
+        let settings = WindowSettings {
+            budget: Some(bytes),
+            ..WindowSettings::default()
+        };
+        settings
+            .given_budget(self.window.page())?
+            .map_or(Ok(()), |budget| self.window.lower_budget(budget))
     }
 
     fn check_agrees(&self, settings: WindowSettings) -> Result<()> {
@@ -164,7 +183,10 @@ impl GpuState {
             );
             return Err(Error::invalid("budget", reason));
         }
-        if settings.idle_timeout.is_some_and(|timeout| timeout != self.idle_timeout) {
+        if settings
+            .idle_timeout
+            .is_some_and(|timeout| timeout != self.idle_timeout)
+        {
             let reason = format!(
                 "this process has the GPU open with {:?}; give that, or do not set one",
                 self.idle_timeout
@@ -185,22 +207,39 @@ impl GpuState {
         let (backends, device) = hardware.open()?;
         let (info, bar1, has_pin_cap) = (device.info(), device.bar1(), backends.has_pin_cap);
         let is_small = info.aperture == Aperture::Small;
-        let idle_timeout = settings.idle_timeout.unwrap_or(is_small.then_some(IDLE_TIMEOUT));
+        let idle_timeout = settings
+            .idle_timeout
+            .unwrap_or(is_small.then_some(IDLE_TIMEOUT));
         // gdrcopy's dma-buf mode holds a descriptor for each slot.
-        let by_files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| (files / 2).max(1));
+        let by_files = getrlimit(Resource::Nofile)
+            .current
+            .map_or(u64::MAX, |files| (files / 2).max(1));
         let (max_slots, slot_limit) = match settings.copy_reserve {
-            Some(_) if backends.require(Backend::Gdrcopy).is_err() => (MAX_MAPPINGS, Limit::SlotCount),
+            Some(_) if backends.require(Backend::Gdrcopy).is_err() => {
+                (MAX_MAPPINGS, Limit::SlotCount)
+            }
             _ if by_files < MAX_SLOTS => (by_files, Limit::OpenFiles),
             _ => (MAX_SLOTS, Limit::SlotCount),
         };
         // On a small BAR1, a default budget may grow to what an idle card would give.
-        let roomiest = bar1.map(|bar1| if is_small { Bar1::idle(bar1.total) } else { bar1 });
+        let roomiest = bar1.map(|bar1| {
+            if is_small {
+                Bar1::idle(bar1.total)
+            } else {
+                bar1
+            }
+        });
         let max_budget = settings.budget(info, roomiest, has_pin_cap)?;
         let budget = settings.budget(info, bar1, has_pin_cap)?.min(max_budget);
         // An administrator's figure that exceeds all of BAR1 is meant for other cards.
         let is_out_of_reach = |cap| bar1.is_some_and(|bar1| cap > bar1.total);
-        let is_default = settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach);
-        let kind = if is_default { BudgetKind::Default } else { BudgetKind::Explicit };
+        let is_default =
+            settings.budget.is_none() && settings.budget_cap.is_none_or(is_out_of_reach);
+        let kind = if is_default {
+            BudgetKind::Default
+        } else {
+            BudgetKind::Explicit
+        };
         // A large BAR1 has room for every process, so only a cap on this one needs the ledger there.
         let needs_ledger = bar1.is_some() && (is_small || settings.budget_cap.is_some());
         let ledger = needs_ledger.then(|| device.ledger()).flatten();
@@ -216,7 +255,11 @@ impl GpuState {
             slot_limit,
             memory: info.memory,
         };
-        let window = Window::new(Config { limits, idle_timeout, space });
+        let window = Window::new(Config {
+            limits,
+            idle_timeout,
+            space,
+        });
         Ok(Self {
             workers: Workers::default(),
             context_watch: ContextWatch::new(device.clone()),
@@ -254,7 +297,9 @@ impl GpuState {
     /// Starts the threads that read ahead and give idle slots back, unless they run already.
     pub(crate) fn start_background_threads(&self) {
         let start = |index| {
-            self.start_thread(index, "gdr-background", move |window| window.run_background(index == 0))
+            self.start_thread(index, "gdr-background", move |window| {
+                window.run_background(index == 0)
+            })
         };
         if let Err(error) = (0..BACKGROUND_THREADS).try_for_each(start) {
             report(move || tracing::warn!(%error, "fallback: fewer read-ahead threads"));
@@ -283,9 +328,14 @@ impl GpuState {
     /// Completes the statistics in an error from a layer that knows only some of them.
     #[cold]
     pub(crate) fn with_stats(&self, mut error: Error) -> Error {
-        let inner = if let Error::Partial { cause, .. } = &mut error { cause } else { &mut error };
-        if let Error::OutOfMemory { stats, .. } | Error::BarFull { stats, .. } | Error::Leased { stats, .. } =
-            inner
+        let inner = if let Error::Partial { cause, .. } = &mut error {
+            cause
+        } else {
+            &mut error
+        };
+        if let Error::OutOfMemory { stats, .. }
+        | Error::BarFull { stats, .. }
+        | Error::Leased { stats, .. } = inner
         {
             **stats = self.stats();
         }
@@ -297,7 +347,9 @@ impl Drop for GpuState {
     fn drop(&mut self) {
         self.window.stop();
         // One of these threads comes here itself if a registrar's guard or a waker owned the last handle.
-        let threads = std::mem::take(&mut *lock(&self.threads)).into_iter().flatten();
+        let threads = std::mem::take(&mut *lock(&self.threads))
+            .into_iter()
+            .flatten();
         threads
             .filter(|other| other.thread().id() != thread::current().id())
             .for_each(|other| _ = other.join());

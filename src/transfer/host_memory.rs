@@ -31,7 +31,11 @@ pub(crate) struct HostMemory {
 
 impl HostMemory {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, spare: Mutex::default(), pending: Mutex::default() }
+        Self {
+            device,
+            spare: Mutex::default(),
+            pending: Mutex::default(),
+        }
     }
 
     /// Returns a block of `len` to `2 * len` bytes, a spare one if possible.
@@ -42,14 +46,24 @@ impl HostMemory {
     pub(crate) fn take(&self, len: usize) -> Result<HostBlock> {
         self.release_some_finished();
         let mut spare = lock(&self.spare);
-        let fitting = spare.range((len, 0)..=(len.saturating_mul(2), usize::MAX)).next().map(|(&key, _)| key);
+        let fitting = spare
+            .range((len, 0)..=(len.saturating_mul(2), usize::MAX))
+            .next()
+            .map(|(&key, _)| key);
         if let Some(block) = fitting.and_then(|key| spare.remove(&key)) {
             return Ok(block);
         }
-        let outgrown = spare.range(..(len, 0)).next_back().map_or(0, |(&(shorter, _), _)| shorter);
+        let outgrown = spare
+            .range(..(len, 0))
+            .next_back()
+            .map_or(0, |(&(shorter, _), _)| shorter);
         drop(spare);
         let alloc = |len| self.device.clone().alloc_page_locked(len);
-        if 2 * outgrown > len { alloc(2 * outgrown).or_else(|_| alloc(len)) } else { alloc(len) }
+        if 2 * outgrown > len {
+            alloc(2 * outgrown).or_else(|_| alloc(len))
+        } else {
+            alloc(len)
+        }
     }
 
     pub(crate) fn give_back(&self, block: HostBlock) {
@@ -72,15 +86,20 @@ impl HostMemory {
     }
 
     fn release(&self, queries: usize) {
-        let finished =
-            take_finished(&mut lock(&self.pending), queries, |copy| copy.done.is_done().unwrap_or(false));
-        finished.into_iter().for_each(|copy| self.give_back(copy.host));
+        let finished = take_finished(&mut lock(&self.pending), queries, |copy| {
+            copy.done.is_done().unwrap_or(false)
+        });
+        finished
+            .into_iter()
+            .for_each(|copy| self.give_back(copy.host));
     }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
         let pending = std::mem::take(&mut *lock(&self.pending));
-        pending.iter().for_each(|copy| self.device.teardown().record(copy.done.wait()));
+        pending
+            .iter()
+            .for_each(|copy| self.device.teardown().record(copy.done.wait()));
     }
 }

@@ -34,8 +34,12 @@ pub(crate) fn leased(
     lease: &LeasedSlots<Cpu>,
     within: Range<u64>,
 ) -> impl Iterator<Item = VolatileSlice<'_>> {
-    let first = lease.slots().partition_point(|slot| slot.info.range.end <= within.start);
+    let first = lease
+        .slots()
+        .partition_point(|slot| slot.info.range.end <= within.start);
     // SAFETY: the lease keeps the slots resident, and its type says that they are the CPU's.
-    let parts = lease.slots()[first..].iter().map(move |slot| unsafe { slice(&slot.info, &within) });
+    let parts = lease.slots()[first..]
+        .iter()
+        .map(move |slot| unsafe { slice(&slot.info, &within) });
     parts.take_while(|part| part.len() > 0)
 }

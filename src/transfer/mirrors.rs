@@ -15,7 +15,8 @@ use std::{
 use super::GpuState;
 use crate::{
     backend::{
-        Backing, Cpu, CpuSource, MapError, Overlap, Placement, Reservation, Slot, Source, Translation,
+        Backing, Cpu, CpuSource, MapError, Overlap, Placement, Reservation, Slot, Source,
+        Translation,
     },
     device::{Device, Memory},
     error::{Error, Result},
@@ -43,26 +44,43 @@ impl Mappable {
     pub(crate) fn new(device: &dyn Device, memory: &Memory, source: Arc<dyn CpuSource>) -> Self {
         let range = memory.range.clone();
         let backings = source.backings(memory);
-        let ends = [memory.segments.first(), memory.segments.last()].into_iter().flatten();
+        let ends = [memory.segments.first(), memory.segments.last()]
+            .into_iter()
+            .flatten();
         let reservations = ends.filter_map(|segment| device.reserved_around(segment.range.start));
-        let around = backings.iter().map(|backing| backing.range.clone()).chain(reservations);
+        let around = backings
+            .iter()
+            .map(|backing| backing.range.clone())
+            .chain(reservations);
         let around = around.fold(range.clone(), |all, more| range::hull(&all, &more));
         // A reservation may be far larger than any memory that could be mapped in it.
-        let reach = range.start.saturating_sub(device.info().memory)..range.end + device.info().memory;
-        Self { surroundings: range::intersect(&around, &reach), range, backings, source }
+        let reach =
+            range.start.saturating_sub(device.info().memory)..range.end + device.info().memory;
+        Self {
+            surroundings: range::intersect(&around, &reach),
+            range,
+            backings,
+            source,
+        }
     }
 
     fn source_within(&self, reservation: &Arc<Reservation>) -> Result<Arc<dyn Source<Cpu>>> {
-        let untested =
-            || Error::NoWindow { reasons: "the back end has had no room in BAR1 for its self-test".into() };
-        self.source.placed(Placement::Within(reservation.clone())).ok_or_else(untested)
+        let untested = || Error::NoWindow {
+            reasons: "the back end has had no room in BAR1 for its self-test".into(),
+        };
+        self.source
+            .placed(Placement::Within(reservation.clone()))
+            .ok_or_else(untested)
     }
 }
 
 fn reserve(gpu: &GpuState, range: &Range<u64>, slides: bool) -> Result<Arc<Reservation>> {
-    Reservation::new(range::cover(range, gpu.window.page()), slides).map(Arc::new).map_err(|error| {
-        address_space_error("reserve addresses for a mapping".into()).unwrap_or(Error::call("mmap", error))
-    })
+    Reservation::new(range::cover(range, gpu.window.page()), slides)
+        .map(Arc::new)
+        .map_err(|error| {
+            address_space_error("reserve addresses for a mapping".into())
+                .unwrap_or(Error::call("mmap", error))
+        })
 }
 
 /// A range of host addresses, and the region whose slots lie in it.
@@ -80,8 +98,17 @@ impl Mirror {
         source: Arc<dyn Source<Cpu>>,
     ) -> Self {
         let range = reservation.pages.clone();
-        let layout = Layout { range, allocation_boundaries: Vec::new(), cuts, cached: reservation.slides };
-        Self { region: gpu.window.add_region(layout, source), reservation, gpu: gpu.clone() }
+        let layout = Layout {
+            range,
+            allocation_boundaries: Vec::new(),
+            cuts,
+            cached: reservation.slides,
+        };
+        Self {
+            region: gpu.window.add_region(layout, source),
+            reservation,
+            gpu: gpu.clone(),
+        }
     }
 }
 
@@ -105,7 +132,12 @@ impl Mirrored {
     pub(crate) fn sliding(gpu: &Arc<GpuState>, memory: &Mappable) -> Result<Self> {
         let reservation = reserve(gpu, &memory.range, true)?;
         let source = memory.source_within(&reservation)?;
-        Ok(Self::Sliding(Mirror::new(gpu, reservation, Vec::new(), source)))
+        Ok(Self::Sliding(Mirror::new(
+            gpu,
+            reservation,
+            Vec::new(),
+            source,
+        )))
     }
 
     /// Leases all of the memory, and waits up to `timeout` for room.
@@ -117,9 +149,17 @@ impl Mirrored {
             backings,
         });
         lock(&shared.newcomers.0).push(newcomer.clone());
-        let slots = gpu.window.lease(&shared.mirror.region, &memory.range, Shape::Scattered, timeout);
+        let slots = gpu.window.lease(
+            &shared.mirror.region,
+            &memory.range,
+            Shape::Scattered,
+            timeout,
+        );
         lock(&shared.newcomers.0).retain(|other| !Arc::ptr_eq(other, &newcomer));
-        Ok(Self::Fixed { _slots: slots?, shared })
+        Ok(Self::Fixed {
+            _slots: slots?,
+            shared,
+        })
     }
 
     pub(crate) fn mirror(&self) -> &Mirror {
@@ -146,9 +186,15 @@ struct Newcomers(Mutex<Vec<Arc<Newcomer>>>);
 
 impl Source<Cpu> for Newcomers {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
-        let found = lock(&self.0).iter().find(|newcomer| range::contains(&newcomer.pages, &pages)).cloned();
+        let found = lock(&self.0)
+            .iter()
+            .find(|newcomer| range::contains(&newcomer.pages, &pages))
+            .cloned();
         let newcomer = found.ok_or_else(|| Error::invalid("mapping", "it is being dropped"))?;
-        Ok(Box::new(SharedSlot { slot: newcomer.source.map(pages)?, _backings: newcomer.backings.clone() }))
+        Ok(Box::new(SharedSlot {
+            slot: newcomer.source.map(pages)?,
+            _backings: newcomer.backings.clone(),
+        }))
     }
 
     fn overlap(&self) -> Overlap {
@@ -187,10 +233,12 @@ impl KnownBackings {
 
     /// Counts how many of these are known. Returns `None` if other memory is at the addresses of any.
     fn count_known(&mut self, backings: &[Backing]) -> Option<usize> {
-        backings.iter().try_fold(0, |count, backing| match self.overlapping(&backing.range) {
-            Some(known) => (*known == *backing).then_some(count + 1),
-            None => Some(count),
-        })
+        backings
+            .iter()
+            .try_fold(0, |count, backing| match self.overlapping(&backing.range) {
+                Some(known) => (*known == *backing).then_some(count + 1),
+                None => Some(count),
+            })
     }
 
     /// Keeps a backing that has passed `count_known` known for as long as the result lives.
@@ -222,9 +270,11 @@ pub(super) struct SharedMirrors {
 impl SharedMirror {
     fn new(gpu: &Arc<GpuState>, memory: &Mappable, all: &mut SharedMirrors) -> Result<Arc<Self>> {
         // `ulimit -v` may leave room only for the mapping itself.
-        let reservation =
-            reserve(gpu, &memory.surroundings, false).or_else(|_| reserve(gpu, &memory.range, false))?;
-        let slot = (gpu.window.budget() / SLOTS_IN_BUDGET).next_power_of_two().max(MIN_STREAM_SLOT);
+        let reservation = reserve(gpu, &memory.surroundings, false)
+            .or_else(|_| reserve(gpu, &memory.range, false))?;
+        let slot = (gpu.window.budget() / SLOTS_IN_BUDGET)
+            .next_power_of_two()
+            .max(MIN_STREAM_SLOT);
         let cuts = reservation.pages.clone().step_by(slot as usize).collect();
         let newcomers = Arc::<Newcomers>::default();
         all.last_number += 1;
@@ -250,13 +300,22 @@ impl SharedMirror {
         let best = nearby
             .iter()
             .filter(|shared| range::contains(&shared.mirror.reservation.pages, &memory.range))
-            .filter_map(|shared| Some((lock(&shared.backings).count_known(&memory.backings)?, shared)))
+            .filter_map(|shared| {
+                Some((
+                    lock(&shared.backings).count_known(&memory.backings)?,
+                    shared,
+                ))
+            })
             .max_by_key(|&(known, shared)| (known, Reverse(shared.number)));
         let shared = match best {
             Some((_, shared)) => shared.clone(),
             None => Self::new(gpu, memory, &mut all)?,
         };
-        let kept = memory.backings.iter().map(|backing| lock(&shared.backings).keep(backing)).collect();
+        let kept = memory
+            .backings
+            .iter()
+            .map(|backing| lock(&shared.backings).keep(backing))
+            .collect();
         Ok((shared, kept))
     }
 }
@@ -264,7 +323,8 @@ impl SharedMirror {
 impl Drop for SharedMirror {
     fn drop(&mut self) {
         let mut all = lock(&self.mirror.gpu.mirrors);
-        all.by_address.remove(&self.mirror.reservation.pages, self.number);
+        all.by_address
+            .remove(&self.mirror.reservation.pages, self.number);
         all.by_number.remove(&self.number);
     }
 }

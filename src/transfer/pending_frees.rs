@@ -49,12 +49,20 @@ impl PendingFrees {
         self.release_finished();
         let newest = lock(&self.0).queue.back().map(|free| free.work.clone());
         let is_busy = newest.is_some();
-        let work = newest.filter(|work| !work.is_marked()).or_else(|| device.clone().queued_work())?;
+        let work = newest
+            .filter(|work| !work.is_marked())
+            .or_else(|| device.clone().queued_work())?;
         let mut polling_since = None;
         while !work.has_ended(false) {
-            if is_busy || !work.is_marked() || polling_since.get_or_insert_with(Instant::now).elapsed() > SPIN
+            if is_busy
+                || !work.is_marked()
+                || polling_since.get_or_insert_with(Instant::now).elapsed() > SPIN
             {
-                self.add(PendingFree { work: work.clone(), _memory: memory.clone(), allocated });
+                self.add(PendingFree {
+                    work: work.clone(),
+                    _memory: memory.clone(),
+                    allocated,
+                });
                 return Some(work);
             }
         }
@@ -68,9 +76,9 @@ impl PendingFrees {
         if !state.has_thread {
             match spawn_thread("gdr-free", 4 * STACK, || frees.run()) {
                 Ok(_) => state.has_thread = true,
-                Err(error) => {
-                    report(move || tracing::warn!(%error, "fallback: memory stays until a later call"))
-                }
+                Err(error) => report(
+                    move || tracing::warn!(%error, "fallback: memory stays until a later call"),
+                ),
             }
         }
     }
@@ -82,7 +90,11 @@ impl PendingFrees {
     /// Frees the memory whose work has ended. That happens under the lock, so no such memory is left on return.
     pub(crate) fn release_finished(&self) {
         let mut state = lock(&self.0);
-        while state.queue.front().is_some_and(|free| free.work.has_ended(false)) {
+        while state
+            .queue
+            .front()
+            .is_some_and(|free| free.work.has_ended(false))
+        {
             state.allocated -= state.queue.pop_front().map_or(0, |free| free.allocated);
         }
     }
@@ -102,7 +114,12 @@ impl PendingFrees {
             self.release_finished();
             let state = lock(&self.0);
             let pending = state.queue.len();
-            if !timeout.is_zero() && state.queue.back().is_some_and(|free| !free.work.is_marked()) {
+            if !timeout.is_zero()
+                && state
+                    .queue
+                    .back()
+                    .is_some_and(|free| !free.work.is_marked())
+            {
                 bound = timeout.saturating_add(LONGEST_CAPTURE);
             }
             drop(state);

@@ -35,10 +35,17 @@ struct SlidingCopy<'a> {
 impl SlidingCopy<'_> {
     /// Copies the part that starts at `at`. A failure says where.
     fn part(&self, mut at: u64, mut data: HostData) -> Result<(), (u64, Error)> {
-        let &Self { window, region, span, timeout } = self;
+        let &Self {
+            window,
+            region,
+            span,
+            timeout,
+        } = self;
         let end = at + data.len();
         while at < end {
-            let guard = window.acquire(region, at, span, timeout).map_err(|error| (at, error))?;
+            let guard = window
+                .acquire(region, at, span, timeout)
+                .map_err(|error| (at, error))?;
             let slot = &guard.info().range;
             let entering = at == slot.start.max(span.start);
             if entering
@@ -64,10 +71,22 @@ impl GpuHandle {
         data: HostData,
         timeout: Duration,
     ) -> Result<()> {
-        let slide = SlidingCopy { window: &self.gpu.window, region, span, timeout };
-        let (least, most) = if data.is_read() { READ_CHUNK } else { WRITE_CHUNK };
-        let threads =
-            if data.is_read() { self.settings.threads + 1 } else { WRITERS.min(self.settings.threads + 1) };
+        let slide = SlidingCopy {
+            window: &self.gpu.window,
+            region,
+            span,
+            timeout,
+        };
+        let (least, most) = if data.is_read() {
+            READ_CHUNK
+        } else {
+            WRITE_CHUNK
+        };
+        let threads = if data.is_read() {
+            self.settings.threads + 1
+        } else {
+            WRITERS.min(self.settings.threads + 1)
+        };
         let threads = (data.len() / least).min(threads as u64);
         if threads < 2 {
             let done = slide.part(span.start, data);
@@ -75,7 +94,8 @@ impl GpuHandle {
         }
         let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
         let chunks = Chunks::new(span.start, data);
-        let rest_of_slot = |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
+        let rest_of_slot =
+            |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
         let is_long_write = size == WRITE_CHUNK.1;
         let next = || {
             if is_long_write {

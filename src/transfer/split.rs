@@ -38,7 +38,10 @@ impl HostSide for SplitData<'_> {
     }
 
     fn take_chunk(&mut self, at: u64, size: u64) -> Self {
-        Self { data: self.data.take_chunk(at, size), ..*self }
+        Self {
+            data: self.data.take_chunk(at, size),
+            ..*self
+        }
     }
 }
 
@@ -50,7 +53,10 @@ impl Stageable for SplitData<'_> {
     }
 
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
-        let (mut rest, pieces) = (self.data.reborrow(), ArrayQueue::new(staged.len().div_ceil(PIECE)));
+        let (mut rest, pieces) = (
+            self.data.reborrow(),
+            ArrayQueue::new(staged.len().div_ceil(PIECE)),
+        );
         for staged in staged.chunks_mut(PIECE) {
             assert!(
                 pieces.push((rest.take(PIECE as u64), staged)).is_ok(),
@@ -73,9 +79,16 @@ impl Stageable for SplitData<'_> {
     /// reads take turns among one buffer for each thread. `THREADS` buffers are enough for `READ_THREADS` too,
     /// because a read of that size uses every byte of its buffers, so more is read before each is reused.
     fn rotation(&self) -> Rotation {
-        let needed = if self.is_read() { (self.len() as usize).div_ceil(2 * CHUNK) } else { 0 };
+        let needed = if self.is_read() {
+            (self.len() as usize).div_ceil(2 * CHUNK)
+        } else {
+            0
+        };
         let buffers = self.threads.min(THREADS);
-        Rotation { buffers, held: needed.min(buffers) }
+        Rotation {
+            buffers,
+            held: needed.min(buffers),
+        }
     }
 }
 
@@ -84,13 +97,27 @@ impl GpuHandle {
     /// and is faster if each feeds the engine.
     pub(super) fn splits(&self, len: u64) -> bool {
         let threads = STAGING_BUFFERS.min(self.settings.threads + 1);
-        threads > 1 && self.settings.page_locking && (SMALLEST..(threads * 2 * CHUNK) as u64).contains(&len)
+        threads > 1
+            && self.settings.page_locking
+            && (SMALLEST..(threads * 2 * CHUNK) as u64).contains(&len)
     }
 
     /// Copies a checked range, and waits until it is done.
     pub(super) fn copy_split(&self, at: u64, data: HostData) -> Result<()> {
-        let most = if data.is_read() && data.len() >= READ_THREADS_FROM { READ_THREADS } else { THREADS };
+        let most = if data.is_read() && data.len() >= READ_THREADS_FROM {
+            READ_THREADS
+        } else {
+            THREADS
+        };
         let threads = most.min(self.settings.threads + 1);
-        self.copy_staged(at, SplitData { data, workers: &self.gpu.workers, threads }, 1)
+        self.copy_staged(
+            at,
+            SplitData {
+                data,
+                workers: &self.gpu.workers,
+                threads,
+            },
+            1,
+        )
     }
 }

@@ -77,7 +77,15 @@ impl<'a, H: Stageable> Stage<'a, H> {
     /// Returns the chunks of those streams that have a staging buffer.
     fn all_of(taken: &'a [StagingStream]) -> Vec<Self> {
         let buffers = taken.iter().filter_map(|taken| taken.buffer.as_ref());
-        buffers.flat_map(|buffer| [0, 1].map(|half| Self { buffer, half, in_flight: None })).collect()
+        buffers
+            .flat_map(|buffer| {
+                [0, 1].map(|half| Self {
+                    buffer,
+                    half,
+                    in_flight: None,
+                })
+            })
+            .collect()
     }
 
     /// Takes the next part of the transfer, of up to `size` bytes, that fits this chunk.
@@ -112,13 +120,17 @@ impl<'a, H: Stageable> Stage<'a, H> {
     /// Completes this chunk's last copy, and starts its next. Returns whether any of the transfer was left.
     fn start(&mut self, stream: &OwnedStream, chunks: &Chunks<H>, size: u64) -> Result<bool> {
         self.complete(chunks)?;
-        let Some((at, mut data)) = self.next(chunks, size) else { return Ok(false) };
+        let Some((at, mut data)) = self.next(chunks, size) else {
+            return Ok(false);
+        };
         let chunk = self.buffer.chunk(self.half);
         let (op, len) = if data.is_read() {
             (CopyOp::Read(chunk), data.len())
         } else {
             // SAFETY: the chunk's last copy has completed.
-            (CopyOp::Write(chunk), unsafe { self.copy(chunks, at, &mut data) })
+            (CopyOp::Write(chunk), unsafe {
+                self.copy(chunks, at, &mut data)
+            })
         };
         if len > 0 {
             self.in_flight = Some((at, data));
@@ -135,14 +147,20 @@ impl<H: Stageable> Pipeline<'_, H> {
         while self.stages[0].start(self.stream, self.chunks, size)? {
             self.stages.rotate_left(1);
         }
-        self.stages.iter_mut().try_for_each(|stage| stage.complete(self.chunks))
+        self.stages
+            .iter_mut()
+            .try_for_each(|stage| stage.complete(self.chunks))
     }
 
     /// Copies parts of the transfer until none is left, and leaves the staging buffers idle.
     fn copy_all(&mut self, size: u64) {
         if let Err(error) = self.run(size) {
             _ = self.stream.wait();
-            let lowest = self.stages.iter().filter_map(|stage| Some(stage.in_flight.as_ref()?.0)).min();
+            let lowest = self
+                .stages
+                .iter()
+                .filter_map(|stage| Some(stage.in_flight.as_ref()?.0))
+                .min();
             self.chunks.fail(lowest.unwrap_or(u64::MAX), error);
         }
     }
@@ -151,32 +169,55 @@ impl<H: Stageable> Pipeline<'_, H> {
 impl GpuHandle {
     /// Returns how many threads stage a transfer of `len` bytes, and how much each takes at a time.
     fn threads_and_chunk_size(&self, len: u64, max_threads: usize) -> (usize, u64) {
-        let most = if self.settings.page_locking { max_threads.min(STAGING_BUFFERS) } else { 1 };
+        let most = if self.settings.page_locking {
+            max_threads.min(STAGING_BUFFERS)
+        } else {
+            1
+        };
         let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.settings.threads + 1) as u64);
-        (threads as usize, (len / threads / 2).next_power_of_two().clamp(LEAST_CHUNK, CHUNK as u64))
+        (
+            threads as usize,
+            (len / threads / 2)
+                .next_power_of_two()
+                .clamp(LEAST_CHUNK, CHUNK as u64),
+        )
     }
 
     /// Does the host copies of a bulk transfer, and leaves the engine out.
     pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
         let (len, staging) = (data.len(), &self.gpu.staging);
-        let ((threads, size), chunks) =
-            (self.threads_and_chunk_size(len, STAGING_BUFFERS), Chunks::new(0, data));
+        let ((threads, size), chunks) = (
+            self.threads_and_chunk_size(len, STAGING_BUFFERS),
+            Chunks::new(0, data),
+        );
         self.gpu.workers.run(threads - 1, &|| {
             let taken = Vec::from_iter(staging.take(self.settings.page_locking));
             for stage in Stage::all_of(&taken).iter().cycle() {
-                let Some((at, mut data)) = stage.next(&chunks, size) else { break };
+                let Some((at, mut data)) = stage.next(&chunks, size) else {
+                    break;
+                };
                 // SAFETY: the staging buffer was idle, and nothing is submitted.
                 unsafe { stage.copy(&chunks, at, &mut data) };
             }
             taken.into_iter().for_each(|taken| staging.give_back(taken));
         });
         let cause = "no staging buffer could be had".into();
-        chunks.next(1).map_or(Ok(()), |_| Err(Error::PageLock { requested: 2 * CHUNK as u64, cause }))
+        chunks.next(1).map_or(Ok(()), |_| {
+            Err(Error::PageLock {
+                requested: 2 * CHUNK as u64,
+                cause,
+            })
+        })
     }
 
     /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One thread
     /// takes the chunks in order.
-    pub(super) fn copy_staged<H: Stageable>(&self, at: u64, data: H, max_threads: usize) -> Result<()> {
+    pub(super) fn copy_staged<H: Stageable>(
+        &self,
+        at: u64,
+        data: H,
+        max_threads: usize,
+    ) -> Result<()> {
         let (len, staging, locking) = (data.len(), &self.gpu.staging, self.settings.page_locking);
         self.gpu.engine_bytes.fetch_add(len, Relaxed);
         let (threads, size) = self.threads_and_chunk_size(len, max_threads);
@@ -189,11 +230,17 @@ impl GpuHandle {
             if taken.is_empty() {
                 taken.extend(staging.take(locking));
             }
-            let mut pipeline = Pipeline { stream, stages: Stage::all_of(&taken), chunks };
+            let mut pipeline = Pipeline {
+                stream,
+                stages: Stage::all_of(&taken),
+                chunks,
+            };
             // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
             if !pipeline.stages.is_empty() {
                 // With the context current throughout, the calls need not each push it.
-                self.gpu.device.with_context(&mut || pipeline.copy_all(size));
+                self.gpu
+                    .device
+                    .with_context(&mut || pipeline.copy_all(size));
             }
             drop(pipeline);
             taken.into_iter().for_each(|taken| staging.give_back(taken));
@@ -201,7 +248,9 @@ impl GpuHandle {
         // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
         loop {
             self.gpu.workers.run(threads - 1, &copy_part);
-            let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else { break };
+            let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {
+                break;
+            };
             chunks.record(at, chunk.len(), chunk.copy_unstaged(stream, at));
         }
         staging.give_back(shared_stream);

@@ -74,18 +74,26 @@ pub(super) struct Staging {
 
 impl Staging {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, idle: Mutex::default() }
+        Self {
+            device,
+            idle: Mutex::default(),
+        }
     }
 
     pub(super) fn count(&self, stats: &mut Stats) {
         let idle = lock(&self.idle);
-        (stats.staging, stats.page_lock_failures) = (idle.buffer_bytes, idle.page_lock_failures.into());
+        (stats.staging, stats.page_lock_failures) =
+            (idle.buffer_bytes, idle.page_lock_failures.into());
     }
 
     /// Takes an idle stream, or creates one.
     pub(super) fn take(&self, with_buffer: bool) -> Result<StagingStream> {
         let mut idle = lock(&self.idle);
-        let found = if with_buffer { idle.with_buffer.pop_back() } else { None };
+        let found = if with_buffer {
+            idle.with_buffer.pop_back()
+        } else {
+            None
+        };
         drop(idle);
         let mut taken = found.map_or_else(|| self.take_bare(), Ok)?;
         if with_buffer && taken.buffer.is_none() {
@@ -97,27 +105,42 @@ impl Staging {
     /// Takes a stream that has no staging buffer.
     fn take_bare(&self) -> Result<StagingStream> {
         let found = lock(&self.idle).without_buffer.pop();
-        found.map_or_else(|| Ok(StagingStream { stream: OwnedStream::new(&self.device)?, buffer: None }), Ok)
+        found.map_or_else(
+            || {
+                Ok(StagingStream {
+                    stream: OwnedStream::new(&self.device)?,
+                    buffer: None,
+                })
+            },
+            Ok,
+        )
     }
 
     /// Takes streams whose staging buffers are new, or else have been idle longest. The engine writes at half
     /// its speed to memory that a core still has in its own cache.
     pub(super) fn take_cold(&self, rotation: Rotation) -> Vec<StagingStream> {
         let take_oldest = || lock(&self.idle).with_buffer.pop_front();
-        (0..rotation.held).map_while(|_| self.extend_rotation(rotation).or_else(take_oldest)).collect()
+        (0..rotation.held)
+            .map_while(|_| self.extend_rotation(rotation).or_else(take_oldest))
+            .collect()
     }
 
     /// Takes a new buffer if there are too few to take turns. Copies can do without it, so one refusal ends
     /// these requests and shrinks no chunk.
     fn extend_rotation(&self, rotation: Rotation) -> Option<StagingStream> {
         let is_wanted = |idle: &Idle| {
-            idle.buffers < rotation.buffers && idle.page_lock_failures == 0 && !idle.is_rotation_refused
+            idle.buffers < rotation.buffers
+                && idle.page_lock_failures == 0
+                && !idle.is_rotation_refused
         };
         let is_worth_a_stream = is_wanted(&lock(&self.idle));
         let mut taken = is_worth_a_stream.then(|| self.take_bare().ok())??;
         let mut idle = lock(&self.idle);
         if is_wanted(&idle) {
-            taken.buffer = self.events().and_then(|events| self.alloc(&mut idle, CHUNK, events)).ok();
+            taken.buffer = self
+                .events()
+                .and_then(|events| self.alloc(&mut idle, CHUNK, events))
+                .ok();
             idle.is_rotation_refused = taken.buffer.is_none();
         }
         if taken.buffer.is_none() {

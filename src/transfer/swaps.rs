@@ -78,9 +78,21 @@ impl PendingSwaps {
 
     /// Forgets these swaps, which have ended, and some others that turn out to have ended too.
     pub(crate) fn forget(&self, ended: impl IntoIterator<Item = u64>) {
-        let State { swaps, by_range, to_query, .. } = &mut *lock(&self.state);
-        let is_done = |id: &u64| swaps.get(id).is_none_or(|(_, done)| done.is_done().unwrap_or(false));
-        for id in take_finished(to_query, QUERIES_PER_CALL, is_done).into_iter().chain(ended) {
+        let State {
+            swaps,
+            by_range,
+            to_query,
+            ..
+        } = &mut *lock(&self.state);
+        let is_done = |id: &u64| {
+            swaps
+                .get(id)
+                .is_none_or(|(_, done)| done.is_done().unwrap_or(false))
+        };
+        for id in take_finished(to_query, QUERIES_PER_CALL, is_done)
+            .into_iter()
+            .chain(ended)
+        {
             if let Some((span, _)) = swaps.remove(&id) {
                 by_range.remove(&span, id);
             }
@@ -91,19 +103,31 @@ impl PendingSwaps {
     /// Waits for the swaps that touch `span`.
     #[inline]
     pub(super) fn wait_for(&self, span: &Range<u64>) -> Result<()> {
-        if self.is_empty() { Ok(()) } else { self.all(span, |done| done.wait().map(|()| true)).map(drop) }
+        if self.is_empty() {
+            Ok(())
+        } else {
+            self.all(span, |done| done.wait().map(|()| true)).map(drop)
+        }
     }
 
     /// Whether the swaps that touch `span` have ended. It does not wait.
     pub(crate) fn have_ended(&self, span: &Range<u64>) -> Result<bool> {
-        if self.is_empty() { Ok(true) } else { self.all(span, Event::is_done) }
+        if self.is_empty() {
+            Ok(true)
+        } else {
+            self.all(span, Event::is_done)
+        }
     }
 
     #[cold]
     fn all(&self, span: &Range<u64>, has_ended: fn(&Event) -> Result<bool>) -> Result<bool> {
         let state = lock(&self.state);
         let with_event = |id| Some((id, state.swaps.get(&id)?.1.clone()));
-        let touching: Vec<_> = state.by_range.overlapping(span).filter_map(with_event).collect();
+        let touching: Vec<_> = state
+            .by_range
+            .overlapping(span)
+            .filter_map(with_event)
+            .collect();
         drop(state);
         for (_, done) in &touching {
             if !has_ended(done)? {

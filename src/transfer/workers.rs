@@ -70,7 +70,13 @@ impl Job {
 
     /// Runs the work unless the job is closed.
     fn help(&self) {
-        if self.state.fetch_update(Acquire, Relaxed, |state| (state < CLOSED).then_some(state + 1)).is_err() {
+        if self
+            .state
+            .fetch_update(Acquire, Relaxed, |state| {
+                (state < CLOSED).then_some(state + 1)
+            })
+            .is_err()
+        {
             return;
         }
         // SAFETY: this worker was counted while the job was open, so `close` waits for it.
@@ -90,7 +96,10 @@ impl Job {
         let is_running = || self.state.load(Acquire) != CLOSED;
         // On a busy machine, yielding would cost the caller a whole time slice.
         poll_while(is_running, hint::spin_loop);
-        self.idle.wait_while(self.lock(), |_| is_running()).unwrap_or_else(PoisonError::into_inner).take()
+        self.idle
+            .wait_while(self.lock(), |_| is_running())
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
     }
 }
 
@@ -119,13 +128,21 @@ struct Started {
 impl Started {
     /// Starts workers until there are `wanted`, or the system refuses.
     fn grow_to(&mut self, wanted: usize) {
-        while self.workers.len() < wanted && self.refused_at.is_none_or(|at| at.elapsed() >= SPAWN_PAUSE) {
+        while self.workers.len() < wanted
+            && self.refused_at.is_none_or(|at| at.elapsed() >= SPAWN_PAUSE)
+        {
             let (jobs, received) = bounded(BACKLOG);
             match spawn_thread("gdr-copy", STACK, move || serve(&received)) {
-                Ok(thread) => self.workers.push(Worker { jobs, offered: Vec::new(), thread }),
+                Ok(thread) => self.workers.push(Worker {
+                    jobs,
+                    offered: Vec::new(),
+                    thread,
+                }),
                 Err(error) => {
                     let started = self.workers.len();
-                    report(move || tracing::warn!(%error, started, "fallback: fewer worker threads"));
+                    report(
+                        move || tracing::warn!(%error, started, "fallback: fewer worker threads"),
+                    );
                     self.refused_at = Some(Instant::now());
                 }
             }
@@ -143,7 +160,9 @@ impl Workers {
         let mut started = lock(&self.0);
         started.grow_to(wanted);
         let mut workers = Vec::from_iter(&mut started.workers);
-        workers.iter_mut().for_each(|worker| worker.offered.retain(|job| job.is_open()));
+        workers
+            .iter_mut()
+            .for_each(|worker| worker.offered.retain(|job| job.is_open()));
         workers.sort_by_key(|worker| worker.offered.len());
         for worker in workers.into_iter().take(wanted) {
             worker.offered.push(job.clone());
@@ -160,8 +179,12 @@ impl Workers {
         // SAFETY: only the lifetime changes. Workers reach the closure only through the job, and below, even
         // after a panic, the job is closed and they are waited for.
         let erased = unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) };
-        let job =
-            Arc::new(Job { work: erased, state: 0.into(), panic: Mutex::default(), idle: Condvar::new() });
+        let job = Arc::new(Job {
+            work: erased,
+            state: 0.into(),
+            panic: Mutex::default(),
+            idle: Condvar::new(),
+        });
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             self.offer(&job, helpers);
             work();
@@ -218,7 +241,8 @@ mod tests {
 
     #[test]
     fn a_job_passes_over_workers_that_are_busy() {
-        let (workers, steps, caller) = (Workers::default(), Barrier::new(2), thread::current().id());
+        let (workers, steps, caller) =
+            (Workers::default(), Barrier::new(2), thread::current().id());
         meet(&workers, 2);
         workers.run(1, &|| {
             steps.wait();
@@ -232,11 +256,18 @@ mod tests {
     /// The first job's helper has not even woken when the second job comes.
     #[test]
     fn jobs_that_start_together_get_different_workers() {
-        let (workers, all_here, caller) = (Workers::default(), Barrier::new(3), thread::current().id());
+        let (workers, all_here, caller) =
+            (Workers::default(), Barrier::new(3), thread::current().id());
         meet(&workers, 2);
         thread::sleep(10 * POLLING);
         let wait = || _ = all_here.wait();
-        workers.run(1, &|| if thread::current().id() == caller { workers.run(1, &wait) } else { wait() });
+        workers.run(1, &|| {
+            if thread::current().id() == caller {
+                workers.run(1, &wait)
+            } else {
+                wait()
+            }
+        });
     }
 
     #[test]
@@ -258,7 +289,8 @@ mod tests {
 
     #[test]
     fn a_panic_of_a_helper_reaches_the_caller() {
-        let (workers, both_here, caller) = (Workers::default(), Barrier::new(2), thread::current().id());
+        let (workers, both_here, caller) =
+            (Workers::default(), Barrier::new(2), thread::current().id());
         let work = || {
             both_here.wait();
             assert_eq!(thread::current().id(), caller);

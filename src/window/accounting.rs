@@ -48,10 +48,11 @@ impl Table {
 
     /// Whether a larger slot that is charged to the leases' share holds all of this one.
     pub(super) fn is_covered(&self, entry: &Entry) -> bool {
-        self.overlapping(&entry.region, &entry.range).any(|(_, other)| {
-            let is_larger = other.range != entry.range && contains(&other.range, &entry.range);
-            is_larger && other.leases > 0 && !other.is_nested
-        })
+        self.overlapping(&entry.region, &entry.range)
+            .any(|(_, other)| {
+                let is_larger = other.range != entry.range && contains(&other.range, &entry.range);
+                is_larger && other.leases > 0 && !other.is_nested
+            })
     }
 
     pub(super) fn add_lease(&mut self, id: SlotId, is_nested: bool) {
@@ -63,7 +64,12 @@ impl Table {
     }
 
     /// Drops a lease that was taken in `epoch`. Returns the slot if it is to be unmapped at once.
-    pub(super) fn drop_lease(&mut self, fast_path: &FastPath, id: SlotId, epoch: u64) -> Option<ClosedSlot> {
+    pub(super) fn drop_lease(
+        &mut self,
+        fast_path: &FastPath,
+        id: SlotId,
+        epoch: u64,
+    ) -> Option<ClosedSlot> {
         let is_long_lived = epoch < self.lease_epoch;
         self.recount(id, |entry| {
             entry.leases -= 1;
@@ -91,7 +97,9 @@ impl Table {
     pub(super) fn start_lease_epoch(&mut self) {
         self.lease_epoch += 1;
         self.budget.long_leased = self.budget.leased;
-        self.entries.values_mut().for_each(|entry| entry.long_leases = entry.leases);
+        self.entries
+            .values_mut()
+            .for_each(|entry| entry.long_leases = entry.leases);
         self.queue.double_grace();
     }
 }

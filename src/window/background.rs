@@ -47,13 +47,21 @@ impl Window {
             return;
         }
         let mut table = self.lock();
-        let slot = table.budget.max_stream_slot(table.evictable.protected_bytes());
-        table.read_ahead.retain(|older| older.region.id != region.id || older.span.start != span.start);
+        let slot = table
+            .budget
+            .max_stream_slot(table.evictable.protected_bytes());
+        table
+            .read_ahead
+            .retain(|older| older.region.id != region.id || older.span.start != span.start);
         if table.read_ahead.len() == MAX_STREAMS {
             table.read_ahead.pop_front();
         }
         let wanted = from..span.end.min(from + DEPTH * slot);
-        table.read_ahead.push_back(ReadAhead { region: region.clone(), wanted, span: span.clone() });
+        table.read_ahead.push_back(ReadAhead {
+            region: region.clone(),
+            wanted,
+            span: span.clone(),
+        });
         drop(table);
         self.background_work.notify_all();
     }
@@ -98,8 +106,10 @@ impl Window {
             // A slot goes after one to two periods without use.
             let timeout = self.config.idle_timeout.filter(|_| has_idle_slot);
             let next_sweep = timeout.and_then(|timeout| last_sweep.checked_add(timeout / 2));
-            let next_share =
-                table.budget.regrow_at().filter(|_| has_idle_slot && self.config.space.is_shared());
+            let next_share = table
+                .budget
+                .regrow_at()
+                .filter(|_| has_idle_slot && self.config.space.is_shared());
             let next_watch = (sweeps && !table.watched.is_empty()).then_some(watch_at);
             table = if deferral.is_due() {
                 self.run_deferred(table, &deferral)
@@ -107,7 +117,11 @@ impl Window {
                 drop(table);
                 let started = Instant::now();
                 // With very many buffers it looks less often, so that looking takes a hundredth of a CPU.
-                let looking = if self.release_freed() { Duration::ZERO } else { started.elapsed() };
+                let looking = if self.release_freed() {
+                    Duration::ZERO
+                } else {
+                    started.elapsed()
+                };
                 watch_at = Instant::now() + (100 * looking).clamp(WATCH_PERIOD, 10 * WATCH_PERIOD);
                 self.lock()
             } else if !table.read_ahead.is_empty() {
@@ -118,7 +132,11 @@ impl Window {
             } else if is_due(next_share) {
                 self.keep_to_share(table)
             } else {
-                sync::wait(&self.background_work, table, earlier(next_sweep, earlier(next_share, next_watch)))
+                sync::wait(
+                    &self.background_work,
+                    table,
+                    earlier(next_sweep, earlier(next_share, next_watch)),
+                )
             };
         }
     }
@@ -127,7 +145,8 @@ impl Window {
     fn keep_to_share<'a>(&'a self, table: TableGuard<'a>) -> TableGuard<'a> {
         let mut table = self.regrow_if_due(table);
         if table.budget.mapped > table.budget.limit
-            && let Room::Evict(closed) = table.make_room(&self.fast_path, Amount::one_slot(0), &[], true)
+            && let Room::Evict(closed) =
+                table.make_room(&self.fast_path, Amount::one_slot(0), &[], true)
         {
             return self.unmap(table, closed);
         }
@@ -135,7 +154,11 @@ impl Window {
     }
 
     fn sweep<'a>(&'a self, mut table: TableGuard<'a>) -> TableGuard<'a> {
-        let idle = table.evictable.slots().filter(|&id| !self.fast_path.take_touched(id)).collect();
+        let idle = table
+            .evictable
+            .slots()
+            .filter(|&id| !self.fast_path.take_touched(id))
+            .collect();
         let closed = table.close_all(&self.fast_path, idle);
         self.unmap(table, closed)
     }
@@ -144,10 +167,16 @@ impl Window {
     /// released, so that a newer request, `trim` or the region's removal can replace or cancel it.
     fn advance_read_ahead<'a>(&'a self, table: TableGuard<'a>) -> TableGuard<'a> {
         let mut table = self.regrow_if_due(table);
-        let Some(mut request) = table.read_ahead.pop_front() else { return table };
+        let Some(mut request) = table.read_ahead.pop_front() else {
+            return table;
+        };
         let (region, span) = (request.region.clone(), request.span.clone());
-        let slot_end =
-            |at: u64| table.overlapping(&region, &(at..at + 1)).map(|(_, entry)| entry.range.end).max();
+        let slot_end = |at: u64| {
+            table
+                .overlapping(&region, &(at..at + 1))
+                .map(|(_, entry)| entry.range.end)
+                .max()
+        };
         while !request.wanted.is_empty()
             && let Some(end) = slot_end(request.wanted.start)
         {
@@ -157,7 +186,13 @@ impl Window {
             return table;
         }
         let at = request.wanted.start;
-        let miss = Miss { region: &region, at, span: &span, is_read_ahead: true, max_slot: self.budget() };
+        let miss = Miss {
+            region: &region,
+            at,
+            span: &span,
+            is_read_ahead: true,
+            max_slot: self.budget(),
+        };
         match table.plan_copy(&self.fast_path, &miss) {
             Step::Unmap(closed) => {
                 table.read_ahead.push_front(request);
@@ -168,7 +203,9 @@ impl Window {
                 let (mut table, mapped) = self.map(table, &region, id, &pages, true);
                 let Err(error) = mapped else { return table };
                 // The stream will meet a lasting failure itself, and report it.
-                table.read_ahead.retain(|request| request.region.id != region.id);
+                table
+                    .read_ahead
+                    .retain(|request| request.region.id != region.id);
                 if let MapError::Refused(shortage) = error {
                     let refusal = Refusal::new(&table, range::len(&pages), 0, shortage);
                     return self.shrink(table, &refusal, 1);

@@ -61,7 +61,9 @@ impl Limits {
     /// Of a window of `bytes`, returns how many pages the leases of one user, and of both, may hold.
     pub(super) fn lease_pages(&self, bytes: u64) -> (u64, u64) {
         let pages = bytes / self.page;
-        let Some(reserve) = self.copy_reserve else { return lease_shares(pages) };
+        let Some(reserve) = self.copy_reserve else {
+            return lease_shares(pages);
+        };
         let leasable = pages - reserve.div_ceil(self.page).min(pages / 2);
         (leasable, leasable)
     }
@@ -93,7 +95,10 @@ impl Amount {
     }
 
     pub(super) fn max(self, other: Self) -> Self {
-        Self { bytes: self.bytes.max(other.bytes), slots: self.slots.max(other.slots) }
+        Self {
+            bytes: self.bytes.max(other.bytes),
+            slots: self.slots.max(other.slots),
+        }
     }
 }
 
@@ -178,7 +183,9 @@ impl Budget {
 
     /// How many slots can exist at once.
     pub(super) fn slot_ids(&self) -> usize {
-        self.limits.max_slots.min(self.limits.max_budget / self.limits.page) as usize
+        self.limits
+            .max_slots
+            .min(self.limits.max_budget / self.limits.page) as usize
     }
 
     /// Rounds down to whole pages, but to no less than one.
@@ -194,14 +201,21 @@ impl Budget {
     /// The smallest slot for a copy. Where everything fits, it is large enough that the number
     /// of slots does not force an eviction either.
     pub(super) fn min_copy_slot(&self) -> u64 {
-        let share = if self.everything_fits() { self.region_bytes * 2 / self.limits.max_slots } else { 0 };
-        share.next_power_of_two().clamp(self.limits.page, self.largest)
+        let share = if self.everything_fits() {
+            self.region_bytes * 2 / self.limits.max_slots
+        } else {
+            0
+        };
+        share
+            .next_power_of_two()
+            .clamp(self.limits.page, self.largest)
     }
 
     /// The largest slot for a stream: eight of them fit beside the protected slots.
     pub(super) fn max_stream_slot(&self, protected: u64) -> u64 {
         let space = self.limit.saturating_sub(protected).max(self.limit / 4);
-        self.whole_pages((space / 8).min(MAX_STREAM_SLOT).min(self.largest)).max(self.min_copy_slot())
+        self.whole_pages((space / 8).min(MAX_STREAM_SLOT).min(self.largest))
+            .max(self.min_copy_slot())
     }
 
     /// The part of the limit that no lease holds.
@@ -212,7 +226,8 @@ impl Budget {
     /// The largest slot for a sliding mapping. Raw accesses guard no slot, so the threads that make them need many
     /// slots to keep from evicting each other's, however little the leases have left.
     pub(super) fn max_sliding_slot(&self) -> u64 {
-        self.whole_pages(self.unleased() / 16).max(self.min_copy_slot())
+        self.whole_pages(self.unleased() / 16)
+            .max(self.min_copy_slot())
     }
 
     fn room_within(&self, bytes: u64, leased: &Leased, user: User) -> Amount {
@@ -221,7 +236,11 @@ impl Budget {
             one.saturating_sub(own).min(both.saturating_sub(all))
         };
         Amount {
-            bytes: room(self.limits.lease_pages(bytes), leased[user].bytes / page, total.bytes / page) * page,
+            bytes: room(
+                self.limits.lease_pages(bytes),
+                leased[user].bytes / page,
+                total.bytes / page,
+            ) * page,
             slots: room(self.limits.lease_slots(), leased[user].slots, total.slots),
         }
     }
@@ -229,7 +248,11 @@ impl Budget {
     /// Returns how much more a user's leases may hold beside `leased`. A lone lease is measured
     /// against the budget, so that the driver decides and not a stale limit.
     pub(super) fn lease_room(&self, leased: &Leased, user: User) -> Amount {
-        let whole = if leased.total().slots == 0 { self.limits.budget } else { self.limit };
+        let whole = if leased.total().slots == 0 {
+            self.limits.budget
+        } else {
+            self.limit
+        };
         self.room_within(whole, leased, user)
     }
 
@@ -238,10 +261,16 @@ impl Budget {
     pub(super) fn nested_room(&self) -> Amount {
         let (page, leased) = (self.limits.page, self.leased.total());
         let room = |whole: u64, leased: u64, nested: u64| {
-            (whole / 16).min((whole - whole / 16).saturating_sub(leased)).saturating_sub(nested)
+            (whole / 16)
+                .min((whole - whole / 16).saturating_sub(leased))
+                .saturating_sub(nested)
         };
         Amount {
-            bytes: room(self.limit / page, leased.bytes / page, self.nested.bytes / page) * page,
+            bytes: room(
+                self.limit / page,
+                leased.bytes / page,
+                self.nested.bytes / page,
+            ) * page,
             slots: room(self.limits.max_slots, leased.slots, self.nested.slots),
         }
     }
@@ -272,7 +301,9 @@ impl Budget {
     /// Whether a lease may hold a resident slot that reaches beyond its own pages. That is so where
     /// nobody can come to need the room, and where leases are about to run out of slots instead.
     pub(super) fn lease_may_hold_excess(&self, user: User) -> bool {
-        let Limits { memory, max_slots, .. } = self.limits;
+        let Limits {
+            memory, max_slots, ..
+        } = self.limits;
         let few_slots_left = self.lease_room(&self.leased, user).slots <= max_slots / 8;
         self.everything_fits() && (self.limit >= memory || few_slots_left)
     }
@@ -281,7 +312,11 @@ impl Budget {
     /// request. The first refusals show how much there is. Later ones, of the `least` that would do,
     /// give back half each, so that they end soon.
     pub(super) fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
-        let keep = if nth > 2 && least { self.mapped / 2 } else { self.mapped };
+        let keep = if nth > 2 && least {
+            self.mapped / 2
+        } else {
+            self.mapped
+        };
         self.limit = self.limit.min(self.whole_pages(keep.max(refused / 2)));
         if nth > 1 {
             self.largest = self.largest.min(self.whole_pages(refused / 2));
@@ -294,7 +329,9 @@ impl Budget {
 
     /// Keeps the budget at or below `bytes` from now on.
     pub(super) fn cap(&mut self, bytes: u64) {
-        let Limits { budget, max_budget, .. } = &mut self.limits;
+        let Limits {
+            budget, max_budget, ..
+        } = &mut self.limits;
         for figure in [budget, max_budget, &mut self.limit, &mut self.largest] {
             *figure = bytes.min(*figure);
         }
@@ -302,7 +339,8 @@ impl Budget {
 
     /// When the window is to read the free space again. `None` if nothing could come of that.
     pub(super) fn regrow_at(&self) -> Option<Instant> {
-        (self.is_shared || self.limit.min(self.largest) < self.limits.max_budget).then_some(self.regrow_at)
+        (self.is_shared || self.limit.min(self.largest) < self.limits.max_budget)
+            .then_some(self.regrow_at)
     }
 
     /// Makes the next reading due at `now`.
@@ -321,8 +359,13 @@ impl Budget {
 
     /// Sets the limit from a reading of BAR1, if the driver gave one.
     pub(super) fn regrow(&mut self, reading: Option<Reading>) {
-        let Limits { budget, max_budget, .. } = self.limits;
-        let Reading { alone, now } = reading.unwrap_or(Reading { alone: budget, now: budget });
+        let Limits {
+            budget, max_budget, ..
+        } = self.limits;
+        let Reading { alone, now } = reading.unwrap_or(Reading {
+            alone: budget,
+            now: budget,
+        });
         self.limits.budget = self.whole_pages(alone).clamp(budget, max_budget);
         self.limit = self.whole_pages(now).min(self.limits.budget);
         self.largest = self.limits.budget;
@@ -362,11 +405,22 @@ pub(super) mod tests {
     #[test]
     fn a_blocked_lease_is_told_the_limit_that_blocks_it() {
         let mut budget = small_budget();
-        budget.leased[User::Cpu] += Amount { bytes: 23, slots: 23 };
+        budget.leased[User::Cpu] += Amount {
+            bytes: 23,
+            slots: 23,
+        };
         budget.limit = 40;
         let limit = |bytes, slots| budget.limit_on_lease(User::Cpu, Amount { bytes, slots });
-        let expected = [Limit::EarlierRequest, Limit::OpenFiles, Limit::Bar1, Limit::Budget];
-        assert_eq!([limit(1, 1), limit(2, 2), limit(25, 1), limit(26, 1)], expected);
+        let expected = [
+            Limit::EarlierRequest,
+            Limit::OpenFiles,
+            Limit::Bar1,
+            Limit::Budget,
+        ];
+        assert_eq!(
+            [limit(1, 1), limit(2, 2), limit(25, 1), limit(26, 1)],
+            expected
+        );
     }
 
     #[test]
@@ -381,6 +435,9 @@ pub(super) mod tests {
             budget.regrow(Some(Reading { alone, now }));
             (budget.limits.budget, budget.limit)
         };
-        assert_eq!([regrow(50, 40), regrow(64, 1000), regrow(1000, 70)], [(64, 40), (64, 64), (80, 70)]);
+        assert_eq!(
+            [regrow(50, 40), regrow(64, 1000), regrow(1000, 70)],
+            [(64, 40), (64, 64), (80, 70)]
+        );
     }
 }

@@ -47,23 +47,43 @@ impl Table {
         if let Some(id) = miss.region.lookup(at) {
             return Step::Use(id);
         }
-        if self.urgent_leases > 0 || self.overlapping(miss.region, &(at..at + 1)).next().is_some() {
+        if self.urgent_leases > 0
+            || self
+                .overlapping(miss.region, &(at..at + 1))
+                .next()
+                .is_some()
+        {
             return Step::Wait;
         }
         let trim = |slot: Range<u64>, most: u64| {
-            if range::len(&slot) <= most { slot } else { at..slot.end.min(at + most.max(page)) }
+            if range::len(&slot) <= most {
+                slot
+            } else {
+                at..slot.end.min(at + most.max(page))
+            }
         };
         let mut slot = trim(self.preferred_slot(miss, at), miss.max_slot);
-        match self.make_room(fast_path, Amount::one_slot(range::len(&slot)), &[], !miss.is_read_ahead) {
+        match self.make_room(
+            fast_path,
+            Amount::one_slot(range::len(&slot)),
+            &[],
+            !miss.is_read_ahead,
+        ) {
             Room::Enough => {}
             Room::Evict(closed) => return Step::Unmap(closed),
             Room::Lacking if self.in_flight > 0 || miss.is_read_ahead => return Step::Wait,
             // Only leased slots are left. Take what the limit leaves, or else one page.
-            Room::Lacking => slot = trim(slot, self.budget.limit.saturating_sub(self.budget.mapped)),
+            Room::Lacking => {
+                slot = trim(slot, self.budget.limit.saturating_sub(self.budget.mapped))
+            }
         }
         match self.reserve(miss.region, slot.clone(), Vec::new()) {
             Some(id) => Step::Map(id, slot),
-            None => Step::Blocked(self.budget.limit_on_copy(&self.budget.leased).unwrap_or(Limit::Budget)),
+            None => Step::Blocked(
+                self.budget
+                    .limit_on_copy(&self.budget.leased)
+                    .unwrap_or(Limit::Budget),
+            ),
         }
     }
 
@@ -76,9 +96,14 @@ impl Table {
         }
         let mut wanted = intersect(&grid, &cover(miss.span, self.budget.min_copy_slot()));
         // Small accesses that run off the end of the last slot get one twice as long.
-        let last = self.regions.get(&miss.region.id).map(|state| &state.last_mapped);
+        let last = self
+            .regions
+            .get(&miss.region.id)
+            .map(|state| &state.last_mapped);
         if let Some(last) = last.filter(|last| last.end == at) {
-            wanted.end = wanted.end.max(at + range::len(&grid).min(2 * range::len(last)));
+            wanted.end = wanted
+                .end
+                .max(at + range::len(&grid).min(2 * range::len(last)));
         }
         self.clip(miss.region, at, &wanted)
     }

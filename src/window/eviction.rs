@@ -55,7 +55,10 @@ impl EvictionOrder {
     }
 
     pub(super) fn slots(&self) -> impl Iterator<Item = usize> {
-        self.probation.values().chain(self.protected.values()).copied()
+        self.probation
+            .values()
+            .chain(self.protected.values())
+            .copied()
     }
 
     pub(super) fn push(&mut self, slot: usize, bytes: u64) {
@@ -64,7 +67,11 @@ impl EvictionOrder {
 
     fn enqueue(&mut self, slot: usize, bytes: u64, protected: bool) {
         self.sequence += 1;
-        self.positions[slot] = Some(Position { sequence: self.sequence, protected, bytes });
+        self.positions[slot] = Some(Position {
+            sequence: self.sequence,
+            protected,
+            bytes,
+        });
         if protected {
             self.protected_bytes += bytes;
             self.protected.insert(self.sequence, slot);
@@ -92,20 +99,36 @@ impl EvictionOrder {
 
     /// The next slot to go from a window of `limit` bytes. Only an `urgent` need takes one that
     /// is prefetched, busy, or within the protected share.
-    pub(super) fn next_victim(&mut self, usage: &impl Usage, limit: u64, urgent: bool) -> Option<usize> {
+    pub(super) fn next_victim(
+        &mut self,
+        usage: &impl Usage,
+        limit: u64,
+        urgent: bool,
+    ) -> Option<usize> {
         if let Some(slot) = self.oldest_unwanted(usage) {
             return Some(slot);
         }
-        let crowded =
-            self.protected_bytes > limit - limit / 4 || self.protected.len() > self.positions.len() * 3 / 4;
-        if crowded && let Some(slot) = self.oldest_protected(usage).filter(|&slot| !usage.is_busy(slot)) {
+        let crowded = self.protected_bytes > limit - limit / 4
+            || self.protected.len() > self.positions.len() * 3 / 4;
+        if crowded
+            && let Some(slot) = self
+                .oldest_protected(usage)
+                .filter(|&slot| !usage.is_busy(slot))
+        {
             return Some(slot);
         }
         if !urgent {
             return None;
         }
-        let newest_idle = self.probation.values().rev().find(|&&slot| !usage.is_busy(slot));
-        newest_idle.or(self.probation.values().next()).copied().or_else(|| self.oldest_protected(usage))
+        let newest_idle = self
+            .probation
+            .values()
+            .rev()
+            .find(|&&slot| !usage.is_busy(slot));
+        newest_idle
+            .or(self.probation.values().next())
+            .copied()
+            .or_else(|| self.oldest_protected(usage))
     }
 
     /// Returns the oldest slot on probation that nothing is about to use. It promotes the reused ones
@@ -114,7 +137,8 @@ impl EvictionOrder {
         let mut from = 0;
         while let Some((&sequence, &slot)) = self.probation.range(from..).next() {
             from = sequence + 1;
-            let prefetched = usage.is_prefetched(slot) && self.sequence - sequence < PREFETCH_LIFETIME;
+            let prefetched =
+                usage.is_prefetched(slot) && self.sequence - sequence < PREFETCH_LIFETIME;
             if usage.take_reused(slot) {
                 self.promote(slot);
             } else if !prefetched && !usage.is_busy(slot) {
@@ -192,7 +216,11 @@ mod tests {
     #[test]
     fn only_an_urgent_need_takes_a_prefetched_or_busy_slot() {
         let mut order = four_slots();
-        let marks = Marks { busy: vec![0, 1], prefetched: vec![2, 3], ..Marks::default() };
+        let marks = Marks {
+            busy: vec![0, 1],
+            prefetched: vec![2, 3],
+            ..Marks::default()
+        };
         assert_eq!(order.next_victim(&marks, 4, false), None);
         assert_eq!(order.next_victim(&marks, 4, true), Some(3));
         order.remove(2);

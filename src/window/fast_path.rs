@@ -70,8 +70,10 @@ impl FastPath {
     pub(super) fn new(count: usize) -> Self {
         // The spare counters keep two shards' arrays off one cache line.
         let padded = if SHARDS > 1 { count + 32 } else { count };
-        let shard =
-            || Shard { guards: (0..padded).map(|_| AtomicU32::new(0)).collect(), hits: AtomicU64::new(0) };
+        let shard = || Shard {
+            guards: (0..padded).map(|_| AtomicU32::new(0)).collect(),
+            hits: AtomicU64::new(0),
+        };
         Self {
             headers: (0..count).map(|_| Header::default()).collect(),
             shards: (0..SHARDS).map(|_| CachePadded::new(shard())).collect(),
@@ -83,7 +85,9 @@ impl FastPath {
         let header = &self.headers[id];
         header.start.store(info.range.start, Relaxed);
         header.end.store(info.range.end, Relaxed);
-        header.address_offset.store(info.translation.address_offset, Relaxed);
+        header
+            .address_offset
+            .store(info.translation.address_offset, Relaxed);
         header.keys.store(info.translation.keys, Relaxed);
         header.furthest.store(0, Relaxed);
         header.reused.store(false, Relaxed);
@@ -99,7 +103,9 @@ impl FastPath {
     }
 
     pub(super) fn is_guarded(&self, id: SlotId) -> bool {
-        self.shards.iter().any(|shard| shard.guards[id].load(SeqCst) > 0)
+        self.shards
+            .iter()
+            .any(|shard| shard.guards[id].load(SeqCst) > 0)
     }
 
     /// Adds a guard, and says whether the header is open for `region`. `leave` must follow either way.
@@ -155,7 +161,10 @@ impl FastPath {
     }
 
     pub(super) fn hits(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.hits.load(Relaxed)).sum()
+        self.shards
+            .iter()
+            .map(|shard| shard.hits.load(Relaxed))
+            .sum()
     }
 
     /// Whether the slot was used since the last call.

@@ -52,7 +52,16 @@ impl Window {
     fn enter(&self, region: &RawRegion, id: SlotId) -> (SlotGuard<'_>, bool) {
         let shard = sync::shard();
         let open = self.fast_path.enter(id, shard, region.id);
-        (SlotGuard { window: self, id, shard, info: self.fast_path.info(id), deferral: None }, open)
+        (
+            SlotGuard {
+                window: self,
+                id,
+                shard,
+                info: self.fast_path.info(id),
+                deferral: None,
+            },
+            open,
+        )
     }
 
     /// Guards the slot that holds `at` if it is resident, without counting that as a use.
@@ -64,7 +73,12 @@ impl Window {
 
     /// Guards the slot that holds `at`, for a transfer over `span`, if it is resident. It takes no lock.
     #[inline]
-    pub(crate) fn hit(&self, region: &Region<Cpu>, at: u64, span: &Range<u64>) -> Option<SlotGuard<'_>> {
+    pub(crate) fn hit(
+        &self,
+        region: &Region<Cpu>,
+        at: u64,
+        span: &Range<u64>,
+    ) -> Option<SlotGuard<'_>> {
         let guard = self.peek(region, at)?;
         self.fast_path.count_hit(guard.shard);
         self.record_use(guard.id, &guard.info.range, at, span);
@@ -104,7 +118,13 @@ impl Window {
         timeout: Duration,
     ) -> Result<SlotGuard<'_>> {
         let (deferral, mut attempt) = (Deferral::new(), Attempt::new(self, timeout));
-        let miss = Miss { region: &region.raw, at, span, is_read_ahead: false, max_slot: attempt.max_slot };
+        let miss = Miss {
+            region: &region.raw,
+            at,
+            span,
+            is_read_ahead: false,
+            max_slot: attempt.max_slot,
+        };
         let (mut table, found) = self.make_resident(miss, &mut attempt, &deferral);
         self.leave_queue(&mut table, &mut attempt);
         // Slots are closed only under the lock, so this one is open.
@@ -176,14 +196,22 @@ impl Window {
         let mut table = self.lock();
         loop {
             let mut outcome = Some(FlushSlot::NoSlot);
-            for (&id, entry) in table.entries.iter().filter(|(_, entry)| entry.region.user == User::Cpu) {
+            for (&id, entry) in table
+                .entries
+                .iter()
+                .filter(|(_, entry)| entry.region.user == User::Cpu)
+            {
                 let region = &*entry.region;
                 if region.is_revocable && !is_own(region) {
                     outcome = outcome.and(Some(FlushSlot::OnlyRevocable));
                 } else if entry.is_resident() {
                     let (guard, _) = self.enter(region, id);
                     let at = entry.range.start.max(region.first_byte);
-                    return FlushSlot::Readable { guard, at, is_revocable: region.is_revocable };
+                    return FlushSlot::Readable {
+                        guard,
+                        at,
+                        is_revocable: region.is_revocable,
+                    };
                 } else {
                     outcome = None;
                 }
@@ -200,7 +228,11 @@ impl Window {
 /// What [`Window::slot_to_flush`] has found.
 pub(crate) enum FlushSlot<'a> {
     /// A slot, and the device address of a byte that it maps.
-    Readable { guard: SlotGuard<'a>, at: u64, is_revocable: bool },
+    Readable {
+        guard: SlotGuard<'a>,
+        at: u64,
+        is_revocable: bool,
+    },
     /// There are slots, but reading any of them could fault.
     OnlyRevocable,
     /// Every CPU slot that the window had at the call has been unmapped.

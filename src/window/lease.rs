@@ -52,7 +52,10 @@ impl<K> Drop for LeasedSlots<K> {
     fn drop(&mut self) {
         let _deferral = Deferral::new();
         let ids = self.grant.slots.iter().map(|slot| slot.id);
-        drop(self.window.release(self.window.lock(), ids, self.grant.epoch));
+        drop(
+            self.window
+                .release(self.window.lock(), ids, self.grant.epoch),
+        );
     }
 }
 
@@ -75,7 +78,10 @@ impl Table {
     /// Works out what the waiters ahead of a request leave for it.
     fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
         while !self.queue.is_empty() {
-            match self.queue.ahead_of(ticket, user, &self.budget, Instant::now()) {
+            match self
+                .queue
+                .ahead_of(ticket, user, &self.budget, Instant::now())
+            {
                 Ok(ahead) => return ahead,
                 Err(_) => self.start_lease_epoch(),
             }
@@ -96,19 +102,34 @@ impl Window {
     }
 
     /// Describes a lease, or refuses one that could never be granted.
-    pub(super) fn wanted<K>(&self, region: &Region<K>, span: &Range<u64>, shape: Shape) -> Result<Wanted> {
-        if self.budget() < self.config.limits.max_budget && range::len(span) > self.max_lease_len() {
+    pub(super) fn wanted<K>(
+        &self,
+        region: &Region<K>,
+        span: &Range<u64>,
+        shape: Shape,
+    ) -> Result<Wanted> {
+        if self.budget() < self.config.limits.max_budget && range::len(span) > self.max_lease_len()
+        {
             // The budget may be due to grow.
             drop(self.regrow_if_due(self.lock()));
         }
         let fits = cover(span, self.page()).start + self.lease_cap() - span.start;
         // As a rule, whether a lease is too long does not depend on where it starts. A program that sets the
         // reserve counts on every page.
-        let longest =
-            if self.config.limits.copy_reserve.is_some() { fits } else { self.max_lease_len().min(fits) };
+        let longest = if self.config.limits.copy_reserve.is_some() {
+            fits
+        } else {
+            self.max_lease_len().min(fits)
+        };
         let in_budget = (longest, Limit::Budget);
-        let in_one_slot =
-            (region.raw.contiguous_bounds(span.start).end.saturating_sub(span.start), Limit::Allocation);
+        let in_one_slot = (
+            region
+                .raw
+                .contiguous_bounds(span.start)
+                .end
+                .saturating_sub(span.start),
+            Limit::Allocation,
+        );
         let (len, (max, limit)) = match shape {
             Shape::Next(_) => (0, in_budget),
             Shape::Contiguous if in_one_slot.0 < in_budget.0 => (range::len(span), in_one_slot),
@@ -117,7 +138,11 @@ impl Window {
         if len > max {
             return Err(Error::LeaseTooLong { len, max, limit });
         }
-        Ok(Wanted { region: region.raw.clone(), span: span.clone(), shape })
+        Ok(Wanted {
+            region: region.raw.clone(),
+            span: span.clone(),
+            shape,
+        })
     }
 
     /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1 space.
@@ -129,10 +154,13 @@ impl Window {
         timeout: Duration,
     ) -> Result<LeasedSlots<K>> {
         let wanted = self.wanted(region, span, shape)?;
-        let (deferral, mut attempt, mut table) = (Deferral::new(), Attempt::new(self, timeout), self.lock());
+        let (deferral, mut attempt, mut table) =
+            (Deferral::new(), Attempt::new(self, timeout), self.lock());
         loop {
             table = match self.advance(table, &wanted, &mut attempt) {
-                (table, Progress::Queued(deadline)) => self.wait_in_queue(table, deadline, &deferral),
+                (table, Progress::Queued(deadline)) => {
+                    self.wait_in_queue(table, deadline, &deferral)
+                }
                 (table, Progress::Refused(pause)) => self.pause(table, pause),
                 (table, Progress::Done(grant)) => {
                     drop(table);
@@ -151,7 +179,11 @@ impl Window {
         if let (Shape::Next(_), Some(slot)) = (wanted.shape, grant.slots.last()) {
             self.request_read_ahead(&wanted.region, slot.info.range.end, &wanted.span);
         }
-        LeasedSlots { window: self.clone(), grant, _kind: PhantomData }
+        LeasedSlots {
+            window: self.clone(),
+            grant,
+            _kind: PhantomData,
+        }
     }
 
     /// Takes a request as far as it can go without waiting for a lease or for BAR1 space. It may
@@ -163,7 +195,13 @@ impl Window {
         attempt: &mut Attempt,
     ) -> (TableGuard<'a>, Progress) {
         if wanted.span.is_empty() {
-            return (table, Progress::Done(Ok(Grant { slots: Vec::new(), epoch: 0 })));
+            return (
+                table,
+                Progress::Done(Ok(Grant {
+                    slots: Vec::new(),
+                    epoch: 0,
+                })),
+            );
         }
         let (mut table, progress) = match self.clear_room(table, wanted, attempt) {
             (table, Ok((plan, room))) => self.commit(table, wanted, attempt, plan, room),
@@ -192,7 +230,8 @@ impl Window {
             table = self.regrow_if_due(table);
             let ahead = table.ahead_of(attempt.ticket, user);
             let room = ahead.room(&table.budget, user);
-            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot, attempt.may_nest) {
+            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot, attempt.may_nest)
+            {
                 Ok(plan) => plan,
                 Err(cost) => break Err(self.enqueue(&mut table, wanted, attempt, cost, &ahead)),
             };
@@ -233,9 +272,18 @@ impl Window {
         ahead: &Ahead,
     ) -> Progress {
         let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
-        let requested = if is_stream { self.page() } else { range::len(&cover(&wanted.span, self.page())) };
+        let requested = if is_stream {
+            self.page()
+        } else {
+            range::len(&cover(&wanted.span, self.page()))
+        };
         table.record_lease_demand(cost.bytes);
-        match self.next_look(table, attempt, requested, table.budget.limit_on_lease(user, cost)) {
+        match self.next_look(
+            table,
+            attempt,
+            requested,
+            table.budget.limit_on_lease(user, cost),
+        ) {
             Ok(deadline) => {
                 attempt.missed = true;
                 self.join_queue(table, attempt, Need::Lease(user, cost));
@@ -260,11 +308,21 @@ impl Window {
         }
         let (epoch, mut failure) = (table.lease_epoch, None);
         let (mut parts, mut unmapped) = (Vec::new(), Vec::new());
-        for Part { pages, slot, inner_extent_edges, is_nested } in plan.parts {
+        for Part {
+            pages,
+            slot,
+            inner_extent_edges,
+            is_nested,
+        } in plan.parts
+        {
             // The leases' share lies within the budget, so the reservation does not fail.
-            let Some(id) = slot.or_else(|| table.reserve(&wanted.region, pages.clone(), inner_extent_edges))
+            let Some(id) =
+                slot.or_else(|| table.reserve(&wanted.region, pages.clone(), inner_extent_edges))
             else {
-                failure = Some((0, Error::invalid("lease", "it does not fit the budget").into()));
+                failure = Some((
+                    0,
+                    Error::invalid("lease", "it does not fit the budget").into(),
+                ));
                 break;
             };
             table.add_lease(id, is_nested);
@@ -288,19 +346,31 @@ impl Window {
                     continue;
                 }
             }
-            resident.push(LeasedSlot { id, info: SlotInfo { range: pages, ..self.fast_path.info(id) } });
+            resident.push(LeasedSlot {
+                id,
+                info: SlotInfo {
+                    range: pages,
+                    ..self.fast_path.info(id)
+                },
+            });
         }
 
         let Some((bytes, error)) = failure else {
-            return (table, Progress::Done(Ok(Grant { slots: resident, epoch })));
+            return (
+                table,
+                Progress::Done(Ok(Grant {
+                    slots: resident,
+                    epoch,
+                })),
+            );
         };
         let least = match wanted.shape {
             Shape::Contiguous => bytes,
             Shape::Next(_) => self.page(),
             // Smaller slots than this would be more than leases may hold.
-            Shape::Scattered => {
-                (range::len(&wanted.span) / room.slots.max(1)).max(1).next_multiple_of(self.page())
-            }
+            Shape::Scattered => (range::len(&wanted.span) / room.slots.max(1))
+                .max(1)
+                .next_multiple_of(self.page()),
         };
         let refusal = match error {
             MapError::Refused(shortage) => Ok(Refusal::new(&table, bytes, least, shortage)),
@@ -311,7 +381,10 @@ impl Window {
             // Sharing the larger slots takes less BAR1 space, and perhaps none.
             Ok(refusal) if plan.nested.slots > 0 => {
                 attempt.may_nest = false;
-                (self.shrink(table, &refusal, 1), Progress::Refused(Duration::ZERO))
+                (
+                    self.shrink(table, &refusal, 1),
+                    Progress::Refused(Duration::ZERO),
+                )
             }
             Ok(refusal) => match self.back_off(table, attempt, refusal) {
                 (table, Ok(pause)) => (table, Progress::Refused(pause)),
@@ -329,7 +402,9 @@ impl Window {
         epoch: u64,
     ) -> TableGuard<'a> {
         let had_no_idle_slot = table.evictable.is_empty();
-        let closed = ids.filter_map(|id| table.drop_lease(&self.fast_path, id, epoch)).collect();
+        let closed = ids
+            .filter_map(|id| table.drop_lease(&self.fast_path, id, epoch))
+            .collect();
         self.notify_queue(&table);
         self.start_idle_timer(&table, had_no_idle_slot);
         self.unmap(table, closed)

@@ -96,25 +96,41 @@ impl Table {
         max_slot: u64,
         may_nest: bool,
     ) -> Result<LeasePlan, Amount> {
-        let Some(room) = room else { return Err(self.least_cost(wanted)) };
-        let max_slot = if let Shape::Next(_) = wanted.shape { max_slot.min(room.bytes) } else { max_slot };
+        let Some(room) = room else {
+            return Err(self.least_cost(wanted));
+        };
+        let max_slot = if let Shape::Next(_) = wanted.shape {
+            max_slot.min(room.bytes)
+        } else {
+            max_slot
+        };
         let plan = self.plan_for(Goal::FewMaps, wanted, max_slot, may_nest);
         if plan.cost.fits(room) {
             return Ok(plan);
         }
         let cheapest = self.plan_for(Goal::LowCost, wanted, max_slot, may_nest);
-        if cheapest.cost.fits(room) { Ok(cheapest) } else { Err(self.cost_to_wait_for(wanted, &cheapest)) }
+        if cheapest.cost.fits(room) {
+            Ok(cheapest)
+        } else {
+            Err(self.cost_to_wait_for(wanted, &cheapest))
+        }
     }
 
     /// Returns the least that a lease could cost now.
     pub(super) fn least_cost(&self, wanted: &Wanted) -> Amount {
-        self.cost_to_wait_for(wanted, &self.plan_for(Goal::LowCost, wanted, self.budget.limits.budget, false))
+        self.cost_to_wait_for(
+            wanted,
+            &self.plan_for(Goal::LowCost, wanted, self.budget.limits.budget, false),
+        )
     }
 
     fn cost_to_wait_for(&self, wanted: &Wanted, plan: &LeasePlan) -> Amount {
         match wanted.shape {
             // A stream's slot shrinks to whatever room there is.
-            Shape::Next(_) => Amount { bytes: plan.cost.bytes.min(self.budget.limits.page), ..plan.cost },
+            Shape::Next(_) => Amount {
+                bytes: plan.cost.bytes.min(self.budget.limits.page),
+                ..plan.cost
+            },
             _ => plan.cost,
         }
     }
@@ -125,7 +141,14 @@ impl Table {
         let may_nest = may_nest
             && region.overlap == Overlap::Independent
             && range::len(&pages) <= SMALL_LEASE.max(2 * page);
-        let mut planner = Planner { table: self, region, pages, goal, may_nest, plan: LeasePlan::default() };
+        let mut planner = Planner {
+            table: self,
+            region,
+            pages,
+            goal,
+            may_nest,
+            plan: LeasePlan::default(),
+        };
         match wanted.shape {
             Shape::Scattered => planner.scattered(max_slot),
             Shape::Contiguous => planner.contiguous(),
@@ -145,8 +168,8 @@ impl<'a> Planner<'a> {
         if entry.leases > 0 {
             return true;
         }
-        let is_within_bounds =
-            contains(&self.pages, &entry.range) || self.table.budget.lease_may_hold_excess(self.region.user);
+        let is_within_bounds = contains(&self.pages, &entry.range)
+            || self.table.budget.lease_may_hold_excess(self.region.user);
         self.goal == Goal::FewMaps && is_within_bounds && !self.table.is_covered(entry)
     }
 
@@ -172,9 +195,16 @@ impl<'a> Planner<'a> {
     }
 
     /// Picks the slot that reaches furthest. Among equals it prefers the smallest, then a leased one.
-    fn best(&self, slots: impl Iterator<Item = (SlotId, &'a Entry)>) -> Option<(SlotId, &'a Entry)> {
+    fn best(
+        &self,
+        slots: impl Iterator<Item = (SlotId, &'a Entry)>,
+    ) -> Option<(SlotId, &'a Entry)> {
         slots.max_by_key(|(_, entry)| {
-            (entry.range.end.min(self.pages.end), Reverse(range::len(&entry.range)), entry.leases > 0)
+            (
+                entry.range.end.min(self.pages.end),
+                Reverse(range::len(&entry.range)),
+                entry.leases > 0,
+            )
         })
     }
 
@@ -195,27 +225,41 @@ impl<'a> Planner<'a> {
 
     fn nest(&mut self, pages: Range<u64>) {
         let mut overlapping = self.table.overlapping(self.region, &pages);
-        let slot = overlapping.find(|(_, entry)| entry.range == pages && entry.leases == 0).map(|(id, _)| id);
+        let slot = overlapping
+            .find(|(_, entry)| entry.range == pages && entry.leases == 0)
+            .map(|(id, _)| id);
         if slot.is_none() {
             self.make_way(&pages);
         }
         self.plan.nested += Amount::one_slot(range::len(&pages));
-        self.plan.parts.push(Part { pages, slot, inner_extent_edges: Vec::new(), is_nested: true });
+        self.plan.parts.push(Part {
+            pages,
+            slot,
+            inner_extent_edges: Vec::new(),
+            is_nested: true,
+        });
     }
 
     fn create(&mut self, pages: Range<u64>, inner_extent_edges: Vec<u64>) {
         self.make_way(&pages);
         self.plan.cost += Amount::one_slot(range::len(&pages));
-        self.plan.parts.push(Part { pages, slot: None, inner_extent_edges, is_nested: false });
+        self.plan.parts.push(Part {
+            pages,
+            slot: None,
+            inner_extent_edges,
+            is_nested: false,
+        });
     }
 
     /// Plans to map a new slot, in place of the unleased slots there.
     fn make_way(&mut self, pages: &Range<u64>) {
-        let may_keep = self.region.overlap == Overlap::Independent && self.table.budget.everything_fits();
+        let may_keep =
+            self.region.overlap == Overlap::Independent && self.table.budget.everything_fits();
         for (id, entry) in self.table.overlapping(self.region, pages) {
             self.plan.must_wait |= !entry.is_resident();
-            let keep =
-                may_keep && range::len(&entry.range) >= WORTH_KEEPING && !contains(&self.pages, &entry.range);
+            let keep = may_keep
+                && range::len(&entry.range) >= WORTH_KEEPING
+                && !contains(&self.pages, &entry.range);
             if entry.leases == 0 && !keep {
                 self.plan.displaced.push(id);
             }
@@ -227,13 +271,16 @@ impl<'a> Planner<'a> {
         let (mut at, end) = (self.pages.start, self.pages.end);
         let mut slots = self.candidates(&(at..end)).into_iter().peekable();
         while at < end {
-            let started = std::iter::from_fn(|| slots.next_if(|(_, entry)| entry.range.start <= at));
+            let started =
+                std::iter::from_fn(|| slots.next_if(|(_, entry)| entry.range.start <= at));
             match self.best(started).filter(|(_, entry)| entry.range.end > at) {
                 Some(slot) => self.reuse(slot, at),
                 None => {
                     let next_slot = slots.peek().map_or(end, |(_, entry)| entry.range.start);
                     self.create(
-                        at..next_slot.min(self.region.slot_bounds(at).end).min(at + max_slot),
+                        at..next_slot
+                            .min(self.region.slot_bounds(at).end)
+                            .min(at + max_slot),
                         Vec::new(),
                     );
                 }
@@ -256,7 +303,11 @@ impl<'a> Planner<'a> {
     fn contiguous(&mut self) {
         let pages = self.pages.clone();
         let slots = self.candidates(&pages);
-        if let Some(slot) = self.best(slots.into_iter().filter(|(_, entry)| contains(&entry.range, &pages))) {
+        if let Some(slot) = self.best(
+            slots
+                .into_iter()
+                .filter(|(_, entry)| contains(&entry.range, &pages)),
+        ) {
             return self.reuse(slot, pages.start);
         }
         if self.region.overlap == Overlap::Independent {
@@ -264,11 +315,22 @@ impl<'a> Planner<'a> {
         }
         // The new slot will keep the whole of each BAR1 extent that it shares with a leased slot,
         // even after that slot has gone. Widening it to those extents makes the budget count them.
-        let leased = self.table.overlapping(self.region, &pages).filter(|(_, entry)| entry.leases > 0);
+        let leased = self
+            .table
+            .overlapping(self.region, &pages)
+            .filter(|(_, entry)| entry.leases > 0);
         let (mut widened, mut edges) = (pages.clone(), Vec::new());
         for (_, entry) in leased {
-            let own = [&[entry.range.start][..], &entry.inner_extent_edges, &[entry.range.end]].concat();
-            for extent in own.windows(2).filter(|extent| extent[0] < pages.end && pages.start < extent[1]) {
+            let own = [
+                &[entry.range.start][..],
+                &entry.inner_extent_edges,
+                &[entry.range.end],
+            ]
+            .concat();
+            for extent in own
+                .windows(2)
+                .filter(|extent| extent[0] < pages.end && pages.start < extent[1])
+            {
                 widened = hull(&widened, &(extent[0]..extent[1]));
                 edges.extend_from_slice(extent);
             }

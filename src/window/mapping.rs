@@ -83,7 +83,12 @@ pub(super) struct Refusal {
 
 impl Refusal {
     pub(super) fn new(table: &Table, bytes: u64, least: u64, shortage: Shortage) -> Self {
-        Self { bytes, least, shortage, nothing_to_evict: table.evictable.is_empty() && table.in_flight == 0 }
+        Self {
+            bytes,
+            least,
+            shortage,
+            nothing_to_evict: table.evictable.is_empty() && table.in_flight == 0,
+        }
     }
 }
 
@@ -98,11 +103,19 @@ impl Window {
         ahead: bool,
     ) -> (TableGuard<'a>, Result<(), MapError>) {
         let map = table.regions.get(&region.id).map(|state| state.map.clone());
-        let (leased, is_leased) =
-            (table.budget.leased_bytes(), table.entries.get(&id).is_some_and(|slot| slot.leases > 0));
-        let claim = Claim { bytes: range::len(pages), leased, is_leased, mapped: table.budget.mapped };
+        let (leased, is_leased) = (
+            table.budget.leased_bytes(),
+            table.entries.get(&id).is_some_and(|slot| slot.leases > 0),
+        );
+        let claim = Claim {
+            bytes: range::len(pages),
+            leased,
+            is_leased,
+            mapped: table.budget.mapped,
+        };
         drop(table);
-        let (started, address, bytes, kind) = (Instant::now(), pages.start, range::len(pages), region.user);
+        let (started, address, bytes, kind) =
+            (Instant::now(), pages.start, range::len(pages), region.user);
         let mapped = match map {
             Some(map) => self.config.space.map(claim, || map(pages.clone())),
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
@@ -130,14 +143,24 @@ impl Window {
     fn record_slot_cost(&self, bytes: u64, map_time: Duration) {
         let (cost, known) = (2 * map_time.as_nanos() as u64, self.slot_cost.load(Relaxed));
         if bytes == self.page() {
-            self.slot_cost
-                .store(if known == 0 { cost } else { (3 * known + cost.min(4 * known)) / 4 }, Relaxed);
+            self.slot_cost.store(
+                if known == 0 {
+                    cost
+                } else {
+                    (3 * known + cost.min(4 * known)) / 4
+                },
+                Relaxed,
+            );
         }
     }
 
     /// Waits for the copies through closed slots to end, and unmaps the slots with the lock released.
     /// The caller has the lock again before anyone else can take the space.
-    pub(super) fn unmap<'a>(&'a self, mut table: TableGuard<'a>, closed: Vec<ClosedSlot>) -> TableGuard<'a> {
+    pub(super) fn unmap<'a>(
+        &'a self,
+        mut table: TableGuard<'a>,
+        closed: Vec<ClosedSlot>,
+    ) -> TableGuard<'a> {
         if closed.is_empty() {
             return table;
         }
@@ -151,7 +174,9 @@ impl Window {
         for ClosedSlot { id, slot } in closed {
             let range = self.fast_path.info(id).range;
             drop(slot);
-            report(move || tracing::debug!(address = range.start, bytes = range::len(&range), "evict"));
+            report(move || {
+                tracing::debug!(address = range.start, bytes = range::len(&range), "evict")
+            });
         }
         let mut table = self.lock();
         table.counts.unmaps += ids.len() as u64;
@@ -168,10 +193,19 @@ impl Window {
         nth: u32,
     ) -> TableGuard<'a> {
         table.counts.refusals += 1;
-        table.budget.shrink(refusal.bytes, refusal.bytes <= refusal.least, nth, Instant::now());
+        table.budget.shrink(
+            refusal.bytes,
+            refusal.bytes <= refusal.least,
+            nth,
+            Instant::now(),
+        );
         // Waiters must now look again when the window is due to grow back.
         self.notify_queue(&table);
-        let (refused, limit, cause) = (refusal.bytes, table.budget.limit, refusal.shortage.cause.clone());
+        let (refused, limit, cause) = (
+            refusal.bytes,
+            table.budget.limit,
+            refusal.shortage.cause.clone(),
+        );
         drop(table);
         report(move || tracing::info!(refused, limit, cause, "shrink"));
         self.lock()
@@ -190,17 +224,26 @@ impl Window {
         attempt.full_bar_retries += u32::from(is_full);
         attempt.max_slot = floor(refusal.bytes / 2, self.page()).max(refusal.least);
         let table = self.shrink(table, &refusal, attempt.refusals);
-        let is_over =
-            is_full && (attempt.full_bar_retries > FULL_BAR_RETRIES || attempt.time_left().is_zero());
+        let is_over = is_full
+            && (attempt.full_bar_retries > FULL_BAR_RETRIES || attempt.time_left().is_zero());
         if is_over || attempt.refusals > MAX_REFUSALS {
             let (stats, Shortage { limit, cause }) =
                 (Box::new(table.stats(&self.fast_path)), refusal.shortage);
             drop(table);
-            let error = Error::BarFull { requested: refusal.least, cause, limit, bar1: self.bar1(), stats };
+            let error = Error::BarFull {
+                requested: refusal.least,
+                cause,
+                limit,
+                bar1: self.bar1(),
+                stats,
+            };
             return (self.lock(), Err(error));
         }
-        let pause =
-            if is_full { Duration::from_millis(1 << (attempt.full_bar_retries - 1)) } else { Duration::ZERO };
+        let pause = if is_full {
+            Duration::from_millis(1 << (attempt.full_bar_retries - 1))
+        } else {
+            Duration::ZERO
+        };
         (table, Ok(pause.min(attempt.time_left())))
     }
 
@@ -214,8 +257,17 @@ impl Window {
         limit: Limit,
     ) -> Result<Option<Instant>> {
         if attempt.time_left().is_zero() {
-            let (waited, stats) = (attempt.started.elapsed(), Box::new(table.stats(&self.fast_path)));
-            return Err(Error::Leased { requested, waited, reason: limit.lease_reason(), limit, stats });
+            let (waited, stats) = (
+                attempt.started.elapsed(),
+                Box::new(table.stats(&self.fast_path)),
+            );
+            return Err(Error::Leased {
+                requested,
+                waited,
+                reason: limit.lease_reason(),
+                limit,
+                stats,
+            });
         }
         Ok(earlier(attempt.expires(), table.budget.regrow_at()))
     }

@@ -94,8 +94,10 @@ pub(crate) struct Window {
 impl Window {
     pub(crate) fn new(config: Config) -> Self {
         let mut budget = Budget::new(config.limits, config.space.is_shared());
-        budget
-            .regrow(config.space.read(Demand { max_budget: config.limits.max_budget, ..Demand::default() }));
+        budget.regrow(config.space.read(Demand {
+            max_budget: config.limits.max_budget,
+            ..Demand::default()
+        }));
         Self {
             budget: budget.limits.budget.into(),
             fast_path: FastPath::new(budget.slot_ids()),
@@ -159,8 +161,9 @@ impl Window {
             self.trim();
         }
         let mut table = self.lock();
-        let is_in_use =
-            table.budget.leased_bytes() > 0 || !table.queue.is_empty() || table.budget.mapped > bytes;
+        let is_in_use = table.budget.leased_bytes() > 0
+            || !table.queue.is_empty()
+            || table.budget.mapped > bytes;
         if bytes < table.budget.limits.budget && is_in_use {
             let count = table.entries.len().max(1);
             return Err(Error::InUse {
@@ -203,34 +206,56 @@ impl Window {
     pub(crate) fn capacity(&self) -> Option<u64> {
         let table = self.regrow_if_due(self.lock());
         // A share grows only once it is in use.
-        let bytes = if self.config.space.is_shared() { self.budget() } else { table.budget.limit };
+        let bytes = if self.config.space.is_shared() {
+            self.budget()
+        } else {
+            table.budget.limit
+        };
         let slots = (bytes / self.page()).min(self.config.limits.max_slots);
         (!table.budget.everything_fits()).then_some(slots)
     }
 
-    pub(crate) fn add_region<K: Kind>(&self, layout: Layout, source: Arc<dyn Source<K>>) -> Region<K> {
+    pub(crate) fn add_region<K: Kind>(
+        &self,
+        layout: Layout,
+        source: Arc<dyn Source<K>>,
+    ) -> Region<K> {
         let mut table = self.lock();
         table.last_region += 1;
         let region = Region::new(table.last_region, layout, &*source, self.page());
         table.budget.region_bytes += range::len(&region.raw.range);
-        table.regions.insert(region.raw.id, RegionState::new(Arc::new(move |pages| source.map(pages))));
+        table.regions.insert(
+            region.raw.id,
+            RegionState::new(Arc::new(move |pages| source.map(pages))),
+        );
         region
     }
 
     /// Unmaps every slot of a region, and then drops its source. No lease or request may be left.
     pub(crate) fn remove_region<K>(&self, region: &Region<K>) {
         let (region, _deferral, mut table) = (&*region.raw, Deferral::new(), self.lock());
-        table.read_ahead.retain(|request| request.region.id != region.id);
+        table
+            .read_ahead
+            .retain(|request| request.region.id != region.id);
         loop {
-            let slots = table.overlapping(region, &region.range).filter(|(_, entry)| entry.leases == 0);
+            let slots = table
+                .overlapping(region, &region.range)
+                .filter(|(_, entry)| entry.leases == 0);
             let slots: Vec<_> = slots.map(|(id, _)| id).collect();
             if slots.is_empty() {
                 break;
             }
             let closed = table.close_all(&self.fast_path, slots);
-            table = if closed.is_empty() { self.wait_for_slots(table) } else { self.unmap(table, closed) };
+            table = if closed.is_empty() {
+                self.wait_for_slots(table)
+            } else {
+                self.unmap(table, closed)
+            };
         }
-        let (removed, watch) = (table.regions.remove(&region.id), table.watched.remove(&region.id));
+        let (removed, watch) = (
+            table.regions.remove(&region.id),
+            table.watched.remove(&region.id),
+        );
         if removed.is_some() {
             table.budget.region_bytes -= range::len(&region.range);
         }

@@ -41,7 +41,12 @@ pub(crate) struct Region<K> {
 
 impl<K: Kind> Region<K> {
     pub(super) fn new(id: u64, layout: Layout, source: &dyn Source<K>, page: u64) -> Self {
-        let Layout { range, allocation_boundaries, mut cuts, cached } = layout;
+        let Layout {
+            range,
+            allocation_boundaries,
+            mut cuts,
+            cached,
+        } = layout;
         let first_byte = range.start;
         let range = range::cover(&range, page);
         cuts.extend(&allocation_boundaries);
@@ -56,14 +61,21 @@ impl<K: Kind> Region<K> {
             first_byte,
             range,
             cuts,
-            hard_cuts: if source.spans_allocations() { Vec::new() } else { allocation_boundaries },
+            hard_cuts: if source.spans_allocations() {
+                Vec::new()
+            } else {
+                allocation_boundaries
+            },
             page_shift: page.ilog2(),
             table: (0..leaves).map(|_| OnceLock::new()).collect(),
         };
         // loom cannot see the ordering that `OnceLock` gives, so the leaves are allocated now.
         #[cfg(all(test, gdr_loom))]
         raw.replace(&raw.range, None, None);
-        Self { raw: Arc::new(raw), _kind: PhantomData }
+        Self {
+            raw: Arc::new(raw),
+            _kind: PhantomData,
+        }
     }
 
     /// Whether `at` was resident a moment ago.
@@ -101,7 +113,10 @@ impl RawRegion {
     fn between(&self, cuts: &[u64], at: u64) -> Range<u64> {
         let next = cuts.partition_point(|&cut| cut <= at);
         let start = next.checked_sub(1).map_or(0, |previous| cuts[previous]);
-        range::intersect(&(start..cuts.get(next).copied().unwrap_or(u64::MAX)), &self.range)
+        range::intersect(
+            &(start..cuts.get(next).copied().unwrap_or(u64::MAX)),
+            &self.range,
+        )
     }
 
     /// The widest range around `at` that an ordinary slot may cover.
@@ -130,7 +145,8 @@ impl RawRegion {
     pub(super) fn replace(&self, range: &Range<u64>, old: Option<SlotId>, new: Option<SlotId>) {
         let [old, new] = [old, new].map(|id| id.map_or(0, |id| id as u16 + 1));
         for page in self.page(range.start)..self.page(range.end) {
-            let leaf = self.table[page / LEAF].get_or_init(|| (0..LEAF).map(|_| AtomicU16::new(0)).collect());
+            let leaf = self.table[page / LEAF]
+                .get_or_init(|| (0..LEAF).map(|_| AtomicU16::new(0)).collect());
             if leaf[page % LEAF].load(Relaxed) == old {
                 leaf[page % LEAF].store(new, Release);
             }

@@ -37,7 +37,11 @@ pub(super) const SHARDS: usize = if cfg!(all(test, gdr_loom)) { 1 } else { 32 };
 /// A period after which the window acts by itself. A model must not depend on the clock, so under
 /// loom it never ends.
 pub(super) const fn period(millis: u64) -> Duration {
-    if cfg!(all(test, gdr_loom)) { Duration::from_secs(3600) } else { Duration::from_millis(millis) }
+    if cfg!(all(test, gdr_loom)) {
+        Duration::from_secs(3600)
+    } else {
+        Duration::from_millis(millis)
+    }
 }
 
 /// Stands between a `SeqCst` write and a `SeqCst` read that must not pass it. The language
@@ -63,7 +67,12 @@ pub(super) fn wait<'a, T>(
     deadline: Option<Instant>,
 ) -> MutexGuard<'a, T> {
     match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-        Some(time) => signal.wait_timeout(guard, time).unwrap_or_else(PoisonError::into_inner).0,
+        Some(time) => {
+            signal
+                .wait_timeout(guard, time)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0
+        }
         None => signal.wait(guard).unwrap_or_else(PoisonError::into_inner),
     }
 }

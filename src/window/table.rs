@@ -70,7 +70,12 @@ pub(super) struct RegionState {
 
 impl RegionState {
     pub(super) fn new(map: MapFn) -> Self {
-        Self { map, slots: IntervalIndex::default(), last_mapped: 0..0, map_time: Duration::ZERO }
+        Self {
+            map,
+            slots: IntervalIndex::default(),
+            last_mapped: 0..0,
+            map_time: Duration::ZERO,
+        }
     }
 }
 
@@ -157,7 +162,10 @@ impl Table {
 
     /// Returns the demand since the last call.
     pub(super) fn take_demand(&mut self) -> Demand {
-        let (leased, shortages) = (self.budget.leased_bytes(), self.counts.evictions + self.counts.refusals);
+        let (leased, shortages) = (
+            self.budget.leased_bytes(),
+            self.counts.evictions + self.counts.refusals,
+        );
         Demand {
             mapped: self.budget.mapped,
             leased,
@@ -169,11 +177,16 @@ impl Table {
 
     /// The size of the slots of a stream over `region`.
     pub(super) fn stream_slot_size(&self, region: &RawRegion) -> u64 {
-        let mut most = self.budget.max_stream_slot(self.evictable.protected_bytes());
+        let mut most = self
+            .budget
+            .max_stream_slot(self.evictable.protected_bytes());
         if region.slides() {
             most = most.min(self.budget.max_sliding_slot());
         }
-        let state = self.regions.get(&region.id).filter(|_| region.user == User::Cpu);
+        let state = self
+            .regions
+            .get(&region.id)
+            .filter(|_| region.user == User::Cpu);
         state.map_or(most, |state| {
             most.min(amortising_slot_size(state.map_time).max(self.budget.min_copy_slot()))
         })
@@ -182,13 +195,18 @@ impl Table {
     /// The stream slot that holds `at`. Streams cut on a grid, so that threads and read-ahead agree.
     pub(super) fn stream_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
         let size = self.stream_slot_size(region);
-        let start = at - (at - range::floor(region.range.start, self.budget.min_copy_slot())) % size;
+        let start =
+            at - (at - range::floor(region.range.start, self.budget.min_copy_slot())) % size;
         start..start + size
     }
 
     pub(super) fn record_map_time(&mut self, region: &RawRegion, took: Duration) {
         if let Some(state) = self.regions.get_mut(&region.id) {
-            state.map_time = if state.map_time.is_zero() { took } else { took.min(2 * state.map_time) };
+            state.map_time = if state.map_time.is_zero() {
+                took
+            } else {
+                took.min(2 * state.map_time)
+            };
         }
     }
 
@@ -198,18 +216,34 @@ impl Table {
         region: &RawRegion,
         range: &Range<u64>,
     ) -> impl Iterator<Item = (SlotId, &'a Entry)> + use<'a> {
-        let ids = self.regions.get(&region.id).map(|state| state.slots.overlapping(range));
-        ids.into_iter().flatten().filter_map(|id| Some((id, self.entries.get(&id)?)))
+        let ids = self
+            .regions
+            .get(&region.id)
+            .map(|state| state.slots.overlapping(range));
+        ids.into_iter()
+            .flatten()
+            .filter_map(|id| Some((id, self.entries.get(&id)?)))
     }
 
     /// Cuts `wanted`, which holds `at`, back from the region's cuts and from slots that lie wholly
     /// before or after `at`.
     pub(super) fn clip(&self, region: &RawRegion, at: u64, wanted: &Range<u64>) -> Range<u64> {
         let wanted = range::intersect(wanted, &region.slot_bounds(at));
-        self.overlapping(region, &wanted).fold(wanted.clone(), |free, (_, Entry { range: slot, .. })| {
-            let start = if slot.end <= at { free.start.max(slot.end) } else { free.start };
-            start..if slot.start > at { free.end.min(slot.start) } else { free.end }
-        })
+        self.overlapping(region, &wanted).fold(
+            wanted.clone(),
+            |free, (_, Entry { range: slot, .. })| {
+                let start = if slot.end <= at {
+                    free.start.max(slot.end)
+                } else {
+                    free.start
+                };
+                start..if slot.start > at {
+                    free.end.min(slot.start)
+                } else {
+                    free.end
+                }
+            },
+        )
     }
 
     /// Chooses and closes slots, other than those in `keep`, so that `needed` fits under the limit.
@@ -227,7 +261,10 @@ impl Table {
         if needed.slots == 0 || (bytes == 0 && slots == 0) {
             return Room::Enough;
         }
-        let kept: Vec<_> = keep.iter().filter_map(|&id| Some((id, self.evictable.remove(id)?))).collect();
+        let kept: Vec<_> = keep
+            .iter()
+            .filter_map(|&id| Some((id, self.evictable.remove(id)?)))
+            .collect();
         let mut closed = Vec::new();
         while (bytes > 0 || closed.len() < slots)
             && let Some(id) = self.evictable.next_victim(fast_path, limit, urgent)
@@ -236,9 +273,14 @@ impl Table {
             bytes = bytes.saturating_sub(range::len(&fast_path.info(id).range));
             closed.push(victim);
         }
-        kept.into_iter().for_each(|(id, bytes)| self.evictable.push(id, bytes));
+        kept.into_iter()
+            .for_each(|(id, bytes)| self.evictable.push(id, bytes));
         self.counts.evictions += closed.len() as u64;
-        if closed.is_empty() { Room::Lacking } else { Room::Evict(closed) }
+        if closed.is_empty() {
+            Room::Lacking
+        } else {
+            Room::Evict(closed)
+        }
     }
 
     /// Sets an ID and budget aside for a slot that the caller will now map. It returns `None` if
@@ -250,7 +292,10 @@ impl Table {
         inner_extent_edges: Vec<u64>,
     ) -> Option<SlotId> {
         let mapped = self.budget.mapped + range::len(&range);
-        let state = self.regions.get_mut(&region.id).filter(|_| mapped <= self.budget.limits.budget)?;
+        let state = self
+            .regions
+            .get_mut(&region.id)
+            .filter(|_| mapped <= self.budget.limits.budget)?;
         let id = self.free_ids.pop()?;
         state.slots.insert(&range, id);
         self.budget.mapped = mapped;
@@ -269,9 +314,20 @@ impl Table {
     }
 
     /// Makes a reserved slot resident. Pages that another slot covers already keep leading to that one.
-    pub(super) fn install(&mut self, fast_path: &FastPath, id: SlotId, slot: Box<dyn Slot>, ahead: bool) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        let info = SlotInfo { range: entry.range.clone(), translation: slot.translation() };
+    pub(super) fn install(
+        &mut self,
+        fast_path: &FastPath,
+        id: SlotId,
+        slot: Box<dyn Slot>,
+        ahead: bool,
+    ) {
+        let Some(entry) = self.entries.get_mut(&id) else {
+            return;
+        };
+        let info = SlotInfo {
+            range: entry.range.clone(),
+            translation: slot.translation(),
+        };
         fast_path.open(id, entry.region.id, &info, ahead);
         entry.region.replace(&entry.range, None, Some(id));
         entry.slot = Some(slot);
@@ -289,11 +345,21 @@ impl Table {
 
     /// Closes a slot to new users, if it is resident and has no lease.
     pub(super) fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
-        let entry = self.entries.get_mut(&id).filter(|entry| entry.leases == 0)?;
+        let entry = self
+            .entries
+            .get_mut(&id)
+            .filter(|entry| entry.leases == 0)?;
         let slot = entry.slot.take()?;
         let (region, range) = (entry.region.clone(), entry.range.clone());
-        for (other, entry) in self.overlapping(&region, &range).filter(|(_, entry)| entry.is_resident()) {
-            region.replace(&range::intersect(&entry.range, &range), Some(id), Some(other));
+        for (other, entry) in self
+            .overlapping(&region, &range)
+            .filter(|(_, entry)| entry.is_resident())
+        {
+            region.replace(
+                &range::intersect(&entry.range, &range),
+                Some(id),
+                Some(other),
+            );
         }
         region.replace(&range, Some(id), None);
         fast_path.close(id);
@@ -303,12 +369,16 @@ impl Table {
     }
 
     pub(super) fn close_all(&mut self, fast_path: &FastPath, ids: Vec<SlotId>) -> Vec<ClosedSlot> {
-        ids.into_iter().filter_map(|id| self.close(fast_path, id)).collect()
+        ids.into_iter()
+            .filter_map(|id| self.close(fast_path, id))
+            .collect()
     }
 
     /// Returns the ID and budget of a slot that was unmapped, or that could not be mapped.
     pub(super) fn remove(&mut self, id: SlotId) {
-        let Some(entry) = self.entries.remove(&id) else { return };
+        let Some(entry) = self.entries.remove(&id) else {
+            return;
+        };
         entry.uncharge(&mut self.budget);
         if let Some(state) = self.regions.get_mut(&entry.region.id) {
             state.slots.remove(&entry.range, id);

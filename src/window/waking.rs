@@ -40,8 +40,17 @@ impl<K> QueuedLease<K> {
         shape: Shape,
         timeout: Duration,
     ) -> Result<Self> {
-        let (wanted, attempt) = (window.wanted(region, span, shape)?, Attempt::new(window, timeout));
-        Ok(Self { window: window.clone(), wanted, attempt, paused_until: Instant::now(), _kind: PhantomData })
+        let (wanted, attempt) = (
+            window.wanted(region, span, shape)?,
+            Attempt::new(window, timeout),
+        );
+        Ok(Self {
+            window: window.clone(),
+            wanted,
+            attempt,
+            paused_until: Instant::now(),
+            _kind: PhantomData,
+        })
     }
 
     /// Has `waker` woken after `time`. The request holds nobody back meanwhile.
@@ -54,10 +63,21 @@ impl<K> QueuedLease<K> {
 
     /// Stores the waker of a request that is in the queue, and releases the lock.
     fn set_wakeup(&self, mut table: TableGuard, waker: Waker, at: Option<Instant>) {
-        let plain_cost = Amount::one_slot(range::len(&range::cover(&self.wanted.span, self.window.page())));
-        let wakeup = Wakeup { waker, wanted: self.wanted.clone(), plain_cost, at };
+        let plain_cost = Amount::one_slot(range::len(&range::cover(
+            &self.wanted.span,
+            self.window.page(),
+        )));
+        let wakeup = Wakeup {
+            waker,
+            wanted: self.wanted.clone(),
+            plain_cost,
+            at,
+        };
         let next_timer = table.queue.next_timer();
-        let _previous = self.attempt.ticket.map(|ticket| table.queue.replace_wakeup(ticket, Some(wakeup)));
+        let _previous = self
+            .attempt
+            .ticket
+            .map(|ticket| table.queue.replace_wakeup(ticket, Some(wakeup)));
         if table.queue.next_timer() != next_timer {
             self.window.notify_queue(&table);
         }
@@ -74,7 +94,10 @@ impl<K> QueuedLease<K> {
                 return Poll::Pending;
             }
             let (_deferral, mut table) = (Deferral::new(), window.lock());
-            let _previous = self.attempt.ticket.map(|ticket| table.queue.replace_wakeup(ticket, None));
+            let _previous = self
+                .attempt
+                .ticket
+                .map(|ticket| table.queue.replace_wakeup(ticket, None));
             let (table, progress) = window.advance(table, &self.wanted, &mut self.attempt);
             match progress {
                 Progress::Queued(deadline) => {
@@ -129,7 +152,8 @@ impl Window {
             }
             if !due.is_empty() {
                 drop(table);
-                due.into_iter().for_each(|waker| run_user_code(|| waker.wake()));
+                due.into_iter()
+                    .for_each(|waker| run_user_code(|| waker.wake()));
                 table = self.lock();
             } else if let Ok(next) = next {
                 table = sync::wait(&self.queue_changed, table, earlier(next, regrow_at));

@@ -25,20 +25,31 @@ pub(super) struct Watch {
 
 impl Watch {
     fn find_freed(&self) -> Vec<Range<u64>> {
-        let find_freed = self.find_freed.lock().unwrap_or_else(PoisonError::into_inner);
-        find_freed.as_ref().map_or_else(Vec::new, |find_freed| find_freed())
+        let find_freed = self
+            .find_freed
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        find_freed
+            .as_ref()
+            .map_or_else(Vec::new, |find_freed| find_freed())
     }
 
     /// Waits for a check that is under way, and drops all that the checks use.
     pub(super) fn end(&self) {
-        *self.find_freed.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self
+            .find_freed
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 
 impl Window {
     /// Has a region's unleased slots unmapped soon after `find_freed` reports their memory.
     pub(crate) fn watch<K>(&self, region: &Region<K>, find_freed: FindFreed) {
-        let watch = Watch { region: region.raw.clone(), find_freed: Mutex::new(Some(find_freed)) };
+        let watch = Watch {
+            region: region.raw.clone(),
+            find_freed: Mutex::new(Some(find_freed)),
+        };
         let mut table = self.lock();
         if table.watched.is_empty() {
             self.background_work.notify_all();
@@ -55,10 +66,14 @@ impl Window {
             for freed in watch.find_freed() {
                 any = true;
                 let mut table = self.lock();
-                let slots = table.overlapping(region, &freed).map(|(id, _)| id).collect();
+                let slots = table
+                    .overlapping(region, &freed)
+                    .map(|(id, _)| id)
+                    .collect();
                 let closed = table.close_all(&self.fast_path, slots);
                 let table = self.unmap(table, closed);
-                let is_all_gone = range::contains(&range::cover(&freed, self.page()), &region.range);
+                let is_all_gone =
+                    range::contains(&range::cover(&freed, self.page()), &region.range);
                 if is_all_gone && table.overlapping(region, &region.range).next().is_none() {
                     // The watch stays listed until it has ended, so that the region's removal waits for that.
                     drop(table);

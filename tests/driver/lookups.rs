@@ -16,7 +16,11 @@ use crate::{
 
 /// How often libcuda has been asked for an IPC handle, and for a dma-buf.
 fn lookups() -> [u64; 2] {
-    ["calls.cuIpcGetMemHandle", "calls.cuMemGetHandleForAddressRange"].map(count)
+    [
+        "calls.cuIpcGetMemHandle",
+        "calls.cuMemGetHandleForAddressRange",
+    ]
+    .map(count)
 }
 
 /// Checks that a kind of memory has no window for these reasons, that auto copies, and that a bystander of
@@ -26,12 +30,24 @@ fn assert_steps_aside(gpu: &Gpu, kind: Kind, reasons: &[&str]) {
     let (bystander, memory) = (kind.alloc(2 * MIB), kind.alloc(2 * MIB));
     upload(bystander.start, &vec![0xEE; 2 << 20]);
     let buffer = memory.adopt(gpu);
-    assert!(matches!(refused(buffer.lease(..8), reasons), Error::NoWindow { .. }));
+    assert!(matches!(
+        refused(buffer.lease(..8), reasons),
+        Error::NoWindow { .. }
+    ));
     let tried = lookups();
-    (0..300).for_each(|_| assert_eq!(buffer.write_via(Route::Auto, 0, &[1]).unwrap(), Route::Engine));
+    (0..300).for_each(|_| {
+        assert_eq!(
+            buffer.write_via(Route::Auto, 0, &[1]).unwrap(),
+            Route::Engine
+        )
+    });
     round_trip(&buffer, Route::Auto, 0, 2 * MIB);
     assert_eq!((lookups(), count("rm_objects")), (tried, 0));
-    assert!(download(bystander.start, 2 * MIB).iter().all(|&byte| byte == 0xEE));
+    assert!(
+        download(bystander.start, 2 * MIB)
+            .iter()
+            .all(|&byte| byte == 0xEE)
+    );
 }
 
 #[test]
@@ -42,8 +58,17 @@ fn each_lookup_is_proved_once_and_only_where_no_earlier_one_serves() {
                 round_trip(&kind.alloc(MIB).adopt(gpu), Route::Window, 0, 8);
                 lookups()
             };
-            let order = [Kind::Exportable, Kind::Malloc, Kind::Malloc, Kind::Pool, Kind::Private];
-            assert_eq!(order.map(calls_after), [[0, 0], [2, 0], [3, 0], [3, 2], [3, 3]]);
+            let order = [
+                Kind::Exportable,
+                Kind::Malloc,
+                Kind::Malloc,
+                Kind::Pool,
+                Kind::Private,
+            ];
+            assert_eq!(
+                order.map(calls_after),
+                [[0, 0], [2, 0], [3, 0], [3, 2], [3, 3]]
+            );
         });
     });
 }
@@ -52,15 +77,24 @@ fn each_lookup_is_proved_once_and_only_where_no_earlier_one_serves() {
 fn adopting_and_a_few_auto_copies_look_nothing_up() {
     driver().run_cleanly(|| {
         on_gpu(|gpu| {
-            let driver_calls =
-                || ["calls.rm_dup", "calls.rm_map", "calls.cuMemExportToShareableHandle"].map(count);
+            let driver_calls = || {
+                [
+                    "calls.rm_dup",
+                    "calls.rm_map",
+                    "calls.cuMemExportToShareableHandle",
+                ]
+                .map(count)
+            };
             let before = driver_calls();
             for kind in Kind::ALL {
                 let memory = kind.alloc(16 * MIB);
                 let buffer = memory.adopt(gpu);
                 round_trip(&buffer, Route::Auto, 0, 16 * MIB);
                 (0..4).for_each(|index| round_trip(&buffer, Route::Auto, index * 4 * MIB + 9, 8));
-                buffer.write_batch(&[(MIB, &[1])]).and_then(|()| buffer.flush()).unwrap();
+                buffer
+                    .write_batch(&[(MIB, &[1])])
+                    .and_then(|()| buffer.flush())
+                    .unwrap();
             }
             // A caching allocator gives each short-lived tensor the same address.
             let reused = Kind::Malloc.alloc(MIB);
@@ -95,7 +129,10 @@ fn a_share_request_that_is_in_doubt_gives_way_to_the_export_request() {
                 round_trip(&other.adopt(gpu), Route::Window, 0, 2 * MIB);
                 doubles::set("export_layout", 3);
                 assert_steps_aside(gpu, Kind::Malloc, &["the share request", reason]);
-                assert_eq!((count("calls.cuIpcGetMemHandle"), count("rm_grants")), (1, grants));
+                assert_eq!(
+                    (count("calls.cuIpcGetMemHandle"), count("rm_grants")),
+                    (1, grants)
+                );
             });
         });
     }
@@ -104,8 +141,9 @@ fn a_share_request_that_is_in_doubt_gives_way_to_the_export_request() {
 #[test]
 fn only_the_opt_in_allows_the_lookup_that_shares() {
     let opted_in = driver().env("GDR_WINDOW_IPC", " On");
-    opted_in
-        .run_cleanly(|| on_gpu(|gpu| round_trip(&Kind::Malloc.alloc(40).adopt(gpu), Route::Window, 0, 40)));
+    opted_in.run_cleanly(|| {
+        on_gpu(|gpu| round_trip(&Kind::Malloc.alloc(40).adopt(gpu), Route::Window, 0, 40))
+    });
     let without_seccomp = opted_in.env("GDR_WINDOW_SECCOMP", "off");
     without_seccomp.run(|| {
         probe::check_driver().unwrap();
@@ -126,7 +164,11 @@ fn a_handle_is_checked_even_after_the_proof() {
                 .for_each(|kind| _ = kind.alloc(MIB).adopt(gpu).backend().unwrap());
             doubles::set("share_layout", 1);
             doubles::set("export_layout", 2);
-            assert_steps_aside(gpu, Kind::Malloc, &["unknown way", "export request", "unknown layout"]);
+            assert_steps_aside(
+                gpu,
+                Kind::Malloc,
+                &["unknown way", "export request", "unknown layout"],
+            );
             doubles::set("export_layout", 0);
             doubles::set("rm_system_memory", 1);
             assert_steps_aside(gpu, Kind::Exportable, &["not video memory"]);
@@ -191,7 +233,14 @@ fn where_no_core_may_be_dumped_the_trial_runs_in_a_copy_of_the_process() {
         any_memory::a_filter_that_kills_costs_only_a_child_that_leaves_no_trace,
     ] {
         driver().run_cleanly(|| {
-            setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            setrlimit(
+                Resource::Core,
+                Rlimit {
+                    current: Some(0),
+                    maximum: Some(0),
+                },
+            )
+            .unwrap();
             body();
         });
     }
@@ -208,12 +257,19 @@ fn forcing_seccomp_starts_no_child() {
 /// gVisor answers `EINVAL`, and a filter that has a listener already `EBUSY`.
 #[test]
 fn where_no_safe_lookup_works_the_error_names_the_opt_in_and_its_cost() {
-    for (errno, words) in
-        [(libc::EINVAL, "Invalid argument"), (libc::EPERM, "not permitted"), (libc::EBUSY, "busy")]
-    {
+    for (errno, words) in [
+        (libc::EINVAL, "Invalid argument"),
+        (libc::EPERM, "not permitted"),
+        (libc::EBUSY, "busy"),
+    ] {
         driver().run_cleanly(|| {
             filter_this_thread(libc::SYS_seccomp, libc::SECCOMP_RET_ERRNO | errno as u32);
-            let words = ["installing a seccomp filter", words, "GDR_WINDOW_IPC=on", "any process"];
+            let words = [
+                "installing a seccomp filter",
+                words,
+                "GDR_WINDOW_IPC=on",
+                "any process",
+            ];
             refused(probe::check_driver(), &words);
             on_gpu(|gpu| assert_steps_aside(gpu, Kind::Malloc, &words));
         });
@@ -243,12 +299,20 @@ fn a_lookup_that_lacks_bar1_or_descriptors_works_later() {
 fn a_proof_keeps_to_the_budget_and_disturbs_no_kernel_or_capture() {
     driver().run_cleanly(|| {
         let _context = Context::of(0);
-        let gpu = Gpu::builder().budget(64 << 10).idle_timeout(None).open().unwrap();
+        let gpu = Gpu::builder()
+            .budget(64 << 10)
+            .idle_timeout(None)
+            .open()
+            .unwrap();
         let memory = Kind::ALL.map(|kind| kind.alloc(MIB));
         let buffers = memory.each_ref().map(|memory| memory.adopt(&gpu));
-        let set_busy = |value| ["kernel_spinning", "global_capture"].map(|knob| doubles::set(knob, value));
+        let set_busy =
+            |value| ["kernel_spinning", "global_capture"].map(|knob| doubles::set(knob, value));
         set_busy(1);
-        buffers.iter().rev().for_each(|buffer| round_trip(buffer, Route::Window, 0, 8));
+        buffers
+            .iter()
+            .rev()
+            .for_each(|buffer| round_trip(buffer, Route::Window, 0, 8));
         set_busy(0);
         assert_eq!(count("rm_peak_mapped_bytes"), 64 << 10);
     });
@@ -266,7 +330,9 @@ fn freed_memory_is_kept_under_a_lease_and_goes_with_it() {
             lease.store_u32(0, 1).unwrap();
             assert_eq!(count("device_bytes"), held);
             drop(lease);
-            eventually("the memory returned", || count("device_bytes") == held - 64 * MIB);
+            eventually("the memory returned", || {
+                count("device_bytes") == held - 64 * MIB
+            });
         });
     });
 }

@@ -84,7 +84,9 @@ on_one_branch! { guest =>
 /// A failed context frees nothing, so this one cannot leave the doubles clean.
 #[test]
 fn a_wait_ends_once_a_kernel_has_crashed() {
-    driver().time_limit(20).run(support::guest::a_wait_ends_once_a_kernel_has_crashed);
+    driver()
+        .time_limit(20)
+        .run(support::guest::a_wait_ends_once_a_kernel_has_crashed);
 }
 
 on_each_branch! { rows =>

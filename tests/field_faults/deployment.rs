@@ -37,9 +37,16 @@ fn a_forked_child_cannot_use_its_parent_s_simulator() {
         let buffer = windowed(&sim).open().unwrap().alloc(MIB).unwrap();
         let child = Forked::run(|| {
             assert!(matches!(windowed(&sim).open(), Err(Error::Forked)));
-            assert!(matches!(sim.write(buffer.device_ptr(), &[1]), Err(Error::Forked)));
+            assert!(matches!(
+                sim.write(buffer.device_ptr(), &[1]),
+                Err(Error::Forked)
+            ));
             round_trip(
-                &windowed(&Sim::new().unwrap()).open().unwrap().alloc(8).unwrap(),
+                &windowed(&Sim::new().unwrap())
+                    .open()
+                    .unwrap()
+                    .alloc(8)
+                    .unwrap(),
                 Route::Window,
                 0,
                 8,
@@ -75,29 +82,43 @@ fn growing_host_buffers_leave_a_bounded_amount_page_locked() {
     let sim = Sim::new().unwrap();
     let gpu = Gpu::builder().sim(&sim).open().unwrap();
     (1..=200).for_each(|step| assert_eq!(gpu.alloc_host(step << 16).unwrap().len(), step << 16));
-    assert!(sim.counts().page_locked <= 4 * 200 * PAGE, "{:?}", sim.counts());
+    assert!(
+        sim.counts().page_locked <= 4 * 200 * PAGE,
+        "{:?}",
+        sim.counts()
+    );
 }
 
 /// The double lingers in each call, and aborts when a second thread comes in.
 #[test]
 fn two_threads_in_libgdrapi_take_turns_even_on_two_gpus() {
-    gdrcopy().knob("gpus", 2).knob("race_micros", 200).run_cleanly(|| {
-        let work = |device| {
-            let gpu = Gpu::builder().device(device).budget(4 * PAGE).open().unwrap();
-            round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
-        };
-        thread::scope(|scope| {
-            [0, 1, 0, 1].into_iter().for_each(|device| drop(scope.spawn(move || work(device))))
+    gdrcopy()
+        .knob("gpus", 2)
+        .knob("race_micros", 200)
+        .run_cleanly(|| {
+            let work = |device| {
+                let gpu = Gpu::builder()
+                    .device(device)
+                    .budget(4 * PAGE)
+                    .open()
+                    .unwrap();
+                round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
+            };
+            thread::scope(|scope| {
+                [0, 1, 0, 1]
+                    .into_iter()
+                    .for_each(|device| drop(scope.spawn(move || work(device))))
+            });
+            assert!(count("calls.gdr_pin_buffer") > 64);
         });
-        assert!(count("calls.gdr_pin_buffer") > 64);
-    });
 }
 
 #[test]
 fn a_container_without_the_library_or_the_device_node() {
-    for (doubles, cause) in
-        [(Doubles::new(Setup::CudaOnly), "libgdrapi"), (gdrcopy().knob("gdr_open_fails", 1), "/dev/gdrdrv")]
-    {
+    for (doubles, cause) in [
+        (Doubles::new(Setup::CudaOnly), "libgdrapi"),
+        (gdrcopy().knob("gdr_open_fails", 1), "/dev/gdrdrv"),
+    ] {
         doubles.run_cleanly(|| {
             refused(Gpu::builder().backend(Backend::Gdrcopy).open(), &[cause]);
             let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
@@ -110,12 +131,22 @@ fn a_container_without_the_library_or_the_device_node() {
 #[test]
 fn no_libcuda_or_no_device() {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("broken-libcuda");
-    fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join("libcuda.so.1"), "")).unwrap();
+    fs::create_dir_all(&folder)
+        .and_then(|()| fs::write(folder.join("libcuda.so.1"), ""))
+        .unwrap();
     for (doubles, cause) in [
-        (Doubles::none().env("LD_LIBRARY_PATH", folder.to_str().unwrap()), "libcuda.so.1"),
+        (
+            Doubles::none().env("LD_LIBRARY_PATH", folder.to_str().unwrap()),
+            "libcuda.so.1",
+        ),
         (gdrcopy().knob("no_device", 1), "CUDA_ERROR_NO_DEVICE"),
     ] {
-        doubles.run(|| assert!(matches!(refused(Gpu::builder().open(), &[cause]), Error::NoGpu { .. })));
+        doubles.run(|| {
+            assert!(matches!(
+                refused(Gpu::builder().open(), &[cause]),
+                Error::NoGpu { .. }
+            ))
+        });
     }
 }
 
@@ -146,14 +177,22 @@ fn the_dma_buf_mode_s_cuda_codes_are_not_read_as_errnos() {
 #[test]
 fn page_locking_fails_on_a_machine_with_plenty_of_memory() {
     for lockable in [MIB, 0] {
-        gdrcopy().knob("host_lock_limit", lockable as i64).run_cleanly(|| {
-            let gpu = Gpu::builder().open().unwrap();
-            round_trip(&gpu.alloc(40 * MIB).unwrap(), Route::Auto, 0, 40 * MIB);
-            let stats = gpu.stats();
-            assert!(stats.staging <= lockable && (stats.staging > 0) == (lockable > 0), "{stats}");
-            assert!(stats.to_string().contains("page-locking failed"));
-            assert!(matches!(refused(gpu.alloc_host(4 << 30), &["page-locking"]), Error::PageLock { .. }));
-        });
+        gdrcopy()
+            .knob("host_lock_limit", lockable as i64)
+            .run_cleanly(|| {
+                let gpu = Gpu::builder().open().unwrap();
+                round_trip(&gpu.alloc(40 * MIB).unwrap(), Route::Auto, 0, 40 * MIB);
+                let stats = gpu.stats();
+                assert!(
+                    stats.staging <= lockable && (stats.staging > 0) == (lockable > 0),
+                    "{stats}"
+                );
+                assert!(stats.to_string().contains("page-locking failed"));
+                assert!(matches!(
+                    refused(gpu.alloc_host(4 << 30), &["page-locking"]),
+                    Error::PageLock { .. }
+                ));
+            });
     }
 }
 
@@ -170,7 +209,10 @@ fn the_simulator_runs_under_an_address_space_limit() {
     Doubles::none().run(|| {
         let status = fs::read_to_string("/proc/self/statm").unwrap();
         let pages: u64 = status.split(' ').next().unwrap().parse().unwrap();
-        limit(Resource::As, pages * rustix::param::page_size() as u64 + 48 * MIB);
+        limit(
+            Resource::As,
+            pages * rustix::param::page_size() as u64 + 48 * MIB,
+        );
         let gpu = windowed(&Sim::new().unwrap()).threads(0).open().unwrap();
         let buffer = gpu.alloc(16 * GIB).unwrap();
         // The budget is larger than the addresses that are left, so the window must shrink.
@@ -186,9 +228,16 @@ fn the_simulator_runs_under_an_address_space_limit() {
 #[test]
 fn engine_copies_while_another_thread_captures_a_graph() {
     gdrcopy().run_cleanly(|| {
-        let buffer = Gpu::builder().threads(2).open().unwrap().alloc(STAGED).unwrap();
+        let buffer = Gpu::builder()
+            .threads(2)
+            .open()
+            .unwrap()
+            .alloc(STAGED)
+            .unwrap();
         doubles::set("global_capture", 1);
-        [8, 2 * MIB, STAGED].into_iter().for_each(|len| round_trip(&buffer, Route::Engine, 0, len));
+        [8, 2 * MIB, STAGED]
+            .into_iter()
+            .for_each(|len| round_trip(&buffer, Route::Engine, 0, len));
         doubles::set("global_capture", 0);
     });
 }
@@ -200,11 +249,20 @@ fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
         let (_context, theirs) = (Context::of(0), Plain::new(STAGED));
         doubles::set("kernel_spinning", 1);
         let gpu = Gpu::builder().budget(MIB).threads(2).open().unwrap();
-        for buffer in [gpu.alloc(STAGED).unwrap(), adopt(&gpu, theirs.0, STAGED).unwrap()] {
+        for buffer in [
+            gpu.alloc(STAGED).unwrap(),
+            adopt(&gpu, theirs.0, STAGED).unwrap(),
+        ] {
             for route in [Route::Window, Route::Engine, Route::Auto] {
-                [8, 4 * MIB, STAGED].into_iter().for_each(|len| round_trip(&buffer, route, 0, len));
+                [8, 4 * MIB, STAGED]
+                    .into_iter()
+                    .for_each(|len| round_trip(&buffer, route, 0, len));
             }
-            buffer.fill(.., 0).and(buffer.copy_from(0, &buffer, MIB..2 * MIB)).and(buffer.flush()).unwrap();
+            buffer
+                .fill(.., 0)
+                .and(buffer.copy_from(0, &buffer, MIB..2 * MIB))
+                .and(buffer.flush())
+                .unwrap();
             buffer.lease(0..4).unwrap().publish_u32(0, 1).unwrap();
         }
         (1..=20).for_each(|step| drop(gpu.alloc_host(step << 16).unwrap()));

@@ -34,11 +34,19 @@ fn subscribe(on_line: fn(&str)) {
             Ok(())
         }
     }
-    tracing_subscriber::fmt().with_max_level(Level::DEBUG).with_writer(move || Lines(on_line)).init();
+    tracing_subscriber::fmt()
+        .with_max_level(Level::DEBUG)
+        .with_writer(move || Lines(on_line))
+        .init();
 }
 
 fn open(sim: &Sim) -> Gpu {
-    windowed(sim).budget(2 * MIB).threads(2).map_after(1).open().unwrap()
+    windowed(sim)
+        .budget(2 * MIB)
+        .threads(2)
+        .map_after(1)
+        .open()
+        .unwrap()
 }
 
 /// Brings about every kind of event.
@@ -50,7 +58,12 @@ fn be_eventful(sim: &Sim, gpu: &Gpu) {
     round_trip(&buffer, Route::Window, 0, 4 * MIB);
     sim.set_tenant(220 * MIB);
     round_trip(&buffer, Route::Auto, 8 * MIB, 8);
-    Gpu::builder().sim(&Sim::builder().can_pin(false).build().unwrap()).open().unwrap().alloc(1).unwrap();
+    Gpu::builder()
+        .sim(&Sim::builder().can_pin(false).build().unwrap())
+        .open()
+        .unwrap()
+        .alloc(1)
+        .unwrap();
 }
 
 #[test]
@@ -72,11 +85,17 @@ fn maps_evictions_shrinks_and_fallbacks_are_traced_outside_our_locks() {
 
         let (lines, stats) = (LINES.lock().unwrap().clone(), gpu.stats());
         let count = |event| lines.matches(&format!(": {event}")).count() as u64;
-        assert_eq!(["map ", "evict ", "shrink "].map(count), [stats.maps, stats.unmaps, stats.refusals]);
+        assert_eq!(
+            ["map ", "evict ", "shrink "].map(count),
+            [stats.maps, stats.unmaps, stats.refusals]
+        );
         assert!(stats.evictions > 0 && stats.refusals > 0);
-        for event in
-            ["fallback: smaller staging", "fallback: no slot", "fallback: no window", "teardown step"]
-        {
+        for event in [
+            "fallback: smaller staging",
+            "fallback: no slot",
+            "fallback: no window",
+            "teardown step",
+        ] {
             assert!(count(event) > 0, "no {event:?} in:\n{lines}");
         }
     });
@@ -108,8 +127,12 @@ fn a_subscriber_may_flush_and_trim_on_hearing_of_a_map_or_an_eviction() {
         let gpu = open(&Sim::new().unwrap());
         let (_, buffer) = OPEN.get_or_init(|| (gpu.clone(), gpu.alloc(GIB).unwrap()));
         round_trip(buffer, Route::Window, 0, 8 * MIB);
-        buffer.leases(..4 * MIB).for_each(|lease| drop(lease.unwrap()));
-        eventually("every call returned", || CALLS.load(Relaxed) >= gpu.stats().maps + gpu.stats().unmaps);
+        buffer
+            .leases(..4 * MIB)
+            .for_each(|lease| drop(lease.unwrap()));
+        eventually("every call returned", || {
+            CALLS.load(Relaxed) >= gpu.stats().maps + gpu.stats().unmaps
+        });
     });
 }
 
@@ -126,7 +149,15 @@ fn a_subscriber_may_call_the_pool_that_it_hears_from() {
         });
         // A new buffer without a window is traced while the pool grows.
         let sim = Sim::builder().can_pin(false).build().unwrap();
-        let pool = POOL.get_or_init(|| Gpu::builder().sim(&sim).open().unwrap().pool().build().unwrap());
+        let pool = POOL.get_or_init(|| {
+            Gpu::builder()
+                .sim(&sim)
+                .open()
+                .unwrap()
+                .pool()
+                .build()
+                .unwrap()
+        });
         pool.alloc_guarded(100).unwrap().free().unwrap();
         assert!(CALLS.load(Relaxed) > 0);
     });

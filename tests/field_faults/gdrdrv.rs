@@ -14,12 +14,20 @@ use crate::{
 };
 
 /// Opens a GPU with so large a BAR1 that 16 TiB of pins take only a few thousand calls.
-fn with_large_pins(setup: Setup, body: impl FnOnce(&Buffer, &mut dyn FnMut() -> gdr_window::Result<()>)) {
-    Doubles::new(setup).knob("pin_limit", 8 << 30).knob("race_micros", 0).run_cleanly(|| {
-        let gpu = Gpu::builder().budget(8 * GIB).threads(0).open().unwrap();
-        let (small, large) = (gpu.alloc(MIB).unwrap(), gpu.alloc(4 * GIB).unwrap());
-        body(&small, &mut || large.lease(..).map(drop).map(|()| gpu.trim()));
-    });
+fn with_large_pins(
+    setup: Setup,
+    body: impl FnOnce(&Buffer, &mut dyn FnMut() -> gdr_window::Result<()>),
+) {
+    Doubles::new(setup)
+        .knob("pin_limit", 8 << 30)
+        .knob("race_micros", 0)
+        .run_cleanly(|| {
+            let gpu = Gpu::builder().budget(8 * GIB).threads(0).open().unwrap();
+            let (small, large) = (gpu.alloc(MIB).unwrap(), gpu.alloc(4 * GIB).unwrap());
+            body(&small, &mut || {
+                large.lease(..).map(drop).map(|()| gpu.trim())
+            });
+        });
 }
 
 #[test]
@@ -47,8 +55,20 @@ fn pins_stop_short_of_the_wrap_while_no_new_connection_opens() {
     with_large_pins(Setup::Gdrapi26, |buffer, pin_4_gib| {
         let _oldest = buffer.lease(0..8).unwrap();
         doubles::set("gdr_open_fails", 1);
-        let (pins, error) = (0..).find_map(|pins| Some((pins, pin_4_gib().err()?))).unwrap();
-        assert!(pins > 4000 && matches!(error, Error::Call { call: "gdr_open", .. }), "{pins}: {error}");
+        let (pins, error) = (0..)
+            .find_map(|pins| Some((pins, pin_4_gib().err()?)))
+            .unwrap();
+        assert!(
+            pins > 4000
+                && matches!(
+                    error,
+                    Error::Call {
+                        call: "gdr_open",
+                        ..
+                    }
+                ),
+            "{pins}: {error}"
+        );
         doubles::set("gdr_open_fails", 0);
         pin_4_gib().unwrap();
     });
@@ -56,11 +76,17 @@ fn pins_stop_short_of_the_wrap_while_no_new_connection_opens() {
 
 /// Both versions revoke the mapping at the free, and a check of the callback flag comes too early.
 fn with_revocation(body: impl Fn()) {
-    for doubles in [Doubles::new(Setup::Gdrapi23), gdrcopy().knob("gdr_not_persistent", 1)] {
-        doubles.knob("free_while_pinned", 1).knob("gdr_late_callback_flag", 1).run_cleanly(|| {
-            let _context = Context::of(0);
-            body();
-        });
+    for doubles in [
+        Doubles::new(Setup::Gdrapi23),
+        gdrcopy().knob("gdr_not_persistent", 1),
+    ] {
+        doubles
+            .knob("free_while_pinned", 1)
+            .knob("gdr_late_callback_flag", 1)
+            .run_cleanly(|| {
+                let _context = Context::of(0);
+                body();
+            });
     }
 }
 
@@ -73,8 +99,11 @@ fn no_eviction_reads_a_revoked_mapping() {
     ];
     with_revocation(|| {
         for evict in evictions {
-            let gpu =
-                Gpu::builder().budget(MIB).idle_timeout(Some(Duration::from_millis(100))).open().unwrap();
+            let gpu = Gpu::builder()
+                .budget(MIB)
+                .idle_timeout(Some(Duration::from_millis(100)))
+                .open()
+                .unwrap();
             let memory = Plain::new(2 * MIB);
             let buffer = adopt(&gpu, memory.0, 2 * MIB).unwrap();
             buffer.write_via(Route::Window, 0, &[1; 64]).unwrap();
@@ -90,7 +119,10 @@ fn no_eviction_reads_a_revoked_mapping() {
 fn every_access_after_the_free_gives_freed_with_or_without_a_slot() {
     with_revocation(|| {
         for keeps_its_slot in [true, false] {
-            let (gpu, memory) = (Gpu::builder().idle_timeout(None).open().unwrap(), Plain::new(2 * MIB));
+            let (gpu, memory) = (
+                Gpu::builder().idle_timeout(None).open().unwrap(),
+                Plain::new(2 * MIB),
+            );
             let buffer = adopt(&gpu, memory.0, 2 * MIB).unwrap();
             let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
             let (range, mut cursor) = (buffer.register(.., nic.clone()).unwrap(), buffer.cursor());
@@ -106,8 +138,19 @@ fn every_access_after_the_free_gives_freed_with_or_without_a_slot() {
                 range.lease(0..8).map(drop),
                 buffer.register(.., nic).map(drop),
             ];
-            assert!(calls.iter().all(|call| matches!(call, Err(Error::Freed { .. }))), "{calls:?}");
-            assert!(cursor.read(&mut [0]).unwrap_err().to_string().contains("has been freed"));
+            assert!(
+                calls
+                    .iter()
+                    .all(|call| matches!(call, Err(Error::Freed { .. }))),
+                "{calls:?}"
+            );
+            assert!(
+                cursor
+                    .read(&mut [0])
+                    .unwrap_err()
+                    .to_string()
+                    .contains("has been freed")
+            );
         }
     });
 }
@@ -116,7 +159,10 @@ fn every_access_after_the_free_gives_freed_with_or_without_a_slot() {
 fn a_flush_covers_a_revocable_slot_that_was_unmapped_without_one() {
     with_revocation(|| {
         let (gpu, memory) = (Gpu::builder().open().unwrap(), Plain::new(2 * MIB));
-        for (buffer, reads) in [(adopt(&gpu, memory.0, 2 * MIB).unwrap(), 1), (gpu.alloc(MIB).unwrap(), 0)] {
+        for (buffer, reads) in [
+            (adopt(&gpu, memory.0, 2 * MIB).unwrap(), 1),
+            (gpu.alloc(MIB).unwrap(), 0),
+        ] {
             buffer.write_via(Route::Window, 0, &[1; 64]).unwrap();
             gpu.trim();
             let before = gpu.stats().engine_bytes;

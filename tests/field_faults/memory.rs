@@ -28,7 +28,10 @@ rows! { gdrcopy().knob("lazy_blocking_copies", 1) =>
 
 #[test]
 fn memory_freed_and_a_new_allocation_made_at_the_same_address() {
-    for body in [rows::plain_memory_freed_and_allocated_again, rows::a_segment_freed_and_mapped_again] {
+    for body in [
+        rows::plain_memory_freed_and_allocated_again,
+        rows::a_segment_freed_and_mapped_again,
+    ] {
         // The one broken rule is the test's own: it frees memory that has a slot.
         gdrcopy().knob("count_violations", 1).run(|| {
             body();
@@ -44,7 +47,9 @@ fn plain_memory_with_no_back_end_goes_by_the_engine() {
             let block = Plain::new(4 * MIB);
             let tensor = adopt(gpu, block.0 + 300_001, MIB).unwrap();
             refused(tensor.lease(0..1), &["gdrcopy: ", "driver: ", "Gpu::alloc"]);
-            [8, MIB].into_iter().for_each(|len| round_trip(&tensor, Route::Auto, 0, len));
+            [8, MIB]
+                .into_iter()
+                .for_each(|len| round_trip(&tensor, Route::Auto, 0, len));
         });
     });
 }
@@ -59,14 +64,24 @@ fn a_buffer_dropped_while_its_slots_are_cached() {
     buffer.leases(8 * MIB..).next().unwrap().unwrap();
     assert!(sim.counts().pinned > 0);
     drop(buffer);
-    assert_eq!((sim.counts().pinned, sim.counts().allocated, gpu.stats().mapped), (0, 0, 0));
+    assert_eq!(
+        (
+            sim.counts().pinned,
+            sim.counts().allocated,
+            gpu.stats().mapped
+        ),
+        (0, 0, 0)
+    );
 }
 
 #[test]
 fn another_gpu_s_memory_is_refused() {
     gdrcopy().knob("gpus", 2).run_cleanly(|| {
         let (_context, gpu) = (Context::of(1), Gpu::builder().open().unwrap());
-        refused(adopt(&gpu, Plain::new(64).0, 64), &["belongs to GPU 1, not GPU 0"]);
+        refused(
+            adopt(&gpu, Plain::new(64).0, 64),
+            &["belongs to GPU 1, not GPU 0"],
+        );
     });
 }
 
@@ -77,7 +92,9 @@ fn a_dropped_swap_keeps_both_sides_until_its_copy_ends() {
         let gpu = Gpu::builder().open().unwrap();
         let buffer = gpu.alloc(MIB).unwrap();
         doubles::set("kernel_spinning", 1);
-        let swap = buffer.swap_out(0, gpu.alloc_host(4096).unwrap(), Stream::DEFAULT).unwrap();
+        let swap = buffer
+            .swap_out(0, gpu.alloc_host(4096).unwrap(), Stream::DEFAULT)
+            .unwrap();
         assert!(!swap.is_done().unwrap());
         drop((swap, buffer));
         gpu.trim();
@@ -94,7 +111,10 @@ fn a_wait_that_fails_leaves_no_copy_running() {
     gdrcopy().run_cleanly(|| {
         let buffer = Gpu::builder().open().unwrap().alloc(MIB).unwrap();
         doubles::fail("cuStreamSynchronize", 1, 999);
-        assert!(matches!(buffer.write_via(Route::Engine, 0, &[1; 64]), Err(Error::Call { .. })));
+        assert!(matches!(
+            buffer.write_via(Route::Engine, 0, &[1; 64]),
+            Err(Error::Call { .. })
+        ));
         assert_eq!(count("pending"), 0);
         round_trip(&buffer, Route::Engine, 0, 64);
     });
@@ -102,20 +122,23 @@ fn a_wait_that_fails_leaves_no_copy_running() {
 
 #[test]
 fn a_flush_covers_another_buffer_s_revocable_slots_without_reading_them() {
-    gdrcopy().knob("gdr_not_persistent", 1).knob("free_while_pinned", 1).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().threads(0).open().unwrap());
-        let memory = Plain::new(2 * MIB);
-        let written = adopt(&gpu, memory.0, MIB).unwrap();
-        let others = [0, MIB].map(|len| gpu.alloc(len).unwrap());
-        written.write_via(Route::Window, 0, &[1]).unwrap();
-        drop(memory);
-        others.iter().for_each(|other| other.flush().unwrap());
-        assert_eq!(gpu.stats().engine_bytes, 2);
-        // The slot goes without a flush, which one more read makes up for.
-        drop(written);
-        others.iter().for_each(|other| other.flush().unwrap());
-        assert_eq!(gpu.stats().engine_bytes, 3);
-    });
+    gdrcopy()
+        .knob("gdr_not_persistent", 1)
+        .knob("free_while_pinned", 1)
+        .run_cleanly(|| {
+            let (_context, gpu) = (Context::of(0), Gpu::builder().threads(0).open().unwrap());
+            let memory = Plain::new(2 * MIB);
+            let written = adopt(&gpu, memory.0, MIB).unwrap();
+            let others = [0, MIB].map(|len| gpu.alloc(len).unwrap());
+            written.write_via(Route::Window, 0, &[1]).unwrap();
+            drop(memory);
+            others.iter().for_each(|other| other.flush().unwrap());
+            assert_eq!(gpu.stats().engine_bytes, 2);
+            // The slot goes without a flush, which one more read makes up for.
+            drop(written);
+            others.iter().for_each(|other| other.flush().unwrap());
+            assert_eq!(gpu.stats().engine_bytes, 3);
+        });
 }
 
 #[test]

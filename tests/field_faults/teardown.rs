@@ -26,7 +26,10 @@ fn gdr_close_waits_for_the_last_lease() {
         let lease = gpu.alloc(MIB).unwrap().lease(0..8).unwrap();
         assert!(matches!(gpu.close(), Err(Error::InUse { count: 1, .. })));
         lease.store_u64(0, 7).unwrap();
-        assert_eq!((lease.load_u64(0).unwrap(), count("calls.gdr_close")), (7, 0));
+        assert_eq!(
+            (lease.load_u64(0).unwrap(), count("calls.gdr_close")),
+            (7, 0)
+        );
     });
 }
 
@@ -72,7 +75,10 @@ fn a_failed_step_stops_no_later_one_and_close_returns_it() {
             drop(buffer);
             refused(gpu.close(), &[call]);
             let left = doubles::left();
-            assert!(left.iter().all(|(name, _)| kept.contains(&name.as_str())), "{call} left {left:?}");
+            assert!(
+                left.iter().all(|(name, _)| kept.contains(&name.as_str())),
+                "{call} left {left:?}"
+            );
         });
     }
 }
@@ -83,24 +89,39 @@ fn close_returns_the_first_of_many_failures() {
     let gpu = windowed(&sim).open().unwrap();
     let buffer = gpu.alloc(MIB).unwrap();
     buffer.fill(.., 1).unwrap();
-    [Call::Unmap, Call::Unpin, Call::Free].into_iter().for_each(|call| sim.fail(call, 0, u64::MAX));
+    [Call::Unmap, Call::Unpin, Call::Free]
+        .into_iter()
+        .for_each(|call| sim.fail(call, 0, u64::MAX));
     drop(buffer);
     refused(gpu.close(), &["simulated unmap"]);
-    assert!(matches!(sim.counts(), Counts { allocated: 0, pins: 0, mappings: 0, .. }));
+    assert!(matches!(
+        sim.counts(),
+        Counts {
+            allocated: 0,
+            pins: 0,
+            mappings: 0,
+            ..
+        }
+    ));
 }
 
 /// The double aborts if memory goes under a copy that nobody has waited for.
 #[test]
 fn memory_outlasts_queued_work_on_request() {
     for driver_version in [12000, 13000] {
-        gdrcopy().knob("driver_version", driver_version).run_cleanly(|| {
-            rows::on_gpu(|gpu| {
-                let (buffer, stream) = (gpu.alloc(MIB).unwrap(), gpu.create_stream().unwrap());
-                cuda::call("cuMemsetD8Async", &[buffer.device_ptr(), 1, MIB, cuda::address(stream.as_raw())]);
-                buffer.free_after_kernels();
+        gdrcopy()
+            .knob("driver_version", driver_version)
+            .run_cleanly(|| {
+                rows::on_gpu(|gpu| {
+                    let (buffer, stream) = (gpu.alloc(MIB).unwrap(), gpu.create_stream().unwrap());
+                    cuda::call(
+                        "cuMemsetD8Async",
+                        &[buffer.device_ptr(), 1, MIB, cuda::address(stream.as_raw())],
+                    );
+                    buffer.free_after_kernels();
+                });
+                eventually("the memory was freed", || doubles::left().is_empty());
             });
-            eventually("the memory was freed", || doubles::left().is_empty());
-        });
     }
 }
 
@@ -112,8 +133,13 @@ fn a_drop_does_not_wait_for_the_kernel_that_its_memory_outlasts() {
         doubles::set("kernel_spinning", 1);
         (0..3).for_each(|_| gpu.alloc(MIB).unwrap().free_after_kernels());
         let queries = count("calls.cuEventQuery");
-        eventually("the kernel was looked at again", || count("calls.cuEventQuery") > queries + 3);
-        assert_eq!((count("segments"), gpu.stats().allocated), (before + 3, 3 * MIB));
+        eventually("the kernel was looked at again", || {
+            count("calls.cuEventQuery") > queries + 3
+        });
+        assert_eq!(
+            (count("segments"), gpu.stats().allocated),
+            (before + 3, 3 * MIB)
+        );
         doubles::set("kernel_spinning", 0);
         let next = gpu.alloc(1).unwrap();
         assert_eq!((count("segments"), gpu.stats().allocated), (before + 1, 1));

@@ -32,9 +32,12 @@ fn signal_midway(signal: Signal) -> impl FnMut(Range<u64>) -> io::Result<()> {
 /// Checks that a transfer failed about midway, and returns how far it came and why.
 fn failed_midway<T: std::fmt::Debug>(outcome: Result<T>) -> (u64, Error) {
     match outcome.unwrap_err() {
-        Error::Transfer { delivered, len: LEN, cause, .. } if delivered.abs_diff(MIDWAY) <= 4 * MIB => {
-            (delivered, *cause)
-        }
+        Error::Transfer {
+            delivered,
+            len: LEN,
+            cause,
+            ..
+        } if delivered.abs_diff(MIDWAY) <= 4 * MIB => (delivered, *cause),
         other => panic!("{other}"),
     }
 }
@@ -76,7 +79,13 @@ fn is_gone(error: &Error) -> bool {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn the_sender_is_killed() {
-    receive_from_a_failing_sender("faults::the_sender_is_killed", 7511, Signal::KILL, TIMEOUT, is_gone);
+    receive_from_a_failing_sender(
+        "faults::the_sender_is_killed",
+        7511,
+        Signal::KILL,
+        TIMEOUT,
+        is_gone,
+    );
 }
 
 #[test]
@@ -98,7 +107,9 @@ fn the_receiver_is_killed() {
     let receiver = || {
         let side = Side::new(6 * MIB, 7, LEN);
         let how = Incoming::new().on_delivery(signal_midway(Signal::KILL));
-        _ = side.accept(options(), 7513).receive_with(&side.buffer, side.range.clone(), how);
+        _ = side
+            .accept(options(), 7513)
+            .receive_with(&side.buffer, side.range.clone(), how);
     };
     let sender = || {
         let side = Side::new(4 * MIB, 9, LEN).filled();
@@ -117,19 +128,35 @@ fn the_receiver_is_killed() {
 fn the_sizes_differ() {
     let check = |error: Error, side: &Side| {
         assert!(
-            matches!(error.reason(), Error::SizeMismatch { offered: 1000, expected: 999, .. }),
+            matches!(
+                error.reason(),
+                Error::SizeMismatch {
+                    offered: 1000,
+                    expected: 999,
+                    ..
+                }
+            ),
             "{error}"
         );
         side.check_released();
     };
     let receiver = || {
         let side = Side::new(MIB, 0, 999);
-        check(side.accept(options(), 7514).receive(&side.buffer, 0..999).unwrap_err(), &side);
+        check(
+            side.accept(options(), 7514)
+                .receive(&side.buffer, 0..999)
+                .unwrap_err(),
+            &side,
+        );
     };
     let sender = || {
         let side = Side::new(MIB, 0, 1000);
         check(
-            options().connect(&side.gpu, address(7514)).unwrap().send(&side.buffer, 0..1000).unwrap_err(),
+            options()
+                .connect(&side.gpu, address(7514))
+                .unwrap()
+                .send(&side.buffer, 0..1000)
+                .unwrap_err(),
             &side,
         );
     };
@@ -140,21 +167,44 @@ fn the_sizes_differ() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_range_is_registered_with_another_connection() {
-    let (source, target, address) = (Side::new(MIB, 0, MIB).filled(), Side::new(MIB, 0, MIB), address(7515));
+    let (source, target, address) = (
+        Side::new(MIB, 0, MIB).filled(),
+        Side::new(MIB, 0, MIB),
+        address(7515),
+    );
     let listener = options().listen(&target.gpu, address).unwrap();
-    let check =
-        |error: Error| assert!(error.to_string().contains("this connection's `registrar()`"), "{error}");
+    let check = |error: Error| {
+        assert!(
+            error
+                .to_string()
+                .contains("this connection's `registrar()`"),
+            "{error}"
+        )
+    };
     thread::scope(|scope| {
         scope.spawn(|| {
-            let [other, mut sender] = [(); 2].map(|()| options().connect(&source.gpu, address).unwrap());
+            let [other, mut sender] =
+                [(); 2].map(|()| options().connect(&source.gpu, address).unwrap());
             let register = |registrar| source.buffer.register(0..MIB, registrar).unwrap();
-            check(sender.send_registered(&register(other.registrar())).unwrap_err());
-            sender.send_registered(&register(sender.registrar())).unwrap();
+            check(
+                sender
+                    .send_registered(&register(other.registrar()))
+                    .unwrap_err(),
+            );
+            sender
+                .send_registered(&register(sender.registrar()))
+                .unwrap();
         });
         let [other, mut receiver] = [(); 2].map(|()| listener.accept(TIMEOUT).unwrap());
         let register = |registrar| target.buffer.register(0..MIB, registrar).unwrap();
-        check(receiver.receive_registered(&register(other.registrar())).unwrap_err());
-        receiver.receive_registered(&register(receiver.registrar())).unwrap();
+        check(
+            receiver
+                .receive_registered(&register(other.registrar()))
+                .unwrap_err(),
+        );
+        receiver
+            .receive_registered(&register(receiver.registrar()))
+            .unwrap();
     });
     target.check(MIB);
     source.check_released();
@@ -166,12 +216,21 @@ fn a_range_is_registered_with_another_connection() {
 fn nobody_listens_or_nobody_accepts() {
     let (side, address) = (Side::new(MIB, 0, 1), address(7516));
     let error = options().connect(&side.gpu, address).unwrap_err();
-    assert!(error.to_string().contains("nothing listens there"), "{error}");
+    assert!(
+        error.to_string().contains("nothing listens there"),
+        "{error}"
+    );
 
     let listener = options().listen(&side.gpu, address).unwrap();
     let (timeout, started) = (Duration::from_millis(500), Instant::now());
-    let error = options().timeout(timeout).connect(&side.gpu, address).unwrap_err();
-    assert!(matches!(error, Error::Connect { .. }) && started.elapsed() >= timeout, "{error}");
+    let error = options()
+        .timeout(timeout)
+        .connect(&side.gpu, address)
+        .unwrap_err();
+    assert!(
+        matches!(error, Error::Connect { .. }) && started.elapsed() >= timeout,
+        "{error}"
+    );
     // The request that was given up costs one error, and the listener still serves.
     assert!(listener.accept(Duration::from_secs(1)).is_err());
     thread::scope(|scope| {

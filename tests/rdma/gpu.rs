@@ -46,12 +46,26 @@ impl Registrar for Exporter {
         let (descriptor, offset) = piece.dma_buf()?;
         let mut file = fs::File::from(descriptor);
         let len = file.seek(SeekFrom::End(0))?;
-        assert!(offset + piece.len() <= len && offset == piece.address() % rustix::param::page_size() as u64);
+        assert!(
+            offset + piece.len() <= len
+                && offset == piece.address() % rustix::param::page_size() as u64
+        );
         let mut record = self.0.lock().unwrap();
-        record.pieces.push(piece.address()..piece.address() + piece.len());
+        record
+            .pieces
+            .push(piece.address()..piece.address() + piece.len());
         record.live += len;
         record.peak = record.peak.max(record.live);
-        Ok(Registration::new(piece.address(), 1, 2, Export { _file: file, len, record: self.0.clone() }))
+        Ok(Registration::new(
+            piece.address(),
+            1,
+            2,
+            Export {
+                _file: file,
+                len,
+                record: self.0.clone(),
+            },
+        ))
     }
 }
 
@@ -67,9 +81,14 @@ fn descriptors() -> usize {
 #[ignore = "needs an NVIDIA GPU with 17 GiB free, and --test-threads 1"]
 fn dma_bufs_slide_over_16_gib() {
     let (gpu, exporter) = (open(), Arc::new(Exporter::default()));
-    let (buffer, range) = (gpu.alloc(16 * GIB + MIB).unwrap(), 12_345..16 * GIB + 12_345);
+    let (buffer, range) = (
+        gpu.alloc(16 * GIB + MIB).unwrap(),
+        12_345..16 * GIB + 12_345,
+    );
     // The driver opens descriptors of its own at the first export and the first flush.
-    let first = buffer.register(0..1, Arc::new(Exporter::default())).unwrap();
+    let first = buffer
+        .register(0..1, Arc::new(Exporter::default()))
+        .unwrap();
     first.lease(..).and_then(|_| first.flush()).unwrap();
     drop(first);
     let before = descriptors();
@@ -77,7 +96,10 @@ fn dma_bufs_slide_over_16_gib() {
     let (opened, mut at) = (buffer.register(range.clone(), exporter.clone()).unwrap(), 0);
     for lease in opened.leases(..) {
         let lease = lease.unwrap();
-        assert_eq!((lease.offset(), lease.address()), (at, buffer.device_ptr() + range.start + at));
+        assert_eq!(
+            (lease.offset(), lease.address()),
+            (at, buffer.device_ptr() + range.start + at)
+        );
         opened.flush().unwrap();
         at += lease.len();
     }
@@ -85,11 +107,23 @@ fn dma_bufs_slide_over_16_gib() {
     drop(opened);
 
     let (record, stats) = (exporter.0.lock().unwrap(), gpu.stats());
-    println!("{} exports, at most {} bytes at once; {stats}", record.pieces.len(), record.peak);
+    println!(
+        "{} exports, at most {} bytes at once; {stats}",
+        record.pieces.len(),
+        record.peak
+    );
     let allowed = buffer.device_ptr() + range.start..buffer.device_ptr() + range.end;
-    assert!(record.pieces.iter().all(|piece| allowed.start <= piece.start && piece.end <= allowed.end));
+    assert!(
+        record
+            .pieces
+            .iter()
+            .all(|piece| allowed.start <= piece.start && piece.end <= allowed.end)
+    );
     assert!(record.peak <= BUDGET && stats.peak_mapped <= BUDGET);
-    assert_eq!((at, record.live, stats.mapped, descriptors()), (16 * GIB, 0, 0, before));
+    assert_eq!(
+        (at, record.live, stats.mapped, descriptors()),
+        (16 * GIB, 0, 0, before)
+    );
 }
 
 /// Sends 64 MiB out through a ring and back in. `peek` and `poke` stand for the NIC.
@@ -105,7 +139,10 @@ fn round_trip(gpu: &Gpu, mut ring: Ring, peek: impl Fn(&mut [u8]), poke: impl Fn
         let (len, mut seen) = (chunk.len() as u64, vec![0; 3 + chunk.len()]);
         ring.load(3, &source, 7 + at..7 + at + len).unwrap();
         peek(&mut seen);
-        assert!(&seen[3..] == chunk, "the NIC would send the wrong bytes at {at}");
+        assert!(
+            &seen[3..] == chunk,
+            "the NIC would send the wrong bytes at {at}"
+        );
         poke(chunk);
         ring.unload(0..len, &target, 1 + at).unwrap();
     }
@@ -123,10 +160,19 @@ fn a_ring_in_gpu_memory_moves_the_right_bytes() {
     // SAFETY: the exporter's addresses are device addresses, and this is last used while the ring lives.
     let alias = unsafe { gpu.adopt_raw(ring.address(), ring.len()) }.unwrap();
     // Like a NIC, this goes through BAR1 where a back end can map the ring.
-    let route = if alias.backend().is_ok() { Route::Window } else { Route::Engine };
+    let route = if alias.backend().is_ok() {
+        Route::Window
+    } else {
+        Route::Engine
+    };
     println!("the NIC's stand-in takes the route {route:?}");
     let peek = |out: &mut [u8]| _ = alias.read_via(route, 0, out).unwrap();
-    let poke = |bytes: &[u8]| alias.write_via(route, 0, bytes).and_then(|_| alias.flush()).unwrap();
+    let poke = |bytes: &[u8]| {
+        alias
+            .write_via(route, 0, bytes)
+            .and_then(|_| alias.flush())
+            .unwrap()
+    };
     round_trip(&gpu, ring, peek, poke);
     let record = exporter.0.lock().unwrap();
     assert_eq!((record.pieces.len(), record.live), (1, 0));
@@ -141,5 +187,7 @@ fn a_ring_in_host_memory_moves_the_right_bytes() {
     // SAFETY: the ring lives and is idle, and no slice is longer than it.
     let memory = |len| unsafe { slice::from_raw_parts_mut(start, len) };
     let peek = |out: &mut [u8]| out.copy_from_slice(memory(out.len()));
-    round_trip(&gpu, ring, peek, |bytes| memory(bytes.len()).copy_from_slice(bytes));
+    round_trip(&gpu, ring, peek, |bytes| {
+        memory(bytes.len()).copy_from_slice(bytes)
+    });
 }

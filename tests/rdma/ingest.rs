@@ -31,16 +31,22 @@ const STALLED: [u64; 2] = [2, 3];
 /// Most are a few KiB. Every twentieth is long enough to need several grants.
 fn frame_bytes(camera: u64, index: u64) -> Vec<u8> {
     let seed = camera * FRAMES + index + 1;
-    let len =
-        (seed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) % if index % 20 == 9 { 900 * KIB } else { 20 * KIB };
+    let len = (seed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32)
+        % if index % 20 == 9 { 900 * KIB } else { 20 * KIB };
     bytes(8 * seed..8 * seed + len)
 }
 
 /// Sends a camera's frames from `first` on. With a signal, it gives itself that right after a long frame.
 fn play(camera: u64, first: u64, signal: Option<Signal>) {
-    let mut stream = options().connect_from_host(address(PORT)).unwrap().into_stream(camera).unwrap();
+    let mut stream = options()
+        .connect_from_host(address(PORT))
+        .unwrap()
+        .into_stream(camera)
+        .unwrap();
     for index in first..FRAMES {
-        stream.send_bytes(&frame_bytes(camera, index), index).unwrap();
+        stream
+            .send_bytes(&frame_bytes(camera, index), index)
+            .unwrap();
         if let (Some(signal), 49) = (signal, index) {
             raise(signal);
         }
@@ -59,10 +65,17 @@ struct Camera {
 
 impl Camera {
     fn hold(&mut self, camera: u64, newest: Option<Frame>) {
-        let Some(frame) = std::mem::replace(&mut self.held, newest) else { return };
+        let Some(frame) = std::mem::replace(&mut self.held, newest) else {
+            return;
+        };
         let mut found = vec![0; frame.len as usize];
-        self.buffer.read_via(gdr_window::Route::Engine, frame.offset, &mut found).unwrap();
-        assert!(found == frame_bytes(camera, frame.tag), "camera {camera}'s {frame:?} is damaged");
+        self.buffer
+            .read_via(gdr_window::Route::Engine, frame.offset, &mut found)
+            .unwrap();
+        assert!(
+            found == frame_bytes(camera, frame.tag),
+            "camera {camera}'s {frame:?} is damaged"
+        );
         self.ring.release(frame.number).unwrap();
     }
 }
@@ -72,23 +85,49 @@ impl Camera {
 fn no_frame_of_a_healthy_camera_is_lost() {
     if let Ok(camera) = env::var(FAULTY) {
         let camera = camera.parse().unwrap();
-        return play(camera, 0, Some(if KILLED.contains(&camera) { Signal::KILL } else { Signal::STOP }));
+        return play(
+            camera,
+            0,
+            Some(if KILLED.contains(&camera) {
+                Signal::KILL
+            } else {
+                Signal::STOP
+            }),
+        );
     }
     let sim = Sim::new().unwrap();
     let gpu = Gpu::builder().sim(&sim).budget(BUDGET).open().unwrap();
     // The rings add up to five times the budget, and one alone is larger than it.
     let mut cameras: Vec<_> = (0..CAMERAS)
         .map(|camera| {
-            let buffer = gpu.alloc(if camera == 15 { 20 * MIB } else { 4 * MIB }).unwrap();
+            let buffer = gpu
+                .alloc(if camera == 15 { 20 * MIB } else { 4 * MIB })
+                .unwrap();
             let ring = FrameRing::builder(&buffer, ..).build().unwrap();
-            Camera { buffer, ring, connection: None, received: 0, held: None }
+            Camera {
+                buffer,
+                ring,
+                connection: None,
+                received: 0,
+                held: None,
+            }
         })
         .collect();
     let mut server = options().ring_len(MIB).serve(&gpu, address(PORT)).unwrap();
     let start = |camera: &u64| {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["ingest::no_frame_of_a_healthy_camera_is_lost", "--exact", "--ignored"]);
-        Process(command.env(FAULTY, camera.to_string()).stdout(Stdio::null()).spawn().unwrap())
+        command.args([
+            "ingest::no_frame_of_a_healthy_camera_is_lost",
+            "--exact",
+            "--ignored",
+        ]);
+        Process(
+            command
+                .env(FAULTY, camera.to_string())
+                .stdout(Stdio::null())
+                .spawn()
+                .unwrap(),
+        )
     };
     let _faulty: Vec<_> = KILLED.iter().chain(&STALLED).map(start).collect();
 
@@ -103,29 +142,45 @@ fn no_frame_of_a_healthy_camera_is_lost() {
             _ if camera == KILLED[1] => state.received > 0 && state.connection.is_none(),
             _ => state.received == FRAMES && state.connection.is_none(),
         };
-        while !(0..).zip(&cameras).all(|(camera, state)| is_whole(camera, state)) {
+        while !(0..)
+            .zip(&cameras)
+            .all(|(camera, state)| is_whole(camera, state))
+        {
             let received = cameras.iter().map(|camera| camera.received);
-            assert!(started.elapsed() < 4 * TIMEOUT, "frames received: {:?}", Vec::from_iter(received));
+            assert!(
+                started.elapsed() < 4 * TIMEOUT,
+                "frames received: {:?}",
+                Vec::from_iter(received)
+            );
             match server.next_event(Duration::from_millis(100)).unwrap() {
                 Some(Event::Connected { .. }) => {}
-                Some(Event::StreamRequested { connection, tag, .. }) => {
+                Some(Event::StreamRequested {
+                    connection, tag, ..
+                }) => {
                     let camera = &mut cameras[tag as usize];
                     if let Some(old) = camera.connection.replace(connection) {
                         let refusal = server.offer_ring(connection, &camera.ring);
-                        assert!(matches!(refusal, Err(rdma::Error::Gpu(Error::InUse { .. }))), "{refusal:?}");
+                        assert!(
+                            matches!(refusal, Err(rdma::Error::Gpu(Error::InUse { .. }))),
+                            "{refusal:?}"
+                        );
                         server.close(old).unwrap();
                     }
                     server.offer_ring(connection, &camera.ring).unwrap();
                     owners.insert(connection, tag);
                 }
-                Some(Event::Frame { connection, frame, .. }) => {
+                Some(Event::Frame {
+                    connection, frame, ..
+                }) => {
                     let camera = &mut cameras[owners[&connection] as usize];
                     assert_eq!([frame.tag, frame.number], [camera.received; 2]);
                     camera.received += 1;
                     camera.hold(owners[&connection], Some(frame));
                     paths.push(frame.path);
                 }
-                Some(Event::Closed { connection, error, .. }) => {
+                Some(Event::Closed {
+                    connection, error, ..
+                }) => {
                     assert!(error.is_none() || owners[&connection] < 4, "{error:?}");
                     cameras[owners[&connection] as usize]
                         .connection
@@ -134,7 +189,11 @@ fn no_frame_of_a_healthy_camera_is_lost() {
                 Some(other) => panic!("{other:?}"),
                 // A camera comes back once its old connection has ended, or has fallen silent behind its last frame.
                 None => returning.retain(|&camera| {
-                    let Camera { received, connection, .. } = cameras[camera as usize];
+                    let Camera {
+                        received,
+                        connection,
+                        ..
+                    } = cameras[camera as usize];
                     let is_back = received == 50 || received > 0 && connection.is_none();
                     if is_back {
                         scope.spawn(move || play(camera, received, None));
@@ -144,19 +203,42 @@ fn no_frame_of_a_healthy_camera_is_lost() {
             }
         }
     });
-    (0..).zip(&mut cameras).for_each(|(camera, state)| state.hold(camera, None));
-    assert_eq!(cameras[STALLED[1] as usize].received, 50, "every frame before the stall arrives");
-    assert!(paths.contains(&Path::Pointer) && sim.counts().peak_pinned <= BUDGET, "{}", gpu.stats());
+    (0..)
+        .zip(&mut cameras)
+        .for_each(|(camera, state)| state.hold(camera, None));
+    assert_eq!(
+        cameras[STALLED[1] as usize].received, 50,
+        "every frame before the stall arrives"
+    );
+    assert!(
+        paths.contains(&Path::Pointer) && sim.counts().peak_pinned <= BUDGET,
+        "{}",
+        gpu.stats()
+    );
 
-    server.close(cameras[STALLED[1] as usize].connection.unwrap()).unwrap();
-    while !matches!(server.next_event(TIMEOUT).unwrap().unwrap(), Event::Closed { .. }) {}
-    assert_eq!((gpu.stats().mapped, sim.counts().pinned, vm_pin()), (0, 0, 0), "{}", gpu.stats());
+    server
+        .close(cameras[STALLED[1] as usize].connection.unwrap())
+        .unwrap();
+    while !matches!(
+        server.next_event(TIMEOUT).unwrap().unwrap(),
+        Event::Closed { .. }
+    ) {}
+    assert_eq!(
+        (gpu.stats().mapped, sim.counts().pinned, vm_pin()),
+        (0, 0, 0),
+        "{}",
+        gpu.stats()
+    );
 }
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn the_example_outlives_a_camera_and_ends_on_ctrl_c() {
-    let example = env::current_exe().unwrap().parent().unwrap().with_file_name("examples/ingest");
+    let example = env::current_exe()
+        .unwrap()
+        .parent()
+        .unwrap()
+        .with_file_name("examples/ingest");
     let start = |role: &str, camera: Option<&str>| {
         let mut command = Command::new(&example);
         Process(
@@ -172,11 +254,15 @@ fn the_example_outlives_a_camera_and_ends_on_ctrl_c() {
     let mut lines = BufReader::new(service.0.stdout.take().unwrap());
     let mut await_line = |words: &str, count: usize| {
         while log.matches(words).count() < count {
-            assert!(lines.read_line(&mut log).unwrap() > 0 && !log.contains("damaged"), "{log}");
+            assert!(
+                lines.read_line(&mut log).unwrap() > 0 && !log.contains("damaged"),
+                "{log}"
+            );
         }
     };
     await_line("listening", 1);
-    let [mut steady, killed, mut unknown] = ["1", "2", "64"].map(|camera| start("camera", Some(camera)));
+    let [mut steady, killed, mut unknown] =
+        ["1", "2", "64"].map(|camera| start("camera", Some(camera)));
     await_line("camera 2: 30 frames", 1);
     drop(killed);
     await_line("camera 2: lost", 1);

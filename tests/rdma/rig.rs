@@ -26,7 +26,10 @@ const READY: &str = "ready for the sender";
 /// The guest's own address. Anywhere else it would be a stranger's, so this fails there.
 pub fn address(port: u16) -> SocketAddr {
     let device = fs::read_to_string("/sys/class/infiniband/rxe0/parent");
-    assert!(device.is_ok_and(|name| name.trim() == "rd0"), "this is not the guest of .ci/rdma");
+    assert!(
+        device.is_ok_and(|name| name.trim() == "rd0"),
+        "this is not the guest of .ci/rdma"
+    );
     (Ipv4Addr::new(192, 0, 2, 1), port).into()
 }
 
@@ -43,14 +46,22 @@ pub fn raise(signal: Signal) {
 /// What the kernel has pinned for this process's registrations, in KiB.
 pub fn vm_pin() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmPin:"))
+        .unwrap();
     line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
 /// Bytes that differ with every position. `range` starts at a multiple of 8.
 pub fn bytes(range: Range<u64>) -> Vec<u8> {
     let mut bytes = vec![0; (range.end - range.start).next_multiple_of(8) as usize];
-    for (word, index) in bytes.as_chunks_mut().0.iter_mut().zip(range.start / 8 + 1..) {
+    for (word, index) in bytes
+        .as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(range.start / 8 + 1..)
+    {
         *word = index.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes();
     }
     bytes.truncate((range.end - range.start) as usize);
@@ -58,7 +69,9 @@ pub fn bytes(range: Range<u64>) -> Vec<u8> {
 }
 
 fn chunks(len: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..len).step_by(MIB as usize).map(move |at| at..len.min(at + MIB))
+    (0..len)
+        .step_by(MIB as usize)
+        .map(move |at| at..len.min(at + MIB))
 }
 
 /// One side's GPU, and a range with marked bytes on either side.
@@ -77,21 +90,35 @@ impl Side {
     pub fn on(sim: Sim, budget: u64, offset: u64, len: u64) -> Self {
         let gpu = Gpu::builder().sim(&sim).budget(budget).open().unwrap();
         let buffer = gpu.alloc(offset + len + MARGIN).unwrap();
-        sim.write(buffer.device_ptr(), &vec![MARK; offset as usize]).unwrap();
-        sim.write(buffer.device_ptr() + offset + len, &[MARK; MARGIN as usize]).unwrap();
-        Self { sim, gpu, buffer, range: offset..offset + len }
+        sim.write(buffer.device_ptr(), &vec![MARK; offset as usize])
+            .unwrap();
+        sim.write(buffer.device_ptr() + offset + len, &[MARK; MARGIN as usize])
+            .unwrap();
+        Self {
+            sim,
+            gpu,
+            buffer,
+            range: offset..offset + len,
+        }
     }
 
     pub fn filled(self) -> Self {
         for chunk in chunks(self.range.end - self.range.start) {
-            self.sim.write(self.buffer.device_ptr() + self.range.start + chunk.start, &bytes(chunk)).unwrap();
+            self.sim
+                .write(
+                    self.buffer.device_ptr() + self.range.start + chunk.start,
+                    &bytes(chunk),
+                )
+                .unwrap();
         }
         self
     }
 
     fn read(&self, offset: u64, len: u64) -> Vec<u8> {
         let mut out = vec![0; len as usize];
-        self.sim.read(self.buffer.device_ptr() + offset, &mut out).unwrap();
+        self.sim
+            .read(self.buffer.device_ptr() + offset, &mut out)
+            .unwrap();
         out
     }
 
@@ -101,15 +128,25 @@ impl Side {
             let found = self.read(self.range.start + chunk.start, chunk.end - chunk.start);
             assert!(found == bytes(chunk.clone()), "{chunk:?} is wrong");
         }
-        let marks = [self.read(0, self.range.start), self.read(self.range.end, MARGIN)];
-        assert!(marks.concat().iter().all(|&byte| byte == MARK), "a byte outside the range has changed");
+        let marks = [
+            self.read(0, self.range.start),
+            self.read(self.range.end, MARGIN),
+        ];
+        assert!(
+            marks.concat().iter().all(|&byte| byte == MARK),
+            "a byte outside the range has changed"
+        );
     }
 
     /// For when the connection has gone.
     pub fn check_released(&self) {
         let stats = self.gpu.stats();
         assert!(self.sim.counts().peak_pinned <= stats.budget, "{stats}");
-        assert_eq!((stats.mapped, self.sim.counts().pinned, vm_pin()), (0, 0, 0), "{stats}");
+        assert_eq!(
+            (stats.mapped, self.sim.counts().pinned, vm_pin()),
+            (0, 0, 0),
+            "{stats}"
+        );
     }
 
     /// Listens, lets the sender's process start, and accepts it.
@@ -145,15 +182,24 @@ pub struct Player {
 impl Player {
     fn start(test: &str, role: &str) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([test, "--exact", "--ignored", "--nocapture"]).env(ROLE, role).stdout(Stdio::piped());
+        command
+            .args([test, "--exact", "--ignored", "--nocapture"])
+            .env(ROLE, role)
+            .stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
-        Self { output: BufReader::new(child.stdout.take().unwrap()), process: Process(child) }
+        Self {
+            output: BufReader::new(child.stdout.take().unwrap()),
+            process: Process(child),
+        }
     }
 
     pub fn expect_success(mut self) {
         let mut output = String::new();
         self.output.read_to_string(&mut output).unwrap();
-        assert!(self.process.0.wait().unwrap().success() && output.contains(" 1 passed"), "{output}");
+        assert!(
+            self.process.0.wait().unwrap().success() && output.contains(" 1 passed"),
+            "{output}"
+        );
     }
 }
 
@@ -166,7 +212,10 @@ pub fn apart(test: &str, receiver: impl FnOnce(), sender: impl FnOnce()) -> Opti
         Err(_) => {
             let mut first = Player::start(test, "receiver");
             let mut lines = first.output.by_ref().lines();
-            assert!(lines.any(|line| line.unwrap().contains(READY)), "the receiver did not listen");
+            assert!(
+                lines.any(|line| line.unwrap().contains(READY)),
+                "the receiver did not listen"
+            );
             return Some([first, Player::start(test, "sender")]);
         }
     }
@@ -175,5 +224,8 @@ pub fn apart(test: &str, receiver: impl FnOnce(), sender: impl FnOnce()) -> Opti
 
 /// `apart`, where both sides must pass.
 pub fn both(test: &str, receiver: impl FnOnce(), sender: impl FnOnce()) {
-    apart(test, receiver, sender).into_iter().flatten().for_each(Player::expect_success);
+    apart(test, receiver, sender)
+        .into_iter()
+        .flatten()
+        .for_each(Player::expect_success);
 }

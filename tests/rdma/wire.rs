@@ -12,8 +12,8 @@ use gdr_window::{
                 completion::BasicCompletionQueue,
                 memory_region::MemoryRegion,
                 queue_pair::{
-                    BasicQueuePair, PostSendGuard, QueuePair, QueuePairState, SetScatterGatherEntry,
-                    WorkRequestFlags,
+                    BasicQueuePair, PostSendGuard, QueuePair, QueuePairState,
+                    SetScatterGatherEntry, WorkRequestFlags,
                 },
             },
             rdmacm::communication_manager::{
@@ -31,7 +31,11 @@ const RECEIVES: usize = 8;
 const REMOTE_ACCESS_ERROR: u32 = 10;
 
 fn message(version: u8, kind: u8, words: [u64; 4]) -> Vec<u8> {
-    [&[b'G', b'D', b'R', b'W', version, 0, kind, 0], words.map(u64::to_le_bytes).as_flattened()].concat()
+    [
+        &[b'G', b'D', b'R', b'W', version, 0, kind, 0],
+        words.map(u64::to_le_bytes).as_flattened(),
+    ]
+    .concat()
 }
 
 /// Posts one request at a time. Its memory is the receives' cells, and then what it sends.
@@ -66,20 +70,40 @@ impl Stranger {
         let mut peer = Self::new(channel.get_cm_event().unwrap().cm_id().unwrap());
         peer.make_ready();
         peer.id.accept(peer.parameters()).unwrap();
-        assert_eq!(channel.get_cm_event().unwrap().event_type(), EventType::Established);
+        assert_eq!(
+            channel.get_cm_event().unwrap().event_type(),
+            EventType::Established
+        );
         peer
     }
 
     fn new(id: Arc<Identifier>) -> Self {
-        let (device, memory) =
-            (id.get_device_context().unwrap(), MmapRaw::from(MmapMut::map_anon(4096).unwrap()));
-        let (domain, queues) =
-            (device.alloc_pd().unwrap(), [(); 2].map(|()| device.create_cq_builder().build().unwrap()));
+        let (device, memory) = (
+            id.get_device_context().unwrap(),
+            MmapRaw::from(MmapMut::map_anon(4096).unwrap()),
+        );
+        let (domain, queues) = (
+            device.alloc_pd().unwrap(),
+            [(); 2].map(|()| device.create_cq_builder().build().unwrap()),
+        );
         // SAFETY: the mapping outlives the region, and is reached only by pointer.
-        let region = unsafe { domain.reg_mr(memory.as_ptr().addr(), 4096, AccessFlags::LocalWrite) }.unwrap();
+        let region =
+            unsafe { domain.reg_mr(memory.as_ptr().addr(), 4096, AccessFlags::LocalWrite) }
+                .unwrap();
         let mut builder = domain.create_qp_builder();
-        let pair = builder.setup_send_cq(queues[0].clone()).setup_recv_cq(queues[1].clone()).build().unwrap();
-        Self { pair, queues, region, memory, heard: 0, id }
+        let pair = builder
+            .setup_send_cq(queues[0].clone())
+            .setup_recv_cq(queues[1].clone())
+            .build()
+            .unwrap();
+        Self {
+            pair,
+            queues,
+            region,
+            memory,
+            heard: 0,
+            id,
+        }
     }
 
     fn parameters(&self) -> ConnectionParameter {
@@ -88,14 +112,24 @@ impl Stranger {
 
     /// Connects the queue pair, and posts its receives.
     fn make_ready(&mut self) {
-        for state in [QueuePairState::Init, QueuePairState::ReadyToReceive, QueuePairState::ReadyToSend] {
-            self.pair.modify(&self.id.get_qp_attr(state).unwrap()).unwrap();
+        for state in [
+            QueuePairState::Init,
+            QueuePairState::ReadyToReceive,
+            QueuePairState::ReadyToSend,
+        ] {
+            self.pair
+                .modify(&self.id.get_qp_attr(state).unwrap())
+                .unwrap();
         }
         let mut batch = self.pair.start_post_recv();
         for cell in 0..RECEIVES {
             let address = (self.region.get_ptr() + cell * CELL) as u64;
             // SAFETY: the region outlives the queue pair.
-            unsafe { batch.construct_wr(0).setup_sge(self.region.lkey(), address, CELL as u32) };
+            unsafe {
+                batch
+                    .construct_wr(0)
+                    .setup_sge(self.region.lkey(), address, CELL as u32)
+            };
         }
         batch.post().unwrap();
     }
@@ -114,8 +148,10 @@ impl Stranger {
 
     /// Sends `bytes`, or writes them with a key to an address. Returns the completion's status.
     fn post(&mut self, bytes: &[u8], write: Option<(u32, u64)>) -> u32 {
-        let (source, mut batch) =
-            (self.memory.as_mut_ptr().wrapping_add(RECEIVES * CELL), self.pair.start_post_send());
+        let (source, mut batch) = (
+            self.memory.as_mut_ptr().wrapping_add(RECEIVES * CELL),
+            self.pair.start_post_send(),
+        );
         let request = batch.construct_wr(0, WorkRequestFlags::Signaled);
         let request = match write {
             Some((rkey, address)) => request.setup_write(rkey, address),
@@ -137,7 +173,13 @@ impl Stranger {
             self.heard += Self::wait(&self.queues[1]).len();
         }
         // SAFETY: the cell is in the mapping, and its receive has completed.
-        unsafe { self.memory.as_ptr().add(number * CELL).cast::<[u64; 5]>().read_volatile() }
+        unsafe {
+            self.memory
+                .as_ptr()
+                .add(number * CELL)
+                .cast::<[u64; 5]>()
+                .read_volatile()
+        }
     }
 
     /// Offers `len` bytes, and returns the key and address of the one grant for them.
@@ -145,7 +187,10 @@ impl Stranger {
         self.post(&message(1, 1, [0; 4]), None);
         self.post(&message(1, 2, [len, 77, 0, 0]), None);
         let [header, offset, granted, address, rkey] = self.hear(1);
-        assert_eq!((header.to_le_bytes(), offset, granted), (*b"GDRW\x01\0\x03\0", 0, len));
+        assert_eq!(
+            (header.to_le_bytes(), offset, granted),
+            (*b"GDRW\x01\0\x03\0", 0, len)
+        );
         (rkey as u32, address)
     }
 }
@@ -161,7 +206,10 @@ fn meet_in(
     ours: impl FnOnce(&Side, Listener),
 ) {
     let side = Side::new(MIB, 1001, 2000);
-    let listener = options().mode(mode).listen(&side.gpu, address(port)).unwrap();
+    let listener = options()
+        .mode(mode)
+        .listen(&side.gpu, address(port))
+        .unwrap();
     thread::scope(|scope| {
         scope.spawn(|| stranger(Stranger::connect(port)));
         ours(&side, listener);
@@ -173,17 +221,29 @@ fn meet_in(
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_grant_works_until_its_transfer_ends() {
     // A staging ring stays registered, so there a late write succeeds, but it does not reach the buffer.
-    for (mode, port, late_status) in [(Mode::Direct, 7531, REMOTE_ACCESS_ERROR), (Mode::Auto, 7539, 0)] {
+    for (mode, port, late_status) in [
+        (Mode::Direct, 7531, REMOTE_ACCESS_ERROR),
+        (Mode::Auto, 7539, 0),
+    ] {
         let stranger = |mut peer: Stranger| {
             let grant = peer.begin(2000);
             assert_eq!(peer.post(&bytes(0..2000), Some(grant)), 0);
             peer.post(&message(1, 4, [2000, 0, 0, 0]), None);
-            assert_eq!(peer.hear(2), [u64::from_le_bytes(*b"GDRW\x01\0\x05\0"), 2000, 0, 0, 0]);
+            assert_eq!(
+                peer.hear(2),
+                [u64::from_le_bytes(*b"GDRW\x01\0\x05\0"), 2000, 0, 0, 0]
+            );
             assert_eq!(peer.post(&[0; 8], Some(grant)), late_status);
         };
         meet_in(mode, port, stranger, |side, listener| {
             let mut receiver = listener.accept(TIMEOUT).unwrap();
-            assert_eq!(receiver.receive(&side.buffer, side.range.clone()).unwrap().tag, 77);
+            assert_eq!(
+                receiver
+                    .receive(&side.buffer, side.range.clone())
+                    .unwrap()
+                    .tag,
+                77
+            );
             assert!(receiver.offer().is_err());
             side.check(2000);
         });
@@ -202,8 +262,14 @@ fn a_grant_opens_no_byte_beside_its_range() {
             );
         };
         meet(port, stranger, |side, listener| {
-            let outcome = listener.accept(TIMEOUT).unwrap().receive(&side.buffer, side.range.clone());
-            assert!(matches!(outcome, Err(Error::Transfer { delivered: 0, .. })), "{outcome:?}");
+            let outcome = listener
+                .accept(TIMEOUT)
+                .unwrap()
+                .receive(&side.buffer, side.range.clone());
+            assert!(
+                matches!(outcome, Err(Error::Transfer { delivered: 0, .. })),
+                "{outcome:?}"
+            );
             side.check(0);
         });
     }
@@ -219,14 +285,45 @@ fn a_write_completes_in_error() {
     listener.bind_addr(address).unwrap();
     listener.listen(1).unwrap();
     thread::scope(|scope| {
-        let sender = scope.spawn(|| options().connect(&side.gpu, address)?.send(&side.buffer, 0..2000));
+        let sender = scope.spawn(|| {
+            options()
+                .connect(&side.gpu, address)?
+                .send(&side.buffer, 0..2000)
+        });
         let mut peer = Stranger::accept(&channel);
         peer.post(&message(1, 1, [0; 4]), None);
-        assert_eq!(peer.hear(1), [u64::from_le_bytes(*b"GDRW\x01\0\x02\0"), 2000, 0, 0, 0]);
-        peer.post(&message(1, 3, [0, 2000, peer.region.get_ptr() as u64, peer.region.rkey().into()]), None);
+        assert_eq!(
+            peer.hear(1),
+            [u64::from_le_bytes(*b"GDRW\x01\0\x02\0"), 2000, 0, 0, 0]
+        );
+        peer.post(
+            &message(
+                1,
+                3,
+                [
+                    0,
+                    2000,
+                    peer.region.get_ptr() as u64,
+                    peer.region.rkey().into(),
+                ],
+            ),
+            None,
+        );
         let error = sender.join().unwrap().unwrap_err();
-        assert!(matches!(error, Error::Transfer { delivered: 0, .. }), "{error}");
-        assert!(matches!(error.reason(), Error::Completion { status: REMOTE_ACCESS_ERROR, .. }), "{error}");
+        assert!(
+            matches!(error, Error::Transfer { delivered: 0, .. }),
+            "{error}"
+        );
+        assert!(
+            matches!(
+                error.reason(),
+                Error::Completion {
+                    status: REMOTE_ACCESS_ERROR,
+                    ..
+                }
+            ),
+            "{error}"
+        );
     });
     side.check_released();
 }

@@ -20,7 +20,8 @@ static CUDA: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda
 /// Calls a function whose arguments are all integers or pointers, and returns its code.
 pub fn status(name: &str, arguments: &[u64]) -> i32 {
     type Call = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64) -> i32;
-    let [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
+    let [a, b, c, d, e, f] =
+        std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
     // SAFETY: six such arguments travel in registers, where a callee ignores those that it does not
     // take. Each test passes what its function needs.
     unsafe { CUDA.get::<Call>(name).unwrap()(a, b, c, d, e, f) }
@@ -45,7 +46,8 @@ pub fn get(name: &str, arguments: &[u64]) -> u64 {
 
 /// Queues one thread of a kernel whose parameters each have 64 bits.
 pub fn launch(kernel: u64, stream: u64, parameters: &[u64]) {
-    type Launch = unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const u64, u64) -> i32;
+    type Launch =
+        unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const u64, u64) -> i32;
     let pointers = Vec::from_iter(parameters.iter().map(|parameter| address(parameter)));
     // SAFETY: that is the function's type, and the caller passes what its kernel needs.
     let status = unsafe {
@@ -76,7 +78,10 @@ pub struct Context(u64);
 impl Context {
     pub fn of(device: u64) -> Self {
         call("cuInit", &[0]);
-        call("cuCtxPushCurrent_v2", &[get("cuDevicePrimaryCtxRetain", &[device])]);
+        call(
+            "cuCtxPushCurrent_v2",
+            &[get("cuDevicePrimaryCtxRetain", &[device])],
+        );
         Self(device)
     }
 }
@@ -95,12 +100,18 @@ pub fn adopt(gpu: &Gpu, pointer: u64, len: u64) -> Result<Buffer> {
 }
 
 pub fn upload(pointer: u64, bytes: &[u8]) {
-    call("cuMemcpyHtoD_v2", &[pointer, address(bytes), bytes.len() as u64]);
+    call(
+        "cuMemcpyHtoD_v2",
+        &[pointer, address(bytes), bytes.len() as u64],
+    );
 }
 
 pub fn download(pointer: u64, len: u64) -> Vec<u8> {
     let mut out = vec![0_u8; len as usize];
-    call("cuMemcpyDtoH_v2", &[address(out.as_mut_ptr()), pointer, len]);
+    call(
+        "cuMemcpyDtoH_v2",
+        &[address(out.as_mut_ptr()), pointer, len],
+    );
     out
 }
 
@@ -137,7 +148,12 @@ impl Segments {
     pub fn with(count: u64, each: u64, handle_types: u32, flags: u32) -> Self {
         // They are pinned, and on device 0.
         let properties = [1, handle_types, 1, 0, 0, 0, flags, 0];
-        let segments = Self { start: get("cuMemAddressReserve", &[count * each]), count, each, properties };
+        let segments = Self {
+            start: get("cuMemAddressReserve", &[count * each]),
+            count,
+            each,
+            properties,
+        };
         (0..count).for_each(|index| segments.map(index));
         segments
     }
@@ -204,8 +220,14 @@ impl Kind {
     /// Allocates `len` bytes. Those from `cuMemCreate` are two allocations, if that is not too many.
     pub fn alloc(self, len: u64) -> Allocation {
         let count = if len > GRANULE { 2 } else { 1 };
-        let segments =
-            |types, flags| Segments::with(count, len.div_ceil(count).next_multiple_of(GRANULE), types, flags);
+        let segments = |types, flags| {
+            Segments::with(
+                count,
+                len.div_ceil(count).next_multiple_of(GRANULE),
+                types,
+                flags,
+            )
+        };
         fn keep<T: Any>(owner: T, start: fn(&T) -> u64) -> (u64, Box<dyn Any>) {
             (start(&owner), Box::new(owner))
         }

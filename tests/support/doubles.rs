@@ -82,23 +82,39 @@ pub struct Doubles {
 impl Doubles {
     /// One GPU like an RTX A4000, with every knob at its default.
     pub fn new(setup: Setup) -> Self {
-        let doubles = Self { setup: Some(setup), ..Self::none() };
-        let Setup::Driver(branch) = setup else { return doubles };
+        let doubles = Self {
+            setup: Some(setup),
+            ..Self::none()
+        };
+        let Setup::Driver(branch) = setup else {
+            return doubles;
+        };
         let library = built().join("cuda/libcuda.so.1");
-        doubles
-            .knob("rm_branch", branch.into())
-            .env("LD_PRELOAD", library.to_str().expect("the target folder's name is text"))
+        doubles.knob("rm_branch", branch.into()).env(
+            "LD_PRELOAD",
+            library.to_str().expect("the target folder's name is text"),
+        )
     }
 
     /// No doubles, for a test that only needs a process of its own.
     pub fn none() -> Self {
-        Self { setup: None, has_nic: false, knobs: Vec::new(), variables: Vec::new(), time_limit: 300 }
+        Self {
+            setup: None,
+            has_nic: false,
+            knobs: Vec::new(),
+            variables: Vec::new(),
+            time_limit: 300,
+        }
     }
 
     /// Adds the double of libibverbs, librdmacm and libmlx5, which needs their headers to build.
     /// It links to the libcuda double, so [`Self::none`] becomes [`Setup::CudaOnly`].
     pub fn with_nic(self) -> Self {
-        Self { setup: self.setup.or(Some(Setup::CudaOnly)), has_nic: true, ..self }
+        Self {
+            setup: self.setup.or(Some(Setup::CudaOnly)),
+            has_nic: true,
+            ..self
+        }
     }
 
     /// Sets a knob from the start of the process.
@@ -142,7 +158,11 @@ impl Doubles {
             return;
         };
         let finished = String::from_utf8_lossy(&child.stdout).contains(FINISHED);
-        assert!(child.status.success() && finished, "{}", self.report("failed", &child));
+        assert!(
+            child.status.success() && finished,
+            "{}",
+            self.report("failed", &child)
+        );
     }
 
     /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held, nothing shared with other
@@ -164,7 +184,11 @@ impl Doubles {
         };
         let said = String::from_utf8_lossy(&child.stderr).contains(message);
         let complaint = format!("did not die with {message:?}");
-        assert!(child.status.code().is_none() && said, "{}", self.report(&complaint, &child));
+        assert!(
+            child.status.code().is_none() && said,
+            "{}",
+            self.report(&complaint, &child)
+        );
     }
 
     /// Returns the child's output in the parent, and `None` in a child.
@@ -187,14 +211,26 @@ impl Doubles {
         let thread = thread::current();
         let test = thread.name().expect("called on the test's own thread");
         let child = self
-            .apply(&mut Command::new(env::current_exe().expect("the test binary has a path")))
-            .args([test, "--exact", "--include-ignored", "--nocapture", "--test-threads=1"])
+            .apply(&mut Command::new(
+                env::current_exe().expect("the test binary has a path"),
+            ))
+            .args([
+                test,
+                "--exact",
+                "--include-ignored",
+                "--nocapture",
+                "--test-threads=1",
+            ])
             .env(CHILD_VARIABLE, run)
             .stdin(Stdio::null())
             .output()
             .expect("the test binary starts");
         let started = String::from_utf8_lossy(&child.stdout).contains(STARTED);
-        assert!(started, "{}", self.report(&format!("did not run `{test}`"), &child));
+        assert!(
+            started,
+            "{}",
+            self.report(&format!("did not run `{test}`"), &child)
+        );
         Some(child)
     }
 
@@ -219,8 +255,9 @@ pub fn set(name: &str, value: i64) {
     type Set = unsafe extern "C" fn(*const c_char, c_long) -> c_int;
     let c_name = CString::new(name).expect("a name has no NUL");
     // SAFETY: `double.h` declares the function with this type, and it only reads the string.
-    let result =
-        unsafe { mem::transmute::<*mut c_void, Set>(control(c"double_set"))(c_name.as_ptr(), value) };
+    let result = unsafe {
+        mem::transmute::<*mut c_void, Set>(control(c"double_set"))(c_name.as_ptr(), value)
+    };
     assert_eq!(result, 0, "the doubles have no knob `{name}`");
 }
 
@@ -230,8 +267,11 @@ pub fn count(name: &str) -> u64 {
     type Count = unsafe extern "C" fn(*const c_char) -> c_long;
     let c_name = CString::new(name).expect("a name has no NUL");
     // SAFETY: `double.h` declares the function with this type, and it only reads the string.
-    let result = unsafe { mem::transmute::<*mut c_void, Count>(control(c"double_count"))(c_name.as_ptr()) };
-    let Ok(value) = u64::try_from(result) else { panic!("the doubles have no counter `{name}`") };
+    let result =
+        unsafe { mem::transmute::<*mut c_void, Count>(control(c"double_count"))(c_name.as_ptr()) };
+    let Ok(value) = u64::try_from(result) else {
+        panic!("the doubles have no counter `{name}`")
+    };
     value
 }
 
@@ -270,8 +310,14 @@ pub fn left() -> Vec<(String, u64)> {
         "nic_qps",
         "nic_regions",
     ];
-    let names = names.map(String::from).into_iter().chain((0..8).map(|gpu| format!("retains.{gpu}")));
-    names.map(|name| (name.clone(), count(&name))).filter(|(_, value)| *value > 0).collect()
+    let names = names
+        .map(String::from)
+        .into_iter()
+        .chain((0..8).map(|gpu| format!("retains.{gpu}")));
+    names
+        .map(|name| (name.clone(), count(&name)))
+        .filter(|(_, value)| *value > 0)
+        .collect()
 }
 
 /// Panics if anything is [`left`].
@@ -288,7 +334,10 @@ pub fn assert_clean() {
 #[track_caller]
 fn control(name: &CStr) -> *mut c_void {
     const RTLD_NOW: c_int = 2;
-    assert!(env::var_os(CHILD_VARIABLE).is_some(), "only a test body can control the doubles");
+    assert!(
+        env::var_os(CHILD_VARIABLE).is_some(),
+        "only a test body can control the doubles"
+    );
     // SAFETY: the name is a C string. In a child it is the double, which any process may load.
     let library = unsafe { dlopen(c"libcuda.so.1".as_ptr(), RTLD_NOW) };
     assert!(!library.is_null(), "the libcuda double does not load");
@@ -339,7 +388,9 @@ fn build_once(parts: &[&str], build: impl FnOnce(&Path)) -> PathBuf {
     let mut hasher = DefaultHasher::new();
     FLAGS.hash(&mut hasher);
     for file in parts.iter().flat_map(|part| sources(part)) {
-        fs::read(file).expect("the source is readable").hash(&mut hasher);
+        fs::read(file)
+            .expect("the source is readable")
+            .hash(&mut hasher);
     }
     let parent = Path::new(env!("CARGO_TARGET_TMPDIR")).join("doubles");
     let folder = parent.join(format!("{:016x}", hasher.finish()));
@@ -350,7 +401,12 @@ fn build_once(parts: &[&str], build: impl FnOnce(&Path)) -> PathBuf {
     // One process builds while the others wait. The folder appears whole or not at all.
     fs::create_dir_all(&parent).expect("the target folder is writable");
     let lock = File::create(parent.join("lock")).expect("the target folder is writable");
-    assert_eq!(flock(lock.as_raw_fd(), LOCK_EX), 0, "cannot lock {}", parent.display());
+    assert_eq!(
+        flock(lock.as_raw_fd(), LOCK_EX),
+        0,
+        "cannot lock {}",
+        parent.display()
+    );
     if !folder.exists() {
         let partial = parent.join("partial");
         if partial.exists() {
@@ -363,18 +419,34 @@ fn build_once(parts: &[&str], build: impl FnOnce(&Path)) -> PathBuf {
 }
 
 fn build(folder: &Path) {
-    let libcuda = compile(&["cuda", "rm"], &folder.join("cuda"), "libcuda.so.1", &["-ldl".into()]);
+    let libcuda = compile(
+        &["cuda", "rm"],
+        &folder.join("cuda"),
+        "libcuda.so.1",
+        &["-ldl".into()],
+    );
     symlink("libcuda.so.1", folder.join("cuda/libcuda.so")).expect("the link is new");
     for minor in [3, 6] {
-        let extra = [format!("-DGDRAPI_MINOR={minor}").into(), libcuda.clone().into()];
-        compile(&["gdrapi"], &folder.join(format!("gdrapi-2.{minor}")), "libgdrapi.so.2", &extra);
+        let extra = [
+            format!("-DGDRAPI_MINOR={minor}").into(),
+            libcuda.clone().into(),
+        ];
+        compile(
+            &["gdrapi"],
+            &folder.join(format!("gdrapi-2.{minor}")),
+            "libgdrapi.so.2",
+            &extra,
+        );
     }
 }
 
 fn compile(parts: &[&str], folder: &Path, soname: &str, extra: &[OsString]) -> PathBuf {
     fs::create_dir_all(folder).expect("the target folder is writable");
     let library = folder.join(soname);
-    let files = ["common"].iter().chain(parts).flat_map(|part| sources(part));
+    let files = ["common"]
+        .iter()
+        .chain(parts)
+        .flat_map(|part| sources(part));
     let output = Command::new("cc")
         .args(FLAGS)
         .arg(format!("-Wl,-soname,{soname}"))
@@ -390,9 +462,13 @@ fn compile(parts: &[&str], folder: &Path, soname: &str, extra: &[OsString]) -> P
 }
 
 fn sources(part: &str) -> Vec<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doubles").join(part);
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/doubles")
+        .join(part);
     let entries = fs::read_dir(folder).expect("the doubles' sources are in the package");
-    let mut files: Vec<_> = entries.map(|entry| entry.expect("a readable folder").path()).collect();
+    let mut files: Vec<_> = entries
+        .map(|entry| entry.expect("a readable folder").path())
+        .collect();
     files.sort();
     files
 }

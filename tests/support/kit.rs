@@ -26,8 +26,9 @@ pub const STAGED: u64 = 13 << 20;
 
 /// Bytes that differ with `seed`, and repeat at no power of two.
 pub fn pattern(seed: u8, len: u64) -> Vec<u8> {
-    let period: Vec<u8> =
-        (0..65_521_u32).map(|at| (at.wrapping_mul(0x9E37_79B9) >> 24) as u8 ^ seed).collect();
+    let period: Vec<u8> = (0..65_521_u32)
+        .map(|at| (at.wrapping_mul(0x9E37_79B9) >> 24) as u8 ^ seed)
+        .collect();
     let mut bytes = period.repeat((len as usize).div_ceil(period.len()));
     bytes.truncate(len as usize);
     bytes
@@ -58,20 +59,33 @@ pub fn contents(file: &File) -> Vec<u8> {
 pub fn round_trip(buffer: &Buffer, route: Route, offset: u64, len: u64) {
     let bytes = pattern(!read(buffer, Route::Engine, offset, 1)[0], len);
     buffer.write_via(route, offset, &bytes).unwrap();
-    assert!(read(buffer, Route::Engine, offset, len) == bytes, "{route} wrote wrong bytes");
-    assert!(read(buffer, route, offset, len) == bytes, "{route} read wrong bytes");
+    assert!(
+        read(buffer, Route::Engine, offset, len) == bytes,
+        "{route} wrote wrong bytes"
+    );
+    assert!(
+        read(buffer, route, offset, len) == bytes,
+        "{route} read wrong bytes"
+    );
 }
 
 /// A simulated GPU that copies through the window, keeps idle slots, and does not wait.
 pub fn windowed(sim: &Sim) -> GpuBuilder {
-    Gpu::builder().sim(sim).route(Route::Window).idle_timeout(None).timeout(Duration::ZERO)
+    Gpu::builder()
+        .sim(sim)
+        .route(Route::Window)
+        .idle_timeout(None)
+        .timeout(Duration::ZERO)
 }
 
 /// The error of a call that must fail with all of `words` in its message.
 #[track_caller]
 pub fn refused<T: Debug>(result: Result<T, impl Into<Error>>, words: &[&str]) -> Error {
     let error = result.map_err(Into::into).unwrap_err();
-    assert!(words.iter().all(|word| error.to_string().contains(word)), "{words:?} are not all in: {error}");
+    assert!(
+        words.iter().all(|word| error.to_string().contains(word)),
+        "{words:?} are not all in: {error}"
+    );
     error
 }
 
@@ -80,14 +94,24 @@ pub fn refused<T: Debug>(result: Result<T, impl Into<Error>>, words: &[&str]) ->
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(60), "it never came true that {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "it never came true that {what}"
+        );
         thread::sleep(Duration::from_millis(1));
     }
 }
 
 /// Lowers a limit of this process, as `ulimit` would.
 pub fn limit(resource: Resource, value: u64) {
-    setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) }).unwrap();
+    setrlimit(
+        resource,
+        Rlimit {
+            current: Some(value),
+            ..getrlimit(resource)
+        },
+    )
+    .unwrap();
 }
 
 struct Calling<F>(F);
@@ -126,6 +150,11 @@ impl Forked {
     /// Waits for it, and says whether `body` returned.
     #[must_use]
     pub fn succeeded(self) -> bool {
-        waitpid(Some(self.0), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(0)
+        waitpid(Some(self.0), WaitOptions::empty())
+            .unwrap()
+            .unwrap()
+            .1
+            .exit_status()
+            == Some(0)
     }
 }

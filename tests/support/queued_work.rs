@@ -75,25 +75,38 @@ pub fn a_dropped_buffer_outlasts_the_kernels_that_got_its_address() {
         let kernel = LongKernel::launch();
         queue_copy(result.device_ptr(), used.device_ptr(), 2 * MIB);
         drop((used, unused));
-        assert_eq!((gpu.stats().allocated, gpu.stats().pending_free), (4 * MIB, 2 * MIB));
+        assert_eq!(
+            (gpu.stats().allocated, gpu.stats().pending_free),
+            (4 * MIB, 2 * MIB)
+        );
 
         // Nothing waits for that memory, and an explicit call need not either.
         let explicit = gpu.alloc(2 * MIB).unwrap();
         round_trip(&explicit, Route::Engine, 0, MIB);
         _ = explicit.device_ptr();
-        assert!(matches!(explicit.clone().free_now(), Err(Error::InUse { count: 1, .. })));
+        assert!(matches!(
+            explicit.clone().free_now(),
+            Err(Error::InUse { count: 1, .. })
+        ));
         explicit.free_now().unwrap();
         assert_eq!(gpu.stats().allocated, 4 * MIB);
 
         drop(kernel);
         eventually("the memory was freed", || gpu.stats().pending_free == 0);
-        assert!(download(result.device_ptr(), 2 * MIB).iter().all(|&byte| byte == 7));
+        assert!(
+            download(result.device_ptr(), 2 * MIB)
+                .iter()
+                .all(|&byte| byte == 7)
+        );
     });
 }
 
 pub fn a_dropped_piece_is_not_reused_while_kernels_have_its_address() {
     let _context = Context::of(0);
-    let gpu = Gpu::builder().timeout(Duration::from_millis(50)).open().unwrap();
+    let gpu = Gpu::builder()
+        .timeout(Duration::from_millis(50))
+        .open()
+        .unwrap();
     let pool = gpu.pool().cap(1536).build().unwrap();
     let [used, result] = [(); 2].map(|()| pool.alloc(512).unwrap());
     used.write_at(0, &[7; 512]).unwrap();
@@ -147,8 +160,13 @@ pub fn no_opening_adoption_copy_or_lease_disturbs_a_capture() {
         let gpu = Gpu::builder().open().unwrap();
         let adopted = ranges.map(|(start, len)| cuda::adopt(&gpu, start, len).unwrap());
         for buffer in adopted.iter().chain([&gpu.alloc(8 * MIB).unwrap()]) {
-            [8, 2 * MIB, 8 * MIB].into_iter().for_each(|len| round_trip(buffer, Route::Engine, 0, len));
-            buffer.lease(..8).and_then(|lease| lease.publish_u32(0, 1)).unwrap();
+            [8, 2 * MIB, 8 * MIB]
+                .into_iter()
+                .for_each(|len| round_trip(buffer, Route::Engine, 0, len));
+            buffer
+                .lease(..8)
+                .and_then(|lease| lease.publish_u32(0, 1))
+                .unwrap();
         }
         // A copy this long has every worker thread call the driver.
         round_trip(&gpu.alloc(60 * MIB).unwrap(), Route::Engine, 0, 60 * MIB);
@@ -169,7 +187,10 @@ pub fn a_stream_that_is_capturing_is_refused_and_its_capture_goes_on() {
         let assert_refused = |stream: Stream| {
             refused(buffer.wait_for(stream), &["capture"]);
             refused(buffer.work_on(stream), &["capture"]);
-            refused(buffer.swap_out(0, gpu.alloc_host(8).unwrap(), stream), &["capture"]);
+            refused(
+                buffer.swap_out(0, gpu.alloc_host(8).unwrap(), stream),
+                &["capture"],
+            );
         };
         while_capturing(NON_BLOCKING, MODES[0], assert_refused);
         // The default stream synchronises with this one.
@@ -206,7 +227,9 @@ pub fn an_adopted_slice_outlasts_the_kernels_that_got_its_address() {
         let is_allocated = || cuda::adopt(gpu, pointer, 512).is_ok();
         assert!(is_allocated());
         drop(kernel);
-        eventually("the slice was freed", || std::sync::Arc::strong_count(&stream) == 1);
+        eventually("the slice was freed", || {
+            std::sync::Arc::strong_count(&stream) == 1
+        });
         assert_eq!(download(result.device_ptr(), 512), [7; 512]);
     });
 }

@@ -17,7 +17,12 @@ use super::{
 /// Runs `body` in GPU 0's context, and checks that the GPU then closes cleanly.
 pub fn on_gpu(body: impl FnOnce(&Gpu)) {
     let _context = Context::of(0);
-    let gpu = Gpu::builder().budget(32 * MIB).threads(2).idle_timeout(None).open().unwrap();
+    let gpu = Gpu::builder()
+        .budget(32 * MIB)
+        .threads(2)
+        .idle_timeout(None)
+        .open()
+        .unwrap();
     body(&gpu);
     assert_eq!(gpu.stats().mapped, 0);
     gpu.close().unwrap();
@@ -29,7 +34,8 @@ pub fn two_small_allocations_in_one_page() {
         assert_eq!(blocks[2].0 - blocks[1].0, 512);
         for (first, second) in [(1, 2), (2, 1)] {
             blocks.iter().for_each(|block| upload(block.0, &[0xEE; 40]));
-            let [one, other] = [first, second].map(|index| adopt(gpu, blocks[index].0, 40).unwrap());
+            let [one, other] =
+                [first, second].map(|index| adopt(gpu, blocks[index].0, 40).unwrap());
             let route = Route::Window;
             one.write_via(route, 0, &[1; 40]).unwrap();
             other.write_via(route, 0, &[2; 40]).unwrap();
@@ -48,8 +54,17 @@ pub fn two_small_allocations_in_one_page() {
 pub fn assert_stale(stale: &Buffer, fresh: &Buffer) {
     fresh.fill(.., 9).unwrap();
     for route in [Route::Window, Route::Auto, Route::Engine] {
-        assert!(matches!(stale.write_via(route, 0, &[1; 8]), Err(Error::Freed { .. })), "{route}");
-        assert!(matches!(stale.read_via(route, 0, &mut [0; 8]), Err(Error::Freed { .. })), "{route}");
+        assert!(
+            matches!(stale.write_via(route, 0, &[1; 8]), Err(Error::Freed { .. })),
+            "{route}"
+        );
+        assert!(
+            matches!(
+                stale.read_via(route, 0, &mut [0; 8]),
+                Err(Error::Freed { .. })
+            ),
+            "{route}"
+        );
     }
     assert!(stale.lease(0..8).is_err() && stale.write_batch(&[(0, &[1])]).is_err());
     assert_eq!(download(fresh.device_ptr(), 8), [9; 8]);
@@ -89,7 +104,13 @@ pub fn a_cursor_reads_up_to_a_freed_segment() {
         cursor.seek(SeekFrom::Start(GRANULE - 64)).unwrap();
         (0..8).for_each(|_| cursor.read_exact(&mut out).unwrap());
         assert_eq!(out, [7; 8]);
-        assert!(cursor.read(&mut out).unwrap_err().to_string().contains("has been freed"));
+        assert!(
+            cursor
+                .read(&mut out)
+                .unwrap_err()
+                .to_string()
+                .contains("has been freed")
+        );
     });
 }
 
@@ -109,7 +130,10 @@ pub fn a_tensor_in_the_middle_of_a_block() {
     on_gpu(|gpu| {
         let block = Plain::new(4 * MIB);
         fill_the_middle(gpu, block.0, 4 * MIB);
-        refused(adopt(gpu, block.0 + 8, 4 * MIB), &["allocation ends after 4194296 bytes"]);
+        refused(
+            adopt(gpu, block.0 + 8, 4 * MIB),
+            &["allocation ends after 4194296 bytes"],
+        );
     });
 }
 
@@ -119,10 +143,16 @@ pub fn a_range_over_several_segments() {
         fill_the_middle(gpu, memory.start, 3 * GRANULE);
         let buffer = adopt(gpu, memory.start, 3 * GRANULE).unwrap();
         let lease = buffer.lease(GRANULE - 5..GRANULE + 3).unwrap();
-        assert_eq!(lease.views().map(|view| view.len()).collect::<Vec<_>>(), [5, 3]);
+        assert_eq!(
+            lease.views().map(|view| view.len()).collect::<Vec<_>>(),
+            [5, 3]
+        );
         lease.write_at(0, b"one seam").unwrap();
         assert_eq!(download(memory.start + GRANULE - 5, 8), b"one seam");
-        refused(adopt(gpu, memory.start, 3 * GRANULE + 1), &["allocation ends"]);
+        refused(
+            adopt(gpu, memory.start, 3 * GRANULE + 1),
+            &["allocation ends"],
+        );
     });
 }
 
@@ -131,7 +161,13 @@ const SYNC_MEMOPS: u64 = 6;
 pub fn virtual_memory_refuses_sync_memops() {
     on_gpu(|gpu| {
         let (memory, flags) = (Segments::new(1), cuda::get("cuCtxGetFlags", &[]));
-        assert_eq!(cuda::status("cuPointerSetAttribute", &[address(&1_u32), SYNC_MEMOPS, memory.start]), 801);
+        assert_eq!(
+            cuda::status(
+                "cuPointerSetAttribute",
+                &[address(&1_u32), SYNC_MEMOPS, memory.start]
+            ),
+            801
+        );
         let buffer = adopt(gpu, memory.start, GRANULE).unwrap();
         upload(memory.start, &[5; 4096]);
         buffer.wait_for(Stream::DEFAULT).unwrap();
@@ -144,7 +180,13 @@ pub fn a_blocking_copy_has_landed_when_it_returns() {
     on_gpu(|gpu| {
         let block = Plain::new(GRANULE);
         let buffer = adopt(gpu, block.0, GRANULE).unwrap();
-        assert_eq!((cuda::get("cuPointerGetAttribute", &[SYNC_MEMOPS, block.0]), gpu.stats().maps), (1, 0));
+        assert_eq!(
+            (
+                cuda::get("cuPointerGetAttribute", &[SYNC_MEMOPS, block.0]),
+                gpu.stats().maps
+            ),
+            (1, 0)
+        );
         upload(block.0, &[5; 4096]);
         assert_eq!(read(&buffer, Route::Window, 0, 4096), [5; 4096]);
     });
@@ -152,22 +194,35 @@ pub fn a_blocking_copy_has_landed_when_it_returns() {
 
 pub fn pool_memory_goes_by_the_engine_without_seccomp() {
     on_gpu(|_| {
-        let (pooled, gpu) = (Pooled::new(MIB), Gpu::builder().seccomp(false).map_after(2).open().unwrap());
+        let (pooled, gpu) = (
+            Pooled::new(MIB),
+            Gpu::builder().seccomp(false).map_after(2).open().unwrap(),
+        );
         let buffer = adopt(&gpu, pooled.0, MIB).unwrap();
-        (0..20).for_each(|_| assert_eq!(buffer.write_via(Route::Auto, 0, &[1]).unwrap(), Route::Engine));
+        (0..20).for_each(|_| {
+            assert_eq!(
+                buffer.write_via(Route::Auto, 0, &[1]).unwrap(),
+                Route::Engine
+            )
+        });
         round_trip(&buffer, Route::Auto, 0, MIB);
         assert!(matches!(
             refused(buffer.lease(0..8), &["gdrcopy: ", "driver: ", "Gpu::alloc"]),
             Error::NoWindow { .. }
         ));
-        assert!(matches!(buffer.write_via(Route::Window, 0, &[1]), Err(Error::NoWindow { .. })));
+        assert!(matches!(
+            buffer.write_via(Route::Window, 0, &[1]),
+            Err(Error::NoWindow { .. })
+        ));
     });
 }
 
 pub fn managed_and_host_pointers_are_refused_by_name() {
     on_gpu(|gpu| {
-        let (managed, locked) =
-            (Plain(cuda::get("cuMemAllocManaged", &[MIB, 1])), gpu.alloc_host(64).unwrap());
+        let (managed, locked) = (
+            Plain(cuda::get("cuMemAllocManaged", &[MIB, 1])),
+            gpu.alloc_host(64).unwrap(),
+        );
         let pointers = [
             (managed.0, "managed memory"),
             (address(&*locked), "page-locked host memory"),
@@ -176,22 +231,41 @@ pub fn managed_and_host_pointers_are_refused_by_name() {
             (u64::MAX - 3, "overflows"),
         ];
         for (pointer, name) in pointers {
-            assert!(matches!(refused(adopt(gpu, pointer, 64), &[name]), Error::NotDeviceMemory { .. }));
+            assert!(matches!(
+                refused(adopt(gpu, pointer, 64), &[name]),
+                Error::NotDeviceMemory { .. }
+            ));
         }
         assert_eq!(gpu.stats().maps, 0);
     });
 }
 
 pub fn sizes_and_numbers_out_of_range_are_refused() {
-    assert!(matches!(Gpu::builder().device(u32::MAX).open(), Err(Error::NoSuchGpu { .. })));
-    assert!(matches!(refused(Gpu::builder().budget(KIB).open(), &["1024"]), Error::BudgetTooSmall { .. }));
+    assert!(matches!(
+        Gpu::builder().device(u32::MAX).open(),
+        Err(Error::NoSuchGpu { .. })
+    ));
+    assert!(matches!(
+        refused(Gpu::builder().budget(KIB).open(), &["1024"]),
+        Error::BudgetTooSmall { .. }
+    ));
     on_gpu(|gpu| {
         for len in [1 << 50, u64::MAX] {
-            assert!(matches!(refused(gpu.alloc(len), &["fits the GPU"]), Error::OutOfMemory { .. }));
+            assert!(matches!(
+                refused(gpu.alloc(len), &["fits the GPU"]),
+                Error::OutOfMemory { .. }
+            ));
         }
         let empty = gpu.alloc(0).unwrap();
-        empty.write_at(0, &[]).and(empty.flush()).and(empty.lease(..).unwrap().flush()).unwrap();
-        assert!(matches!(empty.write_at(u64::MAX, &[1]), Err(Error::OutOfBounds { .. })));
+        empty
+            .write_at(0, &[])
+            .and(empty.flush())
+            .and(empty.lease(..).unwrap().flush())
+            .unwrap();
+        assert!(matches!(
+            empty.write_at(u64::MAX, &[1]),
+            Err(Error::OutOfBounds { .. })
+        ));
     });
 }
 
@@ -199,7 +273,9 @@ pub fn a_forked_child_fails_and_undoes_nothing() {
     on_gpu(|gpu| {
         let buffer = gpu.alloc(8 * MIB).unwrap();
         round_trip(&buffer, Route::Engine, 0, 8 * MIB);
-        let swap = buffer.swap_out(MIB, gpu.alloc_host(64).unwrap(), Stream::DEFAULT).unwrap();
+        let swap = buffer
+            .swap_out(MIB, gpu.alloc_host(64).unwrap(), Stream::DEFAULT)
+            .unwrap();
         let mut inherited = Some((buffer.lease(0..64).unwrap(), buffer, swap, gpu.clone()));
         let child = Forked::run(|| {
             let (lease, buffer, swap, gpu) = inherited.take().unwrap();
@@ -215,7 +291,10 @@ pub fn a_forked_child_fails_and_undoes_nothing() {
                 gpu.alloc(1).map(drop),
                 gpu.close(),
             ];
-            assert!(calls.iter().all(|call| matches!(call, Err(Error::Forked))), "{calls:?}");
+            assert!(
+                calls.iter().all(|call| matches!(call, Err(Error::Forked))),
+                "{calls:?}"
+            );
             assert_eq!(lease.views().count(), 0);
         });
         assert!(child.succeeded());
@@ -238,7 +317,9 @@ pub fn an_address_space_limit_of_16_gib() {
     limit(Resource::As, 16 * GIB);
     let gpu = Gpu::builder().budget(32 * MIB).threads(1).open().unwrap();
     let buffer = gpu.alloc(64 * MIB).unwrap();
-    [Route::Window, Route::Auto].into_iter().for_each(|route| round_trip(&buffer, route, 1, 40 * MIB));
+    [Route::Window, Route::Auto]
+        .into_iter()
+        .for_each(|route| round_trip(&buffer, route, 1, 40 * MIB));
     let error = refused(gpu.alloc(15 * GIB), &["ulimit -v 16777216"]);
     assert!(matches!(error, Error::AddressSpace { .. }));
     drop(buffer);
@@ -249,7 +330,9 @@ pub fn threads_without_a_context_are_left_without_one() {
     let gpu = Gpu::builder().budget(8 * MIB).open().unwrap();
     let work = || {
         let buffer = gpu.alloc(16 * MIB).unwrap();
-        [Route::Window, Route::Engine].into_iter().for_each(|route| round_trip(&buffer, route, 5, 9 * MIB));
+        [Route::Window, Route::Engine]
+            .into_iter()
+            .for_each(|route| round_trip(&buffer, route, 5, 9 * MIB));
         drop(buffer);
         assert_eq!(cuda::current_context(), 0);
     };
@@ -276,7 +359,10 @@ pub fn files_go_both_ways_after_a_swap() {
 
 pub fn swaps_keep_their_stream_s_order() {
     on_gpu(|gpu| {
-        let (buffer, raw) = (gpu.alloc(4 * MIB).unwrap(), cuda::get("cuStreamCreate", &[1]));
+        let (buffer, raw) = (
+            gpu.alloc(4 * MIB).unwrap(),
+            cuda::get("cuStreamCreate", &[1]),
+        );
         // SAFETY: the stream is destroyed after its last use.
         let stream = unsafe { Stream::from_raw(raw as *mut _) };
         let host = |byte| {
@@ -294,7 +380,10 @@ pub fn swaps_keep_their_stream_s_order() {
         let _unrelated = host(4);
         assert_eq!(read(&buffer, Route::Window, 2 * MIB - 4, 4), [3; 4]);
         let _pending = buffer.swap_in(2 * MIB, host(5), stream).unwrap();
-        assert_eq!(buffer.lease(2 * MIB..).unwrap().load_u32(0).unwrap(), 0x0505_0505);
+        assert_eq!(
+            buffer.lease(2 * MIB..).unwrap().load_u32(0).unwrap(),
+            0x0505_0505
+        );
 
         let rejected = buffer.swap_in(4 * MIB - 1, host(6), stream).unwrap_err();
         assert!(matches!(rejected.error, Error::OutOfBounds { .. }) && rejected.value[0] == 6);
@@ -312,8 +401,10 @@ pub fn forgotten_leases_and_swaps_keep_what_they_use() {
     let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
     let (leased, swapped) = (gpu.alloc(MIB).unwrap(), gpu.alloc(MIB).unwrap());
     let (lease, mut host) = (leased.lease(0..8).unwrap(), gpu.alloc_host(8).unwrap());
-    let (mapping, pointers) =
-        (lease.views().next().unwrap().as_mut_ptr(), [&leased, &swapped].map(Buffer::device_ptr));
+    let (mapping, pointers) = (
+        lease.views().next().unwrap().as_mut_ptr(),
+        [&leased, &swapped].map(Buffer::device_ptr),
+    );
     host.fill(7);
     lease.publish_u32(0, 0x0606_0606).unwrap();
     mem::forget((lease, swapped.swap_in(0, host, Stream::DEFAULT).unwrap()));
@@ -322,14 +413,20 @@ pub fn forgotten_leases_and_swaps_keep_what_they_use() {
     assert!(matches!(gpu.close(), Err(Error::InUse { .. })));
     // SAFETY: the lease was never dropped, so its mapping is live.
     assert_eq!(unsafe { mapping.read_volatile() }, 6);
-    assert_eq!(pointers.map(|pointer| download(pointer, 4)), [[6; 4], [7; 4]]);
+    assert_eq!(
+        pointers.map(|pointer| download(pointer, 4)),
+        [[6; 4], [7; 4]]
+    );
 }
 
 #[cfg(feature = "cudarc")]
 pub fn a_cudarc_slice_is_adopted_and_given_back() {
     use gdr_window::cudarc::driver::CudaContext;
 
-    let (gpu, stream) = (Gpu::builder().open().unwrap(), CudaContext::new(0).unwrap().new_stream().unwrap());
+    let (gpu, stream) = (
+        Gpu::builder().open().unwrap(),
+        CudaContext::new(0).unwrap().new_stream().unwrap(),
+    );
     let mut slice = stream.clone_htod(&[7_u32; 1024]).unwrap();
     stream.memset_zeros(&mut slice.slice_mut(..1)).unwrap();
     let spare = stream.alloc_zeros::<u8>(8).unwrap();
@@ -339,7 +436,9 @@ pub fn a_cudarc_slice_is_adopted_and_given_back() {
     assert_eq!(read(&buffer, Route::Auto, 0, 5), [0, 0, 0, 0, 7]);
     buffer.write_at(4, &[9]).unwrap();
     let buffer = buffer.into_slice::<f32>().unwrap_err().value;
-    let swap = buffer.swap_in(8, gpu.alloc_host(4).unwrap(), &stream).unwrap();
+    let swap = buffer
+        .swap_in(8, gpu.alloc_host(4).unwrap(), &stream)
+        .unwrap();
     let rejected = buffer.into_slice::<u32>().unwrap_err();
     assert!(matches!(rejected.error, Error::InUse { count: 1, .. }));
     drop(swap);

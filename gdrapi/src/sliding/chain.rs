@@ -15,7 +15,11 @@ pub(super) fn current_action() -> io::Result<sigaction> {
     unsafe {
         let mut action = mem::zeroed();
         let is_read = libc::sigaction(SIGSEGV, ptr::null(), &raw mut action) == 0;
-        if is_read { Ok(action) } else { Err(io::Error::last_os_error()) }
+        if is_read {
+            Ok(action)
+        } else {
+            Err(io::Error::last_os_error())
+        }
     }
 }
 
@@ -32,12 +36,19 @@ pub(super) struct Replaced {
 impl Replaced {
     /// Adds an action to the chain. It is never freed, since a handler may be reading it.
     pub(super) fn push(action: sigaction, earlier: Option<&'static Self>) -> &'static Self {
-        for same in Self::chain(earlier).filter(|other| other.action.sa_sigaction == action.sa_sigaction) {
+        for same in
+            Self::chain(earlier).filter(|other| other.action.sa_sigaction == action.sa_sigaction)
+        {
             same.is_superseded.store(true, SeqCst);
         }
         let earlier = Self::chain(earlier).find(|other| !other.is_superseded());
         let (is_spent, is_superseded) = Default::default();
-        Box::leak(Box::new(Self { action, is_spent, is_superseded, earlier }))
+        Box::leak(Box::new(Self {
+            action,
+            is_spent,
+            is_superseded,
+            earlier,
+        }))
     }
 
     fn chain(first: Option<&'static Self>) -> impl Iterator<Item = &'static Self> {
@@ -66,10 +77,12 @@ impl Replaced {
     ) {
         // The program may have put a handler on top again since we last looked. It has had this signal too.
         let on_top = current_action().map(|action| action.sa_sigaction).ok();
-        let next = Self::chain(first)
-            .find(|replaced| !replaced.is_superseded() && Some(replaced.action.sa_sigaction) != on_top);
-        let next =
-            next.filter(|next| !(next.has_flag(libc::SA_RESETHAND) && next.is_spent.swap(true, SeqCst)));
+        let next = Self::chain(first).find(|replaced| {
+            !replaced.is_superseded() && Some(replaced.action.sa_sigaction) != on_top
+        });
+        let next = next.filter(|next| {
+            !(next.has_flag(libc::SA_RESETHAND) && next.is_spent.swap(true, SeqCst))
+        });
         // SAFETY: the caller's promise. The other calls change only what becomes of this signal.
         unsafe {
             match next.map(|next| (next, next.action.sa_sigaction)) {
@@ -101,7 +114,8 @@ impl Replaced {
                 libc::sigaddset(&raw mut own, SIGSEGV);
             }
             let mut mask = (*context.cast::<ucontext_t>()).uc_sigmask;
-            for signal in (1..=64).filter(|&signal| libc::sigismember(&raw const own, signal) == 1) {
+            for signal in (1..=64).filter(|&signal| libc::sigismember(&raw const own, signal) == 1)
+            {
                 libc::sigaddset(&raw mut mask, signal);
             }
             libc::pthread_sigmask(libc::SIG_SETMASK, &raw const mask, ptr::null_mut());

@@ -29,7 +29,8 @@ static ENTRY_POINTS: [Handler; ENTRIES] = entry_points!(0 1 2 3 4 5 6 7 8 9 10 1
 const ENTRIES: usize = 16;
 
 /// The action that each entry point replaced. It is null until that one has been installed.
-static REPLACED: [AtomicPtr<Replaced>; ENTRIES] = [const { AtomicPtr::new(ptr::null_mut()) }; ENTRIES];
+static REPLACED: [AtomicPtr<Replaced>; ENTRIES] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; ENTRIES];
 /// The entry point that was installed last.
 static LATEST: AtomicUsize = AtomicUsize::new(ENTRIES - 1);
 
@@ -41,16 +42,24 @@ fn replaced_by(entry: usize) -> Option<&'static Replaced> {
 /// Installs the handler, unless it is in place. The caller holds a lock.
 pub(super) fn install() -> io::Result<()> {
     let current = current_action()?;
-    if ENTRY_POINTS.iter().any(|&entry_point| entry_point as usize == current.sa_sigaction) {
+    if ENTRY_POINTS
+        .iter()
+        .any(|&entry_point| entry_point as usize == current.sa_sigaction)
+    {
         return Ok(());
     }
     let latest = LATEST.load(SeqCst);
     let oldest_first: [usize; ENTRIES] = array::from_fn(|age| (latest + 1 + age) % ENTRIES);
     let is_free = |&entry: &usize| replaced_by(entry).is_none_or(Replaced::is_superseded);
     let entry = oldest_first.into_iter().find(is_free).ok_or_else(|| {
-        io::Error::other(format!("the program has replaced our handler with {ENTRIES} different ones"))
+        io::Error::other(format!(
+            "the program has replaced our handler with {ENTRIES} different ones"
+        ))
     })?;
-    REPLACED[entry].store(ptr::from_ref(Replaced::push(current, replaced_by(latest))).cast_mut(), SeqCst);
+    REPLACED[entry].store(
+        ptr::from_ref(Replaced::push(current, replaced_by(latest))).cast_mut(),
+        SeqCst,
+    );
     LATEST.store(entry, SeqCst);
 
     // SAFETY: an action is plain integers. The entry point has the type that the flags name, and what it passes
@@ -62,7 +71,11 @@ pub(super) fn install() -> io::Result<()> {
         libc::sigfillset(&raw mut ours.sa_mask);
         libc::sigaction(SIGSEGV, &raw const ours, ptr::null_mut()) == 0
     };
-    if is_installed { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if is_installed {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// Returns the address of the instruction that faulted, and a hash of the general registers.
@@ -71,15 +84,26 @@ fn state_at_fault(context: &ucontext_t) -> (usize, u64) {
     #[cfg(target_arch = "x86_64")]
     let (instruction, registers) = {
         let last = libc::REG_RIP as usize;
-        (machine.gregs[last] as u64, machine.gregs[..last].iter().map(|&register| register as u64))
+        (
+            machine.gregs[last] as u64,
+            machine.gregs[..last]
+                .iter()
+                .map(|&register| register as u64),
+        )
     };
     #[cfg(target_arch = "aarch64")]
     let (instruction, registers) = (machine.pc, machine.regs.iter().copied());
-    let mix = |hash: u64, register: u64| (hash.rotate_left(5) ^ register).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    let mix = |hash: u64, register: u64| {
+        (hash.rotate_left(5) ^ register).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+    };
     (instruction as usize, registers.fold(instruction, mix))
 }
 
-extern "C" fn entry_point<const ENTRY: usize>(_: c_int, info: *mut siginfo_t, context: *mut c_void) {
+extern "C" fn entry_point<const ENTRY: usize>(
+    _: c_int,
+    info: *mut siginfo_t,
+    context: *mut c_void,
+) {
     // SAFETY: the kernel, or a handler that passes the signal on to us, gives valid pointers.
     unsafe { handle(ENTRY, info, context) }
 }

@@ -32,12 +32,20 @@ pub(super) struct History(HashMap<i32, Instruction>);
 impl History {
     /// Records a fault. Returns the addresses to make resident, this one last, and for how long to hold them
     /// once the thread has been woken.
-    pub(super) fn record(&mut self, thread: i32, registers: u64, address: usize) -> (Vec<usize>, Duration) {
+    pub(super) fn record(
+        &mut self,
+        thread: i32,
+        registers: u64,
+        address: usize,
+    ) -> (Vec<usize>, Duration) {
         let is_recent = |instruction: &Instruction| instruction.last_fault.elapsed() < FORGET_AFTER;
         if self.0.len() > MAX_THREADS {
             self.0.retain(|_, instruction| is_recent(instruction));
         }
-        let same = self.0.remove(&thread).filter(|last| last.registers == registers && is_recent(last));
+        let same = self
+            .0
+            .remove(&thread)
+            .filter(|last| last.registers == registers && is_recent(last));
         let (mut addresses, mut repeats) =
             same.map_or((Vec::new(), 0), |last| (last.addresses, last.repeats));
         if let Some(place) = addresses.iter().position(|&other| other == address) {
@@ -49,11 +57,16 @@ impl History {
         addresses.push(address);
         self.0.insert(
             thread,
-            Instruction { registers, addresses: addresses.clone(), repeats, last_fault: Instant::now() },
+            Instruction {
+                registers,
+                addresses: addresses.clone(),
+                repeats,
+                last_fault: Instant::now(),
+            },
         );
-        let hold = repeats
-            .checked_sub(1)
-            .map_or(Duration::ZERO, |doublings| FIRST_HOLD * (1 << doublings.min(MAX_DOUBLINGS)));
+        let hold = repeats.checked_sub(1).map_or(Duration::ZERO, |doublings| {
+            FIRST_HOLD * (1 << doublings.min(MAX_DOUBLINGS))
+        });
         (addresses, hold)
     }
 }

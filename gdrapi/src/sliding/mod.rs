@@ -38,7 +38,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Returns the offset of a host address in a mapping, if it is in there.
 #[inline]
 pub fn offset_in(mapping: &Mapping, address: usize) -> Option<u64> {
-    Some(address.wrapping_sub(mapping.as_mut_ptr().addr()) as u64).filter(|&offset| offset < mapping.len())
+    Some(address.wrapping_sub(mapping.as_mut_ptr().addr()) as u64)
+        .filter(|&offset| offset < mapping.len())
 }
 
 /// Makes a forked child treat its parent's sliding mappings as absent. It is async-signal-safe.
@@ -78,7 +79,10 @@ impl FaultServer {
             // These threads must take none of the program's signals. A handler that ran on one and touched a mapping
             // could wait for that very thread.
             spawn_thread("gdr-fault", 1 << 20, || self.run()).map_err(|error| {
-                Failure::new(libc::ENOMEM, format!("cannot start a thread: {error}; check `ulimit -u`"))
+                Failure::new(
+                    libc::ENOMEM,
+                    format!("cannot start a thread: {error}; check `ulimit -u`"),
+                )
             })?;
             *threads += 1;
         }
@@ -87,7 +91,11 @@ impl FaultServer {
         let start = mapping.as_mut_ptr().addr();
         let _range = ServedRange::new(start..start + mapping.len() as usize);
         lock(&self.mappings).insert(start, mapping);
-        Ok(Served { server: self, start, _range })
+        Ok(Served {
+            server: self,
+            start,
+            _range,
+        })
     }
 
     fn run(&self) {
@@ -95,7 +103,9 @@ impl FaultServer {
             // A fault that is dropped counts as a real one. That may end the process, so the reason comes first.
             let mut fault = Some(self.queue.next(|address| self.is_resident(address)));
             if let Err(failure) = self.resolve(&mut fault) {
-                failure.always_logged().log("an access to a sliding mapping");
+                failure
+                    .always_logged()
+                    .log("an access to a sliding mapping");
             }
         }
     }
@@ -107,23 +117,34 @@ impl FaultServer {
     }
 
     fn is_resident(&self, address: usize) -> bool {
-        let is_resident =
-            |mapping: Arc<Mapping>| offset_in(&mapping, address).is_some_and(|at| mapping.is_resident(at));
+        let is_resident = |mapping: Arc<Mapping>| {
+            offset_in(&mapping, address).is_some_and(|at| mapping.is_resident(at))
+        };
         self.mapping_at(address).is_some_and(is_resident)
     }
 
     /// Maps what a fault needs, and takes it to let its thread go on.
     fn resolve(&self, fault: &mut Option<Fault>) -> Result<()> {
-        let Some(waiting) = fault.as_ref() else { return Ok(()) };
+        let Some(waiting) = fault.as_ref() else {
+            return Ok(());
+        };
         let (thread, address, started) = (waiting.thread(), waiting.address(), Instant::now());
         let (addresses, hold) = lock(&self.history).record(thread, waiting.registers(), address);
-        let offsets =
-            |mapping: &Mapping| addresses.iter().filter_map(|&at| offset_in(mapping, at)).collect::<Vec<_>>();
+        let offsets = |mapping: &Mapping| {
+            addresses
+                .iter()
+                .filter_map(|&at| offset_in(mapping, at))
+                .collect::<Vec<_>>()
+        };
         loop {
             // Mappings are looked up for each try, since an unmap waits for us to let go of its own.
-            let Some(own) = self.mapping_at(address) else { return Ok(()) };
+            let Some(own) = self.mapping_at(address) else {
+                return Ok(());
+            };
             // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
-            let elsewhere = addresses.iter().filter(|&&at| offset_in(&own, at).is_none());
+            let elsewhere = addresses
+                .iter()
+                .filter(|&&at| offset_in(&own, at).is_none());
             for other in elsewhere.filter_map(|&at| self.mapping_at(at)) {
                 _ = other.with_resident(&offsets(&other), || ());
             }

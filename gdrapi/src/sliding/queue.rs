@@ -37,12 +37,22 @@ static ARRIVALS: AtomicU32 = AtomicU32::new(0);
 fn futex(word: *const AtomicU32, operation: i32, value: u32, timeout: Option<&libc::timespec>) {
     let timeout = timeout.map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the kernel checks the address, and changes no memory to wait or to wake.
-    unsafe { libc::syscall(libc::SYS_futex, word, operation | libc::FUTEX_PRIVATE_FLAG, value, timeout) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            word,
+            operation | libc::FUTEX_PRIVATE_FLAG,
+            value,
+            timeout,
+        )
+    };
 }
 
 fn sleep_while(word: &AtomicU32, value: u32, timeout: Option<Duration>) {
-    let timeout = timeout
-        .map(|time| libc::timespec { tv_sec: time.as_secs() as i64, tv_nsec: time.subsec_nanos().into() });
+    let timeout = timeout.map(|time| libc::timespec {
+        tv_sec: time.as_secs() as i64,
+        tv_nsec: time.subsec_nanos().into(),
+    });
     futex(word, libc::FUTEX_WAIT, value, timeout.as_ref());
 }
 
@@ -132,7 +142,10 @@ pub(super) struct Queue(pub(super) Mutex<Turns<Fault>>);
 fn take_arrivals() -> impl Iterator<Item = Fault> {
     let (mut faults, mut latest) = (Vec::new(), LATEST.swap(ptr::null_mut(), SeqCst));
     while let Some(request) = NonNull::new(latest) {
-        let fault = Fault { request, answer: NOT_SERVED };
+        let fault = Fault {
+            request,
+            answer: NOT_SERVED,
+        };
         latest = fault.request().earlier.load(SeqCst);
         faults.push(fault);
     }

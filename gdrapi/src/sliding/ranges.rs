@@ -37,7 +37,9 @@ impl<T: Default, const N: usize> LazyArray<T, N> {
         if self.0.load(SeqCst).is_null() {
             // If threads race here, the loser's is never used.
             let new = Vec::from_iter((0..N).map(|_| T::default())).leak();
-            _ = self.0.compare_exchange(ptr::null_mut(), new.as_mut_ptr(), SeqCst, SeqCst);
+            _ = self
+                .0
+                .compare_exchange(ptr::null_mut(), new.as_mut_ptr(), SeqCst, SeqCst);
         }
         self.get(index)
     }
@@ -50,7 +52,9 @@ static TABLE: LazyArray<LazyArray<AtomicU64, LEAF_WORDS>, LEAVES> =
 #[inline]
 pub fn is_served(address: usize) -> bool {
     let page = address / PAGE;
-    let word = TABLE.get(page / 64 / LEAF_WORDS).and_then(|leaf| leaf.get(page / 64 % LEAF_WORDS));
+    let word = TABLE
+        .get(page / 64 / LEAF_WORDS)
+        .and_then(|leaf| leaf.get(page / 64 % LEAF_WORDS));
     word.is_some_and(|word| word.load(SeqCst) >> (page % 64) & 1 == 1)
 }
 
@@ -66,8 +70,12 @@ pub(super) struct ServedRange {
 
 impl ServedRange {
     pub(super) fn new(addresses: Range<usize>) -> Self {
-        let range = Self { pages: addresses.start / PAGE..addresses.end.div_ceil(PAGE) };
-        range.words().for_each(|(word, bits)| _ = word.fetch_or(bits, SeqCst));
+        let range = Self {
+            pages: addresses.start / PAGE..addresses.end.div_ceil(PAGE),
+        };
+        range
+            .words()
+            .for_each(|(word, bits)| _ = word.fetch_or(bits, SeqCst));
         range
     }
 
@@ -77,7 +85,9 @@ impl ServedRange {
         (start / 64..end.div_ceil(64)).filter_map(move |index| {
             let below = start.saturating_sub(64 * index);
             let above = (64 * index + 64).saturating_sub(end);
-            let word = TABLE.get_or_allocate(index / LEAF_WORDS)?.get_or_allocate(index % LEAF_WORDS)?;
+            let word = TABLE
+                .get_or_allocate(index / LEAF_WORDS)?
+                .get_or_allocate(index % LEAF_WORDS)?;
             Some((word, u64::MAX << below & u64::MAX >> above))
         })
     }
@@ -85,7 +95,8 @@ impl ServedRange {
 
 impl Drop for ServedRange {
     fn drop(&mut self) {
-        self.words().for_each(|(word, bits)| _ = word.fetch_and(!bits, SeqCst));
+        self.words()
+            .for_each(|(word, bits)| _ = word.fetch_and(!bits, SeqCst));
     }
 }
 
@@ -102,7 +113,12 @@ mod tests {
             let addresses = leaf - 3 * PAGE..leaf + (pages - 1) * PAGE - 2 * PAGE;
             let neighbour = ServedRange::new(addresses.end + PAGE..addresses.end + 2 * PAGE);
             let range = ServedRange::new(addresses.clone());
-            let edges = [addresses.start - 1, addresses.start, addresses.end - 1, addresses.end];
+            let edges = [
+                addresses.start - 1,
+                addresses.start,
+                addresses.end - 1,
+                addresses.end,
+            ];
             assert_eq!(edges.map(is_served), [false, true, true, false], "{pages}");
             drop(range);
             assert!(!edges.into_iter().any(is_served) && is_served(addresses.end + PAGE));

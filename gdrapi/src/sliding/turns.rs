@@ -41,14 +41,24 @@ pub(super) struct Turns<F> {
 
 impl<F> Default for Turns<F> {
     fn default() -> Self {
-        Self { waiting: VecDeque::new(), running: Vec::new(), last_served: HashMap::new(), slots: 0 }
+        Self {
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            last_served: HashMap::new(),
+            slots: 0,
+        }
     }
 }
 
 impl<F> Turns<F> {
     pub(super) fn push(&mut self, thread: i32, fault: F, now: Instant) {
-        self.last_served.retain(|_, &mut served| now - served < QUIET);
-        self.waiting.push_back(Waiting { thread, needs_turn: self.last_served.contains_key(&thread), fault });
+        self.last_served
+            .retain(|_, &mut served| now - served < QUIET);
+        self.waiting.push_back(Waiting {
+            thread,
+            needs_turn: self.last_served.contains_key(&thread),
+            fault,
+        });
     }
 
     /// Takes the oldest fault that may be served now. One whose slot another thread has brought in meanwhile evicts
@@ -57,13 +67,23 @@ impl<F> Turns<F> {
         self.running.retain(|turn| turn.ends > now);
         let has_room = (self.running.len() as u64) < (self.slots / SLOTS_PER_THREAD).max(1);
         let lacks_turn = |waiting: &Waiting<F>| {
-            let has_turn = self.running.iter().any(|turn| turn.thread == waiting.thread);
+            let has_turn = self
+                .running
+                .iter()
+                .any(|turn| turn.thread == waiting.thread);
             waiting.needs_turn && !has_turn && !is_resident(&waiting.fault)
         };
-        let place = self.waiting.iter().position(|waiting| has_room || !lacks_turn(waiting))?;
+        let place = self
+            .waiting
+            .iter()
+            .position(|waiting| has_room || !lacks_turn(waiting))?;
         let waiting = self.waiting.remove(place)?;
         if has_room && lacks_turn(&waiting) {
-            self.running.push(Turn { thread: waiting.thread, ends: now + TURN, has_begun: false });
+            self.running.push(Turn {
+                thread: waiting.thread,
+                ends: now + TURN,
+                has_begun: false,
+            });
         }
         Some(waiting.fault)
     }
@@ -74,7 +94,11 @@ impl<F> Turns<F> {
 
     /// Returns when the next turn ends, if any fault is waiting for that.
     pub(super) fn next_change(&self) -> Option<Instant> {
-        self.running.iter().map(|turn| turn.ends).min().filter(|_| self.has_waiting())
+        self.running
+            .iter()
+            .map(|turn| turn.ends)
+            .min()
+            .filter(|_| self.has_waiting())
     }
 
     /// Records that a thread's fault has been served, and how many slots the window can hold. A turn counts from its
@@ -82,8 +106,16 @@ impl<F> Turns<F> {
     pub(super) fn record_served(&mut self, thread: i32, slots: u64, now: Instant) {
         self.slots = slots;
         self.last_served.insert(thread, now);
-        if let Some(turn) = self.running.iter_mut().find(|turn| turn.thread == thread && !turn.has_begun) {
-            *turn = Turn { thread, ends: now + TURN, has_begun: true };
+        if let Some(turn) = self
+            .running
+            .iter_mut()
+            .find(|turn| turn.thread == thread && !turn.has_begun)
+        {
+            *turn = Turn {
+                thread,
+                ends: now + TURN,
+                has_begun: true,
+            };
         }
     }
 }
@@ -96,9 +128,13 @@ mod tests {
 
     /// Has some threads fault, and returns those that may be served.
     fn fault(turns: &mut Turns<i32>, threads: &[i32], now: Instant) -> Vec<i32> {
-        threads.iter().for_each(|&thread| turns.push(thread, thread, now));
+        threads
+            .iter()
+            .for_each(|&thread| turns.push(thread, thread, now));
         let served = Vec::from_iter(iter::from_fn(|| turns.pop(now, |_| false)));
-        served.iter().for_each(|&thread| turns.record_served(thread, 2 * SLOTS_PER_THREAD, now));
+        served
+            .iter()
+            .for_each(|&thread| turns.record_served(thread, 2 * SLOTS_PER_THREAD, now));
         served
     }
 
@@ -112,7 +148,10 @@ mod tests {
         assert_eq!(fault(&mut turns, &[1, 2, 6], start + TURN), [3, 4]);
         assert_eq!(turns.pop(start + TURN, |&thread| thread == 6), Some(6));
         assert_eq!(fault(&mut turns, &[], start + 2 * TURN), [5, 1]);
-        assert_eq!(fault(&mut turns, &[3, 4, 6], start + 2 * QUIET), [2, 3, 4, 6]);
+        assert_eq!(
+            fault(&mut turns, &[3, 4, 6], start + 2 * QUIET),
+            [2, 3, 4, 6]
+        );
         assert_eq!(turns.next_change(), None);
     }
 }

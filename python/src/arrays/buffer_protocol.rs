@@ -19,21 +19,32 @@ fn dtype(array: &Bound<PyAny>, format: &str, size: u64) -> PyResult<DType> {
         "Zf" | "Zd" => "complex",
         "?" => "bool",
         // The names of fields stand between colons.
-        _ if format.split(':').step_by(2).any(|codes| codes.contains('O')) => return Err(holds_objects()),
+        _ if format
+            .split(':')
+            .step_by(2)
+            .any(|codes| codes.contains('O')) =>
+        {
+            return Err(holds_objects());
+        }
         _ => return DType::ask(array, format),
     };
     Ok(DType::Number(kind, size))
 }
 
 /// Returns `None` for an object that lacks the protocol, or whose streams it would bypass.
-pub(super) fn export<'py>(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Option<HostArray<'py>>> {
+pub(super) fn export<'py>(
+    object: &Bound<'py, PyAny>,
+    role: Role,
+) -> PyResult<Option<HostArray<'py>>> {
     let py = object.py();
     // SAFETY: the object is alive.
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Ok(None);
     }
     if !object.is_instance_of::<PyBytes>()
-        && object.get_type().hasattr(intern!(py, "__cuda_array_interface__"))?
+        && object
+            .get_type()
+            .hasattr(intern!(py, "__cuda_array_interface__"))?
     {
         return Ok(None);
     }
@@ -46,12 +57,16 @@ pub(super) fn export<'py>(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Op
     let raw = &*view.0;
     let axes = |numbers: *mut isize| {
         // SAFETY: the shape and the strides are each null, or have one number for each dimension.
-        let numbers =
-            (!numbers.is_null()).then(|| unsafe { slice::from_raw_parts(numbers, raw.ndim as usize) });
+        let numbers = (!numbers.is_null())
+            .then(|| unsafe { slice::from_raw_parts(numbers, raw.ndim as usize) });
         numbers.map(|numbers| numbers.iter().map(|&number| number as i64).collect())
     };
     // SAFETY: the format is null, which stands for bytes, or a C string that lives as long as the view.
-    let format = if raw.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(raw.format) } };
+    let format = if raw.format.is_null() {
+        c"B"
+    } else {
+        unsafe { CStr::from_ptr(raw.format) }
+    };
     let strided = Strided {
         address: raw.buf.expose_provenance() as u64,
         shape: axes(raw.shape).unwrap_or_default(),
@@ -60,5 +75,8 @@ pub(super) fn export<'py>(object: &Bound<'py, PyAny>, role: Role) -> PyResult<Op
         dtype: dtype(object, &format.to_string_lossy(), raw.itemsize as u64)?,
         is_read_only: raw.readonly != 0,
     };
-    Ok(Some(HostArray { layout: strided.into_layout(role)?, owner: Owner::View(view) }))
+    Ok(Some(HostArray {
+        layout: strided.into_layout(role)?,
+        owner: Owner::View(view),
+    }))
 }

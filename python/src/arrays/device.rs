@@ -55,7 +55,14 @@ fn export_with_stream<'py>(
 ) -> PyResult<(Exported<'py>, OwnedStream)> {
     let gpu = open_gpus::get(array.py(), index)?;
     let stream = array.py().detach(|| gpu.create_stream()).or_raise()?;
-    Ok((dlpack::export(array, Some(stream.as_raw().expose_provenance() as isize), role)?, stream))
+    Ok((
+        dlpack::export(
+            array,
+            Some(stream.as_raw().expose_provenance() as isize),
+            role,
+        )?,
+        stream,
+    ))
 }
 
 fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -69,9 +76,16 @@ impl Adopted {
         let gpu = open_gpus::get(py, index)?;
         // SAFETY: the array's protocol promises that the memory stays for as long as the owner lives. PyTorch
         // can break that promise, so each use checks the tensor, and holds its storage.
-        let adopted = py.detach(|| unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) });
+        let adopted =
+            py.detach(|| unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) });
         let buffer = adopted.map_err(|rejected| exception(rejected.error))?;
-        Ok(Self { buffer, owner, index, layout, producer })
+        Ok(Self {
+            buffer,
+            owner,
+            index,
+            layout,
+            producer,
+        })
     }
 
     fn of_dlpack(array: &Bound<PyAny>, index: u32, role: Role) -> PyResult<Self> {
@@ -87,7 +101,11 @@ impl Adopted {
         // An immutable array has no value before its work has ended.
         let (exported, stream) = export_with_stream(array, index, role)?;
         let adopted = Self::new(index, exported.layout, &exported.capsule, Producer::Jax)?;
-        streams::wait_for(array.py(), &adopted.buffer, stream.as_raw().expose_provenance())?;
+        streams::wait_for(
+            array.py(),
+            &adopted.buffer,
+            stream.as_raw().expose_provenance(),
+        )?;
         Ok(adopted)
     }
 }
@@ -118,7 +136,8 @@ impl DeviceArray<'_> {
 
 /// Fails if an array's protocol now names other memory than its buffer's.
 fn check_unmoved(buffer: &Buffer, layout: &Layout) -> PyResult<()> {
-    if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.nbytes >= buffer.len()) {
+    if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.nbytes >= buffer.len())
+    {
         return Ok(());
     }
     Err(moved("array", buffer.device_ptr()))
@@ -149,7 +168,10 @@ impl Producer {
             }
             Self::Interface(array) => {
                 let interface = cuda_interface(array.bind(py))?;
-                check_unmoved(buffer, &interface::read(array.bind(py), &interface, Role::Adopted)?.0)?;
+                check_unmoved(
+                    buffer,
+                    &interface::read(array.bind(py), &interface, Role::Adopted)?.0,
+                )?;
                 interface::stream(&interface)?.map_or(Ok(()), wait_for)
             }
         }
@@ -159,9 +181,12 @@ impl Producer {
 /// Waits for the streams on which a library that was given a buffer's address would queue work from this thread.
 /// No protocol tells who has taken it, so these are the current streams of PyTorch and CuPy, or else the default.
 pub fn wait_for_consumers(py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
-    let torch = torch::uses_cuda(py)?.then(|| torch::current_stream(py, index)).transpose()?;
+    let torch = torch::uses_cuda(py)?
+        .then(|| torch::current_stream(py, index))
+        .transpose()?;
     let cupy = libraries::cupy_stream(py, index)?;
     let first = torch.or(cupy).unwrap_or(0);
     streams::wait_for(py, buffer, first)?;
-    cupy.filter(|&stream| stream != first).map_or(Ok(()), |stream| streams::wait_for(py, buffer, stream))
+    cupy.filter(|&stream| stream != first)
+        .map_or(Ok(()), |stream| streams::wait_for(py, buffer, stream))
 }

@@ -34,7 +34,9 @@ impl Place {
         match device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(Self::Host),
             // The library refuses managed memory by name.
-            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED if index >= 0 => Ok(Self::Gpu(index as u32)),
+            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED if index >= 0 => {
+                Ok(Self::Gpu(index as u32))
+            }
             DLDeviceType(other) => Err(PyValueError::new_err(format!(
                 "the array is on DLPack device ({other}, {index}), which is neither the host nor a CUDA GPU"
             ))),
@@ -43,7 +45,9 @@ impl Place {
 }
 
 pub(super) fn place_of(array: &Bound<PyAny>) -> PyResult<Place> {
-    let (device_type, index) = array.call_method0(intern!(array.py(), "__dlpack_device__"))?.extract()?;
+    let (device_type, index) = array
+        .call_method0(intern!(array.py(), "__dlpack_device__"))?
+        .extract()?;
     Place::of(DLDeviceType(device_type), index)
 }
 
@@ -57,7 +61,9 @@ pub(super) struct Exported<'py> {
 fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64)> {
     let total_bits = u64::from(bits) * u64::from(lanes);
     if total_bits % 8 != 0 {
-        return Err(PyTypeError::new_err(format!("elements of {total_bits} bits are not whole bytes")));
+        return Err(PyTypeError::new_err(format!(
+            "elements of {total_bits} bits are not whole bytes"
+        )));
     }
     let number = |kind| DType::Number(kind, total_bits / 8);
     let named = |name: &str| DType::Named(name.into());
@@ -76,7 +82,9 @@ fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64
         (DLDataTypeCode::FLOAT8_E5M2, 1) => named("float8_e5m2"),
         (DLDataTypeCode::FLOAT8_E5M2FNUZ, 1) => named("float8_e5m2fnuz"),
         (DLDataTypeCode::FLOAT8_E8M0FNU, 1) => named("float8_e8m0fnu"),
-        (DLDataTypeCode(code), _) => named(&format!("DLPack type {code} with {lanes} lanes of {bits} bits")),
+        (DLDataTypeCode(code), _) => named(&format!(
+            "DLPack type {code} with {lanes} lanes of {bits} bits"
+        )),
     };
     Ok((dtype, total_bits / 8))
 }
@@ -86,7 +94,10 @@ impl<'py> Exported<'py> {
     pub(super) fn of(capsule: Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
         let (versioned, named) = (Some(c"dltensor_versioned"), capsule.cast::<PyCapsule>()?);
         let (tensor, flags) = if named.is_valid_checked(versioned) {
-            let managed = named.pointer_checked(versioned)?.cast::<DLManagedTensorVersioned>().as_ptr();
+            let managed = named
+                .pointer_checked(versioned)?
+                .cast::<DLManagedTensorVersioned>()
+                .as_ptr();
             // SAFETY: a capsule of this name holds a struct that begins with its version.
             let major = unsafe { (*managed).version.major };
             if major != VERSION.0 {
@@ -97,12 +108,16 @@ impl<'py> Exported<'py> {
             // SAFETY: in version 1 the struct has this layout, and it lives as long as the capsule.
             unsafe { (&(*managed).dl_tensor, (*managed).flags) }
         } else {
-            let managed = named.pointer_checked(Some(c"dltensor"))?.cast::<DLManagedTensor>();
+            let managed = named
+                .pointer_checked(Some(c"dltensor"))?
+                .cast::<DLManagedTensor>();
             // SAFETY: a capsule of this name holds this struct for as long as it lives.
             (unsafe { &managed.as_ref().dl_tensor }, DlpackFlags::empty())
         };
         if flags.contains(DlpackFlags::IS_COPIED) {
-            return Err(PyBufferError::new_err("the array has exported a copy in place of its own memory"));
+            return Err(PyBufferError::new_err(
+                "the array has exported a copy in place of its own memory",
+            ));
         }
         // SAFETY: DLPack promises that the shape, and any strides, have one number for each dimension.
         let view = unsafe { TensorRef::from_raw(tensor) }
@@ -112,13 +127,19 @@ impl<'py> Exported<'py> {
         let strided = Strided {
             address: (tensor.data.expose_provenance() as u64).saturating_add(tensor.byte_offset),
             shape: view.shape().to_vec(),
-            strides: view.strides().map(|strides| strides.iter().map(in_bytes).collect()),
+            strides: view
+                .strides()
+                .map(|strides| strides.iter().map(in_bytes).collect()),
             item_size,
             dtype,
             is_read_only: flags.contains(DlpackFlags::READ_ONLY),
         };
         let place = Place::of(tensor.device.device_type, tensor.device.device_id)?;
-        Ok(Self { layout: strided.into_layout(role)?, place, capsule })
+        Ok(Self {
+            layout: strided.into_layout(role)?,
+            place,
+            capsule,
+        })
     }
 }
 

@@ -39,11 +39,17 @@ pub struct HostArray<'py> {
 
 impl<'py> HostArray<'py> {
     pub(super) fn of_dlpack(exported: Exported<'py>) -> Self {
-        Self { layout: exported.layout, owner: Owner::Object(exported.capsule) }
+        Self {
+            layout: exported.layout,
+            owner: Owner::Object(exported.capsule),
+        }
     }
 
     pub(super) fn of_torch(tensor: Tensor, exported: Exported<'py>) -> Self {
-        Self { layout: exported.layout, owner: Owner::Torch(tensor, exported.capsule) }
+        Self {
+            layout: exported.layout,
+            owner: Owner::Torch(tensor, exported.capsule),
+        }
     }
 
     pub(super) fn of_interface(
@@ -52,7 +58,10 @@ impl<'py> HostArray<'py> {
         role: Role,
     ) -> PyResult<Self> {
         let (layout, owner) = interface::read(array, interface, role)?;
-        Ok(Self { layout, owner: Owner::Object(owner) })
+        Ok(Self {
+            layout,
+            owner: Owner::Object(owner),
+        })
     }
 
     /// An empty array may have a null address, which a slice must not have.
@@ -92,8 +101,13 @@ pub fn new_bytes<'py>(
         return PyBytes::new_with(py, len as usize, read);
     }
     // `bytes(n)` gets untouched zero pages, which the copy's threads then fault in together.
-    let bytes = py.get_type::<PyBytes>().call1((len,))?.cast_into::<PyBytes>()?;
+    let bytes = py
+        .get_type::<PyBytes>()
+        .call1((len,))?
+        .cast_into::<PyBytes>()?;
     // SAFETY: the object is new and has `len` bytes. Python lets its creator fill it until it is shared.
-    read(unsafe { slice::from_raw_parts_mut(ffi::PyBytes_AsString(bytes.as_ptr()).cast(), len as usize) })?;
+    read(unsafe {
+        slice::from_raw_parts_mut(ffi::PyBytes_AsString(bytes.as_ptr()).cast(), len as usize)
+    })?;
     Ok(bytes)
 }

@@ -31,8 +31,13 @@ impl DType {
 
     /// For a type that its protocol cannot name, such as NumPy's bfloat16. `code` is what the protocol says.
     pub fn ask(array: &Bound<PyAny>, code: &str) -> PyResult<Self> {
-        let Some(dtype) = array.getattr_opt("dtype")? else { return Ok(Self::Named(code.into())) };
-        if dtype.getattr_opt("hasobject")?.map_or(Ok(false), |flag| flag.is_truthy())? {
+        let Some(dtype) = array.getattr_opt("dtype")? else {
+            return Ok(Self::Named(code.into()));
+        };
+        if dtype
+            .getattr_opt("hasobject")?
+            .map_or(Ok(false), |flag| flag.is_truthy())?
+        {
             return Err(holds_objects());
         }
         Ok(Self::Named(dtype.to_string()))
@@ -50,7 +55,9 @@ impl Display for DType {
 }
 
 pub fn holds_objects() -> PyErr {
-    PyTypeError::new_err("the array holds Python objects, whose bytes are pointers; use an array of numbers")
+    PyTypeError::new_err(
+        "the array holds Python objects, whose bytes are pointers; use an array of numbers",
+    )
 }
 
 pub fn has_a_mask() -> PyErr {
@@ -60,7 +67,11 @@ pub fn has_a_mask() -> PyErr {
 /// Formats numbers as Python does a tuple.
 pub fn tuple(numbers: &[impl Display]) -> String {
     let numbers: Vec<_> = numbers.iter().map(ToString::to_string).collect();
-    format!("({}{})", numbers.join(", "), if numbers.len() == 1 { "," } else { "" })
+    format!(
+        "({}{})",
+        numbers.join(", "),
+        if numbers.len() == 1 { "," } else { "" }
+    )
 }
 
 /// What an array has been passed for.
@@ -99,16 +110,33 @@ pub struct Strided {
 impl Strided {
     /// Refuses an array that is not one range of bytes in row-major order.
     pub fn into_layout(self, role: Role) -> PyResult<Layout> {
-        let Self { address, shape, strides, item_size, dtype, is_read_only } = self;
-        let refuse =
-            |fault: &str| PyValueError::new_err(format!("the array of shape {} {fault}", tuple(&shape)));
+        let Self {
+            address,
+            shape,
+            strides,
+            item_size,
+            dtype,
+            is_read_only,
+        } = self;
+        let refuse = |fault: &str| {
+            PyValueError::new_err(format!("the array of shape {} {fault}", tuple(&shape)))
+        };
         let times = |bytes: i64, &len: &i64| bytes.checked_mul(len).filter(|_| len >= 0);
-        let nbytes = i64::try_from(item_size).ok().and_then(|size| shape.iter().try_fold(size, times));
+        let nbytes = i64::try_from(item_size)
+            .ok()
+            .and_then(|size| shape.iter().try_fold(size, times));
         let nbytes = nbytes.ok_or_else(|| refuse("has an impossible size"))? as u64;
         if let Some(strides) = strides.filter(|_| nbytes > 0) {
             // The stride of an axis of length 1 is never used, so it may be anything.
-            let next = |step, (&len, &stride): (&i64, &i64)| (len == 1 || stride == step).then(|| step * len);
-            let in_order = shape.iter().zip(&strides).rev().try_fold(item_size as i64, next).is_some();
+            let next = |step, (&len, &stride): (&i64, &i64)| {
+                (len == 1 || stride == step).then(|| step * len)
+            };
+            let in_order = shape
+                .iter()
+                .zip(&strides)
+                .rev()
+                .try_fold(item_size as i64, next)
+                .is_some();
             if !in_order || strides.len() != shape.len() {
                 return Err(refuse(&format!(
                     "is not contiguous: its strides are {} bytes; {}",
@@ -120,6 +148,12 @@ impl Strided {
         if address == 0 && nbytes > 0 {
             return Err(refuse("has no memory"));
         }
-        Ok(Layout { address, nbytes, shape, dtype, is_read_only })
+        Ok(Layout {
+            address,
+            nbytes,
+            shape,
+            dtype,
+            is_read_only,
+        })
     }
 }

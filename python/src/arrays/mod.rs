@@ -41,7 +41,9 @@ impl<'py> Array<'py> {
         if let Some((tensor, exported)) = Tensor::export(object, role)? {
             return Ok(match exported.place {
                 Place::Host => Self::Host(HostArray::of_torch(tensor, exported)),
-                Place::Gpu(index) => Self::Device(DeviceArray::Torch(tensor, exported.layout, index)),
+                Place::Gpu(index) => {
+                    Self::Device(DeviceArray::Torch(tensor, exported.layout, index))
+                }
             });
         }
         if libraries::is_cupy_array(object)? {
@@ -52,7 +54,9 @@ impl<'py> Array<'py> {
         }
         if object.hasattr(intern!(py, "__dlpack__"))? {
             return Ok(match dlpack::place_of(object)? {
-                Place::Host => Self::Host(HostArray::of_dlpack(dlpack::export(object, None, role)?)),
+                Place::Host => {
+                    Self::Host(HostArray::of_dlpack(dlpack::export(object, None, role)?))
+                }
                 Place::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
             });
         }

@@ -13,13 +13,19 @@ use crate::errors::moved;
 /// Returns the `CUstream` that this thread's work on a GPU goes to. PyTorch's public call takes 5 µs.
 pub(super) fn current_stream(py: Python, index: u32) -> PyResult<usize> {
     static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    GETTER.import(py, "torch._C", "_cuda_getCurrentRawStream")?.call1((index,))?.extract()
+    GETTER
+        .import(py, "torch._C", "_cuda_getCurrentRawStream")?
+        .call1((index,))?
+        .extract()
 }
 
 /// Whether the program has imported PyTorch, and has used a GPU through it.
 pub(super) fn uses_cuda(py: Python) -> PyResult<bool> {
-    let Some(cuda) = imported(intern!(py, "torch.cuda"))? else { return Ok(false) };
-    cuda.getattr_opt(intern!(py, "is_initialized"))?.map_or(Ok(false), |test| test.call0()?.is_truthy())
+    let Some(cuda) = imported(intern!(py, "torch.cuda"))? else {
+        return Ok(false);
+    };
+    cuda.getattr_opt(intern!(py, "is_initialized"))?
+        .map_or(Ok(false), |test| test.call0()?.is_truthy())
 }
 
 /// A tensor, and where its bytes were when it was exported. It does not keep the tensor's storage, so that
@@ -44,9 +50,10 @@ impl Tensor {
         let Some(module) = module_of(tensor, intern!(py, "torch"), intern!(py, "Tensor"))? else {
             return Ok(None);
         };
-        for (test, remedy) in
-            [(intern!(py, "is_conj"), "`resolve_conj()`"), (intern!(py, "is_neg"), "`resolve_neg()`")]
-        {
+        for (test, remedy) in [
+            (intern!(py, "is_conj"), "`resolve_conj()`"),
+            (intern!(py, "is_neg"), "`resolve_neg()`"),
+        ] {
             if tensor.call_method0(test)?.is_truthy()? {
                 return Err(PyValueError::new_err(format!(
                     "the tensor's bytes are not its values, since `{test}()` is true; {}",
@@ -55,8 +62,13 @@ impl Tensor {
             }
         }
         let alias = tensor.call_method0(intern!(py, "detach"))?;
-        let dlpack = module.getattr(intern!(py, "utils"))?.getattr(intern!(py, "dlpack"))?;
-        let exported = Exported::of(dlpack.call_method1(intern!(py, "to_dlpack"), (&alias,))?, role)?;
+        let dlpack = module
+            .getattr(intern!(py, "utils"))?
+            .getattr(intern!(py, "dlpack"))?;
+        let exported = Exported::of(
+            dlpack.call_method1(intern!(py, "to_dlpack"), (&alias,))?,
+            role,
+        )?;
         let layout = &exported.layout;
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
         let tensor = Self {
@@ -64,7 +76,9 @@ impl Tensor {
             storage_start: storage.call_method0(intern!(py, "data_ptr"))?.extract()?,
             start: layout.address,
             end: layout.address + layout.nbytes,
-            has_version: !tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()?,
+            has_version: !tensor
+                .call_method0(intern!(py, "is_inference"))?
+                .is_truthy()?,
         };
         if layout.nbytes > 0 && (tensor.storage_start == 0 || !tensor.is_in(&storage)?) {
             return Err(PyValueError::new_err(format!(
@@ -84,15 +98,20 @@ impl Tensor {
     fn is_in(&self, storage: &Bound<PyAny>) -> PyResult<bool> {
         let py = storage.py();
         let ask = |object: &Bound<PyAny>, method| object.call_method0(method)?.extract::<u64>();
-        Ok(ask(self.tensor.bind(py), intern!(py, "data_ptr"))? == self.start
-            && ask(storage, intern!(py, "data_ptr"))? == self.storage_start
-            && self.storage_start + ask(storage, intern!(py, "nbytes"))? >= self.end)
+        Ok(
+            ask(self.tensor.bind(py), intern!(py, "data_ptr"))? == self.start
+                && ask(storage, intern!(py, "data_ptr"))? == self.storage_start
+                && self.storage_start + ask(storage, intern!(py, "nbytes"))? >= self.end,
+        )
     }
 
     /// Checks that the memory is still the tensor's, and returns the storage that keeps it.
     #[inline]
     pub fn storage<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let storage = self.tensor.bind(py).call_method0(intern!(py, "untyped_storage"))?;
+        let storage = self
+            .tensor
+            .bind(py)
+            .call_method0(intern!(py, "untyped_storage"))?;
         if self.start == self.end || self.is_in(&storage)? {
             return Ok(storage);
         }

@@ -73,7 +73,11 @@ impl<P: Leasable> LeaseCore<P> {
     fn new(parent: &Arc<P>, span: Range<u64>, slots: Result<LeasedSlots<P::Kind>>) -> Result<Self> {
         let slots = slots.map_err(|error| parent.buffer().gpu().with_stats(error))?;
         parent.on_lease(&span)?;
-        Ok(Self { slots, span, parent: parent.clone() })
+        Ok(Self {
+            slots,
+            span,
+            parent: parent.clone(),
+        })
     }
 
     /// Leases a checked range of device addresses, and waits up to `timeout` for room.
@@ -85,7 +89,10 @@ impl<P: Leasable> LeaseCore<P> {
     ) -> Result<Self> {
         let buffer = parent.get()?.buffer();
         buffer.prepare(&span)?;
-        let slots = buffer.gpu().window.lease(parent.region(timeout)?, &span, shape, timeout);
+        let slots = buffer
+            .gpu()
+            .window
+            .lease(parent.region(timeout)?, &span, shape, timeout);
         Self::new(parent, span, slots)
     }
 
@@ -107,7 +114,11 @@ impl<P: Leasable> Request<P> {
         let (region, gpu) = (parent.get()?.region(Duration::ZERO)?, parent.buffer().gpu());
         let queued = QueuedLease::new(&gpu.window, region, &span, shape, parent.timeout())?;
         gpu.start_waking_thread()?;
-        Ok(Self { queued, span, parent: Arc::clone(parent) })
+        Ok(Self {
+            queued,
+            span,
+            parent: Arc::clone(parent),
+        })
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<LeaseCore<P>>> {
@@ -117,7 +128,9 @@ impl<P: Leasable> Request<P> {
             self.queued.wake_after(SWAP_POLL, waker);
             return Poll::Pending;
         }
-        self.queued.poll(waker).map(|slots| LeaseCore::new(&self.parent, self.span.clone(), slots))
+        self.queued
+            .poll(waker)
+            .map(|slots| LeaseCore::new(&self.parent, self.span.clone(), slots))
     }
 }
 
@@ -137,12 +150,27 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
             Ok(span) => (span, None),
             Err(error) => (0..0, Some(error)),
         };
-        Self { parent: Cow::Borrowed(parent), at: span.start, span, error }
+        Self {
+            parent: Cow::Borrowed(parent),
+            at: span.start,
+            span,
+            error,
+        }
     }
 
     pub(crate) fn into_owned(self) -> LeaseIter<'static, P> {
-        let Self { parent, span, at, error } = self;
-        LeaseIter { parent: Cow::Owned(parent.into_owned()), span, at, error }
+        let Self {
+            parent,
+            span,
+            at,
+            error,
+        } = self;
+        LeaseIter {
+            parent: Cow::Owned(parent.into_owned()),
+            span,
+            at,
+            error,
+        }
     }
 
     /// Leases the next piece. Without `wait`, a lack of room does not end the iteration.
@@ -150,7 +178,11 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
         if self.at == self.span.end {
             return self.error.take().map(Err);
         }
-        let piece = self.lease_piece(if wait { self.parent.timeout() } else { Duration::ZERO });
+        let piece = self.lease_piece(if wait {
+            self.parent.timeout()
+        } else {
+            Duration::ZERO
+        });
         self.at = match &piece {
             Ok(piece) => piece.span.end,
             Err(Error::Leased { .. } | Error::BarFull { .. }) if !wait => self.at,
@@ -163,8 +195,15 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
         let (parent, at) = (self.parent.get()?, self.at);
         let (region, buffer) = (parent.region(timeout)?, parent.buffer());
         buffer.check_live(&(at..at + 1))?;
-        let slots = buffer.gpu().window.lease(region, &self.span, Shape::Next(at), timeout);
-        let end = slots.iter().flat_map(LeasedSlots::slots).last().map_or(at, |slot| slot.info.range.end);
+        let slots = buffer
+            .gpu()
+            .window
+            .lease(region, &self.span, Shape::Next(at), timeout);
+        let end = slots
+            .iter()
+            .flat_map(LeasedSlots::slots)
+            .last()
+            .map_or(at, |slot| slot.info.range.end);
         let span = at..end.min(self.span.end);
         buffer.prepare(&span)?;
         LeaseCore::new(parent, span, slots)
@@ -173,6 +212,8 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
 
 impl<P> fmt::Debug for LeaseIter<'_, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Leases").field("bytes_left", &(self.span.end - self.at)).finish_non_exhaustive()
+        f.debug_struct("Leases")
+            .field("bytes_left", &(self.span.end - self.at))
+            .finish_non_exhaustive()
     }
 }

@@ -31,7 +31,8 @@ impl LeaseCore<BufferState> {
     #[inline]
     fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.span, offset, data.len())?;
-        self.parts(span).for_each(|part| data.take(part.len() as u64).copy(part));
+        self.parts(span)
+            .for_each(|part| data.take(part.len() as u64).copy(part));
         Ok(())
     }
 
@@ -39,11 +40,14 @@ impl LeaseCore<BufferState> {
     fn word(&self, operation: &'static str, offset: u64, width: u64) -> Result<VolatileSlice<'_>> {
         let span = range::locate(operation, &self.span, offset, width)?;
         let address = span.start;
-        self.parts(span).next().filter(|_| address % width == 0).ok_or(Error::Misaligned {
-            offset,
-            address,
-            width,
-        })
+        self.parts(span)
+            .next()
+            .filter(|_| address % width == 0)
+            .ok_or(Error::Misaligned {
+                offset,
+                address,
+                width,
+            })
     }
 }
 
@@ -62,7 +66,9 @@ pub struct Lease {
 
 impl Lease {
     pub(super) fn new(core: LeaseCore<BufferState>) -> Self {
-        Self { core: ProcessLocal::new(core) }
+        Self {
+            core: ProcessLocal::new(core),
+        }
     }
 
     /// Where it starts in its buffer.
@@ -178,12 +184,14 @@ impl Lease {
     /// [`Error::TimedOut`], with the last value read. [`Error::ContextFailed`], once CUDA has found that a
     /// kernel has crashed in the GPU's primary context. Or those [of any access](Self#errors).
     pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
-        self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout).map(drop)
+        self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout)
+            .map(drop)
     }
 
     /// [`wait_u32`](Self::wait_u32) for a 64-bit flag.
     pub fn wait_u64(&self, offset: u64, value: u64, timeout: Duration) -> Result<()> {
-        self.wait_since(offset, Awaited::U64(value), Instant::now(), timeout).map(drop)
+        self.wait_since(offset, Awaited::U64(value), Instant::now(), timeout)
+            .map(drop)
     }
 
     /// Waits as [`wait_u32`](Self::wait_u32) does, until a 32-bit counter has reached or passed `value`. Returns
@@ -191,7 +199,8 @@ impl Lease {
     ///
     /// The counter may wrap around. It has reached `value` if it is less than 2^31 ahead of it, modulo 2^32.
     pub fn wait_at_least_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<u32> {
-        self.wait_since(offset, Awaited::AtLeastU32(value), Instant::now(), timeout).map(|found| found as u32)
+        self.wait_since(offset, Awaited::AtLeastU32(value), Instant::now(), timeout)
+            .map(|found| found as u32)
     }
 
     /// [`wait_at_least_u32`](Self::wait_at_least_u32) for a 64-bit counter, which may be less than 2^63 ahead.
@@ -211,7 +220,14 @@ impl Lease {
         timeout: Duration,
     ) -> Result<u64> {
         let context = &self.core.get()?.parent.gpu().context_watch;
-        wait::poll(|width| self.load(offset, width), context, offset, awaited, started, timeout)
+        wait::poll(
+            |width| self.load(offset, width),
+            context,
+            offset,
+            awaited,
+            started,
+            timeout,
+        )
     }
 
     /// Returns once every finished write to this GPU, through any buffer or lease, is visible to
@@ -253,7 +269,10 @@ impl Lease {
 
 impl fmt::Debug for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease").field("offset", &self.offset()).field("len", &self.len()).finish()
+        f.debug_struct("Lease")
+            .field("offset", &self.offset())
+            .field("len", &self.len())
+            .finish()
     }
 }
 
@@ -266,7 +285,9 @@ impl ContiguousLease {
     /// The address of its first byte, from which all its bytes follow. The rules of
     /// [`View::as_mut_ptr`] apply. It is null if the lease is empty, and in a forked child.
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        self.views().next().map_or(std::ptr::null_mut(), |view| view.as_mut_ptr())
+        self.views()
+            .next()
+            .map_or(std::ptr::null_mut(), |view| view.as_mut_ptr())
     }
 }
 
@@ -327,7 +348,9 @@ impl View<'_> {
 
 impl fmt::Debug for View<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("View").field("len", &self.len()).finish_non_exhaustive()
+        f.debug_struct("View")
+            .field("len", &self.len())
+            .finish_non_exhaustive()
     }
 }
 

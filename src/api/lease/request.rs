@@ -40,18 +40,26 @@ pub struct LeaseRequest<L> {
 }
 
 impl<L: 'static> LeaseRequest<L> {
-    pub(crate) fn new<P: Leasable>(request: Result<Request<P>>, wrap: fn(LeaseCore<P>) -> L) -> Self {
+    pub(crate) fn new<P: Leasable>(
+        request: Result<Request<P>>,
+        wrap: fn(LeaseCore<P>) -> L,
+    ) -> Self {
         let mut request = request.map_err(Some);
         let poll = move |waker: &Waker| match &mut request {
             Ok(request) => request.poll(waker).map_ok(wrap),
             Err(error) => Poll::Ready(Err(error.take().unwrap_or_else(finished))),
         };
-        Self { poll: ProcessLocal::new(Some(Box::new(poll))) }
+        Self {
+            poll: ProcessLocal::new(Some(Box::new(poll))),
+        }
     }
 }
 
 fn finished() -> Error {
-    Error::invalid("lease request", "it has given its result already; make a new request")
+    Error::invalid(
+        "lease request",
+        "it has given its result already; make a new request",
+    )
 }
 
 impl<L> Future for LeaseRequest<L> {
@@ -67,6 +75,8 @@ impl<L> Future for LeaseRequest<L> {
 
 impl<L> fmt::Debug for LeaseRequest<L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LeaseRequest").field("pending", &self.poll.is_some()).finish()
+        f.debug_struct("LeaseRequest")
+            .field("pending", &self.poll.is_some())
+            .finish()
     }
 }

@@ -53,7 +53,11 @@ impl Awaited {
 
 /// Returns how long to sleep before the next poll.
 fn pause_after(waited: Duration) -> Duration {
-    if waited < SPIN { Duration::ZERO } else { (waited / 100).min(MAX_PAUSE) }
+    if waited < SPIN {
+        Duration::ZERO
+    } else {
+        (waited / 100).min(MAX_PAUSE)
+    }
 }
 
 /// Calls `load` with the word's size until it gives what is awaited. `offset` is for the error.
@@ -81,7 +85,12 @@ pub(super) fn poll(
             refresh_at = waited + CONTEXT_PERIOD;
         }
         if waited >= timeout {
-            return Err(Error::TimedOut { offset, expected, found, waited });
+            return Err(Error::TimedOut {
+                offset,
+                expected,
+                found,
+                waited,
+            });
         }
         match pause_after(waited) {
             Duration::ZERO => hint::spin_loop(),
@@ -96,7 +105,8 @@ mod tests {
 
     #[test]
     fn a_wait_does_not_sleep_for_50_ms_and_then_sleeps_for_a_hundredth_up_to_10_ms() {
-        let pauses = [8, 50, 100, 700, 600_000].map(|millis| pause_after(Duration::from_millis(millis)));
+        let pauses =
+            [8, 50, 100, 700, 600_000].map(|millis| pause_after(Duration::from_millis(millis)));
         assert_eq!(pauses, [0, 0, 1, 7, 10].map(Duration::from_millis));
     }
 }

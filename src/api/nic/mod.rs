@@ -120,7 +120,11 @@ impl Buffer {
     ///
     /// The range is out of bounds, or its memory has been freed.
     #[doc(alias = "ibv_reg_mr")]
-    pub fn register(&self, range: impl RangeBounds<u64>, registrar: Arc<dyn Registrar>) -> Result<NicRange> {
+    pub fn register(
+        &self,
+        range: impl RangeBounds<u64>,
+        registrar: Arc<dyn Registrar>,
+    ) -> Result<NicRange> {
         let buffer = self.state.get()?.clone();
         let span = range::resolve("register", &buffer.range, range)?;
         buffer.check_live(&span)?;
@@ -133,8 +137,15 @@ impl Buffer {
         let source = NicSource::new(buffer.gpu(), span.clone(), registrar.clone())?;
         let region = buffer.gpu().window.add_region(layout, Arc::new(source));
         buffer.watch_for_frees(&region, None);
-        let state = RangeState { region, span, registrar, buffer };
-        Ok(NicRange { state: ProcessLocal::new(Arc::new(state)) })
+        let state = RangeState {
+            region,
+            span,
+            registrar,
+            buffer,
+        };
+        Ok(NicRange {
+            state: ProcessLocal::new(Arc::new(state)),
+        })
     }
 }
 
@@ -168,21 +179,33 @@ impl NicRange {
     #[cfg(feature = "rdma")]
     pub(crate) fn rest_of_page(&self, offset: u64) -> Range<u64> {
         let page = self.state.buffer.gpu().window.page();
-        offset..self.len().min(offset + page - (self.state.span.start + offset) % page)
+        offset
+            ..self
+                .len()
+                .min(offset + page - (self.state.span.start + offset) % page)
     }
 
     /// Returns the device addresses of a lease.
     fn resolve(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>> {
         let span = range::resolve("lease", &self.state.get()?.span, range)?;
         if span.is_empty() {
-            Err(Error::invalid("range", "a NIC lease needs at least one byte"))
+            Err(Error::invalid(
+                "range",
+                "a NIC lease needs at least one byte",
+            ))
         } else {
             Ok(span)
         }
     }
 
     fn take_lease(&self, range: impl RangeBounds<u64>, timeout: Duration) -> Result<NicLease> {
-        LeaseCore::take(&self.state, self.resolve(range)?, Shape::Contiguous, timeout).map(NicLease::new)
+        LeaseCore::take(
+            &self.state,
+            self.resolve(range)?,
+            Shape::Contiguous,
+            timeout,
+        )
+        .map(NicLease::new)
     }
 
     /// Keeps a range registered, as one piece, until the lease is dropped. If other leases leave no
@@ -211,7 +234,9 @@ impl NicRange {
 
     /// [`lease`](Self::lease) as a future, for async code and event loops.
     pub fn request_lease(&self, range: impl RangeBounds<u64>) -> LeaseRequest<NicLease> {
-        let request = self.resolve(range).and_then(|span| Request::new(&self.state, span, Shape::Contiguous));
+        let request = self
+            .resolve(range)
+            .and_then(|span| Request::new(&self.state, span, Shape::Contiguous));
         LeaseRequest::new(request, NicLease::new)
     }
 
@@ -234,7 +259,11 @@ impl NicRange {
         buffer.check_live(span)?;
         if !buffer.gpu().device.flush_peer_writes()? && !span.is_empty() {
             // CUDA orders peer writes before any work that is submitted after them.
-            buffer.copy(Route::Engine, span.start - buffer.range.start, HostData::Read(&mut [0]))?;
+            buffer.copy(
+                Route::Engine,
+                span.start - buffer.range.start,
+                HostData::Read(&mut [0]),
+            )?;
         }
         Ok(())
     }
@@ -242,7 +271,9 @@ impl NicRange {
 
 impl fmt::Debug for NicRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NicRange").field("len", &self.len()).finish_non_exhaustive()
+        f.debug_struct("NicRange")
+            .field("len", &self.len())
+            .finish_non_exhaustive()
     }
 }
 
@@ -256,7 +287,9 @@ pub struct NicLease {
 
 impl NicLease {
     fn new(core: LeaseCore<RangeState>) -> Self {
-        Self { core: ProcessLocal::new(core) }
+        Self {
+            core: ProcessLocal::new(core),
+        }
     }
 
     /// A NIC lease is never empty, and is always one slot.

@@ -89,13 +89,19 @@ impl Piece<'_> {
 
     fn export(&self, mapping: DmaBufMapping) -> io::Result<(OwnedFd, u64)> {
         let pages = range::cover(&self.span, rustix::param::page_size() as u64);
-        Ok((self.device.export_dma_buf(&pages, mapping)?, self.span.start - pages.start))
+        Ok((
+            self.device.export_dma_buf(&pages, mapping)?,
+            self.span.start - pages.start,
+        ))
     }
 }
 
 impl fmt::Debug for Piece<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Piece").field("address", &self.address).field("len", &self.len()).finish()
+        f.debug_struct("Piece")
+            .field("address", &self.address)
+            .field("len", &self.len())
+            .finish()
     }
 }
 
@@ -110,13 +116,19 @@ impl Registration {
     /// `address` is the value for `ibv_sge.addr` that names the piece's first byte. Dropping
     /// `guard` must deregister the piece.
     pub fn new(address: u64, lkey: u32, rkey: u32, guard: impl Send + 'static) -> Self {
-        Self { address, keys: u64::from(rkey) << 32 | u64::from(lkey), _guard: Box::new(guard) }
+        Self {
+            address,
+            keys: u64::from(rkey) << 32 | u64::from(lkey),
+            _guard: Box::new(guard),
+        }
     }
 }
 
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Registration").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Registration")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }
 
@@ -145,7 +157,10 @@ impl Slot for NicSlot {
 
 impl Drop for NicSlot {
     fn drop(&mut self) {
-        self.teardown.record(catch_panic("dropping a registration's guard", || self.registration = None));
+        self.teardown
+            .record(catch_panic("dropping a registration's guard", || {
+                self.registration = None
+            }));
     }
 }
 
@@ -160,9 +175,20 @@ pub(super) struct NicSource {
 }
 
 impl NicSource {
-    pub(super) fn new(gpu: &GpuState, span: Range<u64>, registrar: Arc<dyn Registrar>) -> Result<Self> {
+    pub(super) fn new(
+        gpu: &GpuState,
+        span: Range<u64>,
+        registrar: Arc<dyn Registrar>,
+    ) -> Result<Self> {
         let (device, peer_access) = (gpu.device.clone(), gpu.backends.peer_access()?);
-        Ok(Self { registrar, device, peer_access, span, page: gpu.window.page(), has_worked: false.into() })
+        Ok(Self {
+            registrar,
+            device,
+            peer_access,
+            span,
+            page: gpu.window.page(),
+            has_worked: false.into(),
+        })
     }
 
     /// Tells a lack of room for `len` bytes from a lasting failure.
@@ -170,8 +196,11 @@ impl NicSource {
         const CALL: &str = "registering with the NIC";
         // A pin needs one free run. Its alignment can waste part of that, unless it is a single page.
         let run = if len > self.page { 2 * len } else { len };
-        let bar1_is_short =
-            || self.device.bar1().is_some_and(|bar1| bar1.pinnable < len || bar1.largest_free < run);
+        let bar1_is_short = || {
+            self.device
+                .bar1()
+                .is_some_and(|bar1| bar1.pinnable < len || bar1.largest_free < run)
+        };
         let errno = iter::successors(Some(&cause as &dyn error::Error), |error| error.source())
             .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
         let limit = match errno {
@@ -190,19 +219,33 @@ impl NicSource {
         };
         match limit {
             Some(limit) => MapError::refused(CALL, &cause, limit),
-            None => Error::Call { call: CALL, cause, remedy }.into(),
+            None => Error::Call {
+                call: CALL,
+                cause,
+                remedy,
+            }
+            .into(),
         }
     }
 }
 
 impl Source<Nic> for NicSource {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
-        let (span, exposed) = (range::intersect(&pages, &self.span), self.peer_access.expose(pages.clone())?);
-        let piece =
-            Piece { device: &*self.device, address: exposed.translation().translate(span.start), span };
+        let (span, exposed) = (
+            range::intersect(&pages, &self.span),
+            self.peer_access.expose(pages.clone())?,
+        );
+        let piece = Piece {
+            device: &*self.device,
+            address: exposed.translation().translate(span.start),
+            span,
+        };
         // Its error is the user's too, with its own `Display` and `Drop`.
-        let register =
-            || self.registrar.register(&piece).map_err(|cause| self.classify(cause, range::len(&pages)));
+        let register = || {
+            self.registrar
+                .register(&piece)
+                .map_err(|cause| self.classify(cause, range::len(&pages)))
+        };
         let registration = catch_panic("the registrar", register)??;
         self.has_worked.store(true, Relaxed);
         Ok(Box::new(NicSlot {

@@ -45,7 +45,10 @@ pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
         pinning: Mutex::new(()),
         spare_descriptor: RwLock::new(None),
     });
-    Ok(Arc::new(DriverMapper { lookups: Lookups::new(), driver }))
+    Ok(Arc::new(DriverMapper {
+        lookups: Lookups::new(),
+        driver,
+    }))
 }
 
 /// Opens a descriptor that holds nothing but its number.
@@ -55,7 +58,10 @@ fn open_spare() -> Option<File> {
 
 impl Driver {
     fn keep_spare_descriptor(&self) {
-        let mut spare = self.spare_descriptor.write().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = self
+            .spare_descriptor
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
         *spare = spare.take().or_else(open_spare);
     }
 
@@ -63,15 +69,22 @@ impl Driver {
     /// descriptor, and evicting one would free none.
     fn with_node<T>(&self, map: impl FnOnce(&File) -> Result<T, MapError>) -> Result<T, MapError> {
         let open = || {
-            let failed = |error| MapError::classify("opening the GPU's device node", error, Limit::Bar1);
+            let failed =
+                |error| MapError::classify("opening the GPU's device node", error, Limit::Bar1);
             self.rm.open_node().map_err(failed)
         };
         let reading = self.spare_descriptor.read();
         match open() {
-            Err(MapError::Refused(Shortage { limit: Limit::OpenFiles, .. })) => drop(reading),
+            Err(MapError::Refused(Shortage {
+                limit: Limit::OpenFiles,
+                ..
+            })) => drop(reading),
             opened => return opened.and_then(|node| map(&node)),
         }
-        let mut spare = self.spare_descriptor.write().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = self
+            .spare_descriptor
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
         let had_spare = spare.take().is_some();
         let mapped = open().and_then(|node| map(&node));
         *spare = had_spare.then(open_spare).flatten();
@@ -85,14 +98,22 @@ impl Driver {
         for segment in memory.segments.iter().filter(is_live) {
             let mut rest = range::intersect(&segment.range, &memory.range);
             while !rest.is_empty() {
-                let follows =
-                    |block: &Block| blocks.last().is_none_or(|last| last.range.end <= block.range.start);
-                let is_whole_pages =
-                    |block: &Block| range::cover(&block.range, self.cuda.info().page) == block.range;
-                let block =
-                    self.cuda.block_at(&segment.range, rest.start).filter(follows).filter(is_whole_pages);
-                let block = block
-                    .ok_or_else(|| Unavailable::Doubt("CUDA gives no usable extent for the memory".into()))?;
+                let follows = |block: &Block| {
+                    blocks
+                        .last()
+                        .is_none_or(|last| last.range.end <= block.range.start)
+                };
+                let is_whole_pages = |block: &Block| {
+                    range::cover(&block.range, self.cuda.info().page) == block.range
+                };
+                let block = self
+                    .cuda
+                    .block_at(&segment.range, rest.start)
+                    .filter(follows)
+                    .filter(is_whole_pages);
+                let block = block.ok_or_else(|| {
+                    Unavailable::Doubt("CUDA gives no usable extent for the memory".into())
+                })?;
                 // A graph's allocation keeps its address and its buffer ID when a launch gives it other memory. It has
                 // no context. Memory from another process's IPC handle has one, but on branch 580 CUDA refuses to
                 // share or export it before it asks the driver, so no lookup learns its object.
@@ -102,7 +123,11 @@ impl Driver {
                     || self.cuda.is_virtual(rest.start))
                 {
                     let has_context = self.cuda.belongs_to_a_context(rest.start);
-                    return Err(if has_context { Unavailable::NotExported } else { Unavailable::OtherKind });
+                    return Err(if has_context {
+                        Unavailable::NotExported
+                    } else {
+                        Unavailable::OtherKind
+                    });
                 }
                 rest.start = block.range.end;
                 blocks.push(block);
@@ -120,12 +145,22 @@ impl Mapper for DriverMapper {
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
         let blocks = self.driver.blocks(memory)?;
         let objects = self.lookups.find(&self.driver, &blocks, prover)?;
-        Ok(Arc::new(DriverSource::new(self.driver.clone(), memory, blocks.into_iter().zip(objects))))
+        Ok(Arc::new(DriverSource::new(
+            self.driver.clone(),
+            memory,
+            blocks.into_iter().zip(objects),
+        )))
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
-        let first = self.driver.cuda.block_at(&memory.segments.first()?.range, memory.range.start)?;
+        let first = self
+            .driver
+            .cuda
+            .block_at(&memory.segments.first()?.range, memory.range.start)?;
         let blocks = range::len(&memory.range).div_ceil(range::len(&first.range));
-        Some(self.lookups.time(&first, blocks.try_into().unwrap_or(u32::MAX)))
+        Some(
+            self.lookups
+                .time(&first, blocks.try_into().unwrap_or(u32::MAX)),
+        )
     }
 }

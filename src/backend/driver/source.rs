@@ -56,7 +56,12 @@ impl DriverSource {
             object: Mutex::new(Some(Arc::new(object))),
         };
         let pages = range::cover(&memory.range, driver.cuda.info().page);
-        Self { driver, pages, blocks: objects.map(hold).collect(), placement: Placement::Anywhere }
+        Self {
+            driver,
+            pages,
+            blocks: objects.map(hold).collect(),
+            placement: Placement::Anywhere,
+        }
     }
 
     /// The blocks that end after `at`.
@@ -71,13 +76,22 @@ impl DriverSource {
     /// small BAR1 we ask only for what fits one run.
     fn longest_piece(&self, rest: u64, whole: u64) -> Result<u64, MapError> {
         let (cuda, page) = (&self.driver.cuda, self.driver.cuda.info().page);
-        let Some(bar1) = self.has_small_bar1().then(|| cuda.bar1()).flatten() else { return Ok(rest) };
+        let Some(bar1) = self.has_small_bar1().then(|| cuda.bar1()).flatten() else {
+            return Ok(rest);
+        };
         let run = range::floor(bar1.largest_free, page);
         if rest <= bar1.free && run >= rest.min((whole / MAX_PIECES).max(page)) {
             return Ok(run);
         }
-        let cause = format!("BAR1 has {} free, and {} in its longest run", size(bar1.free), size(run));
-        Err(MapError::Refused(Shortage { limit: Limit::Bar1, cause }))
+        let cause = format!(
+            "BAR1 has {} free, and {} in its longest run",
+            size(bar1.free),
+            size(run)
+        );
+        Err(MapError::Refused(Shortage {
+            limit: Limit::Bar1,
+            cause,
+        }))
     }
 
     fn has_small_bar1(&self) -> bool {
@@ -92,15 +106,25 @@ impl DriverSource {
         rest: &Range<u64>,
         whole: u64,
     ) -> Result<u64, MapError> {
-        let block = self.blocks_from(rest.start).first().filter(|block| block.range.start <= rest.start);
+        let block = self
+            .blocks_from(rest.start)
+            .first()
+            .filter(|block| block.range.start <= rest.start);
         let held = block.and_then(|block| Some((&block.range, lock(&block.object).clone()?)));
-        let (block, object) = held.ok_or(Error::Freed { address: rest.start })?;
+        let (block, object) = held.ok_or(Error::Freed {
+            address: rest.start,
+        })?;
         let turn = self.has_small_bar1().then(|| lock(&self.driver.pinning));
         let longest = self.longest_piece(range::len(rest), whole)?;
         let piece = rest.start..rest.end.min(block.end).min(rest.start + longest);
         let offsets = piece.start - block.start..piece.end - block.start;
-        let pin =
-            object.pin(&offsets, node, matches!(self.placement, Placement::ReadOnly)).map_err(|error| {
+        let pin = object
+            .pin(
+                &offsets,
+                node,
+                matches!(self.placement, Placement::ReadOnly),
+            )
+            .map_err(|error| {
                 if error.is_out_of_space() {
                     MapError::refused(error.call, &error.into_cause(), Limit::Bar1)
                 } else {
@@ -108,16 +132,23 @@ impl DriverSource {
                 }
             })?;
         drop(turn);
-        mapping.add(&piece, pin, node, 0).map(|()| range::len(&piece))
+        mapping
+            .add(&piece, pin, node, 0)
+            .map(|()| range::len(&piece))
     }
 }
 
 impl Source<Cpu> for DriverSource {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let mut rest = range::intersect(&pages, &self.pages);
-        let (mut mapping, whole) = (Mapping::new(rest.clone(), self.placement.clone()), range::len(&rest));
+        let (mut mapping, whole) = (
+            Mapping::new(rest.clone(), self.placement.clone()),
+            range::len(&rest),
+        );
         while !rest.is_empty() {
-            rest.start += self.driver.with_node(|node| self.add_piece(&mut mapping, node, &rest, whole))?;
+            rest.start += self
+                .driver
+                .with_node(|node| self.add_piece(&mut mapping, node, &rest, whole))?;
         }
         Ok(Box::new(mapping))
     }
@@ -133,11 +164,20 @@ impl Source<Cpu> for DriverSource {
 
 impl CpuSource for DriverSource {
     fn backings(&self, _: &Memory) -> Vec<Backing> {
-        self.blocks.iter().map(|block| Backing { range: block.range.clone(), id: block.id }).collect()
+        self.blocks
+            .iter()
+            .map(|block| Backing {
+                range: block.range.clone(),
+                id: block.id,
+            })
+            .collect()
     }
 
     fn release(&self, freed: &Range<u64>) {
-        let blocks = self.blocks_from(freed.start).iter().take_while(|block| block.range.start < freed.end);
+        let blocks = self
+            .blocks_from(freed.start)
+            .iter()
+            .take_while(|block| block.range.start < freed.end);
         blocks.for_each(|block| _ = lock(&block.object).take());
     }
 
@@ -145,6 +185,9 @@ impl CpuSource for DriverSource {
         if placement.slides() {
             self.driver.keep_spare_descriptor();
         }
-        Some(Arc::new(Self { placement, ..self.clone() }))
+        Some(Arc::new(Self {
+            placement,
+            ..self.clone()
+        }))
     }
 }

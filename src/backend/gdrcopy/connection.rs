@@ -64,10 +64,19 @@ impl Connection {
         if api.gdr_get_attribute.is_ok() {
             // SAFETY: the symbol is there and the handle is open. Failure leaves the zero.
             unsafe {
-                api.gdr_get_attribute(handle, gdr_attr_t::GDR_ATTR_USING_DMA_BUF_MMAP, &raw mut dma_buf)
+                api.gdr_get_attribute(
+                    handle,
+                    gdr_attr_t::GDR_ATTR_USING_DMA_BUF_MMAP,
+                    &raw mut dma_buf,
+                )
             };
         }
-        Ok(Arc::new(Self { api, handle, dma_buf: dma_buf != 0, teardown }))
+        Ok(Arc::new(Self {
+            api,
+            handle,
+            dma_buf: dma_buf != 0,
+            teardown,
+        }))
     }
 
     /// Makes one call under the process-wide lock, and converts its code.
@@ -76,7 +85,9 @@ impl Connection {
         match call(&self.api) {
             0 => Ok(()),
             CUDA_OUT_OF_MEMORY if self.dma_buf => Err(io::Error::from_raw_os_error(libc::ENOMEM)),
-            CUDA_OPERATING_SYSTEM if self.dma_buf => Err(io::Error::from_raw_os_error(libc::EMFILE)),
+            CUDA_OPERATING_SYSTEM if self.dma_buf => {
+                Err(io::Error::from_raw_os_error(libc::EMFILE))
+            }
             code @ (CUDA_INVALID_VALUE | CUDA_HIGH_CODES..) if self.dma_buf => {
                 let kind = match code {
                     CUDA_INVALID_VALUE => io::ErrorKind::InvalidInput,
@@ -91,7 +102,8 @@ impl Connection {
 
     /// Makes a call from a drop, and records its failure for `Gpu::close`.
     pub(super) fn tear_down(&self, name: &'static str, call: impl FnOnce(&Gdrapi) -> i32) {
-        self.teardown.record(self.call(call).map_err(|error| Error::call(name, error)));
+        self.teardown
+            .record(self.call(call).map_err(|error| Error::call(name, error)));
     }
 }
 
@@ -107,7 +119,10 @@ pub(super) struct CurrentConnection(Mutex<(Arc<Connection>, u64)>);
 
 impl CurrentConnection {
     pub(super) fn open(api: Gdrapi, teardown: Arc<TeardownErrors>) -> Result<Self, Unavailable> {
-        Ok(Self(Mutex::new((Connection::open(Arc::new(api), teardown)?, 0))))
+        Ok(Self(Mutex::new((
+            Connection::open(Arc::new(api), teardown)?,
+            0,
+        ))))
     }
 
     /// Returns a connection whose handles do not wrap during a pin of `len` bytes. If no new
@@ -120,9 +135,12 @@ impl CurrentConnection {
                 Ok(new) => (*connection, *pinned) = (new, 0),
                 Err(_) if *pinned + pages <= WRAP_PAGES => {}
                 Err(reason) => {
-                    let remedy =
-                        "gdrcopy needs a new connection after 16 TiB of pins; mend that cause, and try again";
-                    return Err(Error::Call { call: "gdr_open", cause: io::Error::other(reason), remedy });
+                    let remedy = "gdrcopy needs a new connection after 16 TiB of pins; mend that cause, and try again";
+                    return Err(Error::Call {
+                        call: "gdr_open",
+                        cause: io::Error::other(reason),
+                        remedy,
+                    });
                 }
             }
         }

@@ -19,7 +19,8 @@ use libloading::Library;
 
 use self::connection::{Connection, CurrentConnection};
 use super::{
-    AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Prover, Slot, Source, Translation, mapping::flush,
+    AttachError, Cpu, CpuSource, MapError, Mapper, Overlap, Prover, Slot, Source, Translation,
+    mapping::flush,
 };
 use crate::{
     device::{
@@ -42,10 +43,17 @@ pub(crate) fn load() -> Result<Gdrapi, Unavailable> {
     let api = gdrcopy_sys::load()?;
     // SAFETY: the library is loaded already, and the symbol is only looked for.
     let is_ours = unsafe {
-        Library::new(SONAME)
-            .is_ok_and(|library| library.get::<*const c_void>(b"gdr_window_drop_in\0").is_ok())
+        Library::new(SONAME).is_ok_and(|library| {
+            library
+                .get::<*const c_void>(b"gdr_window_drop_in\0")
+                .is_ok()
+        })
     };
-    if is_ours { Err(Unavailable::DropIn) } else { Ok(api) }
+    if is_ours {
+        Err(Unavailable::DropIn)
+    } else {
+        Ok(api)
+    }
 }
 
 pub(super) fn open(cuda: &Arc<Cuda>) -> Result<Arc<dyn Mapper>, Unavailable> {
@@ -74,11 +82,19 @@ impl Mapper for Gdrcopy {
         _: Option<&Prover>,
     ) -> Result<Arc<dyn CpuSource>, AttachError> {
         self.attach_time(memory).ok_or(Unavailable::NotPinnable)?;
-        if memory.segments.iter().any(|segment| self.cuda.is_compressible(segment.range.start)) {
+        if memory
+            .segments
+            .iter()
+            .any(|segment| self.cuda.is_compressible(segment.range.start))
+        {
             return Err(Unavailable::Compressed.into());
         }
         let segments = memory.segments.clone();
-        Ok(Arc::new(GdrcopySource { backend: self, segments, is_revocable: memory.is_adopted }))
+        Ok(Arc::new(GdrcopySource {
+            backend: self,
+            segments,
+            is_revocable: memory.is_adopted,
+        }))
     }
 
     fn unflushed_unmaps(&self) -> u64 {
@@ -86,7 +102,11 @@ impl Mapper for Gdrcopy {
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
-        memory.segments.iter().all(|segment| segment.pinnable).then_some(Duration::ZERO)
+        memory
+            .segments
+            .iter()
+            .all(|segment| segment.pinnable)
+            .then_some(Duration::ZERO)
     }
 }
 
@@ -102,7 +122,10 @@ impl GdrcopySource {
         }
         let cuda = &self.backend.cuda;
         if segment.is_freed(&**cuda) {
-            return Error::Freed { address: segment.range.start }.into();
+            return Error::Freed {
+                address: segment.range.start,
+            }
+            .into();
         }
         // Only the open modules export dma-bufs.
         let is_open_module = cuda.identity.attribute(Attribute::DmaBuf) != 0;
@@ -110,7 +133,12 @@ impl GdrcopySource {
             return MapError::refused(CALL, &error, Limit::Bar1);
         }
         let remedy = "the driver rejects this range; allocate with `Gpu::alloc`, or copy with the auto route";
-        Error::Call { call: CALL, cause: error, remedy }.into()
+        Error::Call {
+            call: CALL,
+            cause: error,
+            remedy,
+        }
+        .into()
     }
 }
 
@@ -124,22 +152,39 @@ impl Source<Cpu> for GdrcopySource {
         let mut handle = gdr_mh_t { h: 0 };
         // SAFETY: the connection is open, and the driver checks the range.
         let pinned = connection.call(|api| unsafe {
-            api.gdr_pin_buffer(connection.handle, addresses.start, len, 0, 0, &raw mut handle)
+            api.gdr_pin_buffer(
+                connection.handle,
+                addresses.start,
+                len,
+                0,
+                0,
+                &raw mut handle,
+            )
         });
         pinned.map_err(|error| self.pin_error(error, segment, len as u64))?;
-        let pin = Pin { connection: connection.clone(), handle };
+        let pin = Pin {
+            connection: connection.clone(),
+            handle,
+        };
 
         let mut host: *mut c_void = ptr::null_mut();
         // SAFETY: the pin is live, unmapped, aligned and `len` bytes long.
-        let mapped =
-            connection.call(|api| unsafe { api.gdr_map(connection.handle, handle, &raw mut host, len) });
+        let mapped = connection
+            .call(|api| unsafe { api.gdr_map(connection.handle, handle, &raw mut host, len) });
         mapped.map_err(|error| MapError::classify("gdr_map", error, Limit::AddressSpace))?;
         if connection.dma_buf {
             // SAFETY: this is exactly our new mapping. Only the module keeps it from children.
             unsafe { libc::madvise(host, len, libc::MADV_DONTFORK) };
         }
-        let unflushed_unmaps = self.is_revocable.then(|| self.backend.unflushed_unmaps.clone());
-        Ok(Box::new(GdrcopySlot { pin, host: host.expose_provenance(), addresses, unflushed_unmaps }))
+        let unflushed_unmaps = self
+            .is_revocable
+            .then(|| self.backend.unflushed_unmaps.clone());
+        Ok(Box::new(GdrcopySlot {
+            pin,
+            host: host.expose_provenance(),
+            addresses,
+            unflushed_unmaps,
+        }))
     }
 
     fn overlap(&self) -> Overlap {
@@ -162,8 +207,9 @@ impl Drop for Pin {
     fn drop(&mut self) {
         let Self { connection, handle } = self;
         // SAFETY: we own the pin, and a slot that held it has unmapped it.
-        connection
-            .tear_down("gdr_unpin_buffer", |api| unsafe { api.gdr_unpin_buffer(connection.handle, *handle) });
+        connection.tear_down("gdr_unpin_buffer", |api| unsafe {
+            api.gdr_unpin_buffer(connection.handle, *handle)
+        });
     }
 }
 
@@ -200,9 +246,13 @@ impl Drop for GdrcopySlot {
             None => unsafe { flush(self.host as u64) },
         }
         let Pin { connection, handle } = &self.pin;
-        let (host, len) = (ptr::with_exposed_provenance_mut(self.host), range::len(&self.addresses) as usize);
+        let (host, len) = (
+            ptr::with_exposed_provenance_mut(self.host),
+            range::len(&self.addresses) as usize,
+        );
         // SAFETY: the address and length are those of this pin's mapping, which has no user left.
-        connection
-            .tear_down("gdr_unmap", |api| unsafe { api.gdr_unmap(connection.handle, *handle, host, len) });
+        connection.tear_down("gdr_unmap", |api| unsafe {
+            api.gdr_unmap(connection.handle, *handle, host, len)
+        });
     }
 }

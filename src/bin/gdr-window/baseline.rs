@@ -20,7 +20,12 @@ mod avx2 {
     /// The CPU must have AVX2. Both sides must be valid, apart, and used by no other thread.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(dst: *mut u8, src: *const u8, len: usize, to_device: bool) {
-        let head = if to_device { dst.align_offset(32) } else { src.align_offset(32) }.min(len);
+        let head = if to_device {
+            dst.align_offset(32)
+        } else {
+            src.align_offset(32)
+        }
+        .min(len);
         let end = len - (len - head) % 32;
         // SAFETY: every access is below `len`, and the device side of each vector is aligned.
         unsafe {
@@ -30,10 +35,14 @@ mod avx2 {
                 if to_device {
                     _mm256_stream_si256(dst.add(at).cast(), _mm256_loadu_si256(src.add(at).cast()));
                 } else {
-                    _mm256_storeu_si256(dst.add(at).cast(), _mm256_stream_load_si256(src.add(at).cast()));
+                    _mm256_storeu_si256(
+                        dst.add(at).cast(),
+                        _mm256_stream_load_si256(src.add(at).cast()),
+                    );
                 }
             }
-            dst.add(end).copy_from_nonoverlapping(src.add(end), len - end);
+            dst.add(end)
+                .copy_from_nonoverlapping(src.add(end), len - end);
             _mm_sfence();
         }
     }
@@ -78,15 +87,22 @@ fn slide(
     let lead = (fixture.buffer.device_ptr() + offset) % fixture.gpu.page_size();
     for piece in pieces(lead + len as u64, fixture.gpu.stats().limit) {
         let (start, end) = (piece.start.max(lead) - lead, piece.end - lead);
-        copy(&BareSlot::new(&fixture.buffer, offset + start, end - start)?, start as usize..end as usize)?;
+        copy(
+            &BareSlot::new(&fixture.buffer, offset + start, end - start)?,
+            start as usize..end as usize,
+        )?;
     }
     Ok(())
 }
 
 pub fn naive_write(fixture: &Fixture, offset: u64, bytes: &[u8]) -> Result<()> {
-    slide(fixture, offset, bytes.len(), |slot, part| write(slot, &bytes[part]))
+    slide(fixture, offset, bytes.len(), |slot, part| {
+        write(slot, &bytes[part])
+    })
 }
 
 pub fn naive_read(fixture: &Fixture, offset: u64, out: &mut [u8]) -> Result<()> {
-    slide(fixture, offset, out.len(), |slot, part| read(slot, &mut out[part]))
+    slide(fixture, offset, out.len(), |slot, part| {
+        read(slot, &mut out[part])
+    })
 }

@@ -30,8 +30,13 @@ enum Method {
 }
 
 impl Method {
-    const ALL: [Self; 5] =
-        [Self::Window, Self::WindowFlushed, Self::Auto, Self::AutoCold, Self::CudaPageable];
+    const ALL: [Self; 5] = [
+        Self::Window,
+        Self::WindowFlushed,
+        Self::Auto,
+        Self::AutoCold,
+        Self::CudaPageable,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -54,13 +59,25 @@ impl Method {
     }
 
     #[inline]
-    fn copy(self, fixture: &Fixture, direction: Direction, offset: u64, host: &mut [u8]) -> Result<()> {
+    fn copy(
+        self,
+        fixture: &Fixture,
+        direction: Direction,
+        offset: u64,
+        host: &mut [u8],
+    ) -> Result<()> {
         let (buffer, route) = (
             &fixture.buffer,
-            if matches!(self, Self::Auto | Self::AutoCold) { Route::Auto } else { Route::Window },
+            if matches!(self, Self::Auto | Self::AutoCold) {
+                Route::Auto
+            } else {
+                Route::Window
+            },
         );
         match (self, direction) {
-            (Self::CudaPageable, Direction::Write) => fixture.verifier.write(buffer, offset, host)?,
+            (Self::CudaPageable, Direction::Write) => {
+                fixture.verifier.write(buffer, offset, host)?
+            }
             (Self::CudaPageable, Direction::Read) => fixture.verifier.read(buffer, offset, host)?,
             (_, Direction::Write) => _ = buffer.write_via(route, offset, host)?,
             (_, Direction::Read) => _ = buffer.read_via(route, offset, host)?,
@@ -103,7 +120,9 @@ impl Bench<'_> {
             };
             self.fixture.offset + (fraction * count as f64) as u64 * stride
         };
-        (0..=(BURST_BYTES / bytes).clamp(1, BURST)).map(place).collect()
+        (0..=(BURST_BYTES / bytes).clamp(1, BURST))
+            .map(place)
+            .collect()
     }
 
     /// Times one burst in microseconds a copy, and checks its bytes by the verifier.
@@ -115,19 +134,23 @@ impl Bench<'_> {
         self.pattern.0 += 1;
         self.pattern.fill(0, host);
         if direction == Direction::Read {
-            distinct.iter().try_for_each(|&offset| fixture.verifier.write(&fixture.buffer, offset, host))?;
+            distinct
+                .iter()
+                .try_for_each(|&offset| fixture.verifier.write(&fixture.buffer, offset, host))?;
             host.fill(0);
         }
         // Every method gets the same untimed copy, so that none pays for the state of the host's caches.
         method.copy(fixture, direction, places[0], host)?;
         let places = &places[1..];
         let started = Instant::now();
-        places.iter().try_for_each(|&offset| method.copy(fixture, direction, offset, host))?;
+        places
+            .iter()
+            .try_for_each(|&offset| method.copy(fixture, direction, offset, host))?;
         let micros = started.elapsed().as_secs_f64() * 1e6 / places.len() as f64;
         match direction {
-            Direction::Write => {
-                distinct.iter().try_for_each(|&offset| fixture.check(offset, bytes, self.pattern, 0))
-            }
+            Direction::Write => distinct
+                .iter()
+                .try_for_each(|&offset| fixture.check(offset, bytes, self.pattern, 0)),
             Direction::Read => self.pattern.check(0, host),
         }?;
         Ok(micros)
@@ -135,41 +158,58 @@ impl Bench<'_> {
 }
 
 fn render(rows: &[Row], sizes: &[u64]) -> String {
-    let tables =
-        [(Direction::Write, "write, µs"), (Direction::Read, "read, µs")].map(|(direction, title)| {
-            let rows: Vec<_> = rows.iter().filter(|row| row.direction == direction).collect();
-            let names: Vec<_> = Method::ALL
-                .map(Method::name)
+    let tables = [
+        (Direction::Write, "write, µs"),
+        (Direction::Read, "read, µs"),
+    ]
+    .map(|(direction, title)| {
+        let rows: Vec<_> = rows
+            .iter()
+            .filter(|row| row.direction == direction)
+            .collect();
+        let names: Vec<_> = Method::ALL
+            .map(Method::name)
+            .into_iter()
+            .filter(|&name| rows.iter().any(|row| row.name == name))
+            .collect();
+        let lines = sizes.iter().map(|&bytes| {
+            let micros = |&name| {
+                rows.iter()
+                    .find(|row| row.name == name && row.bytes == bytes)
+                    .map(|row| format!("{:.2}", row.micros))
+            };
+            [size(bytes)]
                 .into_iter()
-                .filter(|&name| rows.iter().any(|row| row.name == name))
-                .collect();
-            let lines = sizes.iter().map(|&bytes| {
-                let micros = |&name| {
-                    rows.iter()
-                        .find(|row| row.name == name && row.bytes == bytes)
-                        .map(|row| format!("{:.2}", row.micros))
-                };
-                [size(bytes)]
-                    .into_iter()
-                    .chain(names.iter().map(|name| micros(name).unwrap_or_default()))
-                    .collect()
-            });
-            report::table(&[&[title], &names[..]].concat(), lines)
+                .chain(names.iter().map(|name| micros(name).unwrap_or_default()))
+                .collect()
         });
+        report::table(&[&[title], &names[..]].concat(), lines)
+    });
     tables.join("\n\n")
 }
 
 pub fn run(options: &BenchOptions) -> Result<()> {
-    let sizes: Vec<_> =
-        (1..).map(|power| 1 << (3 * power)).take_while(|&bytes| bytes <= LARGEST.min(options.size)).collect();
-    let largest = *sizes.last().ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
+    let sizes: Vec<_> = (1..)
+        .map(|power| 1 << (3 * power))
+        .take_while(|&bytes| bytes <= LARGEST.min(options.size))
+        .collect();
+    let largest = *sizes
+        .last()
+        .ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
     let fixture = Fixture::new(options)?;
     if fixture.size < 4 * fixture.gpu.stats().budget {
         report::note("--size is not far larger than the window, so auto-cold will not stay cold");
     }
     let mut host = host_memory(largest)?;
-    let mut bench = Bench { fixture: &fixture, pattern: Pattern(0), scattered: 0 };
-    let (progress, mut rows) = (report::progress((2 * sizes.len() * ROUNDS) as u64)?, Vec::new());
+    let mut bench = Bench {
+        fixture: &fixture,
+        pattern: Pattern(0),
+        scattered: 0,
+    };
+    let (progress, mut rows) = (
+        report::progress((2 * sizes.len() * ROUNDS) as u64)?,
+        Vec::new(),
+    );
     let mut usable = Method::ALL.to_vec();
     for &bytes in &sizes {
         progress.set_message(size(bytes));
@@ -183,8 +223,9 @@ pub fn run(options: &BenchOptions) -> Result<()> {
             for _ in 0..ROUNDS {
                 for (method, samples) in &mut methods {
                     let sample = bench.sample(*method, direction, &mut host[..bytes as usize]);
-                    let sample =
-                        sample.with_context(|| format!("the {} row failed at {bytes} bytes", method.name()));
+                    let sample = sample.with_context(|| {
+                        format!("the {} row failed at {bytes} bytes", method.name())
+                    });
                     match fixture.unless_busy(method.name(), sample)? {
                         Some(sample) => samples.push(sample),
                         None => usable.retain(|usable| usable != method),

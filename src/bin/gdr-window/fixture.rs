@@ -61,13 +61,20 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new(options: &BenchOptions) -> Result<Self> {
-        let &BenchOptions { size, offset, json, .. } = options;
+        let &BenchOptions {
+            size, offset, json, ..
+        } = options;
         if size == 0 {
             return Err(BadUsage("--size must be at least one byte".into()).into());
         }
-        let len = size.checked_add(offset).and_then(|end| end.checked_add(GUARD));
-        let len =
-            len.ok_or_else(|| BadUsage(format!("--offset {offset} and --size {size} overflow 64 bits")))?;
+        let len = size
+            .checked_add(offset)
+            .and_then(|end| end.checked_add(GUARD));
+        let len = len.ok_or_else(|| {
+            BadUsage(format!(
+                "--offset {offset} and --size {size} overflow 64 bits"
+            ))
+        })?;
         let (scratch, opened) = (host_memory(CHECK_PIECE)?.into(), options.gpu.open()?);
         let buffer = opened
             .gpu
@@ -75,7 +82,16 @@ impl Fixture {
             .with_context(|| format!("no buffer for --offset, --size and {GUARD} guard bytes"))?;
         buffer.backend()?;
         let (verifier, skipped) = (Verifier::new(&opened)?, RefCell::default());
-        let fixture = Self { verifier, buffer, gpu: opened.gpu, offset, size, json, scratch, skipped };
+        let fixture = Self {
+            verifier,
+            buffer,
+            gpu: opened.gpu,
+            offset,
+            size,
+            json,
+            scratch,
+            skipped,
+        };
         for (start, len) in fixture.guards() {
             let mut bytes = vec![0; len as usize];
             GUARD_PATTERN.fill(start, &mut bytes);
@@ -86,9 +102,12 @@ impl Fixture {
 
     fn guards(&self) -> impl Iterator<Item = (u64, u64)> {
         let before = self.offset.min(GUARD);
-        [(self.offset - before, before), (self.offset + self.size, GUARD)]
-            .into_iter()
-            .filter(|(_, len)| *len > 0)
+        [
+            (self.offset - before, before),
+            (self.offset + self.size, GUARD),
+        ]
+        .into_iter()
+        .filter(|(_, len)| *len > 0)
     }
 
     /// The most of the range, from its start, that can be mapped at once.
@@ -102,17 +121,23 @@ impl Fixture {
         let mut bytes = self.scratch.borrow_mut();
         for piece in pieces(len, CHECK_PIECE) {
             let bytes = &mut bytes[..(piece.end - piece.start) as usize];
-            self.verifier.read(&self.buffer, offset + piece.start, bytes)?;
+            self.verifier
+                .read(&self.buffer, offset + piece.start, bytes)?;
             pattern
                 .check(position + piece.start, bytes)
-                .with_context(|| format!("wrong data after buffer offset {}", offset + piece.start))?;
+                .with_context(|| {
+                    format!("wrong data after buffer offset {}", offset + piece.start)
+                })?;
         }
         Ok(())
     }
 
     /// Records that the rows of this name are left out, and why.
     pub fn skip(&self, name: &str, reason: &dyn std::fmt::Display) {
-        self.skipped.borrow_mut().push(Skipped { name: name.into(), reason: reason.to_string() });
+        self.skipped.borrow_mut().push(Skipped {
+            name: name.into(),
+            reason: reason.to_string(),
+        });
     }
 
     /// Passes on the result of measuring some rows, but only skips them if BAR1 had no room.
@@ -127,9 +152,15 @@ impl Fixture {
     }
 
     /// Checks the guards, prints the report, and closes the GPU. `window_stats` has the window's counters.
-    pub fn finish<R: Serialize>(self, window_stats: Stats, results: &[R], text: &str) -> Result<()> {
+    pub fn finish<R: Serialize>(
+        self,
+        window_stats: Stats,
+        results: &[R],
+        text: &str,
+    ) -> Result<()> {
         for (start, len) in self.guards() {
-            self.check(start, len, GUARD_PATTERN, start).context("a byte beside the range changed")?;
+            self.check(start, len, GUARD_PATTERN, start)
+                .context("a byte beside the range changed")?;
         }
         let skipped = self.skipped.take();
         let report = Report {
@@ -151,7 +182,11 @@ impl Fixture {
                 "page-locking host memory failed, so the engine used smaller staging chunks or none",
             );
         }
-        if self.json { report::print_json(&report) } else { report.print(text) }?;
+        if self.json {
+            report::print_json(&report)
+        } else {
+            report.print(text)
+        }?;
         ensure!(
             !results.is_empty() && skipped.iter().all(|rows| rows.name != "window"),
             "BAR1 is too full to measure the window; stop its other users (see `gdr-window doctor`)"
@@ -165,7 +200,10 @@ impl<R> Report<'_, R> {
     fn print(&self, text: &str) -> Result<()> {
         let mut out = io::stdout();
         if self.simulated {
-            writeln!(out, "Simulated figures: they time this machine's memory, and no GPU.")?;
+            writeln!(
+                out,
+                "Simulated figures: they time this machine's memory, and no GPU."
+            )?;
         }
         writeln!(out, "{}, {} back end", self.device, self.backend)?;
         writeln!(
@@ -178,7 +216,11 @@ impl<R> Report<'_, R> {
         for Skipped { name, reason } in self.skipped {
             writeln!(out, "Skipped {name}: {reason}\n")?;
         }
-        let checker = if self.simulated { "the simulator's own reads" } else { "cuMemcpy" };
+        let checker = if self.simulated {
+            "the simulator's own reads"
+        } else {
+            "cuMemcpy"
+        };
         writeln!(
             out,
             "Peak {} mapped, {} maps, {} unmaps. Verified against {checker}.",

@@ -45,7 +45,11 @@ impl Kind {
             Self::Exportable => Foreign::virtual_memory(context, &granules, true),
             Self::Private => Foreign::virtual_memory(context, &granules, false),
         }?;
-        if memory.len < len { skip("this GPU's granules are smaller than 2 MiB") } else { Ok(memory) }
+        if memory.len < len {
+            skip("this GPU's granules are smaller than 2 MiB")
+        } else {
+            Ok(memory)
+        }
     }
 }
 
@@ -68,22 +72,34 @@ impl Deref for Adopted<'_> {
 }
 
 fn require(context: &CudaContext, attribute: Attribute, what: &str) -> Result<()> {
-    if context.attribute(attribute)? == 0 { skip(format!("this GPU has no {what}")) } else { Ok(()) }
+    if context.attribute(attribute)? == 0 {
+        skip(format!("this GPU has no {what}"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Pool and managed memory take far more addresses than they use, so they fail under `ulimit -v`.
 fn or_skip(what: &str, made: Result<u64, DriverError>) -> Result<u64> {
     match made {
-        Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-            skip(format!("CUDA gives no {what}, as happens under `ulimit -v`"))
-        }
+        Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => skip(format!(
+            "CUDA gives no {what}, as happens under `ulimit -v`"
+        )),
         made => Ok(made?),
     }
 }
 
 impl Foreign {
-    fn new(address: u64, len: u64, free: impl FnOnce() -> Result<(), DriverError> + 'static) -> Self {
-        Self { address, len, cleanup: vec![Box::new(free)] }
+    fn new(
+        address: u64,
+        len: u64,
+        free: impl FnOnce() -> Result<(), DriverError> + 'static,
+    ) -> Self {
+        Self {
+            address,
+            len,
+            cleanup: vec![Box::new(free)],
+        }
     }
 
     pub fn malloc(context: &CudaContext, len: u64) -> Result<Self> {
@@ -96,21 +112,35 @@ impl Foreign {
     }
 
     pub fn pool(stream: &Arc<CudaStream>, len: u64) -> Result<Self> {
-        require(stream.context(), Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, "memory pools")?;
+        require(
+            stream.context(),
+            Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+            "memory pools",
+        )?;
         let stream = stream.clone();
         // SAFETY: the stream lives until the drop, which frees the memory once.
         unsafe {
-            let address = or_skip("pool memory", result::malloc_async(stream.cu_stream(), len as usize))?;
+            let address = or_skip(
+                "pool memory",
+                result::malloc_async(stream.cu_stream(), len as usize),
+            )?;
             stream.synchronize()?;
-            Ok(Self::new(address, len, move || result::free_async(address, stream.cu_stream())))
+            Ok(Self::new(address, len, move || {
+                result::free_async(address, stream.cu_stream())
+            }))
         }
     }
 
     pub fn managed(context: &CudaContext, len: u64) -> Result<Self> {
-        require(context, Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, "managed memory")?;
+        require(
+            context,
+            Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
+            "managed memory",
+        )?;
         // SAFETY: the memory is freed once, by the drop.
         unsafe {
-            let made = result::malloc_managed(len as usize, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL);
+            let made =
+                result::malloc_managed(len as usize, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL);
             let address = or_skip("managed memory", made)?;
             Ok(Self::new(address, len, move || result::free_sync(address)))
         }
@@ -118,10 +148,18 @@ impl Foreign {
 
     /// Allocations side by side in one reservation, each of `granules[n]` granules. `exportable` ones have
     /// a descriptor handle and the RDMA flag, and the others have neither.
-    pub fn virtual_memory(context: &CudaContext, granules: &[usize], exportable: bool) -> Result<Self> {
-        require(context, Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, "cuMemCreate")?;
-        let rdma =
-            context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
+    pub fn virtual_memory(
+        context: &CudaContext,
+        granules: &[usize],
+        exportable: bool,
+    ) -> Result<Self> {
+        require(
+            context,
+            Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+            "cuMemCreate",
+        )?;
+        let rdma = context
+            .attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         // SAFETY: all zeroes are valid properties. A location is a kind (1 is a device) and a number
         // in every CUDA version, though the field's name differs. Each call uses what an earlier one
         // made, and each cleanup runs once, in reverse order.
@@ -140,20 +178,26 @@ impl Foreign {
             sys::cuMemGetAllocationGranularity(&mut granule, &properties, least).result()?;
             let len = granule * granules.iter().sum::<usize>();
             sys::cuMemAddressReserve(&mut address, len, 0, 0, 0).result()?;
-            let mut whole =
-                Self::new(address, len as u64, move || sys::cuMemAddressFree(address, len).result());
+            let mut whole = Self::new(address, len as u64, move || {
+                sys::cuMemAddressFree(address, len).result()
+            });
 
             let mut at = address;
             for len in granules.iter().map(|count| count * granule) {
                 let mut handle = 0;
                 sys::cuMemCreate(&mut handle, len, &properties, 0).result()?;
-                whole.cleanup.push(Box::new(move || sys::cuMemRelease(handle).result()));
+                whole
+                    .cleanup
+                    .push(Box::new(move || sys::cuMemRelease(handle).result()));
                 sys::cuMemMap(at, len, 0, handle, 0).result()?;
-                whole.cleanup.push(Box::new(move || sys::cuMemUnmap(at, len).result()));
+                whole
+                    .cleanup
+                    .push(Box::new(move || sys::cuMemUnmap(at, len).result()));
                 at += len as u64;
             }
             let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-            sys::cuMemSetAccess(address, len, &sys::CUmemAccessDesc { location, flags }, 1).result()?;
+            sys::cuMemSetAccess(address, len, &sys::CUmemAccessDesc { location, flags }, 1)
+                .result()?;
             Ok(whole)
         }
     }
@@ -161,7 +205,10 @@ impl Foreign {
     /// Adopts all of it. No lease or swap of the buffer may outlive the result.
     pub fn adopt(&self, gpu: &Gpu) -> Result<Adopted<'_>, Error> {
         // SAFETY: the memory is ours, and the borrow keeps it from being freed.
-        Ok(Adopted(unsafe { gpu.adopt_raw(self.address, self.len) }?, PhantomData))
+        Ok(Adopted(
+            unsafe { gpu.adopt_raw(self.address, self.len) }?,
+            PhantomData,
+        ))
     }
 }
 
@@ -175,13 +222,22 @@ impl Drop for Foreign {
 /// Adopts a buffer's memory in another handle of its GPU. No lease or swap of the result may outlive it.
 pub fn adopt_again<'a>(gpu: &Gpu, buffer: &'a Buffer) -> Result<Adopted<'a>, Error> {
     // SAFETY: the borrow keeps the memory from being freed.
-    Ok(Adopted(unsafe { gpu.adopt_raw(buffer.device_ptr(), buffer.len()) }?, PhantomData))
+    Ok(Adopted(
+        unsafe { gpu.adopt_raw(buffer.device_ptr(), buffer.len()) }?,
+        PhantomData,
+    ))
 }
 
 /// Queues a fill of a buffer's range on a stream, past the library. The buffer must outlive it.
 pub fn queue_fill(stream: &CudaStream, buffer: &Buffer, range: Range<u64>, byte: u8) -> Result<()> {
-    ensure!(range.start <= range.end && range.end <= buffer.len(), "{range:?} is outside the buffer");
-    let (address, len) = (buffer.device_ptr() + range.start, (range.end - range.start) as usize);
+    ensure!(
+        range.start <= range.end && range.end <= buffer.len(),
+        "{range:?} is outside the buffer"
+    );
+    let (address, len) = (
+        buffer.device_ptr() + range.start,
+        (range.end - range.start) as usize,
+    );
     // SAFETY: the range is in the buffer, and the stream is live.
     Ok(unsafe { result::memset_d8_async(address, byte, len, stream.cu_stream()) }?)
 }

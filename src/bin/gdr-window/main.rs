@@ -83,7 +83,9 @@ fn main() -> ExitCode {
         Command::Send(options) => stream::send(&options),
         Command::KeepBusy => copybw::keep_busy(),
     };
-    let Err(error) = done else { return ExitCode::SUCCESS };
+    let Err(error) = done else {
+        return ExitCode::SUCCESS;
+    };
     _ = writeln!(io::stderr(), "error: {error:#}");
     ExitCode::from(if options::is_bad_usage(&error) { 2 } else { 1 })
 }

@@ -26,7 +26,9 @@ fn parse_threads(text: &str) -> Result<u16, BadUsage> {
 }
 
 pub fn parse_size(text: &str) -> Result<u64, BadUsage> {
-    let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let parsed = parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim());
     parsed.map_err(|error| BadUsage(format!("{error}; give a size such as 4096, 220M or 1.5G")))
 }
 
@@ -43,7 +45,10 @@ impl FromStr for Device {
         if text.trim().eq_ignore_ascii_case("sim") {
             return Ok(Self::Sim);
         }
-        text.trim().parse().map(Self::Real).map_err(|_| "give a GPU's number, such as 0, or sim")
+        text.trim()
+            .parse()
+            .map(Self::Real)
+            .map_err(|_| "give a GPU's number, such as 0, or sim")
     }
 }
 
@@ -77,7 +82,10 @@ pub struct Opened {
 impl GpuOptions {
     #[cfg(feature = "rdma")]
     pub fn is_any_given(&self) -> bool {
-        self.device.is_some() || self.window.is_some() || self.backend.is_some() || self.threads.is_some()
+        self.device.is_some()
+            || self.window.is_some()
+            || self.backend.is_some()
+            || self.threads.is_some()
     }
 
     pub fn open(&self) -> Result<Opened> {
@@ -86,13 +94,17 @@ impl GpuOptions {
 
     /// Opens the GPU for a check of the machine, which must not pass on the simulator unless that was asked for.
     pub fn open_without_fallback(&self) -> Result<Opened> {
-        let device = self.device.or(self.backend.is_none().then_some(Device::Real(0)));
-        Self { device, ..*self }.open().map_err(|error| match error.downcast_ref() {
-            Some(Error::NoGpu { .. }) => {
-                error.context("nothing was checked; give `-d sim` to check the simulator")
-            }
-            _ => error,
-        })
+        let device = self
+            .device
+            .or(self.backend.is_none().then_some(Device::Real(0)));
+        Self { device, ..*self }
+            .open()
+            .map_err(|error| match error.downcast_ref() {
+                Some(Error::NoGpu { .. }) => {
+                    error.context("nothing was checked; give `-d sim` to check the simulator")
+                }
+                _ => error,
+            })
     }
 
     /// Opens the GPU with these flags on top of `builder`.
@@ -100,14 +112,19 @@ impl GpuOptions {
         let device = match (self.device, self.backend) {
             (Some(Device::Real(_)), Some(Backend::Sim))
             | (Some(Device::Sim), Some(Backend::Gdrcopy | Backend::Driver)) => {
-                return Err(BadUsage("--backend sim and --device sim go only with each other".into()).into());
+                return Err(BadUsage(
+                    "--backend sim and --device sim go only with each other".into(),
+                )
+                .into());
             }
             (None, Some(Backend::Sim)) => Device::Sim,
             (device, _) => device.unwrap_or(Device::Real(0)),
         };
         match self.open_device(device, builder.clone()) {
             Err(error @ Error::NoGpu { .. }) if self.device.is_none() && self.backend.is_none() => {
-                note(format!("using a simulated GPU (sim), so every figure is simulated: {error}"));
+                note(format!(
+                    "using a simulated GPU (sim), so every figure is simulated: {error}"
+                ));
                 Ok(self.open_device(Device::Sim, builder)?)
             }
             opened => Ok(opened?),
@@ -145,7 +162,10 @@ impl GpuOptions {
 pub fn check_headroom(options: &GpuOptions, opened: &Opened) -> Result<()> {
     if options.window.is_some() && opened.sim.is_none() {
         let most = Card::of(opened.index)?.default_budget;
-        let reason = format!("a full BAR1 can lock up a desktop; give a --window of at most {}", size(most));
+        let reason = format!(
+            "a full BAR1 can lock up a desktop; give a --window of at most {}",
+            size(most)
+        );
         ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
     }
     Ok(())

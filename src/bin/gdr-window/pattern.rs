@@ -27,8 +27,14 @@ impl Pattern {
         let (front, rest) = out.split_at_mut(head as usize);
         let (words, back) = rest.as_chunks_mut();
         let tail = position + head + 8 * words.len() as u64;
-        words.iter_mut().zip((position + head) / 8..).for_each(|(word, index)| *word = self.word(index));
-        let edges = front.iter_mut().zip(position..).chain(back.iter_mut().zip(tail..));
+        words
+            .iter_mut()
+            .zip((position + head) / 8..)
+            .for_each(|(word, index)| *word = self.word(index));
+        let edges = front
+            .iter_mut()
+            .zip(position..)
+            .chain(back.iter_mut().zip(tail..));
         edges.for_each(|(byte, position)| *byte = self.byte(position));
     }
 
@@ -43,7 +49,8 @@ impl Pattern {
         let next = || parts.lock().ok()?.next();
         let fill = |(part, position)| self.fill_here(position, part);
         thread::scope(|scope| {
-            (0..threads).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, || next().map(fill)));
+            (0..threads)
+                .for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, || next().map(fill)));
         });
         // These are the parts of threads that could not be started.
         std::iter::from_fn(next).for_each(fill);
@@ -66,7 +73,11 @@ pub fn same(offset: u64, bytes: &[u8], expected: &[u8]) -> Result<()> {
     if bytes == expected {
         return Ok(());
     }
-    let wrong = bytes.iter().zip(expected).zip(offset..).find(|((byte, expected), _)| byte != expected);
+    let wrong = bytes
+        .iter()
+        .zip(expected)
+        .zip(offset..)
+        .find(|((byte, expected), _)| byte != expected);
     let ((byte, expected), at) = wrong.context("the lengths differ")?;
     bail!("byte {at} is {byte:#04x}, not {expected:#04x}")
 }
@@ -81,7 +92,9 @@ pub fn host_memory(len: u64) -> Result<memmap2::MmapMut> {
 
 /// `0..len` in pieces of at most `size`.
 pub fn pieces(len: u64, size: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..len).step_by(size as usize).map(move |at| at..len.min(at + size))
+    (0..len)
+        .step_by(size as usize)
+        .map(move |at| at..len.min(at + size))
 }
 
 #[cfg(test)]
@@ -95,6 +108,12 @@ mod tests {
         Pattern(1).check(8, &bytes[3..]).unwrap();
         assert!(Pattern(1).check(13, &bytes).is_err() && Pattern(2).check(5, &bytes).is_err());
         bytes[9_999] ^= 1;
-        assert!(Pattern(1).check(5, &bytes).unwrap_err().to_string().starts_with("byte 10004 "));
+        assert!(
+            Pattern(1)
+                .check(5, &bytes)
+                .unwrap_err()
+                .to_string()
+                .starts_with("byte 10004 ")
+        );
     }
 }

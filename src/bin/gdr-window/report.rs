@@ -26,7 +26,11 @@ pub fn size(bytes: u64) -> String {
 /// The least, the median and the greatest of some samples.
 pub fn spread(mut samples: Vec<f64>) -> [f64; 3] {
     samples.sort_by(f64::total_cmp);
-    [samples[0], samples[samples.len() / 2], samples[samples.len() - 1]]
+    [
+        samples[0],
+        samples[samples.len() / 2],
+        samples[samples.len() - 1],
+    ]
 }
 
 /// Writes to standard error. A note that cannot be written is no reason to stop.
@@ -47,7 +51,10 @@ pub fn is_bar1_busy(error: &anyhow::Error) -> bool {
     }
     // A cursor wraps the library's error in an `io::Error`.
     let from_cursor = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref();
-    error.downcast_ref().or_else(from_cursor).is_some_and(is_busy)
+    error
+        .downcast_ref()
+        .or_else(from_cursor)
+        .is_some_and(is_busy)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
@@ -61,8 +68,14 @@ pub fn write_json(mut out: impl Write, value: &impl Serialize) -> Result<()> {
 /// A table whose columns after the first are figures.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
+    table
+        .column_iter_mut()
+        .skip(1)
+        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     table.trim_fmt()
 }
 
@@ -80,7 +93,9 @@ pub fn progress(steps: u64) -> Result<ProgressBar> {
         return Ok(ProgressBar::hidden());
     }
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
-    Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
+    Ok(ProgressBar::new(steps)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear))
 }
 
 /// Why a check does not apply.

@@ -15,7 +15,10 @@ pub enum Verifier {
 }
 
 fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
-    ensure!(offset + len as u64 <= buffer.len(), "{len} bytes at {offset} are outside the buffer");
+    ensure!(
+        offset + len as u64 <= buffer.len(),
+        "{len} bytes at {offset} are outside the buffer"
+    );
     Ok(buffer.device_ptr() + offset)
 }
 
@@ -30,7 +33,11 @@ impl Verifier {
 
     /// The context of a real GPU.
     pub fn context(&self) -> Option<&Arc<CudaContext>> {
-        if let Self::Cuda(context) = self { Some(context) } else { None }
+        if let Self::Cuda(context) = self {
+            Some(context)
+        } else {
+            None
+        }
     }
 
     /// Returns once the bytes are on the GPU; `cuMemcpyHtoD` alone may return before.

@@ -46,7 +46,8 @@ pub struct gdrw_doorbell_entry {
 
 #[cfg(feature = "rdma")]
 const _: () = assert!(
-    FrameRing::doorbell_len(3) as usize == size_of::<gdrw_doorbell>() + 3 * size_of::<gdrw_doorbell_entry>()
+    FrameRing::doorbell_len(3) as usize
+        == size_of::<gdrw_doorbell>() + 3 * size_of::<gdrw_doorbell_entry>()
 );
 
 /// The settings of a ring of frames. In every field, zero is the default.
@@ -81,9 +82,15 @@ pub unsafe extern "C" fn gdrw_buffer_frame_ring(
         out,
         with_rdma!({
             // SAFETY: the caller passes the struct's size.
-            let given: gdrw_frame_ring_options = unsafe { Growable::import(options, options_size) }?;
-            let max_frames = if given.max_frames == 0 { DEFAULT_MAX_FRAMES } else { given.max_frames };
-            let mut ring = FrameRing::builder(buffer_of(buffer)?, span(offset, len)?).max_frames(max_frames);
+            let given: gdrw_frame_ring_options =
+                unsafe { Growable::import(options, options_size) }?;
+            let max_frames = if given.max_frames == 0 {
+                DEFAULT_MAX_FRAMES
+            } else {
+                given.max_frames
+            };
+            let mut ring =
+                FrameRing::builder(buffer_of(buffer)?, span(offset, len)?).max_frames(max_frames);
             // SAFETY: the caller passes a handle or null.
             if let doorbell @ Some(_) = unsafe { given.doorbell.as_ref() } {
                 let range = span(given.doorbell_offset, FrameRing::doorbell_len(max_frames))?;
@@ -97,8 +104,13 @@ pub unsafe extern "C" fn gdrw_buffer_frame_ring(
 /// Lets the sender use the space of the frame with this number again. Kernels must have finished with it.
 /// Frames may be released in any order, but space comes back oldest first.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_frame_ring_release(ring: Option<&gdrw_frame_ring>, number: u64) -> gdrw_status {
-    run(with_rdma!({ Ok(required("ring", ring)?.0.release(number)?) }))
+pub extern "C" fn gdrw_frame_ring_release(
+    ring: Option<&gdrw_frame_ring>,
+    number: u64,
+) -> gdrw_status {
+    run(with_rdma!({
+        Ok(required("ring", ring)?.0.release(number)?)
+    }))
 }
 
 /// Ends the handle. A connection that is filling the ring keeps it.
@@ -118,7 +130,14 @@ pub extern "C" fn gdrw_sender_into_stream(
     tag: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_frame_sender>>,
 ) -> gdrw_status {
-    create(out, with_rdma!({ Ok(gdrw_frame_sender(required("sender", sender)?.0.into_stream(tag)?)) }))
+    create(
+        out,
+        with_rdma!({
+            Ok(gdrw_frame_sender(
+                required("sender", sender)?.0.into_stream(tag)?,
+            ))
+        }),
+    )
 }
 
 /// Gives the connection's addresses and its NIC.
@@ -141,7 +160,10 @@ pub extern "C" fn gdrw_frame_sender_ring_len(
     sender: Option<&gdrw_frame_sender>,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
-    give(out, with_rdma!({ Ok(required("sender", sender)?.0.ring_len()) }))
+    give(
+        out,
+        with_rdma!({ Ok(required("sender", sender)?.0.ring_len()) }),
+    )
 }
 
 /// Sends a range as one frame. It waits until the ring has room, and returns once the range may be changed.
@@ -155,7 +177,9 @@ pub extern "C" fn gdrw_frame_sender_send(
     tag: u64,
 ) -> gdrw_status {
     run(with_rdma!({
-        required("sender", sender)?.0.send(buffer_of(buffer)?, span(offset, len)?, tag)?;
+        required("sender", sender)?
+            .0
+            .send(buffer_of(buffer)?, span(offset, len)?, tag)?;
         Ok(())
     }))
 }
@@ -169,7 +193,11 @@ pub unsafe extern "C" fn gdrw_frame_sender_send_bytes(
     tag: u64,
 ) -> gdrw_status {
     // SAFETY: the caller passes `len` bytes.
-    run(with_rdma!({ Ok(required("sender", sender)?.0.send_bytes(unsafe { source(bytes, len) }?, tag)?) }))
+    run(with_rdma!({
+        Ok(required("sender", sender)?
+            .0
+            .send_bytes(unsafe { source(bytes, len) }?, tag)?)
+    }))
 }
 
 /// Waits until the receiver has published every frame so far. Only this tells that they have arrived.

@@ -1,5 +1,8 @@
 //! Sending and receiving. Without the `rdma` feature the functions exist, and say so.
-#![cfg_attr(not(feature = "rdma"), allow(unused, reason = "the bodies are compiled out"))]
+#![cfg_attr(
+    not(feature = "rdma"),
+    allow(unused, reason = "the bodies are compiled out")
+)]
 
 /// A closure with this body, or one that fails if the feature is off.
 #[cfg(feature = "rdma")]

@@ -68,11 +68,17 @@ unsafe impl Growable for gdrw_rdma_options {
 /// # Safety
 ///
 /// Unless null, `text` must end with a zero byte.
-unsafe fn parse<T: FromStr>(what: &'static str, text: *const c_char, form: &str) -> Result<Option<T>> {
+unsafe fn parse<T: FromStr>(
+    what: &'static str,
+    text: *const c_char,
+    form: &str,
+) -> Result<Option<T>> {
     // SAFETY: the caller vouches for it.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy());
     text.map(|text| {
-        text.trim().parse().map_err(|_| Failure::invalid(what, format!("{text:?} is not {form}")))
+        text.trim()
+            .parse()
+            .map_err(|_| Failure::invalid(what, format!("{text:?} is not {form}")))
     })
     .transpose()
 }
@@ -89,9 +95,20 @@ pub(super) unsafe fn settings(
 ) -> Result<(SocketAddr, Options)> {
     // SAFETY: the caller vouches for all of these.
     let (address, source, canceller, given) = unsafe {
-        let address = parse("address", address, "a numeric address with a port, such as 192.0.2.1:7471")?;
-        let (address, given) = (required("address", address)?, Growable::import(options, size)?);
-        let source = parse("source address", given.source, "a numeric address, such as 192.0.2.1")?;
+        let address = parse(
+            "address",
+            address,
+            "a numeric address with a port, such as 192.0.2.1:7471",
+        )?;
+        let (address, given) = (
+            required("address", address)?,
+            Growable::import(options, size)?,
+        );
+        let source = parse(
+            "source address",
+            given.source,
+            "a numeric address, such as 192.0.2.1",
+        )?;
         (address, source, given.canceller.as_ref(), given)
     };
     let mode = match given.mode {
@@ -99,16 +116,28 @@ pub(super) unsafe fn settings(
         GDRW_MODE_DIRECT => Mode::Direct,
         GDRW_MODE_STAGED => Mode::Staged,
         GDRW_MODE_HOST => Mode::Host,
-        other => return Err(Failure::invalid("mode", format!("{other} is no GDRW_MODE_ value"))),
+        other => {
+            return Err(Failure::invalid(
+                "mode",
+                format!("{other} is no GDRW_MODE_ value"),
+            ));
+        }
     };
-    let traffic_class = u8::try_from(given.traffic_class)
-        .map_err(|_| Failure::invalid("traffic class", format!("{} is over 255", given.traffic_class)))?;
+    let traffic_class = u8::try_from(given.traffic_class).map_err(|_| {
+        Failure::invalid(
+            "traffic class",
+            format!("{} is over 255", given.traffic_class),
+        )
+    })?;
     let mut options = Options::new()
         .mode(mode)
         .relaxed_ordering(!flag("strict_ordering", given.strict_ordering)?)
         .pcie_mapping(flag("pcie_mapping", given.pcie_mapping)?);
     for (millis, set) in [
-        (given.timeout_ms, Options::timeout as fn(Options, Duration) -> Options),
+        (
+            given.timeout_ms,
+            Options::timeout as fn(Options, Duration) -> Options,
+        ),
         (given.handshake_timeout_ms, Options::handshake_timeout),
         (given.idle_timeout_ms, Options::idle_timeout),
     ] {
@@ -136,7 +165,9 @@ pub(super) unsafe fn settings(
 
 /// Makes a canceller, for `gdrw_rdma_options`.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_canceller_new(out: Option<&mut MaybeUninit<*mut gdrw_canceller>>) -> gdrw_status {
+pub extern "C" fn gdrw_canceller_new(
+    out: Option<&mut MaybeUninit<*mut gdrw_canceller>>,
+) -> gdrw_status {
     create(out, with_rdma!({ Ok(gdrw_canceller(Canceller::new()?)) }))
 }
 
@@ -144,7 +175,9 @@ pub extern "C" fn gdrw_canceller_new(out: Option<&mut MaybeUninit<*mut gdrw_canc
 /// that is under way fails, which ends its connection. A signal handler may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_canceller_cancel(canceller: Option<&gdrw_canceller>) -> gdrw_status {
-    run(with_rdma!({ required("canceller", canceller).map(|canceller| canceller.0.cancel()) }))
+    run(with_rdma!({
+        required("canceller", canceller).map(|canceller| canceller.0.cancel())
+    }))
 }
 
 /// Ends the handle. It does not cancel.

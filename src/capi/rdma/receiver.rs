@@ -55,7 +55,12 @@ unsafe fn incoming<'a>(given: &gdrw_incoming) -> Result<Incoming<'a>> {
     } else {
         Incoming::new()
     };
-    let &gdrw_incoming { flag_offset: offset, flag_value: value, flag_len: len, .. } = given;
+    let &gdrw_incoming {
+        flag_offset: offset,
+        flag_value: value,
+        flag_len: len,
+        ..
+    } = given;
     // SAFETY: the caller vouches for it.
     match (unsafe { given.flag.as_ref() }, len, u32::try_from(value)) {
         (None, 0, _) => Ok(how),
@@ -99,7 +104,9 @@ pub extern "C" fn gdrw_listener_accept(
         out,
         with_rdma!({
             let timeout = Duration::from_millis(timeout_ms.into());
-            Ok(gdrw_receiver(required("listener", listener)?.0.accept(timeout)?))
+            Ok(gdrw_receiver(
+                required("listener", listener)?.0.accept(timeout)?,
+            ))
         }),
     )
 }
@@ -135,7 +142,10 @@ pub extern "C" fn gdrw_receiver_offer(
 ) -> gdrw_status {
     run(with_rdma!({
         let (out_len, out_tag) = (required("out_len", out_len)?, required("out_tag", out_tag)?);
-        let offer = required("receiver", receiver)?.0.offer()?.ok_or(Error::Closed)?;
+        let offer = required("receiver", receiver)?
+            .0
+            .offer()?
+            .ok_or(Error::Closed)?;
         out_len.write(offer.len);
         out_tag.write(offer.tag);
         Ok(())
@@ -146,7 +156,9 @@ pub extern "C" fn gdrw_receiver_offer(
 /// connection stays open, unless the sender speaks version 1 of the wire protocol.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_receiver_decline(receiver: Option<&mut gdrw_receiver>) -> gdrw_status {
-    run(with_rdma!({ Ok(required("receiver", receiver)?.0.decline()?) }))
+    run(with_rdma!({
+        Ok(required("receiver", receiver)?.0.decline()?)
+    }))
 }
 
 /// Receives the next transfer into a range of exactly its length, and returns once kernels can see
@@ -161,7 +173,9 @@ pub unsafe extern "C" fn gdrw_receiver_receive(
     out_size: usize,
 ) -> gdrw_status {
     // SAFETY: the caller passes the struct's size.
-    unsafe { gdrw_receiver_receive_with(receiver, buffer, offset, len, ptr::null(), 0, out, out_size) }
+    unsafe {
+        gdrw_receiver_receive_with(receiver, buffer, offset, len, ptr::null(), 0, out, out_size)
+    }
 }
 
 /// `gdrw_receiver_receive` with a flag for a kernel, or with a range that may be too long.
@@ -181,7 +195,9 @@ pub unsafe extern "C" fn gdrw_receiver_receive_with(
         // SAFETY: the caller passes the structs' sizes, and a lease that outlasts the call.
         unsafe {
             let how = incoming(&Growable::import(how, how_size)?)?;
-            reported(out, out_size, || Ok(receiver.receive_with(buffer, span(offset, len)?, how)?))
+            reported(out, out_size, || {
+                Ok(receiver.receive_with(buffer, span(offset, len)?, how)?)
+            })
         }
     }))
 }

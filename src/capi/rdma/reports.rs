@@ -61,7 +61,12 @@ pub(super) unsafe fn reported(
     }
     gdrw_report::check_size(size)?;
     let report = transfer()?;
-    let report = gdrw_report { len: report.len, tag: report.tag, path: path(report.path), reserved: 0 };
+    let report = gdrw_report {
+        len: report.len,
+        tag: report.tag,
+        path: path(report.path),
+        reserved: 0,
+    };
     // SAFETY: the caller vouches for the bytes.
     unsafe { report.export(out, size) }
 }
@@ -88,7 +93,10 @@ impl From<&ConnectionInfo> for gdrw_connection_info {
     fn from(info: &ConnectionInfo) -> Self {
         let field = |text: &str| {
             let mut field = [0; 64];
-            field[..63].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+            field[..63]
+                .iter_mut()
+                .zip(text.bytes())
+                .for_each(|(to, byte)| *to = byte as c_char);
             field
         };
         Self {

@@ -54,7 +54,10 @@ pub unsafe extern "C" fn gdrw_ring_in_gpu(
             // SAFETY: the caller passes the struct's size.
             let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
             let ring = Ring::in_gpu(gpu_of(gpu)?, len, registrar)?;
-            Ok(gdrw_ring { address: ring.address(), ring })
+            Ok(gdrw_ring {
+                address: ring.address(),
+                ring,
+            })
         }),
     )
 }
@@ -94,7 +97,12 @@ pub unsafe extern "C" fn gdrw_ring_get_keys(
 ) -> gdrw_status {
     run(with_rdma!({
         let &gdrw_ring { ref ring, address } = required("ring", ring)?;
-        let keys = gdrw_ring_keys { address, len: ring.len(), lkey: ring.lkey(), rkey: ring.rkey() };
+        let keys = gdrw_ring_keys {
+            address,
+            len: ring.len(),
+            lkey: ring.lkey(),
+            rkey: ring.rkey(),
+        };
         // SAFETY: the caller passes the struct's size.
         unsafe { keys.export(out, out_size) }
     }))
@@ -110,7 +118,11 @@ pub extern "C" fn gdrw_ring_load(
     len: u64,
 ) -> gdrw_status {
     run(with_rdma!({
-        Ok(required("ring", ring)?.ring.load(ring_offset, buffer_of(source)?, span(source_offset, len)?)?)
+        Ok(required("ring", ring)?.ring.load(
+            ring_offset,
+            buffer_of(source)?,
+            span(source_offset, len)?,
+        )?)
     }))
 }
 
@@ -125,7 +137,11 @@ pub extern "C" fn gdrw_ring_unload(
     len: u64,
 ) -> gdrw_status {
     run(with_rdma!({
-        Ok(required("ring", ring)?.ring.unload(span(ring_offset, len)?, buffer_of(target)?, target_offset)?)
+        Ok(required("ring", ring)?.ring.unload(
+            span(ring_offset, len)?,
+            buffer_of(target)?,
+            target_offset,
+        )?)
     }))
 }
 

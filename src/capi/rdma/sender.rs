@@ -111,7 +111,9 @@ pub unsafe extern "C" fn gdrw_sender_send_bytes(
 ) -> gdrw_status {
     run(with_rdma!({
         // SAFETY: the caller passes `len` bytes.
-        let (sender, bytes) = (&mut required("sender", sender)?.0, unsafe { source(bytes, len) }?);
+        let (sender, bytes) = (&mut required("sender", sender)?.0, unsafe {
+            source(bytes, len)
+        }?);
         let send = || Ok(sender.send_from(bytes, len as u64, Outgoing::new().tag(tag))?);
         // SAFETY: the caller passes the struct's size.
         unsafe { reported(out, out_size, send) }

@@ -105,33 +105,76 @@ impl gdrw_server {
         };
         let (mut described, peer, error) = match event {
             None => return of(GDRW_EVENT_NONE, ConnectionId(0)),
-            Some(Event::Offered { connection, offer, .. }) => {
-                return gdrw_event { len: offer.len, tag: offer.tag, ..of(GDRW_EVENT_OFFERED, connection) };
+            Some(Event::Offered {
+                connection, offer, ..
+            }) => {
+                return gdrw_event {
+                    len: offer.len,
+                    tag: offer.tag,
+                    ..of(GDRW_EVENT_OFFERED, connection)
+                };
             }
-            Some(Event::Received { connection, report, .. }) => {
+            Some(Event::Received {
+                connection, report, ..
+            }) => {
                 let (len, tag, path) = (report.len, report.tag, path(report.path));
-                return gdrw_event { len, tag, path, ..of(GDRW_EVENT_RECEIVED, connection) };
+                return gdrw_event {
+                    len,
+                    tag,
+                    path,
+                    ..of(GDRW_EVENT_RECEIVED, connection)
+                };
             }
-            Some(Event::StreamRequested { connection, tag, .. }) => {
-                return gdrw_event { tag, ..of(GDRW_EVENT_STREAM_REQUESTED, connection) };
+            Some(Event::StreamRequested {
+                connection, tag, ..
+            }) => {
+                return gdrw_event {
+                    tag,
+                    ..of(GDRW_EVENT_STREAM_REQUESTED, connection)
+                };
             }
-            Some(Event::Frame { connection, frame, .. }) => {
-                let crate::rdma::Frame { number, offset, len, tag, .. } = frame;
+            Some(Event::Frame {
+                connection, frame, ..
+            }) => {
+                let crate::rdma::Frame {
+                    number,
+                    offset,
+                    len,
+                    tag,
+                    ..
+                } = frame;
                 let path = path(frame.path);
-                return gdrw_event { number, offset, len, tag, path, ..of(GDRW_EVENT_FRAME, connection) };
+                return gdrw_event {
+                    number,
+                    offset,
+                    len,
+                    tag,
+                    path,
+                    ..of(GDRW_EVENT_FRAME, connection)
+                };
             }
-            Some(Event::Connected { connection, info, .. }) => {
-                (of(GDRW_EVENT_CONNECTED, connection), Some(info.peer), None)
-            }
-            Some(Event::Closed { connection, error, .. }) => (of(GDRW_EVENT_CLOSED, connection), None, error),
-            Some(Event::HandshakeFailed { peer, error, .. }) => {
-                (of(GDRW_EVENT_HANDSHAKE_FAILED, ConnectionId(0)), Some(peer), Some(error))
-            }
+            Some(Event::Connected {
+                connection, info, ..
+            }) => (of(GDRW_EVENT_CONNECTED, connection), Some(info.peer), None),
+            Some(Event::Closed {
+                connection, error, ..
+            }) => (of(GDRW_EVENT_CLOSED, connection), None, error),
+            Some(Event::HandshakeFailed { peer, error, .. }) => (
+                of(GDRW_EVENT_HANDSHAKE_FAILED, ConnectionId(0)),
+                Some(peer),
+                Some(error),
+            ),
         };
-        self.peer = peer.and_then(|peer| CString::new(peer.to_string()).ok()).unwrap_or_default();
+        self.peer = peer
+            .and_then(|peer| CString::new(peer.to_string()).ok())
+            .unwrap_or_default();
         self.failure = error.map(Failure::from).unwrap_or_default();
         (described.status, described.len) = (self.failure.status, self.failure.done);
-        gdrw_event { peer: self.peer.as_ptr(), error: self.failure.text.as_ptr(), ..described }
+        gdrw_event {
+            peer: self.peer.as_ptr(),
+            error: self.failure.text.as_ptr(),
+            ..described
+        }
     }
 }
 
@@ -150,7 +193,11 @@ pub unsafe extern "C" fn gdrw_rdma_serve(
             // SAFETY: the caller passes a string, and the struct's size.
             let (address, options) = unsafe { settings(address, options, options_size) }?;
             let server = options.serve(gpu_of(gpu)?, address)?;
-            Ok(gdrw_server { server, peer: CString::default(), failure: Failure::default() })
+            Ok(gdrw_server {
+                server,
+                peer: CString::default(),
+                failure: Failure::default(),
+            })
         }),
     )
 }
@@ -162,7 +209,10 @@ pub extern "C" fn gdrw_server_fd(
     server: Option<&gdrw_server>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> gdrw_status {
-    give(out, with_rdma!({ Ok(required("server", server)?.server.as_raw_fd()) }))
+    give(
+        out,
+        with_rdma!({ Ok(required("server", server)?.server.as_raw_fd()) }),
+    )
 }
 
 /// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for ever. The
@@ -177,9 +227,13 @@ pub unsafe extern "C" fn gdrw_server_next_event(
     run(with_rdma!({
         let handle = required("server", server)?;
         // An event that has been taken must not be lost for lack of a place.
-        required("out", (!out.is_null()).then_some(())).and_then(|()| gdrw_event::check_size(out_size))?;
-        let event =
-            handle.server.next_event(timeout_ms.try_into().map_or(Duration::MAX, Duration::from_millis))?;
+        required("out", (!out.is_null()).then_some(()))
+            .and_then(|()| gdrw_event::check_size(out_size))?;
+        let event = handle.server.next_event(
+            timeout_ms
+                .try_into()
+                .map_or(Duration::MAX, Duration::from_millis),
+        )?;
         // SAFETY: the caller passes the struct's size.
         unsafe { handle.describe(event).export(out, out_size) }
     }))
@@ -221,14 +275,28 @@ pub extern "C" fn gdrw_server_offer_ring(
 
 /// Refuses a connection's transfer or stream. Its sender gets `GDRW_ERROR_DECLINED`.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_server_decline(server: Option<&mut gdrw_server>, connection: u64) -> gdrw_status {
-    run(with_rdma!({ Ok(required("server", server)?.server.decline(ConnectionId(connection),)?) }))
+pub extern "C" fn gdrw_server_decline(
+    server: Option<&mut gdrw_server>,
+    connection: u64,
+) -> gdrw_status {
+    run(with_rdma!({
+        Ok(required("server", server)?
+            .server
+            .decline(ConnectionId(connection))?)
+    }))
 }
 
 /// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
 #[unsafe(no_mangle)]
-pub extern "C" fn gdrw_server_close(server: Option<&mut gdrw_server>, connection: u64) -> gdrw_status {
-    run(with_rdma!({ Ok(required("server", server)?.server.close(ConnectionId(connection),)?) }))
+pub extern "C" fn gdrw_server_close(
+    server: Option<&mut gdrw_server>,
+    connection: u64,
+) -> gdrw_status {
+    run(with_rdma!({
+        Ok(required("server", server)?
+            .server
+            .close(ConnectionId(connection))?)
+    }))
 }
 
 /// Gives a connection's addresses and its NIC.
@@ -240,8 +308,11 @@ pub unsafe extern "C" fn gdrw_server_info(
     out_size: usize,
 ) -> gdrw_status {
     run(with_rdma!({
-        let info =
-            gdrw_connection_info::from(required("server", server)?.server.info(ConnectionId(connection))?);
+        let info = gdrw_connection_info::from(
+            required("server", server)?
+                .server
+                .info(ConnectionId(connection))?,
+        );
         // SAFETY: the caller passes the struct's size.
         unsafe { info.export(out, out_size) }
     }))

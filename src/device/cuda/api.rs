@@ -91,7 +91,10 @@ impl CudaError {
     /// Whether the context runs no more work after this error, and gives it for every later call. Those are the
     /// errors of uncorrectable memory and links, and the faults of kernels.
     pub(super) fn is_sticky(self) -> bool {
-        matches!(self.code, 214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721)
+        matches!(
+            self.code,
+            214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721
+        )
     }
 
     pub(super) fn cause(self) -> String {
@@ -101,16 +104,22 @@ impl CudaError {
             _ = unsafe { api.cuGetErrorName(self.code, &mut name) };
         }
         // SAFETY: as above.
-        let name = if name.is_null() { c"unknown" } else { unsafe { CStr::from_ptr(name) } };
+        let name = if name.is_null() {
+            c"unknown"
+        } else {
+            unsafe { CStr::from_ptr(name) }
+        };
         format!("CUDA error {} ({})", self.code, name.to_string_lossy())
     }
 }
 
 impl From<CudaError> for Error {
     fn from(error: CudaError) -> Self {
-        let limited =
-            (error.code == OUT_OF_MEMORY).then(|| address_space_error(format!("call {}", error.call)));
-        limited.flatten().unwrap_or_else(|| Self::call(error.call, io::Error::other(error.cause())))
+        let limited = (error.code == OUT_OF_MEMORY)
+            .then(|| address_space_error(format!("call {}", error.call)));
+        limited
+            .flatten()
+            .unwrap_or_else(|| Self::call(error.call, io::Error::other(error.cause())))
     }
 }
 
@@ -226,12 +235,15 @@ impl Api {
     pub(super) fn load() -> Result<&'static Self> {
         let loaded = API.get().get_or_init(|| {
             // SAFETY: libcuda's initialisers have no preconditions.
-            let library = unsafe { Library::new("libcuda.so.1") }
-                .map_err(|error| Unusable::NoLibrary(error.source().unwrap_or(&error).to_string()))?;
+            let library = unsafe { Library::new("libcuda.so.1") }.map_err(|error| {
+                Unusable::NoLibrary(error.source().unwrap_or(&error).to_string())
+            })?;
             Self::resolve(Box::leak(Box::new(library))).map_err(Unusable::NoSymbol)
         });
         loaded.as_ref().map_err(|unusable| match unusable {
-            Unusable::NoLibrary(reason) => Error::NoGpu { reason: reason.clone() },
+            Unusable::NoLibrary(reason) => Error::NoGpu {
+                reason: reason.clone(),
+            },
             Unusable::NoSymbol(call) => Error::Call {
                 call,
                 cause: io::Error::other("libcuda.so.1 has no such function"),
@@ -248,10 +260,15 @@ impl Api {
         // SAFETY: it may be called any number of times, from any thread.
         match unsafe { api.cuInit(0) } {
             Ok(()) => Ok(api),
-            Err(error) if matches!(error.code, NO_DEVICE | STUB_LIBRARY) => {
-                Err(Error::NoGpu { reason: error.cause() })
-            }
-            Err(error @ CudaError { code: NOT_INITIALIZED, call }) => Err(Error::Call {
+            Err(error) if matches!(error.code, NO_DEVICE | STUB_LIBRARY) => Err(Error::NoGpu {
+                reason: error.cause(),
+            }),
+            Err(
+                error @ CudaError {
+                    code: NOT_INITIALIZED,
+                    call,
+                },
+            ) => Err(Error::Call {
                 call,
                 cause: io::Error::other(error.cause()),
                 remedy: "CUDA does not work in a process that was forked after its parent had started it; \

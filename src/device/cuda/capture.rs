@@ -52,7 +52,8 @@ impl Cuda {
         // SAFETY: the graph is ours from its creation to its destruction, and the path is a C string.
         let drawn = self.call(|api| unsafe {
             api.cuGraphCreate(&mut graph, 0)?;
-            api.cuGraphDebugDotPrint(graph, path.as_ptr(), 0).and(api.cuGraphDestroy(graph))
+            api.cuGraphDebugDotPrint(graph, path.as_ptr(), 0)
+                .and(api.cuGraphDestroy(graph))
         });
         drawn.ok()?;
         let text = io::read_to_string(drawing).ok()?;
@@ -78,6 +79,7 @@ impl Cuda {
             graphs.gap_at = graphs.read_at;
         }
         // SAFETY: the default stream is always live. It shows a capture of any stream that synchronises with it.
-        is_within(LONGEST_CAPTURE, graphs.gap_at) || unsafe { self.is_capturing(0) }.unwrap_or(false)
+        is_within(LONGEST_CAPTURE, graphs.gap_at)
+            || unsafe { self.is_capturing(0) }.unwrap_or(false)
     }
 }

@@ -22,7 +22,11 @@ impl Cuda {
         let mut fd = -1;
         self.with_handle(address, |handle| {
             // SAFETY: the handle is live, and this handle type is a descriptor.
-            unsafe { self.identity.api.cuMemExportToShareableHandle(&mut fd, handle, POSIX_FD, 0) }
+            unsafe {
+                self.identity
+                    .api
+                    .cuMemExportToShareableHandle(&mut fd, handle, POSIX_FD, 0)
+            }
         })?;
         // SAFETY: a successful export gave us a new descriptor.
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })
@@ -37,9 +41,14 @@ impl Cuda {
     }
 
     /// Exports whole host pages as a dma-buf.
-    pub(super) fn dma_buf(&self, range: &Range<u64>, mapping: DmaBufMapping) -> io::Result<OwnedFd> {
+    pub(super) fn dma_buf(
+        &self,
+        range: &Range<u64>,
+        mapping: DmaBufMapping,
+    ) -> io::Result<OwnedFd> {
         if self.identity.attribute(Attribute::DmaBuf) == 0 {
-            let reason = "this GPU or driver cannot export a dma-buf, which needs the open kernel module";
+            let reason =
+                "this GPU or driver cannot export a dma-buf, which needs the open kernel module";
             return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
         }
         let mut fd = -1;

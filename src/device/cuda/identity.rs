@@ -35,7 +35,10 @@ pub(crate) struct Identity {
 fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), CudaError>) -> Result<String> {
     let mut bytes = [0; 256];
     fill(bytes.as_mut_ptr(), 255)?;
-    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
+    Ok(CStr::from_bytes_until_nul(&bytes)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned())
 }
 
 /// The newest CUDA that the driver serves. This does not initialise CUDA.
@@ -51,7 +54,14 @@ pub(crate) fn visible_gpus() -> Result<Option<Vec<String>>> {
     let mut count = 0;
     // SAFETY: the call only stores the count, or fails for want of initialisation.
     let counted = unsafe { Api::load()?.cuDeviceGetCount(&mut count) };
-    counted.ok().map(|()| (0..count as u32).map(|index| Ok(Identity::of(index)?.pci)).collect()).transpose()
+    counted
+        .ok()
+        .map(|()| {
+            (0..count as u32)
+                .map(|index| Ok(Identity::of(index)?.pci))
+                .collect()
+        })
+        .transpose()
 }
 
 impl Identity {
@@ -60,7 +70,13 @@ impl Identity {
         let mut count = 0;
         // SAFETY: CUDA is initialised, and the call only stores the count.
         unsafe { Api::get()?.cuDeviceGetCount(&mut count) }?;
-        if count > 0 { Ok(count as u32) } else { Err(Error::NoGpu { reason: "CUDA sees no device".into() }) }
+        if count > 0 {
+            Ok(count as u32)
+        } else {
+            Err(Error::NoGpu {
+                reason: "CUDA sees no device".into(),
+            })
+        }
     }
 
     pub(crate) fn of(index: u32) -> Result<Self> {
@@ -75,7 +91,15 @@ impl Identity {
             api.cuDeviceTotalMem_v2(&mut memory, handle)?;
             let name = text(|bytes, len| api.cuDeviceGetName(bytes, len, handle))?;
             let pci = text(|bytes, len| api.cuDeviceGetPCIBusId(bytes, len, handle))?;
-            Ok(Self { api, handle, index, name, pci, memory, cuda_version: cuda_version()? })
+            Ok(Self {
+                api,
+                handle,
+                index,
+                name,
+                pci,
+                memory,
+                cuda_version: cuda_version()?,
+            })
         }
     }
 
@@ -83,7 +107,10 @@ impl Identity {
     pub(crate) fn attribute(&self, attribute: Attribute) -> i32 {
         let mut value = 0;
         // SAFETY: the call only stores the value.
-        unsafe { self.api.cuDeviceGetAttribute(&mut value, attribute as u32, self.handle) }
-            .map_or(0, |()| value)
+        unsafe {
+            self.api
+                .cuDeviceGetAttribute(&mut value, attribute as u32, self.handle)
+        }
+        .map_or(0, |()| value)
     }
 }

@@ -67,8 +67,10 @@ impl Cuda {
     /// Allocates with `cuMemCreate`. Memory that is `exportable` can be had as a descriptor.
     pub(crate) fn allocate(self: &Arc<Self>, len: u64, exportable: bool) -> Result<Memory> {
         if self.identity.attribute(Attribute::VirtualMemory) == 0 {
-            let cause =
-                io::Error::new(io::ErrorKind::Unsupported, "this GPU has no virtual memory management");
+            let cause = io::Error::new(
+                io::ErrorKind::Unsupported,
+                "this GPU has no virtual memory management",
+            );
             return Err(Error::Call {
                 call: "cuMemCreate",
                 cause,
@@ -79,12 +81,23 @@ impl Cuda {
             return Err(self.out_of_memory(len));
         }
         let supports = |attribute| self.identity.attribute(attribute) != 0;
-        let handle_types = if exportable && supports(Attribute::PosixHandles) { POSIX_FD } else { 0 };
-        self.create(len, handle_types, supports(Attribute::RdmaWithVirtualMemory))
+        let handle_types = if exportable && supports(Attribute::PosixHandles) {
+            POSIX_FD
+        } else {
+            0
+        };
+        self.create(
+            len,
+            handle_types,
+            supports(Attribute::RdmaWithVirtualMemory),
+        )
     }
 
     fn create(self: &Arc<Self>, len: u64, handle_types: u32, rdma_capable: bool) -> Result<Memory> {
-        let location = Location { kind: ON_DEVICE, id: self.identity.handle };
+        let location = Location {
+            kind: ON_DEVICE,
+            id: self.identity.handle,
+        };
         let properties = AllocationProperties {
             kind: PINNED_ALLOCATION,
             handle_types,
@@ -94,8 +107,13 @@ impl Cuda {
             rdma_capable: rdma_capable.into(),
             reserved: [0; 6],
         };
-        let mut allocation =
-            Allocation { cuda: self.clone(), len, handle: None, address: None, mapped: false };
+        let mut allocation = Allocation {
+            cuda: self.clone(),
+            len,
+            handle: None,
+            address: None,
+            mapped: false,
+        };
         let (mut granule, mut handle, mut address) = (0, 0, 0);
         // SAFETY: each step uses what the one before made, and `allocation` undoes what was done.
         let made = self.call(|api| unsafe {
@@ -107,7 +125,15 @@ impl Cuda {
             allocation.address = Some(address);
             api.cuMemMap(address, allocation.len, 0, handle, 0)?;
             allocation.mapped = true;
-            api.cuMemSetAccess(address, allocation.len, &Access { location, flags: READ_WRITE }, 1)
+            api.cuMemSetAccess(
+                address,
+                allocation.len,
+                &Access {
+                    location,
+                    flags: READ_WRITE,
+                },
+                1,
+            )
         });
         match made {
             Ok(()) => self.owned(address..address + len, allocation),
@@ -118,13 +144,19 @@ impl Cuda {
                 report(move || tracing::warn!(code, "fallback: allocating without the RDMA flag"));
                 self.create(len, handle_types, false)
             }
-            Err(CudaError { code: OUT_OF_MEMORY, .. }) if allocation.handle.is_none() => {
-                Err(self.out_of_memory(len))
-            }
-            Err(error @ CudaError { code: OUT_OF_MEMORY, .. }) => {
-                Err(address_space_error(format!("reserve addresses for {}", size(len)))
-                    .unwrap_or_else(|| error.into()))
-            }
+            Err(CudaError {
+                code: OUT_OF_MEMORY,
+                ..
+            }) if allocation.handle.is_none() => Err(self.out_of_memory(len)),
+            Err(
+                error @ CudaError {
+                    code: OUT_OF_MEMORY,
+                    ..
+                },
+            ) => Err(
+                address_space_error(format!("reserve addresses for {}", size(len)))
+                    .unwrap_or_else(|| error.into()),
+            ),
             Err(error) => Err(error.into()),
         }
     }
@@ -133,7 +165,12 @@ impl Cuda {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call only stores the two figures.
         match self.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) }) {
-            Ok(()) => Error::OutOfMemory { requested, free, total, stats: Box::default() },
+            Ok(()) => Error::OutOfMemory {
+                requested,
+                free,
+                total,
+                stats: Box::default(),
+            },
             Err(error) => error.into(),
         }
     }
@@ -144,11 +181,17 @@ impl Cuda {
         // SAFETY: the call only stores the address.
         match self.call(|api| unsafe { api.cuMemAlloc_v2(&mut address, len) }) {
             Ok(()) => {
-                let allocation =
-                    PlainAllocation { cuda: self.clone(), address, id: self.allocation_id(address) };
+                let allocation = PlainAllocation {
+                    cuda: self.clone(),
+                    address,
+                    id: self.allocation_id(address),
+                };
                 self.owned(address..address + len, allocation)
             }
-            Err(CudaError { code: OUT_OF_MEMORY, .. }) => Err(self.out_of_memory(len)),
+            Err(CudaError {
+                code: OUT_OF_MEMORY,
+                ..
+            }) => Err(self.out_of_memory(len)),
             Err(error) => Err(error.into()),
         }
     }

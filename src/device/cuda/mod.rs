@@ -27,8 +27,8 @@ use self::{
     pointer::Pointer,
 };
 use super::{
-    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
-    Segment, ledger::Ledger, rm::Rm,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent,
+    RawStream, Segment, ledger::Ledger, rm::Rm,
 };
 use crate::{
     error::{Error, Result},
@@ -61,12 +61,23 @@ impl Cuda {
         // A new context starts a thread, which inherits the mask.
         let blocked = BlockedSignals::asynchronous();
         // SAFETY: the handle is a device's, and `Drop` releases the reference.
-        unsafe { identity.api.cuDevicePrimaryCtxRetain(&mut context, identity.handle) }?;
+        unsafe {
+            identity
+                .api
+                .cuDevicePrimaryCtxRetain(&mut context, identity.handle)
+        }?;
         drop(blocked);
         let teardown = Arc::<TeardownErrors>::default();
         let rm = Rm::open(&identity.pci, identity.cuda_version, teardown.clone()).map(Arc::new);
         let info = DeviceInfo::real(&identity, rm.as_ref().ok().and_then(|rm| rm.bar1()));
-        Ok(Arc::new(Self { identity, rm, info, context, idle_stream: Mutex::new(None), teardown }))
+        Ok(Arc::new(Self {
+            identity,
+            rm,
+            info,
+            context,
+            idle_stream: Mutex::new(None),
+            teardown,
+        }))
     }
 
     /// Runs `work` with our context pushed, and then pops whatever is on top.
@@ -76,7 +87,8 @@ impl Cuda {
         unsafe { api.cuCtxPushCurrent_v2(self.context) }?;
         let result = work();
         // SAFETY: this undoes the push.
-        self.teardown.record(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
+        self.teardown
+            .record(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
         Ok(result)
     }
 
@@ -87,7 +99,11 @@ impl Cuda {
         // SAFETY: the call only stores the context.
         unsafe { api.cuCtxGetCurrent(&mut current) }?;
         let calls = || self.with_relaxed_capture_mode(|| calls(api));
-        if current == self.context { calls() } else { self.pushed(calls)? }
+        if current == self.context {
+            calls()
+        } else {
+            self.pushed(calls)?
+        }
     }
 
     /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go of
@@ -102,7 +118,11 @@ impl Cuda {
     fn with_relaxed_capture_mode<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut mode = RELAXED_CAPTURE;
         // SAFETY: the call only swaps this thread's mode with `mode`.
-        let mut exchange = || unsafe { self.identity.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        let mut exchange = || unsafe {
+            self.identity
+                .api
+                .cuThreadExchangeStreamCaptureMode(&mut mode)
+        };
         let is_relaxed = exchange().is_ok();
         let result = work();
         if is_relaxed {
@@ -148,7 +168,11 @@ impl Drop for Cuda {
             self.tear_down(|api| unsafe { api.cuStreamDestroy_v2(stream) });
         }
         // SAFETY: this is the reference that `open` took. All that used it held an `Arc` of us.
-        let released = unsafe { self.identity.api.cuDevicePrimaryCtxRelease_v2(self.identity.handle) };
+        let released = unsafe {
+            self.identity
+                .api
+                .cuDevicePrimaryCtxRelease_v2(self.identity.handle)
+        };
         self.teardown.record(released.map_err(Error::from));
     }
 }
@@ -157,7 +181,9 @@ impl Drop for Cuda {
 fn is_ready(answer: Result<(), CudaError>) -> Result<bool> {
     match answer {
         Ok(()) => Ok(true),
-        Err(CudaError { code: NOT_READY, .. }) => Ok(false),
+        Err(CudaError {
+            code: NOT_READY, ..
+        }) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }
@@ -194,7 +220,9 @@ impl Device for Cuda {
 
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
         let segments = self.segments(range)?;
-        segments.iter().for_each(|segment| self.sync_memops(segment.range.start));
+        segments
+            .iter()
+            .for_each(|segment| self.sync_memops(segment.range.start));
         Ok(segments)
     }
 
@@ -215,7 +243,10 @@ impl Device for Cuda {
         {
             Caching::Cached
         } else if cfg!(target_arch = "aarch64")
-            && self.rm.as_ref().is_ok_and(|rm| rm.branch < ARM_COMBINES_WRITES)
+            && self
+                .rm
+                .as_ref()
+                .is_ok_and(|rm| rm.branch < ARM_COMBINES_WRITES)
         {
             Caching::Device
         } else {
@@ -228,7 +259,10 @@ impl Device for Cuda {
     }
 
     fn with_context(&self, work: &mut dyn FnMut()) {
-        if self.pushed(|| self.with_relaxed_capture_mode(&mut *work)).is_err() {
+        if self
+            .pushed(|| self.with_relaxed_capture_mode(&mut *work))
+            .is_err()
+        {
             work();
         }
     }
@@ -245,27 +279,45 @@ impl Device for Cuda {
             // SAFETY: the stream lives as long as we do.
             unsafe { api.cuStreamQuery(stream) }
         });
-        queried.err().filter(|error| error.is_sticky()).map(CudaError::cause)
+        queried
+            .err()
+            .filter(|error| error.is_sticky())
+            .map(CudaError::cause)
     }
 
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
         let mut start = std::ptr::null_mut();
-        let refuse = |cause| Error::PageLock { requested: len as u64, cause };
+        let refuse = |cause| Error::PageLock {
+            requested: len as u64,
+            cause,
+        };
         // SAFETY: the call only stores the new block's address.
-        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) }).map_err(|error| {
-            let limited = address_space_error("map it".into());
-            refuse(limited.map_or_else(|| error.cause(), |limit| format!("{}: {limit}", error.cause())))
-        })?;
-        let start =
-            NonNull::new(start.cast::<u8>()).ok_or_else(|| refuse("CUDA gave a null pointer".into()))?;
-        Ok(HostBlock { start, len, _owner: Box::new(LockedHost(self, start.as_ptr().expose_provenance())) })
+        self.call(|api| unsafe { api.cuMemHostAlloc(&mut start, len, 0) })
+            .map_err(|error| {
+                let limited = address_space_error("map it".into());
+                refuse(limited.map_or_else(
+                    || error.cause(),
+                    |limit| format!("{}: {limit}", error.cause()),
+                ))
+            })?;
+        let start = NonNull::new(start.cast::<u8>())
+            .ok_or_else(|| refuse("CUDA gave a null pointer".into()))?;
+        Ok(HostBlock {
+            start,
+            len,
+            _owner: Box::new(LockedHost(self, start.as_ptr().expose_provenance())),
+        })
     }
 
     fn is_page_locked(&self, host: &[u8]) -> bool {
         self.page_locked_len(host.as_ptr() as u64, host.len() as u64) == Some(host.len() as u64)
     }
 
-    fn export_dma_buf(&self, range: &Range<u64>, mapping: super::DmaBufMapping) -> io::Result<OwnedFd> {
+    fn export_dma_buf(
+        &self,
+        range: &Range<u64>,
+        mapping: super::DmaBufMapping,
+    ) -> io::Result<OwnedFd> {
         self.dma_buf(range, mapping)
     }
 
@@ -304,11 +356,16 @@ impl Device for Cuda {
         loop {
             let rest = len - done;
             // SAFETY: the caller's promise covers each part of the copy.
-            let submit = |part| unsafe { self.submit_whole(stream, op.skip(done), address + done, part) };
-            let Err(error) = submit(rest) else { return Ok(()) };
+            let submit =
+                |part| unsafe { self.submit_whole(stream, op.skip(done), address + done, part) };
+            let Err(error) = submit(rest) else {
+                return Ok(());
+            };
             // CUDA refuses a copy that begins in page-locked memory and runs out of that allocation.
             let host = op.skip(done).host().filter(|_| error.code == INVALID_VALUE);
-            let part = host.and_then(|host| self.page_locked_len(host, rest)).filter(|&part| part < rest);
+            let part = host
+                .and_then(|host| self.page_locked_len(host, rest))
+                .filter(|&part| part < rest);
             let part = part.ok_or(error)?;
             submit(part)?;
             done += part;
@@ -330,7 +387,10 @@ impl Device for Cuda {
         // SAFETY: the caller's promise, and the call only stores the status.
         match self.call(|api| unsafe { api.cuStreamIsCapturing(stream, &mut status) }) {
             Ok(()) => Ok(status != 0),
-            Err(CudaError { code: CAPTURE_IMPLICIT, .. }) => Ok(true),
+            Err(CudaError {
+                code: CAPTURE_IMPLICIT,
+                ..
+            }) => Ok(true),
             Err(error) => Err(error.into()),
         }
     }
@@ -347,9 +407,18 @@ impl Device for Cuda {
 
     unsafe fn poll_event(&self, event: RawEvent, wait: bool) -> Result<bool> {
         // SAFETY: the caller's promise.
-        let poll =
-            |api: &Api| unsafe { if wait { api.cuEventSynchronize(event) } else { api.cuEventQuery(event) } };
-        is_ready(if wait { self.wait_or_retry(poll) } else { self.call(poll) })
+        let poll = |api: &Api| unsafe {
+            if wait {
+                api.cuEventSynchronize(event)
+            } else {
+                api.cuEventQuery(event)
+            }
+        };
+        is_ready(if wait {
+            self.wait_or_retry(poll)
+        } else {
+            self.call(poll)
+        })
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {

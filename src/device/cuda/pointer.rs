@@ -71,15 +71,23 @@ impl Api {
     fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
         let mut value = 0;
         // SAFETY: each attribute that we ask for is an integer of at most eight bytes.
-        unsafe { self.cuPointerGetAttribute(&mut value, attribute as u32, address) }.ok().map(|()| value)
+        unsafe { self.cuPointerGetAttribute(&mut value, attribute as u32, address) }
+            .ok()
+            .map(|()| value)
     }
 
     /// Returns an allocated address in the pin unit that holds `address`: that address itself if it is
     /// allocated, or else the last one that is.
     fn allocated_near(&self, address: u64) -> Option<u64> {
         let unit = range::floor(address, PIN_UNIT);
-        let others = (0..PIN_UNIT as usize).step_by(ALIGNMENT).rev().map(|offset| unit + offset as u64);
-        [address].into_iter().chain(others).find(|&at| self.pointer(Pointer::BufferId, at).is_some())
+        let others = (0..PIN_UNIT as usize)
+            .step_by(ALIGNMENT)
+            .rev()
+            .map(|offset| unit + offset as u64);
+        [address]
+            .into_iter()
+            .chain(others)
+            .find(|&at| self.pointer(Pointer::BufferId, at).is_some())
     }
 }
 
@@ -87,8 +95,14 @@ impl Api {
 /// CUDA.
 pub(crate) fn device_of(address: u64) -> Result<u32> {
     let api = Api::load()?;
-    let ordinal = api.allocated_near(address).and_then(|at| api.pointer(Pointer::Ordinal, at));
-    let unknown = || Error::NotDeviceMemory { address, len: 1, reason: UNKNOWN.into() };
+    let ordinal = api
+        .allocated_near(address)
+        .and_then(|at| api.pointer(Pointer::Ordinal, at));
+    let unknown = || Error::NotDeviceMemory {
+        address,
+        len: 1,
+        reason: UNKNOWN.into(),
+    };
     ordinal.map(|ordinal| ordinal as u32).ok_or_else(unknown)
 }
 
@@ -101,8 +115,11 @@ impl Cuda {
     /// Returns allocations whose blocks together hold a range. Its first and last pin units must each have
     /// an allocation, and the rest of it may be other allocations or gaps in those blocks.
     pub(super) fn segments_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
-        let refuse =
-            |reason: String| Error::NotDeviceMemory { address: range.start, len: range::len(range), reason };
+        let refuse = |reason: String| Error::NotDeviceMemory {
+            address: range.start,
+            len: range::len(range),
+            reason,
+        };
         let ends = |at: u64| match at - range.start {
             0 => refuse(UNKNOWN.into()),
             len => refuse(format!("the device memory there ends within {len} bytes")),
@@ -112,27 +129,43 @@ impl Cuda {
             let found = api.allocated_near(at).ok_or_else(|| ends(at))?;
             let segment = self.segments(&(found..found + 1))?.remove(0);
             let last = segment.range.end.min(range.end.next_multiple_of(PIN_UNIT)) - 1;
-            at = self.block_at(&segment.range, last).ok_or_else(|| ends(at))?.range.end;
+            at = self
+                .block_at(&segment.range, last)
+                .ok_or_else(|| ends(at))?
+                .range
+                .end;
             segments.push(segment);
         }
-        api.allocated_near(range.end - 1).map(|_| segments).ok_or_else(|| ends(range.end - 1))
+        api.allocated_near(range.end - 1)
+            .map(|_| segments)
+            .ok_or_else(|| ends(range.end - 1))
     }
 
     /// The allocations under a range. Only virtual-memory segments can adjoin by design; ordinary
     /// allocations that happen to adjoin are not one range.
     pub(super) fn segments(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
-        let refuse =
-            |reason: String| Error::NotDeviceMemory { address: range.start, len: range::len(range), reason };
+        let refuse = |reason: String| Error::NotDeviceMemory {
+            address: range.start,
+            len: range::len(range),
+            reason,
+        };
         let mut segments: Vec<Segment> = Vec::new();
         let mut at = range.start;
         while at < range.end {
-            let ends = || refuse(format!("its allocation ends after {} bytes", at - range.start));
+            let ends = || {
+                refuse(format!(
+                    "its allocation ends after {} bytes",
+                    at - range.start
+                ))
+            };
             let attribute = |which| self.pointer(which, at);
             if at > range.start && !(self.is_virtual(at - 1) && self.is_virtual(at)) {
                 return Err(ends());
             }
             if attribute(Pointer::IsManaged).is_some_and(|managed| managed != 0) {
-                return Err(refuse("it is managed memory, which migrates and cannot be pinned".into()));
+                return Err(refuse(
+                    "it is managed memory, which migrates and cannot be pinned".into(),
+                ));
             }
             match attribute(Pointer::MemoryType) {
                 Some(DEVICE_MEMORY) => {}
@@ -140,10 +173,13 @@ impl Cuda {
                 _ if at > range.start => return Err(ends()),
                 _ => return Err(refuse(UNKNOWN.into())),
             }
-            if let Some(other) =
-                attribute(Pointer::Ordinal).filter(|&ordinal| ordinal != u64::from(self.identity.index))
+            if let Some(other) = attribute(Pointer::Ordinal)
+                .filter(|&ordinal| ordinal != u64::from(self.identity.index))
             {
-                return Err(refuse(format!("it belongs to GPU {other}, not GPU {}", self.identity.index)));
+                return Err(refuse(format!(
+                    "it belongs to GPU {other}, not GPU {}",
+                    self.identity.index
+                )));
             }
             let (mut base, mut len) = (0, 0);
             // SAFETY: the call only stores the two figures.
@@ -151,8 +187,8 @@ impl Cuda {
             if !(base..base + len).contains(&at) {
                 return Err(ends());
             }
-            let id =
-                attribute(Pointer::BufferId).ok_or_else(|| refuse("CUDA gives it no buffer ID".into()))?;
+            let id = attribute(Pointer::BufferId)
+                .ok_or_else(|| refuse("CUDA gives it no buffer ID".into()))?;
             segments.push(Segment {
                 range: base..base + len,
                 id,
@@ -178,7 +214,11 @@ impl Cuda {
         let (mut inside, mut outside) = (1, len);
         while outside - inside > 1 {
             let middle = inside.midpoint(outside);
-            if holds(middle) { inside = middle } else { outside = middle }
+            if holds(middle) {
+                inside = middle
+            } else {
+                outside = middle
+            }
         }
         Some(inside)
     }
@@ -187,10 +227,13 @@ impl Cuda {
     /// cannot read old bytes. Virtual-memory allocations refuse; they are ordered by streams.
     pub(super) fn sync_memops(&self, address: u64) {
         // SAFETY: the attribute takes a 32-bit flag.
-        let set =
-            self.call(|api| unsafe { api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address) });
+        let set = self.call(|api| unsafe {
+            api.cuPointerSetAttribute(&1, Pointer::SyncMemops as u32, address)
+        });
         if let Err(error) = set {
-            report(move || tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply"));
+            report(move || {
+                tracing::debug!(address, code = error.code, "SYNC_MEMOPS does not apply")
+            });
         }
     }
 
@@ -206,13 +249,15 @@ impl Cuda {
             unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
             let done = work(handle);
             // SAFETY: this is the reference just taken, and its use is over.
-            self.teardown.record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            self.teardown
+                .record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
             done
         })
     }
 
     pub(crate) fn belongs_to_a_context(&self, address: u64) -> bool {
-        self.pointer(Pointer::Context, address).is_some_and(|context| context != 0)
+        self.pointer(Pointer::Context, address)
+            .is_some_and(|context| context != 0)
     }
 
     /// Whether the memory at an address is from `cuMemCreate`.
@@ -225,7 +270,9 @@ impl Cuda {
         let mut properties = AllocationProperties::default();
         // SAFETY: the handle is live, and the call only stores the properties.
         let read = |handle| unsafe {
-            self.identity.api.cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)
+            self.identity
+                .api
+                .cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)
         };
         self.with_handle(address, read).is_ok() && properties.compression != 0
     }
@@ -241,11 +288,20 @@ impl Cuda {
             (allocation.clone(), attribute(Pointer::BufferId)?)
         } else {
             let start = attribute(Pointer::BlockStart)?;
-            (start..start.checked_add(attribute(Pointer::BlockSize)?)?, attribute(Pointer::BlockId)?)
+            (
+                start..start.checked_add(attribute(Pointer::BlockSize)?)?,
+                attribute(Pointer::BlockId)?,
+            )
         };
         let has_ipc_handle = is_set(Pointer::HasIpcHandle, 1);
-        let block =
-            Block { range, id, allocation: allocation.clone(), is_exportable, has_ipc_handle, is_pooled };
+        let block = Block {
+            range,
+            id,
+            allocation: allocation.clone(),
+            is_exportable,
+            has_ipc_handle,
+            is_pooled,
+        };
         block.range.contains(&address).then_some(block)
     }
 }

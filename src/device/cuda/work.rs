@@ -43,7 +43,11 @@ pub(super) struct ContextWork {
 
 impl ContextWork {
     pub(super) fn new(cuda: Arc<Cuda>) -> Self {
-        Self { cuda, since: Instant::now(), state: Mutex::new(State::Unmarked) }
+        Self {
+            cuda,
+            since: Instant::now(),
+            state: Mutex::new(State::Unmarked),
+        }
     }
 
     /// Returns `None` before driver 555, which cannot record a whole context.
@@ -51,7 +55,9 @@ impl ContextWork {
         let device: Arc<dyn Device> = self.cuda.clone();
         let event = Event::new(&device).ok()?;
         // SAFETY: we hold the context, and own the event.
-        let recorded = self.cuda.call(|api| unsafe { api.cuCtxRecordEvent(self.cuda.context, event.raw()) });
+        let recorded = self
+            .cuda
+            .call(|api| unsafe { api.cuCtxRecordEvent(self.cuda.context, event.raw()) });
         recorded.is_ok().then_some(event)
     }
 
@@ -63,7 +69,13 @@ impl ContextWork {
         }
         // SAFETY: the call takes no argument.
         let waited = self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
-        !matches!(waited, Err(CudaError { code: CAPTURE_UNSUPPORTED, .. }))
+        !matches!(
+            waited,
+            Err(CudaError {
+                code: CAPTURE_UNSUPPORTED,
+                ..
+            })
+        )
     }
 }
 
@@ -79,7 +91,11 @@ impl QueuedWork for ContextWork {
                 drop(state);
                 let has_ended = self.wait(may_be_capturing);
                 state = lock(&self.state);
-                *state = if has_ended { State::Ended } else { State::Unmarked };
+                *state = if has_ended {
+                    State::Ended
+                } else {
+                    State::Unmarked
+                };
             }
         }
         if matches!(&*state, State::Marked(event) if event.is_done().unwrap_or(true)) {

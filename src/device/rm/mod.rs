@@ -48,7 +48,10 @@ enum RmCause {
 impl RmError {
     /// Whether RM lacked memory or, for a map, BAR1 space.
     pub(crate) fn is_out_of_space(&self) -> bool {
-        matches!(self.cause, RmCause::Status(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES))
+        matches!(
+            self.cause,
+            RmCause::Status(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES)
+        )
     }
 
     pub(crate) fn into_cause(self) -> io::Error {
@@ -88,11 +91,16 @@ unsafe fn escape<T: abi::Escape>(
     status: fn(&T) -> u32,
 ) -> Result<T, RmError> {
     // SAFETY: the caller's promise.
-    let reply = unsafe { abi::ioctl(control, parameters) }
-        .map_err(|error| RmError { call, cause: RmCause::System(error) })?;
+    let reply = unsafe { abi::ioctl(control, parameters) }.map_err(|error| RmError {
+        call,
+        cause: RmCause::System(error),
+    })?;
     match status(&reply) {
         0 => Ok(reply),
-        status => Err(RmError { call, cause: RmCause::Status(status) }),
+        status => Err(RmError {
+            call,
+            cause: RmCause::Status(status),
+        }),
     }
 }
 
@@ -117,7 +125,9 @@ fn cards(control: &File) -> Result<impl Iterator<Item = abi::Card> + use<>, RmEr
 
 /// Domain, bus and slot from `0000:3B:00.0`.
 fn parse_pci(address: &str) -> Option<[u32; 3]> {
-    let mut fields = address.split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
+    let mut fields = address
+        .split([':', '.'])
+        .map(|field| u32::from_str_radix(field, 16).ok());
     Some([fields.next()??, fields.next()??, fields.next()??])
 }
 
@@ -127,11 +137,19 @@ fn is_at(card: &abi::Card, pci: &str) -> bool {
 
 /// The driver's branch. Those up to 525 do not tell, but their CUDA version does.
 fn branch(control: &File, cuda_version: u32) -> Result<u32, Unavailable> {
-    let query = abi::Version { command: b'2'.into(), ..Default::default() };
+    let query = abi::Version {
+        command: b'2'.into(),
+        ..Default::default()
+    };
     // SAFETY: there is no pointer.
     let reply = unsafe { escape(control, "the version query", query, |_| 0) }?;
-    let version = CStr::from_bytes_until_nul(reply.text.as_flattened()).unwrap_or_default().to_string_lossy();
-    let told = version.split('.').next().and_then(|branch| branch.parse().ok());
+    let version = CStr::from_bytes_until_nul(reply.text.as_flattened())
+        .unwrap_or_default()
+        .to_string_lossy();
+    let told = version
+        .split('.')
+        .next()
+        .and_then(|branch| branch.parse().ok());
     told.or((cuda_version >= OLDEST_CUDA).then_some(OLDEST_BRANCH))
         .filter(|&branch| branch >= OLDEST_BRANCH)
         .ok_or(Unavailable::OldDriver(OLDEST_BRANCH))
@@ -185,7 +203,10 @@ impl Rm {
         };
 
         rm.client = rm.alloc(0, 0, abi::ROOT_CLIENT, None)?;
-        let query = abi::IdInfo { gpu_id: card.gpu_id, ..abi::IdInfo::zeroed() };
+        let query = abi::IdInfo {
+            gpu_id: card.gpu_id,
+            ..abi::IdInfo::zeroed()
+        };
         // SAFETY: there is no pointer.
         let id = unsafe { rm.control(rm.client, query) }?;
         let device = abi::DeviceParameters {
@@ -194,7 +215,12 @@ impl Rm {
             ..Default::default()
         };
         rm.alloc(rm.client, DEVICE, abi::DEVICE, Some(device))?;
-        rm.alloc(DEVICE, SUBDEVICE, abi::SUBDEVICE, Some(abi::DeviceParameters::default()))?;
+        rm.alloc(
+            DEVICE,
+            SUBDEVICE,
+            abi::SUBDEVICE,
+            Some(abi::DeviceParameters::default()),
+        )?;
         Ok(rm)
     }
 
@@ -205,11 +231,24 @@ impl Rm {
         class: u32,
         mut parameters: Option<abi::DeviceParameters>,
     ) -> Result<u32, RmError> {
-        let parameters = parameters.as_mut().map_or(0, |it| ptr::from_mut(it).expose_provenance() as u64);
-        let request =
-            abi::Alloc { client: self.client, parent, object, class, parameters, ..Default::default() };
+        let parameters = parameters
+            .as_mut()
+            .map_or(0, |it| ptr::from_mut(it).expose_provenance() as u64);
+        let request = abi::Alloc {
+            client: self.client,
+            parent,
+            object,
+            class,
+            parameters,
+            ..Default::default()
+        };
         // SAFETY: none of our classes has more than 56 bytes of parameters.
-        Ok(unsafe { escape(&self.control, "RM_ALLOC", request, |reply| reply.size | reply.status) }?.object)
+        Ok(unsafe {
+            escape(&self.control, "RM_ALLOC", request, |reply| {
+                reply.size | reply.status
+            })
+        }?
+        .object)
     }
 
     /// Makes a control call, and returns its parameters as RM has filled them in.
@@ -233,8 +272,10 @@ impl Rm {
         mut values: T,
         size: usize,
     ) -> Result<T, RmError> {
-        let (parameters, size) =
-            ((&raw mut values).expose_provenance() as u64, size.min(size_of::<T>()) as u32);
+        let (parameters, size) = (
+            (&raw mut values).expose_provenance() as u64,
+            size.min(size_of::<T>()) as u32,
+        );
         let request = abi::Control {
             client: self.client,
             object,
@@ -249,7 +290,12 @@ impl Rm {
     }
 
     fn free(&self, parent: u32, object: u32) {
-        let request = abi::Free { client: self.client, parent, object, status: 0 };
+        let request = abi::Free {
+            client: self.client,
+            parent,
+            object,
+            status: 0,
+        };
         // SAFETY: there is no pointer.
         let freed = unsafe { escape(&self.control, "RM_FREE", request, |reply| reply.status) };
         self.teardown.record(freed.map(drop).map_err(Error::from));
@@ -258,10 +304,21 @@ impl Rm {
     /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches over
     /// a coherent link, as in Grace Hopper, reports a size of zero.
     pub(crate) fn bar1(&self) -> Option<Bar1> {
-        const INDICES: [u32; 3] = [abi::BAR1_KIB, abi::BAR1_FREE_KIB, abi::BAR1_LARGEST_FREE_KIB];
+        const INDICES: [u32; 3] = [
+            abi::BAR1_KIB,
+            abi::BAR1_FREE_KIB,
+            abi::BAR1_LARGEST_FREE_KIB,
+        ];
         let ask = |size| {
-            let mut query = abi::FbInfo { count: INDICES.len() as u32, ..abi::FbInfo::zeroed() };
-            query.entries.iter_mut().zip(INDICES).for_each(|(entry, index)| entry.index = index);
+            let mut query = abi::FbInfo {
+                count: INDICES.len() as u32,
+                ..abi::FbInfo::zeroed()
+            };
+            query
+                .entries
+                .iter_mut()
+                .zip(INDICES)
+                .for_each(|(entry, index)| entry.index = index);
             // SAFETY: there is no pointer.
             let info = unsafe { self.control_with_size(SUBDEVICE, query, size) }.ok()?;
             Some((size, info))
@@ -272,8 +329,12 @@ impl Rm {
             None => abi::FB_INFO_SIZES.into_iter().find_map(ask),
         }?;
         _ = self.fb_info_size.set(size);
-        let [total, free, largest_free] = [0, 1, 2].map(|entry| u64::from(info.entries[entry].value) << 10);
-        Some(Bar1 { largest_free, ..Bar1::new(total, free) })
+        let [total, free, largest_free] =
+            [0, 1, 2].map(|entry| u64::from(info.entries[entry].value) << 10);
+        Some(Bar1 {
+            largest_free,
+            ..Bar1::new(total, free)
+        })
     }
 
     /// A new descriptor of the GPU's node. RM allows only one map call on each.

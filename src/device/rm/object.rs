@@ -39,10 +39,18 @@ impl Rm {
         create: impl Fn(u32, u32) -> Result<(), RmError>,
     ) -> Result<MemoryObject, RmError> {
         let handle = self.next_handle.fetch_add(1, Relaxed);
-        let under =
-            |parent| create(parent, handle).map(|()| MemoryObject { rm: self.clone(), parent, handle });
+        let under = |parent| {
+            create(parent, handle).map(|()| MemoryObject {
+                rm: self.clone(),
+                parent,
+                handle,
+            })
+        };
         match under(DEVICE) {
-            Err(RmError { cause: RmCause::Status(abi::INVALID_PARENT), .. }) => under(SUBDEVICE),
+            Err(RmError {
+                cause: RmCause::Status(abi::INVALID_PARENT),
+                ..
+            }) => under(SUBDEVICE),
             first => first,
         }
     }
@@ -53,16 +61,37 @@ impl Rm {
         // SAFETY: there is no pointer.
         let objects = unsafe {
             if self.branch < NEW_EXPORT_INFO {
-                self.control(self.client, abi::OldExportInfo { fd, ..abi::OldExportInfo::zeroed() })?.objects
+                self.control(
+                    self.client,
+                    abi::OldExportInfo {
+                        fd,
+                        ..abi::OldExportInfo::zeroed()
+                    },
+                )?
+                .objects
             } else {
-                self.control(self.client, abi::ExportInfo { fd, ..abi::ExportInfo::zeroed() })?.objects
+                self.control(
+                    self.client,
+                    abi::ExportInfo {
+                        fd,
+                        ..abi::ExportInfo::zeroed()
+                    },
+                )?
+                .objects
             }
         };
         if objects != 1 {
-            return Err(Unavailable::Doubt("CUDA exported the allocation in several pieces".into()));
+            return Err(Unavailable::Doubt(
+                "CUDA exported the allocation in several pieces".into(),
+            ));
         }
         Ok(self.new_object(|parent, handle| {
-            let mut request = abi::Import { fd, parent, count: 1, ..abi::Import::zeroed() };
+            let mut request = abi::Import {
+                fd,
+                parent,
+                count: 1,
+                ..abi::Import::zeroed()
+            };
             request.handles[0] = handle;
             // SAFETY: there is no pointer.
             unsafe { self.control(self.client, request) }.map(drop)
@@ -81,7 +110,12 @@ impl Rm {
                 ..Default::default()
             };
             // SAFETY: there is no pointer.
-            unsafe { escape(&self.control, "RM_DUP_OBJECT", request, |reply| reply.status) }.map(drop)
+            unsafe {
+                escape(&self.control, "RM_DUP_OBJECT", request, |reply| {
+                    reply.status
+                })
+            }
+            .map(drop)
         })
     }
 }
@@ -96,8 +130,12 @@ pub(crate) struct MemoryObject {
 
 impl MemoryObject {
     pub(crate) fn surface(&self) -> Result<Surface, RmError> {
-        let mut entries = [abi::SURFACE_ATTRIBUTES, abi::SURFACE_SIZE_IN_4_KIB, abi::SURFACE_ADDRESS_SPACE]
-            .map(|index| abi::InfoEntry { index, value: 0 });
+        let mut entries = [
+            abi::SURFACE_ATTRIBUTES,
+            abi::SURFACE_SIZE_IN_4_KIB,
+            abi::SURFACE_ADDRESS_SPACE,
+        ]
+        .map(|index| abi::InfoEntry { index, value: 0 });
         let query = abi::SurfaceInfo {
             count: entries.len() as u32,
             entries: entries.as_mut_ptr().expose_provenance() as u64,
@@ -131,8 +169,15 @@ impl MemoryObject {
             ..Default::default()
         };
         // SAFETY: there is no pointer.
-        let reply = unsafe { escape(&self.rm.control, "RM_MAP_MEMORY", request, |reply| reply.status) }?;
-        Ok(Bar1Mapping { memory: self.clone(), token: reply.token })
+        let reply = unsafe {
+            escape(&self.rm.control, "RM_MAP_MEMORY", request, |reply| {
+                reply.status
+            })
+        }?;
+        Ok(Bar1Mapping {
+            memory: self.clone(),
+            token: reply.token,
+        })
     }
 }
 
@@ -160,7 +205,11 @@ impl Drop for Bar1Mapping {
             ..Default::default()
         };
         // SAFETY: there is no pointer.
-        let unmapped = unsafe { escape(&rm.control, "RM_UNMAP_MEMORY", request, |reply| reply.status) };
+        let unmapped = unsafe {
+            escape(&rm.control, "RM_UNMAP_MEMORY", request, |reply| {
+                reply.status
+            })
+        };
         rm.teardown.record(unmapped.map(drop).map_err(Error::from));
     }
 }

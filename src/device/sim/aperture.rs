@@ -11,7 +11,12 @@ const PINNED: u8 = 0;
 /// Joins one of the ledgers on the file of a shared aperture.
 pub(super) fn join(path: &Path, first_column: u8) -> io::Result<Ledger> {
     Ledger::join(
-        File::options().read(true).write(true).create(true).truncate(false).open(path)?,
+        File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path)?,
         first_column,
     )
 }
@@ -25,13 +30,27 @@ impl SimBuilder {
 impl Simulator {
     /// Returns the aperture's figures, and what all simulators on it have pinned.
     pub(super) fn aperture(&self, state: &State) -> (Bar1, u64) {
-        let pinned =
-            state.counts.pinned + self.shared.as_ref().map_or(0, |ledger| ledger.sum_of_others(PINNED));
-        let (total, used) = (self.settings.bar1_size(), state.tenant.saturating_add(pinned));
+        let pinned = state.counts.pinned
+            + self
+                .shared
+                .as_ref()
+                .map_or(0, |ledger| ledger.sum_of_others(PINNED));
+        let (total, used) = (
+            self.settings.bar1_size(),
+            state.tenant.saturating_add(pinned),
+        );
         let free = (total - Bar1::DRIVER_OWN).saturating_sub(used);
         let counted = if self.settings.pin_cap { used } else { 0 };
         let pinnable = free.min(self.settings.pinnable.saturating_sub(counted));
-        (Bar1 { total, free, pinnable, largest_free: free.min(state.largest_pin.unwrap_or(free)) }, pinned)
+        (
+            Bar1 {
+                total,
+                free,
+                pinnable,
+                largest_free: free.min(state.largest_pin.unwrap_or(free)),
+            },
+            pinned,
+        )
     }
 
     /// Takes `len` bytes of the aperture. If it has no room for them, the error is `ENOMEM`.
@@ -59,6 +78,8 @@ impl Simulator {
     pub(super) fn return_space(&self, state: &mut State, len: u64) -> io::Result<()> {
         let counts = &mut state.counts;
         (counts.pinned, counts.pins) = (counts.pinned - len, counts.pins - 1);
-        self.shared.iter().try_for_each(|ledger| ledger.set(PINNED, counts.pinned + len, counts.pinned))
+        self.shared
+            .iter()
+            .try_for_each(|ledger| ledger.set(PINNED, counts.pinned + len, counts.pinned))
     }
 }

@@ -70,13 +70,19 @@ impl SimBuilder {
 
     /// Device memory: 16 GiB by default, and at most 4 TiB. Only what is used takes host memory.
     pub fn memory(self, bytes: u64) -> Self {
-        Self { memory: bytes, ..self }
+        Self {
+            memory: bytes,
+            ..self
+        }
     }
 
     /// How much can be pinned under the [cap](Self::pin_cap): 220 MiB by default. BAR1 is 36 MiB
     /// larger, and the driver maps 4 MiB of it for itself.
     pub fn pinnable(self, bytes: u64) -> Self {
-        Self { pinnable: bytes, ..self }
+        Self {
+            pinnable: bytes,
+            ..self
+        }
     }
 
     /// Whether pins are capped at 36 MiB less than BAR1, as those of gdrcopy and nvidia-peermem are. With
@@ -85,12 +91,18 @@ impl SimBuilder {
     /// The default is `true`. It is stricter than a real driver, whose cap is for each process: here a
     /// tenant and the other simulators on a shared aperture count against it too.
     pub fn pin_cap(self, capped: bool) -> Self {
-        Self { pin_cap: capped, ..self }
+        Self {
+            pin_cap: capped,
+            ..self
+        }
     }
 
     /// The GPU's page size: a power of two from 64 KiB, the default, to 2 MiB.
     pub fn page_size(self, bytes: u64) -> Self {
-        Self { page: bytes, ..self }
+        Self {
+            page: bytes,
+            ..self
+        }
     }
 
     /// With `false`, the GPU cannot pin at all, like a GeForce card.
@@ -101,7 +113,10 @@ impl SimBuilder {
     /// Shares the aperture with up to 255 other simulators, in any process, that name this file.
     /// The file is created if need be, and nothing is written to it.
     pub fn shared_aperture(self, path: impl Into<PathBuf>) -> Self {
-        Self { shared: Some(path.into()), ..self }
+        Self {
+            shared: Some(path.into()),
+            ..self
+        }
     }
 
     /// Makes the simulated GPU.
@@ -123,14 +138,16 @@ impl SimBuilder {
             );
             return Err(Error::invalid("simulator size", reason));
         }
-        let shared =
-            self.shared.as_deref().map(|path| aperture::join(path, Ledger::SIMULATORS)).transpose().map_err(
-                |cause| Error::Call {
-                    call: "sharing the simulated aperture",
-                    cause,
-                    remedy: "name a file that this user can write",
-                },
-            )?;
+        let shared = self
+            .shared
+            .as_deref()
+            .map(|path| aperture::join(path, Ledger::SIMULATORS))
+            .transpose()
+            .map_err(|cause| Error::Call {
+                call: "sharing the simulated aperture",
+                cause,
+                remedy: "name a file that this user can write",
+            })?;
         Ok(Sim(Arc::new(Simulator::new(self, shared)?)))
     }
 }
@@ -184,7 +201,9 @@ impl Sim {
 
     /// How often a call has been made, successfully or not.
     pub fn calls(&self, call: Call) -> u64 {
-        self.0.with_state(|state| state.call_state(call).made).unwrap_or(0)
+        self.0
+            .with_state(|state| state.call_state(call).made)
+            .unwrap_or(0)
     }
 
     /// Lets another program hold this much BAR1. Our pins stay; new ones must fit beside it.
@@ -200,7 +219,8 @@ impl Sim {
     /// Makes a call take `fixed`, plus `per_mib` for each MiB. Pins, maps, unmaps and unpins take
     /// turns, as under the real driver's lock.
     pub fn set_delay(&self, call: Call, fixed: Duration, per_mib: Duration) {
-        self.0.with_state(|state| state.call_state(call).delay = (fixed, per_mib));
+        self.0
+            .with_state(|state| state.call_state(call).delay = (fixed, per_mib));
     }
 
     /// After `skip` more of these calls, fails the next `times` with an I/O error. This replaces
@@ -219,7 +239,10 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
-        self.0.generation.check().and_then(|()| self.0.read(address, out))
+        self.0
+            .generation
+            .check()
+            .and_then(|()| self.0.read(address, out))
     }
 
     /// Writes device memory as a kernel would, past any window.
@@ -228,7 +251,10 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.0.generation.check().and_then(|()| self.0.write(address, bytes))
+        self.0
+            .generation
+            .check()
+            .and_then(|()| self.0.write(address, bytes))
     }
 }
 

@@ -19,8 +19,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
 use super::{
-    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent, RawStream,
-    Segment, ledger::Ledger,
+    Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent,
+    RawStream, Segment, ledger::Ledger,
 };
 use crate::{
     error::{Error, Result},
@@ -85,10 +85,16 @@ impl Simulator {
             memfd_create("gdr-window-sim", MemfdFlags::CLOEXEC)
                 .map_err(|errno| Error::call("memfd_create", errno))?,
         );
-        file.set_len(addresses).map_err(|error| Error::call("sizing the simulated memory", error))?;
-        let is_a4000 =
-            (settings.memory, settings.pinnable, settings.can_pin) == (16 << 30, Bar1::A4000.pinnable, true);
-        let name = if is_a4000 { "simulated RTX A4000" } else { "simulated GPU" }.into();
+        file.set_len(addresses)
+            .map_err(|error| Error::call("sizing the simulated memory", error))?;
+        let is_a4000 = (settings.memory, settings.pinnable, settings.can_pin)
+            == (16 << 30, Bar1::A4000.pinnable, true);
+        let name = if is_a4000 {
+            "simulated RTX A4000"
+        } else {
+            "simulated GPU"
+        }
+        .into();
         let mut free = FreeList::new(settings.page);
         free.free(0, BASE..BASE + addresses);
         let state = State {
@@ -101,8 +107,13 @@ impl Simulator {
             calls: HashMap::new(),
         };
         let aperture = Aperture::of(Some(settings.bar1_size()), settings.memory);
-        let info =
-            DeviceInfo { name, memory: settings.memory, page: settings.page, aperture, simulated: true };
+        let info = DeviceInfo {
+            name,
+            memory: settings.memory,
+            page: settings.page,
+            aperture,
+            simulated: true,
+        };
         Ok(Self {
             generation: ForkGeneration::current(),
             settings,
@@ -126,7 +137,10 @@ impl Simulator {
     /// Runs `work` on the state. In a forked child, whose copy of the lock may be held for ever, it
     /// does nothing and returns `None`.
     fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.generation.check().ok().map(|()| work(&mut lock(&self.state)))
+        self.generation
+            .check()
+            .ok()
+            .map(|()| work(&mut lock(&self.state)))
     }
 
     pub(crate) fn can_pin(&self) -> bool {
@@ -150,25 +164,39 @@ impl Simulator {
         call_state.made += 1;
         let (fixed, per_mib) = call_state.delay;
         drop(state);
-        let scaled = Duration::try_from_secs_f64(per_mib.as_secs_f64() * bytes as f64 / f64::from(1 << 20));
+        let scaled =
+            Duration::try_from_secs_f64(per_mib.as_secs_f64() * bytes as f64 / f64::from(1 << 20));
         let delay = fixed.saturating_add(scaled.unwrap_or(Duration::MAX));
         if !delay.is_zero() {
-            let _turn =
-                matches!(call, Call::Pin | Call::Map | Call::Unmap | Call::Unpin).then(|| lock(&self.driver));
+            let _turn = matches!(call, Call::Pin | Call::Map | Call::Unmap | Call::Unpin)
+                .then(|| lock(&self.driver));
             std::thread::sleep(delay);
         }
-        if fails { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+        if fails {
+            Err(io::Error::from_raw_os_error(libc::EIO))
+        } else {
+            Ok(())
+        }
     }
 
     fn tear_down(&self, name: &'static str, call: Call, bytes: u64) {
-        self.teardown.record(self.begin_call(call, bytes).map_err(|error| Error::call(name, error)));
+        self.teardown.record(
+            self.begin_call(call, bytes)
+                .map_err(|error| Error::call(name, error)),
+        );
     }
 
     fn containing(&self, address: u64, len: u64) -> Result<Segment> {
-        let refuse = |reason| Error::NotDeviceMemory { address, len, reason };
+        let refuse = |reason| Error::NotDeviceMemory {
+            address,
+            len,
+            reason,
+        };
         let segment = lock(&self.state).allocation(address).cloned();
         let segment = segment.ok_or_else(|| {
-            refuse("the simulator does not know it, so it is a host pointer or has been freed".into())
+            refuse(
+                "the simulator does not know it, so it is a host pointer or has been freed".into(),
+            )
         })?;
         match segment.range.end - address {
             left if left < len => Err(refuse(format!("its allocation ends after {left} bytes"))),
@@ -193,9 +221,12 @@ impl Simulator {
     /// `dst` must be valid for writes of `len` bytes.
     unsafe fn read_raw(&self, address: u64, dst: *mut u8, len: u64) -> Result<()> {
         // SAFETY: `file_io` asks only for parts of those `len` bytes.
-        self.file_io("reading simulated memory", address, len, |fd, done, left, offset| unsafe {
-            libc::pread(fd, dst.add(done).cast(), left, offset)
-        })
+        self.file_io(
+            "reading simulated memory",
+            address,
+            len,
+            |fd, done, left, offset| unsafe { libc::pread(fd, dst.add(done).cast(), left, offset) },
+        )
     }
 
     /// # Safety
@@ -203,9 +234,14 @@ impl Simulator {
     /// `src` must be valid for reads of `len` bytes.
     unsafe fn write_raw(&self, address: u64, src: *const u8, len: u64) -> Result<()> {
         // SAFETY: `file_io` asks only for parts of those `len` bytes.
-        self.file_io("writing simulated memory", address, len, |fd, done, left, offset| unsafe {
-            libc::pwrite(fd, src.add(done).cast(), left, offset)
-        })
+        self.file_io(
+            "writing simulated memory",
+            address,
+            len,
+            |fd, done, left, offset| unsafe {
+                libc::pwrite(fd, src.add(done).cast(), left, offset)
+            },
+        )
     }
 
     /// Repeats a positioned read or write until `len` bytes at a device address have moved. `call`
@@ -220,7 +256,12 @@ impl Simulator {
         self.containing(address, len)?;
         let (mut done, len) = (0, len as usize);
         while done < len {
-            match call(self.file.as_raw_fd(), done, len - done, (address - BASE) as i64 + done as i64) {
+            match call(
+                self.file.as_raw_fd(),
+                done,
+                len - done,
+                (address - BASE) as i64 + done as i64,
+            ) {
                 moved @ 1.. => done += moved as usize,
                 _ => return Err(Error::call(operation, io::Error::last_os_error())),
             }
@@ -232,11 +273,16 @@ impl Simulator {
     pub(crate) fn pin(self: &Arc<Self>, range: Range<u64>) -> io::Result<Pin> {
         let len = range::len(&range);
         self.begin_call(Call::Pin, len)?;
-        if range::cover(&range, self.info.page) != range || self.containing(range.start, len).is_err() {
+        if range::cover(&range, self.info.page) != range
+            || self.containing(range.start, len).is_err()
+        {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
         self.take_space(&mut lock(&self.state), len)?;
-        Ok(Pin { sim: self.clone(), range })
+        Ok(Pin {
+            sim: self.clone(),
+            range,
+        })
     }
 
     /// Writes `len` bytes at `address`, asking `source` for each piece by its offset.
@@ -274,7 +320,9 @@ impl Drop for Pin {
         let len = range::len(&self.range);
         self.sim.tear_down("the simulated unpin", Call::Unpin, len);
         let returned = self.sim.return_space(&mut lock(&self.sim.state), len);
-        self.sim.teardown.record(returned.map_err(|error| Error::call("fcntl", error)));
+        self.sim
+            .teardown
+            .record(returned.map_err(|error| Error::call("fcntl", error)));
     }
 }
 
@@ -282,7 +330,11 @@ pub(crate) struct MappedPin(Pin);
 
 impl Drop for MappedPin {
     fn drop(&mut self) {
-        self.0.sim.tear_down("the simulated unmap", Call::Unmap, range::len(&self.0.range));
+        self.0.sim.tear_down(
+            "the simulated unmap",
+            Call::Unmap,
+            range::len(&self.0.range),
+        );
         lock(&self.0.sim.state).counts.mappings -= 1;
     }
 }
@@ -291,10 +343,14 @@ struct Allocation(Arc<Simulator>, Range<u64>);
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (Self(sim, range), hole) = (&*self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        let (Self(sim, range), hole) = (
+            &*self,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+        );
         sim.tear_down("the simulated free", Call::Free, range::len(range));
         let punched = fallocate(&sim.file, hole, range.start - BASE, range::len(range));
-        sim.teardown.record(punched.map_err(|errno| Error::call("fallocate", errno)));
+        sim.teardown
+            .record(punched.map_err(|errno| Error::call("fallocate", errno)));
         let mut state = lock(&sim.state);
         state.allocations.remove(&range.start);
         state.addresses.free(0, range.clone());
@@ -329,16 +385,28 @@ impl Device for Simulator {
     }
 
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
-        self.begin_call(Call::Alloc, len).map_err(|error| Error::call("the simulated allocation", error))?;
+        self.begin_call(Call::Alloc, len)
+            .map_err(|error| Error::call("the simulated allocation", error))?;
         let mut state = lock(&self.state);
         let (total, free) = (self.info.memory, self.info.memory - state.counts.allocated);
-        let pages = len.checked_next_multiple_of(self.info.page).filter(|&pages| pages <= free);
+        let pages = len
+            .checked_next_multiple_of(self.info.page)
+            .filter(|&pages| pages <= free);
         let Some((_, whole)) = pages.and_then(|pages| state.addresses.take(pages)) else {
-            return Err(Error::OutOfMemory { requested: len, free, total, stats: Box::default() });
+            return Err(Error::OutOfMemory {
+                requested: len,
+                free,
+                total,
+                stats: Box::default(),
+            });
         };
         state.last_id += 1;
         state.counts.allocated += range::len(&whole);
-        let segment = Segment { range: whole.clone(), id: state.last_id, pinnable: self.settings.can_pin };
+        let segment = Segment {
+            range: whole.clone(),
+            id: state.last_id,
+            pinnable: self.settings.can_pin,
+        };
         state.allocations.insert(whole.start, segment.clone());
         drop(state);
         Ok(Memory {
@@ -367,7 +435,9 @@ impl Device for Simulator {
     }
 
     fn allocation_id(&self, address: u64) -> Option<u64> {
-        lock(&self.state).allocation(address).map(|segment| segment.id)
+        lock(&self.state)
+            .allocation(address)
+            .map(|segment| segment.id)
     }
 
     fn with_context(&self, work: &mut dyn FnMut()) {
@@ -379,13 +449,21 @@ impl Device for Simulator {
     }
 
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock> {
-        let refuse = |error: io::Error| Error::PageLock { requested: len as u64, cause: error.to_string() };
-        self.begin_call(Call::PageLock, len as u64).map_err(refuse)?;
+        let refuse = |error: io::Error| Error::PageLock {
+            requested: len as u64,
+            cause: error.to_string(),
+        };
+        self.begin_call(Call::PageLock, len as u64)
+            .map_err(refuse)?;
         let map = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(refuse)?);
-        let start =
-            NonNull::new(map.as_mut_ptr()).ok_or_else(|| refuse(io::ErrorKind::OutOfMemory.into()))?;
+        let start = NonNull::new(map.as_mut_ptr())
+            .ok_or_else(|| refuse(io::ErrorKind::OutOfMemory.into()))?;
         lock(&self.state).counts.page_locked += len as u64;
-        Ok(HostBlock { start, len, _owner: Box::new(LockedHost(self, map)) })
+        Ok(HostBlock {
+            start,
+            len,
+            _owner: Box::new(LockedHost(self, map)),
+        })
     }
 
     fn is_page_locked(&self, _: &[u8]) -> bool {
@@ -393,7 +471,10 @@ impl Device for Simulator {
     }
 
     fn export_dma_buf(&self, _: &Range<u64>, _: super::DmaBufMapping) -> io::Result<OwnedFd> {
-        Err(io::Error::new(io::ErrorKind::Unsupported, "a simulated GPU has no dma-buf"))
+        Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "a simulated GPU has no dma-buf",
+        ))
     }
 
     fn flush_peer_writes(&self) -> Result<bool> {
@@ -413,7 +494,8 @@ impl Device for Simulator {
     }
 
     unsafe fn submit(&self, _: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
-        self.begin_call(Call::Copy, len).map_err(|error| Error::call("the simulated copy", error))?;
+        self.begin_call(Call::Copy, len)
+            .map_err(|error| Error::call("the simulated copy", error))?;
         match op {
             // SAFETY: the caller promises that the host side is valid for `len` bytes.
             CopyOp::Write(src) => unsafe { self.write_raw(address, src, len) },
@@ -423,7 +505,9 @@ impl Device for Simulator {
                 piece.fill(byte);
                 Ok(())
             }),
-            CopyOp::CopyFrom(src) => self.write_pieces(address, len, |at, piece| self.read(src + at, piece)),
+            CopyOp::CopyFrom(src) => {
+                self.write_pieces(address, len, |at, piece| self.read(src + at, piece))
+            }
         }
     }
 

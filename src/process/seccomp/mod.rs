@@ -36,7 +36,9 @@ pub(crate) enum Verdict {
 }
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
-    Some(result.into()).filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
+    Some(result.into())
+        .filter(|&result| result >= 0)
+        .ok_or_else(io::Error::last_os_error)
 }
 
 /// Makes this thread's ioctls to the driver wait for an answer through the returned listener.
@@ -49,7 +51,11 @@ fn install_filter() -> io::Result<OwnedFd> {
     };
     let request = mem::offset_of!(libc::seccomp_data, args) + size_of::<u64>();
     let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
+        step(
+            BPF_LD | BPF_W | BPF_ABS,
+            mem::offset_of!(libc::seccomp_data, nr) as u32,
+            0,
+        ),
         step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_ioctl as u32, 4),
         step(BPF_LD | BPF_W | BPF_ABS, request as u32, 0),
         step(BPF_ALU | BPF_AND | BPF_K, 0xFF00, 0),
@@ -57,13 +63,30 @@ fn install_filter() -> io::Result<OwnedFd> {
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF, 0),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
     ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
     // SAFETY: each call changes only this thread, and reads no more than the program that it is given. The
     // last one returns a new descriptor.
     unsafe {
-        check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64))?;
-        let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
-        let listener = check(libc::syscall(libc::SYS_seccomp, operation, flags, &raw const program))?;
+        check(libc::prctl(
+            libc::PR_SET_NO_NEW_PRIVS,
+            1_u64,
+            0_u64,
+            0_u64,
+            0_u64,
+        ))?;
+        let (operation, flags) = (
+            libc::SECCOMP_SET_MODE_FILTER,
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+        );
+        let listener = check(libc::syscall(
+            libc::SYS_seccomp,
+            operation,
+            flags,
+            &raw const program,
+        ))?;
         Ok(OwnedFd::from_raw_fd(listener as i32))
     }
 }
@@ -74,7 +97,11 @@ fn answer(listener: &OwnedFd, on_ioctl: &mut impl FnMut(u8, &[u8]) -> Verdict) -
     // the size of its parameters, and its caller keeps them valid until we answer.
     unsafe {
         let mut call: libc::seccomp_notif = mem::zeroed();
-        check(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call))?;
+        check(libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_RECV,
+            &raw mut call,
+        ))?;
         let [_, request, address, ..] = call.data.args;
         let size = (request >> 16 & 0x3FFF) as usize;
         let parameters = match address as usize {
@@ -85,8 +112,18 @@ fn answer(listener: &OwnedFd, on_ioctl: &mut impl FnMut(u8, &[u8]) -> Verdict) -
             Verdict::Allow => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Verdict::Refuse => (-libc::EPERM, 0),
         };
-        let mut reply = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
-        check(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut reply)).map(drop)
+        let mut reply = libc::seccomp_notif_resp {
+            id: call.id,
+            val: 0,
+            error,
+            flags,
+        };
+        check(libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_SEND,
+            &raw mut reply,
+        ))
+        .map(drop)
     }
 }
 
@@ -97,7 +134,10 @@ fn supervise(
     mut on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
 ) -> io::Result<()> {
     loop {
-        let mut events = [PollFd::new(&listener, PollFlags::IN), PollFd::new(running, PollFlags::IN)];
+        let mut events = [
+            PollFd::new(&listener, PollFlags::IN),
+            PollFd::new(running, PollFlags::IN),
+        ];
         retry_on_intr(|| poll(&mut events, None))?;
         if !events[0].revents().contains(PollFlags::IN) {
             return Ok(());
@@ -124,16 +164,22 @@ pub(crate) fn watch_ioctls<T: Send>(
     thread::scope(|scope| {
         // On the new thread, a signal would end an ioctl while this one is reading its parameters.
         let blocked = BlockedSignals::all();
-        let thread = thread::Builder::new().name("gdr-seccomp".into()).spawn_scoped(scope, move || {
-            _ = send_listener.send(install_filter()?);
-            let result = work();
-            // A child that was forked meanwhile has the pipe too, so closing it would not be enough.
-            _ = io::Write::write(&mut &working, &[0]);
-            Ok(result)
-        })?;
+        let thread = thread::Builder::new()
+            .name("gdr-seccomp".into())
+            .spawn_scoped(scope, move || {
+                _ = send_listener.send(install_filter()?);
+                let result = work();
+                // A child that was forked meanwhile has the pipe too, so closing it would not be enough.
+                _ = io::Write::write(&mut &working, &[0]);
+                Ok(result)
+            })?;
         drop(blocked);
-        let supervised = listener.recv().map_or(Ok(()), |listener| supervise(listener, &running, on_ioctl));
-        let result = thread.join().unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")));
+        let supervised = listener
+            .recv()
+            .map_or(Ok(()), |listener| supervise(listener, &running, on_ioctl));
+        let result = thread
+            .join()
+            .unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")));
         supervised.and(result)
     })
 }

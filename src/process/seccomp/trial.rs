@@ -74,13 +74,19 @@ impl Status {
 
 /// Whether an error is a lack of descriptors, threads or memory, which may pass.
 pub(crate) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM)
+    )
 }
 
 /// Makes the system calls that are particular to a lookup. It allocates nothing and takes no lock.
 fn install_and_use_filter() -> io::Result<()> {
     let listener = install_filter()?.into_raw_fd();
-    let requests = [libc::SECCOMP_IOCTL_NOTIF_RECV, libc::SECCOMP_IOCTL_NOTIF_SEND];
+    let requests = [
+        libc::SECCOMP_IOCTL_NOTIF_RECV,
+        libc::SECCOMP_IOCTL_NOTIF_SEND,
+    ];
     // SAFETY: with a null pointer each request fails at once, and the listener is ours to close.
     unsafe {
         // Before Linux 5.5, a request to receive waits before it looks at its pointer.
@@ -95,7 +101,9 @@ fn install_and_use_filter() -> io::Result<()> {
 fn linux_version() -> (u32, u32) {
     let system = rustix::system::uname();
     let release = system.release().to_str().unwrap_or_default();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|text| text.parse().unwrap_or(0));
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|text| text.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
@@ -110,10 +118,25 @@ impl Child {
         // SAFETY: both calls change only this process, and the first reads only the limit. Being dumpable is
         // a property of the memory, so it is changed only in a copy.
         unsafe {
-            let (limit, old) = (&raw const self.core_limit, ptr::null_mut::<libc::rlimit64>());
-            check(libc::syscall(libc::SYS_prlimit64, 0, libc::RLIMIT_CORE, limit, old))?;
+            let (limit, old) = (
+                &raw const self.core_limit,
+                ptr::null_mut::<libc::rlimit64>(),
+            );
+            check(libc::syscall(
+                libc::SYS_prlimit64,
+                0,
+                libc::RLIMIT_CORE,
+                limit,
+                old,
+            ))?;
             if !self.shares_memory {
-                check(libc::prctl(libc::PR_SET_DUMPABLE, 0_u64, 0_u64, 0_u64, 0_u64))?;
+                check(libc::prctl(
+                    libc::PR_SET_DUMPABLE,
+                    0_u64,
+                    0_u64,
+                    0_u64,
+                    0_u64,
+                ))?;
             }
         }
         install_and_use_filter()
@@ -133,16 +156,22 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
     let version = linux_version();
     // A limit of one byte stops a dump to a file, and also one to a program, which a limit of zero does not.
     let hard_limit = getrlimit(Resource::Core).maximum.unwrap_or(u64::MAX);
-    let core_limit = libc::rlimit64 { rlim_cur: hard_limit.min(1), rlim_max: hard_limit };
+    let core_limit = libc::rlimit64 {
+        rlim_cur: hard_limit.min(1),
+        rlim_max: hard_limit,
+    };
     let shares_memory = version >= DUMPS_ONE_PROCESS && hard_limit > 0;
     // In an older fork, the parent's next store to a pinned page would move it away from the device.
-    let may_copy =
-        version >= FORK_KEEPS_PINNED_PAGES || (status.filters.is_some() && status.hugetlb_kib == Some(0));
+    let may_copy = version >= FORK_KEEPS_PINNED_PAGES
+        || (status.filters.is_some() && status.hugetlb_kib == Some(0));
     if !shares_memory && !may_copy {
         return Ok(Err(Refusal::Untried));
     }
 
-    let mut child = Child { core_limit, shares_memory };
+    let mut child = Child {
+        core_limit,
+        shares_memory,
+    };
     let mut stack = MmapOptions::new().len(TRIAL_STACK).stack().map_anon()?;
     let flags = libc::CLONE_VFORK | if shares_memory { libc::CLONE_VM } else { 0 };
     // SAFETY: the child has a stack of its own, and makes only system calls. It runs none of the program's
@@ -150,7 +179,12 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
     let started = unsafe {
         let _blocked = BlockedSignals::all();
         let top = stack.as_mut_ptr_range().end;
-        check(libc::clone(Child::main, top.cast(), flags, (&raw mut child).cast()))
+        check(libc::clone(
+            Child::main,
+            top.cast(),
+            flags,
+            (&raw mut child).cast(),
+        ))
     };
     let pid = Pid::from_raw(started? as i32);
     let options = WaitOptions::from_bits_retain(libc::__WCLONE as u32);
@@ -164,7 +198,9 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
 
 fn try_on_thread() -> io::Result<()> {
     let thread = spawn_thread("gdr-seccomp", TRIAL_STACK, install_and_use_filter)?;
-    thread.join().unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")))
+    thread
+        .join()
+        .unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")))
 }
 
 /// Says whether threads that this one starts may install our filter. With `trusts_filter`, a filter that
@@ -175,11 +211,18 @@ pub(crate) fn check_allowed(trusts_filter: bool) -> io::Result<Result<(), Refusa
         static LAST_TRIAL: Cell<Option<(u64, Result<(), Refusal>)>> = const { Cell::new(None) };
     }
     let status = Status::read()?;
-    if let Some((_, outcome)) = LAST_TRIAL.get().filter(|&(filters, _)| status.filters == Some(filters)) {
+    if let Some((_, outcome)) = LAST_TRIAL
+        .get()
+        .filter(|&(filters, _)| status.filters == Some(filters))
+    {
         return Ok(outcome);
     }
     let is_harmless = trusts_filter || status.mode == Some(0);
-    let outcome = match if is_harmless { try_on_thread().map(Ok) } else { try_in_child(&status) } {
+    let outcome = match if is_harmless {
+        try_on_thread().map(Ok)
+    } else {
+        try_in_child(&status)
+    } {
         Ok(outcome) => outcome,
         Err(error) if is_shortage(&error) => return Err(error),
         Err(error) => Err(Refusal::Failed(error.raw_os_error().unwrap_or(libc::EIO))),

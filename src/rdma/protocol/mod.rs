@@ -86,7 +86,13 @@ pub(super) struct Session {
 impl Session {
     fn new(version: u16, timeouts: Timeouts) -> Self {
         let outbox = [Transmit::Message(Message::Hello)].into();
-        Self { version, timeouts, is_greeted: false, outbox, waiting_since: None }
+        Self {
+            version,
+            timeouts,
+            is_greeted: false,
+            outbox,
+            waiting_since: None,
+        }
     }
 
     pub(super) fn is_greeted(&self) -> bool {
@@ -140,7 +146,9 @@ pub(super) trait Machine {
             return Err(out_of_turn(message));
         }
         if session.outbox.len() > MAX_OUTBOX {
-            return Err(Error::protocol("it keeps sending, and does not take our messages"));
+            return Err(Error::protocol(
+                "it keeps sending, and does not take our messages",
+            ));
         }
         self.handle_checked(message)
     }
@@ -160,7 +168,10 @@ pub(super) trait Machine {
             return Ok(None);
         };
         match session.waiting_since.get_or_insert(now).checked_add(limit) {
-            Some(deadline) if deadline <= now => Err(Error::TimedOut { awaited, waited: limit }),
+            Some(deadline) if deadline <= now => Err(Error::TimedOut {
+                awaited,
+                waited: limit,
+            }),
             deadline => Ok(deadline),
         }
     }

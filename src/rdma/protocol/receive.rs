@@ -82,13 +82,18 @@ struct Stream {
 impl Stream {
     fn room(&self) -> Room {
         let tail = self.held.front().copied().unwrap_or(self.head);
-        Room { frames: self.arrived + self.max_frames - self.held.len() as u64, tail }
+        Room {
+            frames: self.arrived + self.max_frames - self.held.len() as u64,
+            tail,
+        }
     }
 
     /// Checks that the next frame may reach as far as `end`.
     fn check_room(&self, end: u64) -> Result<()> {
         let Room { frames, tail } = self.room();
-        let limit = (tail + self.ring_len).min(lap_end(self.head, self.ring_len)).min(MAX_POSITION);
+        let limit = (tail + self.ring_len)
+            .min(lap_end(self.head, self.ring_len))
+            .min(MAX_POSITION);
         if end > limit || self.arrived == frames {
             return Err(Error::protocol(format!(
                 "it has used the ring up to position {end}, which is not free"
@@ -111,12 +116,22 @@ pub(in crate::rdma) struct ReceiveMachine {
 impl ReceiveMachine {
     pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
         let session = Session::new(version, timeouts);
-        Self { session, state: State::Idle, granted: 0, passed: 0, open: VecDeque::new() }
+        Self {
+            session,
+            state: State::Idle,
+            granted: 0,
+            passed: 0,
+            open: VecDeque::new(),
+        }
     }
 
     /// Returns the transfer that is waiting for an answer.
     pub(in crate::rdma) fn offer(&self) -> Option<Offer> {
-        if let State::Offered(offer) = self.state { Some(offer) } else { None }
+        if let State::Offered(offer) = self.state {
+            Some(offer)
+        } else {
+            None
+        }
     }
 
     /// Whether a request for a ring is waiting for an answer.
@@ -158,7 +173,13 @@ impl ReceiveMachine {
     pub(in crate::rdma) fn offer_ring(&mut self, ring: &RingState) {
         // The stream starts in its second lap, so that an earlier sender's frames have positions too.
         let head = ring.len + ring.head;
-        let position = |&offset: &u64| if offset < ring.head { ring.len + offset } else { offset };
+        let position = |&offset: &u64| {
+            if offset < ring.head {
+                ring.len + offset
+            } else {
+                offset
+            }
+        };
         let stream = Stream {
             ring_len: ring.len,
             max_frames: ring.max_frames,
@@ -170,7 +191,11 @@ impl ReceiveMachine {
             owes_credit: false,
             is_sender_waiting: false,
         };
-        self.session.send(Message::Ring { len: ring.len, start: head, room: stream.room() });
+        self.session.send(Message::Ring {
+            len: ring.len,
+            start: head,
+            room: stream.room(),
+        });
         (self.state, self.granted, self.passed) = (State::Stream(stream), head, head);
     }
 
@@ -191,7 +216,10 @@ impl ReceiveMachine {
             && stream.credits - stream.acknowledged < MAX_CREDITS
         {
             (stream.owes_credit, stream.credits) = (false, stream.credits + 1);
-            self.session.send(Message::Credit { delivered: stream.arrived, room: stream.room() });
+            self.session.send(Message::Credit {
+                delivered: stream.arrived,
+                room: stream.room(),
+            });
         }
     }
 
@@ -207,8 +235,18 @@ impl ReceiveMachine {
     }
 
     /// Grants the part that it wants.
-    pub(in crate::rdma) fn supply(&mut self, Part { len, address, rkey, .. }: Part) {
-        self.session.send(Message::Grant(Grant { offset: self.granted, len, address, rkey }));
+    pub(in crate::rdma) fn supply(
+        &mut self,
+        Part {
+            len, address, rkey, ..
+        }: Part,
+    ) {
+        self.session.send(Message::Grant(Grant {
+            offset: self.granted,
+            len,
+            address,
+            rkey,
+        }));
         self.granted += len;
         self.open.push_back(self.granted);
     }
@@ -221,13 +259,21 @@ impl ReceiveMachine {
         if let State::Stream(stream) = &mut self.state {
             stream.is_sender_waiting = false;
         }
-        ReceiveEvent::Progress { written, passed, frame }
+        ReceiveEvent::Progress {
+            written,
+            passed,
+            frame,
+        }
     }
 
     fn handle_wrote(&mut self, end: u64) -> Result<ReceiveEvent> {
-        let Some(&due) = self.open.front() else { return Err(out_of_turn(Message::Wrote { end })) };
+        let Some(&due) = self.open.front() else {
+            return Err(out_of_turn(Message::Wrote { end }));
+        };
         if end != due {
-            return Err(Error::protocol(format!("it wrote up to byte {end}, but its grant ends at {due}")));
+            return Err(Error::protocol(format!(
+                "it wrote up to byte {end}, but its grant ends at {due}"
+            )));
         }
         if let State::Stream(stream) = &self.state {
             // More of this frame must follow.
@@ -268,15 +314,21 @@ impl Machine for ReceiveMachine {
             (Message::Frame { position, len, tag }, State::Stream(stream)) => {
                 let end = position.saturating_add(len);
                 if position != stream.head || !(self.passed..=self.granted).contains(&end) {
-                    let reason =
-                        format!("a frame of {len} bytes at position {position} is not what it has written");
+                    let reason = format!(
+                        "a frame of {len} bytes at position {position} is not what it has written"
+                    );
                     return Err(Error::protocol(reason));
                 }
                 let passed = position + footprint(len);
                 stream.check_room(passed)?;
                 stream.held.push_back(position);
-                (stream.head, stream.arrived, stream.owes_credit) = (passed, stream.arrived + 1, true);
-                let frame = ArrivedFrame { offset: position % stream.ring_len, len, tag };
+                (stream.head, stream.arrived, stream.owes_credit) =
+                    (passed, stream.arrived + 1, true);
+                let frame = ArrivedFrame {
+                    offset: position % stream.ring_len,
+                    len,
+                    tag,
+                };
                 self.advance(end, passed, Some(frame))
             }
             (Message::Wrap { position }, State::Stream(stream))
@@ -287,9 +339,13 @@ impl Machine for ReceiveMachine {
                 stream.head = position;
                 self.advance(self.passed, position, None)
             }
-            (Message::Ack { credits, is_waiting }, State::Stream(stream))
-                if (stream.acknowledged..=stream.credits).contains(&credits) =>
-            {
+            (
+                Message::Ack {
+                    credits,
+                    is_waiting,
+                },
+                State::Stream(stream),
+            ) if (stream.acknowledged..=stream.credits).contains(&credits) => {
                 stream.acknowledged = credits;
                 stream.is_sender_waiting |= is_waiting;
                 stream.owes_credit |= is_waiting;

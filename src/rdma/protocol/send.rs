@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use super::{
     Awaited, Machine, Part, Session, Timeouts, Transmit, Write, footprint, lap_end, out_of_turn,
     wire::{
-        FRAME_ALIGNMENT, Grant, MAX_CREDITS, MAX_FRAMES_IN_FLIGHT, MAX_GRANTS, MAX_POSITION, Message, Room,
-        VERSION,
+        FRAME_ALIGNMENT, Grant, MAX_CREDITS, MAX_FRAMES_IN_FLIGHT, MAX_GRANTS, MAX_POSITION,
+        Message, Room, VERSION,
     },
 };
 use crate::{
@@ -68,8 +68,21 @@ pub(in crate::rdma) struct SendMachine {
 
 impl SendMachine {
     pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
-        let (session, grants, writes) = (Session::new(version, timeouts), VecDeque::new(), VecDeque::new());
-        Self { session, state: State::Idle, granted: 0, queued: 0, end: 0, grants, part: None, writes }
+        let (session, grants, writes) = (
+            Session::new(version, timeouts),
+            VecDeque::new(),
+            VecDeque::new(),
+        );
+        Self {
+            session,
+            state: State::Idle,
+            granted: 0,
+            queued: 0,
+            end: 0,
+            grants,
+            part: None,
+            writes,
+        }
     }
 
     /// Whether no transfer or stream is under way.
@@ -83,7 +96,8 @@ impl SendMachine {
 
     /// Begins a transfer. The machine must be idle.
     pub(in crate::rdma) fn offer(&mut self, len: u64, tag: u64) {
-        (self.state, self.granted, self.queued, self.end) = (State::Transfer(VecDeque::new()), 0, 0, len);
+        (self.state, self.granted, self.queued, self.end) =
+            (State::Transfer(VecDeque::new()), 0, 0, len);
         self.session.send(Message::Offer { len, tag });
     }
 
@@ -91,7 +105,10 @@ impl SendMachine {
     pub(in crate::rdma) fn open_stream(&mut self, tag: u64) -> Result<()> {
         let (message, theirs) = (Message::Open { tag }, self.session.version);
         if theirs < message.version() {
-            return Err(Error::Version { ours: VERSION, theirs });
+            return Err(Error::Version {
+                ours: VERSION,
+                theirs,
+            });
         }
         self.state = State::Opening;
         self.session.send(message);
@@ -99,7 +116,11 @@ impl SendMachine {
     }
 
     fn stream(&self) -> Option<&Stream> {
-        if let State::Stream(stream) = &self.state { Some(stream) } else { None }
+        if let State::Stream(stream) = &self.state {
+            Some(stream)
+        } else {
+            None
+        }
     }
 
     /// Returns the length of the receiver's ring, once it has offered one.
@@ -114,21 +135,31 @@ impl SendMachine {
 
     /// Whether the receiver has published every frame that was sent.
     pub(in crate::rdma) fn has_delivered_frames(&self) -> bool {
-        self.stream().is_none_or(|stream| stream.delivered == stream.sent)
+        self.stream()
+            .is_none_or(|stream| stream.delivered == stream.sent)
     }
 
     /// Begins a frame that is no longer than the ring, if there is room for all of it, and says whether
     /// it has. So a frame that has begun never waits for the consumer.
     pub(in crate::rdma) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
-        let State::Stream(stream) = &mut self.state else { return false };
+        let State::Stream(stream) = &mut self.state else {
+            return false;
+        };
         let next_lap = lap_end(self.queued, stream.ring_len);
-        let position = if self.queued + footprint(len) > next_lap { next_lap } else { self.queued };
+        let position = if self.queued + footprint(len) > next_lap {
+            next_lap
+        } else {
+            self.queued
+        };
         let Room { frames, tail } = stream.room;
         let fits = tail == self.queued || position + footprint(len) <= tail + stream.ring_len;
         if !fits || stream.sent >= frames {
             if !std::mem::replace(&mut stream.has_asked, true) {
                 stream.acknowledged = stream.credits;
-                self.session.send(Message::Ack { credits: stream.credits, is_waiting: true });
+                self.session.send(Message::Ack {
+                    credits: stream.credits,
+                    is_waiting: true,
+                });
             }
             return false;
         }
@@ -185,10 +216,19 @@ impl SendMachine {
         {
             let len = part.len.min(grant.end() - self.queued).min(MAX_WRITE_LEN);
             let to = grant.address + (self.queued - grant.offset);
-            let write = Write { from: part.address, lkey: part.lkey, to, rkey: grant.rkey, len: len as u32 };
+            let write = Write {
+                from: part.address,
+                lkey: part.lkey,
+                to,
+                rkey: grant.rkey,
+                len: len as u32,
+            };
             self.session.outbox.push_back(Transmit::Write(write));
-            self.part =
-                (len < part.len).then_some(Part { address: part.address + len, len: part.len - len, ..part });
+            self.part = (len < part.len).then_some(Part {
+                address: part.address + len,
+                len: part.len - len,
+                ..part
+            });
             self.writes.push_back(self.part.is_none());
             self.queued += len;
             if self.queued == grant.end() {
@@ -213,7 +253,12 @@ impl SendMachine {
     }
 
     fn accept_grant(&mut self, grant: Grant) -> Result<()> {
-        let Grant { offset, len, address, .. } = grant;
+        let Grant {
+            offset,
+            len,
+            address,
+            ..
+        } = grant;
         let (limit, open) = match &self.state {
             State::Transfer(unconfirmed) => (self.end, self.grants.len() + unconfirmed.len()),
             State::Stream(_) => (MAX_POSITION, self.grants.len()),
@@ -230,14 +275,17 @@ impl SendMachine {
             format!("more than {MAX_GRANTS} grants are open")
         } else {
             self.granted = grant.end();
-            self.grants.extend((grant.end() > self.queued).then_some(grant));
+            self.grants
+                .extend((grant.end() > self.queued).then_some(grant));
             return Ok(());
         };
         Err(Error::protocol(fault))
     }
 
     fn accept_ring(&mut self, len: u64, start: u64, room: Room) -> Result<()> {
-        let is_sound = [len, start].iter().all(|&n| n.is_multiple_of(FRAME_ALIGNMENT) && n <= MAX_POSITION);
+        let is_sound = [len, start]
+            .iter()
+            .all(|&n| n.is_multiple_of(FRAME_ALIGNMENT) && n <= MAX_POSITION);
         if !is_sound || len == 0 || room.tail > start {
             return Err(Error::protocol(format!(
                 "it offers a ring of {len} bytes from {start}, with {room:?}"
@@ -269,7 +317,9 @@ impl Machine for SendMachine {
         match &self.state {
             _ if self.wants_part() && self.writes.is_empty() => Awaited::Local,
             State::Idle if self.writes.is_empty() => Awaited::Local,
-            State::Transfer(_) if self.granted == 0 => Awaited::Peer("the receiver to take the transfer"),
+            State::Transfer(_) if self.granted == 0 => {
+                Awaited::Peer("the receiver to take the transfer")
+            }
             State::Opening => Awaited::Peer("the receiver to offer a ring"),
             State::Stream(Stream { frame: None, .. }) if self.writes.is_empty() => Awaited::Local,
             _ => Awaited::Peer("the receiver"),
@@ -282,7 +332,8 @@ impl Machine for SendMachine {
             (Message::Grant(grant), _) => self.accept_grant(grant)?,
             (Message::Delivered { end }, State::Transfer(unconfirmed)) => {
                 if self.end > 0 && unconfirmed.pop_front() != Some(end) || end > self.end {
-                    let reason = format!("it confirms {end} bytes, which is not the next grant's end");
+                    let reason =
+                        format!("it confirms {end} bytes, which is not the next grant's end");
                     return Err(Error::protocol(reason));
                 }
                 if end == self.end {
@@ -290,22 +341,33 @@ impl Machine for SendMachine {
                 }
                 return Ok(Some(SendEvent::Delivered(end)));
             }
-            (Message::Decline, State::Transfer(_)) if self.granted > 0 => return Err(out_of_turn(message)),
+            (Message::Decline, State::Transfer(_)) if self.granted > 0 => {
+                return Err(out_of_turn(message));
+            }
             (Message::Decline, State::Transfer(_) | State::Opening) => {
                 self.state = State::Idle;
                 return Ok(Some(SendEvent::Declined));
             }
-            (Message::Ring { len, start, room }, State::Opening) => self.accept_ring(len, start, room)?,
+            (Message::Ring { len, start, room }, State::Opening) => {
+                self.accept_ring(len, start, room)?
+            }
             (Message::Credit { delivered, room }, State::Stream(stream)) => {
-                if !(stream.delivered..=stream.sent).contains(&delivered) || room.tail > self.queued {
-                    return Err(Error::protocol(format!("{message:?} names frames that were not sent")));
+                if !(stream.delivered..=stream.sent).contains(&delivered) || room.tail > self.queued
+                {
+                    return Err(Error::protocol(format!(
+                        "{message:?} names frames that were not sent"
+                    )));
                 }
                 stream.has_asked &= room == stream.room;
-                (stream.delivered, stream.room, stream.credits) = (delivered, room, stream.credits + 1);
+                (stream.delivered, stream.room, stream.credits) =
+                    (delivered, room, stream.credits + 1);
                 if stream.credits - stream.acknowledged == MAX_CREDITS / 2 {
                     stream.acknowledged = stream.credits;
                     // An answer to each would never end, so this does not ask for one.
-                    self.session.send(Message::Ack { credits: stream.credits, is_waiting: false });
+                    self.session.send(Message::Ack {
+                        credits: stream.credits,
+                        is_waiting: false,
+                    });
                 }
             }
             _ => return Err(out_of_turn(message)),

@@ -11,7 +11,11 @@ use super::{wire::VERSION, *};
 use crate::range;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const TIMEOUTS: Timeouts = Timeouts { handshake: TIMEOUT, idle: Some(TIMEOUT), transfer: TIMEOUT };
+const TIMEOUTS: Timeouts = Timeouts {
+    handshake: TIMEOUT,
+    idle: Some(TIMEOUT),
+    transfer: TIMEOUT,
+};
 /// How many receives a link keeps posted.
 const RECEIVES: usize = 128;
 
@@ -66,7 +70,10 @@ impl World {
             sender: SendMachine::new(VERSION, TIMEOUTS),
             receiver: ReceiveMachine::new(VERSION, TIMEOUTS),
             ring,
-            lens: shares.iter().map(|share| (share * len as f64) as u64).collect(),
+            lens: shares
+                .iter()
+                .map(|share| (share * len as f64) as u64)
+                .collect(),
             begun: 0,
             supplied: 0,
             forward: VecDeque::new(),
@@ -83,7 +90,11 @@ impl World {
     fn check_payload(&self, number: usize, place: &Range<u64>) {
         if self.is_honest {
             assert_eq!(range::len(place), self.lens[number]);
-            assert!(place.clone().all(|at| self.memory[at as usize] == (number, at - place.start)));
+            assert!(
+                place
+                    .clone()
+                    .all(|at| self.memory[at as usize] == (number, at - place.start))
+            );
         }
     }
 
@@ -94,7 +105,9 @@ impl World {
 
     fn tell_receiver(&mut self, bytes: &[u8]) -> Result<()> {
         match (self.receiver.handle_message(bytes)?, self.ring) {
-            (Some(ReceiveEvent::Offered(Offer { len, .. })), None) if len <= self.memory.len() as u64 => {
+            (Some(ReceiveEvent::Offered(Offer { len, .. })), None)
+                if len <= self.memory.len() as u64 =>
+            {
                 self.receiver.accept();
                 self.transfer_len = len;
                 if len == 0 {
@@ -127,7 +140,10 @@ impl World {
                 for used in place.iter().chain([&copied]) {
                     assert!(
                         used.end <= len
-                            && self.held.iter().all(|(_, held)| range::intersect(held, used).is_empty())
+                            && self
+                                .held
+                                .iter()
+                                .all(|(_, held)| range::intersect(held, used).is_empty())
                     );
                 }
                 if let Some(place) = place {
@@ -143,7 +159,11 @@ impl World {
     }
 
     fn begin(&mut self) -> Result<()> {
-        let Some(&len) = self.lens.get(self.begun).filter(|_| self.sender.session().is_greeted()) else {
+        let Some(&len) = self
+            .lens
+            .get(self.begun)
+            .filter(|_| self.sender.session().is_greeted())
+        else {
             return Ok(());
         };
         let has_begun = match (self.ring, self.sender.ring_len()) {
@@ -176,7 +196,8 @@ impl World {
                 None => {}
             },
             Action::Backward => {
-                if let Some(Transmit::Message(message)) = self.receiver.session().outbox.pop_front() {
+                if let Some(Transmit::Message(message)) = self.receiver.session().outbox.pop_front()
+                {
                     self.sender.handle_message(&message.encode())?;
                 }
             }
@@ -187,7 +208,12 @@ impl World {
             Action::Begin => self.begin()?,
             Action::Source(most) if self.sender.wants_part() => {
                 let len = most.min(self.lens[self.begun - 1] - self.supplied);
-                self.sender.supply(Part { len, address: self.supplied, lkey: 0, rkey: 0 });
+                self.sender.supply(Part {
+                    len,
+                    address: self.supplied,
+                    lkey: 0,
+                    rkey: 0,
+                });
                 self.supplied += len;
             }
             Action::Grant(most) => {
@@ -203,13 +229,30 @@ impl World {
             }
             Action::Credit => self.receiver.send_credit(),
             Action::Release(count) => {
-                for (number, place) in self.held.drain(..count.min(self.held.len())).collect::<Vec<_>>() {
+                for (number, place) in self
+                    .held
+                    .drain(..count.min(self.held.len()))
+                    .collect::<Vec<_>>()
+                {
                     self.check_payload(number, &place);
                     self.receiver.release(1);
                 }
             }
-            Action::Forge { tell_receiver, kind, words } => {
-                let header = [b'G', b'D', b'R', b'W', 1 + u8::from(kind > 6), 0, kind as u8, 0];
+            Action::Forge {
+                tell_receiver,
+                kind,
+                words,
+            } => {
+                let header = [
+                    b'G',
+                    b'D',
+                    b'R',
+                    b'W',
+                    1 + u8::from(kind > 6),
+                    0,
+                    kind as u8,
+                    0,
+                ];
                 let bytes = [&header, words.map(u64::to_le_bytes).as_flattened()].concat();
                 self.is_honest = false;
                 if tell_receiver {
@@ -219,19 +262,37 @@ impl World {
                 }
             }
             Action::Wait(time) => {
-                let deadlines = [self.sender.handle_time(self.now)?, self.receiver.handle_time(self.now)?];
+                let deadlines = [
+                    self.sender.handle_time(self.now)?,
+                    self.receiver.handle_time(self.now)?,
+                ];
                 self.now += time;
-                let outcomes = [self.sender.handle_time(self.now), self.receiver.handle_time(self.now)];
+                let outcomes = [
+                    self.sender.handle_time(self.now),
+                    self.receiver.handle_time(self.now),
+                ];
                 for (outcome, deadline) in outcomes.into_iter().zip(deadlines) {
-                    assert_eq!(outcome.is_err(), deadline.is_some_and(|deadline| deadline <= self.now));
+                    assert_eq!(
+                        outcome.is_err(),
+                        deadline.is_some_and(|deadline| deadline <= self.now)
+                    );
                     outcome?;
                 }
             }
             Action::Complete | Action::Source(_) => {}
         }
-        self.forward
-            .extend(self.sender.session().outbox.drain(..).map(|work| (work, self.begun.wrapping_sub(1))));
-        let messages = self.forward.iter().filter(|(work, _)| matches!(work, Transmit::Message(_))).count();
+        self.forward.extend(
+            self.sender
+                .session()
+                .outbox
+                .drain(..)
+                .map(|work| (work, self.begun.wrapping_sub(1))),
+        );
+        let messages = self
+            .forward
+            .iter()
+            .filter(|(work, _)| matches!(work, Transmit::Message(_)))
+            .count();
         assert!(!self.is_honest || messages.max(self.receiver.session().outbox.len()) <= RECEIVES);
         Ok(())
     }
@@ -250,9 +311,14 @@ impl World {
         ];
         while quiet_rounds < 3 {
             round.iter().for_each(|action| self.act(action).unwrap());
-            let is_quiet =
-                self.forward.is_empty() && self.receiver.session().outbox.is_empty() && self.completions == 0;
-            quiet_rounds = if is_quiet && (self.held.is_empty() || !consumes) { quiet_rounds + 1 } else { 0 };
+            let is_quiet = self.forward.is_empty()
+                && self.receiver.session().outbox.is_empty()
+                && self.completions == 0;
+            quiet_rounds = if is_quiet && (self.held.is_empty() || !consumes) {
+                quiet_rounds + 1
+            } else {
+                0
+            };
             self.act(&Action::Backward).unwrap();
         }
     }
@@ -282,13 +348,20 @@ fn any_action() -> impl Strategy<Value = Action> {
         Just(wire::MAX_POSITION),
         any::<u64>()
     ];
-    let forge = (any::<bool>(), 1..14u16, [word.clone(), word.clone(), word.clone(), word]).prop_map(
-        |(tell_receiver, kind, mut words)| {
+    let forge = (
+        any::<bool>(),
+        1..14u16,
+        [word.clone(), word.clone(), word.clone(), word],
+    )
+        .prop_map(|(tell_receiver, kind, mut words)| {
             words[[0, 2, 4, 1, 1, 1, 0, 1, 4, 3, 1, 3, 2][kind as usize - 1]..].fill(0);
             words[3] &= if kind == 3 { u32::MAX.into() } else { u64::MAX };
-            Action::Forge { tell_receiver, kind, words }
-        },
-    );
+            Action::Forge {
+                tell_receiver,
+                kind,
+                words,
+            }
+        });
     prop_oneof![30 => honest_action(), 6 => forge, 1 => (0..7u64).prop_map(|seconds| Action::Wait(Duration::from_secs(seconds)))]
 }
 
@@ -342,7 +415,14 @@ fn a_peer_that_takes_no_messages_cannot_make_them_pile_up() {
     let mut receiver = ReceiveMachine::new(VERSION, TIMEOUTS);
     receiver.handle_message(&Message::Hello.encode()).unwrap();
     let refusal = (0..2 * MAX_OUTBOX).try_for_each(|_| {
-        receiver.handle_message(&Message::Offer { len: 0, tag: 0 }.encode()).and_then(|_| receiver.decline())
+        receiver
+            .handle_message(&Message::Offer { len: 0, tag: 0 }.encode())
+            .and_then(|_| receiver.decline())
     });
-    assert!(refusal.unwrap_err().to_string().contains("does not take our messages"));
+    assert!(
+        refusal
+            .unwrap_err()
+            .to_string()
+            .contains("does not take our messages")
+    );
 }

@@ -28,7 +28,9 @@ pub(in crate::rdma) fn private_data() -> [u8; 6] {
 
 /// Returns the version of a connection whose peer gave this private data. Version 1 gives none.
 pub(in crate::rdma) fn agreed_version(private_data: &[u8]) -> u16 {
-    let theirs = private_data.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk);
+    let theirs = private_data
+        .strip_prefix(&MAGIC)
+        .and_then(<[u8]>::first_chunk);
     theirs.map_or(1, |&bytes| u16::from_le_bytes(bytes).clamp(1, VERSION))
 }
 
@@ -88,7 +90,9 @@ impl ByeReason {
     pub(super) fn into_error(self) -> Error {
         let reason = match self {
             Self::Closed => return Error::Closed,
-            Self::SizeMismatch { offered, expected } => return Error::SizeMismatch { offered, expected },
+            Self::SizeMismatch { offered, expected } => {
+                return Error::SizeMismatch { offered, expected };
+            }
             Self::Protocol => "it could not accept one of our messages",
             Self::TimedOut => "it waited too long for us",
             Self::Cancelled => "its caller stopped the transfer",
@@ -133,11 +137,18 @@ impl Message {
         let (kind, words): (u16, [u64; 4]) = match self {
             Self::Hello => (1, [0; 4]),
             Self::Offer { len, tag } => (2, [len, tag, 0, 0]),
-            Self::Grant(Grant { offset, len, address, rkey }) => (3, [offset, len, address, rkey.into()]),
+            Self::Grant(Grant {
+                offset,
+                len,
+                address,
+                rkey,
+            }) => (3, [offset, len, address, rkey.into()]),
             Self::Wrote { end } => (4, [end, 0, 0, 0]),
             Self::Delivered { end } => (5, [end, 0, 0, 0]),
             Self::Bye(ByeReason::Closed) => (6, [0; 4]),
-            Self::Bye(ByeReason::SizeMismatch { offered, expected }) => (6, [1, offered, expected, 0]),
+            Self::Bye(ByeReason::SizeMismatch { offered, expected }) => {
+                (6, [1, offered, expected, 0])
+            }
             Self::Bye(ByeReason::Protocol) => (6, [2, 0, 0, 0]),
             Self::Bye(ByeReason::TimedOut) => (6, [3, 0, 0, 0]),
             Self::Bye(ByeReason::Cancelled) => (6, [4, 0, 0, 0]),
@@ -148,7 +159,10 @@ impl Message {
             Self::Frame { position, len, tag } => (10, [position, len, tag, 0]),
             Self::Wrap { position } => (11, [position, 0, 0, 0]),
             Self::Credit { delivered, room } => (12, [delivered, room.frames, room.tail, 0]),
-            Self::Ack { credits, is_waiting } => (13, [credits, is_waiting.into(), 0, 0]),
+            Self::Ack {
+                credits,
+                is_waiting,
+            } => (13, [credits, is_waiting.into(), 0, 0]),
         };
         let mut bytes = [0; LEN];
         bytes[..4].copy_from_slice(&MAGIC);
@@ -160,42 +174,73 @@ impl Message {
 
     /// Parses a message, and refuses any bytes that `encode` could not have produced.
     pub(in crate::rdma) fn decode(bytes: &[u8]) -> Result<Self> {
-        let Some((&[v0, v1, k0, k1], body)) = bytes.strip_prefix(&MAGIC).and_then(<[u8]>::split_first_chunk)
+        let Some((&[v0, v1, k0, k1], body)) = bytes
+            .strip_prefix(&MAGIC)
+            .and_then(<[u8]>::split_first_chunk)
         else {
-            return Err(Error::protocol("a message does not begin with the protocol's header"));
+            return Err(Error::protocol(
+                "a message does not begin with the protocol's header",
+            ));
         };
         let (theirs, kind) = (u16::from_le_bytes([v0, v1]), u16::from_le_bytes([k0, k1]));
         if !(1..=VERSION).contains(&theirs) {
-            return Err(Error::Version { ours: VERSION, theirs });
+            return Err(Error::Version {
+                ours: VERSION,
+                theirs,
+            });
         }
         let (&[a, b, c, d], []) = body.as_chunks() else {
-            return Err(Error::protocol(format!("a message has {} bytes, not {LEN}", bytes.len())));
+            return Err(Error::protocol(format!(
+                "a message has {} bytes, not {LEN}",
+                bytes.len()
+            )));
         };
         let message = match (kind, [a, b, c, d].map(u64::from_le_bytes)) {
             (1, _) => Self::Hello,
             (2, [len, tag, ..]) => Self::Offer { len, tag },
-            (3, [offset, len, address, rkey]) => {
-                Self::Grant(Grant { offset, len, address, rkey: rkey as u32 })
-            }
+            (3, [offset, len, address, rkey]) => Self::Grant(Grant {
+                offset,
+                len,
+                address,
+                rkey: rkey as u32,
+            }),
             (4, [end, ..]) => Self::Wrote { end },
             (5, [end, ..]) => Self::Delivered { end },
             (6, [0, ..]) => Self::Bye(ByeReason::Closed),
-            (6, [1, offered, expected, _]) => Self::Bye(ByeReason::SizeMismatch { offered, expected }),
+            (6, [1, offered, expected, _]) => {
+                Self::Bye(ByeReason::SizeMismatch { offered, expected })
+            }
             (6, [2, ..]) => Self::Bye(ByeReason::Protocol),
             (6, [3, ..]) => Self::Bye(ByeReason::TimedOut),
             (6, [4, ..]) => Self::Bye(ByeReason::Cancelled),
             (6, [5, ..]) => Self::Bye(ByeReason::Failed),
             (6, [reason, ..]) => {
-                return Err(Error::protocol(format!("a BYE has the unknown reason {reason}")));
+                return Err(Error::protocol(format!(
+                    "a BYE has the unknown reason {reason}"
+                )));
             }
             (7, _) => Self::Decline,
             (8, [tag, ..]) => Self::Open { tag },
-            (9, [len, start, frames, tail]) => Self::Ring { len, start, room: Room { frames, tail } },
+            (9, [len, start, frames, tail]) => Self::Ring {
+                len,
+                start,
+                room: Room { frames, tail },
+            },
             (10, [position, len, tag, _]) => Self::Frame { position, len, tag },
             (11, [position, ..]) => Self::Wrap { position },
-            (12, [delivered, frames, tail, _]) => Self::Credit { delivered, room: Room { frames, tail } },
-            (13, [credits, is_waiting, ..]) => Self::Ack { credits, is_waiting: is_waiting == 1 },
-            _ => return Err(Error::protocol(format!("a message has the unknown kind {kind}"))),
+            (12, [delivered, frames, tail, _]) => Self::Credit {
+                delivered,
+                room: Room { frames, tail },
+            },
+            (13, [credits, is_waiting, ..]) => Self::Ack {
+                credits,
+                is_waiting: is_waiting == 1,
+            },
+            _ => {
+                return Err(Error::protocol(format!(
+                    "a message has the unknown kind {kind}"
+                )));
+            }
         };
         if message.encode() != bytes {
             return Err(Error::protocol(format!(
@@ -212,7 +257,12 @@ mod tests {
 
     #[test]
     fn a_grant_has_the_documented_bytes() {
-        let grant = Message::Grant(Grant { offset: 1, len: 0x0203, address: 4 << 56, rkey: 0xAABB_CCDD });
+        let grant = Message::Grant(Grant {
+            offset: 1,
+            len: 0x0203,
+            address: 4 << 56,
+            rkey: 0xAABB_CCDD,
+        });
         let expected = [
             *b"GDRW\x01\0\x03\0",
             [1, 0, 0, 0, 0, 0, 0, 0],
@@ -227,7 +277,10 @@ mod tests {
     fn no_flipped_bit_or_wrong_length_passes_for_the_same_message() {
         let reasons = [
             ByeReason::Closed,
-            ByeReason::SizeMismatch { offered: 1, expected: u64::MAX },
+            ByeReason::SizeMismatch {
+                offered: 1,
+                expected: u64::MAX,
+            },
             ByeReason::Protocol,
             ByeReason::TimedOut,
             ByeReason::Cancelled,
@@ -235,17 +288,39 @@ mod tests {
         ];
         let others = [
             Message::Hello,
-            Message::Offer { len: u64::MAX, tag: 7 },
-            Message::Grant(Grant { offset: 1, len: 2, address: 3, rkey: u32::MAX }),
+            Message::Offer {
+                len: u64::MAX,
+                tag: 7,
+            },
+            Message::Grant(Grant {
+                offset: 1,
+                len: 2,
+                address: 3,
+                rkey: u32::MAX,
+            }),
             Message::Wrote { end: 5 },
             Message::Delivered { end: 6 },
             Message::Decline,
             Message::Open { tag: 8 },
-            Message::Ring { len: 1, start: 2, room: Room { frames: 3, tail: 4 } },
-            Message::Frame { position: 1, len: 2, tag: 3 },
+            Message::Ring {
+                len: 1,
+                start: 2,
+                room: Room { frames: 3, tail: 4 },
+            },
+            Message::Frame {
+                position: 1,
+                len: 2,
+                tag: 3,
+            },
             Message::Wrap { position: 9 },
-            Message::Credit { delivered: 1, room: Room { frames: 2, tail: 3 } },
-            Message::Ack { credits: 1, is_waiting: true },
+            Message::Credit {
+                delivered: 1,
+                room: Room { frames: 2, tail: 3 },
+            },
+            Message::Ack {
+                credits: 1,
+                is_waiting: true,
+            },
         ];
         for message in others.into_iter().chain(reasons.map(Message::Bye)) {
             let bytes = message.encode();
@@ -258,7 +333,10 @@ mod tests {
             for len in (0..=MAX_LEN).filter(|&len| len != LEN) {
                 let mut resized = bytes.to_vec();
                 resized.resize(len, 0);
-                assert!(matches!(Message::decode(&resized), Err(Error::Protocol { .. })), "{len} bytes");
+                assert!(
+                    matches!(Message::decode(&resized), Err(Error::Protocol { .. })),
+                    "{len} bytes"
+                );
             }
         }
     }
@@ -266,12 +344,22 @@ mod tests {
     #[test]
     fn another_version_is_named_whatever_its_length() {
         let error = Message::decode(b"GDRW\x03\0\x01\0 and more").unwrap_err();
-        assert!(matches!(error, Error::Version { ours: 2, theirs: 3 }), "{error}");
+        assert!(
+            matches!(error, Error::Version { ours: 2, theirs: 3 }),
+            "{error}"
+        );
     }
 
     #[test]
     fn the_lower_of_two_versions_is_agreed() {
-        let given: [&[u8]; 6] = [b"", &[0; 56], b"GDRW", b"GDRW\0\0", &private_data(), b"GDRW\x09\0\0\0"];
+        let given: [&[u8]; 6] = [
+            b"",
+            &[0; 56],
+            b"GDRW",
+            b"GDRW\0\0",
+            &private_data(),
+            b"GDRW\x09\0\0\0",
+        ];
         assert_eq!(given.map(agreed_version), [1, 1, 1, 1, 2, 2]);
     }
 }

@@ -70,9 +70,13 @@ impl Shared {
                     let bytes = bytes.clone();
                     ends[1 - side].arrived.push_back(bytes);
                 }
-                Some(&Work::Write(Write { from, lkey, to, rkey, len }))
-                    if may_write && !ends[1 - side].is_stopped =>
-                {
+                Some(&Work::Write(Write {
+                    from,
+                    lkey,
+                    to,
+                    rkey,
+                    len,
+                })) if may_write && !ends[1 - side].is_stopped => {
                     let bytes = self.nics[side]
                         .read(lkey, from, len as usize)
                         .expect("a write's source is registered");
@@ -98,7 +102,14 @@ impl Cable {
             notifiers,
             silent,
         });
-        [0, 1].map(|side| Self { shared: shared.clone(), side, version, polls: Arc::default() }).into()
+        [0, 1]
+            .map(|side| Self {
+                shared: shared.clone(),
+                side,
+                version,
+                polls: Arc::default(),
+            })
+            .into()
     }
 
     fn nic(&self) -> &Arc<FakeNic> {
@@ -111,13 +122,26 @@ impl Cable {
 
     pub(super) fn into_link(self) -> NewLink {
         let (local, peer) = (Self::address(self.side), Self::address(1 - self.side));
-        let info = ConnectionInfo { local, peer, nic: "memory0".into() };
-        NewLink { nic: self.nic().clone(), info, version: self.version, link: Box::new(self) }
+        let info = ConnectionInfo {
+            local,
+            peer,
+            nic: "memory0".into(),
+        };
+        NewLink {
+            nic: self.nic().clone(),
+            info,
+            version: self.version,
+            link: Box::new(self),
+        }
     }
 
     /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's process does.
     pub(super) fn plug_to_pull(&self) -> Self {
-        Self { shared: self.shared.clone(), polls: Arc::default(), ..*self }
+        Self {
+            shared: self.shared.clone(),
+            polls: Arc::default(),
+            ..*self
+        }
     }
 
     /// Keeps all that this end posts from now on in its queue.
@@ -128,7 +152,9 @@ impl Cable {
     /// Sends any bytes as a message.
     pub(super) fn say(&mut self, bytes: &[u8]) {
         let mut ends = lock(&self.shared.ends);
-        ends[self.side].posted.push_back(Work::Message(bytes.into()));
+        ends[self.side]
+            .posted
+            .push_back(Work::Message(bytes.into()));
         self.shared.advance(&mut ends, self.side, false);
     }
 
@@ -154,10 +180,14 @@ impl Link for Cable {
             && let Some(transmit) = outbox.pop_front()
         {
             match transmit {
-                Transmit::Message(Message::Grant(grant)) => {
-                    self.nic().state().in_use.push_back((grant.rkey, grant.offset + grant.len))
+                Transmit::Message(Message::Grant(grant)) => self
+                    .nic()
+                    .state()
+                    .in_use
+                    .push_back((grant.rkey, grant.offset + grant.len)),
+                Transmit::Write(write) => {
+                    self.nic().state().in_use.push_back((write.lkey, u64::MAX))
                 }
-                Transmit::Write(write) => self.nic().state().in_use.push_back((write.lkey, u64::MAX)),
                 Transmit::Message(_) => {}
             }
             ends[self.side].posted.push_back(match transmit {
@@ -186,12 +216,24 @@ impl Link for Cable {
             self.nic().state().in_use.retain(|&(_, end)| end > passed);
             let len = bytes.len();
             bytes.resize(MAX_LEN, 0);
-            return Ok(Some(LinkEvent::Message { bytes: bytes.try_into().unwrap(), len }));
+            return Ok(Some(LinkEvent::Message {
+                bytes: bytes.try_into().unwrap(),
+                len,
+            }));
         }
         match &mut ends[side] {
-            End { written: written @ 1.., .. } => *written -= 1,
-            End { has_failed: true, .. } => {
-                return Err(Error::Completion { status: 10, vendor_err: 0, meaning: "remote access error" });
+            End {
+                written: written @ 1..,
+                ..
+            } => *written -= 1,
+            End {
+                has_failed: true, ..
+            } => {
+                return Err(Error::Completion {
+                    status: 10,
+                    vendor_err: 0,
+                    meaning: "remote access error",
+                });
             }
             _ => {
                 return if ends.iter().any(|end| end.is_stopped) {
@@ -209,7 +251,10 @@ impl Link for Cable {
     }
 
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.shared.notifiers[self.side].descriptor(), self.shared.silent.descriptor()]
+        [
+            self.shared.notifiers[self.side].descriptor(),
+            self.shared.silent.descriptor(),
+        ]
     }
 
     fn is_drained(&self) -> bool {
@@ -219,7 +264,10 @@ impl Link for Cable {
     fn stop(&mut self) {
         if !std::mem::replace(&mut lock(&self.shared.ends)[self.side].is_stopped, true) {
             self.nic().state().in_use.clear();
-            self.shared.notifiers.iter().for_each(|notifier| notifier.wake(0));
+            self.shared
+                .notifiers
+                .iter()
+                .for_each(|notifier| notifier.wake(0));
         }
     }
 }
@@ -253,7 +301,14 @@ impl Port for Switch {
             self.1.take();
             return Ok(None);
         };
-        Ok(Some((link.info.peer, if accepts { Request::Accepted(link) } else { Request::Rejected })))
+        Ok(Some((
+            link.info.peer,
+            if accepts {
+                Request::Accepted(link)
+            } else {
+                Request::Rejected
+            },
+        )))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -8,13 +8,19 @@ use crate::{
 
 /// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB, whose path it returns.
 fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
-    let (buffer, network) = (service.gpu.alloc(hung as u64 * len + MIB).unwrap(), service.network.clone());
+    let (buffer, network) = (
+        service.gpu.alloc(hung as u64 * len + MIB).unwrap(),
+        service.network.clone(),
+    );
     let peers: Vec<_> = (0..hung as u64)
         .map(|index| {
             let peer = network.script(&[Message::Offer { len, tag: 0 }]);
             expect_event!(service, Event::Connected { .. });
             expect_event!(service, Event::Offered { connection, .. });
-            service.server.receive(connection, &buffer, MIB + index * len..).unwrap();
+            service
+                .server
+                .receive(connection, &buffer, MIB + index * len..)
+                .unwrap();
             service.expect_quiet();
             peer
         })
@@ -45,7 +51,13 @@ fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
 
 fn a4000(mode: Mode) -> Service {
     let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
-    Service::on(gpu, &Settings { mode, ..Settings::default() })
+    Service::on(
+        gpu,
+        &Settings {
+            mode,
+            ..Settings::default()
+        },
+    )
 }
 
 #[test]
@@ -63,9 +75,23 @@ fn when_hung_senders_hold_all_the_room_a_transfer_goes_through_the_host() {
 
 #[test]
 fn staging_rings_leave_room_and_then_move_to_the_host() {
-    let with = |mode| Service::new(32 * MIB, &Settings { mode, ..Settings::default() });
-    assert_eq!(healthy_after_hung(with(Mode::Auto), 3, 4 * KIB), Path::Pointer);
-    assert_eq!(healthy_after_hung(with(Mode::Staged), 3, 4 * KIB), Path::HostRing);
+    let with = |mode| {
+        Service::new(
+            32 * MIB,
+            &Settings {
+                mode,
+                ..Settings::default()
+            },
+        )
+    };
+    assert_eq!(
+        healthy_after_hung(with(Mode::Auto), 3, 4 * KIB),
+        Path::Pointer
+    );
+    assert_eq!(
+        healthy_after_hung(with(Mode::Staged), 3, 4 * KIB),
+        Path::HostRing
+    );
 }
 
 #[test]
@@ -77,12 +103,22 @@ fn a_side_that_waits_for_its_peer_leases_nothing() {
     thread::scope(|scope| {
         scope.spawn(|| sender.send(&host.buffer, ..).unwrap_err());
         scope.spawn(|| receiver.receive(&host.buffer, ..).unwrap_err());
-        while !silent_receiver.heard().iter().any(|message| matches!(message, Message::Offer { .. })) {
+        while !silent_receiver
+            .heard()
+            .iter()
+            .any(|message| matches!(message, Message::Offer { .. }))
+        {
             thread::yield_now();
         }
         thread::sleep(Duration::from_millis(100));
         let leased = (0..1000)
-            .map(|_| (thread::sleep(Duration::from_millis(1)), host.gpu.leased_by_nics()).1)
+            .map(|_| {
+                (
+                    thread::sleep(Duration::from_millis(1)),
+                    host.gpu.leased_by_nics(),
+                )
+                    .1
+            })
             .find(|&leased| leased == 0);
         host.settings.canceller.iter().for_each(Canceller::cancel);
         assert_eq!(leased, Some(0));

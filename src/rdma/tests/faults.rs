@@ -20,16 +20,32 @@ fn host(mode: Mode) -> Host {
 }
 
 fn grant(offset: u64, len: u64) -> Message {
-    Message::Grant(Grant { offset, len, address: 0x1000, rkey: 1 })
+    Message::Grant(Grant {
+        offset,
+        len,
+        address: 0x1000,
+        rkey: 1,
+    })
 }
 
 /// Checks the error, what the peer was told, and that nothing is left.
 #[track_caller]
-fn check(host: &Host, peer: &Cable, outcome: Result<Report>, words: &str, reason: Option<ByeReason>) {
+fn check(
+    host: &Host,
+    peer: &Cable,
+    outcome: Result<Report>,
+    words: &str,
+    reason: Option<ByeReason>,
+) {
     let error = outcome.unwrap_err();
     assert!(error.to_string().contains(words), "{error}");
-    let said =
-        peer.heard().pop().and_then(|last| if let Message::Bye(said) = last { Some(said) } else { None });
+    let said = peer.heard().pop().and_then(|last| {
+        if let Message::Bye(said) = last {
+            Some(said)
+        } else {
+            None
+        }
+    });
     assert_eq!(said, reason, "{error}");
     host.check_released();
 }
@@ -37,23 +53,51 @@ fn check(host: &Host, peer: &Cable, outcome: Result<Report>, words: &str, reason
 #[test]
 fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
     let broken = Some(ByeReason::Protocol);
-    let mismatch = Some(ByeReason::SizeMismatch { offered: u64::MAX, expected: MIB });
+    let mismatch = Some(ByeReason::SizeMismatch {
+        offered: u64::MAX,
+        expected: MIB,
+    });
     let scripts: [(&[Message], &str, _); 9] = [
         (&[Message::Hello], "Hello out of turn", broken),
         (&[Message::Wrote { end: 1 }], "out of turn", broken),
-        (&[Message::Offer { len: u64::MAX, tag: 0 }], "offers 18446744073709551615 bytes", mismatch),
+        (
+            &[Message::Offer {
+                len: u64::MAX,
+                tag: 0,
+            }],
+            "offers 18446744073709551615 bytes",
+            mismatch,
+        ),
         (&[OFFER, OFFER], "out of turn", broken),
         (&[OFFER, grant(0, 1)], "out of turn", broken),
-        (&[OFFER, Message::Wrote { end: 0 }], "first 0 of 1048576 bytes", broken),
-        (&[OFFER, Message::Wrote { end: MIB }], "it wrote up to byte 1048576, but", broken),
-        (&[OFFER, Message::Bye(ByeReason::Failed)], "the peer gave up", None),
+        (
+            &[OFFER, Message::Wrote { end: 0 }],
+            "first 0 of 1048576 bytes",
+            broken,
+        ),
+        (
+            &[OFFER, Message::Wrote { end: MIB }],
+            "it wrote up to byte 1048576, but",
+            broken,
+        ),
+        (
+            &[OFFER, Message::Bye(ByeReason::Failed)],
+            "the peer gave up",
+            None,
+        ),
         (&[OFFER], "for the sender's data", Some(ByeReason::TimedOut)),
     ];
     for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (mut receiver, mut peer) = host.scripted(Host::receiver);
             script.iter().for_each(|&message| peer.send(message));
-            check(&host, &peer, receiver.receive(&host.buffer, 0..MIB), words, reason);
+            check(
+                &host,
+                &peer,
+                receiver.receive(&host.buffer, 0..MIB),
+                words,
+                reason,
+            );
             assert!(matches!(receiver.offer(), Err(Error::Ended)));
         }
     }
@@ -62,8 +106,15 @@ fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
 #[test]
 fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
     let broken = Some(ByeReason::Protocol);
-    let wraps = Message::Grant(Grant { offset: 0, len: 2, address: u64::MAX, rkey: 1 });
-    let flood: Vec<_> = (0..=MAX_GRANTS as u64).map(|offset| grant(offset, 1)).collect();
+    let wraps = Message::Grant(Grant {
+        offset: 0,
+        len: 2,
+        address: u64::MAX,
+        rkey: 1,
+    });
+    let flood: Vec<_> = (0..=MAX_GRANTS as u64)
+        .map(|offset| grant(offset, 1))
+        .collect();
     // After a grant that passes, the BYE is queued behind a write that the peer's NIC refuses.
     let scripts: [(&[Message], &str, _); 12] = [
         (&[OFFER], "out of turn", broken),
@@ -71,11 +122,27 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
         (&[grant(0, 0)], "does not fit", broken),
         (&[grant(0, MIB + 1)], "does not fit", broken),
         (&[wraps], "wraps round", broken),
-        (&[Message::Delivered { end: MIB }], "first 0 of 1048576 bytes", broken),
-        (&[], "for the receiver to take the transfer", Some(ByeReason::TimedOut)),
+        (
+            &[Message::Delivered { end: MIB }],
+            "first 0 of 1048576 bytes",
+            broken,
+        ),
+        (
+            &[],
+            "for the receiver to take the transfer",
+            Some(ByeReason::TimedOut),
+        ),
         (&[grant(0, 8), grant(8, u64::MAX)], "does not fit", None),
-        (&[grant(0, 8), grant(0, 8)], "starts at byte 0, not at 8", None),
-        (&[grant(0, MIB), Message::Delivered { end: MIB - 1 }], "not the next grant's end", None),
+        (
+            &[grant(0, 8), grant(0, 8)],
+            "starts at byte 0, not at 8",
+            None,
+        ),
+        (
+            &[grant(0, MIB), Message::Delivered { end: MIB - 1 }],
+            "not the next grant's end",
+            None,
+        ),
         (&flood, "more than 16 grants", None),
         (&[grant(0, 8)], "completed with status 10", None),
     ];
@@ -83,7 +150,13 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (mut sender, mut peer) = host.scripted(Host::sender);
             script.iter().for_each(|&message| peer.send(message));
-            check(&host, &peer, sender.send(&host.buffer, 0..MIB), words, reason);
+            check(
+                &host,
+                &peer,
+                sender.send(&host.buffer, 0..MIB),
+                words,
+                reason,
+            );
             assert!(matches!(sender.send(&host.buffer, ..), Err(Error::Ended)));
         }
     }
@@ -92,8 +165,16 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
 #[test]
 fn a_greeting_must_come_and_be_of_this_version() {
     let greetings: [(Option<&[u8]>, &str, _); 4] = [
-        (Some(b"GDRW\x07\0\x01\0"), "version 7, and this side 2", ByeReason::Protocol),
-        (Some(b"\x1b[2JGET / HTTP/1.1"), "does not begin with", ByeReason::Protocol),
+        (
+            Some(b"GDRW\x07\0\x01\0"),
+            "version 7, and this side 2",
+            ByeReason::Protocol,
+        ),
+        (
+            Some(b"\x1b[2JGET / HTTP/1.1"),
+            "does not begin with",
+            ByeReason::Protocol,
+        ),
         (Some(&OFFER.encode()), "out of turn", ByeReason::Protocol),
         (None, "for the peer's greeting", ByeReason::TimedOut),
     ];
@@ -102,7 +183,10 @@ fn a_greeting_must_come_and_be_of_this_version() {
         let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default(), VERSION);
         greeting.inspect(|bytes| peer.say(bytes));
         let error = host.receiver(ours).err().unwrap().to_string();
-        assert!(error.contains(words) && !error.contains(char::is_control), "{error}");
+        assert!(
+            error.contains(words) && !error.contains(char::is_control),
+            "{error}"
+        );
         assert_eq!(peer.heard(), [Message::Hello, Message::Bye(reason)]);
     }
 }
@@ -111,9 +195,13 @@ fn a_greeting_must_come_and_be_of_this_version() {
 fn a_peer_that_goes_midway_leaves_the_count_of_what_was_delivered() {
     let host = host(Mode::Direct);
     let (mut receiver, mut peer) = host.scripted(Host::receiver);
-    [OFFER, Message::Wrote { end: PAGE }, Message::Wrote { end: 2 * PAGE }]
-        .into_iter()
-        .for_each(|message| peer.send(message));
+    [
+        OFFER,
+        Message::Wrote { end: PAGE },
+        Message::Wrote { end: 2 * PAGE },
+    ]
+    .into_iter()
+    .for_each(|message| peer.send(message));
     peer.stop();
     let outcome = receiver.receive(&host.buffer, 0..MIB);
     check(
@@ -130,21 +218,46 @@ fn a_receiver_can_wait_again_and_grants_only_its_range_and_only_meanwhile() {
     let mut host = Host::new(Mode::Direct, 64, 1000, 5000);
     host.settings.timeout = BRIEF;
     let (mut receiver, mut peer) = host.scripted(Host::receiver);
-    assert!(matches!(receiver.receive(&host.buffer, 1000..6000), Err(Error::TimedOut { .. })));
-    assert_eq!((peer.heard(), host.nic.registered()), (vec![Message::Hello], 0));
+    assert!(matches!(
+        receiver.receive(&host.buffer, 1000..6000),
+        Err(Error::TimedOut { .. })
+    ));
+    assert_eq!(
+        (peer.heard(), host.nic.registered()),
+        (vec![Message::Hello], 0)
+    );
 
-    [Message::Offer { len: 5000, tag: 0 }, Message::Wrote { end: 5000 }]
-        .into_iter()
-        .for_each(|message| peer.send(message));
+    [
+        Message::Offer { len: 5000, tag: 0 },
+        Message::Wrote { end: 5000 },
+    ]
+    .into_iter()
+    .for_each(|message| peer.send(message));
     let mut key = 0;
     let how = crate::rdma::Incoming::new().on_delivery(|_| {
-        let [Message::Grant(Grant { offset: 0, len: 5000, address, rkey })] = peer.heard()[..] else {
+        let [
+            Message::Grant(Grant {
+                offset: 0,
+                len: 5000,
+                address,
+                rkey,
+            }),
+        ] = peer.heard()[..]
+        else {
             panic!()
         };
-        assert_eq!((host.nic.reach(rkey), host.nic.registered()), (Some(address..address + 5000), 5000));
+        assert_eq!(
+            (host.nic.reach(rkey), host.nic.registered()),
+            (Some(address..address + 5000), 5000)
+        );
         key = rkey;
         Ok(())
     });
-    receiver.receive_with(&host.buffer, 1000..6000, how).unwrap();
-    assert_eq!((peer.heard(), host.nic.reach(key)), (vec![Message::Delivered { end: 5000 }], None));
+    receiver
+        .receive_with(&host.buffer, 1000..6000, how)
+        .unwrap();
+    assert_eq!(
+        (peer.heard(), host.nic.reach(key)),
+        (vec![Message::Delivered { end: 5000 }], None)
+    );
 }

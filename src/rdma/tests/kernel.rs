@@ -27,13 +27,20 @@ fn frame_len(tag: u64) -> u64 {
 #[ignore = "needs an NVIDIA GPU"]
 fn a_persistent_kernel_consumes_frames() {
     let context = CudaContext::new(0).unwrap();
-    let module = context.load_module(Ptx::from_src(include_str!("consume.ptx"))).unwrap();
-    let (consume, stream) = (module.load_function("consume").unwrap(), context.new_stream().unwrap());
+    let module = context
+        .load_module(Ptx::from_src(include_str!("consume.ptx")))
+        .unwrap();
+    let (consume, stream) = (
+        module.load_function("consume").unwrap(),
+        context.new_stream().unwrap(),
+    );
     // Each frame's tag is its number.
     let sum = |tag| {
         (1..)
             .zip(frame_bytes(tag, frame_len(tag)))
-            .fold(2 * tag, |sum, (weight, byte)| sum + weight * u64::from(byte))
+            .fold(2 * tag, |sum, (weight, byte)| {
+                sum + weight * u64::from(byte)
+            })
     };
     let expected: Vec<_> = (0..FRAMES).map(sum).collect();
     for (mode, ring_len, path) in [
@@ -43,9 +50,15 @@ fn a_persistent_kernel_consumes_frames() {
         (Mode::Host, 4 * MIB, Path::HostRing),
     ] {
         let gpu = Gpu::builder().budget(32 * MIB).open().unwrap();
-        let mut service = Service::on(gpu.clone(), &Settings { mode, ..Settings::default() });
-        let [buffer, bell, sums] =
-            [ring_len, FrameRing::doorbell_len(MAX_FRAMES), 8 * FRAMES].map(|len| gpu.alloc(len).unwrap());
+        let mut service = Service::on(
+            gpu.clone(),
+            &Settings {
+                mode,
+                ..Settings::default()
+            },
+        );
+        let [buffer, bell, sums] = [ring_len, FrameRing::doorbell_len(MAX_FRAMES), 8 * FRAMES]
+            .map(|len| gpu.alloc(len).unwrap());
         sums.fill(.., 0).and_then(|()| sums.flush()).unwrap();
         let ring = FrameRing::builder(&buffer, ..)
             .max_frames(MAX_FRAMES)
@@ -53,11 +66,23 @@ fn a_persistent_kernel_consumes_frames() {
             .build()
             .unwrap();
 
-        let (mut launch, nanos) = (stream.launch_builder(&consume), TIME_LIMIT.as_nanos() as u64);
-        launch.arg(&bell).arg(&MAX_FRAMES).arg(&sums).arg(&FRAMES).arg(&nanos);
+        let (mut launch, nanos) = (
+            stream.launch_builder(&consume),
+            TIME_LIMIT.as_nanos() as u64,
+        );
+        launch
+            .arg(&bell)
+            .arg(&MAX_FRAMES)
+            .arg(&sums)
+            .arg(&FRAMES)
+            .arg(&nanos);
         // SAFETY: the arguments are the kernel's, and the buffers are kept until it has ended.
         unsafe {
-            launch.launch(LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1024, 1, 1), shared_mem_bytes: 0 })
+            launch.launch(LaunchConfig {
+                grid_dim: (1, 1, 1),
+                block_dim: (1024, 1, 1),
+                shared_mem_bytes: 0,
+            })
         }
         .unwrap();
 
@@ -66,7 +91,11 @@ fn a_persistent_kernel_consumes_frames() {
         for tags in [0..1000, 1000..2000, 2000..FRAMES] {
             let send = || {
                 let mut frames = network.sender().into_stream(0).unwrap();
-                tags.for_each(|tag| frames.send_bytes(&frame_bytes(tag, frame_len(tag)), tag).unwrap());
+                tags.for_each(|tag| {
+                    frames
+                        .send_bytes(&frame_bytes(tag, frame_len(tag)), tag)
+                        .unwrap()
+                });
             };
             together(send, || {
                 service.accept_stream(&ring);
@@ -83,9 +112,16 @@ fn a_persistent_kernel_consumes_frames() {
 
         let mut found = vec![0; 8 * FRAMES as usize];
         sums.read_via(crate::Route::Engine, 0, &mut found).unwrap();
-        let wrong =
-            found.as_chunks().0.iter().zip(&expected).position(|(found, sum)| *found != sum.to_le_bytes());
-        assert_eq!(wrong, None, "in {mode:?} mode, with a ring of {ring_len} bytes");
+        let wrong = found
+            .as_chunks()
+            .0
+            .iter()
+            .zip(&expected)
+            .position(|(found, sum)| *found != sum.to_le_bytes());
+        assert_eq!(
+            wrong, None,
+            "in {mode:?} mode, with a ring of {ring_len} bytes"
+        );
         service.check_released();
         assert!(gpu.stats().peak_mapped <= 32 * MIB);
     }

@@ -34,7 +34,9 @@ const PATIENT: Duration = Duration::from_secs(60);
 const MARK: u8 = 0xEE;
 
 fn pattern(len: u64) -> Vec<u8> {
-    (1..=len).map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
+    (1..=len)
+        .map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
+        .collect()
 }
 
 /// One machine: a GPU, a NIC, and a marked buffer with a range in it.
@@ -49,15 +51,34 @@ struct Host {
 
 impl Host {
     fn new(mode: Mode, pages: u64, offset: u64, len: u64) -> Self {
-        Self::on(&Sim::new().unwrap(), Gpu::builder().budget(pages * PAGE), mode, offset, len)
+        Self::on(
+            &Sim::new().unwrap(),
+            Gpu::builder().budget(pages * PAGE),
+            mode,
+            offset,
+            len,
+        )
     }
 
     fn on(sim: &Sim, builder: GpuBuilder, mode: Mode, offset: u64, len: u64) -> Self {
         let gpu = builder.sim(sim).timeout(PATIENT).open().unwrap();
         let buffer = gpu.alloc(offset + len + 100).unwrap();
-        sim.write(buffer.device_ptr(), &vec![MARK; buffer.len() as usize]).unwrap();
-        let settings = Settings { mode, ring_len: 100 * KIB, timeout: PATIENT, ..Settings::default() };
-        Self { sim: sim.clone(), gpu, nic: Arc::default(), buffer, range: offset..offset + len, settings }
+        sim.write(buffer.device_ptr(), &vec![MARK; buffer.len() as usize])
+            .unwrap();
+        let settings = Settings {
+            mode,
+            ring_len: 100 * KIB,
+            timeout: PATIENT,
+            ..Settings::default()
+        };
+        Self {
+            sim: sim.clone(),
+            gpu,
+            nic: Arc::default(),
+            buffer,
+            range: offset..offset + len,
+            settings,
+        }
     }
 
     fn len(&self) -> u64 {
@@ -65,7 +86,12 @@ impl Host {
     }
 
     fn filled(self) -> Self {
-        self.sim.write(self.buffer.device_ptr() + self.range.start, &pattern(self.len())).unwrap();
+        self.sim
+            .write(
+                self.buffer.device_ptr() + self.range.start,
+                &pattern(self.len()),
+            )
+            .unwrap();
         self
     }
 
@@ -77,13 +103,20 @@ impl Host {
 
     #[track_caller]
     fn check_arrived(&self) {
-        let expected = [vec![MARK; self.range.start as usize], pattern(self.len()), vec![MARK; 100]];
+        let expected = [
+            vec![MARK; self.range.start as usize],
+            pattern(self.len()),
+            vec![MARK; 100],
+        ];
         assert!(self.contents() == expected.concat());
     }
 
     #[track_caller]
     fn check_released(&self) {
-        assert_eq!((self.nic.registered(), self.nic.deregistered_in_use()), (0, 0));
+        assert_eq!(
+            (self.nic.registered(), self.nic.deregistered_in_use()),
+            (0, 0)
+        );
         assert!(self.sim.counts().peak_pinned <= self.gpu.stats().budget);
     }
 
@@ -106,8 +139,13 @@ impl Host {
 }
 
 fn sender(cable: Cable, gpu: Option<&Gpu>, settings: &Settings) -> Result<Sender> {
-    Outbound::greet(cable.into_link(), gpu, settings, Sleeper::new(settings.canceller.clone())?)
-        .map(Sender::new)
+    Outbound::greet(
+        cable.into_link(),
+        gpu,
+        settings,
+        Sleeper::new(settings.canceller.clone())?,
+    )
+    .map(Sender::new)
 }
 
 fn connect(source: &Host, target: &Host) -> (Sender, Receiver) {

@@ -82,21 +82,36 @@ impl FakeNic {
     }
 
     /// Locks the NIC, if a key opens `len` bytes at `address`.
-    fn open(&self, key: u32, address: u64, len: usize) -> Option<impl std::ops::Deref<Target = State>> {
+    fn open(
+        &self,
+        key: u32,
+        address: u64,
+        len: usize,
+    ) -> Option<impl std::ops::Deref<Target = State>> {
         let (state, wanted) = (self.state(), address..address + len as u64);
-        state.regions.get(&key).is_some_and(|region| range::contains(region, &wanted)).then_some(state)
+        state
+            .regions
+            .get(&key)
+            .is_some_and(|region| range::contains(region, &wanted))
+            .then_some(state)
     }
 
     pub(super) fn read(&self, key: u32, address: u64, len: usize) -> Option<Vec<u8>> {
         let (_state, mut bytes) = (self.open(key, address, len)?, vec![0; len]);
         // SAFETY: the simulator's registered addresses are mapped host memory.
-        unsafe { ptr::with_exposed_provenance::<u8>(address as usize).copy_to(bytes.as_mut_ptr(), len) };
+        unsafe {
+            ptr::with_exposed_provenance::<u8>(address as usize).copy_to(bytes.as_mut_ptr(), len)
+        };
         Some(bytes)
     }
 
     pub(super) fn write(&self, key: u32, address: u64, bytes: &[u8]) -> Option<()> {
         let state = self.open(key, address, bytes.len())?;
-        match state.real_gpu.clone().filter(|_| !state.host_keys.contains(&key)) {
+        match state
+            .real_gpu
+            .clone()
+            .filter(|_| !state.host_keys.contains(&key))
+        {
             Some(gpu) => {
                 // The copy may evict a registration, which takes the lock.
                 drop(state);
@@ -129,7 +144,11 @@ impl Nic for FakeNic {
         Some(Path::Pointer)
     }
 
-    unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)> {
+    unsafe fn register_host(
+        &self,
+        address: u64,
+        len: u64,
+    ) -> io::Result<(u32, u32, Box<dyn Send>)> {
         let (key, region) = self.add(address, len)?;
         self.state().host_keys.push(key);
         Ok((key, key, Box::new(region)))

@@ -20,15 +20,25 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
     service.expect_quiet();
     let _talking = service.network.script(&[]);
     expect_event!(service, Event::Connected { connection, info });
-    assert_eq!((info.peer.to_string(), &*info.nic), ("192.0.2.1:7471".into(), "memory0"));
+    assert_eq!(
+        (info.peer.to_string(), &*info.nic),
+        ("192.0.2.1:7471".into(), "memory0")
+    );
     assert_eq!(service.server.info(connection).unwrap(), &info);
 
     let (switch, host) = (Switch::new(), Host::new(Mode::Auto, 8, 0, 0));
     let listener =
-        Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap()).unwrap();
+        Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap())
+            .unwrap();
     let (ours, mut slow) = Cable::pair(&host.nic, &Arc::default(), VERSION);
     switch.plug(ours);
-    assert!(matches!(listener.accept(BRIEF), Err(Error::TimedOut { awaited: "a sender to connect", .. })));
+    assert!(matches!(
+        listener.accept(BRIEF),
+        Err(Error::TimedOut {
+            awaited: "a sender to connect",
+            ..
+        })
+    ));
     slow.send(Message::Hello);
     listener.accept(PATIENT).unwrap();
 }
@@ -36,28 +46,64 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
 #[test]
 fn each_timeout_ends_only_its_own_kind_of_wait() {
     let offer = Message::Offer { len: 1, tag: 0 };
-    let patient = Settings { handshake_timeout: Some(PATIENT), ..settings(Mode::Auto) };
+    let patient = Settings {
+        handshake_timeout: Some(PATIENT),
+        ..settings(Mode::Auto)
+    };
     for (settings, awaited) in [
-        (Settings { handshake_timeout: Some(BRIEF), ..patient.clone() }, "the peer's greeting"),
-        (Settings { idle_timeout: Some(BRIEF), ..patient.clone() }, "the sender to send anything"),
-        (Settings { timeout: BRIEF, ..patient }, "the sender's data"),
+        (
+            Settings {
+                handshake_timeout: Some(BRIEF),
+                ..patient.clone()
+            },
+            "the peer's greeting",
+        ),
+        (
+            Settings {
+                idle_timeout: Some(BRIEF),
+                ..patient.clone()
+            },
+            "the sender to send anything",
+        ),
+        (
+            Settings {
+                timeout: BRIEF,
+                ..patient
+            },
+            "the sender's data",
+        ),
     ] {
         let mut service = Service::new(MIB, &settings);
         let buffer = service.gpu.alloc(1).unwrap();
-        let _peers = [service.network.dial(), service.network.script(&[]), service.network.script(&[offer])];
+        let _peers = [
+            service.network.dial(),
+            service.network.script(&[]),
+            service.network.script(&[offer]),
+        ];
         let mut failures = Vec::new();
-        while let Some(event) =
-            service.server.next_event(if failures.is_empty() { PATIENT } else { 3 * BRIEF }).unwrap()
+        while let Some(event) = service
+            .server
+            .next_event(if failures.is_empty() {
+                PATIENT
+            } else {
+                3 * BRIEF
+            })
+            .unwrap()
         {
             match event {
-                Event::Offered { connection, .. } => service.server.receive(connection, &buffer, ..).unwrap(),
-                Event::HandshakeFailed { error, .. } | Event::Closed { error: Some(error), .. } => {
-                    failures.push(error)
+                Event::Offered { connection, .. } => {
+                    service.server.receive(connection, &buffer, ..).unwrap()
                 }
+                Event::HandshakeFailed { error, .. }
+                | Event::Closed {
+                    error: Some(error), ..
+                } => failures.push(error),
                 _ => {}
             }
         }
-        let [failure] = &failures[..] else { panic!("{failures:?}") };
+        let [failure] = &failures[..] else {
+            panic!("{failures:?}")
+        };
         assert!(
             matches!(failure.reason(), Error::TimedOut { awaited: found, .. } if *found == awaited),
             "{failure}"
@@ -67,14 +113,32 @@ fn each_timeout_ends_only_its_own_kind_of_wait() {
 
 #[test]
 fn at_the_limit_a_silent_peer_gives_way_and_a_greeted_one_does_not() {
-    let mut service = Service::new(MIB, &Settings { max_connections: 1, ..settings(Mode::Auto) });
+    let mut service = Service::new(
+        MIB,
+        &Settings {
+            max_connections: 1,
+            ..settings(Mode::Auto)
+        },
+    );
     let _silent = service.network.dial();
     service.expect_quiet();
     let _first = service.network.script(&[]);
-    expect_event!(service, Event::HandshakeFailed { error: Error::TooManyConnections { limit: 1 }, .. });
+    expect_event!(
+        service,
+        Event::HandshakeFailed {
+            error: Error::TooManyConnections { limit: 1 },
+            ..
+        }
+    );
     expect_event!(service, Event::Connected { .. });
     let _second = service.network.script(&[]);
-    expect_event!(service, Event::HandshakeFailed { error: Error::TooManyConnections { .. }, .. });
+    expect_event!(
+        service,
+        Event::HandshakeFailed {
+            error: Error::TooManyConnections { .. },
+            ..
+        }
+    );
     service.expect_quiet();
 }
 
@@ -86,7 +150,9 @@ fn a_bad_answer_leaves_the_offer_standing() {
     let send = || {
         let mut sender = network.sender();
         assert!(matches!(sender.send_bytes(b"no"), Err(Error::Declined)));
-        sender.send_from(&pattern(MIB)[..], MIB, Outgoing::new().tag(7)).unwrap();
+        sender
+            .send_from(&pattern(MIB)[..], MIB, Outgoing::new().tag(7))
+            .unwrap();
         sender.send_bytes(b"").unwrap();
         assert!(matches!(sender.into_stream(0), Err(Error::Declined)));
     };
@@ -100,14 +166,27 @@ fn a_bad_answer_leaves_the_offer_standing() {
             service.server.receive(connection, &buffer, 1..MIB),
             Err(Error::SizeMismatch { .. })
         ));
-        assert!(service.server.receive(connection, &buffer, 0..3 * MIB).is_err());
-        assert!(service.server.receive(ConnectionId(99), &buffer, ..).is_err());
+        assert!(
+            service
+                .server
+                .receive(connection, &buffer, 0..3 * MIB)
+                .is_err()
+        );
+        assert!(
+            service
+                .server
+                .receive(ConnectionId(99), &buffer, ..)
+                .is_err()
+        );
         assert!(service.server.offer_ring(connection, &ring).is_err());
         for (len, tag) in [(MIB, 7), (0, 0)] {
             service.server.receive(connection, &buffer, 3..).unwrap();
             expect_event!(service, Event::Received { report, .. });
             assert_eq!((report.len, report.tag), (len, tag));
-            expect_event!(service, (Event::Offered { .. } | Event::StreamRequested { .. }));
+            expect_event!(
+                service,
+                (Event::Offered { .. } | Event::StreamRequested { .. })
+            );
         }
         service.server.decline(connection).unwrap();
         expect_event!(service, Event::Closed { error: None, .. });
@@ -122,20 +201,43 @@ fn a_bad_answer_leaves_the_offer_standing() {
 #[test]
 fn answering_a_connection_that_has_just_failed_is_no_error() {
     let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let peer = service.network.script(&[Message::Offer { len: 1, tag: 0 }, Message::Hello]);
+    let peer = service
+        .network
+        .script(&[Message::Offer { len: 1, tag: 0 }, Message::Hello]);
     expect_event!(service, Event::Connected { connection, .. });
     service.server.close(connection).unwrap();
     expect_event!(service, Event::Offered { .. });
-    service.server.receive(connection, &service.gpu.alloc(1).unwrap(), ..).unwrap();
-    expect_event!(service, Event::Closed { error: Some(Error::Protocol { .. }), .. });
-    assert_eq!(peer.heard(), [Message::Hello, Message::Bye(ByeReason::Protocol)]);
+    service
+        .server
+        .receive(connection, &service.gpu.alloc(1).unwrap(), ..)
+        .unwrap();
+    expect_event!(
+        service,
+        Event::Closed {
+            error: Some(Error::Protocol { .. }),
+            ..
+        }
+    );
+    assert_eq!(
+        peer.heard(),
+        [Message::Hello, Message::Bye(ByeReason::Protocol)]
+    );
 }
 
 #[test]
 fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
-    let mut service = Service::new(MIB, &Settings { idle_timeout: Some(4 * BRIEF), ..settings(Mode::Auto) });
+    let mut service = Service::new(
+        MIB,
+        &Settings {
+            idle_timeout: Some(4 * BRIEF),
+            ..settings(Mode::Auto)
+        },
+    );
     let is_readable = |service: &Service, tv_sec| {
-        let mut watched = [PollFd::from_borrowed_fd(service.server.as_fd(), PollFlags::IN)];
+        let mut watched = [PollFd::from_borrowed_fd(
+            service.server.as_fd(),
+            PollFlags::IN,
+        )];
         poll(&mut watched, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap() == 1
     };
     assert!(!is_readable(&service, 0));
@@ -144,7 +246,12 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
     // Each wake-up takes one event at most. The three `Closed` need the timer.
     while events < 6 {
         assert!(is_readable(&service, 60));
-        events += service.server.next_event(Duration::ZERO).unwrap().iter().count();
+        events += service
+            .server
+            .next_event(Duration::ZERO)
+            .unwrap()
+            .iter()
+            .count();
         wakeups += 1;
     }
     assert!(wakeups < 30, "{wakeups}");
@@ -157,27 +264,44 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
 fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
     const SENDERS: u64 = 8;
     const FRAMES: u64 = 200;
-    let Service { server, gpu, network } =
-        Service::new(MIB, &Settings { handshake_timeout: Some(20 * BRIEF), ..settings(Mode::Auto) });
+    let Service {
+        server,
+        gpu,
+        network,
+    } = Service::new(
+        MIB,
+        &Settings {
+            handshake_timeout: Some(20 * BRIEF),
+            ..settings(Mode::Auto)
+        },
+    );
     let buffers = [(); SENDERS as usize].map(|()| gpu.alloc(4096).unwrap());
-    let rings = buffers.each_ref().map(|buffer| FrameRing::builder(buffer, ..).build().unwrap());
+    let rings = buffers
+        .each_ref()
+        .map(|buffer| FrameRing::builder(buffer, ..).build().unwrap());
     let (to_consumer, published) = std::sync::mpsc::channel::<crate::rdma::Frame>();
     let (network, buffers, rings, _silent) = (&network, &buffers, &rings, network.dial());
     let serve = async move {
         #[allow(unsafe_code)]
         // SAFETY: a server owns its descriptor and never changes it, and this one is not replaced.
-        let mut server = unsafe { AsyncFd::register_with_interest(server, Interest::READABLE) }.unwrap();
+        let mut server =
+            unsafe { AsyncFd::register_with_interest(server, Interest::READABLE) }.unwrap();
         let (mut frames, mut ended) = (0, 0);
         while ended < SENDERS + 1 {
             let mut ready = server.readable_mut().await.unwrap();
             match ready.get_inner_mut().next_event(Duration::ZERO).unwrap() {
                 None => ready.clear_ready(),
                 Some(Event::Connected { .. }) => {}
-                Some(Event::StreamRequested { connection, tag }) => {
-                    ready.get_inner_mut().offer_ring(connection, &rings[tag as usize]).unwrap()
+                Some(Event::StreamRequested { connection, tag }) => ready
+                    .get_inner_mut()
+                    .offer_ring(connection, &rings[tag as usize])
+                    .unwrap(),
+                Some(Event::Frame { frame, .. }) => {
+                    to_consumer.send(frame).map(|()| frames += 1).unwrap()
                 }
-                Some(Event::Frame { frame, .. }) => to_consumer.send(frame).map(|()| frames += 1).unwrap(),
-                Some(Event::Closed { error: None, .. } | Event::HandshakeFailed { .. }) => ended += 1,
+                Some(Event::Closed { error: None, .. } | Event::HandshakeFailed { .. }) => {
+                    ended += 1
+                }
                 Some(other) => panic!("{other:?}"),
             }
         }
@@ -188,7 +312,8 @@ fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
             scope.spawn(move || {
                 let mut stream = network.sender().into_stream(camera).unwrap();
                 let mut tags = camera * FRAMES..(camera + 1) * FRAMES;
-                tags.try_for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag)).unwrap();
+                tags.try_for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag))
+                    .unwrap();
             });
         }
         scope.spawn(move || {
@@ -198,7 +323,10 @@ fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
                 rings[camera].release(frame.number).unwrap();
             }
         });
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         let frames = runtime.block_on(async { tokio::time::timeout(PATIENT, serve).await });
         assert_eq!(frames, Ok(SENDERS * FRAMES));
     });
@@ -209,18 +337,28 @@ fn idle_peers_cost_a_busy_one_nothing() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: limit.maximum, ..limit },
+        rustix::process::Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
     )
     .unwrap();
     let mut service = Service::new(MIB, &settings(Mode::Auto));
     let mut idle: Vec<_> = (0..255).map(|_| service.network.dial_counted()).collect();
-    idle.iter_mut().for_each(|(peer, _)| peer.send(Message::Hello));
+    idle.iter_mut()
+        .for_each(|(peer, _)| peer.send(Message::Hello));
     for _ in &idle {
         expect_event!(service, Event::Connected { .. });
     }
-    let ring = FrameRing::builder(&service.gpu.alloc(64 * KIB).unwrap(), ..).build().unwrap();
+    let ring = FrameRing::builder(&service.gpu.alloc(64 * KIB).unwrap(), ..)
+        .build()
+        .unwrap();
     let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
-    let polls = || idle.iter().map(|(_, polls)| polls.load(Relaxed)).sum::<u64>();
+    let polls = || {
+        idle.iter()
+            .map(|(_, polls)| polls.load(Relaxed))
+            .sum::<u64>()
+    };
     let before = polls();
     together(
         move || (0..1000).for_each(|tag| stream.send_bytes(&[0; 100], tag).unwrap()),
@@ -230,5 +368,9 @@ fn idle_peers_cost_a_busy_one_nothing() {
             }
         },
     );
-    assert!(before <= 8 * 255 && polls() == before, "{before}, then {}", polls());
+    assert!(
+        before <= 8 * 255 && polls() == before,
+        "{before}, then {}",
+        polls()
+    );
 }

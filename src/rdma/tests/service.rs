@@ -10,7 +10,9 @@ macro_rules! expect_event {
     ($service:expr, $pattern:pat) => {
         let event = $service.next();
         let description = format!("{event:?}");
-        let $pattern = event else { panic!("the event was {description}") };
+        let $pattern = event else {
+            panic!("the event was {description}")
+        };
     };
 }
 pub(super) use expect_event;
@@ -47,13 +49,21 @@ impl Network {
     /// Returns a peer that has said these things, and then hangs.
     pub(super) fn script(&self, messages: &[Message]) -> Cable {
         let mut peer = self.dial();
-        [Message::Hello].iter().chain(messages).for_each(|&message| peer.send(message));
+        [Message::Hello]
+            .iter()
+            .chain(messages)
+            .for_each(|&message| peer.send(message));
         peer
     }
 }
 
 pub(super) fn settings(mode: Mode) -> Settings {
-    Settings { mode, ring_len: 100 * KIB, timeout: PATIENT, ..Settings::default() }
+    Settings {
+        mode,
+        ring_len: 100 * KIB,
+        timeout: PATIENT,
+        ..Settings::default()
+    }
 }
 
 pub(super) struct Service {
@@ -64,19 +74,35 @@ pub(super) struct Service {
 
 impl Service {
     pub(super) fn new(budget: u64, settings: &Settings) -> Self {
-        let gpu = Gpu::builder().sim(&Sim::new().unwrap()).budget(budget).open().unwrap();
+        let gpu = Gpu::builder()
+            .sim(&Sim::new().unwrap())
+            .budget(budget)
+            .open()
+            .unwrap();
         Self::on(gpu, settings)
     }
 
     pub(super) fn on(gpu: Gpu, settings: &Settings) -> Self {
         let real_gpu = Some(gpu.clone()).filter(|gpu| !gpu.is_simulated());
-        let network = Arc::new(Network { switch: Switch::new(), nics: Mutex::default(), real_gpu });
-        let server = Server::new(EventLoop::new(Box::new(network.switch.clone()), &gpu, settings).unwrap());
-        Self { server, gpu, network }
+        let network = Arc::new(Network {
+            switch: Switch::new(),
+            nics: Mutex::default(),
+            real_gpu,
+        });
+        let server =
+            Server::new(EventLoop::new(Box::new(network.switch.clone()), &gpu, settings).unwrap());
+        Self {
+            server,
+            gpu,
+            network,
+        }
     }
 
     pub(super) fn next(&mut self) -> Event {
-        self.server.next_event(PATIENT).unwrap().expect("an event comes")
+        self.server
+            .next_event(PATIENT)
+            .unwrap()
+            .expect("an event comes")
     }
 
     /// Works until there is nothing to do, and checks that nothing happens meanwhile.
@@ -101,7 +127,12 @@ impl Service {
         cable: Cable,
         settings: &Settings,
     ) -> (FrameSender, ConnectionId) {
-        let open = || sender(cable, None, settings).unwrap().into_stream(0).unwrap();
+        let open = || {
+            sender(cable, None, settings)
+                .unwrap()
+                .into_stream(0)
+                .unwrap()
+        };
         together(open, || {
             let connection = self.accept_stream(ring);
             self.expect_quiet();
@@ -120,12 +151,19 @@ impl Service {
 
 /// Bytes that differ with the frame's tag, and with every position.
 pub(super) fn frame_bytes(tag: u64, len: u64) -> Vec<u8> {
-    (1..=len).map(|at| ((at + (tag << 24) + tag).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
+    (1..=len)
+        .map(|at| ((at + (tag << 24) + tag).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
+        .collect()
 }
 
 #[track_caller]
 pub(super) fn check_frame(buffer: &Buffer, frame: &Frame) {
     let mut bytes = vec![0; frame.len as usize];
-    buffer.read_via(crate::Route::Engine, frame.offset, &mut bytes).unwrap();
-    assert!(bytes == frame_bytes(frame.tag, frame.len), "{frame:?} is damaged");
+    buffer
+        .read_via(crate::Route::Engine, frame.offset, &mut bytes)
+        .unwrap();
+    assert!(
+        bytes == frame_bytes(frame.tag, frame.len),
+        "{frame:?} is damaged"
+    );
 }

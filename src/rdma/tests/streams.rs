@@ -84,9 +84,12 @@ fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
         let mut service = Service::new(MIB, &settings(Mode::Auto));
         let buffer = service.gpu.alloc(ring_len).unwrap();
         let ring = FrameRing::builder(&buffer, ..).build().unwrap();
-        let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        let (mut stream, _) =
+            service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
         together(
-            move || (0..40).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300_000), tag).unwrap()),
+            move || {
+                (0..40).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300_000), tag).unwrap())
+            },
             || {
                 while let Event::Frame { frame, .. } = service.next() {
                     check_frame(&buffer, &frame);
@@ -95,7 +98,10 @@ fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
                 }
             },
         );
-        assert_eq!(service.network.nics.lock().unwrap()[0].state().last_key == 1, fits);
+        assert_eq!(
+            service.network.nics.lock().unwrap()[0].state().last_key == 1,
+            fits
+        );
         assert!(service.gpu.stats().peak_mapped <= MIB);
     }
 }
@@ -103,36 +109,80 @@ fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
 #[test]
 fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_releases_it() {
     let brief = Duration::from_millis(300);
-    let mut service =
-        Service::new(MIB, &Settings { timeout: brief, idle_timeout: Some(brief), ..settings(Mode::Auto) });
-    let (buffer, bell) =
-        (service.gpu.alloc(1024).unwrap(), service.gpu.alloc(FrameRing::doorbell_len(2)).unwrap());
-    let ring =
-        FrameRing::builder(&buffer, ..).max_frames(2).doorbell(bell.lease(..).unwrap()).build().unwrap();
+    let mut service = Service::new(
+        MIB,
+        &Settings {
+            timeout: brief,
+            idle_timeout: Some(brief),
+            ..settings(Mode::Auto)
+        },
+    );
+    let (buffer, bell) = (
+        service.gpu.alloc(1024).unwrap(),
+        service.gpu.alloc(FrameRing::doorbell_len(2)).unwrap(),
+    );
+    let ring = FrameRing::builder(&buffer, ..)
+        .max_frames(2)
+        .doorbell(bell.lease(..).unwrap())
+        .build()
+        .unwrap();
     let (kernel, network) = (bell.lease(..).unwrap(), service.network.clone());
     let send = || {
-        let impatient = Settings { timeout: brief, ..settings(Mode::Auto) };
-        let mut stream = sender(network.dial(), None, &impatient).unwrap().into_stream(0).unwrap();
-        assert!(stream.send_bytes(&[0; 1025], 0).unwrap_err().to_string().contains("ring has only 1024"));
+        let impatient = Settings {
+            timeout: brief,
+            ..settings(Mode::Auto)
+        };
+        let mut stream = sender(network.dial(), None, &impatient)
+            .unwrap()
+            .into_stream(0)
+            .unwrap();
+        assert!(
+            stream
+                .send_bytes(&[0; 1025], 0)
+                .unwrap_err()
+                .to_string()
+                .contains("ring has only 1024")
+        );
         (10..12).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300), tag).unwrap());
         for _ in 0..2 {
-            assert!(matches!(stream.send_bytes(b"", 0), Err(Error::TimedOut { .. })));
+            assert!(matches!(
+                stream.send_bytes(b"", 0),
+                Err(Error::TimedOut { .. })
+            ));
         }
         let words = [0, 160, 168, 176, 184].map(|offset| kernel.load_u64(offset).unwrap());
         assert_eq!(words, [2, buffer.device_ptr() + 512, 300, 11, 1]);
         kernel.store_u64(64, 1).unwrap();
-        stream.send_bytes(&frame_bytes(12, 300), 12).and_then(|()| stream.flush()).unwrap();
-        assert_eq!([0, 144].map(|offset| kernel.load_u64(offset).unwrap()), [3, 12]);
+        stream
+            .send_bytes(&frame_bytes(12, 300), 12)
+            .and_then(|()| stream.flush())
+            .unwrap();
+        assert_eq!(
+            [0, 144].map(|offset| kernel.load_u64(offset).unwrap()),
+            [3, 12]
+        );
         kernel.store_u64(64, 4).unwrap();
-        assert!(matches!(stream.send_bytes(b"", 0), Err(Error::PeerFailed { .. })));
+        assert!(matches!(
+            stream.send_bytes(b"", 0),
+            Err(Error::PeerFailed { .. })
+        ));
     };
     together(send, || {
         service.accept_stream(&ring);
         for _ in 0..3 {
             expect_event!(service, Event::Frame { .. });
         }
-        expect_event!(service, Event::Closed { error: Some(error), .. });
-        assert!(error.to_string().contains("released 4 frames, but only 3"), "{error}");
+        expect_event!(
+            service,
+            Event::Closed {
+                error: Some(error),
+                ..
+            }
+        );
+        assert!(
+            error.to_string().contains("released 4 frames, but only 3"),
+            "{error}"
+        );
     });
 }
 
@@ -141,7 +191,10 @@ fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
     for dies in [true, false] {
         let mut service = Service::new(MIB, &settings(Mode::Auto));
         let buffer = service.gpu.alloc(4096).unwrap();
-        let (ring, cable) = (FrameRing::builder(&buffer, ..).build().unwrap(), service.network.dial());
+        let (ring, cable) = (
+            FrameRing::builder(&buffer, ..).build().unwrap(),
+            service.network.dial(),
+        );
         let mut plug = Some(cable.plug_to_pull());
         let (mut first, old) = service.open_stream(&ring, cable, &settings(Mode::Auto));
         let mut frames = Vec::new();
@@ -159,9 +212,16 @@ fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
             expect_event!(service, Event::Connected { .. });
             expect_event!(service, Event::StreamRequested { connection, .. });
             let refusal = service.server.offer_ring(connection, &ring);
-            assert!(matches!(refusal, Err(Error::Gpu(crate::Error::InUse { .. }))));
+            assert!(matches!(
+                refusal,
+                Err(Error::Gpu(crate::Error::InUse { .. }))
+            ));
             plug.take_if(|_| dies);
-            service.server.close(old).and_then(|()| service.server.offer_ring(connection, &ring)).unwrap();
+            service
+                .server
+                .close(old)
+                .and_then(|()| service.server.offer_ring(connection, &ring))
+                .unwrap();
             expect_event!(service, Event::Closed { error, .. });
             assert_eq!(error.is_some(), dies);
             expect_event!(service, Event::Frame { frame, .. });
@@ -185,7 +245,10 @@ fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
 fn a_ring_and_its_doorbell_are_checked() {
     let service = Service::new(MIB, &settings(Mode::Auto));
     let buffer = service.gpu.alloc(MIB).unwrap();
-    let (ring, lease) = (|range| FrameRing::builder(&buffer, range), |range| buffer.lease(range).unwrap());
+    let (ring, lease) = (
+        |range| FrameRing::builder(&buffer, range),
+        |range| buffer.lease(range).unwrap(),
+    );
     for (builder, words) in [
         (ring(0..0), "not zero"),
         (ring(1..257), "multiples of 256"),
@@ -202,9 +265,15 @@ fn a_ring_and_its_doorbell_are_checked() {
 }
 
 /// Sends a lap of frames, and returns the last one's path.
-fn send_lap(service: &mut Service, stream: &mut FrameSender, ring: &FrameRing, buffer: &Buffer) -> Path {
+fn send_lap(
+    service: &mut Service,
+    stream: &mut FrameSender,
+    ring: &FrameRing,
+    buffer: &Buffer,
+) -> Path {
     let (count, mut path) = (buffer.len() / (16 * KIB), Path::DmaBuf);
-    let send = || (0..count).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 16 * KIB), tag).unwrap());
+    let send =
+        || (0..count).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 16 * KIB), tag).unwrap());
     together(send, || {
         for _ in 0..count {
             expect_event!(service, Event::Frame { frame, .. });
@@ -218,15 +287,27 @@ fn send_lap(service: &mut Service, stream: &mut FrameSender, ring: &FrameRing, b
 
 #[test]
 fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
-    for (mode, at_first, at_last) in
-        [(Mode::Auto, Path::Pointer, Path::Pointer), (Mode::Staged, Path::HostRing, Path::GpuRing)]
-    {
+    for (mode, at_first, at_last) in [
+        (Mode::Auto, Path::Pointer, Path::Pointer),
+        (Mode::Staged, Path::HostRing, Path::GpuRing),
+    ] {
         let mut service = Service::new(8 * MIB, &settings(mode));
-        let (buffer, other) = (service.gpu.alloc(2 * MIB).unwrap(), service.gpu.alloc(5 * MIB).unwrap());
-        let in_the_way = other.register(.., Arc::<FakeNic>::default()).unwrap().lease(..).unwrap();
+        let (buffer, other) = (
+            service.gpu.alloc(2 * MIB).unwrap(),
+            service.gpu.alloc(5 * MIB).unwrap(),
+        );
+        let in_the_way = other
+            .register(.., Arc::<FakeNic>::default())
+            .unwrap()
+            .lease(..)
+            .unwrap();
         let ring = FrameRing::builder(&buffer, ..).build().unwrap();
-        let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
-        assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), at_first);
+        let (mut stream, _) =
+            service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        assert_eq!(
+            send_lap(&mut service, &mut stream, &ring, &buffer),
+            at_first
+        );
         assert!(service.gpu.leased_by_nics() < 7 * MIB);
         drop(in_the_way);
         let has_recovered = (0..200).any(|_| {
@@ -242,42 +323,70 @@ fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
 #[test]
 fn a_stream_that_once_could_not_be_staged_is_staged_later() {
     let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let (buffer, other) =
-        (service.gpu.alloc(4 * MIB).unwrap(), service.gpu.alloc(service.gpu.max_lease_len()).unwrap());
-    let in_the_way = other.register(.., Arc::<FakeNic>::default()).unwrap().lease(..).unwrap();
-    let (ring, cable) = (FrameRing::builder(&buffer, ..).build().unwrap(), service.network.dial());
+    let (buffer, other) = (
+        service.gpu.alloc(4 * MIB).unwrap(),
+        service.gpu.alloc(service.gpu.max_lease_len()).unwrap(),
+    );
+    let in_the_way = other
+        .register(.., Arc::<FakeNic>::default())
+        .unwrap()
+        .lease(..)
+        .unwrap();
+    let (ring, cable) = (
+        FrameRing::builder(&buffer, ..).build().unwrap(),
+        service.network.dial(),
+    );
     let nic = service.network.nics.lock().unwrap()[0].clone();
     nic.state().limit = Some(0);
     let (mut stream, _) = service.open_stream(&ring, cable, &settings(Mode::Auto));
     nic.state().limit = None;
     drop(in_the_way);
-    assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), Path::Pointer);
+    assert_eq!(
+        send_lap(&mut service, &mut stream, &ring, &buffer),
+        Path::Pointer
+    );
     nic.state().is_blind = true;
-    assert_eq!(send_lap(&mut service, &mut stream, &ring, &buffer), Path::HostRing);
+    assert_eq!(
+        send_lap(&mut service, &mut stream, &ring, &buffer),
+        Path::HostRing
+    );
 }
 
 /// The sender reports the end of each grant, so a long frame keeps its connection from seeming idle.
 #[test]
 fn a_ring_that_is_registered_once_is_still_granted_in_parts() {
     let mut service = Service::new(128 * MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(80 * MIB).unwrap(), ..).build().unwrap();
+    let ring = FrameRing::builder(&service.gpu.alloc(80 * MIB).unwrap(), ..)
+        .build()
+        .unwrap();
     let peer = service.network.script(&[Message::Open { tag: 0 }]);
     service.accept_stream(&ring);
     service.expect_quiet();
-    let grants = peer.heard().into_iter().filter_map(|message| match message {
-        Message::Grant(grant) => Some((grant.rkey, grant.len / MIB)),
-        _ => None,
-    });
-    assert_eq!(grants.take(3).collect::<Vec<_>>(), [(1, 32), (1, 32), (1, 16)]);
+    let grants = peer
+        .heard()
+        .into_iter()
+        .filter_map(|message| match message {
+            Message::Grant(grant) => Some((grant.rkey, grant.len / MIB)),
+            _ => None,
+        });
+    assert_eq!(
+        grants.take(3).collect::<Vec<_>>(),
+        [(1, 32), (1, 32), (1, 16)]
+    );
 }
 
 #[test]
 fn the_wait_for_the_last_frames_in_a_drop_can_be_cancelled() {
     let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..).build().unwrap();
+    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..)
+        .build()
+        .unwrap();
     let (cable, canceller) = (service.network.dial(), Canceller::new().unwrap());
     let plug = cable.plug_to_pull();
-    let cancellable = Settings { canceller: Some(canceller.clone()), ..settings(Mode::Auto) };
+    let cancellable = Settings {
+        canceller: Some(canceller.clone()),
+        ..settings(Mode::Auto)
+    };
     let (mut stream, _) = service.open_stream(&ring, cable, &cancellable);
     plug.stall();
     stream.send_bytes(b"stuck", 0).unwrap();
@@ -287,18 +396,32 @@ fn the_wait_for_the_last_frames_in_a_drop_can_be_cancelled() {
     canceller.cancel();
     dropping.join().unwrap();
     assert!(started.elapsed() < PATIENT);
-    expect_event!(service, Event::Closed { error: Some(Error::Disconnected), .. });
+    expect_event!(
+        service,
+        Event::Closed {
+            error: Some(Error::Disconnected),
+            ..
+        }
+    );
 }
 
 #[test]
 fn a_sender_that_panics_has_not_closed_in_good_order() {
     let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..).build().unwrap();
+    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..)
+        .build()
+        .unwrap();
     let (stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
     let panicking = thread::spawn(move || {
         let _stream = stream;
         std::panic::resume_unwind(Box::new(()))
     });
     assert!(panicking.join().is_err());
-    expect_event!(service, Event::Closed { error: Some(Error::PeerFailed { .. }), .. });
+    expect_event!(
+        service,
+        Event::Closed {
+            error: Some(Error::PeerFailed { .. }),
+            ..
+        }
+    );
 }

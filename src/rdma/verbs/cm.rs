@@ -14,10 +14,11 @@ use std::{
 use os_socketaddr::OsSocketAddr;
 use rdma_mummy_sys::{
     ibv_context, ibv_qp_attr, ibv_qp_state, ibv_transport_type, rdma_accept, rdma_ack_cm_event,
-    rdma_bind_addr, rdma_cm_event_type, rdma_cm_id, rdma_conn_param, rdma_connect, rdma_create_event_channel,
-    rdma_create_id, rdma_destroy_event_channel, rdma_destroy_id, rdma_disconnect, rdma_establish,
-    rdma_event_channel, rdma_get_cm_event, rdma_init_qp_attr, rdma_listen, rdma_migrate_id, rdma_port_space,
-    rdma_reject, rdma_resolve_addr, rdma_resolve_route, rdma_set_option,
+    rdma_bind_addr, rdma_cm_event_type, rdma_cm_id, rdma_conn_param, rdma_connect,
+    rdma_create_event_channel, rdma_create_id, rdma_destroy_event_channel, rdma_destroy_id,
+    rdma_disconnect, rdma_establish, rdma_event_channel, rdma_get_cm_event, rdma_init_qp_attr,
+    rdma_listen, rdma_migrate_id, rdma_port_space, rdma_reject, rdma_resolve_addr,
+    rdma_resolve_route, rdma_set_option,
 };
 
 use super::{checked, failed, made};
@@ -68,8 +69,11 @@ impl RawId {
     /// Returns the local address and the peer's. One that is not known yet is the unspecified address.
     pub(super) fn addresses(&self) -> [SocketAddr; 2] {
         // SAFETY: the identifier lives, and begins its route with two `sockaddr_storage`s.
-        let both =
-            unsafe { (&raw const (*self.as_ptr()).route.addr).cast::<[libc::sockaddr_storage; 2]>().read() };
+        let both = unsafe {
+            (&raw const (*self.as_ptr()).route.addr)
+                .cast::<[libc::sockaddr_storage; 2]>()
+                .read()
+        };
         both.map(|storage| {
             let len = OsSocketAddr::new().capacity();
             // SAFETY: a `sockaddr_storage` is longer than any IP address.
@@ -124,15 +128,26 @@ impl CmId {
         let mut id = ptr::null_mut();
         // SAFETY: the channel lives, and the call only stores the new identifier.
         let created = unsafe {
-            rdma_create_id(channel.0.as_ptr(), &mut id, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP)
+            rdma_create_id(
+                channel.0.as_ptr(),
+                &mut id,
+                ptr::null_mut(),
+                rdma_port_space::RDMA_PS_TCP,
+            )
         };
-        let raw = checked(created).and_then(|()| made(id)).map_err(failed("rdma_create_id"))?;
-        Ok(Self { raw: RawId(raw), channel })
+        let raw = checked(created)
+            .and_then(|()| made(id))
+            .map_err(failed("rdma_create_id"))?;
+        Ok(Self {
+            raw: RawId(raw),
+            channel,
+        })
     }
 
     /// Moves a request from its listener's channel to one of its own.
     pub(super) fn adopt(raw: RawId) -> Result<Self> {
-        let channel = Channel::new().map_err(crate::rdma::wait::system("rdma_create_event_channel"))?;
+        let channel =
+            Channel::new().map_err(crate::rdma::wait::system("rdma_create_event_channel"))?;
         let id = Self { raw, channel };
         // SAFETY: both live, and no event is unacknowledged.
         checked(unsafe { rdma_migrate_id(id.raw.as_ptr(), id.channel.0.as_ptr()) })
@@ -160,10 +175,20 @@ impl CmId {
                 data if data.is_null() => &[],
                 data => slice::from_raw_parts(data, given.private_data_len.into()),
             };
-            let (version, id) = (wire::agreed_version(private_data), NonNull::new((*event).id));
+            let (version, id) = (
+                wire::agreed_version(private_data),
+                NonNull::new((*event).id),
+            );
             rdma_ack_cm_event(event);
-            let request = id.filter(|_| kind == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST).map(RawId);
-            Ok(Some(CmEvent { kind, status, version, request }))
+            let request = id
+                .filter(|_| kind == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST)
+                .map(RawId);
+            Ok(Some(CmEvent {
+                kind,
+                status,
+                version,
+                request,
+            }))
         }
     }
 
@@ -171,7 +196,9 @@ impl CmId {
     pub(super) fn context(&self) -> Result<NonNull<ibv_context>> {
         // SAFETY: the identifier lives.
         let context = NonNull::new(unsafe { (*self.raw.as_ptr()).verbs });
-        context.ok_or_else(|| Error::NoDevice { cause: io::Error::other("none has this address") })
+        context.ok_or_else(|| Error::NoDevice {
+            cause: io::Error::other("none has this address"),
+        })
     }
 
     pub(super) fn is_iwarp(&self) -> Result<bool> {
@@ -184,19 +211,29 @@ impl CmId {
         // SAFETY: an open context has a device, whose name ends with a zero.
         let nic = unsafe { CStr::from_ptr((*self.context()?.as_ref().device).name.as_ptr()) };
         let [local, peer] = self.raw.addresses();
-        Ok(ConnectionInfo { local, peer, nic: nic.to_string_lossy().into() })
+        Ok(ConnectionInfo {
+            local,
+            peer,
+            nic: nic.to_string_lossy().into(),
+        })
     }
 
     pub(super) fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
-        let (Some(mut class), (level, name)) = (class, TRAFFIC_CLASS) else { return Ok(()) };
+        let (Some(mut class), (level, name)) = (class, TRAFFIC_CLASS) else {
+            return Ok(());
+        };
         // SAFETY: the identifier lives, and this option is one byte.
-        checked(unsafe { rdma_set_option(self.raw.as_ptr(), level, name, (&raw mut class).cast(), 1) })
-            .map_err(failed("setting the traffic class"))
+        checked(unsafe {
+            rdma_set_option(self.raw.as_ptr(), level, name, (&raw mut class).cast(), 1)
+        })
+        .map_err(failed("setting the traffic class"))
     }
 
     pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         // SAFETY: the identifier lives, and the call only reads the address.
-        checked(unsafe { rdma_bind_addr(self.raw.as_ptr(), OsSocketAddr::from(address).as_mut_ptr()) })
+        checked(unsafe {
+            rdma_bind_addr(self.raw.as_ptr(), OsSocketAddr::from(address).as_mut_ptr())
+        })
     }
 
     pub(super) fn listen(&self, backlog: usize) -> io::Result<()> {
@@ -210,11 +247,22 @@ impl CmId {
         peer: SocketAddr,
         timeout: Duration,
     ) -> io::Result<()> {
-        let (mut source, mut peer) =
-            (source.map(|ip| OsSocketAddr::from(SocketAddr::new(ip, 0))), OsSocketAddr::from(peer));
-        let source = source.as_mut().map_or(ptr::null_mut(), OsSocketAddr::as_mut_ptr);
+        let (mut source, mut peer) = (
+            source.map(|ip| OsSocketAddr::from(SocketAddr::new(ip, 0))),
+            OsSocketAddr::from(peer),
+        );
+        let source = source
+            .as_mut()
+            .map_or(ptr::null_mut(), OsSocketAddr::as_mut_ptr);
         // SAFETY: the identifier lives, and the call only reads the addresses.
-        checked(unsafe { rdma_resolve_addr(self.raw.as_ptr(), source, peer.as_mut_ptr(), millis(timeout)) })
+        checked(unsafe {
+            rdma_resolve_addr(
+                self.raw.as_ptr(),
+                source,
+                peer.as_mut_ptr(),
+                millis(timeout),
+            )
+        })
     }
 
     pub(super) fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
@@ -225,7 +273,13 @@ impl CmId {
     /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was found.
     pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
         // SAFETY: the struct is integers.
-        let (mut attributes, mut mask) = (ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }, 0);
+        let (mut attributes, mut mask) = (
+            ibv_qp_attr {
+                qp_state: state,
+                ..unsafe { mem::zeroed() }
+            },
+            0,
+        );
         // SAFETY: the identifier lives, and the call only stores these two.
         checked(unsafe { rdma_init_qp_attr(self.raw.as_ptr(), &mut attributes, &mut mask) })
             .map_err(failed("rdma_init_qp_attr"))?;
@@ -235,13 +289,23 @@ impl CmId {
     pub(super) fn connect(&self, queue_pair: u32) -> io::Result<()> {
         let private_data = wire::private_data();
         // SAFETY: the identifier lives, and the call copies the private data.
-        checked(unsafe { rdma_connect(self.raw.as_ptr(), &mut parameters(queue_pair, &private_data)) })
+        checked(unsafe {
+            rdma_connect(
+                self.raw.as_ptr(),
+                &mut parameters(queue_pair, &private_data),
+            )
+        })
     }
 
     pub(super) fn accept(&self, queue_pair: u32) -> io::Result<()> {
         let private_data = wire::private_data();
         // SAFETY: as in `connect`.
-        checked(unsafe { rdma_accept(self.raw.as_ptr(), &mut parameters(queue_pair, &private_data)) })
+        checked(unsafe {
+            rdma_accept(
+                self.raw.as_ptr(),
+                &mut parameters(queue_pair, &private_data),
+            )
+        })
     }
 
     pub(super) fn establish(&self) -> io::Result<()> {

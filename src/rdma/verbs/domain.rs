@@ -11,8 +11,8 @@ use std::{
 
 use libloading::Library;
 use rdma_mummy_sys::{
-    ibv_access_flags, ibv_alloc_pd, ibv_dealloc_pd, ibv_dereg_mr, ibv_mr, ibv_pd, ibv_reg_dmabuf_mr,
-    ibv_reg_mr_iova2,
+    ibv_access_flags, ibv_alloc_pd, ibv_dealloc_pd, ibv_dereg_mr, ibv_mr, ibv_pd,
+    ibv_reg_dmabuf_mr, ibv_reg_mr_iova2,
 };
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
@@ -20,7 +20,8 @@ use super::{cm::CmId, failed, made};
 use crate::{process::PerProcess, rdma::error::Result};
 
 /// `mlx5dv_reg_dmabuf_mr`, which is `ibv_reg_dmabuf_mr` with one more word of flags.
-type RegisterMlx5 = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int, c_int) -> *mut ibv_mr;
+type RegisterMlx5 =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int, c_int) -> *mut ibv_mr;
 /// `MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT`.
 const DATA_DIRECT: c_int = 1;
 
@@ -51,13 +52,20 @@ impl Domain {
     /// A new domain on the identifier's device.
     pub(super) fn new(id: &Arc<CmId>) -> Result<Arc<Self>> {
         // SAFETY: the context is open while the identifier lives.
-        let raw = made(unsafe { ibv_alloc_pd(id.context()?.as_ptr()) }).map_err(failed("ibv_alloc_pd"))?;
-        Ok(Arc::new(Self { raw, owner: Owner::Connection { _id: id.clone() } }))
+        let raw = made(unsafe { ibv_alloc_pd(id.context()?.as_ptr()) })
+            .map_err(failed("ibv_alloc_pd"))?;
+        Ok(Arc::new(Self {
+            raw,
+            owner: Owner::Connection { _id: id.clone() },
+        }))
     }
 
     pub(super) fn of_caller(domain: Arc<ProtectionDomain>) -> Arc<Self> {
         // SAFETY: the pointer is kept beside its owner, and is not freed here.
-        Arc::new(Self { raw: unsafe { domain.pd() }, owner: Owner::Caller { _domain: domain } })
+        Arc::new(Self {
+            raw: unsafe { domain.pd() },
+            owner: Owner::Caller { _domain: domain },
+        })
     }
 
     pub(super) fn as_ptr(&self) -> *mut ibv_pd {
@@ -68,7 +76,12 @@ impl Domain {
         let raw = made(raw)?;
         // SAFETY: the region has just been made.
         let &ibv_mr { lkey, rkey, .. } = unsafe { raw.as_ref() };
-        Ok(Region { raw, lkey, rkey, _domain: self.clone() })
+        Ok(Region {
+            raw,
+            lkey,
+            rkey,
+            _domain: self.clone(),
+        })
     }
 
     /// Registers memory by its pointer.
@@ -84,7 +97,13 @@ impl Domain {
     ) -> io::Result<Region> {
         // SAFETY: the domain lives, and the caller vouches for the memory.
         let register = |access| unsafe {
-            ibv_reg_mr_iova2(self.as_ptr(), address as *mut c_void, len as usize, address, access)
+            ibv_reg_mr_iova2(
+                self.as_ptr(),
+                address as *mut c_void,
+                len as usize,
+                address,
+                access,
+            )
         };
         let strict = access.0 & !ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
         match self.region(register(access.0)) {
@@ -128,13 +147,24 @@ impl Domain {
         // never unloaded.
         let load = || unsafe {
             let library = Library::new("libmlx5.so.1").ok()?;
-            Some((*library.get::<RegisterMlx5>(b"mlx5dv_reg_dmabuf_mr").ok()?, library))
+            Some((
+                *library.get::<RegisterMlx5>(b"mlx5dv_reg_dmabuf_mr").ok()?,
+                library,
+            ))
         };
         let (register, _) = MLX5.get().get_or_init(load).as_ref()?;
         let (file, access) = (file.as_raw_fd(), access.0 as c_int);
         // SAFETY: as in `register_dma_buf`. The call refuses a domain of another maker's NIC.
         Some(self.region(unsafe {
-            register(self.as_ptr(), offset, len as usize, address, file, access, DATA_DIRECT)
+            register(
+                self.as_ptr(),
+                offset,
+                len as usize,
+                address,
+                file,
+                access,
+                DATA_DIRECT,
+            )
         }))
     }
 }

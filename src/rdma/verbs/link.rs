@@ -63,8 +63,18 @@ impl Progress {
         // A flush is only an effect, so its cause replaces it. On iWARP any end of the connection flushes.
         let replaces = match (&self.failure, &error) {
             (None, _) | (_, Error::NoDevice { .. }) => true,
-            (Some(Error::Completion { status: FLUSHED, .. }), Error::Completion { .. }) => true,
-            (Some(Error::Completion { status: FLUSHED, .. }), Error::Disconnected) => self.is_iwarp,
+            (
+                Some(Error::Completion {
+                    status: FLUSHED, ..
+                }),
+                Error::Completion { .. },
+            ) => true,
+            (
+                Some(Error::Completion {
+                    status: FLUSHED, ..
+                }),
+                Error::Disconnected,
+            ) => self.is_iwarp,
             (Some(Error::Disconnected), Error::Completion { status, .. }) => {
                 self.is_iwarp && *status != FLUSHED
             }
@@ -75,17 +85,34 @@ impl Progress {
         }
     }
 
-    fn complete(&mut self, &ibv_wc { wr_id, status, opcode, vendor_err, byte_len, .. }: &ibv_wc) {
+    fn complete(
+        &mut self,
+        &ibv_wc {
+            wr_id,
+            status,
+            opcode,
+            vendor_err,
+            byte_len,
+            ..
+        }: &ibv_wc,
+    ) {
         match (status, wr_id) {
             (ibv_wc_status::IBV_WC_SUCCESS, SEND | WRITE) => {
                 self.in_flight -= 1;
-                self.completed.extend((wr_id == WRITE).then_some(Completed::Written));
+                self.completed
+                    .extend((wr_id == WRITE).then_some(Completed::Written));
             }
             (ibv_wc_status::IBV_WC_SUCCESS, buffer) => {
                 // A write with immediate data also takes a receive, and leaves its buffer as it was.
-                let len =
-                    if opcode == ibv_wc_opcode::IBV_WC_RECV { MAX_LEN.min(byte_len as usize) } else { 0 };
-                self.completed.push_back(Completed::Message { buffer: buffer as usize, len });
+                let len = if opcode == ibv_wc_opcode::IBV_WC_RECV {
+                    MAX_LEN.min(byte_len as usize)
+                } else {
+                    0
+                };
+                self.completed.push_back(Completed::Message {
+                    buffer: buffer as usize,
+                    len,
+                });
                 self.gate = Gate::Open;
             }
             _ => self.record(Err(Error::Completion {
@@ -153,8 +180,11 @@ impl VerbsLink {
 
     fn post_receive(&mut self, buffer: usize) -> Result<()> {
         let (pair, messages) = self.running()?;
-        let target =
-            ibv_sge { addr: messages.address(buffer), length: MAX_LEN as u32, lkey: messages.lkey() };
+        let target = ibv_sge {
+            addr: messages.address(buffer),
+            length: MAX_LEN as u32,
+            lkey: messages.lkey(),
+        };
         // SAFETY: the buffer stays registered until the queue pair has gone, and no reference to it is ever made.
         unsafe { pair.post_receive(buffer as u64, target) }
     }
@@ -192,14 +222,37 @@ impl VerbsLink {
 impl Link for VerbsLink {
     /// Nothing is posted after a failure: a message must not announce a write that was never made.
     fn post(&mut self, outbox: &mut VecDeque<Transmit>) {
-        let Progress { in_flight, gate: Gate::Open, failure: None, .. } = self.progress else { return };
-        let Some((pair, messages)) = &mut self.running else { return };
+        let Progress {
+            in_flight,
+            gate: Gate::Open,
+            failure: None,
+            ..
+        } = self.progress
+        else {
+            return;
+        };
+        let Some((pair, messages)) = &mut self.running else {
+            return;
+        };
         let mut requests: Vec<_> = (outbox.drain(..outbox.len().min(BUFFERS - in_flight)))
             .map(|transmit| match transmit {
-                Transmit::Write(Write { from, lkey, to, rkey, len }) => SendRequest {
+                Transmit::Write(Write {
+                    from,
+                    lkey,
+                    to,
+                    rkey,
+                    len,
+                }) => SendRequest {
                     id: WRITE,
-                    source: ibv_sge { addr: from, length: len, lkey },
-                    target: Some(rdma_t { remote_addr: to, rkey }),
+                    source: ibv_sge {
+                        addr: from,
+                        length: len,
+                        lkey,
+                    },
+                    target: Some(rdma_t {
+                        remote_addr: to,
+                        rkey,
+                    }),
                 },
                 Transmit::Message(message) => {
                     let (buffer, bytes) = (BUFFERS + self.sent % BUFFERS, message.encode());
@@ -210,7 +263,11 @@ impl Link for VerbsLink {
                         length: bytes.len() as u32,
                         lkey: messages.lkey(),
                     };
-                    SendRequest { id: SEND, source, target: None }
+                    SendRequest {
+                        id: SEND,
+                        source,
+                        target: None,
+                    }
                 }
             })
             .collect();
@@ -239,7 +296,11 @@ impl Link for VerbsLink {
                 // The connection manager's event may name the cause, such as a NIC that is being removed.
                 let taken = self.take_events();
                 self.progress.record(taken);
-                Err(self.progress.failure.replace(Error::Ended).unwrap_or(Error::Ended))
+                Err(self
+                    .progress
+                    .failure
+                    .replace(Error::Ended)
+                    .unwrap_or(Error::Ended))
             }
             None => Ok(None),
         }
@@ -251,7 +312,13 @@ impl Link for VerbsLink {
         self.progress.record(taken);
         // The completions are drained afterwards too, since the peer's BYE may precede the disconnect.
         self.reap();
-        let Progress { completed, in_flight, gate, failure, .. } = &self.progress;
+        let Progress {
+            completed,
+            in_flight,
+            gate,
+            failure,
+            ..
+        } = &self.progress;
         completed.is_empty() && failure.is_none() && (*in_flight, *gate) == before
     }
 

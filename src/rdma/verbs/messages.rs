@@ -26,14 +26,21 @@ pub(super) struct MessageBuffers {
 
 impl MessageBuffers {
     pub(super) fn new(domain: &Arc<Domain>) -> Result<Self> {
-        let memory = MmapRaw::from(MmapMut::map_anon(2 * BUFFERS * MAX_LEN).map_err(failed("mmap"))?);
+        let memory =
+            MmapRaw::from(MmapMut::map_anon(2 * BUFFERS * MAX_LEN).map_err(failed("mmap"))?);
         // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
         memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
         // Never relaxed ordering: a message must not overtake the writes that it announces.
-        let (address, access) = (memory.as_ptr().addr() as u64, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
+        let (address, access) = (
+            memory.as_ptr().addr() as u64,
+            ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
+        );
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
         let region = unsafe { domain.register(address, memory.len() as u64, access) };
-        Ok(Self { region: region.map_err(failed("registering the control messages"))?, memory })
+        Ok(Self {
+            region: region.map_err(failed("registering the control messages"))?,
+            memory,
+        })
     }
 
     pub(super) fn lkey(&self) -> u32 {
@@ -41,7 +48,10 @@ impl MessageBuffers {
     }
 
     fn buffer(&self, index: usize) -> *mut MessageBuffer {
-        self.memory.as_mut_ptr().cast::<MessageBuffer>().wrapping_add(index % (2 * BUFFERS))
+        self.memory
+            .as_mut_ptr()
+            .cast::<MessageBuffer>()
+            .wrapping_add(index % (2 * BUFFERS))
     }
 
     pub(super) fn address(&self, index: usize) -> u64 {

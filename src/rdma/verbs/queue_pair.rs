@@ -12,11 +12,11 @@ use std::{
 };
 
 use rdma_mummy_sys::{
-    ibv_ack_cq_events, ibv_comp_channel, ibv_cq, ibv_create_comp_channel, ibv_create_cq, ibv_create_qp,
-    ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_get_cq_event, ibv_modify_qp, ibv_poll_cq,
-    ibv_post_recv, ibv_post_send, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr,
-    ibv_qp_state, ibv_qp_type, ibv_recv_wr, ibv_req_notify_cq, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc,
-    ibv_wr_opcode, rdma_t,
+    ibv_ack_cq_events, ibv_comp_channel, ibv_cq, ibv_create_comp_channel, ibv_create_cq,
+    ibv_create_qp, ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_get_cq_event,
+    ibv_modify_qp, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_qp, ibv_qp_attr,
+    ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type, ibv_recv_wr,
+    ibv_req_notify_cq, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wr_opcode, rdma_t,
 };
 
 use super::{checked, cm::CmId, domain::Domain, failed, made};
@@ -44,7 +44,10 @@ impl CompletionChannel {
     pub(super) fn new(id: &Arc<CmId>) -> Result<Self> {
         // SAFETY: the context is open while the identifier lives.
         let raw = made(unsafe { ibv_create_comp_channel(id.context()?.as_ptr()) });
-        let channel = Self { raw: raw.map_err(system("ibv_create_comp_channel"))?, _id: id.clone() };
+        let channel = Self {
+            raw: raw.map_err(system("ibv_create_comp_channel"))?,
+            _id: id.clone(),
+        };
         rustix::io::ioctl_fionbio(channel.descriptor(), true).map_err(system("ioctl"))?;
         Ok(channel)
     }
@@ -62,7 +65,9 @@ impl CompletionChannel {
             // SAFETY: the kernel drops the events of a queue that is destroyed, so this one lives.
             Ok(()) => unsafe { ibv_ack_cq_events(queue, 1) },
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => return Err(Error::nic_removed()),
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => {
+                return Err(Error::nic_removed());
+            }
             Err(error) => return Err(failed("ibv_get_cq_event")(error)),
         }
         Ok(true)
@@ -110,11 +115,21 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// A queue pair that holds `depth` requests each way.
-    pub(super) fn new(domain: &Arc<Domain>, channel: &CompletionChannel, depth: u32) -> Result<Self> {
+    pub(super) fn new(
+        domain: &Arc<Domain>,
+        channel: &CompletionChannel,
+        depth: u32,
+    ) -> Result<Self> {
         let channel = channel.raw.as_ptr();
         // SAFETY: the channel and its context live.
         let completions = made(unsafe {
-            ibv_create_cq((*channel).context, 2 * depth as c_int, ptr::null_mut(), channel, 0)
+            ibv_create_cq(
+                (*channel).context,
+                2 * depth as c_int,
+                ptr::null_mut(),
+                channel,
+                0,
+            )
         });
         let completions = CompletionQueue(completions.map_err(failed("ibv_create_cq"))?);
         let mut wanted = ibv_qp_init_attr {
@@ -136,14 +151,20 @@ impl QueuePair {
         let raw =
             made(unsafe { ibv_create_qp(domain.as_ptr(), &mut wanted) }).map_err(|cause| {
                 match cause.raw_os_error() {
-                    Some(libc::EOPNOTSUPP) => {
-                        crate::Error::Call { call: "ibv_create_qp", cause, remedy: Unfit::Efa.advice() }
-                            .into()
+                    Some(libc::EOPNOTSUPP) => crate::Error::Call {
+                        call: "ibv_create_qp",
+                        cause,
+                        remedy: Unfit::Efa.advice(),
                     }
+                    .into(),
                     _ => failed("ibv_create_qp")(cause),
                 }
             })?;
-        Ok(Self { raw, completions, _domain: domain.clone() })
+        Ok(Self {
+            raw,
+            completions,
+            _domain: domain.clone(),
+        })
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -165,7 +186,12 @@ impl QueuePair {
     ///
     /// `target` must be registered, and free for the NIC to change, until the request completes or this is dropped.
     pub(super) unsafe fn post_receive(&mut self, id: u64, mut target: ibv_sge) -> Result<()> {
-        let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut target, num_sge: 1 };
+        let mut request = ibv_recv_wr {
+            wr_id: id,
+            next: ptr::null_mut(),
+            sg_list: &mut target,
+            num_sge: 1,
+        };
         // SAFETY: the queue pair lives, and the caller vouches for the memory.
         checked(unsafe { ibv_post_recv(self.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
             .map_err(failed("ibv_post_recv"))
@@ -182,8 +208,10 @@ impl QueuePair {
                 // SAFETY: the struct is integers and pointers.
                 let mut request: ibv_send_wr = unsafe { mem::zeroed() };
                 (request.wr_id, request.sg_list, request.num_sge) = (*id, source, 1);
-                (request.opcode, request.send_flags) =
-                    (ibv_wr_opcode::IBV_WR_SEND, ibv_send_flags::IBV_SEND_SIGNALED.0);
+                (request.opcode, request.send_flags) = (
+                    ibv_wr_opcode::IBV_WR_SEND,
+                    ibv_send_flags::IBV_SEND_SIGNALED.0,
+                );
                 if let Some(target) = *target {
                     (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE, target);
                 }
@@ -195,7 +223,11 @@ impl QueuePair {
         // lives, and the caller vouches for the memory.
         let code = unsafe {
             (1..chain.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
-            if chain.is_empty() { 0 } else { ibv_post_send(self.raw.as_ptr(), first, &mut ptr::null_mut()) }
+            if chain.is_empty() {
+                0
+            } else {
+                ibv_post_send(self.raw.as_ptr(), first, &mut ptr::null_mut())
+            }
         };
         checked(code).map_err(failed("ibv_post_send"))
     }
@@ -206,8 +238,13 @@ impl QueuePair {
         let mut batch: [ibv_wc; 16] = unsafe { mem::zeroed() };
         loop {
             // SAFETY: the queue lives, and there is room for this many.
-            let count =
-                unsafe { ibv_poll_cq(self.completions.0.as_ptr(), batch.len() as c_int, batch.as_mut_ptr()) };
+            let count = unsafe {
+                ibv_poll_cq(
+                    self.completions.0.as_ptr(),
+                    batch.len() as c_int,
+                    batch.as_mut_ptr(),
+                )
+            };
             let count = usize::try_from(count)
                 .map_err(|_| failed("ibv_poll_cq")(io::Error::other(format!("code {count}"))))?;
             batch.iter().take(count).for_each(&mut take);
@@ -230,8 +267,15 @@ impl Drop for QueuePair {
         // SAFETY: the struct is integers, and we own the queue pair. The error state stops the traffic even if
         // destroying should fail.
         unsafe {
-            let mut stopped = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..mem::zeroed() };
-            ibv_modify_qp(self.raw.as_ptr(), &mut stopped, ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int);
+            let mut stopped = ibv_qp_attr {
+                qp_state: ibv_qp_state::IBV_QPS_ERR,
+                ..mem::zeroed()
+            };
+            ibv_modify_qp(
+                self.raw.as_ptr(),
+                &mut stopped,
+                ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int,
+            );
             ibv_destroy_qp(self.raw.as_ptr());
         }
     }

@@ -42,8 +42,10 @@ pub enum Access {
 impl Access {
     fn flags(self) -> ibv_access_flags {
         let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let (read, write) =
-            (ibv_access_flags::IBV_ACCESS_REMOTE_READ, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
+        let (read, write) = (
+            ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+        );
         match self {
             Self::LocalRead => ibv_access_flags(0),
             Self::LocalWrite => local_write,
@@ -65,13 +67,21 @@ struct NeitherWay {
 
 impl NeitherWay {
     fn decisive(&self) -> &io::Error {
-        if self.is_dma_buf_decisive { &self.dma_buf } else { &self.pointer }
+        if self.is_dma_buf_decisive {
+            &self.dma_buf
+        } else {
+            &self.pointer
+        }
     }
 }
 
 impl fmt::Display for NeitherWay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "as a dma-buf: {}; by pointer: {}", self.dma_buf, self.pointer)
+        write!(
+            f,
+            "as a dma-buf: {}; by pointer: {}",
+            self.dma_buf, self.pointer
+        )
     }
 }
 
@@ -100,8 +110,16 @@ impl Verbs {
     }
 
     pub(super) fn in_domain(domain: Arc<Domain>, access: Access) -> Self {
-        let (domain, lacks_dma_buf, path) = (ProcessLocal::new(domain), false.into(), Mutex::new(None));
-        Self { domain, access, relaxed_ordering: false, pcie_mapping: false, lacks_dma_buf, path }
+        let (domain, lacks_dma_buf, path) =
+            (ProcessLocal::new(domain), false.into(), Mutex::new(None));
+        Self {
+            domain,
+            access,
+            relaxed_ordering: false,
+            pcie_mapping: false,
+            lacks_dma_buf,
+            path,
+        }
     }
 
     /// Lets the NIC's PCIe writes land in any order, which some hosts need for full speed. A completion still
@@ -111,19 +129,29 @@ impl Verbs {
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     #[must_use]
     pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
-        Self { relaxed_ordering: is_allowed, ..self }
+        Self {
+            relaxed_ordering: is_allowed,
+            ..self
+        }
     }
 
     /// Exports each dma-buf [over PCIe](Piece::dma_buf_over_pcie), and registers it through an mlx5 NIC's
     /// data-direct port where the plain call refuses it. It is off by default.
     #[must_use]
     pub fn pcie_mapping(self, is_wanted: bool) -> Self {
-        Self { pcie_mapping: is_wanted, ..self }
+        Self {
+            pcie_mapping: is_wanted,
+            ..self
+        }
     }
 
     fn flags(&self) -> ibv_access_flags {
         let flags = self.access.flags();
-        if self.relaxed_ordering { flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING } else { flags }
+        if self.relaxed_ordering {
+            flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING
+        } else {
+            flags
+        }
     }
 
     /// How the latest slot was registered: [`Path::DmaBuf`] or [`Path::Pointer`].
@@ -136,13 +164,22 @@ impl Verbs {
         if self.lacks_dma_buf.load(Relaxed) {
             return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
-        let (file, offset) = if self.pcie_mapping { piece.dma_buf_over_pcie() } else { piece.dma_buf() }?;
+        let (file, offset) = if self.pcie_mapping {
+            piece.dma_buf_over_pcie()
+        } else {
+            piece.dma_buf()
+        }?;
         let place = (&file, offset, piece.len());
         match domain.register_dma_buf(place, piece.address(), self.flags()) {
-            Err(error) if self.pcie_mapping && error.kind() != io::ErrorKind::OutOfMemory => {
-                domain.register_data_direct(place, piece.address(), self.flags()).unwrap_or(Err(error))
-            }
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)) => {
+            Err(error) if self.pcie_mapping && error.kind() != io::ErrorKind::OutOfMemory => domain
+                .register_data_direct(place, piece.address(), self.flags())
+                .unwrap_or(Err(error)),
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)
+                ) =>
+            {
                 self.lacks_dma_buf.store(true, Relaxed);
                 Err(error)
             }
@@ -174,15 +211,24 @@ impl Registrar for Verbs {
                     (Path::Pointer, region)
                 }
                 Err(pointer) => {
-                    let is_dma_buf_decisive =
-                        self.path() == Some(Path::DmaBuf) || dma_buf.kind() == io::ErrorKind::OutOfMemory;
-                    let both = NeitherWay { dma_buf, pointer, is_dma_buf_decisive };
+                    let is_dma_buf_decisive = self.path() == Some(Path::DmaBuf)
+                        || dma_buf.kind() == io::ErrorKind::OutOfMemory;
+                    let both = NeitherWay {
+                        dma_buf,
+                        pointer,
+                        is_dma_buf_decisive,
+                    };
                     return Err(io::Error::new(both.decisive().kind(), both));
                 }
             },
         };
         *lock(&self.path) = Some(path);
-        Ok(Registration::new(piece.address(), region.lkey, region.rkey, region))
+        Ok(Registration::new(
+            piece.address(),
+            region.lkey,
+            region.rkey,
+            region,
+        ))
     }
 }
 
@@ -191,7 +237,11 @@ impl Nic for Verbs {
         self.path()
     }
 
-    unsafe fn register_host(&self, address: u64, len: u64) -> io::Result<(u32, u32, Box<dyn Send>)> {
+    unsafe fn register_host(
+        &self,
+        address: u64,
+        len: u64,
+    ) -> io::Result<(u32, u32, Box<dyn Send>)> {
         // SAFETY: the caller's promise.
         let region = unsafe { self.by_pointer(address, len) }?;
         Ok((region.lkey, region.rkey, Box::new(region)))
@@ -213,6 +263,9 @@ impl Ring {
 
 impl fmt::Debug for Verbs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Verbs").field("access", &self.access).field("path", &self.path()).finish()
+        f.debug_struct("Verbs")
+            .field("access", &self.access)
+            .field("path", &self.path())
+            .finish()
     }
 }

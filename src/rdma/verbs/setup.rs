@@ -26,12 +26,29 @@ const BACKLOG: usize = 1024;
 
 /// Returns what keeps one of this machine's RDMA devices from having an address, if anything does.
 fn unfit_device() -> Option<Unfit> {
-    nics::list(Path::new("/")).into_iter().find_map(|(_, unfit)| unfit)
+    nics::list(Path::new("/"))
+        .into_iter()
+        .find_map(|(_, unfit)| unfit)
 }
 
-fn finish(id: &CmId, link: VerbsLink, verbs: Verbs, version: u16, settings: &Settings) -> Result<NewLink> {
-    let nic = Arc::new(verbs.relaxed_ordering(settings.relaxed_ordering).pcie_mapping(settings.pcie_mapping));
-    Ok(NewLink { link: Box::new(link), nic, info: id.info()?, version })
+fn finish(
+    id: &CmId,
+    link: VerbsLink,
+    verbs: Verbs,
+    version: u16,
+    settings: &Settings,
+) -> Result<NewLink> {
+    let nic = Arc::new(
+        verbs
+            .relaxed_ordering(settings.relaxed_ordering)
+            .pcie_mapping(settings.pcie_mapping),
+    );
+    Ok(NewLink {
+        link: Box::new(link),
+        nic,
+        info: id.info()?,
+        version,
+    })
 }
 
 /// The active side, while it connects.
@@ -45,11 +62,19 @@ struct Dialler<'a> {
 impl Dialler<'_> {
     fn refused(&self, reason: impl Into<String>) -> Error {
         let remedy = "start the receiver first, and give an address of its RDMA device";
-        Error::Connect { address: self.address, reason: reason.into(), remedy }
+        Error::Connect {
+            address: self.address,
+            reason: reason.into(),
+            remedy,
+        }
     }
 
     fn no_route(&self, cause: io::Error) -> Error {
-        let from = self.settings.source.map(|source| format!(" from {source}")).unwrap_or_default();
+        let from = self
+            .settings
+            .source
+            .map(|source| format!(" from {source}"))
+            .unwrap_or_default();
         let remedy = unfit_device().map_or(
             "give addresses of RDMA devices that are up (see `rdma link`); InfiniBand needs IPoIB for them, and EFA has none",
             Unfit::advice,
@@ -87,7 +112,9 @@ impl Dialler<'_> {
             }
             cm::RDMA_CM_EVENT_UNREACHABLE => self.refused("it does not answer"),
             cm::RDMA_CM_EVENT_DEVICE_REMOVAL => Error::nic_removed(),
-            _ => self.refused(format!("librdmacm reports event {kind}, with status {status}")),
+            _ => self.refused(format!(
+                "librdmacm reports event {kind}, with status {status}"
+            )),
         })
     }
 }
@@ -97,20 +124,28 @@ pub(in crate::rdma) fn connect(
     settings: &Settings,
     sleeper: &Sleeper,
 ) -> Result<NewLink> {
-    let dialler = Dialler { id: Arc::new(CmId::new()?), address, settings, sleeper };
+    let dialler = Dialler {
+        id: Arc::new(CmId::new()?),
+        address,
+        settings,
+        sleeper,
+    };
     let (id, timeout) = (&dialler.id, settings.timeouts().handshake);
-    id.resolve_address(settings.source, address, timeout).map_err(|cause| dialler.no_route(cause))?;
+    id.resolve_address(settings.source, address, timeout)
+        .map_err(|cause| dialler.no_route(cause))?;
     dialler.expect(cm::RDMA_CM_EVENT_ADDR_RESOLVED)?;
     id.set_traffic_class(settings.traffic_class)?;
-    id.resolve_route(timeout).map_err(|cause| dialler.no_route(cause))?;
+    id.resolve_route(timeout)
+        .map_err(|cause| dialler.no_route(cause))?;
     dialler.expect(cm::RDMA_CM_EVENT_ROUTE_RESOLVED)?;
     let domain = Domain::new(id)?;
     let mut link = VerbsLink::new(id, &domain, Gate::Open)?;
-    id.connect(link.number()?).map_err(|cause| match cause.kind() {
-        // Soft-iWARP connects its socket inside the call.
-        io::ErrorKind::ConnectionRefused => dialler.rejected(),
-        _ => failed("rdma_connect")(cause),
-    })?;
+    id.connect(link.number()?)
+        .map_err(|cause| match cause.kind() {
+            // Soft-iWARP connects its socket inside the call.
+            io::ErrorKind::ConnectionRefused => dialler.rejected(),
+            _ => failed("rdma_connect")(cause),
+        })?;
     let answer = if id.is_iwarp()? {
         dialler.expect(cm::RDMA_CM_EVENT_ESTABLISHED)?
     } else {
@@ -119,7 +154,13 @@ pub(in crate::rdma) fn connect(
         id.establish().map_err(failed("rdma_establish"))?;
         answer
     };
-    finish(id, link, Verbs::in_domain(domain, Access::LocalRead), answer.version, settings)
+    finish(
+        id,
+        link,
+        Verbs::in_domain(domain, Access::LocalRead),
+        answer.version,
+        settings,
+    )
 }
 
 /// A listening address.
@@ -132,34 +173,63 @@ impl ListeningPort {
     pub(in crate::rdma) fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
         let id = CmId::new()?;
         id.set_traffic_class(settings.traffic_class)?;
-        id.bind(address).and_then(|()| id.listen(BACKLOG)).map_err(|cause| {
-            let is_unbound = matches!(cause.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::ENODEV));
-            let cause = match unfit_device().filter(|_| is_unbound) {
-                Some(unfit) => io::Error::new(cause.kind(), format!("{cause}; {}", unfit.advice())),
-                None => cause,
-            };
-            Error::Listen { address, cause }
-        })?;
-        Ok(Self { id, settings: settings.clone() })
+        id.bind(address)
+            .and_then(|()| id.listen(BACKLOG))
+            .map_err(|cause| {
+                let is_unbound = matches!(
+                    cause.raw_os_error(),
+                    Some(libc::EADDRNOTAVAIL | libc::ENODEV)
+                );
+                let cause = match unfit_device().filter(|_| is_unbound) {
+                    Some(unfit) => {
+                        io::Error::new(cause.kind(), format!("{cause}; {}", unfit.advice()))
+                    }
+                    None => cause,
+                };
+                Error::Listen { address, cause }
+            })?;
+        Ok(Self {
+            id,
+            settings: settings.clone(),
+        })
     }
 
     /// Accepts a request. The link hears for itself whether the peer finishes connecting.
     fn accept(&self, request: RawId, version: u16) -> Result<NewLink> {
         let id = Arc::new(CmId::adopt(request)?);
         let (domain, is_iwarp) = (Domain::new(&id)?, id.is_iwarp()?);
-        let mut link =
-            VerbsLink::new(&id, &domain, if is_iwarp { Gate::FirstMessage } else { Gate::Established })?;
+        let mut link = VerbsLink::new(
+            &id,
+            &domain,
+            if is_iwarp {
+                Gate::FirstMessage
+            } else {
+                Gate::Established
+            },
+        )?;
         if !is_iwarp {
             link.make_ready()?;
         }
         id.accept(link.number()?).map_err(failed("rdma_accept"))?;
-        finish(&id, link, Verbs::in_domain(domain, Access::RemoteWrite), version, &self.settings)
+        finish(
+            &id,
+            link,
+            Verbs::in_domain(domain, Access::RemoteWrite),
+            version,
+            &self.settings,
+        )
     }
 }
 
 impl Port for ListeningPort {
     fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
-        while let Some(CmEvent { kind, version, request, .. }) = self.id.next_event()? {
+        while let Some(CmEvent {
+            kind,
+            version,
+            request,
+            ..
+        }) = self.id.next_event()?
+        {
             if kind == cm::RDMA_CM_EVENT_DEVICE_REMOVAL {
                 return Err(Error::nic_removed());
             }
@@ -171,7 +241,8 @@ impl Port for ListeningPort {
             }
             return Ok(Some((
                 peer,
-                self.accept(request, version).map_or_else(Request::Failed, Request::Accepted),
+                self.accept(request, version)
+                    .map_or_else(Request::Failed, Request::Accepted),
             )));
         }
         Ok(None)

@@ -41,8 +41,13 @@ struct Pending(QueuedLease<Cpu>, Arc<EventLoop>);
 impl Pending {
     /// Makes a request that cannot be granted yet, and so is in the queue.
     fn new(model: &Model, pages: Range<u64>) -> Self {
-        let request =
-            QueuedLease::new(&model.window, &model.region, &span(pages), Shape::Scattered, FOR_EVER);
+        let request = QueuedLease::new(
+            &model.window,
+            &model.region,
+            &span(pages),
+            Shape::Scattered,
+            FOR_EVER,
+        );
         let mut pending = Self(request.unwrap(), Arc::default());
         assert!(pending.0.poll(&Waker::from(pending.1.clone())).is_pending());
         pending
@@ -80,7 +85,11 @@ impl Model {
         let granted = granted.clone();
         self.spawn(move |model| {
             let lease = model.take(pages, Shape::Scattered);
-            assert_eq!(granted.fetch_add(1, Relaxed), turn, "a lease was granted out of turn");
+            assert_eq!(
+                granted.fetch_add(1, Relaxed),
+                turn,
+                "a lease was granted out of turn"
+            );
             model.use_lease(&lease);
         })
     }
@@ -94,48 +103,67 @@ impl Model {
 
     fn lease_contiguous(&self, pages: Range<u64>) {
         let lease = self.take(pages.clone(), Shape::Contiguous);
-        assert!(matches!(lease.slots(), [slot] if crate::range::contains(&slot.info.range, &span(pages))));
+        assert!(
+            matches!(lease.slots(), [slot] if crate::range::contains(&slot.info.range, &span(pages)))
+        );
         self.use_lease(&lease);
     }
 }
 
 /// Leases a page while a large request waits: either the one that is free, or the one that is leased.
 fn a_small_lease_comes_after_a_large_request(model: &Model, small: Range<u64>) {
-    let (in_the_way, granted) = (model.take(0..1, Shape::Scattered), Arc::new(AtomicU64::new(0)));
+    let (in_the_way, granted) = (
+        model.take(0..1, Shape::Scattered),
+        Arc::new(AtomicU64::new(0)),
+    );
     let large = model.lease_in_turn(2..4, &granted, 0);
     model.until_queued(1);
     let small = model.lease_in_turn(small, &granted, 1);
     drop(in_the_way);
-    [large, small].into_iter().for_each(|thread| thread.join().unwrap());
+    [large, small]
+        .into_iter()
+        .for_each(|thread| thread.join().unwrap());
 }
 
 #[test]
 fn a_later_lease_does_not_take_the_room_that_a_waiter_needs() {
-    check(budget(4), 3, |model| a_small_lease_comes_after_a_large_request(model, 1..2));
+    check(budget(4), 3, |model| {
+        a_small_lease_comes_after_a_large_request(model, 1..2)
+    });
 }
 
 #[test]
 fn later_leases_do_not_keep_a_slot_leased_that_a_waiter_needs() {
-    check(budget(4), 3, |model| a_small_lease_comes_after_a_large_request(model, 0..1));
+    check(budget(4), 3, |model| {
+        a_small_lease_comes_after_a_large_request(model, 0..1)
+    });
 }
 
 #[test]
 fn waiters_are_served_in_order_of_arrival() {
     check(budget(2), 3, |model| {
-        let (in_the_way, granted) = (model.take(0..1, Shape::Scattered), Arc::new(AtomicU64::new(0)));
+        let (in_the_way, granted) = (
+            model.take(0..1, Shape::Scattered),
+            Arc::new(AtomicU64::new(0)),
+        );
         let first = model.lease_in_turn(1..2, &granted, 0);
         model.until_queued(1);
         let second = model.lease_in_turn(2..3, &granted, 1);
         model.until_queued(2);
         drop(in_the_way);
-        [first, second].into_iter().for_each(|thread| thread.join().unwrap());
+        [first, second]
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     });
 }
 
 #[test]
 fn a_polled_request_is_woken_and_keeps_its_place_ahead_of_a_blocking_one() {
     check(budget(4), 2, |model| {
-        let (in_the_way, granted) = (model.take(0..1, Shape::Scattered), Arc::new(AtomicU64::new(0)));
+        let (in_the_way, granted) = (
+            model.take(0..1, Shape::Scattered),
+            Arc::new(AtomicU64::new(0)),
+        );
         let request = Pending::new(model, 2..4);
         model.with_waking_thread(|| {
             let later = model.lease_in_turn(1..2, &granted, 1);
@@ -182,7 +210,12 @@ fn a_waiting_cpu_lease_leaves_the_nic_its_share() {
         let nic = add_region::<Nic>(&model.window, &model.driver, true);
         let in_the_way = model.take(0..1, Shape::Scattered);
         let cpu = model.spawn(|model| model.lease(2..4));
-        model.use_lease(&model.window.lease(&nic, &span(0..1), Shape::Contiguous, FOR_EVER).unwrap());
+        model.use_lease(
+            &model
+                .window
+                .lease(&nic, &span(0..1), Shape::Contiguous, FOR_EVER)
+                .unwrap(),
+        );
         drop(in_the_way);
         cpu.join().unwrap();
         model.window.remove_region(&nic);
@@ -194,17 +227,28 @@ fn a_contiguous_lease_replaces_slots_that_a_copy_is_using() {
     check(budget(4), 4, |model| {
         model.copy(1);
         model.copy(0);
-        model.race(|model| model.lease_contiguous(0..2), &[|model| model.copy(1)]);
+        model.race(
+            |model| model.lease_contiguous(0..2),
+            &[|model| model.copy(1)],
+        );
     });
 }
 
 #[test]
 fn contiguous_leases_overlap_beside_a_copy() {
     for overlap in [Overlap::Independent, Overlap::SharesExtents] {
-        check(Setup { overlap, ..budget(7) }, 3, |model| {
-            let others: [fn(&Model); 2] = [|model| model.lease_contiguous(1..3), |model| model.copy(1)];
-            model.race(|model| model.lease_contiguous(0..2), &others);
-        });
+        check(
+            Setup {
+                overlap,
+                ..budget(7)
+            },
+            3,
+            |model| {
+                let others: [fn(&Model); 2] =
+                    [|model| model.lease_contiguous(1..3), |model| model.copy(1)];
+                model.race(|model| model.lease_contiguous(0..2), &others);
+            },
+        );
     }
 }
 
@@ -226,20 +270,41 @@ fn a_small_lease_does_not_keep_a_large_slot() {
 
 #[test]
 fn a_lease_that_fails_midway_gives_back_its_other_slots() {
-    check(Setup { failures: 1, ..budget(5) }, 4, |model| {
-        let persist = |model: &Model| {
-            let take = || model.window.lease(&model.region, &span(0..3), Shape::Scattered, FOR_EVER);
-            model.use_lease(&take().or_else(|_| take()).unwrap());
-        };
-        let copy = |model: &Model| model.try_copy(1).or_else(|_| model.try_copy(1)).unwrap();
-        model.race(persist, &[copy]);
-    });
+    check(
+        Setup {
+            failures: 1,
+            ..budget(5)
+        },
+        4,
+        |model| {
+            let persist = |model: &Model| {
+                let take = || {
+                    model
+                        .window
+                        .lease(&model.region, &span(0..3), Shape::Scattered, FOR_EVER)
+                };
+                model.use_lease(&take().or_else(|_| take()).unwrap());
+            };
+            let copy = |model: &Model| model.try_copy(1).or_else(|_| model.try_copy(1)).unwrap();
+            model.race(persist, &[copy]);
+        },
+    );
 }
 
 #[test]
 fn a_refused_lease_evicts_and_tries_again_beside_a_copy() {
-    check(Setup { capacity: 3, ..budget(4) }, 3, |model| {
-        model.copy(3);
-        model.race(|model| model.lease_contiguous(0..2), &[|model| model.copy(2)]);
-    });
+    check(
+        Setup {
+            capacity: 3,
+            ..budget(4)
+        },
+        3,
+        |model| {
+            model.copy(3);
+            model.race(
+                |model| model.lease_contiguous(0..2),
+                &[|model| model.copy(2)],
+            );
+        },
+    );
 }

@@ -67,23 +67,36 @@ impl<K: Kind> Source<K> for Arc<Driver> {
         assert!(pinned <= self.budget, "the budget was exceeded");
         if pinned > self.capacity {
             self.pinned.fetch_sub(len, Relaxed);
-            return Err(MapError::refused("pin", &std::io::ErrorKind::OutOfMemory.into(), Limit::Bar1));
+            return Err(MapError::refused(
+                "pin",
+                &std::io::ErrorKind::OutOfMemory.into(),
+                Limit::Bar1,
+            ));
         }
         self.live.fetch_or(1 << call, Relaxed);
-        Ok(Box::new(Pin { driver: self.clone(), pages, bit: 1 << call }))
+        Ok(Box::new(Pin {
+            driver: self.clone(),
+            pages,
+            bit: 1 << call,
+        }))
     }
 }
 
 impl Slot for Pin {
     fn translation(&self) -> Translation {
-        Translation { address_offset: self.pages.start, keys: self.bit }
+        Translation {
+            address_offset: self.pages.start,
+            keys: self.bit,
+        }
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
         self.driver.live.fetch_and(!self.bit, Relaxed);
-        self.driver.pinned.fetch_sub(range::len(&self.pages) / PAGE, Relaxed);
+        self.driver
+            .pinned
+            .fetch_sub(range::len(&self.pages) / PAGE, Relaxed);
     }
 }
 
@@ -117,15 +130,36 @@ const fn budget(budget: u64) -> Setup {
 }
 
 fn add_region<K: Kind>(window: &Window, driver: &Arc<Driver>, cached: bool) -> Arc<Region<K>> {
-    let layout =
-        Layout { range: 0..PAGES * PAGE, allocation_boundaries: Vec::new(), cuts: Vec::new(), cached };
+    let layout = Layout {
+        range: 0..PAGES * PAGE,
+        allocation_boundaries: Vec::new(),
+        cuts: Vec::new(),
+        cached,
+    };
     Arc::new(window.add_region(layout, Arc::new(driver.clone())))
 }
 
 impl Model {
-    fn new(Setup { budget, capacity, failures, cached, overlap, idle_timeout }: Setup) -> Self {
+    fn new(
+        Setup {
+            budget,
+            capacity,
+            failures,
+            cached,
+            overlap,
+            idle_timeout,
+        }: Setup,
+    ) -> Self {
         let [calls, pinned, live] = [0; 3].map(AtomicU64::new);
-        let driver = Arc::new(Driver { budget, capacity, failures, overlap, calls, pinned, live });
+        let driver = Arc::new(Driver {
+            budget,
+            capacity,
+            failures,
+            overlap,
+            calls,
+            pinned,
+            live,
+        });
         let limits = Limits {
             page: PAGE,
             budget: budget * PAGE,
@@ -138,14 +172,27 @@ impl Model {
         let config = Config {
             limits,
             idle_timeout,
-            space: super::Space::new(|| None, false, crate::stats::BudgetKind::Explicit, false, None),
+            space: super::Space::new(
+                || None,
+                false,
+                crate::stats::BudgetKind::Explicit,
+                false,
+                None,
+            ),
         };
         let window = Arc::new(Window::new(config));
-        Self { region: add_region(&window, &driver, cached), window, driver }
+        Self {
+            region: add_region(&window, &driver, cached),
+            window,
+            driver,
+        }
     }
 
     fn with_another_region(&self) -> Self {
-        Self { region: add_region(&self.window, &self.driver, true), ..self.clone() }
+        Self {
+            region: add_region(&self.window, &self.driver, true),
+            ..self.clone()
+        }
     }
 
     fn spawn(&self, work: impl FnOnce(&Self) + 'static) -> JoinHandle<()> {
@@ -155,9 +202,15 @@ impl Model {
 
     /// Stands for a load or a store.
     fn touch(&self, slot: &SlotInfo, at: u64) {
-        assert!(slot.range.contains(&at) && slot.translation.address_offset <= at, "it is the wrong slot");
+        assert!(
+            slot.range.contains(&at) && slot.translation.address_offset <= at,
+            "it is the wrong slot"
+        );
         let live = self.driver.live.fetch_or(0, Relaxed);
-        assert!(live & slot.translation.keys != 0, "a slot was unmapped while in use");
+        assert!(
+            live & slot.translation.keys != 0,
+            "a slot was unmapped while in use"
+        );
     }
 
     fn try_copy(&self, page: u64) -> Result<(), Error> {
@@ -172,11 +225,16 @@ impl Model {
     }
 
     fn take(&self, pages: Range<u64>, shape: Shape) -> LeasedSlots<Cpu> {
-        self.window.lease(&self.region, &span(pages), shape, FOR_EVER).unwrap()
+        self.window
+            .lease(&self.region, &span(pages), shape, FOR_EVER)
+            .unwrap()
     }
 
     fn use_lease<K>(&self, lease: &LeasedSlots<K>) {
-        lease.slots().iter().for_each(|slot| self.touch(&slot.info, slot.info.range.start));
+        lease
+            .slots()
+            .iter()
+            .for_each(|slot| self.touch(&slot.info, slot.info.range.start));
     }
 
     fn lease(&self, pages: Range<u64>) {
@@ -199,7 +257,9 @@ impl Model {
     fn race(&self, here: fn(&Self), others: &[fn(&Self)]) {
         let threads: Vec<_> = others.iter().map(|&work| self.spawn(work)).collect();
         here(self);
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        threads
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     }
 }
 
@@ -212,8 +272,14 @@ fn check(setup: Setup, preemptions: usize, scenario: fn(&Model)) {
         scenario(&model);
         model.window.remove_region(&model.region);
         let stats = model.window.stats();
-        assert_eq!((model.pinned(), stats.mapped, stats.leased, stats.slots), (0, 0, 0, 0));
+        assert_eq!(
+            (model.pinned(), stats.mapped, stats.leased, stats.slots),
+            (0, 0, 0, 0)
+        );
         assert_eq!(stats.maps, stats.unmaps);
-        assert!(model.window.lock().queue.is_empty(), "a request was left in the queue");
+        assert!(
+            model.window.lock().queue.is_empty(),
+            "a request was left in the queue"
+        );
     });
 }

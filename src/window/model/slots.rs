@@ -30,13 +30,18 @@ fn a_hit_races_the_reuse_of_its_id_by_another_region() {
 #[test]
 fn three_copies_share_two_pages() {
     check(budget(2), 3, |model| {
-        model.race(|model| model.copy(0), &[|model| model.copy(2), |model| model.copy(3)])
+        model.race(
+            |model| model.copy(0),
+            &[|model| model.copy(2), |model| model.copy(3)],
+        )
     });
 }
 
 #[test]
 fn a_copy_waits_for_a_lease_and_is_woken() {
-    check(budget(1), 6, |model| model.race(|model| model.lease(0..1), &[|model| model.copy(1)]));
+    check(budget(1), 6, |model| {
+        model.race(|model| model.lease(0..1), &[|model| model.copy(1)])
+    });
 }
 
 #[test]
@@ -64,7 +69,10 @@ fn large_slots_count_until_they_are_unmapped() {
 #[test]
 fn leases_take_turns_beside_a_copy() {
     check(budget(2), 3, |model| {
-        model.race(|model| model.lease(0..1), &[|model| model.lease(1..2), |model| model.copy(0)])
+        model.race(
+            |model| model.lease(0..1),
+            &[|model| model.lease(1..2), |model| model.copy(0)],
+        )
     });
 }
 
@@ -83,17 +91,27 @@ fn leases_of_several_slots_do_not_block_each_other() {
 
 #[test]
 fn an_uncached_slot_goes_with_its_last_lease() {
-    check(Setup { cached: false, ..budget(2) }, 6, |model| {
-        model.race(|model| model.lease(0..1), &[|model| model.lease(0..1)]);
-        assert_eq!(model.pinned(), 0);
-    });
+    check(
+        Setup {
+            cached: false,
+            ..budget(2)
+        },
+        6,
+        |model| {
+            model.race(|model| model.lease(0..1), &[|model| model.lease(0..1)]);
+            assert_eq!(model.pinned(), 0);
+        },
+    );
 }
 
 #[test]
 fn trim_spares_what_is_guarded_or_leased() {
     check(budget(2), 3, |model| {
         model.copy(0);
-        model.race(|model| model.window.trim(), &[|model| model.copy(0), |model| model.lease(0..1)]);
+        model.race(
+            |model| model.window.trim(),
+            &[|model| model.copy(0), |model| model.lease(0..1)],
+        );
     });
 }
 
@@ -111,17 +129,29 @@ fn a_flush_finds_a_live_slot_or_none_left() {
 
 #[test]
 fn a_failed_slot_wakes_those_who_wait_for_it() {
-    check(Setup { failures: 1, ..budget(1) }, 6, |model| {
-        let persist = |model: &Model| model.try_copy(0).or_else(|_| model.try_copy(0)).unwrap();
-        model.race(persist, &[persist]);
-    });
+    check(
+        Setup {
+            failures: 1,
+            ..budget(1)
+        },
+        6,
+        |model| {
+            let persist = |model: &Model| model.try_copy(0).or_else(|_| model.try_copy(0)).unwrap();
+            model.race(persist, &[persist]);
+        },
+    );
 }
 
 #[test]
 fn a_refusal_shrinks_the_window_and_both_copies_finish() {
-    check(Setup { capacity: 1, ..budget(2) }, 5, |model| {
-        model.race(|model| model.copy(0), &[|model| model.copy(2)])
-    });
+    check(
+        Setup {
+            capacity: 1,
+            ..budget(2)
+        },
+        5,
+        |model| model.race(|model| model.copy(0), &[|model| model.copy(2)]),
+    );
 }
 
 #[test]
@@ -172,22 +202,29 @@ fn read_ahead_leaves_nothing_after_its_region_is_removed() {
 
 #[test]
 fn a_background_thread_is_woken_to_read_ahead_and_to_give_idle_slots_back() {
-    check(Setup { idle_timeout: Some(Duration::ZERO), ..budget(2) }, 3, |model| {
-        let until_unmapped = |count| {
-            let mut table = model.window.lock();
-            while table.counts.unmaps < count {
-                table = model.window.wait_for_slots(table);
-            }
-        };
-        model.with_background_thread(|| {
-            model.window.read_ahead(&model.region, 0, &span(0..1));
-            until_unmapped(1);
-            model.copy(1);
-            until_unmapped(2);
-            model.lease(2..3);
-            until_unmapped(3);
-        });
-    });
+    check(
+        Setup {
+            idle_timeout: Some(Duration::ZERO),
+            ..budget(2)
+        },
+        3,
+        |model| {
+            let until_unmapped = |count| {
+                let mut table = model.window.lock();
+                while table.counts.unmaps < count {
+                    table = model.window.wait_for_slots(table);
+                }
+            };
+            model.with_background_thread(|| {
+                model.window.read_ahead(&model.region, 0, &span(0..1));
+                until_unmapped(1);
+                model.copy(1);
+                until_unmapped(2);
+                model.lease(2..3);
+                until_unmapped(3);
+            });
+        },
+    );
 }
 
 /// The closure stands for the driver's reference to adopted memory, which must be gone when the
@@ -197,7 +234,9 @@ fn a_check_for_freed_memory_holds_nothing_after_its_region_is_removed() {
     fn race(model: &Model, freed: Range<u64>) {
         let reference = Arc::new(freed);
         let held = Arc::downgrade(&reference);
-        model.window.watch(&model.region, Box::new(move || vec![(*reference).clone()]));
+        model
+            .window
+            .watch(&model.region, Box::new(move || vec![(*reference).clone()]));
         let thread = model.spawn(|model| _ = model.window.release_freed());
         model.window.remove_region(&model.region);
         assert_eq!(held.strong_count(), 0);

@@ -65,7 +65,11 @@ impl Waiter {
     }
 
     fn need_at(&self, now: Instant) -> Need {
-        if self.has_expired(now) { Need::Nothing } else { self.need }
+        if self.has_expired(now) {
+            Need::Nothing
+        } else {
+            self.need
+        }
     }
 
     /// Whether other leases make a polled request cost more than its own pages. Then the end of any
@@ -103,7 +107,12 @@ impl WaitQueue {
 
     /// Records what a request needs. It keeps its place if it has a ticket, and joins the end if not.
     /// Returns whether it needed something else before, which may let those behind it go.
-    pub(super) fn join(&mut self, ticket: &mut Option<Ticket>, need: Need, expires: Option<Instant>) -> bool {
+    pub(super) fn join(
+        &mut self,
+        ticket: &mut Option<Ticket>,
+        need: Need,
+        expires: Option<Instant>,
+    ) -> bool {
         let ticket = *ticket.get_or_insert_with(|| {
             self.last_ticket += 1;
             self.last_ticket
@@ -113,7 +122,13 @@ impl WaitQueue {
                 self.last_of_user[user as usize] = self.last_of_user[user as usize].max(ticket);
             }
         }
-        let new = Waiter { need, wakeup: None, expires, grace: GRACE, grace_ends: None };
+        let new = Waiter {
+            need,
+            wakeup: None,
+            expires,
+            grace: GRACE,
+            grace_ends: None,
+        };
         let has_changed =
             std::mem::replace(&mut self.waiters.entry(ticket).or_insert(new).need, need) != need;
         self.contenders.insert(ticket);
@@ -133,13 +148,19 @@ impl WaitQueue {
 
     /// Whether a waiter's time is up. Then its leaving changes nothing for the others.
     pub(super) fn has_expired(&self, ticket: Ticket, now: Instant) -> bool {
-        self.waiters.get(&ticket).is_some_and(|waiter| waiter.has_expired(now))
+        self.waiters
+            .get(&ticket)
+            .is_some_and(|waiter| waiter.has_expired(now))
     }
 
     /// Returns the first waiter from a ticket on that needs something.
     fn next_contender(&mut self, from: Ticket, now: Instant) -> Option<Ticket> {
         while let Some(&ticket) = self.contenders.range(from..).next() {
-            if self.waiters.get(&ticket).is_some_and(|waiter| waiter.need_at(now) != Need::Nothing) {
+            if self
+                .waiters
+                .get(&ticket)
+                .is_some_and(|waiter| waiter.need_at(now) != Need::Nothing)
+            {
                 return Some(ticket);
             }
             self.contenders.remove(&ticket);
@@ -148,8 +169,14 @@ impl WaitQueue {
     }
 
     /// Sets how a waiter is woken, and returns the wake-up that is left over.
-    pub(super) fn replace_wakeup(&mut self, ticket: Ticket, wakeup: Option<Wakeup>) -> Option<Wakeup> {
-        let Some(waiter) = self.waiters.get_mut(&ticket) else { return wakeup };
+    pub(super) fn replace_wakeup(
+        &mut self,
+        ticket: Ticket,
+        wakeup: Option<Wakeup>,
+    ) -> Option<Wakeup> {
+        let Some(waiter) = self.waiters.get_mut(&ticket) else {
+            return wakeup;
+        };
         let timer = |wakeup: &Option<Wakeup>| Some((wakeup.as_ref()?.at?, ticket));
         if let Some(timer) = timer(&waiter.wakeup) {
             self.timers.remove(&timer);
@@ -170,7 +197,11 @@ impl WaitQueue {
     /// Starts the grace periods anew, twice as long, once the live leases count as long-lived.
     pub(super) fn double_grace(&mut self) {
         self.first_active = 0;
-        for waiter in self.waiters.values_mut().filter(|waiter| waiter.need != Need::Nothing) {
+        for waiter in self
+            .waiters
+            .values_mut()
+            .filter(|waiter| waiter.need != Need::Nothing)
+        {
             waiter.grace = waiter.grace.saturating_mul(2);
             waiter.grace_ends.take_if(|&mut (_, had_room)| !had_room);
         }
@@ -199,8 +230,11 @@ impl WaitQueue {
         cost: impl Fn(&Wanted) -> Amount,
         due: &mut Vec<Waker>,
     ) -> Result<Option<Instant>, GraceEnded> {
-        let mut tickets: Vec<_> =
-            self.timers.range(..=(now, Ticket::MAX)).map(|&(_, ticket)| ticket).collect();
+        let mut tickets: Vec<_> = self
+            .timers
+            .range(..=(now, Ticket::MAX))
+            .map(|&(_, ticket)| ticket)
+            .collect();
         let walked = self.walk(budget, now, |ticket, waiter, ahead| {
             if let (Need::Lease(user, known), Some(wakeup)) = (&mut waiter.need, &waiter.wakeup)
                 && let Some(room) = ahead.room(budget, *user)
@@ -211,7 +245,9 @@ impl WaitQueue {
             }
             true
         });
-        let wakeups = tickets.into_iter().filter_map(|ticket| self.replace_wakeup(ticket, None));
+        let wakeups = tickets
+            .into_iter()
+            .filter_map(|ticket| self.replace_wakeup(ticket, None));
         due.extend(wakeups.map(|wakeup| wakeup.waker));
         walked.map(|ahead| earlier(ahead.changes_at, self.next_timer()))
     }
@@ -230,8 +266,13 @@ impl WaitQueue {
         }
         // A later waiter's period must be no shorter than the oldest one's. Otherwise it would keep
         // declaring new leases long-lived, and the oldest waiter would never come back.
-        let oldest = self.next_contender(0, now).and_then(|ticket| self.waiters.get(&ticket));
-        let (mut ahead, least_grace) = (Ahead::new(budget), oldest.map_or(GRACE, |waiter| waiter.grace));
+        let oldest = self
+            .next_contender(0, now)
+            .and_then(|ticket| self.waiters.get(&ticket));
+        let (mut ahead, least_grace) = (
+            Ahead::new(budget),
+            oldest.map_or(GRACE, |waiter| waiter.grace),
+        );
         let mut can_pass_over = true;
         let mut from = self.first_active;
         while let Some(ticket) = self.next_contender(from, now)
@@ -269,7 +310,11 @@ pub(super) struct Ahead {
 
 impl Ahead {
     pub(super) fn new(budget: &Budget) -> Self {
-        Self { set_aside: budget.leased, blocked: [false; 2], changes_at: None }
+        Self {
+            set_aside: budget.leased,
+            blocked: [false; 2],
+            changes_at: None,
+        }
     }
 
     /// Returns the room that is left for a later lease. With `None` it must wait even if it would
@@ -300,7 +345,9 @@ impl Ahead {
         }
         // A polled request cannot miss its turn before it has been woken.
         let is_unwoken = has_room && waiter.wakeup.is_some();
-        let running = waiter.grace_ends.filter(|&(_, had_room)| had_room == has_room && !is_unwoken);
+        let running = waiter
+            .grace_ends
+            .filter(|&(_, had_room)| had_room == has_room && !is_unwoken);
         let fresh = (now + waiter.grace.max(least_grace), has_room);
         let (ends, _) = *waiter.grace_ends.insert(running.unwrap_or(fresh));
         if now >= ends {
@@ -308,7 +355,8 @@ impl Ahead {
                 return Err(GraceEnded);
             }
             // Its turn came and it did not take it, so it holds nobody back until it asks again.
-            (waiter.need, waiter.grace, waiter.grace_ends) = (Need::Nothing, 2 * waiter.grace, None);
+            (waiter.need, waiter.grace, waiter.grace_ends) =
+                (Need::Nothing, 2 * waiter.grace, None);
             return Ok(());
         }
         self.changes_at = earlier(self.changes_at, earlier(Some(ends), waiter.expires));

@@ -16,13 +16,21 @@ fn one_waiter(bytes: u64) -> (WaitQueue, Budget, Instant) {
 
 fn room(queue: &mut WaitQueue, budget: &Budget, now: Instant) -> [Option<u64>; 2] {
     [User::Cpu, User::Nic].map(|user| {
-        queue.ahead_of(None, user, budget, now).unwrap().room(budget, user).map(|room| room.bytes)
+        queue
+            .ahead_of(None, user, budget, now)
+            .unwrap()
+            .room(budget, user)
+            .map(|room| room.bytes)
     })
 }
 
 /// How long a new CPU request would be held back, at most.
 fn held_for(queue: &mut WaitQueue, budget: &Budget, now: Instant) -> Option<Duration> {
-    queue.ahead_of(None, User::Cpu, budget, now).unwrap().changes_at.map(|at| at - now)
+    queue
+        .ahead_of(None, User::Cpu, budget, now)
+        .unwrap()
+        .changes_at
+        .map(|at| at - now)
 }
 
 /// Checks that a grace period has ended, and does what the table then does.
@@ -61,7 +69,11 @@ fn later_waiters_use_the_grace_period_of_the_oldest_until_it_leaves() {
         // A new waiter is one page short, because of a lease that is not long-lived yet.
         let mut ticket = None;
         budget.leased[User::Cpu] += Amount::one_slot(1);
-        queue.join(&mut ticket, cpu_lease(49 - budget.leased[User::Cpu].bytes), None);
+        queue.join(
+            &mut ticket,
+            cpu_lease(49 - budget.leased[User::Cpu].bytes),
+            None,
+        );
         assert_eq!(held_for(&mut queue, &budget, now), Some(grace));
         now += grace;
         end_grace(&mut queue, &mut budget, now);
@@ -85,7 +97,10 @@ fn a_waiter_whose_time_is_up_holds_nobody_back() {
     queue.leave(1);
     queue.join(&mut None, cpu_lease(45), Some(start + GRACE / 2));
     assert_eq!(held_for(&mut queue, &budget, start), Some(GRACE / 2));
-    assert_eq!(room(&mut queue, &budget, start + GRACE / 2), [Some(38), Some(46)]);
+    assert_eq!(
+        room(&mut queue, &budget, start + GRACE / 2),
+        [Some(38), Some(46)]
+    );
 }
 
 #[test]

@@ -31,12 +31,21 @@ fn window_for(leases: u64) -> u64 {
 /// an equal share.
 pub(super) fn fair_share(usable: u64, needed: u64, peers: &[Peer]) -> u64 {
     let highest_level = |room_for: fn(u64) -> u64| {
-        let others = |level| peers.iter().map(|peer| peer.takes(level, room_for)).sum::<u64>();
+        let others = |level| {
+            peers
+                .iter()
+                .map(|peer| peer.takes(level, room_for))
+                .sum::<u64>()
+        };
         let fits = |level: u64| level.max(room_for(needed)) + others(level) <= usable;
         let (mut level, mut too_high) = (0, usable + 1);
         while level + 1 < too_high {
             let middle = level.midpoint(too_high);
-            *(if fits(middle) { &mut level } else { &mut too_high }) = middle;
+            *(if fits(middle) {
+                &mut level
+            } else {
+                &mut too_high
+            }) = middle;
         }
         fits(level).then_some(level)
     };
@@ -53,24 +62,46 @@ pub(super) fn fair_share(usable: u64, needed: u64, peers: &[Peer]) -> u64 {
 mod tests {
     use super::*;
 
-    const BUSY: Peer = Peer::Active { needed: 0, wanted: u64::MAX };
+    const BUSY: Peer = Peer::Active {
+        needed: 0,
+        wanted: u64::MAX,
+    };
 
     fn leasing(needed: u64) -> Peer {
-        Peer::Active { needed, wanted: needed }
+        Peer::Active {
+            needed,
+            wanted: needed,
+        }
     }
 
     #[test]
     fn busy_windows_share_equally_what_the_others_leave() {
         let doorbell = Peer::Stale { holds: 2 };
-        assert_eq!([0, 1, 7].map(|count| fair_share(188, 0, &vec![BUSY; count])), [188, 94, 23]);
-        assert_eq!([fair_share(188, 0, &[doorbell]), fair_share(188, 0, &[doorbell, BUSY])], [186, 93]);
+        assert_eq!(
+            [0, 1, 7].map(|count| fair_share(188, 0, &vec![BUSY; count])),
+            [188, 94, 23]
+        );
+        assert_eq!(
+            [
+                fair_share(188, 0, &[doorbell]),
+                fair_share(188, 0, &[doorbell, BUSY])
+            ],
+            [186, 93]
+        );
     }
 
     #[test]
     fn leases_get_their_room_and_only_they_push_others_below_half_a_share() {
-        let shares =
-            |lease| [fair_share(188, lease, &[BUSY, BUSY]), fair_share(188, 0, &[leasing(lease), BUSY])];
-        assert_eq!([75, 120, 140].map(shares), [[100, 44], [126, 31], [140, 24]]);
+        let shares = |lease| {
+            [
+                fair_share(188, lease, &[BUSY, BUSY]),
+                fair_share(188, 0, &[leasing(lease), BUSY]),
+            ]
+        };
+        assert_eq!(
+            [75, 120, 140].map(shares),
+            [[100, 44], [126, 31], [140, 24]]
+        );
         assert_eq!(fair_share(188, 0, &[leasing(140), leasing(140)]), 31);
     }
 }

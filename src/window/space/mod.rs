@@ -48,7 +48,11 @@ impl Claim {
     /// Whether the window needs the slot to make any progress. Copies can always have a little, however much
     /// the window's leases hold.
     fn is_for_progress(self) -> bool {
-        let counted = if self.is_leased { self.leased } else { self.mapped.saturating_sub(self.leased) };
+        let counted = if self.is_leased {
+            self.leased
+        } else {
+            self.mapped.saturating_sub(self.leased)
+        };
         counted <= Bar1::PROGRESS
     }
 }
@@ -71,7 +75,13 @@ impl Space {
         is_small: bool,
         peers: Option<Peers>,
     ) -> Self {
-        Self { read_bar1: Box::new(read_bar1), has_pin_cap, kind, is_small, peers: peers.map(Arc::new) }
+        Self {
+            read_bar1: Box::new(read_bar1),
+            has_pin_cap,
+            kind,
+            is_small,
+            peers: peers.map(Arc::new),
+        }
     }
 
     /// Whether the window must keep taking readings while it is in use, since others may want a share.
@@ -81,38 +91,65 @@ impl Space {
 
     /// Whether other windows hold space that they would give up for a lease.
     pub(super) fn others_can_give_way(&self) -> bool {
-        self.peers.as_ref().is_some_and(|peers| peers.can_give_way())
+        self.peers
+            .as_ref()
+            .is_some_and(|peers| peers.can_give_way())
     }
 
     /// Reads the aperture, for a window that holds `mapped` bytes.
     pub(super) fn bar1(&self, mapped: u64) -> Option<Bar1> {
-        (self.read_bar1)().map(|bar1| if self.has_pin_cap { bar1.after_pins(mapped) } else { bar1 })
+        (self.read_bar1)().map(|bar1| {
+            if self.has_pin_cap {
+                bar1.after_pins(mapped)
+            } else {
+                bar1
+            }
+        })
     }
 
     /// Takes a reading, if the driver tells.
     pub(super) fn read(&self, demand: Demand) -> Option<Reading> {
         let resident_before = self.peers.as_ref().map(|peers| peers.resident());
         let bar1 = self.bar1(demand.mapped)?;
-        let available = demand.mapped + if self.has_pin_cap { bar1.pinnable } else { bar1.free };
+        let available = demand.mapped
+            + if self.has_pin_cap {
+                bar1.pinnable
+            } else {
+                bar1.free
+            };
         let reading = match self.peers.as_ref().zip(resident_before) {
             Some((peers, resident_before)) => peers.share(bar1, self.kind, resident_before, demand),
             None => {
                 let usable = bar1.usable(self.kind, demand.mapped).min(available);
-                Reading { alone: usable, now: usable }
+                Reading {
+                    alone: usable,
+                    now: usable,
+                }
             }
         };
-        Some(Reading { now: reading.now.min(available), ..reading })
+        Some(Reading {
+            now: reading.now.min(available),
+            ..reading
+        })
     }
 
     /// Refuses a slot if taking `more` bytes would leave less than the least headroom. This holds back the
     /// windows that share no ledger too.
     fn check_headroom(&self, claim: Claim, more: u64) -> Result<(), MapError> {
-        let Some(bar1) = self.is_small.then(&self.read_bar1).flatten() else { return Ok(()) };
+        let Some(bar1) = self.is_small.then(&self.read_bar1).flatten() else {
+            return Ok(());
+        };
         if bar1.free >= more + Bar1::LEAST_HEADROOM || claim.is_for_progress() {
             return Ok(());
         }
-        let cause = format!("it would leave less than {} of BAR1 free", size(Bar1::LEAST_HEADROOM));
-        Err(MapError::Refused(Shortage { limit: Limit::Bar1, cause }))
+        let cause = format!(
+            "it would leave less than {} of BAR1 free",
+            size(Bar1::LEAST_HEADROOM)
+        );
+        Err(MapError::Refused(Shortage {
+            limit: Limit::Bar1,
+            cause,
+        }))
     }
 
     /// Maps a slot by `map`, if the headroom and the other windows leave room for it.

@@ -67,9 +67,15 @@ struct RecentPeak {
 
 impl RecentPeak {
     fn update(&mut self, value: u64) -> u64 {
-        let age = self.period_start.map_or(Duration::MAX, |start| start.elapsed());
+        let age = self
+            .period_start
+            .map_or(Duration::MAX, |start| start.elapsed());
         if age >= PEAK_PERIOD {
-            let previous = if age < 2 * PEAK_PERIOD { self.peaks[0] } else { 0 };
+            let previous = if age < 2 * PEAK_PERIOD {
+                self.peaks[0]
+            } else {
+                0
+            };
             (self.peaks, self.period_start) = ([0, previous], Some(Instant::now()));
         }
         self.peaks[0] = self.peaks[0].max(value);
@@ -102,7 +108,9 @@ pub(crate) struct Peers {
 }
 
 fn unix_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |time| time.as_millis() as u64)
 }
 
 /// Returns a number for this process. Containers that share a ledger may use the same process IDs, so it has a
@@ -115,7 +123,11 @@ fn process_number() -> u64 {
 
 impl Peers {
     pub(crate) fn new(ledger: Ledger, process_cap: Option<u64>) -> Self {
-        let peers = Self { ledger, process_cap, state: Mutex::default() };
+        let peers = Self {
+            ledger,
+            process_cap,
+            state: Mutex::default(),
+        };
         peers.set(&mut lock(&peers.state), Column::Process, process_number());
         peers
     }
@@ -125,8 +137,10 @@ impl Peers {
         let cap = self.process_cap?;
         let own = lock(&self.state).own[Column::Process as usize];
         let processes = self.ledger.others(Column::Process as u8).into_iter();
-        let places: Vec<_> =
-            processes.filter(|&(_, process)| process == own).map(|(place, _)| place).collect();
+        let places: Vec<_> = processes
+            .filter(|&(_, process)| process == own)
+            .map(|(place, _)| place)
+            .collect();
         (!places.is_empty()).then_some((cap, places))
     }
 
@@ -138,31 +152,48 @@ impl Peers {
 
     fn add(self: &Arc<Self>, state: &mut State, column: Column, bytes: u64) -> Entry {
         self.set(state, column, state.own[column as usize] + bytes);
-        Entry { peers: self.clone(), column, bytes }
+        Entry {
+            peers: self.clone(),
+            column,
+            bytes,
+        }
     }
 
     /// What all the windows, ours too, surely have mapped.
     pub(super) fn resident(&self) -> u64 {
-        lock(&self.state).own[Column::Resident as usize] + self.ledger.sum_of_others(Column::Resident as u8)
+        lock(&self.state).own[Column::Resident as usize]
+            + self.ledger.sum_of_others(Column::Resident as u8)
     }
 
     /// Whether the other windows hold more than their leases need.
     pub(super) fn can_give_way(&self) -> bool {
-        self.ledger.sum_of_others(Column::Claimed as u8) > self.ledger.sum_of_others(Column::Needed as u8)
+        self.ledger.sum_of_others(Column::Claimed as u8)
+            > self.ledger.sum_of_others(Column::Needed as u8)
     }
 
     /// Reads the other windows whose places pass a test.
     fn others(&self, includes: impl Fn(u8) -> bool) -> Others {
-        let [claimed, needed, wanted, updated] =
-            [Column::Claimed, Column::Needed, Column::Wanted, Column::Updated]
-                .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
-        let mut others = Others { peers: Vec::new(), claimed: 0, stuck: 0 };
+        let [claimed, needed, wanted, updated] = [
+            Column::Claimed,
+            Column::Needed,
+            Column::Wanted,
+            Column::Updated,
+        ]
+        .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
+        let mut others = Others {
+            peers: Vec::new(),
+            claimed: 0,
+            stuck: 0,
+        };
         for (place, &claimed) in claimed.iter().filter(|&(&place, _)| includes(place)) {
             others.claimed += claimed;
             let [needed, wanted, updated] =
                 [&needed, &wanted, &updated].map(|column| column.get(place).copied().unwrap_or(0));
             if updated.abs_diff(unix_millis()) <= STALE_AFTER.as_millis() as u64 {
-                others.peers.push(Peer::Active { needed, wanted: wanted.max(claimed) });
+                others.peers.push(Peer::Active {
+                    needed,
+                    wanted: wanted.max(claimed),
+                });
             } else if claimed > 0 {
                 others.peers.push(Peer::Stale { holds: claimed });
                 others.stuck += claimed.saturating_sub(needed);
@@ -180,36 +211,67 @@ impl Peers {
         resident_before: u64,
         demand: Demand,
     ) -> Reading {
-        let (resident, Others { peers, claimed, stuck }) =
-            (self.resident().min(resident_before), self.others(|_| true));
-        let siblings =
-            self.siblings().map(|(cap, places)| (cap, self.others(|place| places.contains(&place))));
+        let (
+            resident,
+            Others {
+                peers,
+                claimed,
+                stuck,
+            },
+        ) = (self.resident().min(resident_before), self.others(|_| true));
+        let siblings = self
+            .siblings()
+            .map(|(cap, places)| (cap, self.others(|place| places.contains(&place))));
         let state = &mut *lock(&self.state);
         // Slots on their way in or out look like another program's, so each reading may be too low.
-        let held = if claimed == 0 { demand.mapped } else { resident.saturating_sub(stuck) };
+        let held = if claimed == 0 {
+            demand.mapped
+        } else {
+            resident.saturating_sub(stuck)
+        };
         let when_idle = Bar1::idle(bar1.total).usable(kind, 0);
-        let usable = state.recent_usable.update(bar1.usable(kind, held).min(when_idle) + stuck);
+        let usable = state
+            .recent_usable
+            .update(bar1.usable(kind, held).min(when_idle) + stuck);
         self.set(state, Column::Usable, usable);
 
         let needed = state.recent_needed.update(demand.peak_leases);
-        let wanted = state.recent_wanted.update(if demand.was_short { demand.max_budget } else { 0 });
+        let wanted = state.recent_wanted.update(if demand.was_short {
+            demand.max_budget
+        } else {
+            0
+        });
         self.set(state, Column::Needed, needed);
         self.set(state, Column::Wanted, wanted.max(demand.mapped));
         self.set(state, Column::Updated, unix_millis());
 
         let share = fair_share(usable, needed, &peers).min(usable.saturating_sub(claimed));
-        let min_limit = if claimed == 0 { 0 } else { demand.leased + Bar1::PROGRESS };
+        let min_limit = if claimed == 0 {
+            0
+        } else {
+            demand.leased + Bar1::PROGRESS
+        };
         let share_of_cap = siblings.map_or(u64::MAX, |(cap, siblings)| {
             fair_share(cap, needed, &siblings.peers).min(cap.saturating_sub(siblings.claimed))
         });
-        Reading { alone: usable.min(when_idle), now: share.max(min_limit).min(share_of_cap) }
+        Reading {
+            alone: usable.min(when_idle),
+            now: share.max(min_limit).min(share_of_cap),
+        }
     }
 
     /// Refuses a claim that has raised ours to `own`, if the other windows leave no room for that.
     fn check_room(&self, claim: Claim, own: u64, usable: u64) -> Result<(), MapError> {
         let refuse = |holders, held, room| {
-            let cause = format!("{holders} hold {} of the {} that they share", size(held), size(room));
-            Err(MapError::Refused(Shortage { limit: Limit::Share, cause }))
+            let cause = format!(
+                "{holders} hold {} of the {} that they share",
+                size(held),
+                size(room)
+            );
+            Err(MapError::Refused(Shortage {
+                limit: Limit::Share,
+                cause,
+            }))
         };
         let claims = self.ledger.others(Column::Claimed as u8);
         let others: u64 = claims.iter().map(|(_, claimed)| claimed).sum();
@@ -217,8 +279,11 @@ impl Peers {
             return Ok(());
         }
         if let Some((cap, places)) = self.siblings() {
-            let held =
-                claims.iter().filter(|(place, _)| places.contains(place)).map(|(_, claimed)| claimed).sum();
+            let held = claims
+                .iter()
+                .filter(|(place, _)| places.contains(place))
+                .map(|(_, claimed)| claimed)
+                .sum();
             if own + held > cap {
                 return refuse(
                     "under GDR_WINDOW_BUDGET, other copies of the library in this process",
@@ -228,10 +293,16 @@ impl Peers {
             }
         }
         let most_usable = || {
-            let theirs = self.ledger.others(Column::Usable as u8).into_iter().map(|(_, usable)| usable);
+            let theirs = self
+                .ledger
+                .others(Column::Usable as u8)
+                .into_iter()
+                .map(|(_, usable)| usable);
             theirs.fold(usable, u64::max)
         };
-        if own + others <= usable || (claim.is_for_progress() && own + others <= most_usable() + OVERDRAFT) {
+        if own + others <= usable
+            || (claim.is_for_progress() && own + others <= most_usable() + OVERDRAFT)
+        {
             return Ok(());
         }
         refuse("other processes' windows", others, usable)
@@ -250,12 +321,17 @@ impl Peers {
         if leased > state.own[Column::Needed as usize] {
             self.set(&mut state, Column::Needed, leased);
         }
-        let [own, usable] = [Column::Claimed, Column::Usable].map(|column| state.own[column as usize]);
+        let [own, usable] =
+            [Column::Claimed, Column::Usable].map(|column| state.own[column as usize]);
         drop(state);
         self.check_room(claim, own, usable)?;
         let slot = map()?;
         let resident = self.add(&mut lock(&self.state), Column::Resident, bytes);
-        Ok(Box::new(ClaimedSlot { _resident: resident, slot, _claimed: claimed }))
+        Ok(Box::new(ClaimedSlot {
+            _resident: resident,
+            slot,
+            _claimed: claimed,
+        }))
     }
 }
 
@@ -269,7 +345,11 @@ struct Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         let state = &mut *lock(&self.peers.state);
-        self.peers.set(state, self.column, state.own[self.column as usize] - self.bytes);
+        self.peers.set(
+            state,
+            self.column,
+            state.own[self.column as usize] - self.bytes,
+        );
     }
 }
 

@@ -37,11 +37,27 @@ impl Request {
     fn parse_as<const OPTIONS: usize>(bytes: &[u8]) -> Option<Self> {
         let is_this_layout = bytes.len() == size_of::<DmaBufExport<OPTIONS>>();
         // SAFETY: the bytes are as many as the struct has, and it is plain integers.
-        let export = is_this_layout
-            .then(|| unsafe { bytes.as_ptr().cast::<DmaBufExport<OPTIONS>>().read_unaligned() })?;
-        let handles = Handles { client: export.client, object: export.handles[0] };
-        let is_whole = (export.fd, export.total_objects, export.objects, export.first_index) == (-1, 1, 1, 0);
-        is_whole.then_some(Self { handles, offset: export.offsets[0], len: export.total_size })
+        let export = is_this_layout.then(|| unsafe {
+            bytes
+                .as_ptr()
+                .cast::<DmaBufExport<OPTIONS>>()
+                .read_unaligned()
+        })?;
+        let handles = Handles {
+            client: export.client,
+            object: export.handles[0],
+        };
+        let is_whole = (
+            export.fd,
+            export.total_objects,
+            export.objects,
+            export.first_index,
+        ) == (-1, 1, 1, 0);
+        is_whole.then_some(Self {
+            handles,
+            offset: export.offsets[0],
+            len: export.total_size,
+        })
     }
 }
 
@@ -50,7 +66,12 @@ impl Request {
 fn ranges_to_try(block: &Block) -> [Range<u64>; 4] {
     let (page, Range { start, end }) = (rustix::param::page_size() as u64, block.range.clone());
     let own = range::floor(block.address(), page);
-    [own..own + page, start..end, start..start + page, end - page..end]
+    [
+        own..own + page,
+        start..end,
+        start..start + page,
+        end - page..end,
+    ]
 }
 
 impl Lookup for ExportRequest {
@@ -82,11 +103,19 @@ impl Lookup for ExportRequest {
         let requests = Mutex::new(Vec::new());
         let read_handles = |block: &&Block| {
             for range in ranges_to_try(block) {
-                drop(driver.cuda.export_dma_buf(&range, crate::device::DmaBufMapping::Default));
+                drop(
+                    driver
+                        .cuda
+                        .export_dma_buf(&range, crate::device::DmaBufMapping::Default),
+                );
                 let expected = (range.start - block.range.start, range::len(&range));
                 match std::mem::take(&mut *lock(&requests)).pop() {
                     None => {}
-                    Some(Some(Request { handles, offset, len })) if (offset, len) == expected => {
+                    Some(Some(Request {
+                        handles,
+                        offset,
+                        len,
+                    })) if (offset, len) == expected => {
                         return Ok(handles);
                     }
                     Some(_) => return doubt("this driver gives it an unknown layout"),
@@ -100,6 +129,7 @@ impl Lookup for ExportRequest {
             }
             Verdict::Allow
         };
-        self.0.find_by_watching(driver, blocks, read_handles, read_request)
+        self.0
+            .find_by_watching(driver, blocks, read_handles, read_request)
     }
 }

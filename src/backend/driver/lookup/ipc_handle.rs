@@ -26,7 +26,10 @@ pub(super) fn parse(handle: &cuda::IpcHandle, block: &Block) -> Result<Handles, 
     if !is_known_layout {
         return doubt("this driver gives it an unknown layout");
     }
-    Ok(Handles { client: handle.client, object: handle.object })
+    Ok(Handles {
+        client: handle.client,
+        object: handle.object,
+    })
 }
 
 #[derive(Default)]
@@ -46,7 +49,10 @@ impl Lookup for IpcHandle {
     }
 
     fn check_usable(&self, _: &Driver, allowed: AllowedLookups) -> Result<(), AttachError> {
-        allowed.ipc.then_some(()).ok_or(Unavailable::IpcNotAllowed.into())
+        allowed
+            .ipc
+            .then_some(())
+            .ok_or(Unavailable::IpcNotAllowed.into())
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
@@ -55,7 +61,10 @@ impl Lookup for IpcHandle {
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
         let find = |block: &&Block| {
-            let handle = driver.cuda.ipc_handle(block.address()).map_err(Unavailable::declined)?;
+            let handle = driver
+                .cuda
+                .ipc_handle(block.address())
+                .map_err(Unavailable::declined)?;
             self.0.duplicate(driver, parse(&handle, block)?)
         };
         blocks.iter().map(find).collect()

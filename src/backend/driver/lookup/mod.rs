@@ -20,7 +20,8 @@ use std::{
 };
 
 use self::{
-    descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle, share_request::ShareRequest,
+    descriptor::Descriptor, export_request::ExportRequest, ipc_handle::IpcHandle,
+    share_request::ShareRequest,
 };
 use super::{Driver, DriverSource};
 use crate::{
@@ -65,7 +66,8 @@ impl AllowedLookups {
         if self.seccomp == Seccomp::Off {
             return Err(Unavailable::SeccompOff.into());
         }
-        let allowed = seccomp::check_allowed(self.seccomp == Seccomp::Force).map_err(seccomp_error)?;
+        let allowed =
+            seccomp::check_allowed(self.seccomp == Seccomp::Force).map_err(seccomp_error)?;
         Ok(allowed.map_err(Unavailable::from)?)
     }
 
@@ -114,14 +116,24 @@ fn fail_on_shortage(call: &'static str, cause: io::Error) -> Result<io::Error, A
     if !seccomp::is_shortage(&cause) {
         return Ok(cause);
     }
-    Err(Error::Call { call, cause, remedy: "check `ulimit -n`, `ulimit -u` and `ulimit -v`" }.into())
+    Err(Error::Call {
+        call,
+        cause,
+        remedy: "check `ulimit -n`, `ulimit -u` and `ulimit -v`",
+    }
+    .into())
 }
 
 fn seccomp_error(cause: io::Error) -> AttachError {
     const CALL: &str = "installing a seccomp filter";
     let remedy = "it needs Linux 5.5, and no sandbox that forbids a filter with a listener";
     match fail_on_shortage(CALL, cause) {
-        Ok(cause) => Unavailable::declined(Error::Call { call: CALL, cause, remedy }).into(),
+        Ok(cause) => Unavailable::declined(Error::Call {
+            call: CALL,
+            cause,
+            remedy,
+        })
+        .into(),
         Err(shortage) => shortage,
     }
 }
@@ -144,9 +156,17 @@ impl KnownClient {
         read_handles: impl Fn(&&Block) -> Result<Handles, AttachError> + Send,
         on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
     ) -> Result<Vec<MemoryObject>, AttachError> {
-        let read_all = move || blocks.iter().map(read_handles).collect::<Result<Vec<_>, _>>();
+        let read_all = move || {
+            blocks
+                .iter()
+                .map(read_handles)
+                .collect::<Result<Vec<_>, _>>()
+        };
         let found = seccomp::watch_ioctls(read_all, on_ioctl).map_err(seccomp_error)??;
-        found.into_iter().map(|handles| self.duplicate(driver, handles)).collect()
+        found
+            .into_iter()
+            .map(|handles| self.duplicate(driver, handles))
+            .collect()
     }
 
     /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that other
@@ -169,30 +189,51 @@ struct Candidate {
 
 impl Candidate {
     /// Finds objects, and checks each against CUDA's and RM's own descriptions.
-    fn find_and_check(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
+    fn find_and_check(
+        &self,
+        driver: &Driver,
+        blocks: &[&Block],
+    ) -> Result<Vec<MemoryObject>, AttachError> {
         let objects = self.lookup.find(driver, blocks)?;
         for (&block, object) in blocks.iter().zip(&objects) {
             let (surface, len) = (object.surface()?, range::len(&block.range));
             if !surface.is_video_memory {
                 return doubt("its object is not video memory");
             } else if surface.size != len {
-                return doubt(format!("its object has {} bytes, where CUDA maps {len}", surface.size));
+                return doubt(format!(
+                    "its object has {} bytes, where CUDA maps {len}",
+                    surface.size
+                ));
             } else if surface.is_compressed {
                 return Err(Unavailable::Compressed.into());
-            } else if driver.cuda.block_at(&block.allocation, block.address()).as_ref() != Some(block) {
+            } else if driver
+                .cuda
+                .block_at(&block.allocation, block.address())
+                .as_ref()
+                != Some(block)
+            {
                 return doubt("the memory changed meanwhile");
             }
         }
         Ok(objects)
     }
 
-    fn run_proof(&self, driver: &Arc<Driver>, scratch: &Memory, prover: &Prover) -> Result<(), AttachError> {
+    fn run_proof(
+        &self,
+        driver: &Arc<Driver>,
+        scratch: &Memory,
+        prover: &Prover,
+    ) -> Result<(), AttachError> {
         let blocks = driver.blocks(scratch)?;
         if blocks.iter().any(|block| block.range != scratch.range) {
             return doubt("its scratch memory shares a block with other memory");
         }
         let objects = self.find_and_check(driver, &blocks.iter().collect::<Vec<_>>())?;
-        let source = Arc::new(DriverSource::new(driver.clone(), scratch, blocks.into_iter().zip(objects)));
+        let source = Arc::new(DriverSource::new(
+            driver.clone(),
+            scratch,
+            blocks.into_iter().zip(objects),
+        ));
         let device: Arc<dyn Device> = driver.cuda.clone();
         if self_test::agrees_through_window(&device, scratch, source, prover)? {
             return Ok(());
@@ -237,12 +278,19 @@ impl Lookups {
             Box::<ExportRequest>::default(),
             Box::<IpcHandle>::default(),
         ];
-        Self(all.map(|lookup| Candidate { lookup, proof: OnceLock::new(), spare_scratch: Mutex::default() }))
+        Self(all.map(|lookup| Candidate {
+            lookup,
+            proof: OnceLock::new(),
+            spare_scratch: Mutex::default(),
+        }))
     }
 
     /// About how long `find` takes for `blocks` blocks that are like `first`.
     pub(super) fn time(&self, first: &Block, blocks: u32) -> Duration {
-        let serving = self.0.iter().find(|candidate| candidate.lookup.serves(first));
+        let serving = self
+            .0
+            .iter()
+            .find(|candidate| candidate.lookup.serves(first));
         serving.map_or(Duration::ZERO, |candidate| candidate.lookup.time(blocks))
     }
 
@@ -267,11 +315,16 @@ impl Lookups {
                 candidate.prove(driver, prover)
             });
             match ready.and_then(|()| candidate.find_and_check(driver, &served)) {
-                Ok(found) => places.into_iter().zip(found).for_each(|(place, object)| *place = Some(object)),
+                Ok(found) => places
+                    .into_iter()
+                    .zip(found)
+                    .for_each(|(place, object)| *place = Some(object)),
                 Err(AttachError::Never(reason)) => {
                     let lookup = candidate.lookup.name();
                     reasons.push(format!("{lookup} does not serve, since {reason}"));
-                    report(move || tracing::debug!(lookup, %reason, "fallback: lookup passed over"));
+                    report(
+                        move || tracing::debug!(lookup, %reason, "fallback: lookup passed over"),
+                    );
                 }
                 Err(shortage) => return Err(shortage),
             }

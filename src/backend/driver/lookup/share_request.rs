@@ -23,8 +23,13 @@ pub(super) struct ShareRequest(KnownClient);
 
 /// Returns the object that an ioctl would share, if it is a share request in the known layout.
 fn parse(number: u8, bytes: &[u8]) -> Option<Handles> {
-    let share: Share = bytemuck::try_pod_read_unaligned(bytes).ok().filter(|_| number == SHARE)?;
-    Some(Handles { client: share.client, object: share.object })
+    let share: Share = bytemuck::try_pod_read_unaligned(bytes)
+        .ok()
+        .filter(|_| number == SHARE)?;
+    Some(Handles {
+        client: share.client,
+        object: share.object,
+    })
 }
 
 impl Lookup for ShareRequest {
@@ -68,6 +73,7 @@ impl Lookup for ShareRequest {
             lock(&requests).push(parse(number, bytes));
             Verdict::Refuse
         };
-        self.0.find_by_watching(driver, blocks, read_handles, refuse)
+        self.0
+            .find_by_watching(driver, blocks, read_handles, refuse)
     }
 }

@@ -14,7 +14,8 @@ const THREADS: usize = 8;
 /// The body of that process. It ends when its standard input closes, so it cannot outlive the benchmark.
 pub fn keep_busy() -> Result<()> {
     for _ in 0..THREADS {
-        thread::Builder::new().spawn(|| (0..u64::MAX).for_each(|turn| _ = hint::black_box(turn)))?;
+        thread::Builder::new()
+            .spawn(|| (0..u64::MAX).for_each(|turn| _ = hint::black_box(turn)))?;
     }
     writeln!(io::stdout())?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
@@ -28,9 +29,19 @@ impl BusyProcess {
     /// Returns once all of its threads have started.
     pub(super) fn start() -> Result<Self> {
         let mut command = Command::new(env::current_exe()?);
-        let mut process =
-            Self(command.arg("keep-busy").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-        process.0.stdout.take().context("it has no standard output")?.read_exact(&mut [0])?;
+        let mut process = Self(
+            command
+                .arg("keep-busy")
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()?,
+        );
+        process
+            .0
+            .stdout
+            .take()
+            .context("it has no standard output")?
+            .read_exact(&mut [0])?;
         Ok(process)
     }
 }

@@ -23,7 +23,11 @@ impl Bench<'_> {
     fn read_only(&mut self, host: &mut [u8]) -> Result<()> {
         let fixture = self.fixture;
         let measured = self.read("read-only", host, 0, true, |offset, out| {
-            Ok(instruments::read_through_read_only_slots(&fixture.buffer, offset, out)?)
+            Ok(instruments::read_through_read_only_slots(
+                &fixture.buffer,
+                offset,
+                out,
+            )?)
         });
         match measured {
             Err(error) if matches!(error.downcast_ref(), Some(Error::NoWindow { .. })) => {
@@ -38,7 +42,9 @@ impl Bench<'_> {
     fn host_copy(&mut self, host: &mut [u8]) -> Result<()> {
         let (gpu, bytes) = (&self.fixture.gpu, host.len() as u64);
         let measured = self
-            .time("host-copy", Direction::Write, bytes, false, || Ok(instruments::fill_staging(gpu, host)?))
+            .time("host-copy", Direction::Write, bytes, false, || {
+                Ok(instruments::fill_staging(gpu, host)?)
+            })
             .and_then(|()| {
                 let read = || Ok(instruments::empty_staging(gpu, host)?);
                 self.time("host-copy", Direction::Read, bytes, false, read)
@@ -68,6 +74,8 @@ impl Bench<'_> {
             buffer.write_at(offset, bytes)?;
             Ok(buffer.flush()?)
         })?;
-        self.read(name, host, 0, true, |offset, out| Ok(buffer.read_at(offset, out).map(drop)?))
+        self.read(name, host, 0, true, |offset, out| {
+            Ok(buffer.read_at(offset, out).map(drop)?)
+        })
     }
 }

@@ -86,7 +86,14 @@ impl Bench<'_> {
             Ok(bytes as f64 / seconds / 1e9)
         };
         let [min, gb_per_s, max] = spread((0..self.runs).map(rate).collect::<Result<_>>()?);
-        self.rows.push(Row { name, direction, bytes, gb_per_s, min, max });
+        self.rows.push(Row {
+            name,
+            direction,
+            bytes,
+            gb_per_s,
+            min,
+            max,
+        });
         Ok(())
     }
 
@@ -105,8 +112,10 @@ impl Bench<'_> {
     ) -> Result<()> {
         self.renew(host);
         let fixture = self.fixture;
-        let laps =
-            || pieces(bytes, host.len() as u64).map(|lap| (fixture.offset + lap.start, lap.end - lap.start));
+        let laps = || {
+            pieces(bytes, host.len() as u64)
+                .map(|lap| (fixture.offset + lap.start, lap.end - lap.start))
+        };
         self.time(name, Direction::Write, bytes, true, || {
             laps().try_for_each(|(offset, len)| write(offset, &host[..len as usize]))?;
             Ok(fixture.buffer.flush()?)
@@ -127,8 +136,12 @@ impl Bench<'_> {
     ) -> Result<()> {
         let offset = self.fixture.offset;
         out.fill(0);
-        self.time(name, Direction::Read, out.len() as u64, slides, || read(offset, out))?;
-        self.pattern.check(position, out).with_context(|| format!("the {name} row read wrong bytes"))
+        self.time(name, Direction::Read, out.len() as u64, slides, || {
+            read(offset, out)
+        })?;
+        self.pattern
+            .check(position, out)
+            .with_context(|| format!("the {name} row read wrong bytes"))
     }
 
     fn route(&mut self, name: &'static str, route: Route, host: &mut [u8]) -> Result<()> {
@@ -136,15 +149,23 @@ impl Bench<'_> {
         self.write(name, host, self.fixture.size, |offset, bytes| {
             Ok(buffer.write_via(route, offset, bytes).map(drop)?)
         })?;
-        self.read(name, host, 0, true, |offset, out| Ok(buffer.read_via(route, offset, out).map(drop)?))
+        self.read(name, host, 0, true, |offset, out| {
+            Ok(buffer.read_via(route, offset, out).map(drop)?)
+        })
     }
 
     fn naive(&mut self, host: &mut [u8]) -> Result<()> {
         let (fixture, len) = (self.fixture, host.len() as u64);
-        self.write("naive", host, len, |offset, bytes| baseline::naive_write(fixture, offset, bytes))?;
-        self.read("naive", &mut host[..len.min(SLOW_READ) as usize], 0, true, |offset, out| {
-            baseline::naive_read(fixture, offset, out)
-        })
+        self.write("naive", host, len, |offset, bytes| {
+            baseline::naive_write(fixture, offset, bytes)
+        })?;
+        self.read(
+            "naive",
+            &mut host[..len.min(SLOW_READ) as usize],
+            0,
+            true,
+            |offset, out| baseline::naive_read(fixture, offset, out),
+        )
     }
 
     /// Times writing all of `host`, `len` bytes at a time, to the same mapped and written place.
@@ -170,8 +191,18 @@ impl Bench<'_> {
     }
 
     fn resident(&mut self, host: &mut [u8]) -> Result<()> {
-        let (Fixture { buffer, gpu, offset, .. }, len) =
-            (self.fixture, self.fixture.max_mappable().min(host.len() as u64) as usize);
+        let (
+            Fixture {
+                buffer,
+                gpu,
+                offset,
+                ..
+            },
+            len,
+        ) = (
+            self.fixture,
+            self.fixture.max_mappable().min(host.len() as u64) as usize,
+        );
         gpu.trim();
         let last = self.overwrite("resident", host, len, |bytes| {
             buffer.write_via(Route::Window, *offset, bytes)?;
@@ -184,7 +215,12 @@ impl Bench<'_> {
 
     /// Times one thread's writes to one bare slot, with our routine and with the baseline's.
     fn one_thread(&mut self, host: &mut [u8]) -> Result<()> {
-        let Fixture { buffer, gpu, offset, .. } = self.fixture;
+        let Fixture {
+            buffer,
+            gpu,
+            offset,
+            ..
+        } = self.fixture;
         let len = self.fixture.max_mappable().min(host.len() as u64) as usize;
         gpu.trim();
         let slot = BareSlot::new(buffer, *offset, len as u64)?;
@@ -199,9 +235,15 @@ impl Bench<'_> {
     }
 
     fn cuda(&mut self, name: &'static str, host: &mut [u8], bytes: u64) -> Result<()> {
-        let Fixture { verifier, buffer, .. } = self.fixture;
-        self.write(name, host, bytes, |offset, bytes| verifier.write(buffer, offset, bytes))?;
-        self.read(name, host, 0, false, |offset, out| verifier.read(buffer, offset, out))
+        let Fixture {
+            verifier, buffer, ..
+        } = self.fixture;
+        self.write(name, host, bytes, |offset, bytes| {
+            verifier.write(buffer, offset, bytes)
+        })?;
+        self.read(name, host, 0, false, |offset, out| {
+            verifier.read(buffer, offset, out)
+        })
     }
 
     /// Times `cuMemcpy` on all of `pinned` and on a part that fits the cache, and frees it. It returns its
@@ -218,13 +260,22 @@ impl Bench<'_> {
 
 /// Returns the fastest row in each direction, the write first.
 fn fastest(rows: &[Row]) -> impl Iterator<Item = Row> {
-    [Direction::Write, Direction::Read].into_iter().filter_map(|direction| {
-        let candidates = rows.iter().filter(|row| row.direction == direction);
-        candidates.max_by(|a, b| a.gb_per_s.total_cmp(&b.gb_per_s)).copied()
-    })
+    [Direction::Write, Direction::Read]
+        .into_iter()
+        .filter_map(|direction| {
+            let candidates = rows.iter().filter(|row| row.direction == direction);
+            candidates
+                .max_by(|a, b| a.gb_per_s.total_cmp(&b.gb_per_s))
+                .copied()
+        })
 }
 
-pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
+pub fn run(
+    Options {
+        bench: options,
+        all,
+    }: &Options,
+) -> Result<()> {
     let fixture = Fixture::new(options)?;
     let real = fixture.verifier.context().is_some();
     let (runs, rows, further_rows) = if real { (5, 16, 9) } else { (3, 10, 7) };
@@ -233,8 +284,11 @@ pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     // other rows. It is therefore measured both first and last. Under `ulimit -v` it is measured only
     // last, once the pageable memory is freed, because the address space may not hold both.
     let measures_pinned_twice = real && !is_limited;
-    let rows = rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 4 } else { 0 };
-    let len = fixture.size.min(if is_limited { LIMITED_HOST } else { HOST });
+    let rows =
+        rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 4 } else { 0 };
+    let len = fixture
+        .size
+        .min(if is_limited { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
         fixture: &fixture,
@@ -252,7 +306,10 @@ pub fn run(Options { bench: options, all }: &Options) -> Result<()> {
     fixture.unless_busy("window", bench.route("window", Route::Window, &mut host))?;
     fixture.gpu.trim();
     let window_stats = fixture.gpu.stats();
-    ensure!(window_stats.engine_bytes == 0, "the window rows used the copy engine");
+    ensure!(
+        window_stats.engine_bytes == 0,
+        "the window rows used the copy engine"
+    );
     fixture.unless_busy("naive", bench.naive(&mut host))?;
     fixture.unless_busy("resident", bench.resident(&mut host))?;
     fixture.unless_busy("resident-1 and plain-1", bench.one_thread(&mut host))?;
@@ -285,9 +342,20 @@ mod tests {
     #[test]
     fn each_direction_keeps_its_own_fastest_row() {
         use Direction::{Read, Write};
-        let rows = [(Write, 42.5), (Read, 55.0), (Write, 54.0), (Read, 39.0)]
-            .map(|(direction, gb_per_s)| Row { name: "", direction, bytes: 1, gb_per_s, min: 0.0, max: 0.0 });
-        assert_eq!(Vec::from_iter(fastest(&rows).map(|row| row.gb_per_s)), [54.0, 55.0]);
+        let rows = [(Write, 42.5), (Read, 55.0), (Write, 54.0), (Read, 39.0)].map(
+            |(direction, gb_per_s)| Row {
+                name: "",
+                direction,
+                bytes: 1,
+                gb_per_s,
+                min: 0.0,
+                max: 0.0,
+            },
+        );
+        assert_eq!(
+            Vec::from_iter(fastest(&rows).map(|row| row.gb_per_s)),
+            [54.0, 55.0]
+        );
         assert_eq!(fastest(&[]).count(), 0);
     }
 }

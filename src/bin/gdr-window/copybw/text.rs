@@ -5,19 +5,55 @@ use crate::report::{self, Direction, size};
 
 /// Every row, in the order in which it is shown.
 const ROWS: [(&str, &str); 13] = [
-    ("auto", "This library's default route, from pageable host memory."),
-    ("cuda-pageable", "cuMemcpy from the same memory, as a program without this library would copy."),
-    ("cuda-pinned", "cuMemcpy from page-locked memory. This is normally the limit of the PCIe link."),
-    ("host-copy", "The host's half of auto: the same threads and staging buffers, with no GPU."),
+    (
+        "auto",
+        "This library's default route, from pageable host memory.",
+    ),
+    (
+        "cuda-pageable",
+        "cuMemcpy from the same memory, as a program without this library would copy.",
+    ),
+    (
+        "cuda-pinned",
+        "cuMemcpy from page-locked memory. This is normally the limit of the PCIe link.",
+    ),
+    (
+        "host-copy",
+        "The host's half of auto: the same threads and staging buffers, with no GPU.",
+    ),
     ("auto-4", "The default route on 4 threads."),
-    ("auto-busy", "The default route, while 8 threads of another process keep CPUs busy."),
-    ("cuda-busy", "cuMemcpy from pageable memory, beside the same busy threads."),
-    ("window", "CPU loads and stores through this library's sliding window over BAR1."),
-    ("read-only", "The same through read-only slots, for which even a large BAR1 is really remapped."),
-    ("naive", "A plain sliding window: one thread maps a budget's worth, copies it and unmaps it."),
-    ("resident", "The window's threads on memory that stays mapped. This is the limit for window."),
-    ("resident-1", "One thread of this library's copy loop, on memory that stays mapped."),
-    ("plain-1", "One thread of the copy loop of naive, on the same memory."),
+    (
+        "auto-busy",
+        "The default route, while 8 threads of another process keep CPUs busy.",
+    ),
+    (
+        "cuda-busy",
+        "cuMemcpy from pageable memory, beside the same busy threads.",
+    ),
+    (
+        "window",
+        "CPU loads and stores through this library's sliding window over BAR1.",
+    ),
+    (
+        "read-only",
+        "The same through read-only slots, for which even a large BAR1 is really remapped.",
+    ),
+    (
+        "naive",
+        "A plain sliding window: one thread maps a budget's worth, copies it and unmaps it.",
+    ),
+    (
+        "resident",
+        "The window's threads on memory that stays mapped. This is the limit for window.",
+    ),
+    (
+        "resident-1",
+        "One thread of this library's copy loop, on memory that stays mapped.",
+    ),
+    (
+        "plain-1",
+        "One thread of the copy loop of naive, on the same memory.",
+    ),
 ];
 
 const RATIOS: [(&str, &str); 6] = [
@@ -31,27 +67,53 @@ const RATIOS: [(&str, &str); 6] = [
 
 fn cells(row: Option<&Row>) -> [String; 3] {
     row.map_or_else(Default::default, |row| {
-        [format!("{:.2}", row.gb_per_s), format!("{:.2}-{:.2}", row.min, row.max), size(row.bytes)]
+        [
+            format!("{:.2}", row.gb_per_s),
+            format!("{:.2}-{:.2}", row.min, row.max),
+            size(row.bytes),
+        ]
     })
 }
 
 /// The simulator has no bus and no BAR1, so ratios between its rows would say nothing about a GPU.
 pub(super) fn render(rows: &[Row], is_real: bool) -> String {
-    let find = |name, direction| rows.iter().find(|row| row.name == name && row.direction == direction);
-    let measured = || ROWS.iter().filter(|(name, _)| rows.iter().any(|row| row.name == *name));
+    let find = |name, direction| {
+        rows.iter()
+            .find(|row| row.name == name && row.direction == direction)
+    };
+    let measured = || {
+        ROWS.iter()
+            .filter(|(name, _)| rows.iter().any(|row| row.name == *name))
+    };
     let lines = measured().map(|&(name, _)| {
-        let figures = [Direction::Write, Direction::Read].map(|direction| cells(find(name, direction)));
-        [name.to_owned()].into_iter().chain(figures.into_iter().flatten()).collect()
+        let figures =
+            [Direction::Write, Direction::Read].map(|direction| cells(find(name, direction)));
+        [name.to_owned()]
+            .into_iter()
+            .chain(figures.into_iter().flatten())
+            .collect()
     });
-    let mut text = report::table(&["", "write GB/s", "range", "over", "read GB/s", "range", "over"], lines);
-    text +=
-        "\n\nEach rate is the median of several runs. \"range\" gives the slowest and the fastest of them,\n";
+    let mut text = report::table(
+        &[
+            "",
+            "write GB/s",
+            "range",
+            "over",
+            "read GB/s",
+            "range",
+            "over",
+        ],
+        lines,
+    );
+    text += "\n\nEach rate is the median of several runs. \"range\" gives the slowest and the fastest of them,\n";
     text += "and \"over\" gives the bytes in one run.\n";
     text.extend(measured().map(|(name, meaning)| format!("\n{name:<15}{meaning}")));
     if is_real {
         text += "\n";
         for (ours, theirs) in RATIOS {
-            let ratio = |direction| Some(find(ours, direction)?.gb_per_s / find(theirs, direction)?.gb_per_s);
+            let ratio = |direction| {
+                Some(find(ours, direction)?.gb_per_s / find(theirs, direction)?.gb_per_s)
+            };
             if let (Some(write), Some(read)) = (ratio(Direction::Write), ratio(Direction::Read)) {
                 text += &format!("\n{ours} / {theirs}: {write:.2} writing, {read:.2} reading");
             }

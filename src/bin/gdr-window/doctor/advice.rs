@@ -37,8 +37,13 @@ pub struct Advice {
 /// Matches whole words, so that an A400 or an RTX A4000 is no A40.
 fn has_display_modes(name: &str) -> bool {
     let name = format!(" {name} ");
-    let is_mobile = [" Laptop ", " Embedded "].iter().any(|word| name.contains(word));
-    !is_mobile && SELECTOR_CARDS.iter().any(|card| name.contains(&format!(" {card} ")))
+    let is_mobile = [" Laptop ", " Embedded "]
+        .iter()
+        .any(|word| name.contains(word));
+    !is_mobile
+        && SELECTOR_CARDS
+            .iter()
+            .any(|card| name.contains(&format!(" {card} ")))
 }
 
 fn on_small_bar(gpu: &GpuFindings, bar1: Aperture, say: &mut impl FnMut(&'static str, String)) {
@@ -51,7 +56,10 @@ fn on_small_bar(gpu: &GpuFindings, bar1: Aperture, say: &mut impl FnMut(&'static
         ),
         None => "If `lspci -vv` shows Resizable BAR for the card, turn on that and Above 4G Decoding in the machine's firmware.".into(),
     };
-    let topic = if gpu.largest_bar1.is_some_and(|largest| largest <= bar1.total) {
+    let topic = if gpu
+        .largest_bar1
+        .is_some_and(|largest| largest <= bar1.total)
+    {
         "small-bar"
     } else {
         "resizable-bar"
@@ -66,7 +74,9 @@ fn on_small_bar(gpu: &GpuFindings, bar1: Aperture, say: &mut impl FnMut(&'static
         say("display-mode", "NVIDIA's Display Mode Selector can give this card a larger BAR1; its compute mode turns the display outputs off. It rewrites firmware, and a machine that cannot fit the larger BAR1 may not boot: check NVIDIA's page for your card and machine first.".into());
     }
     let held = bar1.total - bar1.free;
-    if gpu.usage.drives_display == Some(true) || gpu.usage.users.iter().flatten().any(|user| user.graphics) {
+    if gpu.usage.drives_display == Some(true)
+        || gpu.usage.users.iter().flatten().any(|user| user.graphics)
+    {
         say(
             "display",
             format!(
@@ -93,10 +103,15 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
     if let Some(free) = gpu.usage.free_memory.filter(|&free| free < gpu.memory / 10) {
         say(
             "memory",
-            format!("Only {} of memory is free, so allocating may fail. Stop the other users.", size(free)),
+            format!(
+                "Only {} of memory is free, so allocating may fail. Stop the other users.",
+                size(free)
+            ),
         );
     }
-    let Some(backends) = &gpu.backends else { return };
+    let Some(backends) = &gpu.backends else {
+        return;
+    };
     let gdrcopy = backends.iter().find(|backend| backend.name == "gdrcopy");
     if let Some(working) = backends.iter().find(|backend| backend.works) {
         for failing in backends.iter().filter(|backend| !backend.works) {
@@ -123,7 +138,11 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
         );
     }
     if lacking.contains(&Kind::Malloc.name()) && gdrcopy.is_some_and(|gdrcopy| !gdrcopy.works) {
-        let flag = if container { ", and give the container `--device /dev/gdrdrv`" } else { "" };
+        let flag = if container {
+            ", and give the container `--device /dev/gdrdrv`"
+        } else {
+            ""
+        };
         say(
             "gdrcopy",
             format!(
@@ -134,7 +153,13 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
 }
 
 fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
-    let Findings { limits, cuda, rdma, container, .. } = findings;
+    let Findings {
+        limits,
+        cuda,
+        rdma,
+        container,
+        ..
+    } = findings;
     if !cuda.works {
         match &findings.cuda_visible_devices {
             _ if findings.cuda_lacks_address_space => {}
@@ -145,13 +170,22 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
             _ if findings.driver_version.is_some() => say("driver", "NVIDIA's kernel module is loaded, but CUDA does not start. Install libcuda of the same version, and reboot after a driver update.".into()),
             _ => say("driver", "Install NVIDIA driver 525 or later.".into()),
         }
-        say("sim", "With no GPU, `--device sim` runs the commands on a simulated RTX A4000.".into());
+        say(
+            "sim",
+            "With no GPU, `--device sim` runs the commands on a simulated RTX A4000.".into(),
+        );
     }
     if *container && findings.lacks_rdma_nodes {
         say("container", "For RDMA, start the container with `--device /dev/infiniband --ulimit memlock=-1 --network host`.".into());
     }
     if rdma.works && !findings.send.works {
-        say("send", format!("RDMA works here, but `send` would fail: {}.", findings.send.detail));
+        say(
+            "send",
+            format!(
+                "RDMA works here, but `send` would fail: {}.",
+                findings.send.detail
+            ),
+        );
     }
     if let Some(limit) = limits.address_space {
         let effect = if limit <= 4 * GIB {
@@ -176,12 +210,21 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
             ),
         );
     }
-    if let Some(limit) = limits.locked_memory.filter(|&limit| rdma.works && limit < LITTLE_LOCKED) {
-        let remedy =
-            if *container { "Start the container with `--ulimit memlock=-1`" } else { "Make it unlimited" };
+    if let Some(limit) = limits
+        .locked_memory
+        .filter(|&limit| rdma.works && limit < LITTLE_LOCKED)
+    {
+        let remedy = if *container {
+            "Start the container with `--ulimit memlock=-1`"
+        } else {
+            "Make it unlimited"
+        };
         say(
             "locked-memory",
-            format!("`ulimit -l` is {}, so registering memory with a NIC can fail. {remedy}.", size(limit)),
+            format!(
+                "`ulimit -l` is {}, so registering memory with a NIC can fail. {remedy}.",
+                size(limit)
+            ),
         );
     }
     if findings.mps_pipe.is_some() {
@@ -191,9 +234,21 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
 
 pub fn advise(findings: &Findings) -> Vec<Advice> {
     let mut all = Vec::new();
-    on_machine(findings, |topic, text| all.push(Advice { topic, gpu: None, text }));
+    on_machine(findings, |topic, text| {
+        all.push(Advice {
+            topic,
+            gpu: None,
+            text,
+        })
+    });
     for gpu in &findings.gpus {
-        on_gpu(gpu, findings.container, |topic, text| all.push(Advice { topic, gpu: gpu.index, text }));
+        on_gpu(gpu, findings.container, |topic, text| {
+            all.push(Advice {
+                topic,
+                gpu: gpu.index,
+                text,
+            })
+        });
     }
     all
 }
@@ -211,8 +266,11 @@ mod tests {
 
     fn small_bar(gpu: &mut GpuFindings, name: &str, free_mib: u64) {
         gpu.name = name.into();
-        gpu.bar1 =
-            Some(Aperture { total: 256 * MIB, free: free_mib * MIB, pinnable: free_mib.min(220) * MIB });
+        gpu.bar1 = Some(Aperture {
+            total: 256 * MIB,
+            free: free_mib * MIB,
+            pinnable: free_mib.min(220) * MIB,
+        });
     }
 
     /// The advice for a machine on which everything works, after a change.
@@ -220,7 +278,11 @@ mod tests {
         let gpu = GpuFindings {
             name: "NVIDIA L40S".into(),
             memory: 48 * GIB,
-            bar1: Some(Aperture { total: 64 * GIB, free: GIB, pinnable: GIB }),
+            bar1: Some(Aperture {
+                total: 64 * GIB,
+                free: GIB,
+                pinnable: GIB,
+            }),
             backends: Some(vec![verdict("gdrcopy", None), verdict("driver", None)]),
             ..GpuFindings::default()
         };
@@ -258,16 +320,33 @@ mod tests {
     fn a_back_end_or_a_send_that_does_not_work_always_has_advice() {
         for [failing, working] in [["gdrcopy", "driver"], ["driver", "gdrcopy"]] {
             let backends = vec![verdict(failing, Some("")), verdict(working, None)];
-            let [only] = &advice(|found| found.gpus[0].backends = Some(backends))[..] else { panic!() };
-            assert!(only.text.starts_with(&format!("The {failing} back end does not work")), "{}", only.text);
+            let [only] = &advice(|found| found.gpus[0].backends = Some(backends))[..] else {
+                panic!()
+            };
+            assert!(
+                only.text
+                    .starts_with(&format!("The {failing} back end does not work")),
+                "{}",
+                only.text
+            );
         }
-        assert_eq!(topics(|found| found.send = verdict("send", Some("not built"))), ["send"]);
+        assert_eq!(
+            topics(|found| found.send = verdict("send", Some("not built"))),
+            ["send"]
+        );
     }
 
     #[test]
     fn the_selector_is_named_only_for_its_cards_with_a_small_bar() {
-        let named = |name| topics(|found| small_bar(&mut found.gpus[0], name, 252)).contains(&"display-mode");
-        for name in ["NVIDIA A40", "NVIDIA RTX A5000", "NVIDIA RTX 6000 Ada Generation", "NVIDIA L40S"] {
+        let named = |name| {
+            topics(|found| small_bar(&mut found.gpus[0], name, 252)).contains(&"display-mode")
+        };
+        for name in [
+            "NVIDIA A40",
+            "NVIDIA RTX A5000",
+            "NVIDIA RTX 6000 Ada Generation",
+            "NVIDIA L40S",
+        ] {
             assert!(named(name), "{name}");
         }
         for name in [
@@ -290,10 +369,14 @@ mod tests {
             })
         };
         assert!(
-            with(Some(16 * GIB))[0].text.contains("offers 16.0 GiB") && with(None)[0].text.contains("lspci")
+            with(Some(16 * GIB))[0].text.contains("offers 16.0 GiB")
+                && with(None)[0].text.contains("lspci")
         );
         assert_eq!(
-            with(Some(256 * MIB)).iter().map(|advice| advice.topic).collect::<Vec<_>>(),
+            with(Some(256 * MIB))
+                .iter()
+                .map(|advice| advice.topic)
+                .collect::<Vec<_>>(),
             ["small-bar"]
         );
     }
@@ -309,7 +392,10 @@ mod tests {
         assert_eq!(with(252, false), ["resizable-bar"]);
         assert_eq!(with(100, false), ["resizable-bar", "crowded"]);
         assert_eq!(with(100, true), ["resizable-bar", "display"]);
-        assert_eq!(topics(|found| found.gpus[0].usage.free_memory = Some(GIB)), ["memory"]);
+        assert_eq!(
+            topics(|found| found.gpus[0].usage.free_memory = Some(GIB)),
+            ["memory"]
+        );
     }
 
     #[test]
@@ -319,31 +405,49 @@ mod tests {
                 found.container = container;
                 found.cuda = verdict("cuda", Some("no libcuda"));
                 (found.rdma, found.lacks_rdma_nodes) = (verdict("rdma", Some("no node")), true);
-                found.gpus[0].backends = Some(vec![verdict("gdrcopy", Some("")), verdict("driver", None)]);
+                found.gpus[0].backends =
+                    Some(vec![verdict("gdrcopy", Some("")), verdict("driver", None)]);
                 found.gpus[0].memory_kinds = Some(vec![verdict("cudaMalloc", Some(""))]);
             });
-            all.into_iter().map(|advice| advice.text).collect::<String>()
+            all.into_iter()
+                .map(|advice| advice.text)
+                .collect::<String>()
         };
-        for flag in ["--gpus all", "--device /dev/infiniband", "--device /dev/gdrdrv"] {
-            assert!(text(true).contains(flag) && !text(false).contains(flag), "{flag}");
+        for flag in [
+            "--gpus all",
+            "--device /dev/infiniband",
+            "--device /dev/gdrdrv",
+        ] {
+            assert!(
+                text(true).contains(flag) && !text(false).contains(flag),
+                "{flag}"
+            );
         }
     }
 
     #[test]
     fn limits_are_named_and_a_limit_that_stops_cuda_is_not_blamed_on_the_driver() {
         let limited = topics(|found| {
-            (found.cuda, found.cuda_lacks_address_space) = (verdict("cuda", Some("no memory")), true);
-            found.limits =
-                Limits { address_space: Some(4 * GIB), locked_memory: Some(MIB), open_files: Some(64) };
+            (found.cuda, found.cuda_lacks_address_space) =
+                (verdict("cuda", Some("no memory")), true);
+            found.limits = Limits {
+                address_space: Some(4 * GIB),
+                locked_memory: Some(MIB),
+                open_files: Some(64),
+            };
         });
-        assert_eq!(limited, ["sim", "address-space", "open-files", "locked-memory"]);
+        assert_eq!(
+            limited,
+            ["sim", "address-space", "open-files", "locked-memory"]
+        );
     }
 
     #[test]
     fn hidden_gpus_and_no_back_end_are_named() {
         let hidden = topics(|found| {
             found.cuda = verdict("cuda", Some("no device"));
-            (found.cuda_visible_devices, found.driver_version) = (Some("".into()), Some("580".into()));
+            (found.cuda_visible_devices, found.driver_version) =
+                (Some("".into()), Some("580".into()));
         });
         assert_eq!(hidden, ["visible-devices", "sim"]);
         assert_eq!(

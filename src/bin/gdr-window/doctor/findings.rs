@@ -27,7 +27,11 @@ impl Verdict {
     pub fn new(name: impl Display, found: Result<impl Display, impl Display>) -> Self {
         let works = found.is_ok();
         let detail = found.map_or_else(|reason| reason.to_string(), |found| found.to_string());
-        Self { name: name.to_string(), works, detail }
+        Self {
+            name: name.to_string(),
+            works,
+            detail,
+        }
     }
 }
 
@@ -62,7 +66,12 @@ pub struct GpuFindings {
 
 /// Leases one page of each kind of memory. It returns `None` if the GPU does not open.
 fn try_memory_kinds(index: u32) -> Option<Vec<Verdict>> {
-    let gpu = Gpu::builder().device(index).threads(0).timeout(Duration::ZERO).open().ok()?;
+    let gpu = Gpu::builder()
+        .device(index)
+        .threads(0)
+        .timeout(Duration::ZERO)
+        .open()
+        .ok()?;
     let context = CudaContext::new(index as usize).ok()?;
     let map_a_page = |kind: Kind| -> Result<String> {
         let memory = kind.alloc(&context, MIB)?;
@@ -70,7 +79,11 @@ fn try_memory_kinds(index: u32) -> Option<Vec<Verdict>> {
         buffer.lease(..1)?;
         Ok(format!("by the {} back end", buffer.backend()?))
     };
-    Some(Kind::ALL.map(|kind| Verdict::new(kind.name(), map_a_page(kind))).into())
+    Some(
+        Kind::ALL
+            .map(|kind| Verdict::new(kind.name(), map_a_page(kind)))
+            .into(),
+    )
 }
 
 impl GpuFindings {
@@ -80,22 +93,38 @@ impl GpuFindings {
                 .into_iter()
                 .map(|(backend, works)| Verdict::new(backend, works.map(|()| "mapped a page")))
                 .collect(),
-            Err(error) => ["gdrcopy", "driver"].map(|name| Verdict::new(name, Err::<&str, _>(&error))).into(),
+            Err(error) => ["gdrcopy", "driver"]
+                .map(|name| Verdict::new(name, Err::<&str, _>(&error)))
+                .into(),
         });
-        let works = backends.iter().flatten().any(|backend: &Verdict| backend.works);
+        let works = backends
+            .iter()
+            .flatten()
+            .any(|backend: &Verdict| backend.works);
         let memory_kinds = card.index.filter(|_| works).and_then(try_memory_kinds);
         // The simulator's memory is the host's, which any NIC registers by its pointer.
-        let peermem = if card.index.is_some() { card.peermem(host) } else { host.rdma.clone().map(drop) };
+        let peermem = if card.index.is_some() {
+            card.peermem(host)
+        } else {
+            host.rdma.clone().map(drop)
+        };
         let dma_buf = card.dma_buf(host);
         let paths = [
             ("dma-buf", dma_buf.clone()),
             ("pointer", peermem.clone()),
-            ("gpu-ring", dma_buf.or(peermem).map_err(|_| "it needs dma-buf or pointer".into())),
+            (
+                "gpu-ring",
+                dma_buf
+                    .or(peermem)
+                    .map_err(|_| "it needs dma-buf or pointer".into()),
+            ),
             ("host-ring", host.rdma.clone().map(drop)),
         ];
         let present = "its parts are there; no NIC was tried";
         Self {
-            rdma_paths: paths.map(|(name, works)| Verdict::new(name, works.map(|()| present))).into(),
+            rdma_paths: paths
+                .map(|(name, works)| Verdict::new(name, works.map(|()| present)))
+                .into(),
             index: card.index,
             name: card.name,
             pci: card.pci,
@@ -160,10 +189,19 @@ fn foresee_send(
     host.rdma.as_ref()?;
     match (gpu, cuda_error) {
         (Some(gpu), _) => {
-            let paths = gpu.rdma_paths.iter().filter(|path| path.works).map(|path| path.name.as_str());
-            Ok(format!("it chooses among these paths: {}", paths.collect::<Vec<_>>().join(", ")))
+            let paths = gpu
+                .rdma_paths
+                .iter()
+                .filter(|path| path.works)
+                .map(|path| path.name.as_str());
+            Ok(format!(
+                "it chooses among these paths: {}",
+                paths.collect::<Vec<_>>().join(", ")
+            ))
         }
-        (None, None | Some(Error::NoGpu { .. })) => Ok("from host memory, since there is no GPU".into()),
+        (None, None | Some(Error::NoGpu { .. })) => {
+            Ok("from host memory, since there is no GPU".into())
+        }
         (None, Some(error)) => Err(format!("it needs `--no-gpu` here: {error}")),
     }
 }
@@ -176,30 +214,44 @@ impl Findings {
             Some(Device::Sim) => Ok(vec![Card::simulated(&Sim::new()?)]),
             None => Card::all(),
         };
-        let cuda = cards.as_ref().map(|cards| match cards.iter().find_map(|card| card.cuda_version) {
-            Some(version) => format!("the driver serves CUDA {}.{}", version / 1000, version % 1000 / 10),
-            None => "simulated".into(),
-        });
+        let cuda =
+            cards.as_ref().map(
+                |cards| match cards.iter().find_map(|card| card.cuda_version) {
+                    Some(version) => format!(
+                        "the driver serves CUDA {}.{}",
+                        version / 1000,
+                        version % 1000 / 10
+                    ),
+                    None => "simulated".into(),
+                },
+            );
         let cuda = Verdict::new("cuda", cuda);
         let cuda_lacks_address_space = matches!(cards, Err(Error::AddressSpace { .. }));
-        let (cards, cuda_error) = cards.map_or_else(|error| (Vec::new(), Some(error)), |cards| (cards, None));
+        let (cards, cuda_error) =
+            cards.map_or_else(|error| (Vec::new(), Some(error)), |cards| (cards, None));
         let monitor = Monitor::default();
         let gpus = cards.into_iter().enumerate().map(|(place, card)| {
             // Read first, so that our own context is in none of the figures.
-            let usage =
-                card.pci.as_deref().map_or_else(|| Usage::idle(card.memory), |pci| monitor.usage(pci));
+            let usage = card
+                .pci
+                .as_deref()
+                .map_or_else(|| Usage::idle(card.memory), |pci| monitor.usage(pci));
             GpuFindings::new(card, &host, usage, place == 0)
         });
         let gpus: Vec<_> = gpus.collect();
         Ok(Self {
-            send: Verdict::new("send", foresee_send(&host, gpus.first(), cuda_error.as_ref())),
+            send: Verdict::new(
+                "send",
+                foresee_send(&host, gpus.first(), cuda_error.as_ref()),
+            ),
             gpus,
             version: env!("CARGO_PKG_VERSION"),
             simulated,
             kernel: host.kernel,
             driver_version: host.driver_version.or_else(|| monitor.driver_version()),
             container: host.container,
-            cuda_visible_devices: env::var_os("CUDA_VISIBLE_DEVICES").map(|list| list.display().to_string()),
+            cuda_visible_devices: env::var_os("CUDA_VISIBLE_DEVICES")
+                .map(|list| list.display().to_string()),
             mps_pipe: host.mps_pipe.map(|pipe| pipe.display().to_string()),
             limits: Limits {
                 address_space: host.address_space_limit,
@@ -211,7 +263,8 @@ impl Findings {
             lacks_rdma_nodes: host.lacks_rdma_nodes,
             gdrcopy: Verdict::new(
                 "gdrcopy",
-                host.gdrcopy.map(|(major, minor)| format!("libgdrapi {major}.{minor} loads")),
+                host.gdrcopy
+                    .map(|(major, minor)| format!("libgdrapi {major}.{minor} loads")),
             ),
             rdma: Verdict::new("rdma", host.rdma.map(|devices| devices.join(", "))),
         })

@@ -34,7 +34,10 @@ struct Report {
 /// Whatever it finds is a result. It fails only if a GPU was named that is not there.
 pub fn run(options: &Options) -> Result<()> {
     let findings = Findings::gather(options.device)?;
-    let report = Report { advice: advice::advise(&findings), findings };
+    let report = Report {
+        advice: advice::advise(&findings),
+        findings,
+    };
     if options.json {
         return report::print_json(&report);
     }

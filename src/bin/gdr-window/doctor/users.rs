@@ -50,7 +50,10 @@ impl Monitor {
             Ok(nvml) => ask(nvml, pci).map_err(|error| format!("NVML does not tell: {error}")),
             Err(error) => Err(format!("NVML does not start: {error}")),
         };
-        usage.unwrap_or_else(|reason| Usage { users_error: Some(reason), ..Usage::default() })
+        usage.unwrap_or_else(|reason| Usage {
+            users_error: Some(reason),
+            ..Usage::default()
+        })
     }
 }
 
@@ -62,16 +65,23 @@ fn ask(nvml: &Nvml, pci: &str) -> Result<Usage, NvmlError> {
     all.extend(graphics.iter().cloned());
     all.sort_by_key(|user| user.pid);
     all.dedup_by_key(|user| user.pid);
-    let users = all.into_iter().filter(|user| user.pid != process::id()).map(|user| User {
-        pid: user.pid,
-        // The rest is the command line, which may hold secrets, and this goes into bug reports.
-        name: nvml
-            .sys_process_name(user.pid, 256)
-            .ok()
-            .and_then(|name| name.split(' ').next().map(Into::into)),
-        graphics: graphics.iter().any(|other| other.pid == user.pid),
-        memory: if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory { Some(bytes) } else { None },
-    });
+    let users = all
+        .into_iter()
+        .filter(|user| user.pid != process::id())
+        .map(|user| User {
+            pid: user.pid,
+            // The rest is the command line, which may hold secrets, and this goes into bug reports.
+            name: nvml
+                .sys_process_name(user.pid, 256)
+                .ok()
+                .and_then(|name| name.split(' ').next().map(Into::into)),
+            graphics: graphics.iter().any(|other| other.pid == user.pid),
+            memory: if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory {
+                Some(bytes)
+            } else {
+                None
+            },
+        });
     Ok(Usage {
         free_memory: device.memory_info().ok().map(|memory| memory.free),
         drives_display: device.is_display_active().ok(),

@@ -33,13 +33,20 @@ fn exercise(harness: &Harness, buffer: &Buffer, window: Window) -> Result<String
     let no_window = |error: &Error| matches!(error, Error::NoWindow { .. });
     let (routes, outcome) = match buffer.backend() {
         Ok(backend) => {
-            ensure!(backend == harness.backend, "the {backend} back end took the memory");
+            ensure!(
+                backend == harness.backend,
+                "the {backend} back end took the memory"
+            );
             (&ROUTES[..], Ok("copied by every route".into()))
         }
         Err(error) if window == Window::Required || !no_window(&error) => return Err(error.into()),
         Err(error) => {
             refused("a lease with no window", buffer.lease(0..1), no_window)?;
-            refused("a window write with no window", buffer.write_via(Route::Window, 0, &[0]), no_window)?;
+            refused(
+                "a window write with no window",
+                buffer.write_via(Route::Window, 0, &[0]),
+                no_window,
+            )?;
             let outcome = match harness.backend {
                 Backend::Driver => skip(format!("engine and auto copy, but {error}")),
                 _ => Ok("this back end cannot map it and says so; engine and auto copy".into()),
@@ -63,14 +70,25 @@ fn exercise_inside(harness: &Harness, memory: &Foreign, window: Window) -> Resul
     let mut mirror = harness.mirror(&whole)?;
     // SAFETY: the range is in `memory`, which is dropped later.
     let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, start) }?;
-    let route = if part.backend().is_ok() { Route::Window } else { Route::Engine };
+    let route = if part.backend().is_ok() {
+        Route::Window
+    } else {
+        Route::Engine
+    };
     part.write_via(route, 0, mirror.change(start, start))?;
-    mirror.verify().context("through an interior pointer").map(|()| detail)
+    mirror
+        .verify()
+        .context("through an interior pointer")
+        .map(|()| detail)
 }
 
 pub fn part(harness: &Harness) -> Result<String> {
     let whole = harness.gpu.alloc(3 * harness.page)?;
-    let (mut mirror, start, len) = (harness.mirror(&whole)?, harness.page / 2 + 1, 2 * harness.page + 2);
+    let (mut mirror, start, len) = (
+        harness.mirror(&whole)?,
+        harness.page / 2 + 1,
+        2 * harness.page + 2,
+    );
     // SAFETY: the range is in `whole`, which is dropped later.
     let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, len) }?;
     exercise(harness, &part, Window::Required)?;
@@ -90,17 +108,30 @@ pub fn owned(harness: &Harness) -> Result<String> {
     exercise(harness, &buffer.clone(), Window::Required)?;
     let lease = buffer.lease(0..8)?;
     drop(buffer);
-    ensure!(watched.strong_count() == 1, "the owner was dropped under a lease");
+    ensure!(
+        watched.strong_count() == 1,
+        "the owner was dropped under a lease"
+    );
     drop(lease);
-    ensure!(watched.strong_count() == 0, "the owner outlived the last lease");
+    ensure!(
+        watched.strong_count() == 0,
+        "the owner outlived the last lease"
+    );
     Ok("its owner lives exactly as long as its clones and leases".into())
 }
 
 pub fn vmm(harness: &Harness) -> Result<String> {
-    exercise_inside(harness, &Foreign::virtual_memory(harness.cuda()?, &[2], true)?, Window::Required)?;
+    exercise_inside(
+        harness,
+        &Foreign::virtual_memory(harness.cuda()?, &[2], true)?,
+        Window::Required,
+    )?;
     let private = Foreign::virtual_memory(harness.cuda()?, &[1, 2], false)?;
-    let detail = exercise_inside(harness, &private, Window::Expected).context("with no handle type")?;
-    Ok(format!("exportable: copied by every route; with no handle type: {detail}"))
+    let detail =
+        exercise_inside(harness, &private, Window::Expected).context("with no handle type")?;
+    Ok(format!(
+        "exportable: copied by every route; with no handle type: {detail}"
+    ))
 }
 
 pub fn segments(harness: &Harness) -> Result<String> {
@@ -108,25 +139,39 @@ pub fn segments(harness: &Harness) -> Result<String> {
     let (buffer, boundary) = (memory.adopt(&harness.gpu)?, memory.len / 4);
     exercise(harness, &buffer, Window::Required)?;
     let mut mirror = harness.mirror(&buffer)?;
-    buffer.lease(boundary - 50..boundary + 50)?.write_at(0, mirror.change(boundary - 50, 100))?;
+    buffer
+        .lease(boundary - 50..boundary + 50)?
+        .write_at(0, mirror.change(boundary - 50, 100))?;
     mirror.verify()?;
     match buffer.lease_contiguous(boundary - 70..boundary + 70) {
         // One of gdrcopy's pins cannot span allocations.
-        Err(Error::LeaseTooLong { limit: Limit::Allocation, .. }) if harness.backend == Backend::Gdrcopy => {}
-        lease => super::leases::only_view(&lease?)?.write_at(0, mirror.change(boundary - 70, 140))?,
+        Err(Error::LeaseTooLong {
+            limit: Limit::Allocation,
+            ..
+        }) if harness.backend == Backend::Gdrcopy => {}
+        lease => {
+            super::leases::only_view(&lease?)?.write_at(0, mirror.change(boundary - 70, 140))?
+        }
     }
     mirror.verify()?;
     Ok("every route over three allocations in one range, and leases over a boundary".into())
 }
 
 pub fn malloc(harness: &Harness) -> Result<String> {
-    let window = if harness.backend == Backend::Gdrcopy { Window::Required } else { Window::Expected };
+    let window = if harness.backend == Backend::Gdrcopy {
+        Window::Required
+    } else {
+        Window::Expected
+    };
     let context = harness.cuda()?;
     let detail = exercise_inside(harness, &Foreign::malloc(context, BULK)?, window)?;
 
     // Small allocations share a GPU page.
     let memory = [Foreign::malloc(context, 40)?, Foreign::malloc(context, 40)?];
-    let (first, second) = (memory[0].adopt(&harness.gpu)?, memory[1].adopt(&harness.gpu)?);
+    let (first, second) = (
+        memory[0].adopt(&harness.gpu)?,
+        memory[1].adopt(&harness.gpu)?,
+    );
     exercise(harness, &first, window)?;
     let mut neighbour = harness.mirror(&first)?;
     exercise(harness, &second, window)?;
@@ -139,7 +184,10 @@ pub fn malloc(harness: &Harness) -> Result<String> {
 pub fn pool(harness: &Harness) -> Result<String> {
     // The pool's blocks are 32 MiB, so the second allocation starts inside one and ends in another.
     let stream = harness.cuda()?.new_stream()?;
-    let memory = [Foreign::pool(&stream, 30 * MIB + 40)?, Foreign::pool(&stream, 4 * MIB)?];
+    let memory = [
+        Foreign::pool(&stream, 30 * MIB + 40)?,
+        Foreign::pool(&stream, 4 * MIB)?,
+    ];
     exercise_inside(harness, &memory[1], Window::Expected)
 }
 
@@ -150,7 +198,10 @@ pub fn slice(harness: &Harness) -> Result<String> {
         Foreign::pool(&stream, 1)?;
     }
     let (first, last) = (harness.new_bytes(BULK), harness.new_bytes(BULK));
-    let buffer = harness.gpu.adopt(stream.clone_htod(&first)?).map_err(Error::from)?;
+    let buffer = harness
+        .gpu
+        .adopt(stream.clone_htod(&first)?)
+        .map_err(Error::from)?;
     let mut out = vec![0; first.len()];
     buffer.read_at(0, &mut out)?;
     same(0, &out, &first).context("adoption did not wait for the slice's stream")?;
@@ -166,9 +217,16 @@ pub fn slice(harness: &Harness) -> Result<String> {
 
 pub fn host(harness: &Harness) -> Result<String> {
     let (mut pageable, mut locked) = (vec![0; 4096], harness.gpu.alloc_host(4096)?);
-    for (what, bytes) in [("pageable memory", &mut pageable[..]), ("page-locked memory", &mut locked[..])] {
+    for (what, bytes) in [
+        ("pageable memory", &mut pageable[..]),
+        ("page-locked memory", &mut locked[..]),
+    ] {
         // SAFETY: nothing is done with a buffer that results.
-        refused(what, unsafe { harness.gpu.adopt_raw(bytes.as_mut_ptr() as u64, 4096) }, not_device_memory)?;
+        refused(
+            what,
+            unsafe { harness.gpu.adopt_raw(bytes.as_mut_ptr() as u64, 4096) },
+            not_device_memory,
+        )?;
     }
     Ok("pageable and page-locked pointers are refused".into())
 }
@@ -176,7 +234,11 @@ pub fn host(harness: &Harness) -> Result<String> {
 pub fn managed(harness: &Harness) -> Result<String> {
     let memory = Foreign::managed(harness.cuda()?, 4096)?;
     let by_name = |error: &Error| not_device_memory(error) && error.to_string().contains("managed");
-    refused("managed memory", memory.adopt(&harness.gpu).map(drop), by_name)?;
+    refused(
+        "managed memory",
+        memory.adopt(&harness.gpu).map(drop),
+        by_name,
+    )?;
     Ok("a managed pointer is refused by name".into())
 }
 
@@ -186,7 +248,11 @@ fn freed_kind(harness: &Harness, kind: Kind) -> Result<()> {
     let address = memory.adopt(&harness.gpu)?.device_ptr();
     // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
     let stale = unsafe { harness.gpu.adopt_raw(address, MIB) }?;
-    let route = if stale.backend().is_ok() { Route::Window } else { Route::Engine };
+    let route = if stale.backend().is_ok() {
+        Route::Window
+    } else {
+        Route::Engine
+    };
     stale.write_via(route, 0, &[1; 64])?;
     drop(memory);
     let successor = kind.alloc(harness.cuda()?, MIB)?;
@@ -197,7 +263,11 @@ fn check_stale(harness: &Harness, stale: &Buffer, successor: &Buffer) -> Result<
     let mut mirror = harness.mirror(successor)?;
     let is_freed = |error: &Error| matches!(error, Error::Freed { .. });
     for route in ROUTES {
-        refused("a write to freed memory", stale.write_via(route, 0, &[2; 64]), is_freed)?;
+        refused(
+            "a write to freed memory",
+            stale.write_via(route, 0, &[2; 64]),
+            is_freed,
+        )?;
     }
     refused("a flush of freed memory", stale.flush(), is_freed)?;
     refused("a lease of freed memory", stale.lease(0..64), is_freed)?;
@@ -217,13 +287,21 @@ pub fn freed(harness: &Harness) -> Result<String> {
 
     let successor = harness.gpu.alloc(MIB)?;
     check_stale(harness, &stale, &successor)?;
-    for kind in Kind::ALL.into_iter().filter(|_| harness.backend == Backend::Driver) {
+    for kind in Kind::ALL
+        .into_iter()
+        .filter(|_| harness.backend == Backend::Driver)
+    {
         match freed_kind(harness, kind) {
             Err(error) if error.is::<Skip>() => {}
             checked => checked.with_context(|| format!("with {} memory", kind.name()))?,
         }
     }
-    let place =
-        if successor.device_ptr() == stale.device_ptr() { "at the same address" } else { "elsewhere" };
-    Ok(format!("calls fail, and a new allocation {place} is untouched"))
+    let place = if successor.device_ptr() == stale.device_ptr() {
+        "at the same address"
+    } else {
+        "elsewhere"
+    };
+    Ok(format!(
+        "calls fail, and a new allocation {place} is untouched"
+    ))
 }

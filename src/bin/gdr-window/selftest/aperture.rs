@@ -24,7 +24,10 @@ pub fn sliding(harness: &Harness) -> Result<String> {
     let mut mirror = harness.mirror(&buffer)?;
     mirror.round_trip(Route::Window, 3, buffer.len() - 8)?;
     let stats = harness.gpu.stats();
-    ensure!(stats.evictions > 0 && stats.engine_bytes == 0, "the window did not slide: {stats}");
+    ensure!(
+        stats.evictions > 0 && stats.engine_bytes == 0,
+        "the window did not slide: {stats}"
+    );
     Ok(format!(
         "{} each way, peak {} mapped, {} maps",
         size(buffer.len()),
@@ -42,7 +45,11 @@ struct Watched {
 }
 
 fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched> {
-    let free = || gpu.bar1().map(|bar1| bar1.free).context("the driver stopped telling BAR1's figures");
+    let free = || {
+        gpu.bar1()
+            .map(|bar1| bar1.free)
+            .context("the driver stopped telling BAR1's figures")
+    };
     let before = free()?;
     let (mut least, mut most) = (before, before);
     thread::scope(|scope| {
@@ -54,14 +61,23 @@ fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched>
             (least, most) = (least.min(now), most.max(now));
             thread::sleep(SAMPLE_EVERY);
         }
-        worker.join().map_err(|_| anyhow!("the watched thread panicked"))?
+        worker
+            .join()
+            .map_err(|_| anyhow!("the watched thread panicked"))?
     })?;
-    Ok(Watched { before, least, most, after: free()? })
+    Ok(Watched {
+        before,
+        least,
+        most,
+        after: free()?,
+    })
 }
 
 pub fn driver_count(harness: &Harness) -> Result<String> {
     let gpu = &harness.gpu;
-    let Some(bar1) = gpu.bar1() else { return skip("the driver does not tell how much BAR1 is free") };
+    let Some(bar1) = gpu.bar1() else {
+        return skip("the driver does not tell how much BAR1 is free");
+    };
     let buffer = harness.large_buffer(sliding_len(harness))?;
     let (pattern, mut host) = (harness.pattern(), host_memory(buffer.len())?);
     pattern.fill(0, &mut host);
@@ -72,7 +88,12 @@ pub fn driver_count(harness: &Harness) -> Result<String> {
     let mut figures = String::new();
     for _ in 0..ATTEMPTS {
         host.fill(0);
-        let Watched { before, least, after, .. } = watch(gpu, || {
+        let Watched {
+            before,
+            least,
+            after,
+            ..
+        } = watch(gpu, || {
             if read_only {
                 read_through_read_only_slots(&buffer, 0, &mut host)?;
             } else {
@@ -113,12 +134,24 @@ pub fn trim(harness: &Harness) -> Result<String> {
     let (gpu, buffer) = (&harness.gpu, harness.gpu.alloc(2 * harness.page)?);
     let mut mirror = harness.mirror(&buffer)?;
     mirror.round_trip(Route::Window, 0, buffer.len())?;
-    ensure!(gpu.stats().mapped > 0, "no slot stayed resident: {}", gpu.stats());
+    ensure!(
+        gpu.stats().mapped > 0,
+        "no slot stayed resident: {}",
+        gpu.stats()
+    );
     gpu.trim();
-    ensure!((gpu.stats().mapped, gpu.stats().slots) == (0, 0), "trim left slots: {}", gpu.stats());
+    ensure!(
+        (gpu.stats().mapped, gpu.stats().slots) == (0, 0),
+        "trim left slots: {}",
+        gpu.stats()
+    );
     mirror.verify()?;
     mirror.round_trip(Route::Window, 1, harness.page)?;
     drop(buffer);
-    ensure!(gpu.stats().mapped == 0, "a dropped buffer left slots: {}", gpu.stats());
+    ensure!(
+        gpu.stats().mapped == 0,
+        "a dropped buffer left slots: {}",
+        gpu.stats()
+    );
     Ok("nothing is pinned after a trim, or after a buffer is dropped".into())
 }

@@ -18,26 +18,42 @@ pub fn odd_ranges(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(64 * KIB + 77)?;
     let mut mirror = harness.mirror(&buffer)?;
     let offsets = [0, 1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 63, 4095];
-    let lengths = [1, 2, 3, 4, 7, 8, 9, 16, 31, 63, 64, 65, 255, 1021, 4097, 20_011];
+    let lengths = [
+        1, 2, 3, 4, 7, 8, 9, 16, 31, 63, 64, 65, 255, 1021, 4097, 20_011,
+    ];
     for len in lengths {
         for offset in offsets.into_iter().chain([buffer.len() - len]) {
             mirror.round_trip(Route::Window, offset, len)?;
         }
     }
     mirror.verify()?;
-    Ok(format!("{} lengths at {} offsets, neighbours unchanged", lengths.len(), offsets.len() + 1))
+    Ok(format!(
+        "{} lengths at {} offsets, neighbours unchanged",
+        lengths.len(),
+        offsets.len() + 1
+    ))
 }
 
 pub fn page_edges(harness: &Harness) -> Result<String> {
     let (page, buffer) = (harness.page, harness.gpu.alloc(3 * harness.page + 1)?);
     let mut mirror = harness.mirror(&buffer)?;
-    let ranges = [(page - 1, 2), (page - 1, 1), (page, 1), (page, page), (page - 3, page + 6), (3 * page, 1)];
+    let ranges = [
+        (page - 1, 2),
+        (page - 1, 1),
+        (page, 1),
+        (page, page),
+        (page - 3, page + 6),
+        (3 * page, 1),
+    ];
     for (offset, len) in ranges.into_iter().chain([(64 * KIB - 1, 2)]) {
         harness.gpu.trim();
         mirror.round_trip(Route::Window, offset, len)?;
     }
     mirror.verify()?;
-    Ok(format!("up to, over and from the edges of {} pages", size(page)))
+    Ok(format!(
+        "up to, over and from the edges of {} pages",
+        size(page)
+    ))
 }
 
 pub fn bad_ranges(harness: &Harness) -> Result<String> {
@@ -46,14 +62,26 @@ pub fn bad_ranges(harness: &Harness) -> Result<String> {
     let outside = |error: &Error| matches!(error, Error::OutOfBounds { .. });
     for route in ROUTES {
         for offset in [993, 1001, u64::MAX - 3] {
-            refused("a write out of bounds", buffer.write_via(route, offset, &[0; 8]), outside)?;
-            refused("a read out of bounds", buffer.read_via(route, offset, &mut [0; 8]), outside)?;
+            refused(
+                "a write out of bounds",
+                buffer.write_via(route, offset, &[0; 8]),
+                outside,
+            )?;
+            refused(
+                "a read out of bounds",
+                buffer.read_via(route, offset, &mut [0; 8]),
+                outside,
+            )?;
         }
         buffer.write_via(route, 1000, &[])?;
     }
     refused("a fill out of bounds", buffer.fill(0..1001, 0), outside)?;
     refused("a lease out of bounds", buffer.lease(999..1001), outside)?;
-    refused("a batch out of bounds", buffer.write_batch(&[(0, &[0; 8]), (999, &[0; 8])]), outside)?;
+    refused(
+        "a batch out of bounds",
+        buffer.write_batch(&[(0, &[0; 8]), (999, &[0; 8])]),
+        outside,
+    )?;
     mirror.verify()?;
     Ok("refused before any byte moved; empty ranges succeed".into())
 }
@@ -67,7 +95,9 @@ pub fn past_4_gib(harness: &Harness) -> Result<String> {
         high.round_trip(route, 4 * GIB - 70_001, 140_003)?;
         high.round_trip(route, buffer.len() - 4099, 4099)?;
     }
-    buffer.lease(4 * GIB + 5..4 * GIB + 105)?.write_at(0, high.change(4 * GIB + 5, 100))?;
+    buffer
+        .lease(4 * GIB + 5..4 * GIB + 105)?
+        .write_at(0, high.change(4 * GIB + 5, 100))?;
     high.verify()?;
     low.verify()?;
     Ok("every route and a lease, over and past the 4 GiB mark".into())
@@ -79,7 +109,10 @@ pub fn routes(harness: &Harness) -> Result<String> {
     let before = harness.gpu.stats().staging;
     buffer.write_via(Route::Engine, 1, mirror.change(1, BULK))?;
     let stats = harness.gpu.stats();
-    ensure!(stats.staging > before || stats.page_lock_failures > 0, "a bulk write was not staged: {stats}");
+    ensure!(
+        stats.staging > before || stats.page_lock_failures > 0,
+        "a bulk write was not staged: {stats}"
+    );
     mirror.verify()?;
     for route in ROUTES {
         for len in [8, 4 * KIB + 1, 100_003, 700_001, BULK] {
@@ -93,9 +126,13 @@ pub fn routes(harness: &Harness) -> Result<String> {
     buffer.read_via(Route::Engine, 501, &mut locked)?;
     mirror.expect(501, &locked)?;
     let long = harness.gpu.alloc(LONGEST + 1000)?;
-    harness.mirror(&long)?.round_trip(Route::Engine, 13, LONGEST)?;
+    harness
+        .mirror(&long)?
+        .round_trip(Route::Engine, 13, LONGEST)?;
     let [all, engine] = [BULK, LONGEST].map(size);
-    Ok(format!("every route from 8 bytes to {all}, and the engine at {engine}; page-locked memory too"))
+    Ok(format!(
+        "every route from 8 bytes to {all}, and the engine at {engine}; page-locked memory too"
+    ))
 }
 
 /// No verifier, flush or wait comes between the calls, so only the library orders them.
@@ -105,7 +142,9 @@ pub fn mixed_routes(harness: &Harness) -> Result<String> {
     let mut mirror = harness.mirror(&buffer)?;
     for (round, len) in (0..ROUNDS).zip([8, 300, 5000, 70_000].into_iter().cycle()) {
         let mut out = vec![0; len as usize + 2];
-        for (first, second, reader) in (0..27).map(|n| (ROUTES[n % 3], ROUTES[n / 3 % 3], ROUTES[n / 9])) {
+        for (first, second, reader) in
+            (0..27).map(|n| (ROUTES[n % 3], ROUTES[n / 3 % 3], ROUTES[n / 9]))
+        {
             buffer.write_via(first, round, mirror.change(round, len))?;
             buffer.write_via(second, round + 2, mirror.change(round + 2, len))?;
             buffer.read_via(reader, round, &mut out)?;
@@ -115,7 +154,9 @@ pub fn mixed_routes(harness: &Harness) -> Result<String> {
         }
     }
     mirror.verify()?;
-    Ok(format!("two overlapping writes and a read, by all 27 choices of route, {ROUNDS} times"))
+    Ok(format!(
+        "two overlapping writes and a read, by all 27 choices of route, {ROUNDS} times"
+    ))
 }
 
 pub fn fill(harness: &Harness) -> Result<String> {
@@ -133,23 +174,44 @@ pub fn fill(harness: &Harness) -> Result<String> {
 
 pub fn batches(harness: &Harness) -> Result<String> {
     // Scattered ranges, then one that overwrites several of them.
-    let mut ranges: Vec<_> = (0..60).map(|n| (n * 1_000_003 % (BULK - 3000), 1 + n * 47)).collect();
+    let mut ranges: Vec<_> = (0..60)
+        .map(|n| (n * 1_000_003 % (BULK - 3000), 1 + n * 47))
+        .collect();
     ranges.push((1, 300_001));
     for route in ROUTES {
         let buffer = harness.routed(route)?.alloc(BULK)?;
         let mut mirror = harness.mirror(&buffer)?;
         // With one slot resident, an automatic batch takes both routes.
         let _resident = buffer.lease(0..1)?;
-        let mut parts: Vec<_> =
-            ranges.iter().map(|&(at, len)| (at, mirror.change(at, len).to_vec())).collect();
-        buffer.write_batch(&parts.iter().map(|(at, bytes)| (*at, &bytes[..])).collect::<Vec<_>>())?;
-        mirror.verify().with_context(|| format!("written by {route}"))?;
+        let mut parts: Vec<_> = ranges
+            .iter()
+            .map(|&(at, len)| (at, mirror.change(at, len).to_vec()))
+            .collect();
+        buffer.write_batch(
+            &parts
+                .iter()
+                .map(|(at, bytes)| (*at, &bytes[..]))
+                .collect::<Vec<_>>(),
+        )?;
+        mirror
+            .verify()
+            .with_context(|| format!("written by {route}"))?;
         mirror.write_externally(0, BULK)?;
-        buffer.read_batch(&mut parts.iter_mut().map(|(at, out)| (*at, &mut out[..])).collect::<Vec<_>>())?;
-        let read = parts.iter().try_for_each(|(at, out)| mirror.expect(*at, out));
+        buffer.read_batch(
+            &mut parts
+                .iter_mut()
+                .map(|(at, out)| (*at, &mut out[..]))
+                .collect::<Vec<_>>(),
+        )?;
+        let read = parts
+            .iter()
+            .try_for_each(|(at, out)| mirror.expect(*at, out));
         read.with_context(|| format!("read by {route}"))?;
     }
-    Ok(format!("{} ranges, some overlapping, by every route", ranges.len()))
+    Ok(format!(
+        "{} ranges, some overlapping, by every route",
+        ranges.len()
+    ))
 }
 
 pub fn cursor(harness: &Harness) -> Result<String> {
@@ -158,12 +220,20 @@ pub fn cursor(harness: &Harness) -> Result<String> {
         let buffer = harness.routed(route)?.alloc(BULK)?;
         let (mut mirror, mut cursor) = (harness.mirror(&buffer)?, buffer.cursor());
         cursor.seek(SeekFrom::Start(5))?;
-        mirror.change(5, BULK - 5).chunks(STEP).try_for_each(|piece| cursor.write_all(piece))?;
+        mirror
+            .change(5, BULK - 5)
+            .chunks(STEP)
+            .try_for_each(|piece| cursor.write_all(piece))?;
         ensure!(cursor.write(&[0]).is_err(), "a write at the end succeeded");
         cursor.flush()?;
-        mirror.verify().with_context(|| format!("written by {route}"))?;
+        mirror
+            .verify()
+            .with_context(|| format!("written by {route}"))?;
 
-        let (mut out, start) = (vec![0; MIB as usize], cursor.seek(SeekFrom::End(-(MIB as i64)))?);
+        let (mut out, start) = (
+            vec![0; MIB as usize],
+            cursor.seek(SeekFrom::End(-(MIB as i64)))?,
+        );
         for (piece, at) in out.chunks_mut(STEP).zip((start..).step_by(STEP)) {
             // The next read must see this write, which does not go through the cursor.
             if at % 8 == 0 {
@@ -171,14 +241,19 @@ pub fn cursor(harness: &Harness) -> Result<String> {
             }
             cursor.read_exact(piece)?;
         }
-        mirror.expect(start, &out).with_context(|| format!("read by {route}"))?;
+        mirror
+            .expect(start, &out)
+            .with_context(|| format!("read by {route}"))?;
         ensure!(cursor.read(&mut out)? == 0, "a read at the end gave bytes");
     }
     Ok("sequential writes, seeks, and reads between other writes, by every route".into())
 }
 
 pub fn copy_from(harness: &Harness) -> Result<String> {
-    let (source, target) = (harness.gpu.alloc(BULK + 10)?, harness.gpu.alloc(BULK + 100)?);
+    let (source, target) = (
+        harness.gpu.alloc(BULK + 10)?,
+        harness.gpu.alloc(BULK + 100)?,
+    );
     let (mut from, mut to) = (harness.mirror(&source)?, harness.mirror(&target)?);
     source.write_via(Route::Window, 3, from.change(3, BULK))?;
     target.copy_from(41, &source, 3..3 + BULK)?;
@@ -187,18 +262,27 @@ pub fn copy_from(harness: &Harness) -> Result<String> {
     target.read_via(Route::Window, BULK, &mut last)?;
     to.expect(BULK, &last)?;
     let overlap = target.copy_from(0, &target, 5..105);
-    refused("a copy onto itself", overlap, |error| matches!(error, Error::Invalid { .. }))?;
+    refused("a copy onto itself", overlap, |error| {
+        matches!(error, Error::Invalid { .. })
+    })?;
     from.verify()?;
     to.verify()?;
     Ok("in order with window writes before it and window reads after it".into())
 }
 
 pub fn swaps(harness: &Harness) -> Result<String> {
-    let owned = harness.verifier.context().map(|context| context.new_stream()).transpose()?;
+    let owned = harness
+        .verifier
+        .context()
+        .map(|context| context.new_stream())
+        .transpose()?;
     let stream = owned.as_ref().map_or(Stream::DEFAULT, Stream::from);
     let buffer = harness.gpu.alloc(BULK + 100)?;
     let mut mirror = harness.mirror(&buffer)?;
-    let (mut up, down) = (harness.gpu.alloc_host(BULK as usize)?, harness.gpu.alloc_host(BULK as usize)?);
+    let (mut up, down) = (
+        harness.gpu.alloc_host(BULK as usize)?,
+        harness.gpu.alloc_host(BULK as usize)?,
+    );
     up.copy_from_slice(mirror.change(9, BULK));
 
     let swap_in = buffer.swap_in(9, up, stream).map_err(Error::from)?;
@@ -209,9 +293,16 @@ pub fn swaps(harness: &Harness) -> Result<String> {
     let swap_out = buffer.swap_out(50, down, stream).map_err(Error::from)?;
     let mut last = [0; 100];
     buffer.read_via(Route::Window, BULK - 50, &mut last)?;
-    mirror.expect(BULK - 50, &last).context("a window read overtook a swap")?;
-    mirror.expect(50, &swap_out.wait().map_err(Error::from)?).context("swapped out")?;
-    ensure!(swap_in.is_done()?, "a swap has not ended, though a later one on its stream has");
+    mirror
+        .expect(BULK - 50, &last)
+        .context("a window read overtook a swap")?;
+    mirror
+        .expect(50, &swap_out.wait().map_err(Error::from)?)
+        .context("swapped out")?;
+    ensure!(
+        swap_in.is_done()?,
+        "a swap has not ended, though a later one on its stream has"
+    );
     mirror.verify()?;
     Ok("in, then out, in order with their stream and with a window read".into())
 }

@@ -19,7 +19,11 @@ pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
 const MARGIN: u64 = 256;
 
 /// Checks that a call failed, and with the right kind of error.
-pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, is_right: fn(&Error) -> bool) -> Result<()> {
+pub fn refused<T: Debug>(
+    what: &str,
+    result: Result<T, Error>,
+    is_right: fn(&Error) -> bool,
+) -> Result<()> {
     match result {
         Err(error) if is_right(&error) => Ok(()),
         Err(error) => bail!("{what} gave the wrong error: {error}"),
@@ -55,13 +59,22 @@ impl<'a> Harness<'a> {
     /// What must hold after every check: the budget was kept, nothing is left, and teardown works.
     pub fn close(self) -> Result<()> {
         let stats = self.gpu.stats();
-        ensure!(stats.peak_mapped <= self.budget, "the budget was exceeded: {stats}");
-        ensure!(stats.mapped == 0 && stats.maps == stats.unmaps, "slots outlived their buffers: {stats}");
+        ensure!(
+            stats.peak_mapped <= self.budget,
+            "the budget was exceeded: {stats}"
+        );
+        ensure!(
+            stats.mapped == 0 && stats.maps == stats.unmaps,
+            "slots outlived their buffers: {stats}"
+        );
         self.gpu.close()?;
         if let Verifier::Sim(sim) = &self.verifier {
             let counts = sim.counts();
             let left = counts.pins + counts.mappings + counts.allocated + counts.page_locked;
-            ensure!(left == 0 && counts.peak_pinned <= self.budget, "the simulator counts {counts:?}");
+            ensure!(
+                left == 0 && counts.peak_pinned <= self.budget,
+                "the simulator counts {counts:?}"
+            );
         }
         Ok(())
     }
@@ -69,7 +82,11 @@ impl<'a> Harness<'a> {
     /// A second handle to the same GPU, with this route for the calls that name none.
     pub fn routed(&self, route: Route) -> Result<Gpu> {
         let builder = Gpu::builder().backend(self.backend).route(route);
-        let builder = self.options.threads.into_iter().fold(builder, |all, count| all.threads(count.into()));
+        let builder = self
+            .options
+            .threads
+            .into_iter()
+            .fold(builder, |all, count| all.threads(count.into()));
         let builder = match &self.verifier {
             Verifier::Sim(sim) => builder.sim(sim),
             Verifier::Cuda(context) => builder.device(context.ordinal() as u32),
@@ -79,7 +96,9 @@ impl<'a> Harness<'a> {
 
     /// The context of a real GPU. A check that asks is skipped on the simulator.
     pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
-        self.verifier.context().map_or_else(|| skip("the simulator has no CUDA"), Ok)
+        self.verifier
+            .context()
+            .map_or_else(|| skip("the simulator has no CUDA"), Ok)
     }
 
     /// A buffer that leaves other programs half of the GPU's free memory, or else a skip.
@@ -87,7 +106,11 @@ impl<'a> Harness<'a> {
         if let Some(context) = self.verifier.context() {
             let free = context.mem_get_info()?.0 as u64;
             if len > free / 2 {
-                return skip(format!("{} is over half of the {} of free memory", size(len), size(free)));
+                return skip(format!(
+                    "{} is over half of the {} of free memory",
+                    size(len),
+                    size(free)
+                ));
             }
         }
         match self.gpu.alloc(len) {
@@ -111,7 +134,9 @@ impl<'a> Harness<'a> {
     /// Reads by the verifier.
     pub fn seen(&self, buffer: &Buffer, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.verifier.read(buffer, range.start, &mut bytes).map(|()| bytes)
+        self.verifier
+            .read(buffer, range.start, &mut bytes)
+            .map(|()| bytes)
     }
 
     /// Fills a buffer by the verifier, and keeps a copy.
@@ -122,7 +147,12 @@ impl<'a> Harness<'a> {
     pub fn mirror_part<'b>(&'b self, buffer: &'b Buffer, part: Range<u64>) -> Result<Mirror<'b>> {
         let bytes = self.new_bytes(part.end - part.start);
         self.verifier.write(buffer, part.start, &bytes)?;
-        Ok(Mirror { harness: self, buffer, part, bytes })
+        Ok(Mirror {
+            harness: self,
+            buffer,
+            part,
+            bytes,
+        })
     }
 }
 
@@ -150,7 +180,9 @@ impl Mirror<'_> {
     /// Writes new bytes by the verifier.
     pub fn write_externally(&mut self, offset: u64, len: u64) -> Result<()> {
         let (harness, buffer) = (self.harness, self.buffer);
-        harness.verifier.write(buffer, offset, self.change(offset, len))
+        harness
+            .verifier
+            .write(buffer, offset, self.change(offset, len))
     }
 
     /// Checks bytes that the library read.
@@ -160,7 +192,8 @@ impl Mirror<'_> {
 
     fn verify_range(&mut self, range: Range<u64>) -> Result<()> {
         let seen = self.harness.seen(self.buffer, range.clone())?;
-        self.expect(range.start, &seen).context("the verifier sees wrong data")
+        self.expect(range.start, &seen)
+            .context("the verifier sees wrong data")
     }
 
     /// Checks every byte by the verifier.
@@ -177,8 +210,12 @@ impl Mirror<'_> {
             self.verify_range(start..self.part.end.min(offset + len + MARGIN))?;
             self.write_externally(offset, len)?;
             let read = buffer.read_via(route, offset, &mut out)?;
-            ensure!(route == Route::Auto || [wrote, read] == [route; 2], "they went by {wrote} and {read}");
-            self.expect(offset, &out).context("the read gave wrong data")
+            ensure!(
+                route == Route::Auto || [wrote, read] == [route; 2],
+                "they went by {wrote} and {read}"
+            );
+            self.expect(offset, &out)
+                .context("the read gave wrong data")
         };
         both_ways().with_context(|| format!("{len} bytes at offset {offset} by {route}"))
     }
@@ -192,8 +229,8 @@ mod tests {
 
     #[test]
     fn a_stray_byte_and_a_leaked_lease_are_found() {
-        let flags =
-            GpuOptions::augment_args(Command::new("test")).get_matches_from(["test", "--backend=sim"]);
+        let flags = GpuOptions::augment_args(Command::new("test"))
+            .get_matches_from(["test", "--backend=sim"]);
         let options = GpuOptions::from_arg_matches(&flags).unwrap();
         let harness = Harness::open(&options).unwrap();
         let buffer = harness.gpu.alloc(1000).unwrap();
@@ -205,6 +242,12 @@ mod tests {
 
         std::mem::forget(buffer.lease(..).unwrap());
         drop(buffer);
-        assert!(harness.close().unwrap_err().to_string().contains("slots outlived"));
+        assert!(
+            harness
+                .close()
+                .unwrap_err()
+                .to_string()
+                .contains("slots outlived")
+        );
     }
 }

@@ -24,7 +24,11 @@ const STATE: u64 = 136;
 const RUNNING: u32 = 1;
 
 pub fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
-    bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word))
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u32::from_le_bytes(*word))
 }
 
 pub struct Kernels {
@@ -34,17 +38,29 @@ pub struct Kernels {
 
 impl Kernels {
     pub fn load(harness: &Harness) -> Result<Self> {
-        let module = match harness.cuda()?.load_module(Ptx::from_src(include_str!("kernels.ptx"))) {
+        let module = match harness
+            .cuda()?
+            .load_module(Ptx::from_src(include_str!("kernels.ptx")))
+        {
             Err(DriverError(
-                code @ (CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND),
+                code @ (CUresult::CUDA_ERROR_NOT_SUPPORTED
+                | CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND),
             )) => return skip(format!("this driver loads no PTX ({code:?})")),
             module => module.context("loading the kernels")?,
         };
-        Ok(Self { add_index: module.load_function("add_index")?, echo: module.load_function("echo")? })
+        Ok(Self {
+            add_index: module.load_function("add_index")?,
+            echo: module.load_function("echo")?,
+        })
     }
 
     /// Sets each 32-bit word of `target` to that of `source` plus its index, and waits for that.
-    pub fn add_index(&self, stream: &Arc<CudaStream>, target: &Buffer, source: &Buffer) -> Result<()> {
+    pub fn add_index(
+        &self,
+        stream: &Arc<CudaStream>,
+        target: &Buffer,
+        source: &Buffer,
+    ) -> Result<()> {
         let words = u32::try_from(target.len().min(source.len()) / 4)?;
         let mut launch = stream.launch_builder(&self.add_index);
         launch.arg(target).arg(source).arg(&words);
@@ -55,17 +71,36 @@ impl Kernels {
 
     /// Starts the polling kernel, and returns once it runs.
     pub fn echo(&self, harness: &Harness, stream: &Arc<CudaStream>, rounds: u32) -> Result<Echo> {
-        let (mailbox, payload) = (harness.gpu.alloc(256)?, harness.gpu.alloc(4 * u64::from(PAYLOAD_WORDS))?);
+        let (mailbox, payload) = (
+            harness.gpu.alloc(256)?,
+            harness.gpu.alloc(4 * u64::from(PAYLOAD_WORDS))?,
+        );
         harness.verifier.write(&mailbox, 0, &[0; 256])?;
-        let echo = Echo { mailbox: mailbox.lease(..)?, payload, stream: stream.clone(), round: 0 };
+        let echo = Echo {
+            mailbox: mailbox.lease(..)?,
+            payload,
+            stream: stream.clone(),
+            round: 0,
+        };
         let nanos = TIME_LIMIT.as_nanos() as u64;
         let mut launch = stream.launch_builder(&self.echo);
-        launch.arg(&mailbox).arg(&echo.payload).arg(&PAYLOAD_WORDS).arg(&rounds).arg(&nanos);
+        launch
+            .arg(&mailbox)
+            .arg(&echo.payload)
+            .arg(&PAYLOAD_WORDS)
+            .arg(&rounds)
+            .arg(&nanos);
         // SAFETY: the arguments are the kernel's, and `echo` keeps both buffers until it has ended.
         unsafe {
-            launch.launch(LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 })
+            launch.launch(LaunchConfig {
+                grid_dim: (1, 1, 1),
+                block_dim: (1, 1, 1),
+                shared_mem_bytes: 0,
+            })
         }?;
-        echo.mailbox.wait_u32(STATE, RUNNING, TIME_LIMIT).context("the window never saw the kernel start")?;
+        echo.mailbox
+            .wait_u32(STATE, RUNNING, TIME_LIMIT)
+            .context("the window never saw the kernel start")?;
         Ok(echo)
     }
 }
@@ -94,7 +129,10 @@ impl Echo {
             .wait_u32(ANSWER, round, TIME_LIMIT)
             .with_context(|| format!("the kernel did not answer flag {round}"))?;
         let sum = words(&bytes).fold(0, u32::wrapping_add);
-        ensure!(self.mailbox.load_u32(SUM)? == sum, "the kernel saw flag {round} before its data");
+        ensure!(
+            self.mailbox.load_u32(SUM)? == sum,
+            "the kernel saw flag {round} before its data"
+        );
         Ok(())
     }
 }

@@ -122,12 +122,19 @@ impl Report {
     fn add(&mut self, name: &'static str, backend: Backend, outcome: Result<String>) {
         let (status, count) = match &outcome {
             Ok(_) => (Status::Passed, &mut self.passed),
-            Err(error) if error.is::<Skip>() || is_bar1_busy(error) => (Status::Skipped, &mut self.skipped),
+            Err(error) if error.is::<Skip>() || is_bar1_busy(error) => {
+                (Status::Skipped, &mut self.skipped)
+            }
             Err(_) => (Status::Failed, &mut self.failed),
         };
         *count += 1;
         let detail = outcome.unwrap_or_else(|error| format!("{error:#}"));
-        self.results.push(Row { name, backend: backend.to_string(), status, detail });
+        self.results.push(Row {
+            name,
+            backend: backend.to_string(),
+            status,
+            detail,
+        });
     }
 
     fn print(&self) -> Result<()> {
@@ -135,16 +142,34 @@ impl Report {
         if self.simulated {
             writeln!(out, "Simulated: these checks ran on no GPU.")?;
         }
-        let Self { version, device, window, page_size, passed, failed, skipped, .. } = self;
+        let Self {
+            version,
+            device,
+            window,
+            page_size,
+            passed,
+            failed,
+            skipped,
+            ..
+        } = self;
         writeln!(
             out,
             "gdr-window {version} on {device}: {} budget, {} pages",
             size(*window),
             size(*page_size)
         )?;
-        for rows in self.results.chunk_by(|one, next| one.backend == next.backend) {
+        for rows in self
+            .results
+            .chunk_by(|one, next| one.backend == next.backend)
+        {
             writeln!(out, "\n{} back end", rows[0].backend)?;
-            for Row { name, status, detail, .. } in rows {
+            for Row {
+                name,
+                status,
+                detail,
+                ..
+            } in rows
+            {
                 let status = match status {
                     Status::Passed => "ok",
                     Status::Failed => "FAILED",
@@ -153,7 +178,10 @@ impl Report {
                 writeln!(out, "  {status:<7}  {name:<22}  {detail}")?;
             }
         }
-        Ok(writeln!(out, "\n{passed} passed, {failed} failed, {skipped} skipped")?)
+        Ok(writeln!(
+            out,
+            "\n{passed} passed, {failed} failed, {skipped} skipped"
+        )?)
     }
 }
 
@@ -162,7 +190,10 @@ fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
     let harness = Harness::open(options)?;
     let outcome = catch_unwind(AssertUnwindSafe(|| check(&harness)))
         .map_err(|_| anyhow!("it panicked; the message is on standard error"))?;
-    if outcome.as_ref().is_err_and(|error| !error.is::<Skip>() && !is_bar1_busy(error)) {
+    if outcome
+        .as_ref()
+        .is_err_and(|error| !error.is::<Skip>() && !is_bar1_busy(error))
+    {
         return outcome;
     }
     harness.close().and(outcome)
@@ -175,7 +206,11 @@ pub fn run(options: &Options) -> Result<()> {
     let _verifier = Verifier::new(&opened)?;
     let (page_size, simulated) = (opened.gpu.page_size(), opened.gpu.is_simulated());
     let (given, least) = (opened.gpu.stats().budget, MIN_PAGES * page_size);
-    let window = if options.gpu.window.is_some() { given } else { given.clamp(least, DEFAULT_BUDGET) };
+    let window = if options.gpu.window.is_some() {
+        given
+    } else {
+        given.clamp(least, DEFAULT_BUDGET)
+    };
     if !(least..=MAX_BUDGET).contains(&window) {
         let range = format!("from {} to {}", size(least), size(MAX_BUDGET));
         return Err(BadUsage(format!("selftest needs a --window {range} on this GPU")).into());
@@ -195,17 +230,35 @@ pub fn run(options: &Options) -> Result<()> {
     let (device, backends) = match options.gpu.backend {
         _ if simulated => (Device::Sim, vec![Backend::Sim]),
         Some(only) => (Device::Real(opened.index), vec![only]),
-        None => (Device::Real(opened.index), vec![Backend::Gdrcopy, Backend::Driver]),
+        None => (
+            Device::Real(opened.index),
+            vec![Backend::Gdrcopy, Backend::Driver],
+        ),
     };
     opened.gpu.close()?;
 
     let (mut busy_checks, mut has_mapped) = (0, false);
     for backend in backends {
-        let options =
-            GpuOptions { device: Some(device), window: Some(window), backend: Some(backend), ..options.gpu };
+        let options = GpuOptions {
+            device: Some(device),
+            window: Some(window),
+            backend: Some(backend),
+            ..options.gpu
+        };
         if let Err(error) = options.open() {
-            let is_absent = matches!(error.downcast_ref(), Some(gdr_window::Error::Invalid { .. }));
-            report.add("open", backend, Err(if is_absent { Skip(error.to_string()).into() } else { error }));
+            let is_absent = matches!(
+                error.downcast_ref(),
+                Some(gdr_window::Error::Invalid { .. })
+            );
+            report.add(
+                "open",
+                backend,
+                Err(if is_absent {
+                    Skip(error.to_string()).into()
+                } else {
+                    error
+                }),
+            );
             continue;
         }
         report.backend.get_or_insert_with(|| backend.to_string());
@@ -220,15 +273,23 @@ pub fn run(options: &Options) -> Result<()> {
         }
     }
 
-    if options.json { report::print_json(&report) } else { report.print() }?;
+    if options.json {
+        report::print_json(&report)
+    } else {
+        report.print()
+    }?;
     ensure!(
         report.failed == 0,
         "{} checks failed; put this output and that of `gdr-window doctor` in a bug report",
         report.failed
     );
-    ensure!(report.backend.is_some(), "no back end opens, so nothing was checked; run `gdr-window doctor`");
+    ensure!(
+        report.backend.is_some(),
+        "no back end opens, so nothing was checked; run `gdr-window doctor`"
+    );
     if busy_checks > 0 {
-        let text = format!("{busy_checks} checks were skipped because BAR1 is busy; stop its other users");
+        let text =
+            format!("{busy_checks} checks were skipped because BAR1 is busy; stop its other users");
         ensure!(has_mapped, text);
         report::note(text + ", or give a smaller --window");
     }

@@ -18,7 +18,10 @@ use crate::report::size;
 const ROUNDS: usize = 3;
 
 fn with_index_added(bytes: &[u8]) -> Vec<u8> {
-    words(bytes).zip(0..).flat_map(|(word, index)| word.wrapping_add(index).to_le_bytes()).collect()
+    words(bytes)
+        .zip(0..)
+        .flat_map(|(word, index)| word.wrapping_add(index).to_le_bytes())
+        .collect()
 }
 
 /// Sends bytes through a kernel, with the window on one side of it and the verifier on the other.
@@ -42,7 +45,11 @@ fn through_kernel(harness: &Harness, window_writes: bool) -> Result<String> {
                 .with_context(|| format!("{len} bytes, round {round}"))?;
         }
     }
-    Ok(format!("{} and {}, {ROUNDS} times each", size(lengths[0]), size(lengths[1])))
+    Ok(format!(
+        "{} and {}, {ROUNDS} times each",
+        size(lengths[0]),
+        size(lengths[1])
+    ))
 }
 
 pub fn kernel_reads_window(harness: &Harness) -> Result<String> {
@@ -58,22 +65,36 @@ pub fn round_trips(harness: &Harness) -> Result<String> {
     let kernels = Kernels::load(harness)?;
     let mut echo = kernels.echo(harness, &harness.cuda()?.new_stream()?, TRIPS)?;
     (0..TRIPS).try_for_each(|_| echo.round_trip())?;
-    Ok(format!("{TRIPS} round trips; the kernel never saw a flag before its data"))
+    Ok(format!(
+        "{TRIPS} round trips; the kernel never saw a flag before its data"
+    ))
 }
 
 pub fn swap_behind_kernel(harness: &Harness) -> Result<String> {
     let (kernels, stream) = (Kernels::load(harness)?, harness.cuda()?.new_stream()?);
-    let (buffer, mut host, mut out) = (harness.gpu.alloc(4096)?, harness.gpu.alloc_host(4096)?, [0; 4096]);
+    let (buffer, mut host, mut out) = (
+        harness.gpu.alloc(4096)?,
+        harness.gpu.alloc_host(4096)?,
+        [0; 4096],
+    );
     let (mut mirror, lease) = (harness.mirror(&buffer)?, buffer.lease(..)?);
     let new = harness.new_bytes(4096);
     host.copy_from_slice(&new);
 
     let mut echo = kernels.echo(harness, &stream, 1)?;
     let swap = buffer.swap_in(0, host, &stream).map_err(Error::from)?;
-    ensure!(echo.is_running()?, "queueing the swap waited for the kernel");
+    ensure!(
+        echo.is_running()?,
+        "queueing the swap waited for the kernel"
+    );
     lease.read_at(0, &mut out)?;
-    mirror.expect(0, &out).context("the swap overtook the kernel")?;
-    ensure!(!swap.is_done()?, "the swap claims to have ended before the kernel");
+    mirror
+        .expect(0, &out)
+        .context("the swap overtook the kernel")?;
+    ensure!(
+        !swap.is_done()?,
+        "the swap claims to have ended before the kernel"
+    );
     echo.round_trip()?;
     swap.wait().map_err(Error::from)?;
     mirror.at(0, 4096).copy_from_slice(&new);
@@ -87,14 +108,20 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     let (gpu, context, kernels) = (&harness.gpu, harness.cuda()?, Kernels::load(harness)?);
     let stream = context.new_stream()?;
     // A kind that this GPU lacks has its own check.
-    let foreign: Vec<_> = Kind::ALL.into_iter().filter_map(|kind| kind.alloc(context, MIB).ok()).collect();
+    let foreign: Vec<_> = Kind::ALL
+        .into_iter()
+        .filter_map(|kind| kind.alloc(context, MIB).ok())
+        .collect();
     let kept = gpu.alloc(BULK)?;
     let (mut mirror, mut out) = (harness.mirror(&kept)?, vec![0; BULK as usize]);
 
     let mut echo = kernels.echo(harness, &context.default_stream(), 1)?;
     let started = Instant::now();
     let after = |step: &str| -> Result<()> {
-        ensure!(echo.is_running()?, "{step} did not return before the kernel ran out of time");
+        ensure!(
+            echo.is_running()?,
+            "{step} did not return before the kernel ran out of time"
+        );
         Ok(())
     };
     let buffer = gpu.alloc(BULK)?;
@@ -118,7 +145,11 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     for memory in &foreign {
         let adopted = memory.adopt(gpu)?;
         after("adopting")?;
-        let route = if adopted.backend().is_ok() { Route::Window } else { Route::Auto };
+        let route = if adopted.backend().is_ok() {
+            Route::Window
+        } else {
+            Route::Auto
+        };
         after("finding adopted memory in the driver")?;
         adopted.write_via(route, 0, mirror.at(0, MIB))?;
         adopted.read_at(0, &mut out[..MIB as usize])?;
@@ -130,13 +161,25 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     let mut host = gpu.alloc_host(MIB as usize)?;
     after("allocating a host buffer")?;
     host.copy_from_slice(mirror.change(9, MIB));
-    let host = kept.swap_in(9, host, &stream).map_err(Error::from)?.wait().map_err(Error::from)?;
-    let host = kept.swap_out(5000, host, &stream).map_err(Error::from)?.wait().map_err(Error::from)?;
+    let host = kept
+        .swap_in(9, host, &stream)
+        .map_err(Error::from)?
+        .wait()
+        .map_err(Error::from)?;
+    let host = kept
+        .swap_out(5000, host, &stream)
+        .map_err(Error::from)?
+        .wait()
+        .map_err(Error::from)?;
     mirror.expect(5000, &host)?;
     after("swapping")?;
     drop(host);
     after("dropping a host buffer")?;
-    drop(buffer.swap_in(0, gpu.alloc_host(4096)?, &stream).map_err(Error::from)?);
+    drop(
+        buffer
+            .swap_in(0, gpu.alloc_host(4096)?, &stream)
+            .map_err(Error::from)?,
+    );
     buffer.wait_for(&stream)?;
     after("dropping a swap")?;
     drop(buffer);
@@ -146,5 +189,7 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     let took = started.elapsed();
     echo.round_trip()?;
     mirror.verify()?;
-    Ok(format!("allocated, adopted, copied by every route, swapped and dropped in {took:.0?}"))
+    Ok(format!(
+        "allocated, adopted, copied by every route, swapped and dropped in {took:.0?}"
+    ))
 }

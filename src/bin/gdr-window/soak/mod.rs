@@ -32,8 +32,14 @@ const TENANCY: Duration = Duration::from_millis(50);
 const ALLOCATOR_SLACK: u64 = 16 * MIB;
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.filter(|seconds| !seconds.is_zero()).ok_or("give a number of seconds above 0, such as 60")
+    let seconds = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .filter(|seconds| !seconds.is_zero())
+        .ok_or("give a number of seconds above 0, such as 60")
 }
 
 #[derive(Args)]
@@ -76,7 +82,11 @@ impl Tenant<'_> {
             sim.set_tenant(0);
             let space = gpu.bar1().map_or(0, |bar1| bar1.pinnable) + sim.counts().pinned;
             let left = (4 + self.rng.below(32)) * gpu.page_size();
-            sim.set_tenant(if self.present { space.saturating_sub(left) } else { 0 });
+            sim.set_tenant(if self.present {
+                space.saturating_sub(left)
+            } else {
+                0
+            });
             self.visits += u64::from(self.present);
         } else if self.present && gpu.bar1().is_none_or(|bar1| bar1.pinnable > 64 * MIB) {
             // Another program may have taken the space, and then it is the tenant.
@@ -104,7 +114,9 @@ impl RunState<'_> {
     fn percent(&self, operations: u64) -> u64 {
         match self.options.seconds {
             Some(seconds) => (100.0 * self.started.elapsed().div_duration_f64(seconds)) as u64,
-            None => (100 * u128::from(operations) / u128::from(self.options.operations.get())) as u64,
+            None => {
+                (100 * u128::from(operations) / u128::from(self.options.operations.get())) as u64
+            }
         }
     }
 
@@ -127,17 +139,29 @@ fn phase(workers: &mut [Worker], tenant: &mut Tenant, run: &RunState, percent: u
     };
     let stop = |_: &anyhow::Error| run.failed.store(true, Relaxed);
     thread::scope(|scope| {
-        let spawn = |worker| thread::Builder::new().spawn_scoped(scope, || work(worker).inspect_err(stop));
-        let threads = workers.iter_mut().map(spawn).collect::<io::Result<Vec<_>>>();
-        let threads = threads.context("cannot start the threads; check `ulimit -u`").inspect_err(stop)?;
+        let spawn =
+            |worker| thread::Builder::new().spawn_scoped(scope, || work(worker).inspect_err(stop));
+        let threads = workers
+            .iter_mut()
+            .map(spawn)
+            .collect::<io::Result<Vec<_>>>();
+        let threads = threads
+            .context("cannot start the threads; check `ulimit -u`")
+            .inspect_err(stop)?;
         while !threads.iter().all(|thread| thread.is_finished()) {
             tenant.toggle().inspect_err(stop)?;
             progress.set_position(run.percent(run.operations.load(Relaxed)));
             thread::sleep(TENANCY);
         }
-        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
     })?;
-    if tenant.present { tenant.toggle() } else { Ok(()) }
+    if tenant.present {
+        tenant.toggle()
+    } else {
+        Ok(())
+    }
 }
 
 /// What the process holds while no operation runs and no slot is resident.
@@ -155,9 +179,15 @@ impl Footprint {
         gpu.trim();
         let stats = gpu.stats();
         ensure!(stats.mapped == 0, "slots are left after a trim: {stats}");
-        let status = fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
-        let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
-        let kib: u64 = field.context("/proc/self/status has no RssAnon")?.trim().parse()?;
+        let status =
+            fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+        let field = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        let kib: u64 = field
+            .context("/proc/self/status has no RssAnon")?
+            .trim()
+            .parse()?;
         Ok(Self {
             memory: kib * KIB,
             staging: stats.staging,
@@ -166,9 +196,14 @@ impl Footprint {
     }
 
     fn check_against(self, before: Self) -> Result<()> {
-        let (opened, grown) =
-            (self.descriptors.saturating_sub(before.descriptors), self.memory.saturating_sub(before.memory));
-        ensure!(opened == 0, "{opened} more descriptors are open than after the warm-up");
+        let (opened, grown) = (
+            self.descriptors.saturating_sub(before.descriptors),
+            self.memory.saturating_sub(before.memory),
+        );
+        ensure!(
+            opened == 0,
+            "{opened} more descriptors are open than after the warm-up"
+        );
         let allowed = ALLOCATOR_SLACK + self.staging.saturating_sub(before.staging);
         ensure!(
             grown <= allowed,
@@ -206,10 +241,25 @@ struct Report<'a> {
 impl Report<'_> {
     fn print(&self) -> Result<()> {
         let Self {
-            device, backend, seed, operations, seconds, maps, refusals, tenant_visits, warm, end, ..
+            device,
+            backend,
+            seed,
+            operations,
+            seconds,
+            maps,
+            refusals,
+            tenant_visits,
+            warm,
+            end,
+            ..
         } = self;
-        let label = if self.simulated { "Simulated: this ran on no GPU.\n" } else { "" };
-        let [window, peak, from, to] = [self.window, self.peak_mapped, warm.memory, end.memory].map(size);
+        let label = if self.simulated {
+            "Simulated: this ran on no GPU.\n"
+        } else {
+            ""
+        };
+        let [window, peak, from, to] =
+            [self.window, self.peak_mapped, warm.memory, end.memory].map(size);
         let kinds = [&["Gpu::alloc"], &self.adopted[..]].concat().join(", ");
         Ok(writeln!(
             io::stdout(),
@@ -226,7 +276,9 @@ impl Report<'_> {
 
 /// Allocates memory of each kind that has a window here, and says which kinds are left out.
 fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>> {
-    let (Some(context), mut found) = (verifier.context(), Vec::new()) else { return Ok(Vec::new()) };
+    let (Some(context), mut found) = (verifier.context(), Vec::new()) else {
+        return Ok(Vec::new());
+    };
     for kind in Kind::ALL {
         let memory = kind.alloc(context, THREADS * PARTITION).and_then(|memory| {
             memory.adopt(gpu)?.backend()?;
@@ -235,7 +287,8 @@ fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>
         match memory {
             Ok(memory) => found.push((kind, memory)),
             Err(error)
-                if error.is::<Skip>() || matches!(error.downcast_ref(), Some(Error::NoWindow { .. })) =>
+                if error.is::<Skip>()
+                    || matches!(error.downcast_ref(), Some(Error::NoWindow { .. })) =>
             {
                 report::note(format!("leaving out {} memory: {error}", kind.name()));
             }
@@ -249,15 +302,35 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
     let (gpu, verifier) = (&opened.gpu, Verifier::new(opened)?);
     let memory = gpu.alloc(BUDGET)?;
     let (backend, foreign) = (memory.backend()?, foreign_memory(gpu, &verifier)?);
-    let adopted = foreign.iter().map(|(_, memory)| memory.adopt(gpu)).collect::<Result<Vec<_>, _>>()?;
-    let own =
-        (adopted.len()..BUFFERS).map(|_| gpu.alloc(THREADS * PARTITION)).collect::<Result<Vec<_>, _>>()?;
-    let buffers: Vec<&Buffer> = own.iter().chain(adopted.iter().map(|buffer| &**buffer)).collect();
-    let workers = (0..THREADS).map(|number| Worker::new(gpu, &buffers, &verifier, options.seed, number));
+    let adopted = foreign
+        .iter()
+        .map(|(_, memory)| memory.adopt(gpu))
+        .collect::<Result<Vec<_>, _>>()?;
+    let own = (adopted.len()..BUFFERS)
+        .map(|_| gpu.alloc(THREADS * PARTITION))
+        .collect::<Result<Vec<_>, _>>()?;
+    let buffers: Vec<&Buffer> = own
+        .iter()
+        .chain(adopted.iter().map(|buffer| &**buffer))
+        .collect();
+    let workers =
+        (0..THREADS).map(|number| Worker::new(gpu, &buffers, &verifier, options.seed, number));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
     let rng = Rng::new(options.seed);
-    let mut tenant = Tenant { opened, rng, memory: &memory, slot: None, present: false, visits: 0 };
-    let run = RunState { options, started: Instant::now(), operations: 0.into(), failed: false.into() };
+    let mut tenant = Tenant {
+        opened,
+        rng,
+        memory: &memory,
+        slot: None,
+        present: false,
+        visits: 0,
+    };
+    let run = RunState {
+        options,
+        started: Instant::now(),
+        operations: 0.into(),
+        failed: false.into(),
+    };
 
     let mut run_to = |percent| {
         phase(&mut workers, &mut tenant, &run, percent)
@@ -265,7 +338,12 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
         Footprint::read(gpu)
     };
     let (warm, end, stats) = (run_to(20)?, run_to(100)?, gpu.stats());
-    let peak_mapped = stats.peak_mapped.max(opened.sim.as_ref().map_or(0, |sim| sim.counts().peak_pinned));
+    let peak_mapped = stats.peak_mapped.max(
+        opened
+            .sim
+            .as_ref()
+            .map_or(0, |sim| sim.counts().peak_pinned),
+    );
     let report = Report {
         device: gpu.name(),
         simulated: gpu.is_simulated(),
@@ -284,14 +362,24 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
         warm,
         end,
     };
-    if options.json { report::print_json(&report) } else { report.print() }?;
-    ensure!(peak_mapped <= stats.budget, "the budget was exceeded: {stats}");
+    if options.json {
+        report::print_json(&report)
+    } else {
+        report.print()
+    }?;
+    ensure!(
+        peak_mapped <= stats.budget,
+        "the budget was exceeded: {stats}"
+    );
     end.check_against(warm)
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let opened =
-        GpuOptions { window: options.gpu.window.or(Some(BUDGET)), ..options.gpu }.open_without_fallback()?;
+    let opened = GpuOptions {
+        window: options.gpu.window.or(Some(BUDGET)),
+        ..options.gpu
+    }
+    .open_without_fallback()?;
     check_headroom(&options.gpu, &opened)?;
     soak(options, &opened)?;
     Ok(opened.gpu.close()?)
@@ -303,12 +391,33 @@ mod tests {
 
     #[test]
     fn growth_fails_unless_it_is_slack_or_staging() {
-        let warm = Footprint { memory: 100 * MIB, staging: 0, descriptors: 9 };
-        let check = |mib, staging, descriptors| {
-            Footprint { memory: mib * MIB, staging, descriptors }.check_against(warm)
+        let warm = Footprint {
+            memory: 100 * MIB,
+            staging: 0,
+            descriptors: 9,
         };
-        assert!(check(90, 0, 8).is_ok() && check(116, 0, 9).is_ok() && check(120, 4 * MIB, 9).is_ok());
-        assert!(check(117, 0, 9).unwrap_err().to_string().contains("memory grew by 17.0 MiB"));
-        assert!(check(100, 0, 10).unwrap_err().to_string().contains("1 more descriptors"));
+        let check = |mib, staging, descriptors| {
+            Footprint {
+                memory: mib * MIB,
+                staging,
+                descriptors,
+            }
+            .check_against(warm)
+        };
+        assert!(
+            check(90, 0, 8).is_ok() && check(116, 0, 9).is_ok() && check(120, 4 * MIB, 9).is_ok()
+        );
+        assert!(
+            check(117, 0, 9)
+                .unwrap_err()
+                .to_string()
+                .contains("memory grew by 17.0 MiB")
+        );
+        assert!(
+            check(100, 0, 10)
+                .unwrap_err()
+                .to_string()
+                .contains("1 more descriptors")
+        );
     }
 }

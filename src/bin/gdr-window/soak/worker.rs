@@ -49,7 +49,11 @@ impl Rng {
             8..64 => 1 + self.below(16 * KIB),
             _ => 1 + self.below(256),
         };
-        let room = if self.below(2) == 0 { PARTITION - len } else { (PARTITION - len).min(32 * KIB) };
+        let room = if self.below(2) == 0 {
+            PARTITION - len
+        } else {
+            (PARTITION - len).min(32 * KIB)
+        };
         let start = self.below(room + 1);
         start..start + len
     }
@@ -86,7 +90,8 @@ impl Partition<'_> {
         let range = range.start.saturating_sub(MARGIN)..PARTITION.min(range.end + MARGIN);
         let seen = &mut scratch[index(&range)];
         verifier.read(self.buffer, self.start + range.start, seen)?;
-        self.expect(&range, seen).context("the verifier sees wrong data")
+        self.expect(&range, seen)
+            .context("the verifier sees wrong data")
     }
 }
 
@@ -146,8 +151,14 @@ impl<'a> Worker<'a> {
     ) -> Result<Self> {
         let (mut rng, start) = (Rng::new((seed, number)), number * PARTITION);
         let partitions = buffers.iter().map(|&buffer| {
-            let mut partition = Partition { buffer, start, expected: vec![0; PARTITION as usize] };
-            verifier.write(buffer, start, partition.change(&(0..PARTITION), &mut rng)).map(|()| partition)
+            let mut partition = Partition {
+                buffer,
+                start,
+                expected: vec![0; PARTITION as usize],
+            };
+            verifier
+                .write(buffer, start, partition.change(&(0..PARTITION), &mut rng))
+                .map(|()| partition)
         });
         Ok(Self {
             gpu,
@@ -164,7 +175,12 @@ impl<'a> Worker<'a> {
         let done = self.apply(verifier, operation, which, &range);
         let partition = &self.partitions[which];
         done.and_then(|()| partition.verify(verifier, &range, &mut self.scratch))
-            .with_context(|| format!("{operation:?} of {:?} in buffer {which}", partition.in_buffer(&range)))
+            .with_context(|| {
+                format!(
+                    "{operation:?} of {:?} in buffer {which}",
+                    partition.in_buffer(&range)
+                )
+            })
     }
 
     fn apply(
@@ -174,9 +190,18 @@ impl<'a> Worker<'a> {
         which: usize,
         range: &Range<u64>,
     ) -> Result<()> {
-        let Self { gpu, rng, partitions, scratch } = self;
+        let Self {
+            gpu,
+            rng,
+            partitions,
+            scratch,
+        } = self;
         let [partition, other] = partitions.get_disjoint_mut([which, (which + 1) % BUFFERS])?;
-        let (buffer, span, out) = (partition.buffer, partition.in_buffer(range), &mut scratch[index(range)]);
+        let (buffer, span, out) = (
+            partition.buffer,
+            partition.in_buffer(range),
+            &mut scratch[index(range)],
+        );
         match operation {
             Operation::Write(route) => {
                 _ = buffer.write_via(route, span.start, partition.change(range, rng))?
@@ -194,7 +219,9 @@ impl<'a> Worker<'a> {
                 let step = out.len().div_ceil(4);
                 let offsets = || span.clone().step_by(step);
                 buffer.write_batch(
-                    &offsets().zip(partition.change(range, rng).chunks(step)).collect::<Vec<_>>(),
+                    &offsets()
+                        .zip(partition.change(range, rng).chunks(step))
+                        .collect::<Vec<_>>(),
                 )?;
                 buffer.read_batch(&mut offsets().zip(out.chunks_mut(step)).collect::<Vec<_>>())?;
                 partition.expect(range, out)?;
@@ -204,7 +231,8 @@ impl<'a> Worker<'a> {
                 cursor.seek(SeekFrom::Start(span.start))?;
                 cursor.write_all(partition.change(range, rng))?;
                 cursor.seek(SeekFrom::Start(span.start))?;
-                out.chunks_mut(step).try_for_each(|piece| cursor.read_exact(piece))?;
+                out.chunks_mut(step)
+                    .try_for_each(|piece| cursor.read_exact(piece))?;
                 partition.expect(range, out)?;
             }
             Operation::CopyFrom => {
@@ -213,9 +241,12 @@ impl<'a> Worker<'a> {
             }
             Operation::Lease => {
                 // Within one page, which a lease can have under any budget.
-                let len = (span.end - span.start).min(gpu.page_size() - span.start % gpu.page_size());
-                let (lease, part) =
-                    (buffer.lease(span.start..span.start + len)?, range.start..range.start + len);
+                let len =
+                    (span.end - span.start).min(gpu.page_size() - span.start % gpu.page_size());
+                let (lease, part) = (
+                    buffer.lease(span.start..span.start + len)?,
+                    range.start..range.start + len,
+                );
                 let out = &mut out[..len as usize];
                 lease.read_at(0, out)?;
                 partition.expect(&part, out)?;
@@ -230,7 +261,9 @@ impl<'a> Worker<'a> {
                 // Two pages, unless a lease may hold only one under this budget.
                 let page = gpu.page_size();
                 let pages = if gpu.stats().budget >= 4 * page { 2 } else { 1 };
-                let len = (span.end - span.start).min(page).min(pages * page - span.start % page);
+                let len = (span.end - span.start)
+                    .min(page)
+                    .min(pages * page - span.start % page);
                 let lease = buffer.lease_contiguous(span.start..span.start + len)?;
                 let view = lease.views().next().context("the lease has no view")?;
                 view.write_at(0, partition.change(&(range.start..range.start + len), rng))?;
@@ -256,7 +289,11 @@ impl<'a> Worker<'a> {
                 buffer.copy_from(span.start, &brief, ..)?;
             }
             Operation::Staged => {
-                let len = if rng.below(64) == 0 { BULK } else { MIB + rng.below(8 * MIB) };
+                let len = if rng.below(64) == 0 {
+                    BULK
+                } else {
+                    MIB + rng.below(8 * MIB)
+                };
                 let (brief, mut host) = (gpu.alloc(len)?, host_memory(len)?);
                 let pattern = Pattern(rng.below(u64::MAX));
                 pattern.fill(0, &mut host);
@@ -272,10 +309,9 @@ impl<'a> Worker<'a> {
 
     /// Checks every byte that this thread owns.
     pub fn verify(&mut self, verifier: &Verifier) -> Result<()> {
-        let checked = self
-            .partitions
-            .iter()
-            .try_for_each(|partition| partition.verify(verifier, &(0..PARTITION), &mut self.scratch));
+        let checked = self.partitions.iter().try_for_each(|partition| {
+            partition.verify(verifier, &(0..PARTITION), &mut self.scratch)
+        });
         checked.context("a byte changed that no operation wrote")
     }
 }
@@ -288,11 +324,15 @@ mod tests {
     fn a_wrong_byte_stops_a_worker() {
         let sim = gdr_window::sim::Sim::new().unwrap();
         let (gpu, verifier) = (Gpu::builder().sim(&sim).open().unwrap(), Verifier::Sim(sim));
-        let buffers: Vec<_> = (0..BUFFERS).map(|_| gpu.alloc(PARTITION).unwrap()).collect();
+        let buffers: Vec<_> = (0..BUFFERS)
+            .map(|_| gpu.alloc(PARTITION).unwrap())
+            .collect();
         let mut worker = Worker::new(&gpu, &Vec::from_iter(&buffers), &verifier, 1, 0).unwrap();
         (0..200).try_for_each(|_| worker.step(&verifier)).unwrap();
         worker.verify(&verifier).unwrap();
-        buffers[3].write_at(77, &[!worker.partitions[3].expected[77]]).unwrap();
+        buffers[3]
+            .write_at(77, &[!worker.partitions[3].expected[77]])
+            .unwrap();
         assert!(format!("{:#}", worker.verify(&verifier).unwrap_err()).contains("byte 77 "));
     }
 }

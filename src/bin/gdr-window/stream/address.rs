@@ -34,7 +34,9 @@ pub fn parse_destination(text: &str) -> Result<Destination, &'static str> {
         };
         // The resolver would take a mistyped address, such as 192.0.2, for another machine's.
         let is_name = name.contains(|c: char| c.is_ascii_alphabetic())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         is_name.then(|| Destination::Name(name.into(), port))
     };
     parse_address(text).ok().map(Destination::Address).or_else(named).ok_or(
@@ -51,13 +53,17 @@ impl Destination {
             Self::Address(address) => return Ok(vec![*address]),
             Self::Name(name, port) => (name.as_str(), *port),
         };
-        let found =
-            (name, port).to_socket_addrs().with_context(|| format!("cannot find the host {name:?}"))?;
+        let found = (name, port)
+            .to_socket_addrs()
+            .with_context(|| format!("cannot find the host {name:?}"))?;
         let mut found: Vec<_> = found
             .filter(|address| source.is_none_or(|source| source.is_ipv4() == address.is_ipv4()))
             .collect();
         found.dedup();
-        ensure!(!found.is_empty(), "{name:?} has no address of the same IP version as --source");
+        ensure!(
+            !found.is_empty(),
+            "{name:?} has no address of the same IP version as --source"
+        );
         Ok(found)
     }
 }
@@ -71,7 +77,10 @@ mod tests {
         let address = |text| parse_address(text).ok().map(|address| address.to_string());
         assert_eq!(address(" 192.0.2.1 ").as_deref(), Some("192.0.2.1:7471"));
         assert_eq!(address("192.0.2.1:9").as_deref(), Some("192.0.2.1:9"));
-        assert_eq!(address("[2001:db8::1]").as_deref(), Some("[2001:db8::1]:7471"));
+        assert_eq!(
+            address("[2001:db8::1]").as_deref(),
+            Some("[2001:db8::1]:7471")
+        );
         for bad in ["", "node7", ":7471", "192.0.2.1:0", "192.0.2.1:65536"] {
             assert_eq!(address(bad), None, "{bad}");
         }
@@ -79,18 +88,39 @@ mod tests {
 
     #[test]
     fn a_mistyped_address_is_no_host_name() {
-        assert_eq!(parse_destination(" Node7-ib "), Ok(Destination::Name("Node7-ib".into(), 7471)));
-        assert_eq!(parse_destination("7.example:9"), Ok(Destination::Name("7.example".into(), 9)));
-        assert_eq!(parse_destination("::1"), parse_address("[::1]:7471").map(Destination::Address));
-        for bad in ["", ":9", "192.0.2", "192.0.2.256", "7471", "node7:0", "node7:", "rdma://node7", "node 7"]
-        {
+        assert_eq!(
+            parse_destination(" Node7-ib "),
+            Ok(Destination::Name("Node7-ib".into(), 7471))
+        );
+        assert_eq!(
+            parse_destination("7.example:9"),
+            Ok(Destination::Name("7.example".into(), 9))
+        );
+        assert_eq!(
+            parse_destination("::1"),
+            parse_address("[::1]:7471").map(Destination::Address)
+        );
+        for bad in [
+            "",
+            ":9",
+            "192.0.2",
+            "192.0.2.256",
+            "7471",
+            "node7:0",
+            "node7:",
+            "rdma://node7",
+            "node 7",
+        ] {
             assert!(parse_destination(bad).is_err(), "{bad}");
         }
     }
 
     #[test]
     fn a_name_gives_the_addresses_that_suit_the_source() {
-        let found = parse_destination("LocalHost:9").unwrap().resolve(Some([192, 0, 2, 2].into())).unwrap();
+        let found = parse_destination("LocalHost:9")
+            .unwrap()
+            .resolve(Some([192, 0, 2, 2].into()))
+            .unwrap();
         assert_eq!(found, [SocketAddr::from(([127, 0, 0, 1], 9))]);
     }
 }

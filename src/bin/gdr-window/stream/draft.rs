@@ -30,7 +30,8 @@ fn is_ignored(signal: i32) -> bool {
     // SAFETY: the struct is plain integers, and the call only stores the present action in it.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
@@ -52,8 +53,9 @@ pub fn remove_drafts_on(signals: &[i32]) -> Result<()> {
 fn copy_access(old: &File, new: &File) -> Result<()> {
     const ACL: &str = "system.posix_acl_access";
     let metadata = old.metadata()?;
-    fchown(new, Some(metadata.uid()), Some(metadata.gid()))
-        .context("a new file could not keep its owner and group; remove it first, or choose another name")?;
+    fchown(new, Some(metadata.uid()), Some(metadata.gid())).context(
+        "a new file could not keep its owner and group; remove it first, or choose another name",
+    )?;
     let mut acl = vec![0; 64 << 10];
     match fgetxattr(old, ACL, &mut acl[..]) {
         Ok(len) => fsetxattr(new, ACL, &acl[..len], XattrFlags::empty())?,
@@ -75,13 +77,21 @@ impl Draft {
     pub fn new(folder: &Path, replaced: Option<&File>) -> Result<Self> {
         let mode = if replaced.is_some() { 0o600 } else { 0o666 };
         let mut builder = tempfile::Builder::new();
-        builder.prefix(".gdr-window-").suffix(".part").permissions(Permissions::from_mode(mode));
+        builder
+            .prefix(".gdr-window-")
+            .suffix(".part")
+            .permissions(Permissions::from_mode(mode));
         let mut drafts = drafts();
         let temporary = builder.tempfile_in(folder)?;
         drafts.push(temporary.path().into());
         drop(drafts);
-        let draft = Self { temporary, folder: folder.into() };
-        replaced.map(|old| copy_access(old, draft.file())).transpose()?;
+        let draft = Self {
+            temporary,
+            folder: folder.into(),
+        };
+        replaced
+            .map(|old| copy_access(old, draft.file()))
+            .transpose()?;
         Ok(draft)
     }
 

@@ -28,9 +28,16 @@ pub fn copy_pieces(
     let len = range.end - range.start;
     let bar = progress(len)?.with_message(activity);
     for piece in pieces(len, piece_len) {
-        copy(range.start + piece.start..range.start + piece.end, piece.start).map_err(|mut error| {
+        copy(
+            range.start + piece.start..range.start + piece.end,
+            piece.start,
+        )
+        .map_err(|mut error| {
             // The progress is to count through the whole file.
-            if let Some(Error::Partial { done, len: whole, .. }) = error.downcast_mut() {
+            if let Some(Error::Partial {
+                done, len: whole, ..
+            }) = error.downcast_mut()
+            {
                 (*done, *whole) = (piece.start + *done, len);
             }
             error
@@ -77,7 +84,10 @@ pub fn open_input(path: &Path) -> Result<(File, u64)> {
     let open = || {
         // Opening a pipe would wait for its writer.
         let metadata = fs::metadata(path)?;
-        ensure!(metadata.is_file(), "it is not a regular file, so its size is unknown; save it to one first");
+        ensure!(
+            metadata.is_file(),
+            "it is not a regular file, so its size is unknown; save it to one first"
+        );
         Ok((File::open(path)?, metadata.len()))
     };
     open().with_context(|| format!("cannot read {path:?}"))
@@ -100,11 +110,21 @@ pub mod tests {
     fn an_input_that_changes_its_length_is_refused() {
         let (file, buffer) = (tempfile::tempfile().unwrap(), holding(&[0; 10]));
         file.write_all_at(b"12345", 0).unwrap();
-        assert_eq!(load(&buffer, &(1..6), &file).unwrap(), crc32fast::hash(b"12345"));
+        assert_eq!(
+            load(&buffer, &(1..6), &file).unwrap(),
+            crc32fast::hash(b"12345")
+        );
         let refusal = |range| format!("{:#}", load(&buffer, &range, &file).unwrap_err());
         assert!(refusal(1..5).contains("more than the 4 bytes"));
         assert!(refusal(1..9).contains("only the first 5 of 8 bytes"));
-        let in_pieces = copy_pieces(&(1..9), 2, "", |piece, at| Ok(buffer.copy_from_file(piece, &file, at)?));
-        assert!(in_pieces.unwrap_err().to_string().contains("only the first 5 of 8 bytes"));
+        let in_pieces = copy_pieces(&(1..9), 2, "", |piece, at| {
+            Ok(buffer.copy_from_file(piece, &file, at)?)
+        });
+        assert!(
+            in_pieces
+                .unwrap_err()
+                .to_string()
+                .contains("only the first 5 of 8 bytes")
+        );
     }
 }

@@ -47,7 +47,9 @@ fn parse_traffic_class(text: &str) -> Result<u8, &'static str> {
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().trim_end_matches(['s', 'S']).trim_end().parse();
-    let seconds = seconds.ok().filter(|seconds| (0.001..=1e9).contains(seconds));
+    let seconds = seconds
+        .ok()
+        .filter(|seconds| (0.001..=1e9).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
         .ok_or("give a number of seconds from 0.001 to 1e9, such as 30 or 0.5")
@@ -105,7 +107,12 @@ pub struct RecvOptions {
     #[arg(short, long, conflicts_with = "output")]
     keep_serving: bool,
     /// Save each transfer in this folder, under the next free number
-    #[arg(long, value_name = "FOLDER", requires = "keep_serving", conflicts_with = "output")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        requires = "keep_serving",
+        conflicts_with = "output"
+    )]
     output_dir: Option<PathBuf>,
     /// Take a transfer of exactly this size [default: the sender's]
     #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]

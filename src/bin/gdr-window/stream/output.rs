@@ -28,7 +28,9 @@ fn is_special(path: &Path) -> bool {
 
 /// Whether a path leads to the file that a descriptor has open.
 pub fn leads_to(path: &Path, descriptor: impl AsFd) -> bool {
-    let both = fs::metadata(path).ok().zip(rustix::fs::fstat(descriptor).ok());
+    let both = fs::metadata(path)
+        .ok()
+        .zip(rustix::fs::fstat(descriptor).ok());
     both.is_some_and(|(named, open)| (named.dev(), named.ino()) == (open.st_dev, open.st_ino))
 }
 
@@ -52,12 +54,16 @@ fn descriptor_named(path: &Path) -> Option<RawFd> {
 /// whether it appends, and must find the bytes in that very file.
 #[allow(unsafe_code)]
 fn inherited(path: &Path) -> Result<Option<File>> {
-    let Some(number) = descriptor_named(path).or_else(|| leads_to(path, io::stdout()).then_some(1)) else {
+    let Some(number) = descriptor_named(path).or_else(|| leads_to(path, io::stdout()).then_some(1))
+    else {
         return Ok(None);
     };
     // SAFETY: the descriptor is open, since the path leads through it, and we close none that we inherit.
     let file = File::from(unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?);
-    ensure!(fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR), "it is open only for reading");
+    ensure!(
+        fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR),
+        "it is open only for reading"
+    );
     Ok(Some(file))
 }
 
@@ -104,7 +110,8 @@ pub enum Output {
 impl Output {
     /// Checks before the transfer that the path can be written, and leaves nothing behind.
     pub fn check(path: &Path) -> Result<()> {
-        let is_device = fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_char_device());
+        let is_device =
+            fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_char_device());
         ensure!(
             is_device || !leads_to(path, io::stderr()),
             "cannot write {path:?}: standard error goes there too, so messages would mix with the data"
@@ -113,7 +120,9 @@ impl Output {
         if is_special(path) {
             return Ok(());
         }
-        Self::open(path).map(drop).with_context(|| format!("cannot write {path:?}"))
+        Self::open(path)
+            .map(drop)
+            .with_context(|| format!("cannot write {path:?}"))
     }
 
     fn open(path: &Path) -> Result<Self> {
@@ -126,10 +135,15 @@ impl Output {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        let names_a_file = path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let names_a_file =
+            path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(names_a_file, "it does not name a file");
         // If the path is a symbolic link, its target is replaced.
-        let path = if existing.is_some() { path.canonicalize()? } else { path::absolute(path)? };
+        let path = if existing.is_some() {
+            path.canonicalize()?
+        } else {
+            path::absolute(path)?
+        };
         let folder = path.parent().context("it has no folder")?;
         Ok(Self::Named(Draft::new(folder, existing.as_ref())?, path))
     }
@@ -158,17 +172,28 @@ impl Folder {
     pub fn new(path: &Path) -> Result<Self> {
         let names = fs::create_dir_all(path).and_then(|()| fs::read_dir(path));
         let cannot_write = || format!("cannot write to the folder {path:?}");
-        let numbers = names
-            .with_context(cannot_write)?
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.strip_suffix(".bin")?.parse::<u32>().ok());
+        let numbers = names.with_context(cannot_write)?.filter_map(|entry| {
+            entry
+                .ok()?
+                .file_name()
+                .to_str()?
+                .strip_suffix(".bin")?
+                .parse::<u32>()
+                .ok()
+        });
         Draft::new(path, None).with_context(cannot_write)?;
-        Ok(Self { path: path.into(), next: (u64::from(numbers.max().unwrap_or(0)) + 1).into() })
+        Ok(Self {
+            path: path.into(),
+            next: (u64::from(numbers.max().unwrap_or(0)) + 1).into(),
+        })
     }
 
     /// Gives a draft the next free number. Unlike a rename, a link fails if the name is taken.
     fn link(&self, draft: &Path) -> io::Result<PathBuf> {
         loop {
-            let path = self.path.join(format!("{:06}.bin", self.next.fetch_add(1, Relaxed)));
+            let path = self
+                .path
+                .join(format!("{:06}.bin", self.next.fetch_add(1, Relaxed)));
             match fs::hard_link(draft, &path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 linked => return linked.map(|()| path),
@@ -196,7 +221,12 @@ mod tests {
     use super::{super::files::tests::holding, *};
 
     fn save_new(path: &Path) -> Result<()> {
-        Output::save(path, &holding(b"a new one"), &(2..5), crc32fast::hash(b"new"))
+        Output::save(
+            path,
+            &holding(b"a new one"),
+            &(2..5),
+            crc32fast::hash(b"new"),
+        )
     }
 
     fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
@@ -218,7 +248,10 @@ mod tests {
         save_new(&path_of(&file)).unwrap();
         assert_eq!(fs::read_to_string(&file).unwrap(), "old, new");
         let refusal = Output::check(&path_of(&File::open(&file).unwrap())).unwrap_err();
-        assert!(format!("{refusal:#}").contains("only for reading"), "{refusal:#}");
+        assert!(
+            format!("{refusal:#}").contains("only for reading"),
+            "{refusal:#}"
+        );
     }
 
     #[test]
@@ -227,7 +260,8 @@ mod tests {
         let file = folder.path().join("file");
         fs::write(&file, "old").unwrap();
         for path in [&file, Path::new("/dev/null")] {
-            let refusal = Output::save(path, &holding(b"new"), &(0..3), crc32fast::hash(b"bad")).unwrap_err();
+            let refusal =
+                Output::save(path, &holding(b"new"), &(0..3), crc32fast::hash(b"bad")).unwrap_err();
             assert!(format!("{refusal:#}").contains("the saved bytes have CRC-32"));
         }
         assert_eq!(fs::read_to_string(&file).unwrap(), "old");
@@ -246,7 +280,10 @@ mod tests {
         let old = fs::metadata(&file).unwrap();
         save_new(&link).unwrap();
         let new = fs::metadata(&file).unwrap();
-        assert_eq!((new.uid(), new.gid(), new.mode() & 0o7777), (old.uid(), old.gid(), 0o750));
+        assert_eq!(
+            (new.uid(), new.gid(), new.mode() & 0o7777),
+            (old.uid(), old.gid(), 0o750)
+        );
         assert_eq!(fs::read_to_string(&file).unwrap(), "new");
         assert!(link.is_symlink());
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
@@ -259,8 +296,13 @@ mod tests {
         fs::write(path("000007.bin"), "earlier").unwrap();
         let folder = Folder::new(scratch.path()).unwrap();
         fs::write(path("000008.bin"), "another's").unwrap();
-        let saved = folder.save(&holding(b"new"), &(0..3), crc32fast::hash(b"new")).unwrap();
-        assert_eq!((fs::read(&saved).unwrap(), saved), (b"new".into(), path("000009.bin")));
+        let saved = folder
+            .save(&holding(b"new"), &(0..3), crc32fast::hash(b"new"))
+            .unwrap();
+        assert_eq!(
+            (fs::read(&saved).unwrap(), saved),
+            (b"new".into(), path("000009.bin"))
+        );
         assert_eq!(fs::read_to_string(path("000008.bin")).unwrap(), "another's");
         assert_eq!(fs::read_dir(&scratch).unwrap().count(), 3);
         assert!(Folder::new(&path("000007.bin")).is_err());

@@ -45,8 +45,15 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
     options.output.as_deref().map(Output::check).transpose()?;
     let folder = options.output_dir.as_deref().map(Folder::new).transpose()?;
     let opened = options.side.open()?;
-    let known = options.size.map(|len| options.side.alloc(&opened.gpu, len)).transpose()?;
-    let command = Command { options, opened, folder };
+    let known = options
+        .size
+        .map(|len| options.side.alloc(&opened.gpu, len))
+        .transpose()?;
+    let command = Command {
+        options,
+        opened,
+        folder,
+    };
     if options.keep_serving {
         drop(known);
         command.keep_serving()
@@ -79,13 +86,21 @@ fn has_crc(tag: u64) -> bool {
 }
 
 fn margins(buffer: &Buffer, range: &Range<u64>) -> [Range<u64>; 2] {
-    [range.start.saturating_sub(MARGIN)..range.start, range.end..buffer.len()]
+    [
+        range.start.saturating_sub(MARGIN)..range.start,
+        range.end..buffer.len(),
+    ]
 }
 
 impl Arrival {
     /// Checks the bytes and the margins. It returns the CRC-32, and whether the sender gave one.
     fn check(&self, verifier: &Verifier) -> Result<(u32, bool)> {
-        let Self { buffer, range, report: Report { len, tag, .. }, .. } = self;
+        let Self {
+            buffer,
+            range,
+            report: Report { len, tag, .. },
+            ..
+        } = self;
         for margin in margins(buffer, range) {
             let mut bytes = vec![0; (margin.end - margin.start) as usize];
             verifier.read(buffer, margin.start, &mut bytes)?;
@@ -131,7 +146,13 @@ impl Command<'_> {
         Offer { len, tag, .. }: Offer,
         known: Option<(Buffer, Range<u64>)>,
     ) -> Result<Arrival> {
-        let RecvOptions { size: wanted, max_size, side, output, .. } = self.options;
+        let RecvOptions {
+            size: wanted,
+            max_size,
+            side,
+            output,
+            ..
+        } = self.options;
         ensure!(
             has_crc(tag) || (output.is_none() && self.folder.is_none()),
             "the sender gives no checksum, so its bytes cannot be checked and are not saved; send them with `gdr-window send`"
@@ -147,10 +168,20 @@ impl Command<'_> {
                 size(*max_size)
             ),
         };
-        margins(&buffer, &range).into_iter().try_for_each(|margin| buffer.fill(margin, MARK))?;
-        let (how, started) = (Incoming::new().on_delivery(show_delivery(len, "receiving")?), Instant::now());
+        margins(&buffer, &range)
+            .into_iter()
+            .try_for_each(|margin| buffer.fill(margin, MARK))?;
+        let (how, started) = (
+            Incoming::new().on_delivery(show_delivery(len, "receiving")?),
+            Instant::now(),
+        );
         let report = receiver.receive_with(&buffer, range.clone(), how)?;
-        Ok(Arrival { buffer, range, report, took: started.elapsed() })
+        Ok(Arrival {
+            buffer,
+            range,
+            report,
+            took: started.elapsed(),
+        })
     }
 
     fn check_and_save(
@@ -159,28 +190,50 @@ impl Command<'_> {
         info: &rdma::ConnectionInfo,
         verifier: &Verifier,
     ) -> Result<Summary> {
-        let (Arrival { buffer, range, report, took }, (crc, has_crc)) = (arrival, arrival.check(verifier)?);
+        let (
+            Arrival {
+                buffer,
+                range,
+                report,
+                took,
+            },
+            (crc, has_crc),
+        ) = (arrival, arrival.check(verifier)?);
         if let Some(path) = &self.options.output {
             Output::save(path, buffer, range, crc)?;
         }
-        let file = self.folder.as_ref().map(|folder| folder.save(buffer, range, crc)).transpose()?;
-        let mut summary =
-            Summary::new(info, *report, *took, crc).on(&self.opened.gpu, range.start).saved_as(file);
+        let file = self
+            .folder
+            .as_ref()
+            .map(|folder| folder.save(buffer, range, crc))
+            .transpose()?;
+        let mut summary = Summary::new(info, *report, *took, crc)
+            .on(&self.opened.gpu, range.start)
+            .saved_as(file);
         summary.verified = Some(has_crc);
         Ok(summary)
     }
 
     fn take_one(&self, known: Option<(Buffer, Range<u64>)>) -> Result<()> {
-        let (RecvOptions { wait, side, .. }, verifier) = (self.options, Verifier::new(&self.opened)?);
+        let (RecvOptions { wait, side, .. }, verifier) =
+            (self.options, Verifier::new(&self.opened)?);
         let (listener, started) = (self.listen(&side.connection())?, Instant::now());
         let mut receiver = listener.accept(*wait)?;
         drop(listener);
         let offer = await_offer(&mut receiver, wait.saturating_sub(started.elapsed()))?;
         let offer = offer.context("the sender left without sending; see its messages")?;
-        let (arrival, info) = (self.receive(&mut receiver, offer, known)?, receiver.info().clone());
+        let (arrival, info) = (
+            self.receive(&mut receiver, offer, known)?,
+            receiver.info().clone(),
+        );
         drop(receiver);
         let summary = self.check_and_save(&arrival, &info, &verifier)?;
-        if self.options.output.as_deref().is_some_and(|path| leads_to(path, io::stdout())) {
+        if self
+            .options
+            .output
+            .as_deref()
+            .is_some_and(|path| leads_to(path, io::stdout()))
+        {
             summary.print(io::stderr(), "received", side.json)
         } else {
             summary.print(io::stdout(), "received", side.json)
@@ -197,7 +250,8 @@ impl Command<'_> {
                 Err(error) => return Err(error.into()),
             };
             let arrival = self.receive(receiver, offer, None)?;
-            self.check_and_save(&arrival, receiver.info(), &verifier)?.print_line(self.options.side.json)?;
+            self.check_and_save(&arrival, receiver.info(), &verifier)?
+                .print_line(self.options.side.json)?;
         }
     }
 
@@ -230,9 +284,16 @@ impl Command<'_> {
                     ));
                     continue;
                 }
-                let serve = move || self.take_all(&mut receiver).context(peer).unwrap_or_else(complain);
+                let serve = move || {
+                    self.take_all(&mut receiver)
+                        .context(peer)
+                        .unwrap_or_else(complain)
+                };
                 threads.extend(
-                    thread::Builder::new().spawn_scoped(scope, serve).context(peer).map_err(complain),
+                    thread::Builder::new()
+                        .spawn_scoped(scope, serve)
+                        .context(peer)
+                        .map_err(complain),
                 );
             }
         })

@@ -19,7 +19,9 @@ use crate::{options::BadUsage, report::note};
 
 pub fn send(options: &SendOptions) -> Result<()> {
     let input = options.input.as_deref().map(open_input).transpose()?;
-    let (file, len) = input.as_ref().map_or((None, options.size), |(file, len)| (Some(file), *len));
+    let (file, len) = input
+        .as_ref()
+        .map_or((None, options.size), |(file, len)| (Some(file), *len));
     let addresses = options.address.resolve(options.source)?;
     let summary = if is_from_host(options)? {
         from_host(options, &addresses, file, len)
@@ -31,9 +33,16 @@ pub fn send(options: &SendOptions) -> Result<()> {
 
 /// Whether to send from host memory: on request, or if there is no GPU and no flag speaks of one.
 fn is_from_host(SendOptions { side, no_gpu, .. }: &SendOptions) -> Result<bool> {
-    if side.gpu.is_any_given() || side.offset != 0 || matches!(side.mode, Mode::Direct | Mode::Staged) {
+    if side.gpu.is_any_given()
+        || side.offset != 0
+        || matches!(side.mode, Mode::Direct | Mode::Staged)
+    {
         let conflict = "--no-gpu cannot be used with -d, -o, --window, --backend, --threads, or a --mode that needs a GPU";
-        return if *no_gpu { Err(BadUsage(conflict.into()).into()) } else { Ok(false) };
+        return if *no_gpu {
+            Err(BadUsage(conflict.into()).into())
+        } else {
+            Ok(false)
+        };
     }
     Ok(*no_gpu
         || match Card::of(0) {
@@ -51,7 +60,10 @@ fn connect(
     addresses: &[SocketAddr],
     attempt: impl Fn(&Options, SocketAddr) -> rdma::Result<Sender>,
 ) -> Result<Sender> {
-    let settings = options.source.into_iter().fold(options.side.connection(), Options::source);
+    let settings = options
+        .source
+        .into_iter()
+        .fold(options.side.connection(), Options::source);
     let mut failures = Vec::new();
     for &address in addresses {
         match attempt(&settings, address) {
@@ -63,8 +75,15 @@ fn connect(
 }
 
 fn outgoing(file: Option<&File>, len: u64, crc: u32) -> Result<Outgoing<'static>> {
-    let tag = if file.is_some() { FILE_TAG } else { PATTERN_TAG } << 32 | u64::from(crc);
-    Ok(Outgoing::new().tag(tag).on_delivery(show_delivery(len, "sending")?))
+    let tag = if file.is_some() {
+        FILE_TAG
+    } else {
+        PATTERN_TAG
+    } << 32
+        | u64::from(crc);
+    Ok(Outgoing::new()
+        .tag(tag)
+        .on_delivery(show_delivery(len, "sending")?))
 }
 
 fn from_gpu(
@@ -75,7 +94,9 @@ fn from_gpu(
 ) -> Result<Summary> {
     let gpu = options.side.open()?.gpu;
     let (buffer, range) = options.side.alloc(&gpu, len)?;
-    let mut sender = connect(options, addresses, |settings, address| settings.connect(&gpu, address))?;
+    let mut sender = connect(options, addresses, |settings, address| {
+        settings.connect(&gpu, address)
+    })?;
     let crc = match file {
         Some(file) => load(&buffer, &range, file)?,
         None => checksum(len, "loading", |at, chunk| {

@@ -39,20 +39,29 @@ impl SideOptions {
                 Mode::Staged => rdma::Mode::Staged,
                 Mode::Host => rdma::Mode::Host,
             });
-        self.traffic_class.into_iter().fold(options, Options::traffic_class)
+        self.traffic_class
+            .into_iter()
+            .fold(options, Options::traffic_class)
     }
 
     /// A buffer with `len` bytes at the offset, and a margin after them.
     pub(super) fn alloc(&self, gpu: &Gpu, len: u64) -> Result<(Buffer, Range<u64>)> {
-        let total = self.offset.checked_add(len).and_then(|end| end.checked_add(MARGIN));
-        let total = total
-            .ok_or_else(|| BadUsage("the offset and the size add up to more than any GPU has".into()))?;
+        let total = self
+            .offset
+            .checked_add(len)
+            .and_then(|end| end.checked_add(MARGIN));
+        let total = total.ok_or_else(|| {
+            BadUsage("the offset and the size add up to more than any GPU has".into())
+        })?;
         Ok((gpu.alloc(total)?, self.offset..self.offset + len))
     }
 }
 
 /// Returns a callback that shows how much of `len` bytes has been delivered.
-pub fn show_delivery(len: u64, activity: &'static str) -> Result<impl FnMut(Range<u64>) -> io::Result<()>> {
+pub fn show_delivery(
+    len: u64,
+    activity: &'static str,
+) -> Result<impl FnMut(Range<u64>) -> io::Result<()>> {
     let bar = progress(len)?.with_message(activity);
     Ok(move |range: Range<u64>| {
         bar.inc(range.end - range.start);

@@ -82,12 +82,20 @@ impl Summary {
     }
 
     pub fn saved_as(self, file: Option<PathBuf>) -> Self {
-        Self { file: file.map(|file| file.display().to_string()), ..self }
+        Self {
+            file: file.map(|file| file.display().to_string()),
+            ..self
+        }
     }
 
     fn headline(&self, verb: &str) -> String {
         let label = if self.simulated { " (simulated)" } else { "" };
-        format!("{verb} {} in {:.3} s: {:.3} GB/s{label}", size(self.size), self.seconds, self.gb_per_s)
+        format!(
+            "{verb} {} in {:.3} s: {:.3} GB/s{label}",
+            size(self.size),
+            self.seconds,
+            self.gb_per_s
+        )
     }
 
     fn checksum(&self) -> String {
@@ -103,7 +111,16 @@ impl Summary {
         if json {
             return write_json(out, self);
         }
-        let Self { device, path, maps, misses, refusals, peer, nic, .. } = self;
+        let Self {
+            device,
+            path,
+            maps,
+            misses,
+            refusals,
+            peer,
+            nic,
+            ..
+        } = self;
         let (peak, window) = (size(self.peak_mapped), size(self.window));
         writeln!(out, "{}", self.headline(verb))?;
         writeln!(out, "device  {device}")?;
@@ -123,8 +140,17 @@ impl Summary {
         let line = if json {
             serde_json::to_string(self)?
         } else {
-            let saved = self.file.as_ref().map(|file| format!("; saved as {file:?}")).unwrap_or_default();
-            format!("{}: {}; crc32 {}{saved}", self.peer, self.headline("received"), self.checksum())
+            let saved = self
+                .file
+                .as_ref()
+                .map(|file| format!("; saved as {file:?}"))
+                .unwrap_or_default();
+            format!(
+                "{}: {}; crc32 {}{saved}",
+                self.peer,
+                self.headline("received"),
+                self.checksum()
+            )
         };
         Ok(writeln!(io::stdout(), "{line}")?)
     }
