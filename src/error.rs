@@ -7,7 +7,8 @@ use crate::stats::{Bar1, Stats, size};
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. Each message gives the figures, the cause and a remedy.
+/// What went wrong. Each message gives the figures, the cause and a remedy. To decide what to do
+/// about an error, use [`kind`](Self::kind).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -225,13 +226,13 @@ pub enum Error {
         remedy: &'static str,
     },
 
-    /// A transfer failed after some of it was done.
+    /// A copy failed after some of it was done.
     #[error("only the first {done} of {len} bytes are known to be copied: {cause}")]
     #[non_exhaustive]
     Partial {
         /// This many bytes from the start are done. Later bytes may or may not be.
         done: u64,
-        /// The length of the transfer.
+        /// The length of the copy.
         len: u64,
         /// What stopped it.
         cause: Box<Error>,
@@ -280,6 +281,41 @@ pub enum Error {
         /// The system's error, or `UnexpectedEof` for a file that is too short.
         cause: io::Error,
     },
+}
+
+/// The general class of an [`Error`], which tells a caller what can be done about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is wrong.
+    InvalidInput,
+    /// A range does not fit what it was applied to.
+    OutOfBounds,
+    /// The window has no room now. The call may succeed once leases are dropped or other programs
+    /// return BAR1 space. [`Error::limit`] says what ran out.
+    NoRoom,
+    /// One lease cannot be this long, so waiting would not help.
+    TooLong,
+    /// This memory cannot be mapped through BAR1.
+    NoWindow,
+    /// There is no such GPU, or none at all.
+    NoGpu,
+    /// GPU memory, page-locked host memory or address space has run out.
+    OutOfMemory,
+    /// Adopted memory has been freed or replaced.
+    Freed,
+    /// Something else still uses what was to be closed or given back.
+    InUse,
+    /// A wait for a flag or a counter has run out of time.
+    TimedOut,
+    /// The GPU's context has failed.
+    ContextFailed,
+    /// The handle belongs to the parent process.
+    Forked,
+    /// A file could not be read or written.
+    File,
+    /// A call into CUDA, the driver, gdrcopy, a registrar or the system has failed.
+    Call,
 }
 
 /// The limit that stopped a lease or a copy.
@@ -336,6 +372,51 @@ impl Limit {
 }
 
 impl Error {
+    /// Returns the class of this error. For a [`Partial`](Self::Partial), that is its cause's.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Partial { cause, .. } => cause.kind(),
+            Self::Invalid { .. }
+            | Self::Misaligned { .. }
+            | Self::BudgetTooSmall { .. }
+            | Self::NotDeviceMemory { .. } => ErrorKind::InvalidInput,
+            Self::OutOfBounds { .. } => ErrorKind::OutOfBounds,
+            Self::BarFull { .. } | Self::Leased { .. } => ErrorKind::NoRoom,
+            Self::LeaseTooLong { .. } => ErrorKind::TooLong,
+            Self::NoWindow { .. } => ErrorKind::NoWindow,
+            Self::NoGpu { .. } | Self::NoSuchGpu { .. } => ErrorKind::NoGpu,
+            Self::OutOfMemory { .. } | Self::AddressSpace { .. } | Self::PageLock { .. } => {
+                ErrorKind::OutOfMemory
+            }
+            Self::Freed { .. } => ErrorKind::Freed,
+            Self::InUse { .. } => ErrorKind::InUse,
+            Self::TimedOut { .. } => ErrorKind::TimedOut,
+            Self::ContextFailed { .. } => ErrorKind::ContextFailed,
+            Self::Forked => ErrorKind::Forked,
+            Self::File { .. } => ErrorKind::File,
+            Self::Call { .. } => ErrorKind::Call,
+        }
+    }
+
+    /// Returns the limit that was reached, if the kind is [`NoRoom`](ErrorKind::NoRoom) or
+    /// [`TooLong`](ErrorKind::TooLong).
+    pub fn limit(&self) -> Option<Limit> {
+        match self.reason() {
+            Self::BarFull { limit, .. }
+            | Self::Leased { limit, .. }
+            | Self::LeaseTooLong { limit, .. } => Some(*limit),
+            _ => None,
+        }
+    }
+
+    /// Returns the cause of a [`Partial`](Self::Partial), and any other error itself.
+    pub fn reason(&self) -> &Self {
+        match self {
+            Self::Partial { cause, .. } => cause.reason(),
+            _ => self,
+        }
+    }
+
     pub(crate) fn call(call: &'static str, cause: impl Into<io::Error>) -> Self {
         let remedy = "run `gdr-window doctor` to check the machine";
         Self::Call {
@@ -352,7 +433,7 @@ impl Error {
         }
     }
 
-    /// The cause alone, of an error that may also say how far a transfer came.
+    /// The cause alone, of an error that may also say how far a copy came.
     pub(crate) fn without_progress(self) -> Self {
         if let Self::Partial { cause, .. } = self {
             *cause
@@ -361,7 +442,7 @@ impl Error {
         }
     }
 
-    /// Restates a failure as that of a `len`-byte transfer with `done` bytes before it.
+    /// Restates a failure as that of a `len`-byte copy with `done` bytes before it.
     pub(crate) fn after(self, done: u64, len: u64) -> Self {
         match self {
             Self::Partial {
@@ -383,17 +464,12 @@ impl Error {
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match &error {
-            Error::OutOfBounds { .. } | Error::Misaligned { .. } | Error::Invalid { .. } => {
-                io::ErrorKind::InvalidInput
-            }
-            Error::NoWindow { .. } => io::ErrorKind::Unsupported,
-            Error::Leased { .. } => io::ErrorKind::ResourceBusy,
-            Error::TimedOut { .. } => io::ErrorKind::TimedOut,
-            Error::Partial { cause, .. } => match &**cause {
-                Error::File { cause, .. } => cause.kind(),
-                _ => io::ErrorKind::Other,
-            },
+        let kind = match (error.kind(), error.reason()) {
+            (_, Error::File { cause, .. }) => cause.kind(),
+            (ErrorKind::InvalidInput | ErrorKind::OutOfBounds, _) => io::ErrorKind::InvalidInput,
+            (ErrorKind::NoWindow, _) => io::ErrorKind::Unsupported,
+            (ErrorKind::NoRoom, _) => io::ErrorKind::ResourceBusy,
+            (ErrorKind::TimedOut, _) => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -491,5 +567,39 @@ impl<T> std::error::Error for Rejected<T> {}
 impl<T> From<Rejected<T>> for Error {
     fn from(rejected: Rejected<T>) -> Self {
         rejected.error
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_stopped_midway_is_sorted_by_its_cause() {
+        let full = Error::BarFull {
+            requested: 65536,
+            cause: "refused".into(),
+            limit: Limit::OpenFiles,
+            bar1: None,
+            stats: Box::default(),
+        };
+        let partial = full.after(5, 9);
+        assert!(matches!(partial, Error::Partial { done: 5, .. }));
+        assert!(matches!(partial.reason(), Error::BarFull { .. }));
+        assert_eq!(partial.kind(), ErrorKind::NoRoom);
+        assert_eq!(partial.limit(), Some(Limit::OpenFiles));
+        assert_eq!(io::Error::from(partial).kind(), io::ErrorKind::ResourceBusy);
+    }
+
+    #[test]
+    fn a_lease_that_can_never_fit_is_not_a_lack_of_room() {
+        let error = Error::LeaseTooLong {
+            len: 2,
+            max: 1,
+            limit: Limit::Budget,
+        };
+        assert_eq!(error.kind(), ErrorKind::TooLong);
+        assert_eq!(error.limit(), Some(Limit::Budget));
+        assert_eq!(Error::Forked.limit(), None);
     }
 }

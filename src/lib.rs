@@ -101,7 +101,7 @@ pub use self::{
         swap::{HostBuffer, Swap},
     },
     backend::Backend,
-    error::{Error, Limit, Rejected, Result},
+    error::{Error, ErrorKind, Limit, Rejected, Result},
     stats::{Bar1, Stats},
     transfer::Route,
 };

@@ -11,7 +11,7 @@ use std::{
 
 use crate::{
     backend::{Cpu, Kind},
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     process::ProcessLocal,
     range,
     transfer::BufferState,
@@ -185,7 +185,7 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
         });
         self.at = match &piece {
             Ok(piece) => piece.span.end,
-            Err(Error::Leased { .. } | Error::BarFull { .. }) if !wait => self.at,
+            Err(error) if !wait && error.kind() == ErrorKind::NoRoom => self.at,
             Err(_) => self.span.end,
         };
         Some(piece)
