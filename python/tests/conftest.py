@@ -1,7 +1,9 @@
 """Fixtures. A test that needs CUDA runs on a real GPU or on the doubles, and else is skipped."""
 
 import os
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterator
 
 import gdr_window as gw
 import pytest
@@ -32,6 +34,15 @@ def doubles(cuda: Cuda) -> Iterator[Cuda]:
         pytest.skip("needs the doubles")
     yield cuda
     cuda.set("kernel_spinning", 0)
+
+
+@pytest.fixture
+def press_ctrl_c() -> Iterator[Callable[[], None]]:
+    """Give a function that has this process interrupted 50 ms later."""
+    # A shell starts its background jobs with this signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(params=["sim", "cuda"])

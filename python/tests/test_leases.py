@@ -1,10 +1,9 @@
 """Leases, their words and their waits."""
 
 import math
-import os
 import resource
-import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import gdr_window as gw
@@ -119,11 +118,9 @@ def test_a_wait_ends_once_a_kernel_has_crashed(doubles: Cuda) -> None:
     assert "context has failed with CUDA error 719" in output
 
 
-def test_ctrl_c_ends_a_wait(flags: gw.Lease) -> None:
-    # A shell starts its background jobs with this signal ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def test_ctrl_c_ends_a_wait(flags: gw.Lease, press_ctrl_c: Callable[[], None]) -> None:
     with pytest.raises(KeyboardInterrupt) as raised:
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        press_ctrl_c()
         flags.wait_u32(0, 1, timeout=60)
     assert raised.value.__context__ is None
 

@@ -6,10 +6,9 @@ The doubles run queued work only when something waits for it, so a missing wait 
 import ctypes as ct
 import gc
 import os
-import signal
 import tempfile
-import threading
 import weakref
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -111,14 +110,14 @@ def test_an_exported_buffer_s_copies_wait_unless_told_not_to(doubles: Cuda) -> N
         assert buffer.read(0, 1, wait=True) == b"\1"
 
 
-def test_ctrl_c_ends_the_wait_for_a_stream(doubles: Cuda) -> None:
+def test_ctrl_c_ends_the_wait_for_a_stream(doubles: Cuda, press_ctrl_c: Callable[[], None]) -> None:
     array = InterfaceArray(doubles)
     array.stream = 1  # the default stream
     buffer = gw.adopt(array)
     doubles.set("kernel_spinning", 1)
     for call in [lambda: buffer.read(0, 1), lambda: gw.adopt(array), lambda: buffer.wait_for(0)]:
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            press_ctrl_c()
             call()
     doubles.set("kernel_spinning", 0)
 

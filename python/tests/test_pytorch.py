@@ -2,11 +2,8 @@
 
 import contextlib
 import gc
-import os
 import runpy
-import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -142,11 +139,13 @@ def test_wait_for_takes_the_device_neutral_stream(stream: Any) -> None:
         buffer.wait_for(torch.Stream("cpu"))
 
 
-def test_ctrl_c_ends_the_wait_for_a_slow_kernel(stream: Any) -> None:
+def test_ctrl_c_ends_the_wait_for_a_slow_kernel(
+    stream: Any, press_ctrl_c: Callable[[], None]
+) -> None:
     buffer = gw.adopt(zeros(1))
     queue_slow_kernel(1)
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        press_ctrl_c()
         buffer.read(0, 1)
     assert not stream.query()
 
