@@ -5,21 +5,26 @@ Usage: PYTHONPATH=python/examples python3 python/benchmarks/targets.py
 It writes a file of 4 GiB to the temporary folder, and checks every byte that it copies.
 """
 
+import os
+import queue
 import statistics
 import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gdr_window as gw
 import numpy as np
 import safetensors.torch
 import torch
-from load_safetensors import load_file
+from load_safetensors import load_file, read_header
 
+MIB = 1 << 20
 GIB = 1 << 30
 ROUNDS = 9
+DECODE_STEPS = 1000
 
 
 def compare(what: str, ours: Callable[[], float], theirs: Callable[[], float]) -> None:
@@ -28,8 +33,8 @@ def compare(what: str, ours: Callable[[], float], theirs: Callable[[], float]) -
     our_time, their_time = (statistics.median(side) * 1e6 for side in zip(*rounds, strict=True))
     ratios = [their / our for our, their in rounds]
     print(
-        f"{what:32} {our_time:12,.2f} us {their_time:12,.2f} us {their_time / our_time:6.1f} times"
-        f" (rounds {min(ratios):.1f} to {max(ratios):.1f})"
+        f"{what:36} {our_time:12,.2f} us {their_time:12,.2f} us {their_time / our_time:6.2f} times"
+        f" (rounds {min(ratios):.2f} to {max(ratios):.2f})"
     )
 
 
@@ -52,7 +57,9 @@ def once(action: Callable[[], object]) -> Callable[[], float]:
 
 
 def words() -> None:
-    x, small = torch.zeros(16, dtype=torch.int32, device="cuda"), np.ones(16, np.int32)
+    """The stream is idle. PyTorch's calls wait for it, and a lease's do not."""
+    x = torch.zeros(16, dtype=torch.int32, device="cuda")
+    small = np.ones(16, np.int32)
     names = {"x": x, "gw": gw, "small": small, "host": torch.from_numpy(small)}
     with gw.adopt(x) as buffer, buffer.lease(0, 64) as flag:
         names |= {"buffer": buffer, "flag": flag}
@@ -67,12 +74,62 @@ def words() -> None:
         assert x[:3].tolist() == [1, 7, 1] and flag.load_u32(0) == 1
 
 
+def decode() -> None:
+    """Time a decode step from its launch until Python holds its token, so both sides wait for it.
+
+    The step is one CUDA graph: an embedding, two layers of 1,024 by 1,024, and 8,192 logits.
+    A lease saves a fixed time, so the ratio falls as the step grows.
+    """
+    embedding, head = torch.randn(2, 8192, 1024, dtype=torch.bfloat16, device="cuda")
+    layers = torch.randn(2, 1024, 1024, dtype=torch.bfloat16, device="cuda") / 32
+    position = torch.zeros(1, dtype=torch.int64, device="cuda")
+    token = torch.zeros(1, dtype=torch.int64, device="cuda")
+
+    def step() -> None:
+        hidden = embedding.index_select(0, position.add_(1))
+        for layer in layers:
+            hidden = torch.nn.functional.linear(hidden, layer).relu_()
+        torch.argmax(torch.nn.functional.linear(hidden, head), dim=1, out=token)
+
+    step()  # cuBLAS cannot start up during a capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+
+    def by_item() -> int:
+        graph.replay()
+        return int(token.item())
+
+    def by_lease() -> int:
+        # This is -1, which a counter that wraps takes to be behind every token.
+        flag.store_u64(0, 0xFFFF_FFFF_FFFF_FFFF)
+        graph.replay()
+        return flag.wait_at_least_u64(0, 0, 5.0)
+
+    def each_step(next_token: Callable[[], int]) -> float:
+        position.zero_()
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        tokens = [next_token() for _ in range(DECODE_STEPS)]
+        elapsed = time.perf_counter() - started
+        assert tokens == expected
+        return elapsed / DECODE_STEPS
+
+    position.zero_()
+    expected = [by_item() for _ in range(DECODE_STEPS)]
+    assert len(set(expected)) > 10, "a stale token would go unnoticed"
+    with gw.adopt(token) as buffer, buffer.lease(0, 8) as flag:
+        compare(
+            "a decode step, against .item()",
+            lambda: each_step(by_lease),
+            lambda: each_step(by_item),
+        )
+
+
 def arrays() -> None:
     array = np.arange(2 * GIB // 8)
-    host, tensor = (
-        torch.from_numpy(array),
-        torch.zeros(len(array), dtype=torch.int64, device="cuda"),
-    )
+    host = torch.from_numpy(array)
+    tensor = torch.zeros(len(array), dtype=torch.int64, device="cuda")
     assert torch.equal(gw.copy(tensor, array).cpu(), host)
     assert np.array_equal(gw.copy(np.empty_like(array), tensor), array)
     compare(
@@ -83,6 +140,70 @@ def arrays() -> None:
         once(lambda: gw.copy(np.empty_like(array), tensor)),
         once(tensor.cpu),
     )
+
+
+class PageLockedLoader:
+    """The loader that a careful user writes with PyTorch alone.
+
+    Threads read chunks into page-locked buffers, each of which has a stream that copies it to the
+    GPU. There are two buffers for each thread, so that reads and copies overlap. The threads and
+    the buffers are kept between loads, so starting them is not timed.
+    """
+
+    def __init__(self, threads: int, chunk_len: int) -> None:
+        self.description = f"{threads} threads and chunks of {chunk_len // MIB} MiB"
+        self.chunk_len = chunk_len
+        self.threads = ThreadPoolExecutor(threads)
+        self.buffers: queue.SimpleQueue[tuple[torch.Tensor, torch.cuda.Stream]]
+        self.buffers = queue.SimpleQueue()
+        for _ in range(2 * threads):
+            buffer = torch.empty(chunk_len, dtype=torch.uint8, pin_memory=True)
+            self.buffers.put((buffer, torch.cuda.Stream()))
+
+    def load_chunk(self, descriptor: int, offset: int, chunk: torch.Tensor) -> None:
+        buffer, stream = self.buffers.get()
+        try:
+            stream.synchronize()
+            staged = buffer[: len(chunk)]
+            if os.preadv(descriptor, [staged.numpy().data], offset) != len(chunk):
+                raise EOFError(f"the file ends within the chunk at {offset}")
+            with torch.cuda.stream(stream):
+                chunk.copy_(staged, non_blocking=True)
+        finally:
+            self.buffers.put((buffer, stream))
+
+    def load_file(self, path: Path) -> dict[str, torch.Tensor]:
+        """Each tensor is allocated while the earlier ones load."""
+        torch.cuda.synchronize()
+        tensors = {}
+        jobs = []
+        with open(path, "rb") as file:
+            data_offset, entries = read_header(file)
+            for entry in entries:
+                data = torch.empty(entry.end - entry.start, dtype=torch.uint8, device="cuda")
+                tensors[entry.name] = data.view(entry.dtype).view(entry.shape)
+                for index, chunk in enumerate(data.split(self.chunk_len)):
+                    offset = data_offset + entry.start + index * self.chunk_len
+                    jobs.append(self.threads.submit(self.load_chunk, file.fileno(), offset, chunk))
+            for job in jobs:
+                job.result()
+        torch.cuda.synchronize()
+        return tensors
+
+
+def fastest_loader(path: Path) -> PageLockedLoader:
+    """Return the page-locked loader whose settings suit this machine best."""
+
+    def best_time(loader: PageLockedLoader) -> float:
+        timed = once(lambda: loader.load_file(path))
+        return min(timed() for _ in range(3))
+
+    loaders = (
+        PageLockedLoader(threads, chunk_len)
+        for threads in [8, 12, 16]
+        for chunk_len in [4 * MIB, 8 * MIB, 16 * MIB]
+    )
+    return min(loaders, key=best_time)
 
 
 def files() -> None:
@@ -96,19 +217,31 @@ def files() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.safetensors"
         safetensors.torch.save_file(model, path)
-        loaded = load_file(path)
-        assert loaded.keys() == model.keys() and all(
-            torch.equal(loaded[k], model[k]) for k in model
-        )
+        by_hand = fastest_loader(path)
+        for load in [load_file, by_hand.load_file]:
+            # Freed memory may still hold an earlier load, so leave only zeroes in PyTorch's cache.
+            torch.cuda.empty_cache()
+            torch.zeros(5 * GIB, dtype=torch.uint8, device="cuda")
+            loaded = load(path)
+            assert loaded.keys() == model.keys()
+            assert all(torch.equal(loaded[name], model[name]) for name in model)
+            del loaded
         compare(
             "4 GiB of safetensors",
             once(lambda: load_file(path)),
             once(lambda: safetensors.torch.load_file(path, device="cuda")),
         )
+        compare(
+            "4 GiB, against a page-locked loader",
+            once(lambda: load_file(path)),
+            once(lambda: by_hand.load_file(path)),
+        )
+        print(f"The fastest page-locked loader had {by_hand.description}.")
 
 
 if __name__ == "__main__":
     print(f"{gw.Gpu(0, budget='220M').name}, PyTorch {torch.__version__}: ours, theirs, ratio")
     words()
+    decode()
     arrays()
     files()

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gdr_window as gw
 import torch
@@ -47,11 +47,9 @@ class Entry(NamedTuple):
 
 
 def check_entry(name: str, fields: dict[str, Any], data_len: int) -> Entry:
-    dtype, shape, (start, end) = (
-        DTYPES.get(fields["dtype"]),
-        fields["shape"],
-        fields["data_offsets"],
-    )
+    dtype = DTYPES.get(fields["dtype"])
+    shape = fields["shape"]
+    start, end = fields["data_offsets"]
     if dtype is None:
         raise ValueError(f"{name!r} has the unknown type {fields['dtype']!r}")
     if not 0 <= start <= end <= data_len or end - start != math.prod(shape) * dtype.itemsize:
@@ -59,25 +57,30 @@ def check_entry(name: str, fields: dict[str, Any], data_len: int) -> Entry:
     return Entry(name, dtype, shape, start, end)
 
 
+def read_header(file: BinaryIO) -> tuple[int, list[Entry]]:
+    """Return the offset of the file's data, and the tensors in the order of their bytes."""
+    # The file is the length of its header, the header in JSON, and then the data.
+    header_len = int.from_bytes(file.read(8), "little")
+    data_len = os.fstat(file.fileno()).st_size - 8 - header_len
+    if header_len > MAX_HEADER or data_len < 0:
+        raise ValueError(f"{file.name!r} is not a safetensors file")
+    header = json.loads(file.read(header_len))
+    header.pop("__metadata__", None)
+    entries = [check_entry(name, fields, data_len) for name, fields in header.items()]
+    return 8 + header_len, sorted(entries, key=lambda entry: entry.start)
+
+
 def load_file(path: str | os.PathLike[str], device: str = "cuda") -> dict[str, torch.Tensor]:
     """Return the file's tensors by their names. One group at a time is on the GPU twice."""
     with open(path, "rb") as file:
-        # The file is the length of its header, the header in JSON, and then the data.
-        header_len = int.from_bytes(file.read(8), "little")
-        data_len = os.fstat(file.fileno()).st_size - 8 - header_len
-        if header_len > MAX_HEADER or data_len < 0:
-            raise ValueError(f"{file.name!r} is not a safetensors file")
-        header = json.loads(file.read(header_len))
-        header.pop("__metadata__", None)
-        entries = [check_entry(name, fields, data_len) for name, fields in header.items()]
-        entries.sort(key=lambda entry: entry.start)
-
+        data_offset, entries = read_header(file)
         tensors = {}
         for _, members in itertools.groupby(entries, lambda entry: entry.start // GROUP_LEN):
             group = list(members)
-            start, end = group[0].start, max(entry.end for entry in group)
+            start = group[0].start
+            end = max(entry.end for entry in group)
             data = torch.empty(end - start, dtype=torch.uint8, device=device)
-            gw.adopt(data).copy_from_file(file, 8 + header_len + start)
+            gw.adopt(data).copy_from_file(file, data_offset + start)
             for entry in group:
                 # The clone gives each tensor aligned memory of its own.
                 own = data[entry.start - start : entry.end - start].clone()
