@@ -1,23 +1,65 @@
-//! Frames of 4 KiB beside transfers of 4 KiB, today's and the first release's, in interleaved rounds between
-//! simulated GPUs on one machine. Every option is at its default.
+//! Frames of 4 KiB beside transfers of 4 KiB, in interleaved rounds between simulated GPUs on one machine. Every
+//! option is at its default.
 //!
-//! `.ci/rdma bench` runs it on Soft-RoCE. Elsewhere, give an address of this machine's RDMA device and the program
-//! that `.ci/first-release` builds: `cargo bench --features rdma --bench frames -- 192.0.2.1:7471 small_transfers`.
+//! `.ci/rdma bench` runs it on Soft-RoCE. Elsewhere, give an address of this machine's RDMA device:
+//! `cargo bench --features rdma --bench frames -- 192.0.2.1:7471`.
 
 mod common;
-#[path = "released/small_transfers.rs"]
-mod small_transfers;
 
-use std::{env, net::SocketAddr, process::Command, thread};
+use std::{
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
 
 use common::{Result, spread};
 use gdr_window::{
-    MIB,
+    Buffer, Gpu, KIB, MIB,
     rdma::{Event, FrameRing, Options},
+    sim::Sim,
 };
-use small_transfers::{COUNT, LEN, TIMEOUT, check, gpu_with, rate, transfers_a_second};
 
 const ROUNDS: usize = 7;
+const LEN: u64 = 4 * KIB;
+const COUNT: u64 = 2000;
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Returns a simulated GPU with a buffer of `len` bytes, which are all `byte`.
+fn gpu_with(len: u64, byte: u8) -> (Gpu, Buffer) {
+    let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
+    let buffer = gpu.alloc(len).unwrap();
+    buffer.fill(.., byte).unwrap();
+    (gpu, buffer)
+}
+
+/// Returns how often `send` runs in a second. A first tenth is not timed.
+fn rate(mut send: impl FnMut(u64)) -> f64 {
+    send(COUNT / 10);
+    let started = Instant::now();
+    send(COUNT);
+    COUNT as f64 / started.elapsed().as_secs_f64()
+}
+
+fn check(buffer: &Buffer, byte: u8) {
+    let mut found = [0; LEN as usize];
+    buffer.read_at(0, &mut found).unwrap();
+    assert_eq!(found, [byte; LEN as usize]);
+}
+
+fn transfers_a_second(address: SocketAddr) -> f64 {
+    let ((near, source), (far, target)) = (gpu_with(LEN, 1), gpu_with(LEN, 0));
+    let options = Options::new().timeout(TIMEOUT);
+    let listener = options.listen(&far, address).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut receiver = listener.accept(TIMEOUT).unwrap();
+            (0..COUNT / 10 + COUNT).for_each(|_| _ = receiver.receive(&target, ..).unwrap());
+            check(&target, 1);
+        });
+        let mut sender = options.connect(&near, address).unwrap();
+        rate(|count| (0..count).for_each(|_| _ = sender.send(&source, ..).unwrap()))
+    })
+}
 
 /// Each frame is flushed, published and released.
 fn frames_a_second(address: SocketAddr) -> Result<f64> {
@@ -58,32 +100,16 @@ fn frames_a_second(address: SocketAddr) -> Result<f64> {
     })
 }
 
-fn first_release(program: &str, address: SocketAddr) -> Result<f64> {
-    let output = Command::new(program).arg(address.to_string()).output()?;
-    if !output.status.success() {
-        return Err(String::from_utf8_lossy(&output.stderr).into());
-    }
-    Ok(String::from_utf8(output.stdout)?.trim().parse()?)
-}
-
 fn main() -> Result {
-    let [address, program] = &env::args()
-        .skip(1)
-        .filter(|argument| argument != "--bench")
-        .collect::<Vec<_>>()[..]
-    else {
-        eprintln!(
-            "frames: skipped: it needs an RDMA device and the first release; `.ci/rdma bench` provides them"
-        );
+    let Some(mut address) = common::rdma_address("frames") else {
         return Ok(());
     };
-    let (mut address, mut rounds) = (address.parse::<SocketAddr>()?, [[0.0; 3]; ROUNDS]);
+    let mut rounds = [[0.0; 2]; ROUNDS];
     for (index, rates) in rounds.iter_mut().enumerate() {
-        for row in (0..3).map(|turn| (index + turn) % 3) {
+        for row in [index % 2, 1 - index % 2] {
             address.set_port(address.port() + 1);
             rates[row] = match row {
-                0 => first_release(program, address)?,
-                1 => transfers_a_second(address),
+                0 => transfers_a_second(address),
                 _ => frames_a_second(address)?,
             };
         }
@@ -91,14 +117,11 @@ fn main() -> Result {
     println!(
         "{COUNT} times 4 KiB between simulated GPUs; medians (and ranges) of {ROUNDS} interleaved rounds"
     );
-    for (row, name) in ["transfers, first release", "transfers", "frames"]
-        .iter()
-        .enumerate()
-    {
+    for (row, name) in ["transfers", "frames"].iter().enumerate() {
         let [slowest, rate, fastest] = spread(rounds.iter().map(|rates| rates[row]));
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[row] / rates[0]));
         println!(
-            "{name:<25} {rate:6.0} a second ({slowest:.0} to {fastest:.0}), ratio {ratio:.2} ({least:.2} to {most:.2})"
+            "{name:<10} {rate:6.0} a second ({slowest:.0} to {fastest:.0}), ratio {ratio:.2} ({least:.2} to {most:.2})"
         );
     }
     Ok(())

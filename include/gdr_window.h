@@ -987,7 +987,7 @@ gdrw_status gdrw_receiver_info(const gdrw_receiver *receiver, gdrw_connection_in
 gdrw_status gdrw_receiver_offer(gdrw_receiver *receiver, uint64_t *out_len, uint64_t *out_tag);
 
 // Waits for the sender's next transfer, and refuses it. The sender gets `GDRW_ERROR_DECLINED`. The
-// connection stays open, unless the sender speaks version 1 of the wire protocol.
+// connection stays open.
 gdrw_status gdrw_receiver_decline(gdrw_receiver *receiver);
 
 // Receives the next transfer into a range of exactly its length, and returns once kernels can see
@@ -1166,14 +1166,6 @@ gdrw_status gdrw_nic_lease_request_poll(gdrw_nic_lease_request *request, gdrw_ni
 
 // As `gdrw_lease_request_drop`.
 void gdrw_nic_lease_request_drop(gdrw_nic_lease_request *request);
-
-// The allocation hook of a `torch.cuda.memory.CUDAPluggableAllocator`. It gives memory that every
-// back end can map, and needs no open handle. Returns null on failure, or if `size` is zero.
-void *gdrw_torch_alloc(size_t size, int device, void *stream);
-
-// The matching free hook. It first waits for `stream`, since PyTorch frees blocks that queued
-// kernels still use. Null does nothing, and an unknown pointer only sets the last error.
-void gdrw_torch_free(void *pointer, size_t size, int device, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::c_void,
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     ops::Range,
     ptr::{self, NonNull},
     slice,
@@ -105,44 +105,36 @@ pub(super) unsafe fn destination<'a>(start: *mut c_void, len: usize) -> Result<&
 ///
 /// It must have no padding, and every pattern of bits must be a value of it.
 pub(super) unsafe trait Growable: Sized {
-    /// Its size when it was first released.
-    const FIRST_SIZE: usize;
-
     fn check_size(size: usize) -> Result<()> {
-        if (Self::FIRST_SIZE..=4096).contains(&size) {
+        let least = size_of::<Self>();
+        if (least..=4096).contains(&size) {
             return Ok(());
         }
         let reason = format!(
-            "{size} is not from {} to 4096; pass `sizeof` the struct",
-            Self::FIRST_SIZE
+            "{size} is not from {least} to 4096; pass `sizeof` the struct, and compile with this library's header"
         );
         Err(Failure::invalid("struct size", reason))
     }
 
-    /// Reads the caller's struct. Fields that it lacks are zero, and all are if it is null.
+    /// Reads the caller's struct. Every field is zero if it is null.
     ///
     /// # Safety
     ///
     /// `theirs` must be null, or point to `size` bytes.
     unsafe fn import(theirs: *const Self, size: usize) -> Result<Self> {
-        let mut ours = MaybeUninit::<Self>::zeroed();
-        if !theirs.is_null() {
-            Self::check_size(size)?;
-            // SAFETY: the caller vouches for the bytes.
-            let (known, newer) =
-                unsafe { source(theirs.cast(), size) }?.split_at(size.min(size_of::<Self>()));
-            if newer.iter().any(|&byte| byte != 0) {
-                let text =
-                    "a field is set that this version of the library lacks; zero it or upgrade";
-                return Err(Failure::new(GDRW_ERROR_UNSUPPORTED, text));
-            }
-            // SAFETY: `known` is no longer than `ours`.
-            unsafe {
-                ptr::copy_nonoverlapping(known.as_ptr(), ours.as_mut_ptr().cast(), known.len())
-            };
+        if theirs.is_null() {
+            // SAFETY: every pattern of bits is a value.
+            return Ok(unsafe { mem::zeroed() });
         }
-        // SAFETY: every pattern of bits is a value.
-        Ok(unsafe { ours.assume_init() })
+        Self::check_size(size)?;
+        // SAFETY: the caller vouches for the bytes.
+        let newer = &unsafe { source(theirs.cast(), size) }?[size_of::<Self>()..];
+        if newer.iter().any(|&byte| byte != 0) {
+            let text = "a field is set that this version of the library lacks; zero it or upgrade";
+            return Err(Failure::new(GDRW_ERROR_UNSUPPORTED, text));
+        }
+        // SAFETY: the bytes are at least a whole struct, and every pattern of bits is a value.
+        Ok(unsafe { theirs.read_unaligned() })
     }
 
     /// Fills the caller's struct. Fields that we lack become zero.
@@ -151,16 +143,12 @@ pub(super) unsafe trait Growable: Sized {
     ///
     /// `theirs` must be null, or point to `size` writable bytes.
     unsafe fn export(self, theirs: *mut Self, size: usize) -> Result<()> {
-        let theirs = required("out", NonNull::new(theirs))?.as_ptr().cast::<u8>();
+        required("out", NonNull::new(theirs))?;
         Self::check_size(size)?;
-        // SAFETY: the caller vouches for `size` bytes, and no more are read than `self` has.
+        // SAFETY: the caller vouches for `size` bytes, which hold at least a whole struct.
         unsafe {
-            theirs.write_bytes(0, size);
-            ptr::copy_nonoverlapping(
-                (&raw const self).cast(),
-                theirs,
-                size.min(size_of::<Self>()),
-            );
+            theirs.cast::<u8>().write_bytes(0, size);
+            theirs.write_unaligned(self);
         }
         Ok(())
     }

@@ -44,11 +44,10 @@ pub unsafe extern "C" fn gdrw_gpu_adopt_raw(
     len: u64,
     out: Option<&mut MaybeUninit<*mut gdrw_buffer>>,
 ) -> gdrw_status {
-    // SAFETY: the comment above passes the contract on.
     create(out, || {
-        Ok(gdrw_buffer(unsafe {
-            gpu_of(gpu)?.adopt_raw(device_ptr, len)
-        }?))
+        // SAFETY: the comment above passes the contract on.
+        let buffer = unsafe { gpu_of(gpu)?.adopt_raw(device_ptr, len) }?;
+        Ok(gdrw_buffer(buffer))
     })
 }
 

@@ -69,10 +69,8 @@ pub struct gdrw_gpu_options {
     pub no_page_locking: u32,
 }
 
-// SAFETY: it is integers, which the first size accounts for in full.
-unsafe impl Growable for gdrw_gpu_options {
-    const FIRST_SIZE: usize = 40;
-}
+// SAFETY: it is integers, with no padding.
+unsafe impl Growable for gdrw_gpu_options {}
 
 pub(super) fn flag(what: &'static str, value: u32) -> Result<bool> {
     if value > 1 {
@@ -245,9 +243,7 @@ pub struct gdrw_stats {
 }
 
 // SAFETY: it is integers of one size.
-unsafe impl Growable for gdrw_stats {
-    const FIRST_SIZE: usize = 136;
-}
+unsafe impl Growable for gdrw_stats {}
 
 impl From<Stats> for gdrw_stats {
     fn from(stats: Stats) -> Self {
@@ -297,9 +293,7 @@ pub struct gdrw_bar1 {
 }
 
 // SAFETY: it is integers of one size.
-unsafe impl Growable for gdrw_bar1 {
-    const FIRST_SIZE: usize = 24;
-}
+unsafe impl Growable for gdrw_bar1 {}
 
 /// Reads the aperture now. If the driver does not tell, this gives `GDRW_ERROR_UNSUPPORTED`.
 #[unsafe(no_mangle)]

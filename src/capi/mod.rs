@@ -16,4 +16,3 @@ mod nic;
 mod pool;
 mod rdma;
 mod request;
-mod torch;

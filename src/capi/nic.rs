@@ -64,10 +64,8 @@ pub struct gdrw_registrar {
     pub reserved: u32,
 }
 
-// SAFETY: it is integers and nullable pointers, which the first size accounts for in full.
-unsafe impl Growable for gdrw_registrar {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is integers and nullable pointers, with no padding.
+unsafe impl Growable for gdrw_registrar {}
 
 /// A checked `gdrw_registrar`.
 pub(super) struct Callbacks {

@@ -40,9 +40,7 @@ pub struct gdrw_pool_options {
 }
 
 // SAFETY: it is integers of one size.
-unsafe impl Growable for gdrw_pool_options {
-    const FIRST_SIZE: usize = 16;
-}
+unsafe impl Growable for gdrw_pool_options {}
 
 /// What a pool holds. Sizes are in bytes.
 #[repr(C)]
@@ -60,9 +58,7 @@ pub struct gdrw_usage {
 }
 
 // SAFETY: it is integers of one size.
-unsafe impl Growable for gdrw_usage {
-    const FIRST_SIZE: usize = 40;
-}
+unsafe impl Growable for gdrw_usage {}
 
 /// Makes a pool. Null `options` are all zero.
 #[unsafe(no_mangle)]

@@ -73,7 +73,7 @@ pub enum Error {
 
     /// The peer speaks another version of the wire protocol.
     #[error(
-        "the peer speaks protocol version {theirs}, and this side {ours}; run the same release on both"
+        "the peer speaks protocol version {theirs}, and this side {ours}; upgrade the older side, so that both run the same release"
     )]
     #[non_exhaustive]
     Version {

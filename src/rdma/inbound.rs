@@ -67,25 +67,11 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) fn new(
-        NewLink {
-            link,
-            nic,
-            info,
-            version,
-        }: NewLink,
-        gpu: &Gpu,
-        settings: &Settings,
-    ) -> Self {
-        let connection = Connection::new(
-            link,
-            ReceiveMachine::new(version, settings.timeouts()),
-            info,
-        );
-        let parts = Parts::new(Role::Receive, nic, Some(gpu.clone()), settings);
+    pub(super) fn new(new: NewLink, gpu: &Gpu, settings: &Settings) -> Self {
+        let machine = ReceiveMachine::new(settings.timeouts());
         Self {
-            connection,
-            parts,
+            connection: Connection::new(new.link, machine, new.info),
+            parts: Parts::new(Role::Receive, new.nic, Some(gpu.clone()), settings),
             work: Work::None,
             failure: None,
         }
@@ -102,10 +88,8 @@ impl Inbound {
 
     /// Refuses the transfer or the stream that is waiting for an answer.
     pub(super) fn decline(&mut self) {
-        match self.connection.machine.decline() {
-            Ok(()) => self.connection.transmit(),
-            Err(error) => self.fail(error),
-        }
+        self.connection.machine.decline();
+        self.connection.transmit();
     }
 
     /// Answers the request for a stream. After an error the request still stands.

@@ -69,8 +69,6 @@ pub(super) struct NewLink {
     /// Its protection domain, which no other link shares.
     pub(super) nic: Arc<dyn Nic>,
     pub(super) info: ConnectionInfo,
-    /// The version of the protocol that both sides speak.
-    pub(super) version: u16,
 }
 
 /// What became of a sender's request to connect.

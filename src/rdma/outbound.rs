@@ -55,15 +55,10 @@ impl Outbound {
         settings: &Settings,
         sleeper: Sleeper,
     ) -> Result<Self> {
-        let connection = Connection::new(
-            new.link,
-            SendMachine::new(new.version, settings.timeouts()),
-            new.info,
-        );
-        let parts = Parts::new(Role::Send, new.nic, gpu.cloned(), settings);
+        let machine = SendMachine::new(settings.timeouts());
         let mut outbound = Self {
-            connection,
-            parts,
+            connection: Connection::new(new.link, machine, new.info),
+            parts: Parts::new(Role::Send, new.nic, gpu.cloned(), settings),
             sleeper,
             timeout: settings.timeout,
         };
@@ -252,7 +247,7 @@ impl Outbound {
 
     /// Asks for a ring, and returns its length.
     pub(super) fn open_stream(&mut self, tag: u64) -> Result<u64> {
-        self.connection.machine.open_stream(tag)?;
+        self.connection.machine.open_stream(tag);
         self.or_end(|this| this.run_until(|this| this.connection.machine.ring_len().is_some()))?;
         self.connection.machine.ring_len().ok_or(Error::Declined)
     }

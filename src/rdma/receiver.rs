@@ -148,7 +148,7 @@ impl Receiver {
     }
 
     /// Waits for the sender's next transfer as [`offer`](Self::offer) does, and refuses it. The sender gets
-    /// [`Error::Declined`]. The connection stays open, unless the sender speaks version 1 of the wire protocol.
+    /// [`Error::Declined`]. The connection stays open.
     ///
     /// # Errors
     ///

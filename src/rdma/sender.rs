@@ -136,8 +136,8 @@ impl Sender {
     ///
     /// # Errors
     ///
-    /// The receiver [declines](super::Error::Declined), speaks version 1 of the wire protocol, or does not answer
-    /// within the timeout. The connection is then closed.
+    /// The receiver [declines](super::Error::Declined), or does not answer within the timeout. The connection is
+    /// then closed.
     pub fn into_stream(mut self, tag: u64) -> Result<FrameSender> {
         let ring_len = Outbound::open(&mut self.0)?.open_stream(tag)?;
         Ok(FrameSender::new(self.0, ring_len))

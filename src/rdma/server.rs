@@ -147,8 +147,7 @@ impl Server {
         }
     }
 
-    /// Refuses a connection's transfer or stream. Its sender gets [`Error::Declined`]. The connection stays open,
-    /// unless the sender speaks version 1 of the wire protocol.
+    /// Refuses a connection's transfer or stream. Its sender gets [`Error::Declined`]. The connection stays open.
     ///
     /// # Errors
     ///

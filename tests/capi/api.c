@@ -296,6 +296,7 @@ static void structs_can_grow(void) {
     } stats = {.newer = 1};
     OK(gdrw_gpu_stats(gpu, &stats.known, sizeof stats));
     CHECK(stats.known.budget == 188 * MIB && stats.newer == 0);
+    FAILS(gdrw_gpu_stats(gpu, &stats.known, sizeof stats.known - 8), INVALID, "library's header");
     OK(gdrw_gpu_close(gpu));
 }
 

@@ -63,9 +63,7 @@ pub struct gdrw_frame_ring_options {
 }
 
 // SAFETY: it is integers and a raw pointer of one size.
-unsafe impl Growable for gdrw_frame_ring_options {
-    const FIRST_SIZE: usize = 24;
-}
+unsafe impl Growable for gdrw_frame_ring_options {}
 
 /// Makes a ring of frames over a range, for `gdrw_server_offer_ring`. The range's device address and its
 /// length must be multiples of 256. Null `options` are all zero.
@@ -192,11 +190,10 @@ pub unsafe extern "C" fn gdrw_frame_sender_send_bytes(
     len: usize,
     tag: u64,
 ) -> gdrw_status {
-    // SAFETY: the caller passes `len` bytes.
     run(with_rdma!({
-        Ok(required("sender", sender)?
-            .0
-            .send_bytes(unsafe { source(bytes, len) }?, tag)?)
+        let sender = required("sender", sender)?;
+        // SAFETY: the caller passes `len` bytes.
+        Ok(sender.0.send_bytes(unsafe { source(bytes, len) }?, tag)?)
     }))
 }
 

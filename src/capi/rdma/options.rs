@@ -59,9 +59,7 @@ pub struct gdrw_rdma_options {
 }
 
 // SAFETY: it is integers and raw pointers, with the six 32-bit fields filling three words.
-unsafe impl Growable for gdrw_rdma_options {
-    const FIRST_SIZE: usize = 16;
-}
+unsafe impl Growable for gdrw_rdma_options {}
 
 /// Parses a string that may be null. `form` describes a valid one.
 ///

@@ -40,10 +40,8 @@ pub struct gdrw_incoming {
     pub allow_shorter: u32,
 }
 
-// SAFETY: it is integers and a raw pointer, which the first size accounts for in full.
-unsafe impl Growable for gdrw_incoming {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is integers and a raw pointer, with no padding.
+unsafe impl Growable for gdrw_incoming {}
 
 /// # Safety
 ///
@@ -153,7 +151,7 @@ pub extern "C" fn gdrw_receiver_offer(
 }
 
 /// Waits for the sender's next transfer, and refuses it. The sender gets `GDRW_ERROR_DECLINED`. The
-/// connection stays open, unless the sender speaks version 1 of the wire protocol.
+/// connection stays open.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_receiver_decline(receiver: Option<&mut gdrw_receiver>) -> gdrw_status {
     run(with_rdma!({

@@ -40,10 +40,8 @@ pub struct gdrw_report {
     pub reserved: u32,
 }
 
-// SAFETY: it is integers, which the first size accounts for in full.
-unsafe impl Growable for gdrw_report {
-    const FIRST_SIZE: usize = 24;
-}
+// SAFETY: it is integers, with no padding.
+unsafe impl Growable for gdrw_report {}
 
 /// Runs a transfer, after checking that its report can be stored.
 ///
@@ -83,9 +81,7 @@ pub struct gdrw_connection_info {
 }
 
 // SAFETY: it is bytes.
-unsafe impl Growable for gdrw_connection_info {
-    const FIRST_SIZE: usize = 192;
-}
+unsafe impl Growable for gdrw_connection_info {}
 
 #[cfg(feature = "rdma")]
 impl From<&ConnectionInfo> for gdrw_connection_info {

@@ -34,10 +34,8 @@ pub struct gdrw_ring_keys {
     pub rkey: u32,
 }
 
-// SAFETY: it is integers, which the first size accounts for in full.
-unsafe impl Growable for gdrw_ring_keys {
-    const FIRST_SIZE: usize = 24;
-}
+// SAFETY: it is integers, with no padding.
+unsafe impl Growable for gdrw_ring_keys {}
 
 /// Makes a ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
 #[unsafe(no_mangle)]

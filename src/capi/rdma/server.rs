@@ -71,10 +71,8 @@ pub struct gdrw_event {
     pub error: *const c_char,
 }
 
-// SAFETY: it is integers and raw pointers, which the first size accounts for in full.
-unsafe impl Growable for gdrw_event {
-    const FIRST_SIZE: usize = 72;
-}
+// SAFETY: it is integers and raw pointers, with no padding.
+unsafe impl Growable for gdrw_event {}
 
 /// Serves a listening address and all of its connections. It has no thread of its own, and is for one
 /// thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.

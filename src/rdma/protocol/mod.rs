@@ -15,7 +15,6 @@ pub(super) mod wire;
 
 use std::{
     collections::VecDeque,
-    mem,
     time::{Duration, Instant},
 };
 
@@ -75,7 +74,6 @@ pub(super) enum Awaited {
 
 /// What both machines keep: the greeting, the queue for the link, and the timer.
 pub(super) struct Session {
-    version: u16,
     timeouts: Timeouts,
     is_greeted: bool,
     pub(super) outbox: VecDeque<Transmit>,
@@ -84,13 +82,11 @@ pub(super) struct Session {
 }
 
 impl Session {
-    fn new(version: u16, timeouts: Timeouts) -> Self {
-        let outbox = [Transmit::Message(Message::Hello)].into();
+    fn new(timeouts: Timeouts) -> Self {
         Self {
-            version,
             timeouts,
             is_greeted: false,
-            outbox,
+            outbox: [Transmit::Message(Message::Hello)].into(),
             waiting_since: None,
         }
     }
@@ -127,7 +123,7 @@ pub(super) trait Machine {
 
     fn awaited(&self) -> Awaited;
 
-    /// Takes the peer's greeting, or a later message that its version allows.
+    /// Takes the peer's greeting, or any message but a BYE that follows it.
     fn handle_checked(&mut self, message: Message) -> Result<Option<Self::Event>>;
 
     /// Takes the completion of the oldest write.
@@ -140,11 +136,10 @@ pub(super) trait Machine {
         if let Message::Bye(reason) = message {
             return Err(reason.into_error());
         }
-        let was_greeted = mem::replace(&mut session.is_greeted, true);
-        if was_greeted == (message == Message::Hello) || message.version() > session.version {
-            session.is_greeted = was_greeted;
+        if session.is_greeted == (message == Message::Hello) {
             return Err(out_of_turn(message));
         }
+        session.is_greeted = true;
         if session.outbox.len() > MAX_OUTBOX {
             return Err(Error::protocol(
                 "it keeps sending, and does not take our messages",

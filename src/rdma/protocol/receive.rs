@@ -114,10 +114,9 @@ pub(in crate::rdma) struct ReceiveMachine {
 }
 
 impl ReceiveMachine {
-    pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
-        let session = Session::new(version, timeouts);
+    pub(in crate::rdma) fn new(timeouts: Timeouts) -> Self {
         Self {
-            session,
+            session: Session::new(timeouts),
             state: State::Idle,
             granted: 0,
             passed: 0,
@@ -144,14 +143,10 @@ impl ReceiveMachine {
         matches!(&self.state, State::Stream(stream) if stream.is_sender_waiting && !stream.held.is_empty())
     }
 
-    /// Refuses the offer or the request. Version 1 has no word for that, so there it ends the connection.
-    pub(in crate::rdma) fn decline(&mut self) -> Result<()> {
-        if self.session.version < Message::Decline.version() {
-            return Err(Error::Declined);
-        }
+    /// Refuses the offer or the request.
+    pub(in crate::rdma) fn decline(&mut self) {
         self.state = State::Idle;
         self.session.send(Message::Decline);
-        Ok(())
     }
 
     /// Takes the transfer that is offered.

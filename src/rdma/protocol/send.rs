@@ -6,7 +6,7 @@ use super::{
     Awaited, Machine, Part, Session, Timeouts, Transmit, Write, footprint, lap_end, out_of_turn,
     wire::{
         FRAME_ALIGNMENT, Grant, MAX_CREDITS, MAX_FRAMES_IN_FLIGHT, MAX_GRANTS, MAX_POSITION,
-        Message, Room, VERSION,
+        Message, Room,
     },
 };
 use crate::{
@@ -67,21 +67,16 @@ pub(in crate::rdma) struct SendMachine {
 }
 
 impl SendMachine {
-    pub(in crate::rdma) fn new(version: u16, timeouts: Timeouts) -> Self {
-        let (session, grants, writes) = (
-            Session::new(version, timeouts),
-            VecDeque::new(),
-            VecDeque::new(),
-        );
+    pub(in crate::rdma) fn new(timeouts: Timeouts) -> Self {
         Self {
-            session,
+            session: Session::new(timeouts),
             state: State::Idle,
             granted: 0,
             queued: 0,
             end: 0,
-            grants,
+            grants: VecDeque::new(),
             part: None,
-            writes,
+            writes: VecDeque::new(),
         }
     }
 
@@ -102,17 +97,9 @@ impl SendMachine {
     }
 
     /// Asks for a ring. The machine must be idle.
-    pub(in crate::rdma) fn open_stream(&mut self, tag: u64) -> Result<()> {
-        let (message, theirs) = (Message::Open { tag }, self.session.version);
-        if theirs < message.version() {
-            return Err(Error::Version {
-                ours: VERSION,
-                theirs,
-            });
-        }
+    pub(in crate::rdma) fn open_stream(&mut self, tag: u64) {
         self.state = State::Opening;
-        self.session.send(message);
-        Ok(())
+        self.session.send(Message::Open { tag });
     }
 
     fn stream(&self) -> Option<&Stream> {

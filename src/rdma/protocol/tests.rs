@@ -7,7 +7,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 
-use super::{wire::VERSION, *};
+use super::*;
 use crate::range;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,8 +67,8 @@ impl World {
     fn new(ring: Option<(u64, u64)>, shares: &[f64]) -> Self {
         let len = ring.map_or(5000, |(len, _)| len);
         Self {
-            sender: SendMachine::new(VERSION, TIMEOUTS),
-            receiver: ReceiveMachine::new(VERSION, TIMEOUTS),
+            sender: SendMachine::new(TIMEOUTS),
+            receiver: ReceiveMachine::new(TIMEOUTS),
             ring,
             lens: shares
                 .iter()
@@ -124,7 +124,7 @@ impl World {
                 });
             }
             (Some(ReceiveEvent::Offered(_) | ReceiveEvent::StreamRequested { .. }), _) => {
-                self.receiver.decline()?
+                self.receiver.decline()
             }
             (Some(ReceiveEvent::Progress { passed, .. }), None) => {
                 assert!(passed <= self.transfer_len);
@@ -158,29 +158,32 @@ impl World {
         Ok(())
     }
 
-    fn begin(&mut self) -> Result<()> {
+    fn begin(&mut self) {
         let Some(&len) = self
             .lens
             .get(self.begun)
             .filter(|_| self.sender.session().is_greeted())
         else {
-            return Ok(());
+            return;
         };
         let has_begun = match (self.ring, self.sender.ring_len()) {
             (None, _) if self.sender.is_idle() && !self.sender.has_writes_in_flight() => {
                 self.sender.offer(len, 0);
                 true
             }
-            (Some(_), None) if self.sender.is_idle() => return self.sender.open_stream(0),
+            (Some(_), None) if self.sender.is_idle() => {
+                self.sender.open_stream(0);
+                false
+            }
             (_, Some(ring_len)) => {
                 len <= ring_len && !self.sender.is_in_frame() && self.sender.begin_frame(len, 0)
             }
             _ => false,
         };
         if has_begun {
-            (self.begun, self.supplied) = (self.begun + 1, 0);
+            self.begun += 1;
+            self.supplied = 0;
         }
-        Ok(())
     }
 
     fn act(&mut self, action: &Action) -> Result<()> {
@@ -205,7 +208,7 @@ impl World {
                 self.completions -= 1;
                 self.sender.handle_written()?;
             }
-            Action::Begin => self.begin()?,
+            Action::Begin => self.begin(),
             Action::Source(most) if self.sender.wants_part() => {
                 let len = most.min(self.lens[self.begun - 1] - self.supplied);
                 self.sender.supply(Part {
@@ -243,17 +246,9 @@ impl World {
                 kind,
                 words,
             } => {
-                let header = [
-                    b'G',
-                    b'D',
-                    b'R',
-                    b'W',
-                    1 + u8::from(kind > 6),
-                    0,
-                    kind as u8,
-                    0,
-                ];
-                let bytes = [&header, words.map(u64::to_le_bytes).as_flattened()].concat();
+                let mut bytes = Message::Hello.encode();
+                bytes[6] = kind as u8;
+                bytes[8..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
                 self.is_honest = false;
                 if tell_receiver {
                     self.tell_receiver(&bytes)?
@@ -412,12 +407,12 @@ proptest! {
 
 #[test]
 fn a_peer_that_takes_no_messages_cannot_make_them_pile_up() {
-    let mut receiver = ReceiveMachine::new(VERSION, TIMEOUTS);
+    let mut receiver = ReceiveMachine::new(TIMEOUTS);
     receiver.handle_message(&Message::Hello.encode()).unwrap();
     let refusal = (0..2 * MAX_OUTBOX).try_for_each(|_| {
         receiver
             .handle_message(&Message::Offer { len: 0, tag: 0 }.encode())
-            .and_then(|_| receiver.decline())
+            .map(|_| receiver.decline())
     });
     assert!(
         refusal

@@ -3,9 +3,9 @@
 use crate::rdma::error::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"GDRW";
-/// The newest version that this side speaks.
-pub(in crate::rdma) const VERSION: u16 = 2;
-/// The length of every message of versions 1 and 2.
+/// The one version that this side speaks. Every message names it.
+const VERSION: u16 = 3;
+/// The length of every message.
 const LEN: usize = 40;
 /// The room for one message, of any version.
 pub(in crate::rdma) const MAX_LEN: usize = 64;
@@ -19,20 +19,6 @@ pub(super) const MAX_CREDITS: u64 = 16;
 pub(in crate::rdma) const FRAME_ALIGNMENT: u64 = 256;
 /// No position in a stream is past this, so sums of a few positions and lengths cannot overflow.
 pub(super) const MAX_POSITION: u64 = 1 << 61;
-
-/// Returns the private data with which this side connects or accepts.
-pub(in crate::rdma) fn private_data() -> [u8; 6] {
-    let ([a, b, c, d], [low, high]) = (MAGIC, VERSION.to_le_bytes());
-    [a, b, c, d, low, high]
-}
-
-/// Returns the version of a connection whose peer gave this private data. Version 1 gives none.
-pub(in crate::rdma) fn agreed_version(private_data: &[u8]) -> u16 {
-    let theirs = private_data
-        .strip_prefix(&MAGIC)
-        .and_then(<[u8]>::first_chunk);
-    theirs.map_or(1, |&bytes| u16::from_le_bytes(bytes).clamp(1, VERSION))
-}
 
 /// Registered bytes of the receiver, for `offset..offset + len` of the transfer or the stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,7 +67,7 @@ impl ByeReason {
             Error::SizeMismatch { offered, expected } => Self::SizeMismatch { offered, expected },
             Error::Protocol { .. } | Error::Version { .. } => Self::Protocol,
             Error::TimedOut { .. } => Self::TimedOut,
-            Error::Callback { .. } | Error::Cancelled | Error::Declined => Self::Cancelled,
+            Error::Callback { .. } | Error::Cancelled => Self::Cancelled,
             _ => Self::Failed,
         })
     }
@@ -120,19 +106,6 @@ pub(in crate::rdma) enum Message {
 }
 
 impl Message {
-    /// Returns the version that brought in this kind of message, which is the one in its header.
-    pub(super) fn version(self) -> u16 {
-        match self {
-            Self::Hello
-            | Self::Offer { .. }
-            | Self::Grant(_)
-            | Self::Wrote { .. }
-            | Self::Delivered { .. }
-            | Self::Bye(_) => 1,
-            _ => 2,
-        }
-    }
-
     pub(in crate::rdma) fn encode(self) -> [u8; LEN] {
         let (kind, words): (u16, [u64; 4]) = match self {
             Self::Hello => (1, [0; 4]),
@@ -166,7 +139,7 @@ impl Message {
         };
         let mut bytes = [0; LEN];
         bytes[..4].copy_from_slice(&MAGIC);
-        bytes[4..6].copy_from_slice(&self.version().to_le_bytes());
+        bytes[4..6].copy_from_slice(&VERSION.to_le_bytes());
         bytes[6..8].copy_from_slice(&kind.to_le_bytes());
         bytes[8..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         bytes
@@ -182,8 +155,8 @@ impl Message {
                 "a message does not begin with the protocol's header",
             ));
         };
-        let (theirs, kind) = (u16::from_le_bytes([v0, v1]), u16::from_le_bytes([k0, k1]));
-        if !(1..=VERSION).contains(&theirs) {
+        let theirs = u16::from_le_bytes([v0, v1]);
+        if theirs != VERSION {
             return Err(Error::Version {
                 ours: VERSION,
                 theirs,
@@ -195,6 +168,7 @@ impl Message {
                 bytes.len()
             )));
         };
+        let kind = u16::from_le_bytes([k0, k1]);
         let message = match (kind, [a, b, c, d].map(u64::from_le_bytes)) {
             (1, _) => Self::Hello,
             (2, [len, tag, ..]) => Self::Offer { len, tag },
@@ -244,7 +218,7 @@ impl Message {
         };
         if message.encode() != bytes {
             return Err(Error::protocol(format!(
-                "a message of kind {kind} sets unused bits, or has the wrong version"
+                "a message of kind {kind} sets unused bits"
             )));
         }
         Ok(message)
@@ -264,7 +238,7 @@ mod tests {
             rkey: 0xAABB_CCDD,
         });
         let expected = [
-            *b"GDRW\x01\0\x03\0",
+            *b"GDRW\x03\0\x03\0",
             [1, 0, 0, 0, 0, 0, 0, 0],
             [3, 2, 0, 0, 0, 0, 0, 0],
             [0, 0, 0, 0, 0, 0, 0, 4],
@@ -342,24 +316,12 @@ mod tests {
     }
 
     #[test]
-    fn another_version_is_named_whatever_its_length() {
-        let error = Message::decode(b"GDRW\x03\0\x01\0 and more").unwrap_err();
-        assert!(
-            matches!(error, Error::Version { ours: 2, theirs: 3 }),
-            "{error}"
-        );
-    }
-
-    #[test]
-    fn the_lower_of_two_versions_is_agreed() {
-        let given: [&[u8]; 6] = [
-            b"",
-            &[0; 56],
-            b"GDRW",
-            b"GDRW\0\0",
-            &private_data(),
-            b"GDRW\x09\0\0\0",
-        ];
-        assert_eq!(given.map(agreed_version), [1, 1, 1, 1, 2, 2]);
+    fn an_older_or_newer_version_is_named_whatever_its_length() {
+        for version in [1, 2, 4] {
+            let bytes = [b"GDRW", &[version, 0, 1, 0], &b"more"[..]].concat();
+            let error = Message::decode(&bytes).unwrap_err().to_string();
+            let advice = format!("version {version}, and this side 3; upgrade");
+            assert!(error.contains(&advice), "{error}");
+        }
     }
 }

@@ -56,7 +56,6 @@ struct Shared {
 pub(super) struct Cable {
     shared: Arc<Shared>,
     side: usize,
-    version: u16,
     /// How often it has been asked for an event.
     pub(super) polls: Arc<AtomicU64>,
 }
@@ -94,7 +93,7 @@ impl Shared {
 }
 
 impl Cable {
-    pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>, version: u16) -> (Self, Self) {
+    pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>) -> (Self, Self) {
         let [silent, notifiers @ ..] = [(); 3].map(|()| Notifier::new().unwrap());
         let shared = Arc::new(Shared {
             ends: Mutex::default(),
@@ -106,7 +105,6 @@ impl Cable {
             .map(|side| Self {
                 shared: shared.clone(),
                 side,
-                version,
                 polls: Arc::default(),
             })
             .into()
@@ -130,7 +128,7 @@ impl Cable {
         NewLink {
             nic: self.nic().clone(),
             info,
-            version: self.version,
+
             link: Box::new(self),
         }
     }
@@ -139,8 +137,8 @@ impl Cable {
     pub(super) fn plug_to_pull(&self) -> Self {
         Self {
             shared: self.shared.clone(),
+            side: self.side,
             polls: Arc::default(),
-            ..*self
         }
     }
 

@@ -166,8 +166,8 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
 fn a_greeting_must_come_and_be_of_this_version() {
     let greetings: [(Option<&[u8]>, &str, _); 4] = [
         (
-            Some(b"GDRW\x07\0\x01\0"),
-            "version 7, and this side 2",
+            Some(b"GDRW\x01\0\x01\0"),
+            "version 1, and this side 3; upgrade",
             ByeReason::Protocol,
         ),
         (
@@ -180,7 +180,7 @@ fn a_greeting_must_come_and_be_of_this_version() {
     ];
     for (greeting, words, reason) in greetings {
         let host = host(Mode::Auto);
-        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default(), VERSION);
+        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default());
         greeting.inspect(|bytes| peer.say(bytes));
         let error = host.receiver(ours).err().unwrap().to_string();
         assert!(

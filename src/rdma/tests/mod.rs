@@ -19,13 +19,8 @@ use self::{
     nic::FakeNic,
 };
 use super::{
-    Listener, Mode, Receiver, Result, Sender,
-    event_loop::EventLoop,
-    link::Link,
-    outbound::Outbound,
-    protocol::wire::{Message, VERSION},
-    settings::Settings,
-    wait::Sleeper,
+    Listener, Mode, Receiver, Result, Sender, event_loop::EventLoop, link::Link,
+    outbound::Outbound, protocol::wire::Message, settings::Settings, wait::Sleeper,
 };
 use crate::{Buffer, Gpu, GpuBuilder, KIB, sim::Sim};
 
@@ -132,7 +127,7 @@ impl Host {
 
     /// One end, and the other end of its cable for the test to speak into.
     fn scripted<T>(&self, end: fn(&Self, Cable) -> Result<T>) -> (T, Cable) {
-        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default(), VERSION);
+        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default());
         theirs.send(Message::Hello);
         (end(self, ours).unwrap(), theirs)
     }
@@ -149,7 +144,7 @@ fn sender(cable: Cable, gpu: Option<&Gpu>, settings: &Settings) -> Result<Sender
 }
 
 fn connect(source: &Host, target: &Host) -> (Sender, Receiver) {
-    let (near, far) = Cable::pair(&source.nic, &target.nic, VERSION);
+    let (near, far) = Cable::pair(&source.nic, &target.nic);
     let (near, far) = together(|| source.sender(near), || target.receiver(far));
     (near.unwrap(), far.unwrap())
 }

@@ -30,7 +30,7 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
     let listener =
         Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap())
             .unwrap();
-    let (ours, mut slow) = Cable::pair(&host.nic, &Arc::default(), VERSION);
+    let (ours, mut slow) = Cable::pair(&host.nic, &Arc::default());
     switch.plug(ours);
     assert!(matches!(
         listener.accept(BRIEF),

@@ -30,7 +30,7 @@ impl Network {
     pub(super) fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
         let nic = Arc::<FakeNic>::default();
         nic.state().real_gpu = self.real_gpu.clone();
-        let (near, far) = Cable::pair(&Arc::default(), &nic, VERSION);
+        let (near, far) = Cable::pair(&Arc::default(), &nic);
         let polls = far.polls.clone();
         self.nics.lock().unwrap().push(nic);
         self.switch.plug(far);

@@ -338,7 +338,7 @@ fn each_path_that_fails_gives_its_own_cause() {
 #[test]
 fn host_bytes_can_be_declined_and_then_taken_into_a_longer_range() {
     let target = Host::new(Mode::Auto, 16, 5, MIB);
-    let (near, far) = Cable::pair(&Arc::default(), &target.nic, VERSION);
+    let (near, far) = Cable::pair(&Arc::default(), &target.nic);
     let send = || {
         let mut sender = sender(near, None, &target.settings).unwrap();
         assert!(matches!(
@@ -367,34 +367,6 @@ fn host_bytes_can_be_declined_and_then_taken_into_a_longer_range() {
     });
     target.check_arrived();
     target.check_released();
-}
-
-#[test]
-fn a_peer_of_version_1_hears_only_its_own_messages() {
-    let (source, target) = (
-        Host::new(Mode::Auto, 16, 0, 1),
-        Host::new(Mode::Auto, 16, 0, 1),
-    );
-    let connect = || {
-        let (near, far) = Cable::pair(&source.nic, &target.nic, 1);
-        together(
-            || source.sender(near).unwrap(),
-            || target.receiver(far).unwrap(),
-        )
-    };
-    assert!(matches!(
-        connect().0.into_stream(0),
-        Err(Error::Version { ours: 2, theirs: 1 })
-    ));
-    let (mut sender, mut receiver) = connect();
-    let (sent, ()) = together(
-        || sender.send(&source.buffer, ..),
-        || receiver.decline().unwrap(),
-    );
-    assert!(matches!(
-        sent.unwrap_err().reason(),
-        Error::PeerFailed { .. }
-    ));
 }
 
 #[test]
@@ -429,7 +401,7 @@ fn every_wait_can_be_cancelled() {
             .unwrap_err()
     });
     cancelled(&|_, _, host| {
-        let (ours, _silent) = Cable::pair(&host.nic, &Arc::default(), VERSION);
+        let (ours, _silent) = Cable::pair(&host.nic, &Arc::default());
         host.sender(ours).unwrap_err()
     });
 }

@@ -7,7 +7,6 @@ use std::{
     net::{IpAddr, SocketAddr},
     os::fd::BorrowedFd,
     ptr::{self, NonNull},
-    slice,
     time::Duration,
 };
 
@@ -25,7 +24,6 @@ use super::{checked, failed, made};
 use crate::rdma::{
     error::{Error, Result},
     link::ConnectionInfo,
-    protocol::wire,
 };
 
 /// The kernel takes its timeouts as 32-bit milliseconds, and an address resolves quickly or never.
@@ -99,8 +97,7 @@ impl Drop for RawId {
 pub(super) struct CmEvent {
     pub(super) kind: rdma_cm_event_type::Type,
     pub(super) status: i32,
-    /// The version of the protocol that is agreed, if this event carries the peer's private data.
-    pub(super) version: u16,
+
     /// The new identifier of a request to connect.
     pub(super) request: Option<RawId>,
 }
@@ -167,26 +164,17 @@ impl CmId {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             outcome => outcome.map_err(failed("rdma_get_cm_event"))?,
         }
-        // SAFETY: the event and its private data are ours until it is acknowledged. librdmacm zeroes the parameters
-        // of events that have none, and a request's identifier is ours to destroy.
+        // SAFETY: the event is ours until it is acknowledged, and a request's identifier is ours to destroy.
         unsafe {
-            let (kind, status, given) = ((*event).event, (*event).status, (*event).param.conn);
-            let private_data = match given.private_data.cast::<u8>() {
-                data if data.is_null() => &[],
-                data => slice::from_raw_parts(data, given.private_data_len.into()),
-            };
-            let (version, id) = (
-                wire::agreed_version(private_data),
-                NonNull::new((*event).id),
-            );
-            rdma_ack_cm_event(event);
-            let request = id
+            let kind = (*event).event;
+            let status = (*event).status;
+            let request = NonNull::new((*event).id)
                 .filter(|_| kind == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST)
                 .map(RawId);
+            rdma_ack_cm_event(event);
             Ok(Some(CmEvent {
                 kind,
                 status,
-                version,
                 request,
             }))
         }
@@ -287,25 +275,13 @@ impl CmId {
     }
 
     pub(super) fn connect(&self, queue_pair: u32) -> io::Result<()> {
-        let private_data = wire::private_data();
-        // SAFETY: the identifier lives, and the call copies the private data.
-        checked(unsafe {
-            rdma_connect(
-                self.raw.as_ptr(),
-                &mut parameters(queue_pair, &private_data),
-            )
-        })
+        // SAFETY: the identifier lives.
+        checked(unsafe { rdma_connect(self.raw.as_ptr(), &mut parameters(queue_pair)) })
     }
 
     pub(super) fn accept(&self, queue_pair: u32) -> io::Result<()> {
-        let private_data = wire::private_data();
-        // SAFETY: as in `connect`.
-        checked(unsafe {
-            rdma_accept(
-                self.raw.as_ptr(),
-                &mut parameters(queue_pair, &private_data),
-            )
-        })
+        // SAFETY: the identifier lives.
+        checked(unsafe { rdma_accept(self.raw.as_ptr(), &mut parameters(queue_pair)) })
     }
 
     pub(super) fn establish(&self) -> io::Result<()> {
@@ -324,11 +300,11 @@ fn millis(timeout: Duration) -> c_int {
     timeout.min(MAX_RESOLVE).as_millis() as c_int
 }
 
-/// What the peer must know of our queue pair. It points to `private_data`.
-fn parameters(qp_num: u32, private_data: &[u8]) -> rdma_conn_param {
+/// What the peer must know of our queue pair.
+fn parameters(qp_num: u32) -> rdma_conn_param {
     rdma_conn_param {
-        private_data: private_data.as_ptr().cast(),
-        private_data_len: private_data.len() as u8,
+        private_data: ptr::null(),
+        private_data_len: 0,
         responder_resources: 1,
         initiator_depth: 1,
         flow_control: 0,

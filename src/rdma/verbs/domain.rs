@@ -61,8 +61,8 @@ impl Domain {
     }
 
     pub(super) fn of_caller(domain: Arc<ProtectionDomain>) -> Arc<Self> {
-        // SAFETY: the pointer is kept beside its owner, and is not freed here.
         Arc::new(Self {
+            // SAFETY: the pointer is kept beside its owner, and is not freed here.
             raw: unsafe { domain.pd() },
             owner: Owner::Caller { _domain: domain },
         })

@@ -1,5 +1,5 @@
-//! libibverbs and librdmacm, through their raw bindings. sideway's wrappers have no private data and no traffic
-//! class, and they panic when a destroy call fails, as each does once its NIC has been removed.
+//! libibverbs and librdmacm, through their raw bindings. sideway's wrappers have no traffic class,
+//! and they panic when a destroy call fails, as each does once its NIC has been removed.
 
 mod cm;
 mod domain;

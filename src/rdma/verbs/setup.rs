@@ -31,13 +31,7 @@ fn unfit_device() -> Option<Unfit> {
         .find_map(|(_, unfit)| unfit)
 }
 
-fn finish(
-    id: &CmId,
-    link: VerbsLink,
-    verbs: Verbs,
-    version: u16,
-    settings: &Settings,
-) -> Result<NewLink> {
+fn finish(id: &CmId, link: VerbsLink, verbs: Verbs, settings: &Settings) -> Result<NewLink> {
     let nic = Arc::new(
         verbs
             .relaxed_ordering(settings.relaxed_ordering)
@@ -47,7 +41,6 @@ fn finish(
         link: Box::new(link),
         nic,
         info: id.info()?,
-        version,
     })
 }
 
@@ -90,10 +83,10 @@ impl Dialler<'_> {
         self.refused("nothing listens there, or it turned us away")
     }
 
-    fn expect(&self, wanted: cm::Type) -> Result<CmEvent> {
+    fn expect(&self, wanted: cm::Type) -> Result<()> {
         let timeout = self.settings.timeouts().handshake;
         let deadline = Instant::now().checked_add(timeout);
-        let event = loop {
+        let CmEvent { kind, status, .. } = loop {
             self.sleeper.check_cancelled()?;
             match self.id.next_event()? {
                 Some(event) => break event,
@@ -103,9 +96,9 @@ impl Dialler<'_> {
                 None => self.sleeper.sleep(&[self.id.descriptor()], deadline),
             }
         };
-        let CmEvent { kind, status, .. } = event;
+
         Err(match kind {
-            _ if kind == wanted => return Ok(event),
+            _ if kind == wanted => return Ok(()),
             cm::RDMA_CM_EVENT_REJECTED => self.rejected(),
             cm::RDMA_CM_EVENT_ADDR_ERROR | cm::RDMA_CM_EVENT_ROUTE_ERROR => {
                 self.no_route(io::Error::from_raw_os_error(status.saturating_abs()))
@@ -146,19 +139,17 @@ pub(in crate::rdma) fn connect(
             io::ErrorKind::ConnectionRefused => dialler.rejected(),
             _ => failed("rdma_connect")(cause),
         })?;
-    let answer = if id.is_iwarp()? {
-        dialler.expect(cm::RDMA_CM_EVENT_ESTABLISHED)?
+    if id.is_iwarp()? {
+        dialler.expect(cm::RDMA_CM_EVENT_ESTABLISHED)?;
     } else {
-        let answer = dialler.expect(cm::RDMA_CM_EVENT_CONNECT_RESPONSE)?;
+        dialler.expect(cm::RDMA_CM_EVENT_CONNECT_RESPONSE)?;
         link.make_ready()?;
         id.establish().map_err(failed("rdma_establish"))?;
-        answer
-    };
+    }
     finish(
         id,
         link,
         Verbs::in_domain(domain, Access::LocalRead),
-        answer.version,
         settings,
     )
 }
@@ -195,7 +186,7 @@ impl ListeningPort {
     }
 
     /// Accepts a request. The link hears for itself whether the peer finishes connecting.
-    fn accept(&self, request: RawId, version: u16) -> Result<NewLink> {
+    fn accept(&self, request: RawId) -> Result<NewLink> {
         let id = Arc::new(CmId::adopt(request)?);
         let (domain, is_iwarp) = (Domain::new(&id)?, id.is_iwarp()?);
         let mut link = VerbsLink::new(
@@ -215,7 +206,6 @@ impl ListeningPort {
             &id,
             link,
             Verbs::in_domain(domain, Access::RemoteWrite),
-            version,
             &self.settings,
         )
     }
@@ -223,13 +213,7 @@ impl ListeningPort {
 
 impl Port for ListeningPort {
     fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
-        while let Some(CmEvent {
-            kind,
-            version,
-            request,
-            ..
-        }) = self.id.next_event()?
-        {
+        while let Some(CmEvent { kind, request, .. }) = self.id.next_event()? {
             if kind == cm::RDMA_CM_EVENT_DEVICE_REMOVAL {
                 return Err(Error::nic_removed());
             }
@@ -241,7 +225,7 @@ impl Port for ListeningPort {
             }
             return Ok(Some((
                 peer,
-                self.accept(request, version)
+                self.accept(request)
                     .map_or_else(Request::Failed, Request::Accepted),
             )));
         }
