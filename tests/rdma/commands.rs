@@ -1,7 +1,6 @@
 //! `gdr-window send` and `gdr-window recv`, as a user runs them.
 
 use std::{
-    ffi::OsStr,
     fs,
     io::{BufRead, BufReader, Read},
     path::Path,
@@ -16,16 +15,16 @@ use serde_json::Value;
 
 use crate::rig::{Process, Side, address, bytes, options};
 
-const TODAY: &str = env!("CARGO_BIN_EXE_gdr-window");
+const PROGRAM: &str = env!("CARGO_BIN_EXE_gdr-window");
 
-fn command_of(program: impl AsRef<OsStr>, folder: &Path, line: &str) -> Command {
+fn command_of(program: &str, folder: &Path, line: &str) -> Command {
     let mut command = Command::new(program);
     command.args(line.split_whitespace()).current_dir(folder);
     command
 }
 
 fn command(folder: &Path, line: &str) -> Command {
-    command_of(TODAY, folder, &format!("{line} -d sim"))
+    command_of(PROGRAM, folder, &format!("{line} -d sim"))
 }
 
 /// Runs `recv` with some flags, and `sender` once it listens.
@@ -210,7 +209,7 @@ fn standard_output_gets_only_the_data() {
         "exec \"$0\" recv {} -d sim --timeout 120 --output /proc/self/fd/1 >>log",
         address(7557)
     );
-    appending.args([&line, TODAY]);
+    appending.args([&line, PROGRAM]);
     let send = |_: &_| {
         command(folder, &format!("send {} --input in", address(7557)))
             .output()
@@ -289,33 +288,6 @@ fn recv_listens_on_its_address_alone() {
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
-fn a_file_goes_to_and_from_the_first_release() {
-    let released =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("first-release/gdr-window");
-    let (folder, content) = (tempfile::tempdir().unwrap(), bytes(0..9 * MIB + 5));
-    let (folder, today) = (folder.path(), Path::new(TODAY));
-    fs::write(folder.join("in"), &content).unwrap();
-    for (port, receiver, sender, flags) in [
-        (7551, today, &*released, "-d sim --window 4M"),
-        (7552, &*released, today, "-d sim --window 4M"),
-        (7553, &*released, today, "--no-gpu"),
-    ] {
-        let line = |verb, rest| format!("{verb} {} --timeout 120 --json {rest}", address(port));
-        let recv = command_of(
-            receiver,
-            folder,
-            &line("recv", format!("-d sim --window 6M --output {port}")),
-        );
-        let mut send = command_of(sender, folder, &line("send", format!("--input in {flags}")));
-        let outputs: [Output; 2] = listen(recv, port, |_| send.output().unwrap()).into();
-        let is_today = outputs.map(|output| results(&output).contains("\"peer\""));
-        assert_eq!(is_today, [receiver == today, sender == today]);
-        assert!(fs::read(folder.join(port.to_string())).unwrap() == content);
-    }
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() {
     let (folder, content, port) = (tempfile::tempdir().unwrap(), bytes(0..3 * MIB + 5), 7554);
     let folder = folder.path();
@@ -341,7 +313,7 @@ fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() 
                 "mount --bind hosts /etc/hosts && exec \"$0\" send Node7:{port} --input in --source 192.0.2.1 --tos 106"
             );
             let sent = command_of("unshare", folder, "--mount sh -c")
-                .args([&send, TODAY])
+                .args([&send, PROGRAM])
                 .output()
                 .unwrap();
             assert!(

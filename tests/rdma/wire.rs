@@ -26,6 +26,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use crate::rig::{Side, TIMEOUT, address, bytes, options};
 
+const VERSION: u8 = 3;
 const CELL: usize = 64;
 const RECEIVES: usize = 8;
 const REMOTE_ACCESS_ERROR: u32 = 10;
@@ -184,12 +185,12 @@ impl Stranger {
 
     /// Offers `len` bytes, and returns the key and address of the one grant for them.
     fn begin(&mut self, len: u64) -> (u32, u64) {
-        self.post(&message(1, 1, [0; 4]), None);
-        self.post(&message(1, 2, [len, 77, 0, 0]), None);
+        self.post(&message(VERSION, 1, [0; 4]), None);
+        self.post(&message(VERSION, 2, [len, 77, 0, 0]), None);
         let [header, offset, granted, address, rkey] = self.hear(1);
         assert_eq!(
             (header.to_le_bytes(), offset, granted),
-            (*b"GDRW\x01\0\x03\0", 0, len)
+            (*b"GDRW\x03\0\x03\0", 0, len)
         );
         (rkey as u32, address)
     }
@@ -228,10 +229,10 @@ fn a_grant_works_until_its_transfer_ends() {
         let stranger = |mut peer: Stranger| {
             let grant = peer.begin(2000);
             assert_eq!(peer.post(&bytes(0..2000), Some(grant)), 0);
-            peer.post(&message(1, 4, [2000, 0, 0, 0]), None);
+            peer.post(&message(VERSION, 4, [2000, 0, 0, 0]), None);
             assert_eq!(
                 peer.hear(2),
-                [u64::from_le_bytes(*b"GDRW\x01\0\x05\0"), 2000, 0, 0, 0]
+                [u64::from_le_bytes(*b"GDRW\x03\0\x05\0"), 2000, 0, 0, 0]
             );
             assert_eq!(peer.post(&[0; 8], Some(grant)), late_status);
         };
@@ -291,14 +292,14 @@ fn a_write_completes_in_error() {
                 .send(&side.buffer, 0..2000)
         });
         let mut peer = Stranger::accept(&channel);
-        peer.post(&message(1, 1, [0; 4]), None);
+        peer.post(&message(VERSION, 1, [0; 4]), None);
         assert_eq!(
             peer.hear(1),
-            [u64::from_le_bytes(*b"GDRW\x01\0\x02\0"), 2000, 0, 0, 0]
+            [u64::from_le_bytes(*b"GDRW\x03\0\x02\0"), 2000, 0, 0, 0]
         );
         peer.post(
             &message(
-                1,
+                VERSION,
                 3,
                 [
                     0,
@@ -332,7 +333,7 @@ fn a_write_completes_in_error() {
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_strange_greeting_is_named() {
     for (port, greeting, words) in [
-        (7534, message(3, 1, [0; 4]), "protocol version 3"),
+        (7534, message(4, 1, [0; 4]), "protocol version 4"),
         (7535, b"hello".to_vec(), "does not begin with"),
         (7536, vec![0; CELL + 1], "too long a message"),
     ] {

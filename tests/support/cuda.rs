@@ -1,5 +1,8 @@
 //! An application's own CUDA calls, on the double or on a real driver.
-#![allow(dead_code, reason = "each test binary uses a part of this module")]
+#![allow(
+    dead_code,
+    reason = "each test program and benchmark uses a part of this module"
+)]
 
 use std::{any::Any, sync::LazyLock};
 

@@ -3,7 +3,6 @@
 //! The dynamic linker reads `LD_LIBRARY_PATH` only when a process starts, so a test that needs
 //! the doubles runs again in a child process, which also gives it fresh knobs and counters.
 //! `tests/doubles/README.md` lists those, and has an example.
-#![allow(dead_code, reason = "each test binary uses a part of this module")]
 #![allow(unsafe_code, reason = "the doubles are controlled through C functions")]
 
 use std::cell::Cell;
@@ -66,6 +65,16 @@ fn library_path(folders: Vec<PathBuf>) -> OsString {
     let own = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let own = env::split_paths(&own).filter(|path| !path.as_os_str().is_empty());
     env::join_paths(folders.into_iter().chain(own)).expect("no folder has a colon")
+}
+
+/// The newest branch of the kernel driver, for what does not differ between branches.
+pub fn driver() -> Doubles {
+    Doubles::new(Setup::Driver(580))
+}
+
+/// The newest libgdrapi.
+pub fn gdrcopy() -> Doubles {
+    Doubles::new(Setup::Gdrapi26)
 }
 
 /// The environment of a process that runs against the doubles.

@@ -1,5 +1,4 @@
-//! Small tools that the fault tests share.
-#![allow(dead_code, reason = "each test binary uses a part of this module")]
+//! Small tools that many tests share.
 
 use std::{
     fmt::Debug,
