@@ -67,14 +67,18 @@ mod unavailable;
 mod free_list;
 mod intervals;
 
-mod copy;
 mod device;
+
+mod copy;
 
 mod backend;
 
+mod engine;
 mod window;
 
-mod transfer;
+mod state;
+
+mod route;
 
 mod api;
 
@@ -102,8 +106,8 @@ pub use self::{
     },
     backend::Backend,
     error::{Error, ErrorKind, Limit, Rejected, Result},
+    state::Route,
     stats::{Bar1, Stats},
-    transfer::Route,
 };
 
 /// A simulated small-BAR GPU, for testing without hardware. The library never picks it by itself.

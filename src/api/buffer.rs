@@ -16,11 +16,12 @@ use super::{
 };
 use crate::{
     backend::Backend,
+    copy::HostData,
     device::Memory,
     error::Result,
     process::ProcessLocal,
-    range,
-    transfer::{BufferState, GpuHandle, HostData, Origin, Route},
+    range, route,
+    state::{BufferState, GpuHandle, Origin, Route},
     window::Shape,
 };
 
@@ -121,9 +122,7 @@ impl Buffer {
     #[inline]
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
         let state = self.state.get()?;
-        state
-            .copy(state.handle.settings.route, offset, data)
-            .map(drop)
+        route::copy(state, state.handle.settings.route, offset, data).map(drop)
     }
 
     /// Copies `bytes` to the GPU.
@@ -170,9 +169,7 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy).
     pub fn write_via(&self, route: Route, offset: u64, bytes: &[u8]) -> Result<Route> {
-        self.state
-            .get()?
-            .copy(route, offset, HostData::Write(bytes))
+        route::copy(self.state.get()?, route, offset, HostData::Write(bytes))
     }
 
     /// [`read_at`](Self::read_at) by a given route. Returns the route that ran, as
@@ -182,7 +179,7 @@ impl Buffer {
     ///
     /// Those [of a copy](Self#errors-of-a-copy).
     pub fn read_via(&self, route: Route, offset: u64, out: &mut [u8]) -> Result<Route> {
-        self.state.get()?.copy(route, offset, HostData::Read(out))
+        route::copy(self.state.get()?, route, offset, HostData::Read(out))
     }
 
     /// Writes many ranges, each an offset and its bytes, as if in order. Those in resident slots
@@ -193,11 +190,13 @@ impl Buffer {
     /// Those [of a copy](Self#errors-of-a-copy). Progress counts through the ranges in order.
     pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
         let state = self.state.get()?;
-        let total = state.check_batch(
+        let total = route::check_batch(
+            state,
             "write",
             ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())),
         )?;
-        state.copy_batch(
+        route::copy_batch(
+            state,
             total,
             ranges
                 .iter()
@@ -212,11 +211,13 @@ impl Buffer {
     /// As for [`write_batch`](Self::write_batch).
     pub fn read_batch(&self, ranges: &mut [(u64, &mut [u8])]) -> Result<()> {
         let state = self.state.get()?;
-        let total = state.check_batch(
+        let total = route::check_batch(
+            state,
             "read",
             ranges.iter().map(|(offset, out)| (*offset, out.len())),
         )?;
-        state.copy_batch(
+        route::copy_batch(
+            state,
             total,
             ranges
                 .iter_mut()
@@ -236,7 +237,8 @@ impl Buffer {
         range: impl RangeBounds<u64>,
     ) -> Result<()> {
         let source = source.state.get()?;
-        self.state.get()?.copy_from(
+        route::copy_from(
+            self.state.get()?,
             offset,
             source,
             &range::resolve("copy", &source.range, range)?,
@@ -250,7 +252,7 @@ impl Buffer {
     ///
     /// Adopted memory has been freed.
     pub fn flush(&self) -> Result<()> {
-        self.state.get()?.flush()
+        route::flush(self.state.get()?)
     }
 
     /// A `Read + Write + Seek` position in the buffer, starting at 0.

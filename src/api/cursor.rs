@@ -7,10 +7,11 @@ use std::{
 };
 
 use crate::{
+    copy::HostData,
     error::{Error, Result},
     process::ProcessLocal,
-    range,
-    transfer::{BufferState, HostData, Route},
+    range, route,
+    state::{BufferState, Route},
 };
 
 /// How long a sequential run must be before slots are mapped ahead of it.
@@ -49,11 +50,11 @@ impl<'a> Cursor<'a> {
         let (state, len) = (self.state.get()?, data.len());
         let route = state.handle.settings.route;
         if route == Route::Window
-            || (route == Route::Auto && !data.is_read() && state.suits_stream(len))
+            || (route == Route::Auto && !data.is_read() && route::suits_scan(state, len))
         {
             self.map_ahead(len);
         }
-        match state.copy(route, self.position, data) {
+        match route::copy(state, route, self.position, data) {
             Ok(_) => Ok(len as usize),
             Err(Error::Partial { done, .. }) => Ok(done as usize),
             Err(error) => Err(error),
@@ -109,7 +110,7 @@ impl Write for Cursor<'_> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(self.state.get()?.flush()?)
+        Ok(route::flush(self.state.get()?)?)
     }
 }
 

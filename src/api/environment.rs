@@ -5,7 +5,7 @@ use std::env;
 use crate::{
     backend::{AllowedLookups, Seccomp},
     error::{Error, Result},
-    transfer::BUDGET_VARIABLE,
+    state::BUDGET_VARIABLE,
 };
 
 pub(super) const MAX_THREADS: usize = 256;

@@ -3,7 +3,7 @@
 use std::{ops::RangeBounds, os::fd::AsFd};
 
 use super::buffer::Buffer;
-use crate::{error::Result, range, transfer::Direction};
+use crate::{engine::Direction, error::Result, range, route};
 
 impl Buffer {
     /// Fills a range of the buffer with the bytes of `file` from `file_offset` on.
@@ -36,7 +36,7 @@ impl Buffer {
     ) -> Result<()> {
         let state = self.state.get()?;
         let span = range::resolve("write", &state.range, range)?;
-        state.copy_file(Direction::FromFile, &span, file.as_fd(), file_offset)
+        route::copy_file(state, Direction::FromFile, &span, file.as_fd(), file_offset)
     }
 
     /// Writes a range of the buffer to `file` at `file_offset`, in the way that
@@ -56,6 +56,6 @@ impl Buffer {
     ) -> Result<()> {
         let state = self.state.get()?;
         let span = range::resolve("read", &state.range, range)?;
-        state.copy_file(Direction::ToFile, &span, file.as_fd(), file_offset)
+        route::copy_file(state, Direction::ToFile, &span, file.as_fd(), file_offset)
     }
 }

@@ -17,8 +17,8 @@ use crate::{
     device::{Memory, sim::Sim},
     error::{Error, Rejected, Result},
     process::{ProcessLocal, lock, run_user_code},
+    state::{GpuHandle, GpuState, Hardware, Origin, Route, Settings, WindowSettings},
     stats::{Bar1, Stats},
-    transfer::{GpuHandle, GpuState, Hardware, Origin, Route, Settings, WindowSettings},
 };
 
 /// With the caller that makes sixteen threads, which are enough to fill the link.

@@ -9,11 +9,10 @@ use gdrcopy_sys::{Gdrapi, gdr_mh_t};
 use super::{buffer::Buffer, gpu::Gpu};
 use crate::{
     backend::{MapError, Placement, Shortage, Slot, gdrcopy::GdrcopySlot},
-    copy::{Routine, VolatileSlice},
+    copy::{HostData, Routine, VolatileSlice},
     error::{Error, Result},
     process::ProcessLocal,
-    range,
-    transfer::HostData,
+    range, route,
 };
 
 /// Returns the names of the copy routines that this CPU can run, fastest first.
@@ -28,7 +27,10 @@ pub fn routines() -> impl Iterator<Item = &'static str> {
 ///
 /// [`Error::PageLock`] if there is no staging buffer; or this is a forked child.
 pub fn fill_staging(gpu: &Gpu, bytes: &[u8]) -> Result<()> {
-    gpu.handle.get()?.stage_only(HostData::Write(bytes))
+    gpu.handle
+        .get()?
+        .engine()
+        .stage_only(HostData::Write(bytes))
 }
 
 /// Does the host's half of a bulk read. `out` gets whatever the staging buffers hold.
@@ -37,7 +39,7 @@ pub fn fill_staging(gpu: &Gpu, bytes: &[u8]) -> Result<()> {
 ///
 /// Those of [`fill_staging`].
 pub fn empty_staging(gpu: &Gpu, out: &mut [u8]) -> Result<()> {
-    gpu.handle.get()?.stage_only(HostData::Read(out))
+    gpu.handle.get()?.engine().stage_only(HostData::Read(out))
 }
 
 /// One mapping straight from the back end, as a program without this library would make it.
@@ -219,7 +221,14 @@ pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]
         .placed(Placement::ReadOnly)
         .ok_or(Error::NoWindow { reasons })?;
     state.prepare(&span)?;
-    let read =
-        |region: &_| handle.slide(region, &span, HostData::Read(out), handle.settings.timeout);
+    let read = |region: &_| {
+        route::slide(
+            handle,
+            region,
+            &span,
+            HostData::Read(out),
+            handle.settings.timeout,
+        )
+    };
     state.gpu().with_region(&state.memory, source, read)
 }

@@ -16,7 +16,7 @@ use crate::{
     device::Device,
     error::{Error, Rejected, Result},
     process::{lock, spawn_thread},
-    transfer::Origin,
+    state::Origin,
 };
 
 impl<'a> From<&'a CudaStream> for Stream<'a> {

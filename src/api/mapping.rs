@@ -30,12 +30,12 @@ use super::gpu::Gpu;
 pub use crate::device::Caching;
 use crate::{
     backend::{Backend, Translation},
-    copy::VolatileSlice,
+    copy::{HostData, VolatileSlice},
     device::{Memory, cuda::PIN_UNIT},
     error::{Error, Limit, Result},
     process::{ProcessLocal, Uncancellable},
-    range,
-    transfer::{GpuHandle, HostData, Mappable, Mirrored},
+    range, route,
+    state::{GpuHandle, Mappable, Mirrored},
 };
 
 /// Shorter copies are too short for a second thread to help.
@@ -223,14 +223,14 @@ impl MappingState {
     fn slide(&self, span: &Range<u64>, data: HostData) -> Result<()> {
         let _uncancellable = Uncancellable::begin();
         let handle = &self.retained.handle;
-        handle
-            .slide(
-                &self.mirrored.mirror().region,
-                span,
-                data,
-                handle.settings.timeout,
-            )
-            .map_err(|error| handle.gpu.with_stats(error))
+        route::slide(
+            handle,
+            &self.mirrored.mirror().region,
+            span,
+            data,
+            handle.settings.timeout,
+        )
+        .map_err(|error| handle.gpu.with_stats(error))
     }
 }
 

@@ -4,7 +4,7 @@
 use std::{
     fmt,
     ops::{Deref, DerefMut},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
 };
 
 use super::{buffer::Buffer, stream::Stream};
@@ -13,7 +13,7 @@ use crate::{
     error::{Rejected, Result},
     process::ProcessLocal,
     range,
-    transfer::{BufferState, GpuHandle, PendingCopy},
+    state::{BufferState, GpuHandle, PendingCopy},
 };
 
 struct HostBufferState {
@@ -231,7 +231,7 @@ impl Buffer {
                 done.record(stream.raw)
                     .inspect_err(|_| _ = device.wait_stream(stream.raw))?;
             }
-            state.gpu().engine_bytes.fetch_add(len, Relaxed);
+            state.gpu().staging.count_bytes(len);
             let id = state.swaps.add(span, done.clone());
             Ok((id, done))
         };

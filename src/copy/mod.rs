@@ -1,4 +1,5 @@
-//! Copies to and from write-combined device memory, and the fences that order them.
+//! The CPU's part in a copy: the routines for write-combined device memory and their fences, the
+//! host side of a copy, and the worker threads that share it.
 //!
 //! Device memory is only ever touched by inline assembly, so that a race with another thread, a
 //! kernel or a NIC gives unspecified bytes and not undefined behaviour. Every access to it is
@@ -8,9 +9,11 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod arch;
-pub(crate) mod host;
+mod chunks;
+mod host;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::{
     marker::PhantomData,
@@ -18,7 +21,12 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering::Relaxed},
 };
 
-pub(crate) use arch::{full_fence, store_fence};
+pub(crate) use self::{
+    arch::{full_fence, store_fence},
+    chunks::{Chunks, HostSide, Shortfall},
+    host::{HostData, copy_cached},
+    workers::{STACK, Workers},
+};
 
 /// A cache line: the unit of write-combining, and of the routines.
 const LINE: usize = 64;

@@ -16,8 +16,8 @@ use crate::{
         sim::Sim,
     },
     error::Result,
+    state::WindowSettings,
     stats::Bar1,
-    transfer::WindowSettings,
 };
 
 /// What was found about one GPU. Sizes are in bytes.

@@ -9,7 +9,7 @@ use crate::{
     device::CopyOp,
     nic::{EIO_REMEDY, NicLease, NicRange, Registrar},
     process::{ProcessLocal, report},
-    range,
+    range, route,
 };
 
 /// No ring is shrunk below this.
@@ -171,12 +171,7 @@ impl Ring {
             Memory::Host { .. } => {
                 let op = CopyOp::Read(self.host_pointer(part.start));
                 // SAFETY: the part lies within the ring's host memory, which is never borrowed.
-                unsafe {
-                    source
-                        .state
-                        .get()?
-                        .copy_raw(op, from.start, range::len(&part))
-                }
+                unsafe { route::copy_raw(source.state.get()?, op, from.start, range::len(&part)) }
             }
         }
     }
@@ -203,7 +198,7 @@ impl Ring {
             Memory::Host { .. } => {
                 let op = CopyOp::Write(self.host_pointer(part.start));
                 // SAFETY: as in `load`.
-                unsafe { target.state.get()?.copy_raw(op, offset, range::len(&part)) }
+                unsafe { route::copy_raw(target.state.get()?, op, offset, range::len(&part)) }
             }
         }
     }

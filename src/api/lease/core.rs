@@ -14,7 +14,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     process::ProcessLocal,
     range,
-    transfer::BufferState,
+    state::BufferState,
     window::{LeasedSlots, QueuedLease, Region, Shape},
 };
 

@@ -14,11 +14,12 @@ use std::{
 use self::core::{LeaseCore, LeaseIter};
 pub use self::{request::LeaseRequest, wait::Awaited};
 use crate::{
-    copy::{VolatileSlice, full_fence, store_fence},
+    copy::{HostData, VolatileSlice, full_fence, store_fence},
     error::{Error, Result},
     process::{ForkGeneration, ProcessLocal},
     range,
-    transfer::{BufferState, HostData, mapped},
+    route::{self, mapped},
+    state::BufferState,
 };
 
 impl LeaseCore<BufferState> {
@@ -238,7 +239,7 @@ impl Lease {
         let core = self.core.get()?;
         match core.parts(core.span.clone()).next() {
             Some(piece) => piece.flush(),
-            None => core.parent.flush()?,
+            None => route::flush(&core.parent)?,
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     error::{Error, Result},
-    transfer::ContextWatch,
+    state::ContextWatch,
 };
 
 /// How long a wait polls without a pause. Even the shortest sleep takes 50 µs, so this covers a step of 50 ms and

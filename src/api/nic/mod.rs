@@ -67,10 +67,11 @@ use super::{
 };
 use crate::{
     backend::{Nic, Translation},
+    copy::HostData,
     error::{Error, Result},
     process::ProcessLocal,
-    range,
-    transfer::{BufferState, HostData, Route},
+    range, route,
+    state::{BufferState, Route},
     window::{Layout, Region, Shape},
 };
 
@@ -100,7 +101,7 @@ impl Leasable for RangeState {
 
     /// The NIC must see the CPU's earlier writes.
     fn on_lease(&self, span: &Range<u64>) -> Result<()> {
-        self.buffer.read_back(span)
+        route::read_back(&self.buffer, span)
     }
 }
 
@@ -259,7 +260,8 @@ impl NicRange {
         buffer.check_live(span)?;
         if !buffer.gpu().device.flush_peer_writes()? && !span.is_empty() {
             // CUDA orders peer writes before any work that is submitted after them.
-            buffer.copy(
+            route::copy(
+                buffer,
                 Route::Engine,
                 span.start - buffer.range.start,
                 HostData::Read(&mut [0]),

@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Limit, Result},
     process::TeardownErrors,
     range,
-    transfer::GpuState,
+    state::GpuState,
 };
 
 /// The advice for a registration that fails with EIO, as each one does on a removed NIC.

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The side of a transfer that is not on the GPU: host memory, or a range of a file.
-pub(super) trait HostSide: Send + Sized {
+pub(crate) trait HostSide: Send + Sized {
     fn len(&self) -> u64;
     /// Splits off the next chunk, of at most `size` bytes. `at` is its device address.
     fn take_chunk(&mut self, at: u64, size: u64) -> Self;
@@ -27,7 +27,7 @@ impl HostSide for HostData<'_> {
 }
 
 /// A transfer that threads take in chunks, from the front.
-pub(super) struct Chunks<H> {
+pub(crate) struct Chunks<H> {
     span: Range<u64>,
     state: Mutex<Progress<H>>,
 }
@@ -39,7 +39,7 @@ struct Progress<H> {
 }
 
 impl<H: HostSide> Chunks<H> {
-    pub(super) fn new(at: u64, data: H) -> Self {
+    pub(crate) fn new(at: u64, data: H) -> Self {
         Self {
             span: at..at + data.len(),
             state: Mutex::new(Progress {
@@ -50,19 +50,19 @@ impl<H: HostSide> Chunks<H> {
     }
 
     /// The next chunk and its address. A thread that takes one must finish it or call `fail`.
-    pub(super) fn next(&self, size: u64) -> Option<(u64, H)> {
+    pub(crate) fn next(&self, size: u64) -> Option<(u64, H)> {
         self.next_by(|at, rest| rest.take_chunk(at, size))
     }
 
     /// The same, where `take` splits the chunk off what is left, which starts at the address that it gets.
-    pub(super) fn next_by(&self, take: impl FnOnce(u64, &mut H) -> H) -> Option<(u64, H)> {
+    pub(crate) fn next_by(&self, take: impl FnOnce(u64, &mut H) -> H) -> Option<(u64, H)> {
         let mut state = lock(&self.state);
         let at = self.span.end - state.rest.len();
         (at < self.span.end && state.failure.is_none()).then(|| (at, take(at, &mut state.rest)))
     }
 
     /// Stops the transfer. Of this thread's chunks, only what lies before `at` is done.
-    pub(super) fn fail(&self, at: u64, error: Error) {
+    pub(crate) fn fail(&self, at: u64, error: Error) {
         let mut state = lock(&self.state);
         if state
             .failure
@@ -75,7 +75,7 @@ impl<H: HostSide> Chunks<H> {
 
     /// Records the outcome of moving the chunk at `at`, and returns how many of its `len` bytes have
     /// moved. If that is not all of them, the transfer stops there.
-    pub(super) fn record(&self, at: u64, len: u64, outcome: Result<(), Shortfall>) -> u64 {
+    pub(crate) fn record(&self, at: u64, len: u64, outcome: Result<(), Shortfall>) -> u64 {
         let Err(Shortfall { done, error }) = outcome else {
             return len;
         };
@@ -84,7 +84,7 @@ impl<H: HostSide> Chunks<H> {
     }
 
     /// The outcome, once every thread has left.
-    pub(super) fn finish(&self) -> Result<()> {
+    pub(crate) fn finish(&self) -> Result<()> {
         let failure = lock(&self.state).failure.take();
         failure.map_or(Ok(()), |(at, error)| {
             Err(error.after(at - self.span.start, self.span.end - self.span.start))
@@ -93,9 +93,9 @@ impl<H: HostSide> Chunks<H> {
 }
 
 /// Why only the first `done` bytes of a chunk have moved.
-pub(super) struct Shortfall {
-    pub(super) done: u64,
-    pub(super) error: Error,
+pub(crate) struct Shortfall {
+    pub(crate) done: u64,
+    pub(crate) error: Error,
 }
 
 impl From<Error> for Shortfall {

@@ -1,7 +1,8 @@
-//! What every handle to one GPU in this process shares.
+//! An open GPU: what all its handles in this process share, and what each has for itself.
 
 use std::{
     io,
+    ops::Range,
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,26 +14,23 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::{
-    context_watch::ContextWatch,
-    costs::Costs,
-    host_memory::HostMemory,
-    mirrors::SharedMirrors,
-    pending_frees::PendingFrees,
-    staging::Staging,
-    workers::{STACK, Workers},
+    Settings, WindowSettings, context_watch::ContextWatch, costs::Costs, host_memory::HostMemory,
+    mirrors::SharedMirrors, pending_frees::PendingFrees,
 };
 use crate::{
-    backend::{Backend, Backends},
+    backend::{Attached, Backend, Backends, Cpu, CpuSource, Prover, SlotCheck, Source},
+    copy::{STACK, Workers},
     device::{
-        Aperture, Device, DeviceInfo,
+        Aperture, Device, Memory,
         cuda::{Cuda, Identity},
         sim::Simulator,
     },
+    engine::{Engine, Staging},
     error::{Error, Limit, Result},
     process::{PerProcess, lock, report, spawn_thread},
-    range::floor,
+    range,
     stats::{Bar1, BudgetKind, Stats, size},
-    window::{Config, Limits, Peers, Space, Window},
+    window::{self, Config, Layout, Limits, Peers, Region, Space, Window},
 };
 
 /// A cap on slots whatever their size: each takes a mapping or a NIC's key.
@@ -44,9 +42,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// With two, one slot is unmapped while the next is mapped, which matters where pins are slow.
 const BACKGROUND_THREADS: usize = 2;
-
-/// The environment variable in which an administrator sets the budget.
-pub(crate) const BUDGET_VARIABLE: &str = "GDR_WINDOW_BUDGET";
 
 /// Which GPU to open.
 #[derive(Clone)]
@@ -67,70 +62,34 @@ impl Hardware {
     }
 }
 
-/// The settings that belong to the window, and so to the first handle that opens a GPU.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct WindowSettings {
-    pub(crate) budget: Option<u64>,
-    /// The administrator's default budget, which also caps the one above.
-    pub(crate) budget_cap: Option<u64>,
-    pub(crate) idle_timeout: Option<Option<Duration>>,
-    pub(crate) copy_reserve: Option<u64>,
-}
-
-impl WindowSettings {
-    /// The budget that the program or the administrator gave, in whole pages.
-    fn given_budget(&self, page: u64) -> Result<Option<u64>> {
-        if let Some(cap) = self.budget_cap.filter(|&cap| cap < page) {
-            let reason = format!(
-                "{cap} bytes are less than one GPU page; give at least {}",
-                size(page)
-            );
-            return Err(Error::invalid(BUDGET_VARIABLE, reason));
-        }
-        match self.budget.into_iter().chain(self.budget_cap).min() {
-            Some(budget) if budget < page => Err(Error::BudgetTooSmall { budget, page }),
-            // No aperture comes near this bound, which keeps sums of addresses and sizes from overflowing.
-            budget => Ok(budget.map(|budget| floor(budget.min(1 << 56), page))),
-        }
-    }
-
-    /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An aperture
-    /// that cannot be read is taken to be an A4000's.
-    pub(crate) fn budget(
-        &self,
-        info: &DeviceInfo,
-        bar1: Option<Bar1>,
-        has_pin_cap: bool,
-    ) -> Result<u64> {
-        let bar1 = bar1.unwrap_or(Bar1::A4000);
-        let default = match info.aperture {
-            // Nothing need slide, even with all of the memory leased to both the CPU and a NIC.
-            Aperture::Coherent => 4 * info.memory,
-            _ if has_pin_cap => bar1.usable(BudgetKind::Default, 0).min(bar1.pinnable),
-            _ => bar1.usable(BudgetKind::Default, 0),
-        };
-        Ok(self
-            .given_budget(info.page)?
-            .unwrap_or(floor(default, info.page).max(info.page)))
+/// A page that the buffer only partly covers may hold another adopted buffer too. It gets a slot
+/// of its own, since a pin that overlaps a longer one keeps all of that one mapped.
+pub(super) fn cpu_layout(memory: &Memory, page: u64) -> Layout {
+    let Range { start, end } = memory.range;
+    let cuts = vec![start.next_multiple_of(page), range::floor(end, page)];
+    Layout {
+        range: start..end,
+        allocation_boundaries: memory.allocation_boundaries(),
+        cuts,
+        cached: true,
     }
 }
 
 /// Fields drop in order: threads and staging, then back ends, then the device.
 pub(crate) struct GpuState {
-    pub(super) workers: Workers,
+    pub(crate) workers: Workers,
     pub(crate) context_watch: ContextWatch,
-    pub(super) staging: Staging,
+    pub(crate) staging: Staging,
     pub(crate) host_memory: HostMemory,
     pub(crate) pending_frees: PendingFrees,
     pub(super) mirrors: Mutex<SharedMirrors>,
     pub(crate) window: Arc<Window>,
     pub(crate) backends: Backends,
     pub(crate) device: Arc<dyn Device>,
-    pub(super) costs: Costs,
+    pub(crate) costs: Costs,
     pub(super) allocated: AtomicU64,
-    pub(crate) engine_bytes: AtomicU64,
     /// How many of the back ends' unflushed unmaps a later flush has covered.
-    pub(super) flushed_unmaps: AtomicU64,
+    pub(crate) flushed_unmaps: AtomicU64,
     idle_timeout: Option<Duration>,
     copy_reserve: Option<u64>,
     /// The background threads, and last the one that wakes lease requests. Each starts when first needed.
@@ -272,7 +231,6 @@ impl GpuState {
             device,
             costs: Costs::new(),
             allocated: AtomicU64::new(0),
-            engine_bytes: AtomicU64::new(0),
             flushed_unmaps: AtomicU64::new(0),
             idle_timeout,
             copy_reserve: settings.copy_reserve,
@@ -320,8 +278,7 @@ impl GpuState {
         let mut stats = self.window.stats();
         stats.pending_free = self.pending_frees.allocated();
         stats.allocated = self.allocated.load(Relaxed) + stats.pending_free;
-        stats.engine_bytes = self.engine_bytes.load(Relaxed);
-        self.staging.count(&mut stats);
+        self.staging.report(&mut stats);
         stats
     }
 
@@ -341,6 +298,21 @@ impl GpuState {
         }
         error
     }
+
+    /// Runs `work` on a region over `memory` that lasts only as long.
+    pub(crate) fn with_region<T>(
+        &self,
+        memory: &Memory,
+        source: Arc<dyn Source<Cpu>>,
+        work: impl FnOnce(&Region<Cpu>) -> T,
+    ) -> T {
+        let region = self
+            .window
+            .add_region(cpu_layout(memory, self.window.page()), source);
+        let result = work(&region);
+        self.window.remove_region(&region);
+        result
+    }
 }
 
 impl Drop for GpuState {
@@ -353,5 +325,51 @@ impl Drop for GpuState {
         threads
             .filter(|other| other.thread().id() != thread::current().id())
             .for_each(|other| _ = other.join());
+    }
+}
+
+/// The result of one `GpuBuilder::open`: the GPU, and that call's own settings.
+pub(crate) struct GpuHandle {
+    pub(crate) gpu: Arc<GpuState>,
+    pub(crate) settings: Settings,
+}
+
+impl GpuHandle {
+    /// Offers memory to the back ends, or to one. A proof may wait up to `timeout` for a page of BAR1.
+    pub(crate) fn attach(
+        &self,
+        memory: &Memory,
+        only: Option<Backend>,
+        timeout: Duration,
+    ) -> Result<Attached> {
+        let gpu = &self.gpu;
+        let with_slot =
+            |scratch: &Memory, source: Arc<dyn CpuSource>, span: &Range<u64>, check: SlotCheck| {
+                gpu.with_region(scratch, source, |region| {
+                    check(
+                        gpu.window
+                            .acquire(region, span.start, span, timeout)?
+                            .info()
+                            .translation,
+                    )
+                })
+            };
+        let prover = Prover {
+            allowed: self.settings.lookups,
+            with_slot: &with_slot,
+        };
+        gpu.backends
+            .attach(memory, only, &prover)
+            .map_err(|error| gpu.with_stats(error))
+    }
+
+    /// Returns the copy engine, under this handle's settings.
+    pub(crate) fn engine(&self) -> Engine<'_> {
+        Engine {
+            staging: &self.gpu.staging,
+            workers: &self.gpu.workers,
+            threads: self.settings.threads + 1,
+            page_locking: self.settings.page_locking,
+        }
     }
 }

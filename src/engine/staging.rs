@@ -1,4 +1,4 @@
-//! What the engine route keeps between transfers: streams, and page-locked staging buffers.
+//! What the engine keeps between transfers: streams, and page-locked staging buffers.
 //!
 //! Freeing page-locked memory waits for every kernel on the GPU, so the buffers are freed only when
 //! the GPU is closed.
@@ -6,7 +6,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use crate::{
@@ -25,7 +28,7 @@ pub(super) const STAGING_BUFFERS: usize = 14;
 
 /// How a transfer takes turns among staging buffers, so that they are cold.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Rotation {
+pub(crate) struct Rotation {
     /// How many buffers take turns.
     pub(super) buffers: usize,
     /// How many of them the transfer holds.
@@ -67,20 +70,29 @@ struct Idle {
     is_rotation_refused: bool,
 }
 
-pub(super) struct Staging {
-    device: Arc<dyn Device>,
+pub(crate) struct Staging {
+    pub(super) device: Arc<dyn Device>,
+    /// How many bytes the engine has been given.
+    bytes: AtomicU64,
     idle: Mutex<Idle>,
 }
 
 impl Staging {
-    pub(super) fn new(device: Arc<dyn Device>) -> Self {
+    pub(crate) fn new(device: Arc<dyn Device>) -> Self {
         Self {
             device,
+            bytes: AtomicU64::new(0),
             idle: Mutex::default(),
         }
     }
 
-    pub(super) fn count(&self, stats: &mut Stats) {
+    pub(crate) fn count_bytes(&self, len: u64) {
+        self.bytes.fetch_add(len, Relaxed);
+    }
+
+    /// Fills in the engine's part of the statistics.
+    pub(crate) fn report(&self, stats: &mut Stats) {
+        stats.engine_bytes = self.bytes.load(Relaxed);
         let idle = lock(&self.idle);
         (stats.staging, stats.page_lock_failures) =
             (idle.buffer_bytes, idle.page_lock_failures.into());

@@ -23,7 +23,7 @@ use crate::process::{lock, report, spawn_thread};
 /// How many jobs may be queued for one worker. Beyond that, callers work without it.
 const BACKLOG: usize = 64;
 /// Small, since stacks count against `ulimit -v`.
-pub(super) const STACK: usize = 512 << 10;
+pub(crate) const STACK: usize = 512 << 10;
 /// How long a thread polls before it sleeps. Waking it from a deep sleep takes about as long.
 const POLLING: Duration = Duration::from_micros(200);
 /// How long to do without more workers after the system has refused one.
@@ -151,7 +151,7 @@ impl Started {
 }
 
 #[derive(Default)]
-pub(super) struct Workers(Mutex<Started>);
+pub(crate) struct Workers(Mutex<Started>);
 
 impl Workers {
     /// Offers a job to the `wanted` workers that have the fewest open jobs. Among equals it takes the first,
@@ -172,7 +172,7 @@ impl Workers {
 
     /// Runs `work` here and on up to `helpers` other threads. It must finish the job by itself if
     /// no helper comes.
-    pub(super) fn run(&self, helpers: usize, work: &Work) {
+    pub(crate) fn run(&self, helpers: usize, work: &Work) {
         if helpers == 0 {
             return work();
         }

@@ -6,16 +6,16 @@
 use crossbeam::queue::ArrayQueue;
 
 use super::{
-    GpuHandle, HostData,
-    chunks::{HostSide, Shortfall},
-    staged::Stageable,
-    staging::{CHUNK, Rotation, STAGING_BUFFERS},
-    workers::Workers,
+    Engine,
+    pipeline::Stageable,
+    staging::{CHUNK, Rotation},
 };
-use crate::{device::OwnedStream, error::Result};
+use crate::{
+    copy::{HostData, HostSide, Shortfall, Workers},
+    device::OwnedStream,
+    error::Result,
+};
 
-/// Below this, a copy that has to wake the workers is slower than the driver's own staging.
-const SMALLEST: u64 = 1 << 20;
 /// For most copies, more threads than this gain little, and users need their cores.
 const THREADS: usize = 8;
 /// From this size, a read spends most of its time emptying chunks, so it gets `READ_THREADS`.
@@ -26,10 +26,22 @@ const READ_THREADS: usize = 12;
 const PIECE: usize = 64 << 10;
 
 /// Host memory whose chunks several threads move to or from the staging buffer.
-struct SplitData<'a> {
+pub(super) struct SplitData<'a> {
     data: HostData<'a>,
     workers: &'a Workers,
     threads: usize,
+}
+
+impl<'a> SplitData<'a> {
+    pub(super) fn new(data: HostData<'a>, engine: &Engine<'a>) -> Self {
+        let is_long_read = data.is_read() && data.len() >= READ_THREADS_FROM;
+        let most = if is_long_read { READ_THREADS } else { THREADS };
+        Self {
+            data,
+            workers: engine.workers,
+            threads: most.min(engine.threads),
+        }
+    }
 }
 
 impl HostSide for SplitData<'_> {
@@ -89,35 +101,5 @@ impl Stageable for SplitData<'_> {
             buffers,
             held: needed.min(buffers),
         }
-    }
-}
-
-impl GpuHandle {
-    /// Whether a copy from pageable memory is split. A longer one has two full chunks for every thread,
-    /// and is faster if each feeds the engine.
-    pub(super) fn splits(&self, len: u64) -> bool {
-        let threads = STAGING_BUFFERS.min(self.settings.threads + 1);
-        threads > 1
-            && self.settings.page_locking
-            && (SMALLEST..(threads * 2 * CHUNK) as u64).contains(&len)
-    }
-
-    /// Copies a checked range, and waits until it is done.
-    pub(super) fn copy_split(&self, at: u64, data: HostData) -> Result<()> {
-        let most = if data.is_read() && data.len() >= READ_THREADS_FROM {
-            READ_THREADS
-        } else {
-            THREADS
-        };
-        let threads = most.min(self.settings.threads + 1);
-        self.copy_staged(
-            at,
-            SplitData {
-                data,
-                workers: &self.gpu.workers,
-                threads,
-            },
-            1,
-        )
     }
 }

@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::workers::STACK;
 use crate::{
+    copy::STACK,
     device::{Device, Memory, QueuedWork, cuda::LONGEST_CAPTURE},
     process::{lock, report, spawn_thread},
 };

@@ -13,8 +13,8 @@ use std::{
     time::Duration,
 };
 
-use super::workers::STACK;
 use crate::{
+    copy::STACK,
     device::Device,
     error::{Error, Result},
     process::{lock, report, spawn_thread},

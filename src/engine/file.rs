@@ -1,6 +1,6 @@
 //! Copies between a buffer and a file, by positioned I/O straight into and out of the staging buffers.
 
-use std::{io, ops::Range, os::fd::BorrowedFd};
+use std::{io, os::fd::BorrowedFd};
 
 use memmap2::MmapMut;
 use rustix::{
@@ -9,21 +9,19 @@ use rustix::{
 };
 
 use super::{
-    BufferState, HostData,
-    chunks::{HostSide, Shortfall},
-    staged::Stageable,
+    pipeline::Stageable,
     staging::{CHUNK, STAGING_BUFFERS},
 };
 use crate::{
+    copy::{HostData, HostSide, Shortfall},
     device::OwnedStream,
     error::{Error, Result},
-    range,
 };
 
 /// Most file systems let one thread at a time write to a file's page cache, so more would only spin.
 const CACHED_WRITERS: usize = 4;
 
-/// Which way a file copy goes.
+/// The direction of a file copy.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Direction {
     FromFile,
@@ -31,11 +29,11 @@ pub(crate) enum Direction {
 }
 
 #[derive(Clone, Copy)]
-struct FileRange<'a> {
-    file: BorrowedFd<'a>,
-    offset: u64,
-    len: u64,
-    direction: Direction,
+pub(crate) struct FileRange<'a> {
+    pub(crate) file: BorrowedFd<'a>,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    pub(crate) direction: Direction,
 }
 
 impl FileRange<'_> {
@@ -53,7 +51,7 @@ impl FileRange<'_> {
     }
 
     /// Refuses a file that would get bytes in the wrong place. Returns how many threads may use it.
-    fn check(&self) -> Result<usize> {
+    pub(crate) fn check(&self) -> Result<usize> {
         if self
             .offset
             .checked_add(self.len)
@@ -150,40 +148,5 @@ impl Stageable for FileRange<'_> {
             HostData::Write(&pageable[..len as usize]).copy_unstaged(stream, at)?;
         }
         staged
-    }
-}
-
-impl BufferState {
-    /// Copies between a checked range of device addresses and a file. A failure of the file always says
-    /// how much was done, even if that is nothing.
-    pub(crate) fn copy_file(
-        &self,
-        direction: Direction,
-        span: &Range<u64>,
-        file: BorrowedFd,
-        offset: u64,
-    ) -> Result<()> {
-        let len = range::len(span);
-        let part = FileRange {
-            file,
-            offset,
-            len,
-            direction,
-        };
-        let copied = part.check().and_then(|threads| {
-            if len == 0 {
-                return Ok(());
-            }
-            self.prepare(span)?;
-            self.handle.copy_staged(span.start, part, threads)
-        });
-        copied.map_err(|error| match error {
-            Error::File { .. } => Error::Partial {
-                done: 0,
-                len,
-                cause: Box::new(error),
-            },
-            other => other,
-        })
     }
 }

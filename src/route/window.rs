@@ -2,11 +2,13 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{GpuHandle, chunks::Chunks, data::HostData, mapped};
+use super::mapped;
 use crate::{
     backend::Cpu,
+    copy::{Chunks, HostData},
     error::{Error, Result},
     range,
+    state::GpuHandle,
     window::{MIN_STREAM_SLOT, Region, Window},
 };
 
@@ -62,55 +64,53 @@ impl SlidingCopy<'_> {
     }
 }
 
-impl GpuHandle {
-    /// Copies `span`, a checked range of the buffer whose CPU region is given.
-    pub(crate) fn slide(
-        &self,
-        region: &Region<Cpu>,
-        span: &Range<u64>,
-        data: HostData,
-        timeout: Duration,
-    ) -> Result<()> {
-        let slide = SlidingCopy {
-            window: &self.gpu.window,
-            region,
-            span,
-            timeout,
-        };
-        let (least, most) = if data.is_read() {
-            READ_CHUNK
-        } else {
-            WRITE_CHUNK
-        };
-        let threads = if data.is_read() {
-            self.settings.threads + 1
-        } else {
-            WRITERS.min(self.settings.threads + 1)
-        };
-        let threads = (data.len() / least).min(threads as u64);
-        if threads < 2 {
-            let done = slide.part(span.start, data);
-            return done.map_err(|(at, error)| error.after(at - span.start, range::len(span)));
-        }
-        let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
-        let chunks = Chunks::new(span.start, data);
-        let rest_of_slot =
-            |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
-        let is_long_write = size == WRITE_CHUNK.1;
-        let next = || {
-            if is_long_write {
-                chunks.next_by(|at, rest| rest.take(rest_of_slot(at)))
-            } else {
-                chunks.next(size)
-            }
-        };
-        self.gpu.workers.run(threads as usize - 1, &|| {
-            while let Some((at, chunk)) = next() {
-                if let Err((at, error)) = slide.part(at, chunk) {
-                    chunks.fail(at, error);
-                }
-            }
-        });
-        chunks.finish()
+/// Copies `span`, a checked range of the buffer whose CPU region is given.
+pub(crate) fn slide(
+    handle: &GpuHandle,
+    region: &Region<Cpu>,
+    span: &Range<u64>,
+    data: HostData,
+    timeout: Duration,
+) -> Result<()> {
+    let slide = SlidingCopy {
+        window: &handle.gpu.window,
+        region,
+        span,
+        timeout,
+    };
+    let (least, most) = if data.is_read() {
+        READ_CHUNK
+    } else {
+        WRITE_CHUNK
+    };
+    let threads = if data.is_read() {
+        handle.settings.threads + 1
+    } else {
+        WRITERS.min(handle.settings.threads + 1)
+    };
+    let threads = (data.len() / least).min(threads as u64);
+    if threads < 2 {
+        let done = slide.part(span.start, data);
+        return done.map_err(|(at, error)| error.after(at - span.start, range::len(span)));
     }
+    let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
+    let chunks = Chunks::new(span.start, data);
+    let rest_of_slot =
+        |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
+    let is_long_write = size == WRITE_CHUNK.1;
+    let next = || {
+        if is_long_write {
+            chunks.next_by(|at, rest| rest.take(rest_of_slot(at)))
+        } else {
+            chunks.next(size)
+        }
+    };
+    handle.gpu.workers.run(threads as usize - 1, &|| {
+        while let Some((at, chunk)) = next() {
+            if let Err((at, error)) = slide.part(at, chunk) {
+                chunks.fail(at, error);
+            }
+        }
+    });
+    chunks.finish()
 }

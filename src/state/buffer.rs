@@ -1,4 +1,7 @@
 //! What all handles and leases of one buffer share, and the checks that come before each access.
+//!
+//! Finding adopted memory in the driver can take as long as a hundred engine copies. So such a buffer
+//! gets its window only when a lease or the window route asks for it, or the auto route would gain.
 
 use std::{
     ops::Range,
@@ -9,12 +12,14 @@ use std::{
     time::Duration,
 };
 
-use super::{GpuHandle, GpuState, attach::CpuAccess, swaps::PendingSwaps};
+use super::{GpuHandle, GpuState, gpu::cpu_layout, swaps::PendingSwaps};
 use crate::{
-    backend::PassedOver,
+    backend::{Backend, Cpu, CpuSource, PassedOver},
     device::{Memory, Segment},
     error::{Error, Result},
+    process::report,
     range,
+    window::{FindFreed, Region},
 };
 
 /// Where a buffer's memory comes from.
@@ -40,14 +45,21 @@ impl Origin {
     }
 }
 
+/// How the CPU reaches a buffer.
+pub(crate) struct CpuAccess {
+    pub(crate) backend: Backend,
+    pub(crate) region: Region<Cpu>,
+    pub(crate) source: Arc<dyn CpuSource>,
+}
+
 /// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
 pub(crate) struct BufferState {
     /// It is set once the back ends have been asked for a window.
-    pub(super) cpu: OnceLock<Result<CpuAccess, PassedOver>>,
+    pub(crate) cpu: OnceLock<Result<CpuAccess, PassedOver>>,
     /// About how long that takes. It is set when the auto route first needs it.
-    pub(super) attach_time: OnceLock<Duration>,
+    pub(crate) attach_time: OnceLock<Duration>,
     /// How many copies the auto route has sent by the engine for want of that.
-    pub(super) copies_before_attach: AtomicU64,
+    pub(crate) copies_before_attach: AtomicU64,
     pub(crate) swaps: PendingSwaps,
     /// Whether the memory must outlast the work that is queued when the buffer goes.
     pub(crate) outlasts_kernels: AtomicBool,
@@ -126,6 +138,80 @@ impl BufferState {
     pub(crate) fn prepare(&self, span: &Range<u64>) -> Result<()> {
         self.check_live_or_release(span)?;
         self.swaps.wait_for(span)
+    }
+
+    /// Returns the buffer's window, or the reasons that it has none. The first call may have to wait for
+    /// a page of BAR1, up to `timeout`.
+    #[inline]
+    pub(crate) fn cpu(&self, timeout: Duration) -> Result<&CpuAccess> {
+        let attached = match self.cpu.get() {
+            Some(attached) => attached,
+            None => self.attach(timeout)?,
+        };
+        Ok(attached.as_ref()?)
+    }
+
+    /// Returns the buffer's region, if it has a window already. Otherwise it has no slot.
+    #[inline]
+    pub(crate) fn region(&self) -> Option<&Region<Cpu>> {
+        Some(&self.cpu.get()?.as_ref().ok()?.region)
+    }
+
+    /// Threads that come together each ask the back ends, so that none waits for another's timeout.
+    #[cold]
+    fn attach(&self, timeout: Duration) -> Result<&Result<CpuAccess, PassedOver>> {
+        let (gpu, attached) = (
+            self.gpu(),
+            self.handle
+                .attach(&self.memory, self.handle.settings.backend, timeout)?,
+        );
+        let mut is_first = false;
+        let attached = self.cpu.get_or_init(|| {
+            is_first = true;
+            attached.map(|(backend, source)| {
+                let region = gpu
+                    .window
+                    .add_region(cpu_layout(&self.memory, gpu.window.page()), source.clone());
+                self.watch_for_frees(&region, Some(source.clone()));
+                CpuAccess {
+                    backend,
+                    region,
+                    source,
+                }
+            })
+        });
+        if is_first && let Err(reasons) = attached {
+            let (address, reasons) = (self.range.start, reasons.clone());
+            report(move || tracing::info!(address, %reasons, "fallback: no window"));
+        }
+        Ok(attached)
+    }
+
+    /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the memory.
+    /// Until then they keep it from being returned.
+    pub(crate) fn watch_for_frees<K>(
+        &self,
+        region: &Region<K>,
+        source: Option<Arc<dyn CpuSource>>,
+    ) {
+        if !self.memory.is_adopted {
+            return;
+        }
+        let (memory, device) = (self.memory.clone(), self.gpu().device.clone());
+        let find_freed: FindFreed = Box::new(move || {
+            let is_freed = |segment: &&Segment| segment.is_freed(&*device);
+            let freed: Vec<_> = memory
+                .segments
+                .iter()
+                .filter(is_freed)
+                .map(|segment| segment.range.clone())
+                .collect();
+            source
+                .iter()
+                .for_each(|source| freed.iter().for_each(|range| source.release(range)));
+            freed
+        });
+        self.gpu().window.watch(region, find_freed);
     }
 }
 

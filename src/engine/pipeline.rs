@@ -1,24 +1,15 @@
-//! Transfers by the engine, which one or more threads feed through the staging buffers.
+//! How one thread feeds the engine through its staging buffers.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::{
-    GpuHandle, HostData,
-    chunks::{Chunks, HostSide, Shortfall},
-    staging::{CHUNK, Rotation, STAGING_BUFFERS, StagingBuffer, StagingStream},
-};
+use super::staging::{CHUNK, Rotation, StagingBuffer, StagingStream};
 use crate::{
-    copy::host::copy_cached,
+    copy::{Chunks, HostData, HostSide, Shortfall, copy_cached},
     device::{CopyOp, OwnedStream},
-    error::{Error, Result},
+    error::Result,
 };
-
-/// The least that one thread takes of a bulk transfer.
-pub(super) const LEAST_CHUNK: u64 = 256 << 10;
 
 /// A host side whose chunks can pass through a staging buffer.
-pub(super) trait Stageable: HostSide {
+pub(crate) trait Stageable: HostSide {
     /// How much is handed to `copy_unstaged` at a time.
     const UNSTAGED_CHUNK: u64;
 
@@ -58,15 +49,15 @@ impl Stageable for HostData<'_> {
 }
 
 /// One thread's part in a transfer. It fills or empties one chunk while the engine works on the others.
-struct Pipeline<'a, H> {
-    stream: &'a OwnedStream,
+pub(super) struct Pipeline<'a, H> {
+    pub(super) stream: &'a OwnedStream,
     /// The staging chunks, which are used in turn. There is at least one.
-    stages: Vec<Stage<'a, H>>,
-    chunks: &'a Chunks<H>,
+    pub(super) stages: Vec<Stage<'a, H>>,
+    pub(super) chunks: &'a Chunks<H>,
 }
 
 /// One chunk of a staging buffer.
-struct Stage<'a, H> {
+pub(super) struct Stage<'a, H> {
     buffer: &'a StagingBuffer,
     half: usize,
     /// The part of the transfer that the engine has been given for it.
@@ -75,7 +66,7 @@ struct Stage<'a, H> {
 
 impl<'a, H: Stageable> Stage<'a, H> {
     /// Returns the chunks of those streams that have a staging buffer.
-    fn all_of(taken: &'a [StagingStream]) -> Vec<Self> {
+    pub(super) fn all_of(taken: &'a [StagingStream]) -> Vec<Self> {
         let buffers = taken.iter().filter_map(|taken| taken.buffer.as_ref());
         buffers
             .flat_map(|buffer| {
@@ -89,7 +80,7 @@ impl<'a, H: Stageable> Stage<'a, H> {
     }
 
     /// Takes the next part of the transfer, of up to `size` bytes, that fits this chunk.
-    fn next(&self, chunks: &Chunks<H>, size: u64) -> Option<(u64, H)> {
+    pub(super) fn next(&self, chunks: &Chunks<H>, size: u64) -> Option<(u64, H)> {
         chunks.next(size.min(self.buffer.chunk_len() as u64))
     }
 
@@ -98,7 +89,7 @@ impl<'a, H: Stageable> Stage<'a, H> {
     /// # Safety
     ///
     /// The engine must not be using the chunk, and `data` must have come from `next`.
-    unsafe fn copy(&self, chunks: &Chunks<H>, at: u64, data: &mut H) -> u64 {
+    pub(super) unsafe fn copy(&self, chunks: &Chunks<H>, at: u64, data: &mut H) -> u64 {
         let start = self.buffer.chunk(self.half);
         // SAFETY: `next` takes no more than a chunk holds, and this thread alone has the staging buffer.
         let staged = unsafe { std::slice::from_raw_parts_mut(start, data.len() as usize) };
@@ -153,7 +144,7 @@ impl<H: Stageable> Pipeline<'_, H> {
     }
 
     /// Copies parts of the transfer until none is left, and leaves the staging buffers idle.
-    fn copy_all(&mut self, size: u64) {
+    pub(super) fn copy_all(&mut self, size: u64) {
         if let Err(error) = self.run(size) {
             _ = self.stream.wait();
             let lowest = self
@@ -163,97 +154,5 @@ impl<H: Stageable> Pipeline<'_, H> {
                 .min();
             self.chunks.fail(lowest.unwrap_or(u64::MAX), error);
         }
-    }
-}
-
-impl GpuHandle {
-    /// Returns how many threads stage a transfer of `len` bytes, and how much each takes at a time.
-    fn threads_and_chunk_size(&self, len: u64, max_threads: usize) -> (usize, u64) {
-        let most = if self.settings.page_locking {
-            max_threads.min(STAGING_BUFFERS)
-        } else {
-            1
-        };
-        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.settings.threads + 1) as u64);
-        (
-            threads as usize,
-            (len / threads / 2)
-                .next_power_of_two()
-                .clamp(LEAST_CHUNK, CHUNK as u64),
-        )
-    }
-
-    /// Does the host copies of a bulk transfer, and leaves the engine out.
-    pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
-        let (len, staging) = (data.len(), &self.gpu.staging);
-        let ((threads, size), chunks) = (
-            self.threads_and_chunk_size(len, STAGING_BUFFERS),
-            Chunks::new(0, data),
-        );
-        self.gpu.workers.run(threads - 1, &|| {
-            let taken = Vec::from_iter(staging.take(self.settings.page_locking));
-            for stage in Stage::all_of(&taken).iter().cycle() {
-                let Some((at, mut data)) = stage.next(&chunks, size) else {
-                    break;
-                };
-                // SAFETY: the staging buffer was idle, and nothing is submitted.
-                unsafe { stage.copy(&chunks, at, &mut data) };
-            }
-            taken.into_iter().for_each(|taken| staging.give_back(taken));
-        });
-        let cause = "no staging buffer could be had".into();
-        chunks.next(1).map_or(Ok(()), |_| {
-            Err(Error::PageLock {
-                requested: 2 * CHUNK as u64,
-                cause,
-            })
-        })
-    }
-
-    /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One thread
-    /// takes the chunks in order.
-    pub(super) fn copy_staged<H: Stageable>(
-        &self,
-        at: u64,
-        data: H,
-        max_threads: usize,
-    ) -> Result<()> {
-        let (len, staging, locking) = (data.len(), &self.gpu.staging, self.settings.page_locking);
-        self.gpu.engine_bytes.fetch_add(len, Relaxed);
-        let (threads, size) = self.threads_and_chunk_size(len, max_threads);
-        let (rotation, chunks) = (data.rotation(), &Chunks::new(at, data));
-        // The engine is a few percent faster on one stream than on one for each thread.
-        let shared_stream = staging.take(false)?;
-        let stream = &shared_stream.stream;
-        let copy_part = || {
-            let mut taken = staging.take_cold(rotation);
-            if taken.is_empty() {
-                taken.extend(staging.take(locking));
-            }
-            let mut pipeline = Pipeline {
-                stream,
-                stages: Stage::all_of(&taken),
-                chunks,
-            };
-            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
-            if !pipeline.stages.is_empty() {
-                // With the context current throughout, the calls need not each push it.
-                self.gpu
-                    .device
-                    .with_context(&mut || pipeline.copy_all(size));
-            }
-            drop(pipeline);
-            taken.into_iter().for_each(|taken| staging.give_back(taken));
-        };
-        // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
-        loop {
-            self.gpu.workers.run(threads - 1, &copy_part);
-            let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {
-                break;
-            };
-            chunks.record(at, chunk.len(), chunk.copy_unstaged(stream, at));
-        }
-        staging.give_back(shared_stream);
-        chunks.finish()
     }
 }

@@ -12,12 +12,12 @@ use std::{
 use crate::process::lock;
 
 /// The bounds of one thread's crossovers. Up to the first, a resident slot wins on any card.
-pub(super) const WRITE_CROSSOVER: Range<u64> = 16 << 10..512 << 10;
-pub(super) const READ_CROSSOVER: Range<u64> = 1 << 10..512 << 10;
+pub(crate) const WRITE_CROSSOVER: Range<u64> = 16 << 10..512 << 10;
+pub(crate) const READ_CROSSOVER: Range<u64> = 1 << 10..512 << 10;
 
 /// Copies up to this size are faster through a slot even on the first store to its pages, so a
 /// sequential run of them counts as repeated use.
-pub(super) const SEQUENTIAL: u64 = 64 << 10;
+pub(crate) const SEQUENTIAL: u64 = 64 << 10;
 
 /// Engine copies up to this size show its latency, and those of sixteen times it show its rate.
 const LATENCY_BOUND: u64 = 4 << 10;
@@ -61,7 +61,7 @@ struct RecentMisses {
     streak: u64,
 }
 
-pub(super) struct Costs {
+pub(crate) struct Costs {
     engine_nanos: RunningMedian,
     /// Picoseconds for each byte.
     engine_rate: RunningMedian,
@@ -72,7 +72,7 @@ pub(super) struct Costs {
 
 impl Costs {
     /// Starts from an H100's figures.
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let [engine_nanos, engine_rate, write_rate, read_rate] =
             [7000, 90, 90, 1200].map(|prior| RunningMedian(prior.into()));
         let misses = Mutex::new(RecentMisses {
@@ -90,7 +90,7 @@ impl Costs {
         }
     }
 
-    pub(super) fn record_engine_copy(&self, bytes: u64, time: Duration) {
+    pub(crate) fn record_engine_copy(&self, bytes: u64, time: Duration) {
         if bytes <= LATENCY_BOUND {
             self.engine_nanos.sample(time.as_nanos() as u64);
         } else if (16 * LATENCY_BOUND..=WRITE_CROSSOVER.end).contains(&bytes) {
@@ -99,7 +99,7 @@ impl Costs {
         }
     }
 
-    pub(super) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
+    pub(crate) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
         if read {
             &self.read_rate
         } else {
@@ -109,7 +109,7 @@ impl Costs {
     }
 
     /// The size up to which a resident slot beats the engine.
-    pub(super) fn crossover(&self, read: bool) -> u64 {
+    pub(crate) fn crossover(&self, read: bool) -> u64 {
         let (rate, bounds) = if read {
             (&self.read_rate, READ_CROSSOVER)
         } else {
@@ -120,12 +120,12 @@ impl Costs {
     }
 
     /// How many small engine copies take this long together.
-    pub(super) fn engine_copies_in(&self, time: Duration) -> u64 {
+    pub(crate) fn engine_copies_in(&self, time: Duration) -> u64 {
         time.as_nanos() as u64 / self.engine_nanos.get()
     }
 
     /// After how many engine copies a slot that costs `slot` would have paid for itself.
-    pub(super) fn break_even(&self, slot: Duration) -> u64 {
+    pub(crate) fn break_even(&self, slot: Duration) -> u64 {
         if slot.is_zero() {
             8
         } else {
@@ -136,7 +136,7 @@ impl Costs {
     /// Records a small copy that found no slot. Returns how often its page has been used lately,
     /// or how long its sequential run is. A page that is not used again within `memory` pages
     /// of such copies starts afresh, since its slot would have been evicted too.
-    pub(super) fn record_miss(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
+    pub(crate) fn record_miss(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
         let misses = &mut *lock(&self.misses);
         let len = span.end - span.start;
         misses.clock += len.div_ceil(page);
@@ -158,7 +158,7 @@ impl Costs {
     }
 
     /// Forgets a page's uses, once mapping it has been tried.
-    pub(super) fn forget_misses(&self, at: u64, page: u64) {
+    pub(crate) fn forget_misses(&self, at: u64, page: u64) {
         let mut misses = lock(&self.misses);
         (
             misses.streak,

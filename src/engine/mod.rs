@@ -1,0 +1,187 @@
+//! Copies by the GPU's copy engine, on streams of our own.
+//!
+//! The engine reaches only page-locked host memory, so pageable memory and files pass through
+//! staging buffers.
+#![allow(unsafe_code)]
+
+mod batch;
+mod file;
+mod pipeline;
+mod split;
+mod staging;
+
+pub(crate) use self::{
+    batch::CopyBatch,
+    file::{Direction, FileRange},
+    staging::Staging,
+};
+use self::{
+    pipeline::{Pipeline, Stage, Stageable},
+    split::SplitData,
+    staging::{CHUNK, STAGING_BUFFERS},
+};
+use crate::{
+    copy::{Chunks, HostData, Workers},
+    device::CopyOp,
+    error::{Error, Result},
+};
+
+/// From this size, pageable memory is copied in chunks even if it cannot be split.
+pub(crate) const STAGING_THRESHOLD: u64 = 6 << 20;
+
+/// The least that one thread takes of a bulk transfer.
+const LEAST_CHUNK: u64 = 256 << 10;
+
+/// Below this, a copy that has to wake the workers is slower than the driver's own staging.
+const SMALLEST_SPLIT: u64 = 1 << 20;
+
+/// A GPU's copy engine, as one handle's settings use it.
+#[derive(Clone, Copy)]
+pub(crate) struct Engine<'a> {
+    pub(crate) staging: &'a Staging,
+    pub(crate) workers: &'a Workers,
+    /// How many threads may share a copy, with the caller's.
+    pub(crate) threads: usize,
+    pub(crate) page_locking: bool,
+}
+
+impl Engine<'_> {
+    /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it whole.
+    pub(crate) fn stages(&self, data: &HostData) -> bool {
+        (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
+            && data
+                .host()
+                .is_some_and(|host| !self.staging.device.is_page_locked(host))
+    }
+
+    /// Copies a checked range, and waits until it is done.
+    pub(crate) fn copy(&self, at: u64, data: HostData) -> Result<()> {
+        if !self.stages(&data) {
+            let mut queued = CopyBatch::new(*self);
+            queued.push(at, data).and_then(|()| queued.finish())
+        } else if self.splits(data.len()) {
+            self.copy_staged(at, SplitData::new(data, self), 1)
+        } else {
+            self.copy_staged(at, data, STAGING_BUFFERS)
+        }
+    }
+
+    /// Copies between two checked ranges of device memory that do not overlap.
+    pub(crate) fn copy_within_device(&self, to: u64, from: u64, len: u64) -> Result<()> {
+        // SAFETY: no host memory takes part.
+        unsafe { self.run_copy(CopyOp::CopyFrom(from), to, len) }
+    }
+
+    /// Hands one copy straight to the engine, and waits for it.
+    ///
+    /// # Safety
+    ///
+    /// The host side, if any, must be valid for `len` bytes during the call.
+    pub(crate) unsafe fn run_copy(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
+        self.staging.count_bytes(len);
+        let staging_stream = self.staging.take(false)?;
+        // SAFETY: the caller's promise.
+        let done = unsafe { staging_stream.stream.run(op, address, len) };
+        self.staging.give_back(staging_stream);
+        done
+    }
+
+    /// Whether a copy from pageable memory is split. A longer one has two full chunks for every thread,
+    /// and is faster if each feeds the engine.
+    fn splits(&self, len: u64) -> bool {
+        let threads = STAGING_BUFFERS.min(self.threads);
+        threads > 1
+            && self.page_locking
+            && (SMALLEST_SPLIT..(threads * 2 * CHUNK) as u64).contains(&len)
+    }
+
+    /// Returns how many threads stage a transfer of `len` bytes, and how much each takes at a time.
+    fn threads_and_chunk_size(&self, len: u64, max_threads: usize) -> (usize, u64) {
+        let most = if self.page_locking {
+            max_threads.min(STAGING_BUFFERS)
+        } else {
+            1
+        };
+        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.threads) as u64);
+        (
+            threads as usize,
+            (len / threads / 2)
+                .next_power_of_two()
+                .clamp(LEAST_CHUNK, CHUNK as u64),
+        )
+    }
+
+    /// Does the host copies of a bulk transfer, and leaves the engine out.
+    pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
+        let (len, staging) = (data.len(), self.staging);
+        let ((threads, size), chunks) = (
+            self.threads_and_chunk_size(len, STAGING_BUFFERS),
+            Chunks::new(0, data),
+        );
+        self.workers.run(threads - 1, &|| {
+            let taken = Vec::from_iter(staging.take(self.page_locking));
+            for stage in Stage::all_of(&taken).iter().cycle() {
+                let Some((at, mut data)) = stage.next(&chunks, size) else {
+                    break;
+                };
+                // SAFETY: the staging buffer was idle, and nothing is submitted.
+                unsafe { stage.copy(&chunks, at, &mut data) };
+            }
+            taken.into_iter().for_each(|taken| staging.give_back(taken));
+        });
+        let cause = "no staging buffer could be had".into();
+        chunks.next(1).map_or(Ok(()), |_| {
+            Err(Error::PageLock {
+                requested: 2 * CHUNK as u64,
+                cause,
+            })
+        })
+    }
+
+    /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One thread
+    /// takes the chunks in order.
+    pub(crate) fn copy_staged<H: Stageable>(
+        &self,
+        at: u64,
+        data: H,
+        max_threads: usize,
+    ) -> Result<()> {
+        let (len, staging, locking) = (data.len(), self.staging, self.page_locking);
+        self.staging.count_bytes(len);
+        let (threads, size) = self.threads_and_chunk_size(len, max_threads);
+        let (rotation, chunks) = (data.rotation(), &Chunks::new(at, data));
+        // The engine is a few percent faster on one stream than on one for each thread.
+        let shared_stream = staging.take(false)?;
+        let stream = &shared_stream.stream;
+        let copy_part = || {
+            let mut taken = staging.take_cold(rotation);
+            if taken.is_empty() {
+                taken.extend(staging.take(locking));
+            }
+            let mut pipeline = Pipeline {
+                stream,
+                stages: Stage::all_of(&taken),
+                chunks,
+            };
+            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
+            if !pipeline.stages.is_empty() {
+                // With the context current throughout, the calls need not each push it.
+                self.staging
+                    .device
+                    .with_context(&mut || pipeline.copy_all(size));
+            }
+            drop(pipeline);
+            taken.into_iter().for_each(|taken| staging.give_back(taken));
+        };
+        // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
+        loop {
+            self.workers.run(threads - 1, &copy_part);
+            let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {
+                break;
+            };
+            chunks.record(at, chunk.len(), chunk.copy_unstaged(stream, at));
+        }
+        staging.give_back(shared_stream);
+        chunks.finish()
+    }
+}
