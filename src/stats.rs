@@ -30,7 +30,7 @@ pub struct Stats {
     pub misses: u64,
     /// Slots mapped.
     pub maps: u64,
-    /// The part of `maps` that was mapped in the background, ahead of a stream.
+    /// The part of `maps` that was mapped in the background, ahead of a scan.
     pub maps_ahead: u64,
     /// Slots unmapped, for any reason.
     pub unmaps: u64,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How long a sequential run must be before slots are mapped ahead of it.
-const STREAM: u64 = 256 << 10;
+const LEAST_SCAN: u64 = 256 << 10;
 
 /// A position in a [`Buffer`](crate::Buffer), for `Read`, `Write` and `Seek`.
 ///
@@ -66,7 +66,7 @@ impl<'a> Cursor<'a> {
         let (run, Some(region)) = (self.position - self.run_start, self.state.region()) else {
             return;
         };
-        if run < STREAM || self.position < self.next_hint || len > self.left() {
+        if run < LEAST_SCAN || self.position < self.next_hint || len > self.left() {
             return;
         }
         let (window, whole) = (&self.state.gpu().window, &self.state.range);

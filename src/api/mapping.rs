@@ -294,7 +294,7 @@ impl Mapping {
             .handle
             .gpu
             .window
-            .stream_slots_that_fit(&state.mirrored.mirror().region))
+            .scan_slots_that_fit(&state.mirrored.mirror().region))
     }
 
     /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs. Afterwards

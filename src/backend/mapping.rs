@@ -110,7 +110,7 @@ pub(super) unsafe fn flush(host: u64) {
 /// The first store to each page of a fresh mapping makes the CPU set that page's dirty bit, and
 /// cores that do so contend for every level of page table that their addresses share. Side by
 /// side, sixteen threads each take five times as long over it as one does. A cache line of the top
-/// level covers 4 TiB, so slots that far apart share nothing, and a stream's slots take turns
+/// level covers 4 TiB, so slots that far apart share nothing, and a scan's slots take turns
 /// among sixteen such zones. It is only a hint: the kernel passes over an address that is in use.
 fn next_address(len: usize) -> usize {
     const ZONE: usize = 4 << 40;

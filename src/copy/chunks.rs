@@ -1,4 +1,4 @@
-//! How threads take turns at a transfer.
+//! How threads take turns at a copy.
 
 use std::{ops::Range, sync::Mutex};
 
@@ -8,7 +8,7 @@ use crate::{
     process::lock,
 };
 
-/// The side of a transfer that is not on the GPU: host memory, or a range of a file.
+/// The side of a copy that is not on the GPU: host memory, or a range of a file.
 pub(crate) trait HostSide: Send + Sized {
     fn len(&self) -> u64;
     /// Splits off the next chunk, of at most `size` bytes. `at` is its device address.
@@ -26,7 +26,7 @@ impl HostSide for HostData<'_> {
     }
 }
 
-/// A transfer that threads take in chunks, from the front.
+/// A copy that threads take in chunks, from the front.
 pub(crate) struct Chunks<H> {
     span: Range<u64>,
     state: Mutex<Progress<H>>,
@@ -61,7 +61,7 @@ impl<H: HostSide> Chunks<H> {
         (at < self.span.end && state.failure.is_none()).then(|| (at, take(at, &mut state.rest)))
     }
 
-    /// Stops the transfer. Of this thread's chunks, only what lies before `at` is done.
+    /// Stops the copy. Of this thread's chunks, only what lies before `at` is done.
     pub(crate) fn fail(&self, at: u64, error: Error) {
         let mut state = lock(&self.state);
         if state
@@ -74,7 +74,7 @@ impl<H: HostSide> Chunks<H> {
     }
 
     /// Records the outcome of moving the chunk at `at`, and returns how many of its `len` bytes have
-    /// moved. If that is not all of them, the transfer stops there.
+    /// moved. If that is not all of them, the copy stops there.
     pub(crate) fn record(&self, at: u64, len: u64, outcome: Result<(), Shortfall>) -> u64 {
         let Err(Shortfall { done, error }) = outcome else {
             return len;

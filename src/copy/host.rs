@@ -79,12 +79,12 @@ impl HostData<'_> {
         }
     }
 
-    /// Fills `staged` for a write, or empties it for a read, with streaming stores. The two have the same
+    /// Fills `staged` for a write, or empties it for a read, with non-temporal stores. The two have the same
     /// length.
     pub(crate) fn copy_staged(self, staged: &mut [u8]) {
         match self {
-            Self::Read(out) => copy_streaming(out, staged),
-            Self::Write(bytes) => copy_streaming(staged, bytes),
+            Self::Read(out) => copy_non_temporal(out, staged),
+            Self::Write(bytes) => copy_non_temporal(staged, bytes),
             Self::Fill { byte, .. } => staged.fill(byte),
         }
     }
@@ -112,9 +112,9 @@ impl HostData<'_> {
     }
 }
 
-/// Copies with streaming stores. These bypass the cache, so the destination is not read first. The two must
+/// Copies with non-temporal stores. These bypass the cache, so the destination is not read first. The two must
 /// have the same length.
-pub(super) fn copy_streaming(dst: &mut [u8], src: &[u8]) {
+pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
     let (address, len) = (
         dst.as_mut_ptr().expose_provenance() as u64,

@@ -183,7 +183,7 @@ impl VolatileSlice<'_> {
         }
     }
 
-    /// Loads into `dst`. A [`full_fence`] must come first, or streaming loads may be stale.
+    /// Loads into `dst`. A [`full_fence`] must come first, or non-temporal loads may be stale.
     #[inline]
     pub(crate) fn read(self, dst: &mut [u8]) {
         let len = dst.len().min(self.len);

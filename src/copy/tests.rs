@@ -98,7 +98,7 @@ fn accesses_stop_at_the_end_of_the_span() {
 #[test]
 fn host_copies_move_exactly_their_bytes_at_every_alignment() {
     let source: Vec<u8> = (0..SIZE).map(|at| (at % 223) as u8).collect();
-    for copy in [host::copy_streaming, host::copy_cached] {
+    for copy in [host::copy_non_temporal, host::copy_cached] {
         for start in 0..LINE {
             for len in [0, 1, 63, 64, 65, 200, 9 * PAGE + 77] {
                 let (src, mut memory) = (

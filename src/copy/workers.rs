@@ -1,4 +1,4 @@
-//! Threads that help a caller with its transfer. Each stays awake briefly after a job, and then sleeps.
+//! Threads that help a caller with its copy. Each stays awake briefly after a job, and then sleeps.
 #![allow(unsafe_code)]
 
 use std::{
@@ -190,7 +190,7 @@ impl Workers {
             work();
         }));
         let helper_panic = job.close();
-        // A panic would be a bug of ours, and must not pass for a finished transfer.
+        // A panic would be a bug of ours, and must not pass for a finished copy.
         if let Some(panic) = outcome.err().or(helper_panic) {
             resume_unwind(panic);
         }

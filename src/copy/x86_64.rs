@@ -1,4 +1,4 @@
-//! x86-64: streaming stores and loads in three widths.
+//! x86-64: non-temporal stores and loads in three widths.
 
 use std::arch::{
     asm,
@@ -144,7 +144,7 @@ pub(super) fn load_fence() {
     unsafe { asm!("lfence", options(nostack, preserves_flags)) }
 }
 
-/// Orders all earlier accesses before all later ones, streaming loads included.
+/// Orders all earlier accesses before all later ones, non-temporal loads included.
 #[inline]
 pub(crate) fn full_fence() {
     // SAFETY: a fence has no preconditions.

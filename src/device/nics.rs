@@ -17,7 +17,7 @@ impl Unfit {
                 "an InfiniBand device here has no IPoIB interface, which connections need for their addresses; load ib_ipoib, and give the interface an address"
             }
             Self::Efa => {
-                "an EFA device has no reliable connections (RC), so it cannot stream; register buffers with libfabric through a `Registrar` of your own"
+                "an EFA device has no reliable connections (RC), so it cannot send or receive here; register buffers with libfabric through a `Registrar` of your own"
             }
         }
     }

@@ -29,7 +29,7 @@ use crate::{
 /// From this size, pageable memory is copied in chunks even if it cannot be split.
 pub(crate) const STAGING_THRESHOLD: u64 = 6 << 20;
 
-/// The least that one thread takes of a bulk transfer.
+/// The least that one thread takes of a bulk copy.
 const LEAST_CHUNK: u64 = 256 << 10;
 
 /// Below this, a copy that has to wake the workers is slower than the driver's own staging.
@@ -95,7 +95,7 @@ impl Engine<'_> {
             && (SMALLEST_SPLIT..(threads * 2 * CHUNK) as u64).contains(&len)
     }
 
-    /// Returns how many threads stage a transfer of `len` bytes, and how much each takes at a time.
+    /// Returns how many threads stage a copy of `len` bytes, and how much each takes at a time.
     fn threads_and_chunk_size(&self, len: u64, max_threads: usize) -> (usize, u64) {
         let most = if self.page_locking {
             max_threads.min(STAGING_BUFFERS)
@@ -111,7 +111,7 @@ impl Engine<'_> {
         )
     }
 
-    /// Does the host copies of a bulk transfer, and leaves the engine out.
+    /// Does the host copies of a bulk copy, and leaves the engine out.
     pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
         let (len, staging) = (data.len(), self.staging);
         let ((threads, size), chunks) = (
@@ -173,7 +173,7 @@ impl Engine<'_> {
             drop(pipeline);
             taken.into_iter().for_each(|taken| staging.give_back(taken));
         };
-        // Other transfers may hold all the staging buffers, so each chunk without one is followed by a new try.
+        // Other copies may hold all the staging buffers, so each chunk without one is followed by a new try.
         loop {
             self.workers.run(threads - 1, &copy_part);
             let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {

@@ -19,7 +19,7 @@ pub(crate) trait Stageable: HostSide {
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
-    /// Which cold staging buffers a thread asks for in this transfer. If it gets none, it takes any one buffer.
+    /// Which cold staging buffers a thread asks for in this copy. If it gets none, it takes any one buffer.
     fn rotation(&self) -> Rotation {
         Rotation::default()
     }
@@ -48,7 +48,7 @@ impl Stageable for HostData<'_> {
     }
 }
 
-/// One thread's part in a transfer. It fills or empties one chunk while the engine works on the others.
+/// One thread's part in a copy. It fills or empties one chunk while the engine works on the others.
 pub(super) struct Pipeline<'a, H> {
     pub(super) stream: &'a OwnedStream,
     /// The staging chunks, which are used in turn. There is at least one.
@@ -60,7 +60,7 @@ pub(super) struct Pipeline<'a, H> {
 pub(super) struct Stage<'a, H> {
     buffer: &'a StagingBuffer,
     half: usize,
-    /// The part of the transfer that the engine has been given for it.
+    /// The part of the copy that the engine has been given for it.
     in_flight: Option<(u64, H)>,
 }
 
@@ -79,7 +79,7 @@ impl<'a, H: Stageable> Stage<'a, H> {
             .collect()
     }
 
-    /// Takes the next part of the transfer, of up to `size` bytes, that fits this chunk.
+    /// Takes the next part of the copy, of up to `size` bytes, that fits this chunk.
     pub(super) fn next(&self, chunks: &Chunks<H>, size: u64) -> Option<(u64, H)> {
         chunks.next(size.min(self.buffer.chunk_len() as u64))
     }
@@ -108,7 +108,7 @@ impl<'a, H: Stageable> Stage<'a, H> {
         Ok(())
     }
 
-    /// Completes this chunk's last copy, and starts its next. Returns whether any of the transfer was left.
+    /// Completes this chunk's last copy, and starts its next. Returns whether any of the copy was left.
     fn start(&mut self, stream: &OwnedStream, chunks: &Chunks<H>, size: u64) -> Result<bool> {
         self.complete(chunks)?;
         let Some((at, mut data)) = self.next(chunks, size) else {
@@ -143,7 +143,7 @@ impl<H: Stageable> Pipeline<'_, H> {
             .try_for_each(|stage| stage.complete(self.chunks))
     }
 
-    /// Copies parts of the transfer until none is left, and leaves the staging buffers idle.
+    /// Copies parts of the copy until none is left, and leaves the staging buffers idle.
     pub(super) fn copy_all(&mut self, size: u64) {
         if let Err(error) = self.run(size) {
             _ = self.stream.wait();

@@ -1,4 +1,4 @@
-//! What the engine keeps between transfers: streams, and page-locked staging buffers.
+//! What the engine keeps between copies: streams, and page-locked staging buffers.
 //!
 //! Freeing page-locked memory waits for every kernel on the GPU, so the buffers are freed only when
 //! the GPU is closed.
@@ -26,12 +26,12 @@ const SMALLEST_CHUNK: usize = 128 << 10;
 /// Each has two chunks, which makes 56 MiB in all.
 pub(super) const STAGING_BUFFERS: usize = 14;
 
-/// How a transfer takes turns among staging buffers, so that they are cold.
+/// How a copy takes turns among staging buffers, so that they are cold.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rotation {
     /// How many buffers take turns.
     pub(super) buffers: usize,
-    /// How many of them the transfer holds.
+    /// How many of them the copy holds.
     pub(super) held: usize,
 }
 

@@ -213,7 +213,7 @@ impl Card {
         match self.index {
             None => Err("a simulated GPU has no PCIe link"),
             Some(_) if !self.abilities.rdma => Err(
-                "this GPU has no GPUDirect RDMA, as with GeForce cards; stream through host memory",
+                "this GPU has no GPUDirect RDMA, as with GeForce cards; stage through host memory",
             ),
             Some(_) => Ok(()),
         }

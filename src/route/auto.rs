@@ -200,18 +200,18 @@ fn miss_pays_for_slot(buffer: &BufferState, span: &Range<u64>) -> bool {
             .map_or_else(break_even, u64::from)
 }
 
-/// Records a copy that found no slot. Says whether its page is in repeated use, or a stream of
+/// Records a copy that found no slot. Says whether its page is in repeated use, or a scan of
 /// small writes has just run off the end of a slot into it.
 fn is_worth_mapping(buffer: &BufferState, region: &Region<Cpu>, span: &Range<u64>) -> bool {
     let GpuState { window, costs, .. } = buffer.gpu();
-    let streaming = span.start.is_multiple_of(window.page())
+    let is_scanning = span.start.is_multiple_of(window.page())
         && span
             .start
             .checked_sub(last_write())
             .is_some_and(|behind| (1..=SEQUENTIAL).contains(&behind))
         && range::len(span) <= SEQUENTIAL
         && region.is_resident(span.start - 1);
-    let worthwhile = miss_pays_for_slot(buffer, span) || streaming;
+    let worthwhile = miss_pays_for_slot(buffer, span) || is_scanning;
     if worthwhile {
         costs.forget_misses(span.start, window.page());
     }

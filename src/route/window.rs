@@ -9,24 +9,24 @@ use crate::{
     error::{Error, Result},
     range,
     state::GpuHandle,
-    window::{MIN_STREAM_SLOT, Region, Window},
+    window::{MIN_SCAN_SLOT, Region, Window},
 };
 
 /// The least and the most bytes in a chunk, which one thread takes at a time. Below the least, waking a thread
 /// costs more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
-const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_STREAM_SLOT);
+const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_SCAN_SLOT);
 const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
 /// Threads that write to one fresh slot slow each other down. So where a write is long enough for the largest
 /// chunks, each thread takes a whole slot instead. Slots larger than this are shared, because a small window
 /// holds too few of them.
-const LARGEST_UNSHARED_SLOT: u64 = 2 * MIN_STREAM_SLOT;
+const LARGEST_UNSHARED_SLOT: u64 = 2 * MIN_SCAN_SLOT;
 /// This many writers fill the link even on fresh slots and slow cores. More only slow the background
 /// threads down.
 const WRITERS: usize = 14;
 /// Chunks for each thread, so that they finish together.
 const CHUNKS_PER_THREAD: u64 = 4;
 
-/// One transfer through the window.
+/// One copy through the window.
 struct SlidingCopy<'a> {
     window: &'a Window,
     region: &'a Region<Cpu>,
@@ -95,8 +95,7 @@ pub(crate) fn slide(
     }
     let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
     let chunks = Chunks::new(span.start, data);
-    let rest_of_slot =
-        |at| LARGEST_UNSHARED_SLOT.min(slide.window.stream_slot_end(region, at) - at);
+    let rest_of_slot = |at| LARGEST_UNSHARED_SLOT.min(slide.window.scan_slot_end(region, at) - at);
     let is_long_write = size == WRITE_CHUNK.1;
     let next = || {
         if is_long_write {

@@ -256,7 +256,7 @@ impl GpuState {
     pub(crate) fn start_background_threads(&self) {
         let start = |index| {
             self.start_thread(index, "gdr-background", move |window| {
-                window.run_background(index == 0)
+                window::run_background(window, index == 0)
             })
         };
         if let Err(error) = (0..BACKGROUND_THREADS).try_for_each(start) {
@@ -266,7 +266,7 @@ impl GpuState {
 
     /// Starts the thread that wakes lease requests, unless it runs already.
     pub(crate) fn start_waking_thread(&self) -> Result<()> {
-        let started = self.start_thread(BACKGROUND_THREADS, "gdr-wake", Window::wake_requests);
+        let started = self.start_thread(BACKGROUND_THREADS, "gdr-wake", window::wake_requests);
         started.map_err(|cause| Error::Call {
             call: "starting a thread",
             cause,

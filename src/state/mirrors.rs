@@ -23,7 +23,7 @@ use crate::{
     intervals::IntervalIndex,
     process::{address_space_error, lock},
     range,
-    window::{Layout, LeasedSlots, MIN_STREAM_SLOT, Region, Shape},
+    window::{Layout, LeasedSlots, MIN_SCAN_SLOT, Region, Shape},
 };
 
 /// A fixed mapping of the whole budget has up to this many slots. A slot stays whole until the last mapping of it
@@ -274,7 +274,7 @@ impl SharedMirror {
             .or_else(|_| reserve(gpu, &memory.range, false))?;
         let slot = (gpu.window.budget() / SLOTS_IN_BUDGET)
             .next_power_of_two()
-            .max(MIN_STREAM_SLOT);
+            .max(MIN_SCAN_SLOT);
         let cuts = reservation.pages.clone().step_by(slot as usize).collect();
         let newcomers = Arc::<Newcomers>::default();
         all.last_number += 1;

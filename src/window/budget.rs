@@ -14,18 +14,18 @@ use crate::{backend::User, error::Limit, range::floor};
 /// How long a shrunken window, or one that shares BAR1 with other processes, waits before it reads the free space again.
 const REGROW_AFTER: Duration = sync::period(200);
 
-/// Past this size a stream's slots get no cheaper for each byte.
-const MAX_STREAM_SLOT: u64 = 32 << 20;
+/// Past this size a scan's slots get no cheaper for each byte.
+const MAX_SCAN_SLOT: u64 = 32 << 20;
 
-/// The size of a CPU stream's slots where they are quick to map. Threads that write to one fresh
+/// The size of a CPU scan's slots where they are quick to map. Threads that write to one fresh
 /// slot slow each other down, so it is as small as the background threads can keep up with.
-pub(crate) const MIN_STREAM_SLOT: u64 = 4 << 20;
+pub(crate) const MIN_SCAN_SLOT: u64 = 4 << 20;
 
 /// Returns a slot size large enough to amortise the mapping time: at the speed of the link, such a
 /// slot takes up to twice as long to fill as to map.
 pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
     let bytes = map_time.as_micros().min(1 << 20) as u64 * (64 << 10);
-    1 << bytes.clamp(MIN_STREAM_SLOT, MAX_STREAM_SLOT).ilog2()
+    1 << bytes.clamp(MIN_SCAN_SLOT, MAX_SCAN_SLOT).ilog2()
 }
 
 /// The bounds of a window.
@@ -211,10 +211,10 @@ impl Budget {
             .clamp(self.limits.page, self.largest)
     }
 
-    /// The largest slot for a stream: eight of them fit beside the protected slots.
-    pub(super) fn max_stream_slot(&self, protected: u64) -> u64 {
+    /// The largest slot for a scan: eight of them fit beside the protected slots.
+    pub(super) fn max_scan_slot(&self, protected: u64) -> u64 {
         let space = self.limit.saturating_sub(protected).max(self.limit / 4);
-        self.whole_pages((space / 8).min(MAX_STREAM_SLOT).min(self.largest))
+        self.whole_pages((space / 8).min(MAX_SCAN_SLOT).min(self.largest))
             .max(self.min_copy_slot())
     }
 
@@ -428,7 +428,7 @@ pub(super) mod tests {
         let (mut budget, now) = (small_budget(), Instant::now());
         budget.mapped = 24;
         budget.shrink(8, false, 1, now);
-        assert_eq!((budget.limit, budget.max_stream_slot(0)), (24, 3));
+        assert_eq!((budget.limit, budget.max_scan_slot(0)), (24, 3));
         assert!(!budget.take_regrow_turn(now));
         assert!(budget.take_regrow_turn(now + REGROW_AFTER));
         let mut regrow = |alone, now| {

@@ -20,11 +20,81 @@ pub(super) struct Miss<'a> {
     pub(super) region: &'a Arc<RawRegion>,
     /// A device address in that page.
     pub(super) at: u64,
-    /// The whole transfer, which a new slot covers as far as it can.
+    /// The whole copy, which a new slot covers as far as it can.
     pub(super) span: &'a Range<u64>,
     /// Read-ahead takes nothing that is in use.
     pub(super) is_read_ahead: bool,
     pub(super) max_slot: u64,
+}
+
+impl Miss<'_> {
+    pub(super) fn plan(&self, table: &mut Table, fast_path: &FastPath) -> Step {
+        let page = table.budget.limits.page;
+        let at = floor(self.at, page);
+        if let Some(id) = self.region.lookup(at) {
+            return Step::Use(id);
+        }
+        if table.urgent_leases > 0
+            || table
+                .overlapping(self.region, &(at..at + 1))
+                .next()
+                .is_some()
+        {
+            return Step::Wait;
+        }
+        let trim = |slot: Range<u64>, most: u64| {
+            if range::len(&slot) <= most {
+                slot
+            } else {
+                at..slot.end.min(at + most.max(page))
+            }
+        };
+        let mut slot = trim(self.preferred_slot(table, at), self.max_slot);
+        match table.make_room(
+            fast_path,
+            Amount::one_slot(range::len(&slot)),
+            &[],
+            !self.is_read_ahead,
+        ) {
+            Room::Enough => {}
+            Room::Evict(closed) => return Step::Unmap(closed),
+            Room::Lacking if table.in_flight > 0 || self.is_read_ahead => return Step::Wait,
+            // Only leased slots are left. Take what the limit leaves, or else one page.
+            Room::Lacking => {
+                slot = trim(slot, table.budget.limit.saturating_sub(table.budget.mapped))
+            }
+        }
+        match table.reserve(self.region, slot.clone(), Vec::new()) {
+            Some(id) => Step::Map(id, slot),
+            None => Step::Blocked(
+                table
+                    .budget
+                    .limit_on_copy(&table.budget.leased)
+                    .unwrap_or(Limit::Budget),
+            ),
+        }
+    }
+
+    /// Returns the slot that would serve best around the page at `at`, between its neighbours.
+    fn preferred_slot(&self, table: &Table, at: u64) -> Range<u64> {
+        let grid = table.scan_slot_at(self.region, at);
+        if self.is_read_ahead {
+            let rest = at..cover(self.span, table.budget.limits.page).end;
+            return table.clip(self.region, at, &intersect(&grid, &rest));
+        }
+        let mut wanted = intersect(&grid, &cover(self.span, table.budget.min_copy_slot()));
+        // Small accesses that run off the end of the last slot get one twice as long.
+        let last = table
+            .regions
+            .get(&self.region.id)
+            .map(|state| &state.last_mapped);
+        if let Some(last) = last.filter(|last| last.end == at) {
+            wanted.end = wanted
+                .end
+                .max(at + range::len(&grid).min(2 * range::len(last)));
+        }
+        table.clip(self.region, at, &wanted)
+    }
 }
 
 pub(super) enum Step {
@@ -38,73 +108,4 @@ pub(super) enum Step {
     Wait,
     /// Only a dropped lease can help.
     Blocked(Limit),
-}
-
-impl Table {
-    pub(super) fn plan_copy(&mut self, fast_path: &FastPath, miss: &Miss) -> Step {
-        let page = self.budget.limits.page;
-        let at = floor(miss.at, page);
-        if let Some(id) = miss.region.lookup(at) {
-            return Step::Use(id);
-        }
-        if self.urgent_leases > 0
-            || self
-                .overlapping(miss.region, &(at..at + 1))
-                .next()
-                .is_some()
-        {
-            return Step::Wait;
-        }
-        let trim = |slot: Range<u64>, most: u64| {
-            if range::len(&slot) <= most {
-                slot
-            } else {
-                at..slot.end.min(at + most.max(page))
-            }
-        };
-        let mut slot = trim(self.preferred_slot(miss, at), miss.max_slot);
-        match self.make_room(
-            fast_path,
-            Amount::one_slot(range::len(&slot)),
-            &[],
-            !miss.is_read_ahead,
-        ) {
-            Room::Enough => {}
-            Room::Evict(closed) => return Step::Unmap(closed),
-            Room::Lacking if self.in_flight > 0 || miss.is_read_ahead => return Step::Wait,
-            // Only leased slots are left. Take what the limit leaves, or else one page.
-            Room::Lacking => {
-                slot = trim(slot, self.budget.limit.saturating_sub(self.budget.mapped))
-            }
-        }
-        match self.reserve(miss.region, slot.clone(), Vec::new()) {
-            Some(id) => Step::Map(id, slot),
-            None => Step::Blocked(
-                self.budget
-                    .limit_on_copy(&self.budget.leased)
-                    .unwrap_or(Limit::Budget),
-            ),
-        }
-    }
-
-    /// Returns the slot that would serve best around the page at `at`, between its neighbours.
-    fn preferred_slot(&self, miss: &Miss, at: u64) -> Range<u64> {
-        let grid = self.stream_slot_at(miss.region, at);
-        if miss.is_read_ahead {
-            let rest = at..cover(miss.span, self.budget.limits.page).end;
-            return self.clip(miss.region, at, &intersect(&grid, &rest));
-        }
-        let mut wanted = intersect(&grid, &cover(miss.span, self.budget.min_copy_slot()));
-        // Small accesses that run off the end of the last slot get one twice as long.
-        let last = self
-            .regions
-            .get(&miss.region.id)
-            .map(|state| &state.last_mapped);
-        if let Some(last) = last.filter(|last| last.end == at) {
-            wanted.end = wanted
-                .end
-                .max(at + range::len(&grid).min(2 * range::len(last)));
-        }
-        self.clip(miss.region, at, &wanted)
-    }
 }

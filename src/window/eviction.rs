@@ -13,7 +13,7 @@ const PREFETCH_LIFETIME: u64 = 64;
 pub(super) trait Usage {
     /// Whether it was reused since the last call.
     fn take_reused(&self, slot: usize) -> bool;
-    /// Whether it was mapped ahead of a stream that has yet to reach it.
+    /// Whether it was mapped ahead of a scan that has yet to reach it.
     fn is_prefetched(&self, slot: usize) -> bool;
     /// Whether a copy is using it now.
     fn is_busy(&self, slot: usize) -> bool;

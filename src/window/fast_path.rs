@@ -42,7 +42,7 @@ struct Header {
     /// The end of the furthest access. An access below it counts as reuse, which a scan never makes.
     furthest: AtomicU64,
     reused: AtomicBool,
-    /// Mapped ahead of a stream that has not arrived yet.
+    /// Mapped ahead of a scan that has not arrived yet.
     prefetched: AtomicBool,
     /// Used since the last sweep for idle slots.
     touched: AtomicBool,
@@ -137,7 +137,7 @@ impl FastPath {
         }
     }
 
-    /// Records a use. `visit` is what a transfer touches of the slot, given once for each transfer
+    /// Records a use. `visit` is what a copy touches of the slot, given once for each copy
     /// that is short enough to be worth keeping.
     #[inline]
     pub(super) fn record_use(&self, id: SlotId, visit: Option<Range<u64>>) {

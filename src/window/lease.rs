@@ -9,16 +9,16 @@ use std::{
 
 use super::{
     Region, SlotId, TableGuard, Window,
+    attempt::{Attempt, Refusal},
     budget::Amount,
     fast_path::SlotInfo,
     lease_plan::{LeasePlan, Part, Shape, Wanted},
-    mapping::{Attempt, Refusal},
-    queue::{Ahead, Need, Ticket},
+    queue::{Ahead, Need},
     sync::{Deferral, earlier},
     table::{Room, Table},
 };
 use crate::{
-    backend::{MapError, User},
+    backend::MapError,
     error::{Error, Limit, Result},
     range::{self, cover},
 };
@@ -52,10 +52,12 @@ impl<K> Drop for LeasedSlots<K> {
     fn drop(&mut self) {
         let _deferral = Deferral::new();
         let ids = self.grant.slots.iter().map(|slot| slot.id);
-        drop(
-            self.window
-                .release(self.window.lock(), ids, self.grant.epoch),
-        );
+        drop(release(
+            &self.window,
+            self.window.lock(),
+            ids,
+            self.grant.epoch,
+        ));
     }
 }
 
@@ -74,113 +76,94 @@ pub(super) enum Progress {
     Refused(Duration),
 }
 
-impl Table {
-    /// Works out what the waiters ahead of a request leave for it.
-    fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
-        while !self.queue.is_empty() {
-            match self
-                .queue
-                .ahead_of(ticket, user, &self.budget, Instant::now())
-            {
-                Ok(ahead) => return ahead,
-                Err(_) => self.start_lease_epoch(),
-            }
-        }
-        Ahead::new(&self.budget)
-    }
+/// One request for a lease, on its way to a grant.
+pub(super) struct LeaseAttempt {
+    pub(super) wanted: Wanted,
+    pub(super) attempt: Attempt,
 }
 
-impl Window {
-    /// The most bytes, in whole pages, that one lease can hold.
-    fn lease_cap(&self) -> u64 {
-        self.config.limits.lease_pages(self.budget()).0 * self.page()
-    }
-
-    /// The longest lease that fits wherever it starts; or one page, if a lease may hold only one.
-    pub(crate) fn max_lease_len(&self) -> u64 {
-        (self.lease_cap() - self.page()).max(self.page())
-    }
-
+impl LeaseAttempt {
     /// Describes a lease, or refuses one that could never be granted.
-    pub(super) fn wanted<K>(
-        &self,
-        region: &Region<K>,
-        span: &Range<u64>,
-        shape: Shape,
-    ) -> Result<Wanted> {
-        if self.budget() < self.config.limits.max_budget && range::len(span) > self.max_lease_len()
-        {
-            // The budget may be due to grow.
-            drop(self.regrow_if_due(self.lock()));
-        }
-        let fits = cover(span, self.page()).start + self.lease_cap() - span.start;
-        // As a rule, whether a lease is too long does not depend on where it starts. A program that sets the
-        // reserve counts on every page.
-        let longest = if self.config.limits.copy_reserve.is_some() {
-            fits
-        } else {
-            self.max_lease_len().min(fits)
-        };
-        let in_budget = (longest, Limit::Budget);
-        let in_one_slot = (
-            region
-                .raw
-                .contiguous_bounds(span.start)
-                .end
-                .saturating_sub(span.start),
-            Limit::Allocation,
-        );
-        let (len, (max, limit)) = match shape {
-            Shape::Next(_) => (0, in_budget),
-            Shape::Contiguous if in_one_slot.0 < in_budget.0 => (range::len(span), in_one_slot),
-            _ => (range::len(span), in_budget),
-        };
-        if len > max {
-            return Err(Error::LeaseTooLong { len, max, limit });
-        }
-        Ok(Wanted {
-            region: region.raw.clone(),
-            span: span.clone(),
-            shape,
-        })
-    }
-
-    /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1 space.
-    pub(crate) fn lease<K>(
-        self: &Arc<Self>,
+    pub(super) fn new<K>(
+        window: &Window,
         region: &Region<K>,
         span: &Range<u64>,
         shape: Shape,
         timeout: Duration,
-    ) -> Result<LeasedSlots<K>> {
-        let wanted = self.wanted(region, span, shape)?;
-        let (deferral, mut attempt, mut table) =
-            (Deferral::new(), Attempt::new(self, timeout), self.lock());
+    ) -> Result<Self> {
+        if window.budget() < window.config.limits.max_budget
+            && range::len(span) > window.max_lease_len()
+        {
+            // The budget may be due to grow.
+            drop(window.regrow_if_due(window.lock()));
+        }
+        let fits = cover(span, window.page()).start + window.lease_cap() - span.start;
+        // As a rule, whether a lease is too long does not depend on where it starts. A program that sets the
+        // reserve counts on every page.
+        let longest = if window.config.limits.copy_reserve.is_some() {
+            fits
+        } else {
+            window.max_lease_len().min(fits)
+        };
+        let in_one_slot = region
+            .raw
+            .contiguous_bounds(span.start)
+            .end
+            .saturating_sub(span.start);
+        let (max, limit) = if shape == Shape::Contiguous && in_one_slot < longest {
+            (in_one_slot, Limit::Allocation)
+        } else {
+            (longest, Limit::Budget)
+        };
+        let len = range::len(span);
+        if !shape.is_scan() && len > max {
+            return Err(Error::LeaseTooLong { len, max, limit });
+        }
+        let wanted = Wanted {
+            region: region.raw.clone(),
+            span: span.clone(),
+            shape,
+        };
+        Ok(Self {
+            wanted,
+            attempt: Attempt::new(window, timeout),
+        })
+    }
+
+    /// Blocks until the lease is granted or has failed.
+    pub(super) fn finish<K>(mut self, window: &Arc<Window>) -> Result<LeasedSlots<K>> {
+        let deferral = Deferral::new();
+        let mut table = window.lock();
         loop {
-            table = match self.advance(table, &wanted, &mut attempt) {
+            table = match self.advance(window, table) {
                 (table, Progress::Queued(deadline)) => {
-                    self.wait_in_queue(table, deadline, &deferral)
+                    window.wait_in_queue(table, deadline, &deferral)
                 }
-                (table, Progress::Refused(pause)) => self.pause(table, pause),
+                (table, Progress::Refused(pause)) => window.pause(table, pause),
                 (table, Progress::Done(grant)) => {
                     drop(table);
-                    return grant.map(|grant| self.hand_out(&wanted, grant));
+                    return grant.map(|grant| self.hand_out(window, grant));
                 }
             };
         }
     }
 
-    /// Makes the owned lease. A stream's next slots are then mapped in the background.
-    pub(super) fn hand_out<K>(self: &Arc<Self>, wanted: &Wanted, grant: Grant) -> LeasedSlots<K> {
+    /// Makes the owned lease. A scan's next slots are then mapped in the background.
+    pub(super) fn hand_out<K>(&self, window: &Arc<Window>, grant: Grant) -> LeasedSlots<K> {
         for LeasedSlot { id, info } in &grant.slots {
-            let at = info.range.start.max(wanted.span.start);
-            self.record_use(*id, &self.fast_path.info(*id).range, at, &wanted.span);
+            let at = info.range.start.max(self.wanted.span.start);
+            window.record_use(
+                *id,
+                &window.fast_path.info(*id).range,
+                at,
+                &self.wanted.span,
+            );
         }
-        if let (Shape::Next(_), Some(slot)) = (wanted.shape, grant.slots.last()) {
-            self.request_read_ahead(&wanted.region, slot.info.range.end, &wanted.span);
+        if let (Shape::Next(_), Some(slot)) = (self.wanted.shape, grant.slots.last()) {
+            window.request_read_ahead(&self.wanted.region, slot.info.range.end, &self.wanted.span);
         }
         LeasedSlots {
-            window: self.clone(),
+            window: window.clone(),
             grant,
             _kind: PhantomData,
         }
@@ -189,12 +172,11 @@ impl Window {
     /// Takes a request as far as it can go without waiting for a lease or for BAR1 space. It may
     /// call the driver, and wait for other threads' driver calls and copies.
     pub(super) fn advance<'a>(
-        &'a self,
+        &mut self,
+        window: &'a Window,
         table: TableGuard<'a>,
-        wanted: &Wanted,
-        attempt: &mut Attempt,
     ) -> (TableGuard<'a>, Progress) {
-        if wanted.span.is_empty() {
+        if self.wanted.span.is_empty() {
             return (
                 table,
                 Progress::Done(Ok(Grant {
@@ -203,14 +185,14 @@ impl Window {
                 })),
             );
         }
-        let (mut table, progress) = match self.clear_room(table, wanted, attempt) {
-            (table, Ok((plan, room))) => self.commit(table, wanted, attempt, plan, room),
+        let (mut table, progress) = match self.clear_room(window, table) {
+            (table, Ok((plan, room))) => self.commit(window, table, plan, room),
             (table, Err(progress)) => (table, progress),
         };
         if let Progress::Done(grant) = &progress {
-            self.leave_queue(&mut table, attempt);
+            self.attempt.leave_queue(window, &mut table);
             if grant.is_ok() {
-                self.count_request(&mut table, attempt);
+                self.attempt.count_request(window, &mut table);
             }
         }
         (table, progress)
@@ -219,74 +201,76 @@ impl Window {
     /// Unmaps and waits until a plan can be carried out at once. Returns that plan, with the room
     /// for leases that it was made for.
     fn clear_room<'a>(
-        &'a self,
+        &mut self,
+        window: &'a Window,
         mut table: TableGuard<'a>,
-        wanted: &Wanted,
-        attempt: &mut Attempt,
     ) -> (TableGuard<'a>, Result<(LeasePlan, Amount), Progress>) {
-        let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
+        let (user, is_scan) = (self.wanted.region.user, self.wanted.shape.is_scan());
         let (mut rounds, mut urgent) = (0, false);
         let outcome = loop {
-            table = self.regrow_if_due(table);
-            let ahead = table.ahead_of(attempt.ticket, user);
+            table = window.regrow_if_due(table);
+            let ahead = table.ahead_of(self.attempt.ticket, user);
             let room = ahead.room(&table.budget, user);
-            let mut plan = match table.plan_lease(wanted, room, attempt.max_slot, attempt.may_nest)
-            {
-                Ok(plan) => plan,
-                Err(cost) => break Err(self.enqueue(&mut table, wanted, attempt, cost, &ahead)),
-            };
+            let mut plan =
+                match self
+                    .wanted
+                    .plan(&table, room, self.attempt.max_slot, self.attempt.may_nest)
+                {
+                    Ok(plan) => plan,
+                    Err(cost) => break Err(self.enqueue(window, &mut table, cost, &ahead)),
+                };
             let cleared = if plan.must_wait {
                 Room::Lacking
             } else if plan.displaced.is_empty() {
                 let reused: Vec<_> = plan.parts.iter().filter_map(|part| part.slot).collect();
-                table.make_room(&self.fast_path, plan.new, &reused, true)
+                table.make_room(&window.fast_path, plan.new, &reused, true)
             } else {
-                Room::Evict(table.close_all(&self.fast_path, std::mem::take(&mut plan.displaced)))
+                Room::Evict(table.close_all(&window.fast_path, std::mem::take(&mut plan.displaced)))
             };
-            if !urgent && !is_stream && rounds == ROUNDS_BEFORE_URGENT {
+            if !urgent && !is_scan && rounds == ROUNDS_BEFORE_URGENT {
                 urgent = true;
                 table.urgent_leases += 1;
             }
             table = match cleared {
-                Room::Evict(closed) => self.unmap(table, closed),
-                Room::Lacking if table.in_flight > 0 => self.wait_for_slots(table),
+                Room::Evict(closed) => window.unmap(table, closed),
+                Room::Lacking if table.in_flight > 0 => window.wait_for_slots(table),
                 // With only leased slots left, it is for the driver to say whether there is room.
                 Room::Enough | Room::Lacking => break Ok((plan, room.unwrap_or_default())),
             };
-            (rounds, attempt.missed) = (rounds + 1, true);
+            (rounds, self.attempt.missed) = (rounds + 1, true);
         };
         if urgent {
             table.urgent_leases -= 1;
-            self.slots_changed.notify_all();
+            window.slots_changed.notify_all();
         }
         (table, outcome)
     }
 
     /// Queues a request that has no room, unless its time is up.
     fn enqueue(
-        &self,
+        &mut self,
+        window: &Window,
         table: &mut Table,
-        wanted: &Wanted,
-        attempt: &mut Attempt,
         cost: Amount,
         ahead: &Ahead,
     ) -> Progress {
-        let (user, is_stream) = (wanted.region.user, matches!(wanted.shape, Shape::Next(_)));
-        let requested = if is_stream {
-            self.page()
+        let (user, is_scan) = (self.wanted.region.user, self.wanted.shape.is_scan());
+        let requested = if is_scan {
+            window.page()
         } else {
-            range::len(&cover(&wanted.span, self.page()))
+            range::len(&cover(&self.wanted.span, window.page()))
         };
         table.record_lease_demand(cost.bytes);
-        match self.next_look(
+        match self.attempt.next_look(
+            window,
             table,
-            attempt,
             requested,
             table.budget.limit_on_lease(user, cost),
         ) {
             Ok(deadline) => {
-                attempt.missed = true;
-                self.join_queue(table, attempt, Need::Lease(user, cost));
+                self.attempt.missed = true;
+                self.attempt
+                    .join_queue(window, table, Need::Lease(user, cost));
                 Progress::Queued(earlier(deadline, ahead.changes_at))
             }
             Err(error) => Progress::Done(Err(error)),
@@ -295,16 +279,15 @@ impl Window {
 
     /// Leases every slot of a plan in one step, and then maps the new ones.
     fn commit<'a>(
-        &'a self,
+        &mut self,
+        window: &'a Window,
         mut table: TableGuard<'a>,
-        wanted: &Wanted,
-        attempt: &mut Attempt,
         plan: LeasePlan,
         room: Amount,
     ) -> (TableGuard<'a>, Progress) {
-        if attempt.ticket.is_some() {
+        if self.attempt.ticket.is_some() {
             // It keeps its place in case the driver refuses, but its room is now counted as leased.
-            self.join_queue(&mut table, attempt, Need::Nothing);
+            self.attempt.join_queue(window, &mut table, Need::Nothing);
         }
         let (epoch, mut failure) = (table.lease_epoch, None);
         let (mut parts, mut unmapped) = (Vec::new(), Vec::new());
@@ -316,8 +299,8 @@ impl Window {
         } in plan.parts
         {
             // The leases' share lies within the budget, so the reservation does not fail.
-            let Some(id) =
-                slot.or_else(|| table.reserve(&wanted.region, pages.clone(), inner_extent_edges))
+            let Some(id) = slot
+                .or_else(|| table.reserve(&self.wanted.region, pages.clone(), inner_extent_edges))
             else {
                 failure = Some((
                     0,
@@ -339,8 +322,8 @@ impl Window {
             }
             if is_new {
                 let mapped;
-                (table, mapped) = self.map(table, &wanted.region, id, &pages, false);
-                attempt.missed = true;
+                (table, mapped) = window.map(table, &self.wanted.region, id, &pages, false);
+                self.attempt.missed = true;
                 if let Err(error) = mapped {
                     failure = Some((range::len(&pages), error));
                     continue;
@@ -350,7 +333,7 @@ impl Window {
                 id,
                 info: SlotInfo {
                     range: pages,
-                    ..self.fast_path.info(id)
+                    ..window.fast_path.info(id)
                 },
             });
         }
@@ -364,49 +347,49 @@ impl Window {
                 })),
             );
         };
-        let least = match wanted.shape {
+        let least = match self.wanted.shape {
             Shape::Contiguous => bytes,
-            Shape::Next(_) => self.page(),
+            Shape::Next(_) => window.page(),
             // Smaller slots than this would be more than leases may hold.
-            Shape::Scattered => (range::len(&wanted.span) / room.slots.max(1))
+            Shape::Scattered => (range::len(&self.wanted.span) / room.slots.max(1))
                 .max(1)
-                .next_multiple_of(self.page()),
+                .next_multiple_of(window.page()),
         };
         let refusal = match error {
             MapError::Refused(shortage) => Ok(Refusal::new(&table, bytes, least, shortage)),
             MapError::Failed(error) => Err(error),
         };
-        let table = self.release(table, resident.iter().map(|slot| slot.id), epoch);
+        let table = release(window, table, resident.iter().map(|slot| slot.id), epoch);
         match refusal {
             // Sharing the larger slots takes less BAR1 space, and perhaps none.
             Ok(refusal) if plan.nested.slots > 0 => {
-                attempt.may_nest = false;
+                self.attempt.may_nest = false;
                 (
-                    self.shrink(table, &refusal, 1),
+                    window.shrink(table, &refusal, 1),
                     Progress::Refused(Duration::ZERO),
                 )
             }
-            Ok(refusal) => match self.back_off(table, attempt, refusal) {
+            Ok(refusal) => match self.attempt.back_off(window, table, refusal) {
                 (table, Ok(pause)) => (table, Progress::Refused(pause)),
                 (table, Err(error)) => (table, Progress::Done(Err(error))),
             },
             Err(error) => (table, Progress::Done(Err(error))),
         }
     }
+}
 
-    /// Drops one lease on each of these slots, and unmaps those that their region does not cache.
-    fn release<'a>(
-        &'a self,
-        mut table: TableGuard<'a>,
-        ids: impl Iterator<Item = SlotId>,
-        epoch: u64,
-    ) -> TableGuard<'a> {
-        let had_no_idle_slot = table.evictable.is_empty();
-        let closed = ids
-            .filter_map(|id| table.drop_lease(&self.fast_path, id, epoch))
-            .collect();
-        self.notify_queue(&table);
-        self.start_idle_timer(&table, had_no_idle_slot);
-        self.unmap(table, closed)
-    }
+/// Drops one lease on each of these slots, and unmaps those that their region does not cache.
+fn release<'a>(
+    window: &'a Window,
+    mut table: TableGuard<'a>,
+    ids: impl Iterator<Item = SlotId>,
+    epoch: u64,
+) -> TableGuard<'a> {
+    let had_no_idle_slot = table.evictable.is_empty();
+    let closed = ids
+        .filter_map(|id| table.drop_lease(&window.fast_path, id, epoch))
+        .collect();
+    window.notify_queue(&table);
+    window.start_idle_timer(&table, had_no_idle_slot);
+    window.unmap(table, closed)
 }

@@ -26,8 +26,14 @@ pub(crate) enum Shape {
     Scattered,
     /// All of the range in one slot, which may overlap others.
     Contiguous,
-    /// One slot of a stream over the range: the slot that holds this device address.
+    /// One slot of a scan over the range: the slot that holds this device address.
     Next(u64),
+}
+
+impl Shape {
+    pub(super) fn is_scan(self) -> bool {
+        matches!(self, Self::Next(_))
+    }
 }
 
 /// What a lease asks for.
@@ -37,6 +43,78 @@ pub(super) struct Wanted {
     /// Device addresses within the region.
     pub(super) span: Range<u64>,
     pub(super) shape: Shape,
+}
+
+impl Wanted {
+    /// Returns a plan that costs no more than `room`. If there is none, it returns the least that
+    /// the lease could cost. New slots are at most `max_slot` long, where the shape allows that.
+    pub(super) fn plan(
+        &self,
+        table: &Table,
+        room: Option<Amount>,
+        max_slot: u64,
+        may_nest: bool,
+    ) -> Result<LeasePlan, Amount> {
+        let Some(room) = room else {
+            return Err(self.least_cost(table));
+        };
+        let max_slot = if self.shape.is_scan() {
+            max_slot.min(room.bytes)
+        } else {
+            max_slot
+        };
+        let plan = self.plan_for(table, Goal::FewMaps, max_slot, may_nest);
+        if plan.cost.fits(room) {
+            return Ok(plan);
+        }
+        let cheapest = self.plan_for(table, Goal::LowCost, max_slot, may_nest);
+        if cheapest.cost.fits(room) {
+            Ok(cheapest)
+        } else {
+            Err(self.cost_to_wait_for(table, &cheapest))
+        }
+    }
+
+    /// Returns the least that a lease could cost now.
+    pub(super) fn least_cost(&self, table: &Table) -> Amount {
+        self.cost_to_wait_for(
+            table,
+            &self.plan_for(table, Goal::LowCost, table.budget.limits.budget, false),
+        )
+    }
+
+    fn cost_to_wait_for(&self, table: &Table, plan: &LeasePlan) -> Amount {
+        match self.shape {
+            // A scan's slot shrinks to whatever room there is.
+            Shape::Next(_) => Amount {
+                bytes: plan.cost.bytes.min(table.budget.limits.page),
+                ..plan.cost
+            },
+            _ => plan.cost,
+        }
+    }
+
+    fn plan_for(&self, table: &Table, goal: Goal, max_slot: u64, may_nest: bool) -> LeasePlan {
+        let (region, page) = (&*self.region, table.budget.limits.page);
+        let pages = cover(&self.span, page);
+        let may_nest = may_nest
+            && region.overlap == Overlap::Independent
+            && range::len(&pages) <= SMALL_LEASE.max(2 * page);
+        let mut planner = Planner {
+            table,
+            region,
+            pages,
+            goal,
+            may_nest,
+            plan: LeasePlan::default(),
+        };
+        match self.shape {
+            Shape::Scattered => planner.scattered(max_slot),
+            Shape::Contiguous => planner.contiguous(),
+            Shape::Next(at) => planner.next(at, max_slot),
+        }
+        planner.plan
+    }
 }
 
 /// One slot of a planned lease.
@@ -84,78 +162,6 @@ struct Planner<'a> {
     goal: Goal,
     may_nest: bool,
     plan: LeasePlan,
-}
-
-impl Table {
-    /// Returns a plan that costs no more than `room`. If there is none, it returns the least that
-    /// the lease could cost. New slots are at most `max_slot` long, where the shape allows that.
-    pub(super) fn plan_lease(
-        &self,
-        wanted: &Wanted,
-        room: Option<Amount>,
-        max_slot: u64,
-        may_nest: bool,
-    ) -> Result<LeasePlan, Amount> {
-        let Some(room) = room else {
-            return Err(self.least_cost(wanted));
-        };
-        let max_slot = if let Shape::Next(_) = wanted.shape {
-            max_slot.min(room.bytes)
-        } else {
-            max_slot
-        };
-        let plan = self.plan_for(Goal::FewMaps, wanted, max_slot, may_nest);
-        if plan.cost.fits(room) {
-            return Ok(plan);
-        }
-        let cheapest = self.plan_for(Goal::LowCost, wanted, max_slot, may_nest);
-        if cheapest.cost.fits(room) {
-            Ok(cheapest)
-        } else {
-            Err(self.cost_to_wait_for(wanted, &cheapest))
-        }
-    }
-
-    /// Returns the least that a lease could cost now.
-    pub(super) fn least_cost(&self, wanted: &Wanted) -> Amount {
-        self.cost_to_wait_for(
-            wanted,
-            &self.plan_for(Goal::LowCost, wanted, self.budget.limits.budget, false),
-        )
-    }
-
-    fn cost_to_wait_for(&self, wanted: &Wanted, plan: &LeasePlan) -> Amount {
-        match wanted.shape {
-            // A stream's slot shrinks to whatever room there is.
-            Shape::Next(_) => Amount {
-                bytes: plan.cost.bytes.min(self.budget.limits.page),
-                ..plan.cost
-            },
-            _ => plan.cost,
-        }
-    }
-
-    fn plan_for(&self, goal: Goal, wanted: &Wanted, max_slot: u64, may_nest: bool) -> LeasePlan {
-        let (region, page) = (&*wanted.region, self.budget.limits.page);
-        let pages = cover(&wanted.span, page);
-        let may_nest = may_nest
-            && region.overlap == Overlap::Independent
-            && range::len(&pages) <= SMALL_LEASE.max(2 * page);
-        let mut planner = Planner {
-            table: self,
-            region,
-            pages,
-            goal,
-            may_nest,
-            plan: LeasePlan::default(),
-        };
-        match wanted.shape {
-            Shape::Scattered => planner.scattered(max_slot),
-            Shape::Contiguous => planner.contiguous(),
-            Shape::Next(at) => planner.next(at, max_slot),
-        }
-        planner.plan
-    }
 }
 
 impl<'a> Planner<'a> {
@@ -296,7 +302,7 @@ impl<'a> Planner<'a> {
             return self.reuse(slot, at);
         }
         let allowed = at..self.pages.end.min(at + max_slot.max(self.page()));
-        let wanted = intersect(&self.table.stream_slot_at(self.region, at), &allowed);
+        let wanted = intersect(&self.table.scan_slot_at(self.region, at), &allowed);
         self.create(self.table.clip(self.region, at, &wanted), Vec::new());
     }
 

@@ -1,10 +1,14 @@
 //! The slot table: everything that the window's lock guards.
+//!
+//! A *nested* slot lets a small lease outlive a larger one without keeping the larger one's slot.
+//! While a larger leased slot covers it, it is charged to an allowance of its own. So a lease inside
+//! another takes nothing from the leases' share.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     ops::Range,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -12,7 +16,7 @@ use super::{
     budget::{Amount, Budget, amortising_slot_size},
     eviction::EvictionOrder,
     fast_path::{FastPath, SlotInfo},
-    queue::WaitQueue,
+    queue::{Ahead, Ticket, WaitQueue},
     region::RawRegion,
     space::Demand,
     watch::Watch,
@@ -20,7 +24,7 @@ use super::{
 use crate::{
     backend::{MapError, Slot, User},
     intervals::IntervalIndex,
-    range,
+    range::{self, contains},
     stats::Stats,
 };
 
@@ -47,6 +51,28 @@ impl Entry {
 
     pub(super) fn size(&self) -> Amount {
         Amount::one_slot(range::len(&self.range))
+    }
+
+    /// Adds the slot to the budget's totals of leased slots, if it has a lease.
+    fn charge(&self, budget: &mut Budget) {
+        self.each_total(budget, |total| *total += self.size());
+    }
+
+    /// Undoes `charge`.
+    fn uncharge(&self, budget: &mut Budget) {
+        self.each_total(budget, |total| *total -= self.size());
+    }
+
+    fn each_total(&self, budget: &mut Budget, update: impl Fn(&mut Amount)) {
+        if self.is_nested {
+            return update(&mut budget.nested);
+        }
+        if self.leases > 0 {
+            update(&mut budget.leased[self.region.user]);
+        }
+        if self.long_leases > 0 {
+            update(&mut budget.long_leased[self.region.user]);
+        }
     }
 }
 
@@ -79,7 +105,7 @@ impl RegionState {
     }
 }
 
-/// A request to map `wanted` in the background, ahead of a stream over `span`.
+/// A request to map `wanted` in the background, ahead of a scan over `span`.
 pub(super) struct ReadAhead {
     pub(super) region: Arc<RawRegion>,
     pub(super) wanted: Range<u64>,
@@ -175,11 +201,9 @@ impl Table {
         }
     }
 
-    /// The size of the slots of a stream over `region`.
-    pub(super) fn stream_slot_size(&self, region: &RawRegion) -> u64 {
-        let mut most = self
-            .budget
-            .max_stream_slot(self.evictable.protected_bytes());
+    /// The size of the slots of a scan over `region`.
+    pub(super) fn scan_slot_size(&self, region: &RawRegion) -> u64 {
+        let mut most = self.budget.max_scan_slot(self.evictable.protected_bytes());
         if region.slides() {
             most = most.min(self.budget.max_sliding_slot());
         }
@@ -192,9 +216,9 @@ impl Table {
         })
     }
 
-    /// The stream slot that holds `at`. Streams cut on a grid, so that threads and read-ahead agree.
-    pub(super) fn stream_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
-        let size = self.stream_slot_size(region);
+    /// The scan slot that holds `at`. Scans cut on a grid, so that threads and read-ahead agree.
+    pub(super) fn scan_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
+        let size = self.scan_slot_size(region);
         let start =
             at - (at - range::floor(region.range.start, self.budget.min_copy_slot())) % size;
         start..start + size
@@ -386,5 +410,85 @@ impl Table {
         self.budget.mapped -= range::len(&entry.range);
         self.in_flight -= 1;
         self.free_ids.push(id);
+    }
+
+    /// Changes a slot's leases, and keeps the budget's totals true.
+    fn recount(&mut self, id: SlotId, change: impl FnOnce(&mut Entry)) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.uncharge(&mut self.budget);
+            change(entry);
+            entry.charge(&mut self.budget);
+        }
+    }
+
+    /// Whether a larger slot that is charged to the leases' share holds all of this one.
+    pub(super) fn is_covered(&self, entry: &Entry) -> bool {
+        self.overlapping(&entry.region, &entry.range)
+            .any(|(_, other)| {
+                let is_larger = other.range != entry.range && contains(&other.range, &entry.range);
+                is_larger && other.leases > 0 && !other.is_nested
+            })
+    }
+
+    pub(super) fn add_lease(&mut self, id: SlotId, is_nested: bool) {
+        self.evictable.remove(id);
+        self.recount(id, |entry| {
+            entry.leases += 1;
+            entry.is_nested |= is_nested;
+        });
+    }
+
+    /// Drops a lease that was taken in `epoch`. Returns the slot if it is to be unmapped at once.
+    pub(super) fn drop_lease(
+        &mut self,
+        fast_path: &FastPath,
+        id: SlotId,
+        epoch: u64,
+    ) -> Option<ClosedSlot> {
+        let is_long_lived = epoch < self.lease_epoch;
+        self.recount(id, |entry| {
+            entry.leases -= 1;
+            entry.long_leases -= u64::from(is_long_lived);
+            entry.is_nested &= entry.leases > 0;
+        });
+        let entry = self.entries.get(&id).filter(|entry| entry.leases == 0)?;
+        let (bytes, is_cached) = (range::len(&entry.range), entry.region.cached);
+        if self.budget.nested.slots > 0 {
+            let inside = self.overlapping(&entry.region, &entry.range);
+            let uncovered = inside.filter(|(_, inner)| inner.is_nested && !self.is_covered(inner));
+            for inner in uncovered.map(|(inner, _)| inner).collect::<Vec<_>>() {
+                self.recount(inner, |entry| entry.is_nested = false);
+            }
+        }
+        if !is_cached {
+            return self.close(fast_path, id);
+        }
+        fast_path.record_use(id, None);
+        self.evictable.push(id, bytes);
+        None
+    }
+
+    /// Counts every lease that is alive now as long-lived.
+    pub(super) fn start_lease_epoch(&mut self) {
+        self.lease_epoch += 1;
+        self.budget.long_leased = self.budget.leased;
+        self.entries
+            .values_mut()
+            .for_each(|entry| entry.long_leases = entry.leases);
+        self.queue.double_grace();
+    }
+
+    /// Works out what the waiters ahead of a request leave for it.
+    pub(super) fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
+        while !self.queue.is_empty() {
+            match self
+                .queue
+                .ahead_of(ticket, user, &self.budget, Instant::now())
+            {
+                Ok(ahead) => return ahead,
+                Err(_) => self.start_lease_epoch(),
+            }
+        }
+        Ahead::new(&self.budget)
     }
 }

@@ -13,20 +13,17 @@ use std::{
 use super::{
     LeasedSlots, Region, Shape, TableGuard, Window,
     budget::Amount,
-    lease::Progress,
-    lease_plan::Wanted,
-    mapping::Attempt,
+    lease::{LeaseAttempt, Progress},
     queue::{Need, Wakeup},
     sync::{self, Deferral, earlier},
 };
 use crate::{error::Result, process::run_user_code, range};
 
 /// A request for a lease that is polled. Dropping it gives up its place in the queue. Its region
-/// must outlive it, and a thread must be running [`Window::wake_requests`].
+/// must outlive it, and a thread must be running [`wake_requests`].
 pub(crate) struct QueuedLease<K> {
     window: Arc<Window>,
-    wanted: Wanted,
-    attempt: Attempt,
+    lease: LeaseAttempt,
     /// When the pause after a refusal ends. A poll before then does not ask the driver again.
     paused_until: Instant,
     _kind: PhantomData<K>,
@@ -40,14 +37,9 @@ impl<K> QueuedLease<K> {
         shape: Shape,
         timeout: Duration,
     ) -> Result<Self> {
-        let (wanted, attempt) = (
-            window.wanted(region, span, shape)?,
-            Attempt::new(window, timeout),
-        );
         Ok(Self {
             window: window.clone(),
-            wanted,
-            attempt,
+            lease: LeaseAttempt::new(window, region, span, shape, timeout)?,
             paused_until: Instant::now(),
             _kind: PhantomData,
         })
@@ -57,24 +49,27 @@ impl<K> QueuedLease<K> {
     pub(crate) fn wake_after(&mut self, time: Duration, waker: &Waker) {
         let (window, waker) = (self.window.clone(), waker.clone());
         let mut table = window.lock();
-        window.join_queue(&mut table, &mut self.attempt, Need::Nothing);
+        self.lease
+            .attempt
+            .join_queue(&window, &mut table, Need::Nothing);
         self.set_wakeup(table, waker, Some(Instant::now() + time));
     }
 
     /// Stores the waker of a request that is in the queue, and releases the lock.
     fn set_wakeup(&self, mut table: TableGuard, waker: Waker, at: Option<Instant>) {
         let plain_cost = Amount::one_slot(range::len(&range::cover(
-            &self.wanted.span,
+            &self.lease.wanted.span,
             self.window.page(),
         )));
         let wakeup = Wakeup {
             waker,
-            wanted: self.wanted.clone(),
+            wanted: self.lease.wanted.clone(),
             plain_cost,
             at,
         };
         let next_timer = table.queue.next_timer();
         let _previous = self
+            .lease
             .attempt
             .ticket
             .map(|ticket| table.queue.replace_wakeup(ticket, Some(wakeup)));
@@ -95,10 +90,11 @@ impl<K> QueuedLease<K> {
             }
             let (_deferral, mut table) = (Deferral::new(), window.lock());
             let _previous = self
+                .lease
                 .attempt
                 .ticket
                 .map(|ticket| table.queue.replace_wakeup(ticket, None));
-            let (table, progress) = window.advance(table, &self.wanted, &mut self.attempt);
+            let (table, progress) = self.lease.advance(&window, table);
             match progress {
                 Progress::Queued(deadline) => {
                     self.set_wakeup(table, own_waker, deadline);
@@ -110,7 +106,7 @@ impl<K> QueuedLease<K> {
                 }
                 Progress::Done(grant) => {
                     drop(table);
-                    return Poll::Ready(grant.map(|grant| window.hand_out(&self.wanted, grant)));
+                    return Poll::Ready(grant.map(|grant| self.lease.hand_out(&window, grant)));
                 }
             }
         }
@@ -119,45 +115,43 @@ impl<K> QueuedLease<K> {
 
 impl<K> Drop for QueuedLease<K> {
     fn drop(&mut self) {
-        if self.attempt.ticket.is_some() {
+        if self.lease.attempt.ticket.is_some() {
             let mut table = self.window.lock();
-            let _wakeup = self.window.leave_queue(&mut table, &mut self.attempt);
+            let _wakeup = self.lease.attempt.leave_queue(&self.window, &mut table);
             drop(table);
         }
     }
 }
 
-impl Window {
-    /// Wakes polled requests until `stop`. With none waiting, it sleeps.
-    pub(crate) fn wake_requests(&self) {
-        let mut table = self.lock();
-        while !table.stopping {
-            // A request may be waiting for a shrunken window to grow back.
-            let regrow_at = table.budget.regrow_at().filter(|_| !table.queue.is_empty());
-            if regrow_at.is_some_and(|at| at <= Instant::now()) {
-                table = self.regrow_if_due(table);
-                continue;
-            }
-            // Planning reads the rest of the table, so the queue is taken out of it meanwhile.
-            let (mut queue, mut due) = (std::mem::take(&mut table.queue), Vec::new());
-            let next = queue.take_due_wakers(
-                &table.budget,
-                Instant::now(),
-                |wanted| table.least_cost(wanted),
-                &mut due,
-            );
-            table.queue = queue;
-            if next.is_err() {
-                table.start_lease_epoch();
-            }
-            if !due.is_empty() {
-                drop(table);
-                due.into_iter()
-                    .for_each(|waker| run_user_code(|| waker.wake()));
-                table = self.lock();
-            } else if let Ok(next) = next {
-                table = sync::wait(&self.queue_changed, table, earlier(next, regrow_at));
-            }
+/// Wakes polled requests until `stop`. With none waiting, it sleeps.
+pub(crate) fn wake_requests(window: &Window) {
+    let mut table = window.lock();
+    while !table.stopping {
+        // A request may be waiting for a shrunken window to grow back.
+        let regrow_at = table.budget.regrow_at().filter(|_| !table.queue.is_empty());
+        if regrow_at.is_some_and(|at| at <= Instant::now()) {
+            table = window.regrow_if_due(table);
+            continue;
+        }
+        // Planning reads the rest of the table, so the queue is taken out of it meanwhile.
+        let (mut queue, mut due) = (std::mem::take(&mut table.queue), Vec::new());
+        let next = queue.take_due_wakers(
+            &table.budget,
+            Instant::now(),
+            |wanted| wanted.least_cost(&table),
+            &mut due,
+        );
+        table.queue = queue;
+        if next.is_err() {
+            table.start_lease_epoch();
+        }
+        if !due.is_empty() {
+            drop(table);
+            due.into_iter()
+                .for_each(|waker| run_user_code(|| waker.wake()));
+            table = window.lock();
+        } else if let Ok(next) = next {
+            table = sync::wait(&window.queue_changed, table, earlier(next, regrow_at));
         }
     }
 }

@@ -95,7 +95,7 @@ impl Model {
     }
 
     fn with_waking_thread(&self, work: impl FnOnce()) {
-        let waking = self.spawn(|model| model.window.wake_requests());
+        let waking = self.spawn(|model| crate::window::wake_requests(&model.window));
         work();
         self.window.stop();
         waking.join().unwrap();

@@ -247,7 +247,7 @@ impl Model {
 
     /// Runs `work` beside a background thread.
     fn with_background_thread(&self, work: impl FnOnce()) {
-        let background = self.spawn(|model| model.window.run_background(true));
+        let background = self.spawn(|model| crate::window::run_background(&model.window, true));
         work();
         self.window.stop();
         background.join().unwrap();

@@ -155,7 +155,7 @@ fn a_refusal_shrinks_the_window_and_both_copies_finish() {
 }
 
 #[test]
-fn read_ahead_races_its_stream() {
+fn read_ahead_races_its_scan() {
     check(budget(2), 3, |model| {
         model.with_background_thread(|| {
             for at in 0..3 {
@@ -169,7 +169,7 @@ fn read_ahead_races_its_stream() {
 fn two_background_threads_share_one_read_ahead() {
     check(budget(1), 3, |model| {
         model.copy(3);
-        let second = model.spawn(|model| model.window.run_background(false));
+        let second = model.spawn(|model| crate::window::run_background(&model.window, false));
         model.with_background_thread(|| {
             model.window.read_ahead(&model.region, 0, &span(0..2));
             model.copy(0);
