@@ -22,9 +22,8 @@
 //! ```
 //!
 //! Start at [`Gpu`] and [`Buffer`]. [`Lease`] gives the lowest latency, [`ContiguousLease`] one
-//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves RDMA, [`mapping`] code that
-//! expects gdrcopy's pointers, and [`sim`] lets
-//! you test without a GPU.
+//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves
+//! RDMA, and [`sim`] lets you test without a GPU. Sort errors by their [`kind`](Error::kind).
 //!
 //! # Ordering
 //!
@@ -96,11 +95,11 @@ pub use {bytemuck, cudarc};
 pub use self::{
     api::{
         buffer::Buffer,
+        builder::GpuBuilder,
         cursor::Cursor,
-        gpu::{Gpu, GpuBuilder},
-        instruments,
+        gpu::Gpu,
         lease::{Awaited, ContiguousLease, Lease, LeaseRequest, Leases, View},
-        mapping, nic,
+        nic,
         stream::{OwnedStream, Stream, StreamWork},
         swap::{HostBuffer, Swap},
     },
@@ -115,7 +114,11 @@ pub mod sim {
     pub use crate::device::sim::{Call, Counts, Sim, SimBuilder};
 }
 
-/// What our own front ends need to behave well in someone else's process. It may change in any release.
+// What only our own front ends need. It may change in any release.
+#[doc(hidden)]
+pub use api::{instruments, mapping};
+
+/// What our own front ends need to behave well in someone else's process.
 #[doc(hidden)]
 pub mod guest {
     pub use crate::process::{BlockedSignals, Uncancellable, fence_all_threads, spawn_thread};

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     ops::RangeBounds,
+    os::fd::AsFd,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -13,12 +14,16 @@ use super::{
         ContiguousLease, Lease, LeaseRequest, Leases,
         core::{Leasable, LeaseCore, LeaseIter, Request},
     },
+    nic::{NicRange, Registrar},
+    stream::{Stream, StreamWork},
+    swap::{HostBuffer, Swap},
 };
 use crate::{
     backend::Backend,
     copy::HostData,
-    device::Memory,
-    error::Result,
+    device::{CopyOp, Memory},
+    engine::Direction,
+    error::{Rejected, Result},
     process::ProcessLocal,
     range, route,
     state::{BufferState, GpuHandle, Origin, Route},
@@ -347,6 +352,131 @@ impl Buffer {
     /// An error, such as a range out of bounds, is the last item.
     pub fn leases(&self, range: impl RangeBounds<u64>) -> Leases<'_> {
         Leases(LeaseIter::new(&self.state, range))
+    }
+
+    /// Fills a range of the buffer with the bytes of `file` from `file_offset` on.
+    ///
+    /// Several threads read straight into the engine's staging buffers, so host memory stays bounded and
+    /// no BAR1 is used, whatever the GPU's default route. The file's own position is neither used nor
+    /// moved. With `O_DIRECT`, the file offset and the length must be multiples of the file's block size.
+    ///
+    /// ```
+    /// # let sim = gdr_window::sim::Sim::new()?;
+    /// # let gpu = gdr_window::Gpu::builder().sim(&sim).open()?;
+    /// # let path = std::env::current_exe()?;
+    /// let file = std::fs::File::open(path)?;
+    /// let buffer = gpu.alloc(file.metadata()?.len())?;
+    /// buffer.copy_from_file(.., &file, 0)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those [of a copy](Self#errors-of-a-copy). A file that is too short, cannot be read, or has no
+    /// offsets, such as a pipe, gives [`Error::Partial`](crate::Error::Partial) with
+    /// [`Error::File`](crate::Error::File) as its cause. All that a short file has is copied.
+    #[doc(alias = "pread")]
+    pub fn copy_from_file(
+        &self,
+        range: impl RangeBounds<u64>,
+        file: impl AsFd,
+        file_offset: u64,
+    ) -> Result<()> {
+        let state = self.state.get()?;
+        let span = range::resolve("write", &state.range, range)?;
+        route::copy_file(state, Direction::FromFile, &span, file.as_fd(), file_offset)
+    }
+
+    /// Writes a range of the buffer to `file` at `file_offset`, in the way that
+    /// [`copy_from_file`](Self::copy_from_file) reads. The file grows if need be, and is neither truncated
+    /// nor synced.
+    ///
+    /// # Errors
+    ///
+    /// As for `copy_from_file`, and the disk may be full. Parts beyond the bytes that the error counts as
+    /// done may have been written too. A file that is open for appending is refused.
+    #[doc(alias = "pwrite")]
+    pub fn copy_to_file(
+        &self,
+        range: impl RangeBounds<u64>,
+        file: impl AsFd,
+        file_offset: u64,
+    ) -> Result<()> {
+        let state = self.state.get()?;
+        let span = range::resolve("read", &state.range, range)?;
+        route::copy_file(state, Direction::ToFile, &span, file.as_fd(), file_offset)
+    }
+
+    /// Waits for the work queued on `stream` so far. After it, reads, leases and NICs see what that
+    /// work wrote, and writes cannot disturb it.
+    ///
+    /// # Errors
+    ///
+    /// The stream's work failed, or the stream is capturing a graph.
+    #[doc(alias = "synchronize")]
+    pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
+        stream.into().wait(&*self.state.get()?.gpu().device)
+    }
+
+    /// Returns the work that is queued on `stream`, or `None` if it is idle. It never blocks. This is
+    /// [`wait_for`](Self::wait_for) for a caller that must be able to give up.
+    ///
+    /// # Errors
+    ///
+    /// As for `wait_for`.
+    pub fn work_on<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<Option<StreamWork<'a>>> {
+        stream.into().work(&self.state.get()?.gpu().device)
+    }
+
+    /// Queues a copy of all of `host` to `offset`, in order with the stream's other work.
+    ///
+    /// Later copies and new leases of that range wait for it; leases that exist already do not.
+    /// Swaps on different streams are not ordered with each other.
+    ///
+    /// # Errors
+    ///
+    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back
+    /// with the error.
+    pub fn swap_in<'a>(
+        &self,
+        offset: u64,
+        host: HostBuffer,
+        stream: impl Into<Stream<'a>>,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        Swap::queue(self, "swap in", offset, host, stream.into(), |host| {
+            CopyOp::Write(host)
+        })
+    }
+
+    /// Queues a copy from `offset` that fills `host`. Otherwise as [`swap_in`](Self::swap_in).
+    ///
+    /// # Errors
+    ///
+    /// As for `swap_in`.
+    pub fn swap_out<'a>(
+        &self,
+        offset: u64,
+        host: HostBuffer,
+        stream: impl Into<Stream<'a>>,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        Swap::queue(self, "swap out", offset, host, stream.into(), CopyOp::Read)
+    }
+
+    /// Opens a range of the buffer to a NIC. Nothing is registered until it is leased, and no
+    /// registration reaches a byte outside the range.
+    ///
+    /// Ranges that overlap are registered apart, and each counts against the budget.
+    ///
+    /// # Errors
+    ///
+    /// The range is out of bounds, or its memory has been freed.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register(
+        &self,
+        range: impl RangeBounds<u64>,
+        registrar: Arc<dyn Registrar>,
+    ) -> Result<NicRange> {
+        NicRange::new(self.state.get()?.clone(), range, registrar)
     }
 }
 

@@ -61,6 +61,7 @@ impl Gpu {
     /// You must have the right to read and write the bytes that you reach through it. No allocation in the
     /// widened range may be freed during this call.
     #[allow(unsafe_code)]
+    #[doc(hidden)]
     pub unsafe fn retain(&self, device_ptr: u64, len: u64) -> Result<Retained> {
         let handle = self.handle.get()?;
         let end = device_ptr

@@ -1,14 +1,16 @@
 //! The public handles. Each checks its arguments and that it is not in a forked child.
 
 pub(crate) mod buffer;
+pub(crate) mod builder;
+#[cfg(feature = "cudarc")]
+mod cudarc;
 pub(crate) mod cursor;
 pub(crate) mod environment;
-mod files;
 pub(crate) mod gpu;
+#[doc(hidden)]
 pub mod instruments;
-#[cfg(feature = "cudarc")]
-mod interop;
 pub(crate) mod lease;
+#[doc(hidden)]
 pub mod mapping;
 pub mod nic;
 pub(crate) mod stream;

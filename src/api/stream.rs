@@ -10,7 +10,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{buffer::Buffer, gpu::Gpu};
 use crate::{
     device::{self, Device, Event, RawStream},
     error::{Error, Result},
@@ -28,7 +27,7 @@ pub struct Stream<'a> {
     _owner: PhantomData<&'a ()>,
 }
 
-impl Stream<'_> {
+impl<'a> Stream<'a> {
     /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on it.
     pub const DEFAULT: Self = Self {
         raw: 0,
@@ -61,9 +60,29 @@ impl Stream<'_> {
             remedy: "make the call before the capture or after it",
         })
     }
+
+    pub(super) fn wait(self, device: &dyn Device) -> Result<()> {
+        self.refuse_if_capturing(device)?;
+        // SAFETY: a `Stream` is live for its lifetime.
+        unsafe { device.wait_stream(self.raw) }
+    }
+
+    /// Returns the stream's work, or `None` if it is idle.
+    pub(super) fn work(self, device: &Arc<dyn Device>) -> Result<Option<StreamWork<'a>>> {
+        self.refuse_if_capturing(&**device)?;
+        // SAFETY: a `Stream` is live for its lifetime.
+        if unsafe { device.is_idle(self.raw) }? {
+            return Ok(None);
+        }
+        Ok(Some(StreamWork {
+            stream: self,
+            end: ProcessLocal::new(None),
+            device: ProcessLocal::new(device.clone()),
+        }))
+    }
 }
 
-/// Work on a stream that has not ended yet. From [`Buffer::work_on`].
+/// Work on a stream that has not ended yet. From [`Buffer::work_on`](crate::Buffer::work_on).
 pub struct StreamWork<'a> {
     stream: Stream<'a>,
     /// It follows the work, and is recorded by the first wait.
@@ -122,8 +141,8 @@ impl fmt::Debug for StreamWork<'_> {
     }
 }
 
-/// A CUDA stream that is destroyed when dropped. From [`Gpu::create_stream`].
-pub struct OwnedStream(ProcessLocal<device::OwnedStream>);
+/// A CUDA stream that is destroyed when dropped. From [`Gpu::create_stream`](crate::Gpu::create_stream).
+pub struct OwnedStream(pub(super) ProcessLocal<device::OwnedStream>);
 
 impl OwnedStream {
     /// Returns its `CUstream`, which is null on a simulated GPU.
@@ -144,60 +163,5 @@ impl<'a> From<&'a OwnedStream> for Stream<'a> {
 impl fmt::Debug for OwnedStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("OwnedStream").field(&self.as_raw()).finish()
-    }
-}
-
-impl Gpu {
-    /// Creates a stream that does not synchronise with the default stream.
-    ///
-    /// It is for libraries that do not tell their stream, but make one of yours wait for it, as DLPack's
-    /// producers do. Give them this one, and then call [`Buffer::wait_for`] with it.
-    ///
-    /// # Errors
-    ///
-    /// CUDA refuses.
-    #[doc(alias = "cuStreamCreate")]
-    pub fn create_stream(&self) -> Result<OwnedStream> {
-        Ok(OwnedStream(ProcessLocal::new(device::OwnedStream::new(
-            &self.handle.get()?.gpu.device,
-        )?)))
-    }
-}
-
-impl Buffer {
-    /// Waits for the work queued on `stream` so far. After it, reads, leases and NICs see what that
-    /// work wrote, and writes cannot disturb it.
-    ///
-    /// # Errors
-    ///
-    /// The stream's work failed, or the stream is capturing a graph.
-    #[doc(alias = "synchronize")]
-    pub fn wait_for<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<()> {
-        let stream = stream.into();
-        let device = &*self.state.get()?.gpu().device;
-        stream.refuse_if_capturing(device)?;
-        // SAFETY: a `Stream` is live for its lifetime.
-        unsafe { device.wait_stream(stream.raw) }
-    }
-
-    /// Returns the work that is queued on `stream`, or `None` if it is idle. It never blocks. This is
-    /// [`wait_for`](Self::wait_for) for a caller that must be able to give up.
-    ///
-    /// # Errors
-    ///
-    /// As for `wait_for`.
-    pub fn work_on<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<Option<StreamWork<'a>>> {
-        let stream = stream.into();
-        let device = &self.state.get()?.gpu().device;
-        stream.refuse_if_capturing(&**device)?;
-        // SAFETY: a `Stream` is live for its lifetime.
-        if unsafe { device.is_idle(stream.raw) }? {
-            return Ok(None);
-        }
-        Ok(Some(StreamWork {
-            stream,
-            end: ProcessLocal::new(None),
-            device: ProcessLocal::new(device.clone()),
-        }))
     }
 }

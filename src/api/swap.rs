@@ -128,6 +128,51 @@ pub struct Swap {
 }
 
 impl Swap {
+    pub(super) fn queue(
+        buffer: &Buffer,
+        verb: &'static str,
+        offset: u64,
+        host: HostBuffer,
+        stream: Stream,
+        op: fn(*mut u8) -> CopyOp,
+    ) -> Result<Swap, Rejected<HostBuffer>> {
+        let queue = || {
+            let (state, len) = (buffer.state.get()?, host.locked.get()?.len as u64);
+            let (span, device) = (
+                range::locate(verb, &state.range, offset, len)?,
+                &state.gpu().device,
+            );
+            state.check_live(&span)?;
+            stream.refuse_if_capturing(&**device)?;
+            let done = Arc::new(Event::new(device)?);
+            // SAFETY: the stream is live. The swap takes the host block and shares the device memory
+            // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
+            // copy is waited for here.
+            unsafe {
+                let submit = |block: &HostBlock| {
+                    device.submit(stream.raw, op(block.as_ptr()), span.start, len)
+                };
+                host.locked.block.as_ref().map_or(Ok(()), submit)?;
+                done.record(stream.raw)
+                    .inspect_err(|_| _ = device.wait_stream(stream.raw))?;
+            }
+            state.gpu().staging.count_bytes(len);
+            let id = state.swaps.add(span, done.clone());
+            Ok((id, done))
+        };
+        match queue() {
+            Ok((id, done)) => Ok(Swap {
+                swapping: ProcessLocal::new(SwapState {
+                    id,
+                    done,
+                    host,
+                    state: Arc::clone(&buffer.state),
+                }),
+            }),
+            Err(error) => Err(Rejected { error, value: host }),
+        }
+    }
+
     /// Whether the copy has ended.
     ///
     /// # Errors
@@ -165,86 +210,5 @@ impl Swap {
 impl fmt::Debug for Swap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Swap").finish_non_exhaustive()
-    }
-}
-
-impl Buffer {
-    /// Queues a copy of all of `host` to `offset`, in order with the stream's other work.
-    ///
-    /// Later copies and new leases of that range wait for it; leases that exist already do not.
-    /// Swaps on different streams are not ordered with each other.
-    ///
-    /// # Errors
-    ///
-    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back
-    /// with the error.
-    pub fn swap_in<'a>(
-        &self,
-        offset: u64,
-        host: HostBuffer,
-        stream: impl Into<Stream<'a>>,
-    ) -> Result<Swap, Rejected<HostBuffer>> {
-        self.swap("swap in", offset, host, stream.into(), |host| {
-            CopyOp::Write(host)
-        })
-    }
-
-    /// Queues a copy from `offset` that fills `host`. Otherwise as [`swap_in`](Self::swap_in).
-    ///
-    /// # Errors
-    ///
-    /// As for `swap_in`.
-    pub fn swap_out<'a>(
-        &self,
-        offset: u64,
-        host: HostBuffer,
-        stream: impl Into<Stream<'a>>,
-    ) -> Result<Swap, Rejected<HostBuffer>> {
-        self.swap("swap out", offset, host, stream.into(), CopyOp::Read)
-    }
-
-    fn swap(
-        &self,
-        verb: &'static str,
-        offset: u64,
-        host: HostBuffer,
-        stream: Stream,
-        op: fn(*mut u8) -> CopyOp,
-    ) -> Result<Swap, Rejected<HostBuffer>> {
-        let queue = || {
-            let (state, len) = (self.state.get()?, host.locked.get()?.len as u64);
-            let (span, device) = (
-                range::locate(verb, &state.range, offset, len)?,
-                &state.gpu().device,
-            );
-            state.check_live(&span)?;
-            stream.refuse_if_capturing(&**device)?;
-            let done = Arc::new(Event::new(device)?);
-            // SAFETY: the stream is live. The swap takes the host block and shares the device memory
-            // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
-            // copy is waited for here.
-            unsafe {
-                let submit = |block: &HostBlock| {
-                    device.submit(stream.raw, op(block.as_ptr()), span.start, len)
-                };
-                host.locked.block.as_ref().map_or(Ok(()), submit)?;
-                done.record(stream.raw)
-                    .inspect_err(|_| _ = device.wait_stream(stream.raw))?;
-            }
-            state.gpu().staging.count_bytes(len);
-            let id = state.swaps.add(span, done.clone());
-            Ok((id, done))
-        };
-        match queue() {
-            Ok((id, done)) => Ok(Swap {
-                swapping: ProcessLocal::new(SwapState {
-                    id,
-                    done,
-                    host,
-                    state: Arc::clone(&self.state),
-                }),
-            }),
-            Err(error) => Err(Rejected { error, value: host }),
-        }
     }
 }

@@ -4,10 +4,7 @@ use std::{fmt, path::Path, sync::Arc};
 
 use super::{Host, read_line};
 use crate::{
-    api::{
-        environment,
-        gpu::{Gpu, GpuBuilder},
-    },
+    api::{builder::GpuBuilder, environment, gpu::Gpu},
     backend::Backend,
     device::{
         Aperture, Device, DeviceInfo,

@@ -2,22 +2,16 @@
 // The loom models use a stand-in for `Deferral`.
 #![cfg_attr(all(test, gdr_loom), allow(dead_code, unused_imports))]
 
-mod barrier;
-mod cancellation;
 mod fork;
 mod locks;
 pub(crate) mod seccomp;
-mod signals;
+mod threads;
 
 use std::sync::Mutex;
 
 use rustix::process::{Resource, getrlimit};
 
-pub use self::{
-    barrier::fence_all_threads,
-    cancellation::Uncancellable,
-    signals::{BlockedSignals, spawn_thread},
-};
+pub use self::threads::{BlockedSignals, Uncancellable, fence_all_threads, spawn_thread};
 pub(crate) use self::{
     fork::{ForkGeneration, ParentOnlyFile, PerProcess, ProcessLocal},
     locks::{Deferral, lock, report, run_user_code},

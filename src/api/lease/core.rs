@@ -11,9 +11,11 @@ use std::{
 
 use crate::{
     backend::{Cpu, Kind},
+    copy::{HostData, VolatileSlice},
     error::{Error, ErrorKind, Result},
     process::ProcessLocal,
     range,
+    route::mapped,
     state::BufferState,
     window::{LeasedSlots, QueuedLease, Region, Shape},
 };
@@ -99,6 +101,41 @@ impl<P: Leasable> LeaseCore<P> {
     /// Where it starts in its parent.
     pub(crate) fn offset(&self) -> u64 {
         self.span.start - self.parent.span().start
+    }
+}
+
+impl LeaseCore<BufferState> {
+    /// The mapped parts of a checked range of the lease.
+    #[inline]
+    pub(super) fn parts(&self, span: Range<u64>) -> impl Iterator<Item = VolatileSlice<'_>> {
+        mapped::leased(&self.slots, span)
+    }
+
+    #[inline]
+    pub(super) fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
+        let span = range::locate(data.verb(), &self.span, offset, data.len())?;
+        self.parts(span)
+            .for_each(|part| data.take(part.len() as u64).copy(part));
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn word(
+        &self,
+        operation: &'static str,
+        offset: u64,
+        width: u64,
+    ) -> Result<VolatileSlice<'_>> {
+        let span = range::locate(operation, &self.span, offset, width)?;
+        let address = span.start;
+        self.parts(span)
+            .next()
+            .filter(|_| address % width == 0)
+            .ok_or(Error::Misaligned {
+                offset,
+                address,
+                width,
+            })
     }
 }
 

@@ -7,7 +7,7 @@ mod wait;
 use std::{
     fmt,
     iter::FusedIterator,
-    ops::{Deref, Range},
+    ops::Deref,
     time::{Duration, Instant},
 };
 
@@ -15,42 +15,11 @@ use self::core::{LeaseCore, LeaseIter};
 pub use self::{request::LeaseRequest, wait::Awaited};
 use crate::{
     copy::{HostData, VolatileSlice, full_fence, store_fence},
-    error::{Error, Result},
+    error::Result,
     process::{ForkGeneration, ProcessLocal},
-    range,
-    route::{self, mapped},
+    range, route,
     state::BufferState,
 };
-
-impl LeaseCore<BufferState> {
-    /// The mapped parts of a checked range of the lease.
-    #[inline]
-    fn parts(&self, span: Range<u64>) -> impl Iterator<Item = VolatileSlice<'_>> {
-        mapped::leased(&self.slots, span)
-    }
-
-    #[inline]
-    fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
-        let span = range::locate(data.verb(), &self.span, offset, data.len())?;
-        self.parts(span)
-            .for_each(|part| data.take(part.len() as u64).copy(part));
-        Ok(())
-    }
-
-    #[inline]
-    fn word(&self, operation: &'static str, offset: u64, width: u64) -> Result<VolatileSlice<'_>> {
-        let span = range::locate(operation, &self.span, offset, width)?;
-        let address = span.start;
-        self.parts(span)
-            .next()
-            .filter(|_| address % width == 0)
-            .ok_or(Error::Misaligned {
-                offset,
-                address,
-                width,
-            })
-    }
-}
 
 /// Keeps a range of a buffer mapped, and the buffer alive, until it is dropped.
 ///
@@ -89,7 +58,7 @@ impl Lease {
 
     /// Returns its device addresses.
     #[cfg(feature = "rdma")]
-    pub(crate) fn addresses(&self) -> &Range<u64> {
+    pub(crate) fn addresses(&self) -> &std::ops::Range<u64> {
         &self.core.span
     }
 
@@ -98,7 +67,7 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// [`Error::Freed`]; or this is a forked child.
+    /// [`Error::Freed`](crate::Error::Freed); or this is a forked child.
     #[inline]
     pub fn check_memory(&self) -> Result<()> {
         let core = self.core.get()?;
@@ -182,7 +151,7 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], with the last value read. [`Error::ContextFailed`], once CUDA has found that a
+    /// [`Error::TimedOut`](crate::Error::TimedOut), with the last value read. [`Error::ContextFailed`](crate::Error::ContextFailed), once CUDA has found that a
     /// kernel has crashed in the GPU's primary context. Or those [of any access](Self#errors).
     pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
         self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout)

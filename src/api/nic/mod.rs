@@ -1,7 +1,7 @@
 //! NIC registrations that slide, under the same budget as CPU mappings.
 //!
 //! Implement [`Registrar`] over your protection domain (verbs, UCX, libfabric), open a range of a
-//! buffer to it with [`Buffer::register`], and post work with the address and keys of each
+//! buffer to it with [`Buffer::register`](crate::Buffer::register), and post work with the address and keys of each
 //! [`NicLease`].
 //!
 //! ```
@@ -58,12 +58,9 @@ use std::{
 pub(crate) use self::registrar::EIO_REMEDY;
 use self::registrar::{NicSource, catch_panic};
 pub use self::registrar::{Piece, Registrar, Registration};
-use super::{
-    buffer::Buffer,
-    lease::{
-        LeaseRequest,
-        core::{Leasable, LeaseCore, LeaseIter, Parent, Request},
-    },
+use super::lease::{
+    LeaseRequest,
+    core::{Leasable, LeaseCore, LeaseIter, Parent, Request},
 };
 use crate::{
     backend::{Nic, Translation},
@@ -111,22 +108,21 @@ impl Drop for RangeState {
     }
 }
 
-impl Buffer {
-    /// Opens a range of the buffer to a NIC. Nothing is registered until it is leased, and no
-    /// registration reaches a byte outside the range.
-    ///
-    /// Ranges that overlap are registered apart, and each counts against the budget.
-    ///
-    /// # Errors
-    ///
-    /// The range is out of bounds, or its memory has been freed.
-    #[doc(alias = "ibv_reg_mr")]
-    pub fn register(
-        &self,
+/// A range of a buffer that is open to one [`Registrar`]. Offsets count from the range's start.
+///
+/// It keeps the buffer alive, and clones are handles to the same range. Once they and their leases
+/// are dropped, nothing of it is registered.
+#[derive(Clone)]
+pub struct NicRange {
+    state: Parent<RangeState>,
+}
+
+impl NicRange {
+    pub(super) fn new(
+        buffer: Arc<BufferState>,
         range: impl RangeBounds<u64>,
         registrar: Arc<dyn Registrar>,
-    ) -> Result<NicRange> {
-        let buffer = self.state.get()?.clone();
+    ) -> Result<Self> {
         let span = range::resolve("register", &buffer.range, range)?;
         buffer.check_live(&span)?;
         let layout = Layout {
@@ -148,18 +144,7 @@ impl Buffer {
             state: ProcessLocal::new(Arc::new(state)),
         })
     }
-}
 
-/// A range of a buffer that is open to one [`Registrar`]. Offsets count from the range's start.
-///
-/// It keeps the buffer alive, and clones are handles to the same range. Once they and their leases
-/// are dropped, nothing of it is registered.
-#[derive(Clone)]
-pub struct NicRange {
-    state: Parent<RangeState>,
-}
-
-impl NicRange {
     /// Its length in bytes.
     pub fn len(&self) -> u64 {
         range::len(&self.state.span)
@@ -282,7 +267,7 @@ impl fmt::Debug for NicRange {
 /// Keeps a range registered until it is dropped. Mind [the contract](self#safety-of-posted-work).
 ///
 /// CPU writes made before it was taken are visible to the NIC. For later ones, call
-/// [`Buffer::flush`] before you post.
+/// [`Buffer::flush`](crate::Buffer::flush) before you post.
 pub struct NicLease {
     core: ProcessLocal<LeaseCore<RangeState>>,
 }

@@ -13,6 +13,7 @@ pub(crate) use self::lookup::{AllowedLookups, Seccomp};
 use self::{lookup::Lookups, source::DriverSource};
 use super::{AttachError, CpuSource, MapError, Mapper, Prover, Shortage};
 use crate::{
+    device::cuda::pointer,
     device::{
         Device, Memory, Segment,
         cuda::{Block, Cuda},
@@ -106,9 +107,7 @@ impl Driver {
                 let is_whole_pages = |block: &Block| {
                     range::cover(&block.range, self.cuda.info().page) == block.range
                 };
-                let block = self
-                    .cuda
-                    .block_at(&segment.range, rest.start)
+                let block = pointer::block_at(&self.cuda, &segment.range, rest.start)
                     .filter(follows)
                     .filter(is_whole_pages);
                 let block = block.ok_or_else(|| {
@@ -120,9 +119,9 @@ impl Driver {
                 if !(block.is_exportable
                     || block.has_ipc_handle
                     || block.is_pooled
-                    || self.cuda.is_virtual(rest.start))
+                    || pointer::is_virtual(&self.cuda, rest.start))
                 {
-                    let has_context = self.cuda.belongs_to_a_context(rest.start);
+                    let has_context = pointer::belongs_to_a_context(&self.cuda, rest.start);
                     return Err(if has_context {
                         Unavailable::NotExported
                     } else {
@@ -153,10 +152,11 @@ impl Mapper for DriverMapper {
     }
 
     fn attach_time(&self, memory: &Memory) -> Option<Duration> {
-        let first = self
-            .driver
-            .cuda
-            .block_at(&memory.segments.first()?.range, memory.range.start)?;
+        let first = pointer::block_at(
+            &self.driver.cuda,
+            &memory.segments.first()?.range,
+            memory.range.start,
+        )?;
         let blocks = range::len(&memory.range).div_ceil(range::len(&first.range));
         Some(
             self.lookups

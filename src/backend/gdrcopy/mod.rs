@@ -23,6 +23,7 @@ use super::{
     mapping::flush,
 };
 use crate::{
+    device::cuda::pointer,
     device::{
         Device, Memory, Segment,
         cuda::{Attribute, Cuda},
@@ -85,7 +86,7 @@ impl Mapper for Gdrcopy {
         if memory
             .segments
             .iter()
-            .any(|segment| self.cuda.is_compressible(segment.range.start))
+            .any(|segment| pointer::is_compressible(&self.cuda, segment.range.start))
         {
             return Err(Unavailable::Compressed.into());
         }

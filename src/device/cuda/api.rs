@@ -277,4 +277,34 @@ impl Api {
             Err(error) => Err(error.into()),
         }
     }
+
+    /// A pointer's attribute, or `None` if CUDA does not know the pointer. Needs no context.
+    #[inline]
+    pub(super) fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
+        let mut value = 0;
+        // SAFETY: each attribute that we ask for is an integer of at most eight bytes.
+        unsafe { self.cuPointerGetAttribute(&mut value, attribute as u32, address) }
+            .ok()
+            .map(|()| value)
+    }
+}
+
+/// The `CUpointer_attribute` values that we use.
+#[derive(Clone, Copy)]
+pub(super) enum Pointer {
+    Context = 1,
+    MemoryType = 2,
+    SyncMemops = 6,
+    BufferId = 7,
+    IsManaged = 8,
+    Ordinal = 9,
+    HasIpcHandle = 10,
+    RangeStart = 11,
+    RangeSize = 12,
+    HandleTypes = 14,
+    IsRdmaCapable = 15,
+    Pool = 17,
+    BlockSize = 18,
+    BlockStart = 19,
+    BlockId = 20,
 }

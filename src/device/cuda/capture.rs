@@ -43,43 +43,40 @@ fn is_within(period: Duration, time: Option<Instant>) -> bool {
     time.is_some_and(|time| time.elapsed() < period)
 }
 
-impl Cuda {
-    /// Makes an empty graph, and returns its number. Before CUDA 13.1, only the graph's drawing tells that.
-    fn next_graph_number(&self) -> Option<u64> {
-        let drawing = File::from(memfd_create("gdr-window-graph", MemfdFlags::CLOEXEC).ok()?);
-        let path = CString::new(format!("/proc/self/fd/{}", drawing.as_raw_fd())).ok()?;
-        let mut graph = 0;
-        // SAFETY: the graph is ours from its creation to its destruction, and the path is a C string.
-        let drawn = self.call(|api| unsafe {
-            api.cuGraphCreate(&mut graph, 0)?;
-            api.cuGraphDebugDotPrint(graph, path.as_ptr(), 0)
-                .and(api.cuGraphDestroy(graph))
-        });
-        drawn.ok()?;
-        let text = io::read_to_string(drawing).ok()?;
-        let (_, label) = text.split_once("\"graph_")?;
-        label.split('"').next()?.parse().ok()
-    }
+/// Makes an empty graph, and returns its number. Before CUDA 13.1, only the graph's drawing tells that.
+fn next_graph_number(cuda: &Cuda) -> Option<u64> {
+    let drawing = File::from(memfd_create("gdr-window-graph", MemfdFlags::CLOEXEC).ok()?);
+    let path = CString::new(format!("/proc/cuda/fd/{}", drawing.as_raw_fd())).ok()?;
+    let mut graph = 0;
+    // SAFETY: the graph is ours from its creation to its destruction, and the path is a C string.
+    let drawn = cuda.call(|api| unsafe {
+        api.cuGraphCreate(&mut graph, 0)?;
+        api.cuGraphDebugDotPrint(graph, path.as_ptr(), 0)
+            .and(api.cuGraphDestroy(graph))
+    });
+    drawn.ok()?;
+    let text = io::read_to_string(drawing).ok()?;
+    let (_, label) = text.split_once("\"graph_")?;
+    label.split('"').next()?.parse().ok()
+}
 
-    /// Whether a capture may be under way. Where the graphs' numbers cannot be read, the first such failure
-    /// counts as a gap.
-    pub(super) fn may_be_capturing(&self) -> bool {
-        let mut graphs = lock(GRAPHS.get());
-        if is_within(LONGEST_CAPTURE, graphs.gap_at) && is_within(READING_PERIOD, graphs.read_at) {
-            return true;
-        }
-        let number = self.next_graph_number();
-        let has_gap = match number {
-            Some(number) => number != graphs.last_number + 1,
-            None => graphs.last_number != 0 || graphs.read_at.is_none(),
-        };
-        graphs.last_number = number.unwrap_or(0);
-        graphs.read_at = Some(Instant::now());
-        if has_gap {
-            graphs.gap_at = graphs.read_at;
-        }
-        // SAFETY: the default stream is always live. It shows a capture of any stream that synchronises with it.
-        is_within(LONGEST_CAPTURE, graphs.gap_at)
-            || unsafe { self.is_capturing(0) }.unwrap_or(false)
+/// Whether a capture may be under way. Where the graphs' numbers cannot be read, the first such failure
+/// counts as a gap.
+pub(super) fn may_be_capturing(cuda: &Cuda) -> bool {
+    let mut graphs = lock(GRAPHS.get());
+    if is_within(LONGEST_CAPTURE, graphs.gap_at) && is_within(READING_PERIOD, graphs.read_at) {
+        return true;
     }
+    let number = next_graph_number(cuda);
+    let has_gap = match number {
+        Some(number) => number != graphs.last_number + 1,
+        None => graphs.last_number != 0 || graphs.read_at.is_none(),
+    };
+    graphs.last_number = number.unwrap_or(0);
+    graphs.read_at = Some(Instant::now());
+    if has_gap {
+        graphs.gap_at = graphs.read_at;
+    }
+    // SAFETY: the default stream is always live. It shows a capture of any stream that synchronises with it.
+    is_within(LONGEST_CAPTURE, graphs.gap_at) || unsafe { cuda.is_capturing(0) }.unwrap_or(false)
 }

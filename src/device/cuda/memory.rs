@@ -7,6 +7,7 @@ use super::{
     api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY, POSIX_FD},
 };
 use crate::{
+    device::cuda::pointer,
     device::{Device, Memory},
     error::{Error, Result},
     process::{address_space_error, report},
@@ -63,145 +64,144 @@ impl Drop for Allocation {
     }
 }
 
-impl Cuda {
-    /// Allocates with `cuMemCreate`. Memory that is `exportable` can be had as a descriptor.
-    pub(crate) fn allocate(self: &Arc<Self>, len: u64, exportable: bool) -> Result<Memory> {
-        if self.identity.attribute(Attribute::VirtualMemory) == 0 {
-            let cause = io::Error::new(
-                io::ErrorKind::Unsupported,
-                "this GPU has no virtual memory management",
-            );
-            return Err(Error::Call {
-                call: "cuMemCreate",
-                cause,
-                remedy: "allocate with cudaMalloc and adopt that",
-            });
-        }
-        if len > self.identity.memory {
-            return Err(self.out_of_memory(len));
-        }
-        let supports = |attribute| self.identity.attribute(attribute) != 0;
-        let handle_types = if exportable && supports(Attribute::PosixHandles) {
-            POSIX_FD
-        } else {
-            0
-        };
-        self.create(
-            len,
-            handle_types,
-            supports(Attribute::RdmaWithVirtualMemory),
-        )
-    }
-
-    fn create(self: &Arc<Self>, len: u64, handle_types: u32, rdma_capable: bool) -> Result<Memory> {
-        let location = Location {
-            kind: ON_DEVICE,
-            id: self.identity.handle,
-        };
-        let properties = AllocationProperties {
-            kind: PINNED_ALLOCATION,
-            handle_types,
-            location,
-            win32_metadata: 0,
-            compression: 0,
-            rdma_capable: rdma_capable.into(),
-            reserved: [0; 6],
-        };
-        let mut allocation = Allocation {
-            cuda: self.clone(),
-            len,
-            handle: None,
-            address: None,
-            mapped: false,
-        };
-        let (mut granule, mut handle, mut address) = (0, 0, 0);
-        // SAFETY: each step uses what the one before made, and `allocation` undoes what was done.
-        let made = self.call(|api| unsafe {
-            api.cuMemGetAllocationGranularity(&mut granule, &properties, 0)?;
-            allocation.len = len.next_multiple_of(granule.max(1));
-            api.cuMemCreate(&mut handle, allocation.len, &properties, 0)?;
-            allocation.handle = Some(handle);
-            api.cuMemAddressReserve(&mut address, allocation.len, 0, 0, 0)?;
-            allocation.address = Some(address);
-            api.cuMemMap(address, allocation.len, 0, handle, 0)?;
-            allocation.mapped = true;
-            api.cuMemSetAccess(
-                address,
-                allocation.len,
-                &Access {
-                    location,
-                    flags: READ_WRITE,
-                },
-                1,
-            )
+/// Allocates with `cuMemCreate`. Memory that is `exportable` can be had as a descriptor.
+pub(crate) fn allocate(cuda: &Arc<Cuda>, len: u64, exportable: bool) -> Result<Memory> {
+    if cuda.identity.attribute(Attribute::VirtualMemory) == 0 {
+        let cause = io::Error::new(
+            io::ErrorKind::Unsupported,
+            "this GPU has no virtual memory management",
+        );
+        return Err(Error::Call {
+            call: "cuMemCreate",
+            cause,
+            remedy: "allocate with cudaMalloc and adopt that",
         });
-        match made {
-            Ok(()) => self.owned(address..address + len, allocation),
-            // WSL2 says that it supports the RDMA flag, and then denies access to such memory.
-            Err(error) if rdma_capable && allocation.mapped => {
-                drop(allocation);
-                let code = error.code;
-                report(move || tracing::warn!(code, "fallback: allocating without the RDMA flag"));
-                self.create(len, handle_types, false)
-            }
-            Err(CudaError {
-                code: OUT_OF_MEMORY,
-                ..
-            }) if allocation.handle.is_none() => Err(self.out_of_memory(len)),
-            Err(
-                error @ CudaError {
-                    code: OUT_OF_MEMORY,
-                    ..
-                },
-            ) => Err(
-                address_space_error(format!("reserve addresses for {}", size(len)))
-                    .unwrap_or_else(|| error.into()),
-            ),
-            Err(error) => Err(error.into()),
-        }
     }
+    if len > cuda.identity.memory {
+        return Err(out_of_memory(cuda, len));
+    }
+    let supports = |attribute| cuda.identity.attribute(attribute) != 0;
+    let handle_types = if exportable && supports(Attribute::PosixHandles) {
+        POSIX_FD
+    } else {
+        0
+    };
+    create(
+        cuda,
+        len,
+        handle_types,
+        supports(Attribute::RdmaWithVirtualMemory),
+    )
+}
 
-    fn out_of_memory(&self, requested: u64) -> Error {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the call only stores the two figures.
-        match self.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) }) {
-            Ok(()) => Error::OutOfMemory {
-                requested,
-                free,
-                total,
-                stats: Box::default(),
+fn create(cuda: &Arc<Cuda>, len: u64, handle_types: u32, rdma_capable: bool) -> Result<Memory> {
+    let location = Location {
+        kind: ON_DEVICE,
+        id: cuda.identity.handle,
+    };
+    let properties = AllocationProperties {
+        kind: PINNED_ALLOCATION,
+        handle_types,
+        location,
+        win32_metadata: 0,
+        compression: 0,
+        rdma_capable: rdma_capable.into(),
+        reserved: [0; 6],
+    };
+    let mut allocation = Allocation {
+        cuda: cuda.clone(),
+        len,
+        handle: None,
+        address: None,
+        mapped: false,
+    };
+    let (mut granule, mut handle, mut address) = (0, 0, 0);
+    // SAFETY: each step uses what the one before made, and `allocation` undoes what was done.
+    let made = cuda.call(|api| unsafe {
+        api.cuMemGetAllocationGranularity(&mut granule, &properties, 0)?;
+        allocation.len = len.next_multiple_of(granule.max(1));
+        api.cuMemCreate(&mut handle, allocation.len, &properties, 0)?;
+        allocation.handle = Some(handle);
+        api.cuMemAddressReserve(&mut address, allocation.len, 0, 0, 0)?;
+        allocation.address = Some(address);
+        api.cuMemMap(address, allocation.len, 0, handle, 0)?;
+        allocation.mapped = true;
+        api.cuMemSetAccess(
+            address,
+            allocation.len,
+            &Access {
+                location,
+                flags: READ_WRITE,
             },
-            Err(error) => error.into(),
+            1,
+        )
+    });
+    match made {
+        Ok(()) => owned(cuda, address..address + len, allocation),
+        // WSL2 says that it supports the RDMA flag, and then denies access to such memory.
+        Err(error) if rdma_capable && allocation.mapped => {
+            drop(allocation);
+            let code = error.code;
+            report(move || tracing::warn!(code, "fallback: allocating without the RDMA flag"));
+            create(cuda, len, handle_types, false)
         }
-    }
-
-    /// Allocates with `cuMemAlloc`. Dropping the result waits for every kernel on the GPU.
-    pub(crate) fn allocate_plain(self: &Arc<Self>, len: u64) -> Result<Memory> {
-        let mut address = 0;
-        // SAFETY: the call only stores the address.
-        match self.call(|api| unsafe { api.cuMemAlloc_v2(&mut address, len) }) {
-            Ok(()) => {
-                let allocation = PlainAllocation {
-                    cuda: self.clone(),
-                    address,
-                    id: self.allocation_id(address),
-                };
-                self.owned(address..address + len, allocation)
-            }
-            Err(CudaError {
+        Err(CudaError {
+            code: OUT_OF_MEMORY,
+            ..
+        }) if allocation.handle.is_none() => Err(out_of_memory(cuda, len)),
+        Err(
+            error @ CudaError {
                 code: OUT_OF_MEMORY,
                 ..
-            }) => Err(self.out_of_memory(len)),
-            Err(error) => Err(error.into()),
-        }
+            },
+        ) => Err(
+            address_space_error(format!("reserve addresses for {}", size(len)))
+                .unwrap_or_else(|| error.into()),
+        ),
+        Err(error) => Err(error.into()),
     }
+}
 
-    fn owned(&self, range: Range<u64>, owner: impl Send + Sync + 'static) -> Result<Memory> {
-        Ok(Memory {
-            segments: self.segments(&range)?,
-            range,
-            owner: Some(Box::new(owner)),
-            is_adopted: false,
-        })
+fn out_of_memory(cuda: &Cuda, requested: u64) -> Error {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the call only stores the two figures.
+    match cuda.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) }) {
+        Ok(()) => Error::OutOfMemory {
+            requested,
+            free,
+            total,
+            stats: Box::default(),
+        },
+        Err(error) => error.into(),
     }
+}
+
+/// Allocates with `cuMemAlloc`. Dropping the result waits for every kernel on the GPU.
+pub(crate) fn allocate_plain(cuda: &Arc<Cuda>, len: u64) -> Result<Memory> {
+    let mut address = 0;
+    // SAFETY: the call only stores the address.
+    match cuda.call(|api| unsafe { api.cuMemAlloc_v2(&mut address, len) }) {
+        Ok(()) => {
+            let allocation = PlainAllocation {
+                cuda: cuda.clone(),
+                address,
+                id: cuda.allocation_id(address),
+            };
+            owned(cuda, address..address + len, allocation)
+        }
+        Err(CudaError {
+            code: OUT_OF_MEMORY,
+            ..
+        }) => Err(out_of_memory(cuda, len)),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn owned(cuda: &Cuda, range: Range<u64>, owner: impl Send + Sync + 'static) -> Result<Memory> {
+    Ok(Memory {
+        segments: pointer::segments(cuda, &range)?,
+        range,
+        owner: Some(Box::new(owner)),
+        is_adopted: false,
+    })
 }

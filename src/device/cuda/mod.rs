@@ -2,10 +2,10 @@
 
 mod api;
 mod capture;
-mod export;
+pub(crate) mod export;
 mod identity;
-mod memory;
-mod pointer;
+pub(crate) mod memory;
+pub(crate) mod pointer;
 mod work;
 
 use std::{
@@ -16,15 +16,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use self::api::{Api, CAPTURE_IMPLICIT, CudaError, INVALID_VALUE, NOT_READY, Pointer};
 pub(crate) use self::{
     api::IpcHandle,
     capture::LONGEST_CAPTURE,
     identity::{Attribute, Identity, cuda_version, visible_gpus},
     pointer::{Block, PIN_UNIT, device_of},
-};
-use self::{
-    api::{Api, CAPTURE_IMPLICIT, CudaError, INVALID_VALUE, NOT_READY},
-    pointer::Pointer,
 };
 use super::{
     Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent,
@@ -159,6 +156,29 @@ impl Cuda {
     fn tear_down(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
         self.teardown.record(self.call(step).map_err(Error::from));
     }
+
+    #[inline]
+    fn pointer(&self, attribute: Pointer, address: u64) -> Option<u64> {
+        self.identity.api.pointer(attribute, address)
+    }
+
+    /// Runs `work` on the handle of the virtual-memory allocation at `address`.
+    fn with_handle(
+        &self,
+        address: u64,
+        work: impl FnOnce(u64) -> Result<(), CudaError>,
+    ) -> Result<(), CudaError> {
+        let mut handle = 0;
+        self.call(|api| {
+            // SAFETY: the call only stores the handle.
+            unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
+            let done = work(handle);
+            // SAFETY: this is the reference just taken, and its use is over.
+            self.teardown
+                .record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            done
+        })
+    }
 }
 
 impl Drop for Cuda {
@@ -215,19 +235,19 @@ impl Device for Cuda {
     }
 
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory> {
-        self.allocate(len, true)
+        memory::allocate(&self, len, true)
     }
 
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
-        let segments = self.segments(range)?;
+        let segments = pointer::segments(self, range)?;
         segments
             .iter()
-            .for_each(|segment| self.sync_memops(segment.range.start));
+            .for_each(|segment| pointer::sync_memops(self, segment.range.start));
         Ok(segments)
     }
 
     fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
-        self.segments_around(range)
+        pointer::segments_around(self, range)
     }
 
     fn reserved_around(&self, address: u64) -> Option<Range<u64>> {
@@ -310,7 +330,8 @@ impl Device for Cuda {
     }
 
     fn is_page_locked(&self, host: &[u8]) -> bool {
-        self.page_locked_len(host.as_ptr() as u64, host.len() as u64) == Some(host.len() as u64)
+        pointer::page_locked_len(self, host.as_ptr() as u64, host.len() as u64)
+            == Some(host.len() as u64)
     }
 
     fn export_dma_buf(
@@ -318,7 +339,7 @@ impl Device for Cuda {
         range: &Range<u64>,
         mapping: super::DmaBufMapping,
     ) -> io::Result<OwnedFd> {
-        self.dma_buf(range, mapping)
+        export::dma_buf(self, range, mapping)
     }
 
     fn flush_peer_writes(&self) -> Result<bool> {
@@ -364,7 +385,7 @@ impl Device for Cuda {
             // CUDA refuses a copy that begins in page-locked memory and runs out of that allocation.
             let host = op.skip(done).host().filter(|_| error.code == INVALID_VALUE);
             let part = host
-                .and_then(|host| self.page_locked_len(host, rest))
+                .and_then(|host| pointer::page_locked_len(self, host, rest))
                 .filter(|&part| part < rest);
             let part = part.ok_or(error)?;
             submit(part)?;

@@ -18,6 +18,7 @@ use super::{
     api::{CAPTURE_UNSUPPORTED, CudaError},
 };
 use crate::{
+    device::cuda::{capture, memory},
     device::{Device, Event, QueuedWork},
     process::lock,
 };
@@ -65,7 +66,7 @@ impl ContextWork {
     /// context runs no more work.
     fn wait(&self, may_be_capturing: bool) -> bool {
         if may_be_capturing {
-            return self.cuda.allocate_plain(1).map(drop).is_ok();
+            return memory::allocate_plain(&self.cuda, 1).map(drop).is_ok();
         }
         // SAFETY: the call takes no argument.
         let waited = self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
@@ -83,7 +84,7 @@ impl QueuedWork for ContextWork {
     fn has_ended(&self, may_wait: bool) -> bool {
         let mut state = lock(&self.state);
         if matches!(*state, State::Unmarked) {
-            let may_be_capturing = self.cuda.may_be_capturing();
+            let may_be_capturing = capture::may_be_capturing(&self.cuda);
             if !may_be_capturing && let Some(event) = self.record() {
                 *state = State::Marked(event);
             } else if may_wait && (!may_be_capturing || self.since.elapsed() > PATIENCE) {

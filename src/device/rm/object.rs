@@ -31,17 +31,25 @@ pub(crate) struct Surface {
     pub(crate) is_compressed: bool,
 }
 
-impl Rm {
+/// Our reference to one memory object. It keeps the memory from being returned, even once CUDA has
+/// freed it.
+pub(crate) struct MemoryObject {
+    rm: Arc<Rm>,
+    parent: u32,
+    handle: u32,
+}
+
+impl MemoryObject {
     /// Makes a new object by `create`, which gets a parent and a handle. The parent must be of the
     /// same kind as the original's, which only a refusal tells.
-    fn new_object(
-        self: &Arc<Self>,
+    fn new(
+        rm: &Arc<Rm>,
         create: impl Fn(u32, u32) -> Result<(), RmError>,
-    ) -> Result<MemoryObject, RmError> {
-        let handle = self.next_handle.fetch_add(1, Relaxed);
+    ) -> Result<Self, RmError> {
+        let handle = rm.next_handle.fetch_add(1, Relaxed);
         let under = |parent| {
-            create(parent, handle).map(|()| MemoryObject {
-                rm: self.clone(),
+            create(parent, handle).map(|()| Self {
+                rm: rm.clone(),
                 parent,
                 handle,
             })
@@ -56,13 +64,13 @@ impl Rm {
     }
 
     /// Takes a reference to the memory that CUDA exported as `fd`.
-    pub(crate) fn import(self: &Arc<Self>, fd: &OwnedFd) -> Result<MemoryObject, Unavailable> {
+    pub(crate) fn import(rm: &Arc<Rm>, fd: &OwnedFd) -> Result<Self, Unavailable> {
         let fd = fd.as_raw_fd();
         // SAFETY: there is no pointer.
         let objects = unsafe {
-            if self.branch < NEW_EXPORT_INFO {
-                self.control(
-                    self.client,
+            if rm.branch < NEW_EXPORT_INFO {
+                rm.control(
+                    rm.client,
                     abi::OldExportInfo {
                         fd,
                         ..abi::OldExportInfo::zeroed()
@@ -70,8 +78,8 @@ impl Rm {
                 )?
                 .objects
             } else {
-                self.control(
-                    self.client,
+                rm.control(
+                    rm.client,
                     abi::ExportInfo {
                         fd,
                         ..abi::ExportInfo::zeroed()
@@ -85,7 +93,7 @@ impl Rm {
                 "CUDA exported the allocation in several pieces".into(),
             ));
         }
-        Ok(self.new_object(|parent, handle| {
+        Ok(Self::new(rm, |parent, handle| {
             let mut request = abi::Import {
                 fd,
                 parent,
@@ -94,15 +102,15 @@ impl Rm {
             };
             request.handles[0] = handle;
             // SAFETY: there is no pointer.
-            unsafe { self.control(self.client, request) }.map(drop)
+            unsafe { rm.control(rm.client, request) }.map(drop)
         })?)
     }
 
     /// Takes a reference to an object of another client in this process.
-    pub(crate) fn duplicate(self: &Arc<Self>, source: Handles) -> Result<MemoryObject, RmError> {
-        self.new_object(|parent, object| {
+    pub(crate) fn duplicate(rm: &Arc<Rm>, source: Handles) -> Result<Self, RmError> {
+        Self::new(rm, |parent, object| {
             let request = abi::Duplicate {
-                client: self.client,
+                client: rm.client,
                 parent,
                 object,
                 source_client: source.client,
@@ -110,25 +118,10 @@ impl Rm {
                 ..Default::default()
             };
             // SAFETY: there is no pointer.
-            unsafe {
-                escape(&self.control, "RM_DUP_OBJECT", request, |reply| {
-                    reply.status
-                })
-            }
-            .map(drop)
+            unsafe { escape(&rm.control, "RM_DUP_OBJECT", request, |reply| reply.status) }.map(drop)
         })
     }
-}
 
-/// Our reference to one memory object. It keeps the memory from being returned, even once CUDA has
-/// freed it.
-pub(crate) struct MemoryObject {
-    rm: Arc<Rm>,
-    parent: u32,
-    handle: u32,
-}
-
-impl MemoryObject {
     pub(crate) fn surface(&self) -> Result<Surface, RmError> {
         let mut entries = [
             abi::SURFACE_ATTRIBUTES,

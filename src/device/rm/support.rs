@@ -9,49 +9,46 @@ use super::{
 };
 use crate::unavailable::Unavailable;
 
-/// Where a question fails, the driver is too old for the feature, or the GPU does not have it.
-impl Rm {
-    fn is_split_by_mig(&self) -> bool {
-        let mut entry = abi::InfoEntry {
-            index: abi::MIG_MODE,
-            value: 0,
-        };
-        let entries = (&raw mut entry).expose_provenance() as u64;
-        // SAFETY: RM reads and writes one entry there.
-        let asked = unsafe {
-            self.control(
-                SUBDEVICE,
-                abi::GpuInfo {
-                    count: 1,
-                    entries,
-                    ..abi::GpuInfo::zeroed()
-                },
-            )
-        };
-        asked.is_ok() && abi::MIG_ON.contains(&entry.value)
-    }
-
-    fn is_confidential(&self) -> bool {
-        let (handle, parameters) = (
-            self.next_handle.fetch_add(1, Relaxed),
-            abi::DeviceParameters::default(),
-        );
-        let size = size_of::<abi::ConfidentialInfo>();
-        // SAFETY: there is no pointer.
-        let ask =
-            |size| unsafe { self.control_with_size(handle, abi::ConfidentialInfo::zeroed(), size) };
-        // The object goes with our client.
-        self.alloc(
-            self.client,
-            handle,
-            abi::CONFIDENTIAL_COMPUTING,
-            Some(parameters),
+// Where a question fails, the driver is too old for the feature, or the GPU does not have it.
+fn is_split_by_mig(rm: &Rm) -> bool {
+    let mut entry = abi::InfoEntry {
+        index: abi::MIG_MODE,
+        value: 0,
+    };
+    let entries = (&raw mut entry).expose_provenance() as u64;
+    // SAFETY: RM reads and writes one entry there.
+    let asked = unsafe {
+        rm.control(
+            SUBDEVICE,
+            abi::GpuInfo {
+                count: 1,
+                entries,
+                ..abi::GpuInfo::zeroed()
+            },
         )
-        .is_ok()
-            && ask(size)
-                .or_else(|_| ask(size - 1))
-                .is_ok_and(|info| info.is_on != 0)
-    }
+    };
+    asked.is_ok() && abi::MIG_ON.contains(&entry.value)
+}
+
+fn is_confidential(rm: &Rm) -> bool {
+    let (handle, parameters) = (
+        rm.next_handle.fetch_add(1, Relaxed),
+        abi::DeviceParameters::default(),
+    );
+    let size = size_of::<abi::ConfidentialInfo>();
+    // SAFETY: there is no pointer.
+    let ask = |size| unsafe { rm.control_with_size(handle, abi::ConfidentialInfo::zeroed(), size) };
+    // The object goes with our client.
+    rm.alloc(
+        rm.client,
+        handle,
+        abi::CONFIDENTIAL_COMPUTING,
+        Some(parameters),
+    )
+    .is_ok()
+        && ask(size)
+            .or_else(|_| ask(size - 1))
+            .is_ok_and(|info| info.is_on != 0)
 }
 
 fn open(card: &abi::Card, cuda_version: u32) -> Result<Rm, Unavailable> {
@@ -69,10 +66,10 @@ pub(crate) fn check_gpus_map(
     let mut outcome = Err(Unavailable::UnlistedGpu("any address".into()));
     for card in cards(&open_control()?)?.filter(is_visible) {
         match open(&card, cuda_version) {
-            Ok(rm) if rm.is_confidential() => {
+            Ok(rm) if is_confidential(&rm) => {
                 return Err(Unavailable::Isolated("confidential computing is on"));
             }
-            Ok(rm) if rm.is_split_by_mig() => {
+            Ok(rm) if is_split_by_mig(&rm) => {
                 return Err(Unavailable::Isolated(
                     "a GPU that this process may use is split into MIG instances",
                 ));

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Simulator, aperture};
+use super::{Simulator, join_ledger};
 use crate::{
     device::ledger::Ledger,
     error::{Error, Result},
@@ -141,7 +141,7 @@ impl SimBuilder {
         let shared = self
             .shared
             .as_deref()
-            .map(|path| aperture::join(path, Ledger::SIMULATORS))
+            .map(|path| join_ledger(path, Ledger::SIMULATORS))
             .transpose()
             .map_err(|cause| Error::Call {
                 call: "sharing the simulated aperture",
@@ -149,6 +149,10 @@ impl SimBuilder {
                 remedy: "name a file that this user can write",
             })?;
         Ok(Sim(Arc::new(Simulator::new(self, shared)?)))
+    }
+
+    pub(super) fn bar1_size(&self) -> u64 {
+        self.pinnable + Bar1::PIN_RESERVE
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{AllowedLookups, Driver, Lookup, fail_on_shortage};
 use crate::{
     backend::AttachError,
+    device::cuda::export,
     device::{Memory, cuda::Block, rm::MemoryObject},
     error::Result,
     unavailable::Unavailable,
@@ -34,8 +35,8 @@ impl Lookup for Descriptor {
     }
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
-        let find = |block: &&Block| match driver.cuda.export_allocation(block.address()) {
-            Ok(descriptor) => Ok(driver.rm.import(&descriptor)?),
+        let find = |block: &&Block| match export::export_allocation(&driver.cuda, block.address()) {
+            Ok(descriptor) => Ok(MemoryObject::import(&driver.rm, &descriptor)?),
             Err(error) => {
                 // CUDA's code does not say whether the process is out of descriptors.
                 if let Err(cause) = driver.rm.open_node() {

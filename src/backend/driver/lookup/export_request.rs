@@ -6,6 +6,7 @@ use std::{ops::Range, sync::Mutex, time::Duration};
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
+    device::cuda::memory,
     device::{
         Device, Memory,
         cuda::{Attribute, Block},
@@ -95,7 +96,7 @@ impl Lookup for ExportRequest {
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
-        Some(driver.cuda.allocate(SCRATCH, false))
+        Some(memory::allocate(&driver.cuda, SCRATCH, false))
     }
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {

@@ -7,6 +7,7 @@ use std::{process, time::Duration};
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
+    device::cuda::{export, memory},
     device::{
         Memory,
         cuda::{self, Block},
@@ -56,15 +57,13 @@ impl Lookup for IpcHandle {
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
-        Some(driver.cuda.allocate_plain(SCRATCH))
+        Some(memory::allocate_plain(&driver.cuda, SCRATCH))
     }
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
         let find = |block: &&Block| {
-            let handle = driver
-                .cuda
-                .ipc_handle(block.address())
-                .map_err(Unavailable::declined)?;
+            let handle =
+                export::ipc_handle(&driver.cuda, block.address()).map_err(Unavailable::declined)?;
             self.0.duplicate(driver, parse(&handle, block)?)
         };
         blocks.iter().map(find).collect()

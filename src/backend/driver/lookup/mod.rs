@@ -26,6 +26,7 @@ use self::{
 use super::{Driver, DriverSource};
 use crate::{
     backend::{AttachError, Prover, self_test},
+    device::cuda::pointer,
     device::{
         Device, Memory,
         cuda::Block,
@@ -175,7 +176,7 @@ impl KnownClient {
         if *self.0.get_or_init(|| handles.client) != handles.client {
             return doubt("it names another client of the driver than it did for scratch memory");
         }
-        Ok(driver.rm.duplicate(handles)?)
+        Ok(MemoryObject::duplicate(&driver.rm, handles)?)
     }
 }
 
@@ -206,10 +207,7 @@ impl Candidate {
                 ));
             } else if surface.is_compressed {
                 return Err(Unavailable::Compressed.into());
-            } else if driver
-                .cuda
-                .block_at(&block.allocation, block.address())
-                .as_ref()
+            } else if pointer::block_at(&driver.cuda, &block.allocation, block.address()).as_ref()
                 != Some(block)
             {
                 return doubt("the memory changed meanwhile");

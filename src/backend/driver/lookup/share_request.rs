@@ -8,6 +8,7 @@ use std::{sync::Mutex, time::Duration};
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, ipc_handle};
 use crate::{
     backend::AttachError,
+    device::cuda::{export, memory},
     device::{
         Memory,
         cuda::Block,
@@ -50,14 +51,14 @@ impl Lookup for ShareRequest {
     }
 
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>> {
-        Some(driver.cuda.allocate_plain(SCRATCH))
+        Some(memory::allocate_plain(&driver.cuda, SCRATCH))
     }
 
     fn find(&self, driver: &Driver, blocks: &[&Block]) -> Result<Vec<MemoryObject>, AttachError> {
         // The requests of the call that is under way, each if it could be read.
         let requests = Mutex::new(Vec::new());
         let read_handles = |block: &&Block| {
-            let handle = driver.cuda.ipc_handle(block.address());
+            let handle = export::ipc_handle(&driver.cuda, block.address());
             let requests = std::mem::take(&mut *lock(&requests));
             match (requests.as_slice(), handle) {
                 ([Some(handles)], Err(_)) => Ok(*handles),
