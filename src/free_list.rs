@@ -115,7 +115,8 @@ mod tests {
 
         #[test]
         fn it_takes_only_free_bytes_and_fails_only_where_none_fit(steps in prop::collection::vec((1..40_u64, 0..12_usize), 60)) {
-            let (mut list, mut taken) = (FreeList::new(PAGE), Vec::<(u64, Range<u64>)>::new());
+            let mut list = FreeList::new(PAGE);
+            let mut taken = Vec::<(u64, Range<u64>)>::new();
             (0..2).for_each(|arena| _ = list.free(arena, 0..ARENA));
             for (len, victim) in steps {
                 if victim < taken.len() {

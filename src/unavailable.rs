@@ -99,7 +99,8 @@ impl NodeError {
     }
 
     fn describe(&self) -> String {
-        let (path, module) = (self.path.display(), self.module);
+        let path = self.path.display();
+        let module = self.module;
         let remedy = match self.cause.raw_os_error().unwrap_or(0) {
             libc::ENOENT => {
                 return format!(

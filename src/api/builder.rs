@@ -197,7 +197,8 @@ impl GpuBuilder {
             .min();
         self.settings.threads = threads.unwrap_or_else(spare_cpus);
         self.window.budget_cap = environment::budget()?;
-        let (asked, allowed) = (self.settings.lookups.seccomp, environment::lookups()?);
+        let asked = self.settings.lookups.seccomp;
+        let allowed = environment::lookups()?;
         let seccomp = if asked == Seccomp::Off {
             asked
         } else {

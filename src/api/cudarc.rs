@@ -52,11 +52,13 @@ impl<T: Pod> Drop for Adopted<T> {
         let Some(slice) = lock(&self.slice).take() else {
             return;
         };
-        let (device, stream) = (self.device.clone(), slice.stream().clone());
+        let device = self.device.clone();
+        let stream = slice.stream().clone();
         // SAFETY: the closure keeps the stream alive.
         let is_capturing =
             move || unsafe { device.is_capturing(Stream::from(&stream).raw) }.unwrap_or(false);
-        let (device, mut slice) = (self.device.clone(), Some(slice));
+        let device = self.device.clone();
+        let mut slice = Some(slice);
         let mut free = move || device.with_context(&mut || slice = None);
         if !is_capturing() {
             return free();
@@ -99,7 +101,8 @@ impl Gpu {
     pub fn adopt<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Buffer, Rejected<CudaSlice<T>>> {
         let described = self.handle.get().and_then(|handle| {
             Stream::from(slice.stream()).refuse_if_capturing(&*handle.gpu.device)?;
-            let (stream, mut settled) = (slice.stream().clone(), Ok(0));
+            let stream = slice.stream().clone();
+            let mut settled = Ok(0);
             handle.gpu.device.with_context(&mut || {
                 let address = slice.device_ptr_mut(&stream).0;
                 settled = stream.synchronize().map(|()| address);

@@ -47,7 +47,8 @@ impl<'a> Cursor<'a> {
 
     /// Copies at the position. A copy that fails midway counts as a short one.
     fn copy(&mut self, data: HostData) -> Result<usize> {
-        let (state, len) = (self.state.get()?, data.len());
+        let state = self.state.get()?;
+        let len = data.len();
         let route = state.handle.settings.route;
         if route == Route::Window
             || (route == Route::Auto && !data.is_read() && route::suits_scan(state, len))
@@ -63,13 +64,15 @@ impl<'a> Cursor<'a> {
 
     /// Asks for slots to be mapped ahead, by as many bytes as the run has covered.
     fn map_ahead(&mut self, len: u64) {
-        let (run, Some(region)) = (self.position - self.run_start, self.state.region()) else {
+        let run = self.position - self.run_start;
+        let Some(region) = self.state.region() else {
             return;
         };
         if run < LEAST_SCAN || self.position < self.next_hint || len > self.left() {
             return;
         }
-        let (window, whole) = (&self.state.gpu().window, &self.state.range);
+        let window = &self.state.gpu().window;
+        let whole = &self.state.range;
         self.next_hint = self.position + (run / 2).min(window.budget() / 16).min(8 << 20);
         let at = whole.start + self.position;
         window.read_ahead(
@@ -131,7 +134,8 @@ impl Seek for Cursor<'_> {
             )
         };
         self.position = position.ok_or_else(outside)?;
-        (self.run_start, self.next_hint) = (self.position, 0);
+        self.run_start = self.position;
+        self.next_hint = 0;
         Ok(self.position)
     }
 

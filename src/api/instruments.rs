@@ -65,10 +65,8 @@ impl<'a> BareSlot<'a> {
     /// or [`Error::BarFull`], at once.
     pub fn new(buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
         let state = buffer.state.get()?;
-        let (span, gpu) = (
-            range::locate("map", &state.range, offset, len)?,
-            state.gpu(),
-        );
+        let span = range::locate("map", &state.range, offset, len)?;
+        let gpu = state.gpu();
         if span.is_empty() || state.memory.segments.len() != 1 || state.memory.is_adopted {
             return Err(Error::invalid(
                 "range",
@@ -82,7 +80,8 @@ impl<'a> BareSlot<'a> {
             .map(pages.clone())
             .map_err(|error| match error {
                 MapError::Refused(Shortage { limit, cause }) => {
-                    let (requested, stats) = (range::len(&pages), Box::new(gpu.stats()));
+                    let requested = range::len(&pages);
+                    let stats = Box::new(gpu.stats());
                     Error::BarFull {
                         requested,
                         cause,
@@ -208,14 +207,10 @@ impl fmt::Debug for BareSlot<'_> {
 /// has none.
 pub fn read_through_read_only_slots(buffer: &Buffer, offset: u64, out: &mut [u8]) -> Result<()> {
     let state = buffer.state.get()?;
-    let (span, cpu) = (
-        range::locate("read", &state.range, offset, out.len() as u64)?,
-        state.cpu(state.handle.settings.timeout)?,
-    );
-    let (handle, reasons) = (
-        &state.handle,
-        format!("{}: it has no read-only mappings", cpu.backend),
-    );
+    let span = range::locate("read", &state.range, offset, out.len() as u64)?;
+    let cpu = state.cpu(state.handle.settings.timeout)?;
+    let handle = &state.handle;
+    let reasons = format!("{}: it has no read-only mappings", cpu.backend);
     let source = cpu
         .source
         .placed(Placement::ReadOnly)

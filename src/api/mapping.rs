@@ -311,7 +311,8 @@ impl Mapping {
             retained,
             ..
         } = self.0.get()?;
-        let (region, handle) = (&mirrored.mirror().region, &retained.handle);
+        let region = &mirrored.mirror().region;
+        let handle = &retained.handle;
         let locate = |&offset: &u64| range::locate("map", range, offset, 1).map(|span| span.start);
         let addresses = offsets.iter().map(locate).collect::<Result<Vec<_>>>()?;
         let window = &handle.gpu.window;

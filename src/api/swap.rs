@@ -137,11 +137,10 @@ impl Swap {
         op: fn(*mut u8) -> CopyOp,
     ) -> Result<Swap, Rejected<HostBuffer>> {
         let queue = || {
-            let (state, len) = (buffer.state.get()?, host.locked.get()?.len as u64);
-            let (span, device) = (
-                range::locate(verb, &state.range, offset, len)?,
-                &state.gpu().device,
-            );
+            let state = buffer.state.get()?;
+            let len = host.locked.get()?.len as u64;
+            let span = range::locate(verb, &state.range, offset, len)?;
+            let device = &state.gpu().device;
             state.check_live(&span)?;
             stream.refuse_if_capturing(&**device)?;
             let done = Arc::new(Event::new(device)?);

@@ -189,7 +189,9 @@ impl<P> Mapping<P> {
             }
         };
         let hint = |len| ptr::without_provenance_mut(next_address(len));
-        let (len, fd, offset) = (range::len(part) as usize, file.as_raw_fd(), offset as i64);
+        let len = range::len(part) as usize;
+        let fd = file.as_raw_fd();
+        let offset = offset as i64;
         let writable = if matches!(self.placement, Placement::ReadOnly) {
             0
         } else {

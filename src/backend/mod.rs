@@ -245,7 +245,8 @@ impl Backends {
     ) -> Result<Attached> {
         let mut reasons = Vec::new();
         for (backend, mapper) in self.candidates(only) {
-            let (backend, mapper) = (*backend, mapper.clone().map_err(AttachError::Never));
+            let backend = *backend;
+            let mapper = mapper.clone().map_err(AttachError::Never);
             match mapper.and_then(|mapper| mapper.attach(memory, Some(prover))) {
                 Ok(source) => return Ok(Ok((backend, source))),
                 Err(AttachError::NotNow(error)) => return Err(error),

@@ -58,12 +58,14 @@ fn compared_bytes(scratch: &Memory) -> Range<u64> {
 ///
 /// The slot must be live, and reach the compared bytes of `scratch` or some other device memory.
 unsafe fn agrees(device: &Arc<dyn Device>, scratch: &Memory, slot: Translation) -> Result<bool> {
-    let (at, stream) = (compared_bytes(scratch).start, OwnedStream::new(device)?);
+    let at = compared_bytes(scratch).start;
+    let stream = OwnedStream::new(device)?;
     // The bytes are random, so that no other memory holds them from an earlier test.
     let random = RandomState::new();
     let sent: [u8; COMPARED] = std::array::from_fn(|index| random.hash_one(index) as u8);
     let answer = sent.map(|byte| !byte);
-    let (mut by_engine, mut by_window) = (sent, answer);
+    let mut by_engine = sent;
+    let mut by_window = answer;
     // SAFETY: the caller's promise, and each engine copy has ended when `run` returns. Reading comes
     // first, so that a mapping of the wrong memory is never written.
     unsafe {

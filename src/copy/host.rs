@@ -116,10 +116,8 @@ impl HostData<'_> {
 /// have the same length.
 pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
-    let (address, len) = (
-        dst.as_mut_ptr().expose_provenance() as u64,
-        dst.len() as u64,
-    );
+    let address = dst.as_mut_ptr().expose_provenance() as u64;
+    let len = dst.len() as u64;
     // SAFETY: `dst` is writable, and is borrowed and not otherwise used until the stores are fenced.
     unsafe { VolatileSlice::new(address, len) }.write(src);
     store_fence();
@@ -129,8 +127,8 @@ pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
 /// that is faster than `memcpy`. The two must have the same length.
 pub(crate) fn copy_cached(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
-    let ((dst_lines, dst_rest), (src_lines, src_rest)) =
-        (dst.as_chunks_mut::<LINE>(), src.as_chunks());
+    let (dst_lines, dst_rest) = dst.as_chunks_mut::<LINE>();
+    let (src_lines, src_rest) = src.as_chunks();
     for (dst, src) in dst_lines.iter_mut().zip(src_lines) {
         arch::prefetch_ahead(dst.as_ptr(), src.as_ptr());
         *dst = *src;

@@ -169,7 +169,8 @@ impl VolatileSlice<'_> {
                     .rfold(0, |word, &byte| word << 8 | u64::from(byte)),
             };
             self.store(width, word);
-            (self, src) = (self.skip(width), &src[width..]);
+            self = self.skip(width);
+            src = &src[width..];
         }
     }
 

@@ -101,10 +101,8 @@ fn host_copies_move_exactly_their_bytes_at_every_alignment() {
     for copy in [host::copy_non_temporal, host::copy_cached] {
         for start in 0..LINE {
             for len in [0, 1, 63, 64, 65, 200, 9 * PAGE + 77] {
-                let (src, mut memory) = (
-                    &source[LINE - start..][..len],
-                    vec![GUARD; start + len + LINE],
-                );
+                let src = &source[LINE - start..][..len];
+                let mut memory = vec![GUARD; start + len + LINE];
                 copy(&mut memory[start..start + len], src);
                 assert_holds(&memory, start, src);
             }

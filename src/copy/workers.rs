@@ -213,7 +213,8 @@ mod tests {
 
     /// Runs a job that needs all of its helpers, and returns the threads that had finished it on return.
     fn meet(workers: &Workers, helpers: usize) -> HashSet<thread::ThreadId> {
-        let (all_here, finished) = (Barrier::new(helpers + 1), Mutex::new(HashSet::new()));
+        let all_here = Barrier::new(helpers + 1);
+        let finished = Mutex::new(HashSet::new());
         workers.run(helpers, &|| {
             all_here.wait();
             lock(&finished).insert(thread::current().id());
@@ -241,8 +242,9 @@ mod tests {
 
     #[test]
     fn a_job_passes_over_workers_that_are_busy() {
-        let (workers, steps, caller) =
-            (Workers::default(), Barrier::new(2), thread::current().id());
+        let workers = Workers::default();
+        let steps = Barrier::new(2);
+        let caller = thread::current().id();
         meet(&workers, 2);
         workers.run(1, &|| {
             steps.wait();
@@ -256,8 +258,9 @@ mod tests {
     /// The first job's helper has not even woken when the second job comes.
     #[test]
     fn jobs_that_start_together_get_different_workers() {
-        let (workers, all_here, caller) =
-            (Workers::default(), Barrier::new(3), thread::current().id());
+        let workers = Workers::default();
+        let all_here = Barrier::new(3);
+        let caller = thread::current().id();
         meet(&workers, 2);
         thread::sleep(10 * POLLING);
         let wait = || _ = all_here.wait();
@@ -289,8 +292,9 @@ mod tests {
 
     #[test]
     fn a_panic_of_a_helper_reaches_the_caller() {
-        let (workers, both_here, caller) =
-            (Workers::default(), Barrier::new(2), thread::current().id());
+        let workers = Workers::default();
+        let both_here = Barrier::new(2);
+        let caller = thread::current().id();
         let work = || {
             both_here.wait();
             assert_eq!(thread::current().id(), caller);

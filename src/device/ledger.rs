@@ -92,7 +92,8 @@ impl Ledger {
 
     /// Returns the place and the number of every other process that has set a column.
     pub(crate) fn others(&self, column: u8) -> Vec<(u8, u64)> {
-        let (start, mut found) = (self.column_start(column), Vec::new());
+        let start = self.column_start(column);
+        let mut found = Vec::new();
         // The kernel tells of any one lock in a range, so both sides of it are searched in turn.
         let mut unsearched = Vec::from([(0, PLACES)]);
         while let Some((first, end)) = unsearched.pop() {
@@ -143,7 +144,8 @@ mod tests {
     fn each_place_sees_the_numbers_of_the_others_until_they_leave() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let join = || Ledger::join(file.reopen().unwrap(), Ledger::WINDOWS).unwrap();
-        let ([first, second, third], reader) = ([join(), join(), join()], join());
+        let [first, second, third] = [join(), join(), join()];
+        let reader = join();
         let read = |column| {
             let mut numbers = reader.others(column);
             numbers.sort_unstable();

@@ -60,7 +60,8 @@ impl Aperture {
 impl DeviceInfo {
     /// Describes a real GPU, with its BAR1 as the kernel driver reports it.
     pub(crate) fn real(identity: &Identity, bar1: Option<Bar1>) -> Self {
-        let (size, memory) = (bar1.map(|bar1| bar1.total), identity.memory);
+        let size = bar1.map(|bar1| bar1.total);
+        let memory = identity.memory;
         // The driver uses 64 KiB pages only in an aperture of up to 256 MiB. In a larger one, the
         // smallest mapping takes a 2 MiB page.
         let page = if size > Some(Bar1::A4000.total) {

@@ -113,11 +113,10 @@ impl Engine<'_> {
 
     /// Does the host copies of a bulk copy, and leaves the engine out.
     pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
-        let (len, staging) = (data.len(), self.staging);
-        let ((threads, size), chunks) = (
-            self.threads_and_chunk_size(len, STAGING_BUFFERS),
-            Chunks::new(0, data),
-        );
+        let len = data.len();
+        let staging = self.staging;
+        let (threads, size) = self.threads_and_chunk_size(len, STAGING_BUFFERS);
+        let chunks = Chunks::new(0, data);
         self.workers.run(threads - 1, &|| {
             let taken = Vec::from_iter(staging.take(self.page_locking));
             for stage in Stage::all_of(&taken).iter().cycle() {
@@ -146,10 +145,13 @@ impl Engine<'_> {
         data: H,
         max_threads: usize,
     ) -> Result<()> {
-        let (len, staging, locking) = (data.len(), self.staging, self.page_locking);
+        let len = data.len();
+        let staging = self.staging;
+        let locking = self.page_locking;
         self.staging.count_bytes(len);
         let (threads, size) = self.threads_and_chunk_size(len, max_threads);
-        let (rotation, chunks) = (data.rotation(), &Chunks::new(at, data));
+        let rotation = data.rotation();
+        let chunks = &Chunks::new(at, data);
         // The engine is a few percent faster on one stream than on one for each thread.
         let shared_stream = staging.take(false)?;
         let stream = &shared_stream.stream;

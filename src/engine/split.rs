@@ -65,10 +65,8 @@ impl Stageable for SplitData<'_> {
     }
 
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
-        let (mut rest, pieces) = (
-            self.data.reborrow(),
-            ArrayQueue::new(staged.len().div_ceil(PIECE)),
-        );
+        let mut rest = self.data.reborrow();
+        let pieces = ArrayQueue::new(staged.len().div_ceil(PIECE));
         for staged in staged.chunks_mut(PIECE) {
             assert!(
                 pieces.push((rest.take(PIECE as u64), staged)).is_ok(),

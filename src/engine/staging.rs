@@ -94,8 +94,8 @@ impl Staging {
     pub(crate) fn report(&self, stats: &mut Stats) {
         stats.engine_bytes = self.bytes.load(Relaxed);
         let idle = lock(&self.idle);
-        (stats.staging, stats.page_lock_failures) =
-            (idle.buffer_bytes, idle.page_lock_failures.into());
+        stats.staging = idle.buffer_bytes;
+        stats.page_lock_failures = idle.page_lock_failures.into();
     }
 
     /// Takes an idle stream, or creates one.

@@ -22,7 +22,9 @@ pub struct Usage {
 
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (used, allocated, peak) = (size(self.used), size(self.allocated), size(self.peak_used));
+        let used = size(self.used);
+        let allocated = size(self.allocated);
+        let peak = size(self.peak_used);
         write!(
             f,
             "{} pieces use {used} of the pool's {allocated}, peak {peak}",

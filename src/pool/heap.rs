@@ -41,7 +41,8 @@ pub(super) struct Heap {
 
 impl Heap {
     pub(super) fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
-        let (blocks, free) = (HashMap::new(), FreeList::new(gpu.page_size()));
+        let blocks = HashMap::new();
+        let free = FreeList::new(gpu.page_size());
         Self {
             blocks,
             last_block: 0,

@@ -119,7 +119,8 @@ impl Card {
 
     /// A simulated GPU, in its present state.
     pub fn simulated(sim: &Sim) -> Self {
-        let (info, bar1) = (sim.0.info(), sim.0.bar1());
+        let info = sim.0.info();
+        let bar1 = sim.0.bar1();
         Self {
             index: None,
             name: info.name.clone(),

@@ -68,7 +68,9 @@ enum NoRdma {
 }
 
 fn gdrcopy_version() -> Result<(u32, u32), Unavailable> {
-    let (api, mut major, mut minor) = (gdrcopy::load()?, 0, 0);
+    let api = gdrcopy::load()?;
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: `load` checked the symbol, and the call only stores the two numbers.
     unsafe { api.gdr_runtime_get_version(&raw mut major, &raw mut minor) };
     Ok((major as u32, minor as u32))
@@ -96,7 +98,8 @@ fn names_in(folder: &Path) -> Vec<String> {
 
 /// The RDMA devices that can carry a connection, on the machine whose file system starts at `root`.
 fn rdma_devices(root: &Path) -> Result<Vec<String>, NoRdma> {
-    let (all, folder) = (nics::list(root), root.join("dev/infiniband"));
+    let all = nics::list(root);
+    let folder = root.join("dev/infiniband");
     let devices: Vec<_> = all
         .iter()
         .filter(|(_, unfit)| unfit.is_none())
@@ -180,10 +183,8 @@ mod tests {
     #[test]
     fn each_missing_part_of_rdma_has_its_own_reason() {
         let root = tempfile::tempdir().unwrap();
-        let (path, reason) = (
-            |path| root.path().join(path),
-            || rdma_devices(root.path()).unwrap_err().to_string(),
-        );
+        let path = |path| root.path().join(path);
+        let reason = || rdma_devices(root.path()).unwrap_err().to_string();
         assert!(reason().contains("no RDMA device"));
         fs::create_dir_all(path("sys/class/infiniband/mlx5_0")).unwrap();
         assert!(reason().contains("ib_uverbs"));

@@ -110,8 +110,10 @@ mod tests {
     #[test]
     fn user_code_waits_for_the_last_lock_and_may_take_it() {
         static OUTER: Mutex<()> = Mutex::new(());
-        let (ran, inner) = (Rc::new(Cell::new(false)), Mutex::new(()));
-        let (flag, outer) = (ran.clone(), lock(&OUTER));
+        let ran = Rc::new(Cell::new(false));
+        let inner = Mutex::new(());
+        let flag = ran.clone();
+        let outer = lock(&OUTER);
         run_user_code(move || {
             drop(lock(&OUTER));
             flag.set(true);

@@ -35,7 +35,8 @@ fn report_fallback(error: &Error) {
 /// Whether a resident slot would beat the engine at this copy.
 #[inline]
 pub(super) fn suits_window(buffer: &BufferState, read: bool, len: u64) -> bool {
-    let (settings, gpu) = (&buffer.handle.settings, buffer.gpu());
+    let settings = &buffer.handle.settings;
+    let gpu = buffer.gpu();
     let (set, bounds) = if read {
         (settings.read_crossover, READ_CROSSOVER)
     } else {
@@ -98,7 +99,9 @@ fn copy_through_slots(
     span: &Range<u64>,
     data: &mut HostData,
 ) -> u64 {
-    let (gpu, read, mut at) = (buffer.gpu(), data.is_read(), span.start);
+    let gpu = buffer.gpu();
+    let read = data.is_read();
+    let mut at = span.start;
     let timed_from = if read {
         READ_CROSSOVER.start
     } else {

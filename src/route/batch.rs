@@ -63,7 +63,9 @@ impl<'d> Batch<'_, 'd> {
     }
 
     fn copy(&mut self, span: &Range<u64>, data: HostData<'d>) -> Result<()> {
-        let (buffer, read, len) = (self.buffer, data.is_read(), data.len());
+        let buffer = self.buffer;
+        let read = data.is_read();
+        let len = data.len();
         let small = self.route != Route::Engine && suits_window(buffer, read, len);
         if small
             && self.queued.touches(span)
@@ -127,7 +129,9 @@ pub(crate) fn copy_batch<'d>(
         guarded: 0,
         queued: CopyBatch::new(buffer.handle.engine()),
     };
-    let (mut seen, mut done, mut written) = (0, 0, None);
+    let mut seen = 0;
+    let mut done = 0;
+    let mut written = None;
     full_fence();
     let mut items = items.filter(|(_, data)| data.len() > 0);
     let copied: Result<()> = items.try_for_each(|(offset, data)| {

@@ -69,7 +69,8 @@ fn small_hit<'a>(
     span: &Range<u64>,
     read: bool,
 ) -> Option<SlotGuard<'a>> {
-    let (window, len) = (&buffer.gpu().window, range::len(span));
+    let window = &buffer.gpu().window;
+    let len = range::len(span);
     let small = len < READ_CROSSOVER.start && (span.start ^ (span.end - 1)) < window.page();
     let wanted = small
         && (route == Route::Window || (route == Route::Auto && suits_window(buffer, read, len)));

@@ -76,7 +76,8 @@ impl BufferState {
             .gpu
             .allocated
             .fetch_add(origin.allocated(&memory.range), Relaxed);
-        let (range, memory) = (memory.range.clone(), Arc::new(memory));
+        let range = memory.range.clone();
+        let memory = Arc::new(memory);
         let state = Self {
             cpu: OnceLock::new(),
             attach_time: OnceLock::new(),
@@ -115,7 +116,8 @@ impl BufferState {
         if !self.memory.is_adopted {
             return Ok(());
         }
-        let (segments, device) = (&self.memory.segments, &*self.gpu().device);
+        let segments = &self.memory.segments;
+        let device = &*self.gpu().device;
         let freed = segments[Segment::touched(segments, span)]
             .iter()
             .find(|segment| segment.is_freed(device));
@@ -160,11 +162,10 @@ impl BufferState {
     /// Threads that come together each ask the back ends, so that none waits for another's timeout.
     #[cold]
     fn attach(&self, timeout: Duration) -> Result<&Result<CpuAccess, PassedOver>> {
-        let (gpu, attached) = (
-            self.gpu(),
-            self.handle
-                .attach(&self.memory, self.handle.settings.backend, timeout)?,
-        );
+        let gpu = self.gpu();
+        let attached = self
+            .handle
+            .attach(&self.memory, self.handle.settings.backend, timeout)?;
         let mut is_first = false;
         let attached = self.cpu.get_or_init(|| {
             is_first = true;
@@ -181,7 +182,8 @@ impl BufferState {
             })
         });
         if is_first && let Err(reasons) = attached {
-            let (address, reasons) = (self.range.start, reasons.clone());
+            let address = self.range.start;
+            let reasons = reasons.clone();
             report(move || tracing::info!(address, %reasons, "fallback: no window"));
         }
         Ok(attached)
@@ -197,7 +199,8 @@ impl BufferState {
         if !self.memory.is_adopted {
             return;
         }
-        let (memory, device) = (self.memory.clone(), self.gpu().device.clone());
+        let memory = self.memory.clone();
+        let device = self.gpu().device.clone();
         let find_freed: FindFreed = Box::new(move || {
             let is_freed = |segment: &&Segment| segment.is_freed(&*device);
             let freed: Vec<_> = memory

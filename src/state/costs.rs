@@ -160,10 +160,8 @@ impl Costs {
     /// Forgets a page's uses, once mapping it has been tried.
     pub(crate) fn forget_misses(&self, at: u64, page: u64) {
         let mut misses = lock(&self.misses);
-        (
-            misses.streak,
-            misses.pages[(at / page) as usize % TRACKED].uses,
-        ) = (0, 0);
+        misses.streak = 0;
+        misses.pages[(at / page) as usize % TRACKED].uses = 0;
     }
 }
 

@@ -164,7 +164,9 @@ impl GpuState {
 
     fn new(hardware: &Hardware, settings: WindowSettings) -> Result<Self> {
         let (backends, device) = hardware.open()?;
-        let (info, bar1, has_pin_cap) = (device.info(), device.bar1(), backends.has_pin_cap);
+        let info = device.info();
+        let bar1 = device.bar1();
+        let has_pin_cap = backends.has_pin_cap;
         let is_small = info.aperture == Aperture::Small;
         let idle_timeout = settings
             .idle_timeout

@@ -70,7 +70,8 @@ impl PendingFrees {
     }
 
     fn add(&self, free: PendingFree) {
-        let (mut state, frees) = (lock(&self.0), self.clone());
+        let mut state = lock(&self.0);
+        let frees = self.clone();
         state.allocated += free.allocated;
         state.queue.push_back(free);
         if !state.has_thread {

@@ -25,7 +25,8 @@ pub(super) fn take_finished<T>(
     mut queries: usize,
     is_done: impl Fn(&T) -> bool,
 ) -> Vec<T> {
-    let (mut finished, mut unseen) = (Vec::new(), queue.len());
+    let mut finished = Vec::new();
+    let mut unseen = queue.len();
     while unseen > 0
         && queries > 0
         && let Some(item) = queue.pop_front()

@@ -39,7 +39,8 @@ pub(super) struct Attempt {
 
 impl Attempt {
     pub(super) fn new(window: &Window, timeout: Duration) -> Self {
-        let (started, max_slot) = (Instant::now(), window.budget());
+        let started = Instant::now();
+        let max_slot = window.budget();
         Self {
             started,
             timeout,
@@ -76,8 +77,8 @@ impl Attempt {
         let is_over =
             is_full && (self.full_bar_retries > FULL_BAR_RETRIES || self.time_left().is_zero());
         if is_over || self.refusals > MAX_REFUSALS {
-            let (stats, Shortage { limit, cause }) =
-                (Box::new(table.stats(&window.fast_path)), refusal.shortage);
+            let stats = Box::new(table.stats(&window.fast_path));
+            let Shortage { limit, cause } = refusal.shortage;
             drop(table);
             let error = Error::BarFull {
                 requested: refusal.least,
@@ -106,10 +107,8 @@ impl Attempt {
         limit: Limit,
     ) -> Result<Option<Instant>> {
         if self.time_left().is_zero() {
-            let (waited, stats) = (
-                self.started.elapsed(),
-                Box::new(table.stats(&window.fast_path)),
-            );
+            let waited = self.started.elapsed();
+            let stats = Box::new(table.stats(&window.fast_path));
             return Err(Error::Leased {
                 requested,
                 waited,

@@ -19,8 +19,10 @@ const WATCH_PERIOD: Duration = sync::period(100);
 /// The body of a background thread. Only one of them `sweeps`, which is to give slots back. With
 /// nothing to map, no unleased slot and no memory to watch, it never wakes.
 pub(crate) fn run_background(window: &Window, sweeps: bool) {
-    let (deferral, mut table) = (Deferral::new(), window.lock());
-    let (mut last_sweep, mut watch_at) = (Instant::now(), Instant::now());
+    let deferral = Deferral::new();
+    let mut table = window.lock();
+    let mut last_sweep = Instant::now();
+    let mut watch_at = Instant::now();
     let is_due = |time: Option<Instant>| time.is_some_and(|at| at <= Instant::now());
     while !table.stopping {
         let has_idle_slot = sweeps && !table.evictable.is_empty();
@@ -91,7 +93,8 @@ fn advance_read_ahead<'a>(window: &'a Window, table: TableGuard<'a>) -> TableGua
     let Some(mut request) = table.read_ahead.pop_front() else {
         return table;
     };
-    let (region, span) = (request.region.clone(), request.span.clone());
+    let region = request.region.clone();
+    let span = request.span.clone();
     let slot_end = |at: u64| {
         table
             .overlapping(&region, &(at..at + 1))

@@ -104,13 +104,15 @@ impl Amount {
 
 impl AddAssign for Amount {
     fn add_assign(&mut self, other: Self) {
-        (self.bytes, self.slots) = (self.bytes + other.bytes, self.slots + other.slots);
+        self.bytes = self.bytes + other.bytes;
+        self.slots = self.slots + other.slots;
     }
 }
 
 impl SubAssign for Amount {
     fn sub_assign(&mut self, other: Self) {
-        (self.bytes, self.slots) = (self.bytes - other.bytes, self.slots - other.slots);
+        self.bytes = self.bytes - other.bytes;
+        self.slots = self.slots - other.slots;
     }
 }
 
@@ -231,7 +233,8 @@ impl Budget {
     }
 
     fn room_within(&self, bytes: u64, leased: &Leased, user: User) -> Amount {
-        let (page, total) = (self.limits.page, leased.total());
+        let page = self.limits.page;
+        let total = leased.total();
         let room = |(one, both): (u64, u64), own: u64, all: u64| {
             one.saturating_sub(own).min(both.saturating_sub(all))
         };
@@ -259,7 +262,8 @@ impl Budget {
     /// Returns how much more nested slots may hold. They have a sixteenth of the window, which is
     /// half of what leases leave to copies, and they never take the other half.
     pub(super) fn nested_room(&self) -> Amount {
-        let (page, leased) = (self.limits.page, self.leased.total());
+        let page = self.limits.page;
+        let leased = self.leased.total();
         let room = |whole: u64, leased: u64, nested: u64| {
             (whole / 16)
                 .min((whole - whole / 16).saturating_sub(leased))
@@ -425,7 +429,8 @@ pub(super) mod tests {
 
     #[test]
     fn a_refusal_shrinks_to_what_is_mapped_until_free_space_is_read_again() {
-        let (mut budget, now) = (small_budget(), Instant::now());
+        let mut budget = small_budget();
+        let now = Instant::now();
         budget.mapped = 24;
         budget.shrink(8, false, 1, now);
         assert_eq!((budget.limit, budget.max_scan_slot(0)), (24, 3));

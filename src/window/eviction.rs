@@ -194,7 +194,8 @@ mod tests {
 
     #[test]
     fn a_scan_recycles_its_own_slots() {
-        let (mut order, marks) = (four_slots(), Marks::default());
+        let mut order = four_slots();
+        let marks = Marks::default();
         marks.reused.borrow_mut().extend([0, 2]);
         for _ in 0..1000 {
             let slot = order.next_victim(&marks, 4, true).unwrap();
@@ -206,7 +207,8 @@ mod tests {
 
     #[test]
     fn protected_slots_yield_past_their_share_and_the_unused_go_first() {
-        let (mut order, marks) = (four_slots(), Marks::default());
+        let mut order = four_slots();
+        let marks = Marks::default();
         marks.reused.borrow_mut().extend(0..4);
         assert_eq!(order.next_victim(&marks, 8, false), None);
         marks.reused.borrow_mut().extend([0, 1]);

@@ -49,7 +49,8 @@ impl<'a> SlotGuard<'a> {
         span: &Range<u64>,
         timeout: Duration,
     ) -> Result<Self> {
-        let (deferral, mut attempt) = (Deferral::new(), Attempt::new(window, timeout));
+        let deferral = Deferral::new();
+        let mut attempt = Attempt::new(window, timeout);
         let miss = Miss {
             region: &region.raw,
             at,

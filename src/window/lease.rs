@@ -205,8 +205,10 @@ impl LeaseAttempt {
         window: &'a Window,
         mut table: TableGuard<'a>,
     ) -> (TableGuard<'a>, Result<(LeasePlan, Amount), Progress>) {
-        let (user, is_scan) = (self.wanted.region.user, self.wanted.shape.is_scan());
-        let (mut rounds, mut urgent) = (0, false);
+        let user = self.wanted.region.user;
+        let is_scan = self.wanted.shape.is_scan();
+        let mut rounds = 0;
+        let mut urgent = false;
         let outcome = loop {
             table = window.regrow_if_due(table);
             let ahead = table.ahead_of(self.attempt.ticket, user);
@@ -237,7 +239,8 @@ impl LeaseAttempt {
                 // With only leased slots left, it is for the driver to say whether there is room.
                 Room::Enough | Room::Lacking => break Ok((plan, room.unwrap_or_default())),
             };
-            (rounds, self.attempt.missed) = (rounds + 1, true);
+            rounds = rounds + 1;
+            self.attempt.missed = true;
         };
         if urgent {
             table.urgent_leases -= 1;
@@ -254,7 +257,8 @@ impl LeaseAttempt {
         cost: Amount,
         ahead: &Ahead,
     ) -> Progress {
-        let (user, is_scan) = (self.wanted.region.user, self.wanted.shape.is_scan());
+        let user = self.wanted.region.user;
+        let is_scan = self.wanted.shape.is_scan();
         let requested = if is_scan {
             window.page()
         } else {
@@ -289,8 +293,10 @@ impl LeaseAttempt {
             // It keeps its place in case the driver refuses, but its room is now counted as leased.
             self.attempt.join_queue(window, &mut table, Need::Nothing);
         }
-        let (epoch, mut failure) = (table.lease_epoch, None);
-        let (mut parts, mut unmapped) = (Vec::new(), Vec::new());
+        let epoch = table.lease_epoch;
+        let mut failure = None;
+        let mut parts = Vec::new();
+        let mut unmapped = Vec::new();
         for Part {
             pages,
             slot,

@@ -95,7 +95,8 @@ impl Wanted {
     }
 
     fn plan_for(&self, table: &Table, goal: Goal, max_slot: u64, may_nest: bool) -> LeasePlan {
-        let (region, page) = (&*self.region, table.budget.limits.page);
+        let region = &*self.region;
+        let page = table.budget.limits.page;
         let pages = cover(&self.span, page);
         let may_nest = may_nest
             && region.overlap == Overlap::Independent
@@ -181,7 +182,8 @@ impl<'a> Planner<'a> {
 
     /// Whether the lease should reach `pages` through a nested slot rather than share this leased one.
     fn should_nest(&self, entry: &Entry, pages: &Range<u64>) -> bool {
-        let (budget, mut nested) = (&self.table.budget, self.plan.nested);
+        let budget = &self.table.budget;
+        let mut nested = self.plan.nested;
         nested += Amount::one_slot(range::len(pages));
         self.may_nest
             && !entry.is_nested
@@ -274,7 +276,8 @@ impl<'a> Planner<'a> {
     }
 
     fn scattered(&mut self, max_slot: u64) {
-        let (mut at, end) = (self.pages.start, self.pages.end);
+        let mut at = self.pages.start;
+        let end = self.pages.end;
         let mut slots = self.candidates(&(at..end)).into_iter().peekable();
         while at < end {
             let started =
@@ -325,7 +328,8 @@ impl<'a> Planner<'a> {
             .table
             .overlapping(self.region, &pages)
             .filter(|(_, entry)| entry.leases > 0);
-        let (mut widened, mut edges) = (pages.clone(), Vec::new());
+        let mut widened = pages.clone();
+        let mut edges = Vec::new();
         for (_, entry) in leased {
             let own = [
                 &[entry.range.start][..],

@@ -248,7 +248,9 @@ impl Window {
 
     /// Unmaps every slot of a region, and then drops its source. No lease or request may be left.
     pub(crate) fn remove_region<K>(&self, region: &Region<K>) {
-        let (region, _deferral, mut table) = (&*region.raw, Deferral::new(), self.lock());
+        let region = &*region.raw;
+        let _deferral = Deferral::new();
+        let mut table = self.lock();
         table
             .read_ahead
             .retain(|request| request.region.id != region.id);
@@ -267,10 +269,8 @@ impl Window {
                 self.unmap(table, closed)
             };
         }
-        let (removed, watch) = (
-            table.regions.remove(&region.id),
-            table.watched.remove(&region.id),
-        );
+        let removed = table.regions.remove(&region.id);
+        let watch = table.watched.remove(&region.id);
         if removed.is_some() {
             table.budget.region_bytes -= range::len(&region.range);
         }
@@ -441,7 +441,8 @@ impl Window {
 
     /// Unmaps every slot that has no lease.
     pub(crate) fn trim(&self) {
-        let (_deferral, mut table) = (Deferral::new(), self.lock());
+        let _deferral = Deferral::new();
+        let mut table = self.lock();
         table.read_ahead.clear();
         // Let a slot that is being mapped ahead arrive, but do not chase threads that keep copying.
         let settled = table.counts.maps + table.counts.unmaps + table.in_flight as u64;
@@ -472,7 +473,8 @@ impl Window {
 
     /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is such memory.
     pub(crate) fn release_freed(&self) -> bool {
-        let (_deferral, mut any) = (Deferral::new(), false);
+        let _deferral = Deferral::new();
+        let mut any = false;
         let watched: Vec<_> = self.lock().watched.values().cloned().collect();
         for watch in watched {
             let region = &watch.region;
@@ -508,10 +510,8 @@ impl Window {
         ahead: bool,
     ) -> (TableGuard<'a>, Result<(), MapError>) {
         let map = table.regions.get(&region.id).map(|state| state.map.clone());
-        let (leased, is_leased) = (
-            table.budget.leased_bytes(),
-            table.entries.get(&id).is_some_and(|slot| slot.leases > 0),
-        );
+        let leased = table.budget.leased_bytes();
+        let is_leased = table.entries.get(&id).is_some_and(|slot| slot.leases > 0);
         let claim = Claim {
             bytes: range::len(pages),
             leased,
@@ -519,8 +519,10 @@ impl Window {
             mapped: table.budget.mapped,
         };
         drop(table);
-        let (started, address, bytes, kind) =
-            (Instant::now(), pages.start, range::len(pages), region.user);
+        let started = Instant::now();
+        let address = pages.start;
+        let bytes = range::len(pages);
+        let kind = region.user;
         let mapped = match map {
             Some(map) => self.config.space.map(claim, || map(pages.clone())),
             None => Err(Error::invalid("buffer", "it is being dropped").into()),
@@ -546,7 +548,8 @@ impl Window {
 
     /// Unmapping a slot costs about what mapping it did.
     fn record_slot_cost(&self, bytes: u64, map_time: Duration) {
-        let (cost, known) = (2 * map_time.as_nanos() as u64, self.slot_cost.load(Relaxed));
+        let cost = 2 * map_time.as_nanos() as u64;
+        let known = self.slot_cost.load(Relaxed);
         if bytes == self.page() {
             self.slot_cost.store(
                 if known == 0 {
@@ -602,11 +605,9 @@ impl Window {
         );
         // Waiters must now look again when the window is due to grow back.
         self.notify_queue(&table);
-        let (refused, limit, cause) = (
-            refusal.bytes,
-            table.budget.limit,
-            refusal.shortage.cause.clone(),
-        );
+        let refused = refusal.bytes;
+        let limit = table.budget.limit;
+        let cause = refusal.shortage.cause.clone();
         drop(table);
         report(move || tracing::info!(refused, limit, cause, "shrink"));
         self.lock()

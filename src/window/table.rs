@@ -188,10 +188,8 @@ impl Table {
 
     /// Returns the demand since the last call.
     pub(super) fn take_demand(&mut self) -> Demand {
-        let (leased, shortages) = (
-            self.budget.leased_bytes(),
-            self.counts.evictions + self.counts.refusals,
-        );
+        let leased = self.budget.leased_bytes();
+        let shortages = self.counts.evictions + self.counts.refusals;
         Demand {
             mapped: self.budget.mapped,
             leased,
@@ -374,7 +372,8 @@ impl Table {
             .get_mut(&id)
             .filter(|entry| entry.leases == 0)?;
         let slot = entry.slot.take()?;
-        let (region, range) = (entry.region.clone(), entry.range.clone());
+        let region = entry.region.clone();
+        let range = entry.range.clone();
         for (other, entry) in self
             .overlapping(&region, &range)
             .filter(|(_, entry)| entry.is_resident())
@@ -452,7 +451,8 @@ impl Table {
             entry.is_nested &= entry.leases > 0;
         });
         let entry = self.entries.get(&id).filter(|entry| entry.leases == 0)?;
-        let (bytes, is_cached) = (range::len(&entry.range), entry.region.cached);
+        let bytes = range::len(&entry.range);
+        let is_cached = entry.region.cached;
         if self.budget.nested.slots > 0 {
             let inside = self.overlapping(&entry.region, &entry.range);
             let uncovered = inside.filter(|(_, inner)| inner.is_nested && !self.is_covered(inner));

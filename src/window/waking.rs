@@ -47,7 +47,8 @@ impl<K> QueuedLease<K> {
 
     /// Has `waker` woken after `time`. The request holds nobody back meanwhile.
     pub(crate) fn wake_after(&mut self, time: Duration, waker: &Waker) {
-        let (window, waker) = (self.window.clone(), waker.clone());
+        let window = self.window.clone();
+        let waker = waker.clone();
         let mut table = window.lock();
         self.lease
             .attempt
@@ -81,14 +82,16 @@ impl<K> QueuedLease<K> {
 
     /// Returns the lease or its error. If it is too early for either, `waker` is woken later.
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<LeasedSlots<K>>> {
-        let (window, own_waker) = (self.window.clone(), waker.clone());
+        let window = self.window.clone();
+        let own_waker = waker.clone();
         loop {
             let pause = self.paused_until.saturating_duration_since(Instant::now());
             if !pause.is_zero() {
                 self.wake_after(pause, waker);
                 return Poll::Pending;
             }
-            let (_deferral, mut table) = (Deferral::new(), window.lock());
+            let _deferral = Deferral::new();
+            let mut table = window.lock();
             let _previous = self
                 .lease
                 .attempt
@@ -134,7 +137,8 @@ pub(crate) fn wake_requests(window: &Window) {
             continue;
         }
         // Planning reads the rest of the table, so the queue is taken out of it meanwhile.
-        let (mut queue, mut due) = (std::mem::take(&mut table.queue), Vec::new());
+        let mut queue = std::mem::take(&mut table.queue);
+        let mut due = Vec::new();
         let next = queue.take_due_wakers(
             &table.budget,
             Instant::now(),

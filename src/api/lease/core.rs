@@ -148,7 +148,8 @@ pub(crate) struct Request<P: Leasable> {
 
 impl<P: Leasable> Request<P> {
     pub(crate) fn new(parent: &Parent<P>, span: Range<u64>, shape: Shape) -> Result<Self> {
-        let (region, gpu) = (parent.get()?.region(Duration::ZERO)?, parent.buffer().gpu());
+        let region = parent.get()?.region(Duration::ZERO)?;
+        let gpu = parent.buffer().gpu();
         let queued = QueuedLease::new(&gpu.window, region, &span, shape, parent.timeout())?;
         gpu.start_waking_thread()?;
         Ok(Self {
@@ -229,8 +230,10 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
     }
 
     fn lease_piece(&self, timeout: Duration) -> Result<LeaseCore<P>> {
-        let (parent, at) = (self.parent.get()?, self.at);
-        let (region, buffer) = (parent.region(timeout)?, parent.buffer());
+        let parent = self.parent.get()?;
+        let at = self.at;
+        let region = parent.region(timeout)?;
+        let buffer = parent.buffer();
         buffer.check_live(&(at..at + 1))?;
         let slots = buffer
             .gpu()

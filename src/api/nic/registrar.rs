@@ -180,7 +180,8 @@ impl NicSource {
         span: Range<u64>,
         registrar: Arc<dyn Registrar>,
     ) -> Result<Self> {
-        let (device, peer_access) = (gpu.device.clone(), gpu.backends.peer_access()?);
+        let device = gpu.device.clone();
+        let peer_access = gpu.backends.peer_access()?;
         Ok(Self {
             registrar,
             device,
@@ -231,10 +232,8 @@ impl NicSource {
 
 impl Source<Nic> for NicSource {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
-        let (span, exposed) = (
-            range::intersect(&pages, &self.span),
-            self.peer_access.expose(pages.clone())?,
-        );
+        let span = range::intersect(&pages, &self.span);
+        let exposed = self.peer_access.expose(pages.clone())?;
         let piece = Piece {
             device: &*self.device,
             address: exposed.translation().translate(span.start),

@@ -75,7 +75,8 @@ impl DriverSource {
     /// Later branches split it over several runs, and x86 then maps it without write-combining. So on a
     /// small BAR1 we ask only for what fits one run.
     fn longest_piece(&self, rest: u64, whole: u64) -> Result<u64, MapError> {
-        let (cuda, page) = (&self.driver.cuda, self.driver.cuda.info().page);
+        let cuda = &self.driver.cuda;
+        let page = self.driver.cuda.info().page;
         let Some(bar1) = self.has_small_bar1().then(|| cuda.bar1()).flatten() else {
             return Ok(rest);
         };
@@ -141,10 +142,8 @@ impl DriverSource {
 impl Source<Cpu> for DriverSource {
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let mut rest = range::intersect(&pages, &self.pages);
-        let (mut mapping, whole) = (
-            Mapping::new(rest.clone(), self.placement.clone()),
-            range::len(&rest),
-        );
+        let mut mapping = Mapping::new(rest.clone(), self.placement.clone());
+        let whole = range::len(&rest);
         while !rest.is_empty() {
             rest.start += self
                 .driver

@@ -247,10 +247,8 @@ impl Drop for GdrcopySlot {
             None => unsafe { flush(self.host as u64) },
         }
         let Pin { connection, handle } = &self.pin;
-        let (host, len) = (
-            ptr::with_exposed_provenance_mut(self.host),
-            range::len(&self.addresses) as usize,
-        );
+        let host = ptr::with_exposed_provenance_mut(self.host);
+        let len = range::len(&self.addresses) as usize;
         // SAFETY: the address and length are those of this pin's mapping, which has no user left.
         connection.tear_down("gdr_unmap", |api| unsafe {
             api.gdr_unmap(connection.handle, *handle, host, len)

@@ -80,11 +80,13 @@ impl Identity {
     }
 
     pub(crate) fn of(index: u32) -> Result<Self> {
-        let (api, count) = (Api::get()?, Self::count()?);
+        let api = Api::get()?;
+        let count = Self::count()?;
         if index >= count {
             return Err(Error::NoSuchGpu { index, count });
         }
-        let (mut handle, mut memory) = (0, 0);
+        let mut handle = 0;
+        let mut memory = 0;
         // SAFETY: CUDA is initialised, and each call stores no more than its output can hold.
         unsafe {
             api.cuDeviceGet(&mut handle, index as i32)?;

@@ -47,7 +47,8 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (cuda, len) = (&self.cuda, self.len);
+        let cuda = &self.cuda;
+        let len = self.len;
         if let Some(address) = self.address {
             // SAFETY: we own the mapping and the reservation, and undo them in that order.
             unsafe {
@@ -115,7 +116,9 @@ fn create(cuda: &Arc<Cuda>, len: u64, handle_types: u32, rdma_capable: bool) -> 
         address: None,
         mapped: false,
     };
-    let (mut granule, mut handle, mut address) = (0, 0, 0);
+    let mut granule = 0;
+    let mut handle = 0;
+    let mut address = 0;
     // SAFETY: each step uses what the one before made, and `allocation` undoes what was done.
     let made = cuda.call(|api| unsafe {
         api.cuMemGetAllocationGranularity(&mut granule, &properties, 0)?;
@@ -163,7 +166,8 @@ fn create(cuda: &Arc<Cuda>, len: u64, handle_types: u32, rdma_capable: bool) -> 
 }
 
 fn out_of_memory(cuda: &Cuda, requested: u64) -> Error {
-    let (mut free, mut total) = (0, 0);
+    let mut free = 0;
+    let mut total = 0;
     // SAFETY: the call only stores the two figures.
     match cuda.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) }) {
         Ok(()) => Error::OutOfMemory {

@@ -92,7 +92,8 @@ impl Cuda {
     /// Makes CUDA calls with our context current and in relaxed capture mode, and leaves the thread as it was.
     #[inline]
     fn call(&self, calls: impl FnOnce(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
-        let (api, mut current) = (self.identity.api, 0);
+        let api = self.identity.api;
+        let mut current = 0;
         // SAFETY: the call only stores the context.
         unsafe { api.cuCtxGetCurrent(&mut current) }?;
         let calls = || self.with_relaxed_capture_mode(|| calls(api));

@@ -84,7 +84,9 @@ pub(super) fn segments_around(cuda: &Cuda, range: &Range<u64>) -> Result<Vec<Seg
         0 => refuse(UNKNOWN.into()),
         len => refuse(format!("the device memory there ends within {len} bytes")),
     };
-    let (api, mut at, mut segments) = (cuda.identity.api, range.start, Vec::new());
+    let api = cuda.identity.api;
+    let mut at = range.start;
+    let mut segments = Vec::new();
     while at < range.end {
         let found = allocated_near(api, at).ok_or_else(|| ends(at))?;
         let segment = self::segments(cuda, &(found..found + 1))?.remove(0);
@@ -140,7 +142,8 @@ pub(super) fn segments(cuda: &Cuda, range: &Range<u64>) -> Result<Vec<Segment>> 
                 cuda.identity.index
             )));
         }
-        let (mut base, mut len) = (0, 0);
+        let mut base = 0;
+        let mut len = 0;
         // SAFETY: the call only stores the two figures.
         cuda.call(|api| unsafe { api.cuMemGetAddressRange_v2(&mut base, &mut len, at) })?;
         if !(base..base + len).contains(&at) {
@@ -170,7 +173,8 @@ pub(super) fn page_locked_len(cuda: &Cuda, start: u64, len: u64) -> Option<u64> 
         return Some(len);
     }
     // CUDA gives the extent of registered memory only in device addresses, which may differ from the host's.
-    let (mut inside, mut outside) = (1, len);
+    let mut inside = 1;
+    let mut outside = len;
     while outside - inside > 1 {
         let middle = inside.midpoint(outside);
         if holds(middle) {

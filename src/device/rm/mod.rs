@@ -190,7 +190,8 @@ impl Rm {
     ) -> Result<Self, Unavailable> {
         let branch = branch(&control, cuda_version)?;
         let node_path = format!("/dev/nvidia{}", card.minor);
-        let (_node, next_handle) = (open_or_advise(&node_path)?, AtomicU32::new(SUBDEVICE + 1));
+        let _node = open_or_advise(&node_path)?;
+        let next_handle = AtomicU32::new(SUBDEVICE + 1);
         let mut rm = Self {
             control: ParentOnlyFile::new(control),
             _node: ParentOnlyFile::new(_node),
@@ -272,10 +273,8 @@ impl Rm {
         mut values: T,
         size: usize,
     ) -> Result<T, RmError> {
-        let (parameters, size) = (
-            (&raw mut values).expose_provenance() as u64,
-            size.min(size_of::<T>()) as u32,
-        );
+        let parameters = (&raw mut values).expose_provenance() as u64;
+        let size = size.min(size_of::<T>()) as u32;
         let request = abi::Control {
             client: self.client,
             object,

@@ -31,10 +31,8 @@ fn is_split_by_mig(rm: &Rm) -> bool {
 }
 
 fn is_confidential(rm: &Rm) -> bool {
-    let (handle, parameters) = (
-        rm.next_handle.fetch_add(1, Relaxed),
-        abi::DeviceParameters::default(),
-    );
+    let handle = rm.next_handle.fetch_add(1, Relaxed);
+    let parameters = abi::DeviceParameters::default();
     let size = size_of::<abi::ConfidentialInfo>();
     // SAFETY: there is no pointer.
     let ask = |size| unsafe { rm.control_with_size(handle, abi::ConfidentialInfo::zeroed(), size) };

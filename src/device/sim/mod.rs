@@ -270,7 +270,8 @@ impl Simulator {
         call: impl Fn(RawFd, usize, usize, i64) -> isize,
     ) -> Result<()> {
         self.containing(address, len)?;
-        let (mut done, len) = (0, len as usize);
+        let mut done = 0;
+        let len = len as usize;
         while done < len {
             match call(
                 self.file.as_raw_fd(),
@@ -322,10 +323,8 @@ impl Simulator {
                 .shared
                 .as_ref()
                 .map_or(0, |ledger| ledger.sum_of_others(PINNED));
-        let (total, used) = (
-            self.settings.bar1_size(),
-            state.tenant.saturating_add(pinned),
-        );
+        let total = self.settings.bar1_size();
+        let used = state.tenant.saturating_add(pinned);
         let free = (total - Bar1::DRIVER_OWN).saturating_sub(used);
         let counted = if self.settings.pin_cap { used } else { 0 };
         let pinnable = free.min(self.settings.pinnable.saturating_sub(counted));
@@ -351,7 +350,8 @@ impl Simulator {
             self.shared
                 .iter()
                 .try_for_each(|ledger| ledger.set(PINNED, counts.pinned, counts.pinned + len))?;
-            (counts.pinned, counts.pins) = (counts.pinned + len, counts.pins + 1);
+            counts.pinned = counts.pinned + len;
+            counts.pins = counts.pins + 1;
             counts.peak_pinned = counts.peak_pinned.max(counts.pinned);
             counts.peak_pinned_by_all = counts.peak_pinned_by_all.max(pinned_by_all + len);
             Ok(())
@@ -364,7 +364,8 @@ impl Simulator {
 
     fn return_space(&self, state: &mut State, len: u64) -> io::Result<()> {
         let counts = &mut state.counts;
-        (counts.pinned, counts.pins) = (counts.pinned - len, counts.pins - 1);
+        counts.pinned = counts.pinned - len;
+        counts.pins = counts.pins - 1;
         self.shared
             .iter()
             .try_for_each(|ledger| ledger.set(PINNED, counts.pinned + len, counts.pinned))
@@ -414,10 +415,8 @@ struct Allocation(Arc<Simulator>, Range<u64>);
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (Self(sim, range), hole) = (
-            &*self,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-        );
+        let Self(sim, range) = &*self;
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         sim.tear_down("the simulated free", Call::Free, range::len(range));
         let punched = fallocate(&sim.file, hole, range.start - BASE, range::len(range));
         sim.teardown
@@ -459,7 +458,8 @@ impl Device for Simulator {
         self.begin_call(Call::Alloc, len)
             .map_err(|error| Error::call("the simulated allocation", error))?;
         let mut state = lock(&self.state);
-        let (total, free) = (self.info.memory, self.info.memory - state.counts.allocated);
+        let total = self.info.memory;
+        let free = self.info.memory - state.counts.allocated;
         let pages = len
             .checked_next_multiple_of(self.info.page)
             .filter(|&pages| pages <= free);

@@ -77,10 +77,8 @@ fn install_filter() -> io::Result<OwnedFd> {
             0_u64,
             0_u64,
         ))?;
-        let (operation, flags) = (
-            libc::SECCOMP_SET_MODE_FILTER,
-            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-        );
+        let operation = libc::SECCOMP_SET_MODE_FILTER;
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
         let listener = check(libc::syscall(
             libc::SYS_seccomp,
             operation,
@@ -160,7 +158,8 @@ pub(crate) fn watch_ioctls<T: Send>(
     work: impl FnOnce() -> T + Send,
     on_ioctl: impl FnMut(u8, &[u8]) -> Verdict,
 ) -> io::Result<T> {
-    let ((running, working), (send_listener, listener)) = (io::pipe()?, mpsc::channel());
+    let (running, working) = io::pipe()?;
+    let (send_listener, listener) = mpsc::channel();
     thread::scope(|scope| {
         // On the new thread, a signal would end an ioctl while this one is reading its parameters.
         let blocked = BlockedSignals::all();

@@ -118,10 +118,8 @@ impl Child {
         // SAFETY: both calls change only this process, and the first reads only the limit. Being dumpable is
         // a property of the memory, so it is changed only in a copy.
         unsafe {
-            let (limit, old) = (
-                &raw const self.core_limit,
-                ptr::null_mut::<libc::rlimit64>(),
-            );
+            let limit = &raw const self.core_limit;
+            let old = ptr::null_mut::<libc::rlimit64>();
             check(libc::syscall(
                 libc::SYS_prlimit64,
                 0,

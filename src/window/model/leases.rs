@@ -112,10 +112,8 @@ impl Model {
 
 /// Leases a page while a large request waits: either the one that is free, or the one that is leased.
 fn a_small_lease_comes_after_a_large_request(model: &Model, small: Range<u64>) {
-    let (in_the_way, granted) = (
-        model.take(0..1, Shape::Scattered),
-        Arc::new(AtomicU64::new(0)),
-    );
+    let in_the_way = model.take(0..1, Shape::Scattered);
+    let granted = Arc::new(AtomicU64::new(0));
     let large = model.lease_in_turn(2..4, &granted, 0);
     model.until_queued(1);
     let small = model.lease_in_turn(small, &granted, 1);
@@ -142,10 +140,8 @@ fn later_leases_do_not_keep_a_slot_leased_that_a_waiter_needs() {
 #[test]
 fn waiters_are_served_in_order_of_arrival() {
     check(budget(2), 3, |model| {
-        let (in_the_way, granted) = (
-            model.take(0..1, Shape::Scattered),
-            Arc::new(AtomicU64::new(0)),
-        );
+        let in_the_way = model.take(0..1, Shape::Scattered);
+        let granted = Arc::new(AtomicU64::new(0));
         let first = model.lease_in_turn(1..2, &granted, 0);
         model.until_queued(1);
         let second = model.lease_in_turn(2..3, &granted, 1);
@@ -160,10 +156,8 @@ fn waiters_are_served_in_order_of_arrival() {
 #[test]
 fn a_polled_request_is_woken_and_keeps_its_place_ahead_of_a_blocking_one() {
     check(budget(4), 2, |model| {
-        let (in_the_way, granted) = (
-            model.take(0..1, Shape::Scattered),
-            Arc::new(AtomicU64::new(0)),
-        );
+        let in_the_way = model.take(0..1, Shape::Scattered);
+        let granted = Arc::new(AtomicU64::new(0));
         let request = Pending::new(model, 2..4);
         model.with_waking_thread(|| {
             let later = model.lease_in_turn(1..2, &granted, 1);

@@ -59,7 +59,8 @@ impl<K: Kind> Source<K> for Arc<Driver> {
     }
 
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
-        let (call, len) = (self.calls.fetch_add(1, Relaxed), range::len(&pages) / PAGE);
+        let call = self.calls.fetch_add(1, Relaxed);
+        let len = range::len(&pages) / PAGE;
         if call < self.failures {
             return Err(Error::invalid("call", "it was made to fail").into());
         }

@@ -262,17 +262,16 @@ impl WaitQueue {
         mut visit: impl FnMut(Ticket, &mut Waiter, &Ahead) -> bool,
     ) -> Result<Ahead, GraceEnded> {
         if self.stepped_aside_for != (budget.long_leased, budget.limit) {
-            (self.first_active, self.stepped_aside_for) = (0, (budget.long_leased, budget.limit));
+            self.first_active = 0;
+            self.stepped_aside_for = (budget.long_leased, budget.limit);
         }
         // A later waiter's period must be no shorter than the oldest one's. Otherwise it would keep
         // declaring new leases long-lived, and the oldest waiter would never come back.
         let oldest = self
             .next_contender(0, now)
             .and_then(|ticket| self.waiters.get(&ticket));
-        let (mut ahead, least_grace) = (
-            Ahead::new(budget),
-            oldest.map_or(GRACE, |waiter| waiter.grace),
-        );
+        let mut ahead = Ahead::new(budget);
+        let least_grace = oldest.map_or(GRACE, |waiter| waiter.grace);
         let mut can_pass_over = true;
         let mut from = self.first_active;
         while let Some(ticket) = self.next_contender(from, now)
@@ -355,8 +354,9 @@ impl Ahead {
                 return Err(GraceEnded);
             }
             // Its turn came and it did not take it, so it holds nobody back until it asks again.
-            (waiter.need, waiter.grace, waiter.grace_ends) =
-                (Need::Nothing, 2 * waiter.grace, None);
+            waiter.need = Need::Nothing;
+            waiter.grace = 2 * waiter.grace;
+            waiter.grace_ends = None;
             return Ok(());
         }
         self.changes_at = earlier(self.changes_at, earlier(Some(ends), waiter.expires));

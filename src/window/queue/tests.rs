@@ -8,7 +8,8 @@ fn cpu_lease(bytes: u64) -> Need {
 
 /// A queue in which one CPU lease of `bytes` waits while CPU leases hold 10 of their 48 pages.
 fn one_waiter(bytes: u64) -> (WaitQueue, Budget, Instant) {
-    let (mut queue, mut budget) = (WaitQueue::default(), small_budget());
+    let mut queue = WaitQueue::default();
+    let mut budget = small_budget();
     budget.leased[User::Cpu] += Amount::one_slot(10);
     queue.join(&mut None, cpu_lease(bytes), None);
     (queue, budget, Instant::now())

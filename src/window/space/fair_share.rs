@@ -38,7 +38,8 @@ pub(super) fn fair_share(usable: u64, needed: u64, peers: &[Peer]) -> u64 {
                 .sum::<u64>()
         };
         let fits = |level: u64| level.max(room_for(needed)) + others(level) <= usable;
-        let (mut level, mut too_high) = (0, usable + 1);
+        let mut level = 0;
+        let mut too_high = usable + 1;
         while level + 1 < too_high {
             let middle = level.midpoint(too_high);
             *(if fits(middle) {

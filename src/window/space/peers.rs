@@ -76,7 +76,8 @@ impl RecentPeak {
             } else {
                 0
             };
-            (self.peaks, self.period_start) = ([0, previous], Some(Instant::now()));
+            self.peaks = [0, previous];
+            self.period_start = Some(Instant::now());
         }
         self.peaks[0] = self.peaks[0].max(value);
         self.peaks[0].max(self.peaks[1])
@@ -211,14 +212,12 @@ impl Peers {
         resident_before: u64,
         demand: Demand,
     ) -> Reading {
-        let (
-            resident,
-            Others {
-                peers,
-                claimed,
-                stuck,
-            },
-        ) = (self.resident().min(resident_before), self.others(|_| true));
+        let resident = self.resident().min(resident_before);
+        let Others {
+            peers,
+            claimed,
+            stuck,
+        } = self.others(|_| true);
         let siblings = self
             .siblings()
             .map(|(cap, places)| (cap, self.others(|place| places.contains(&place))));

@@ -65,7 +65,8 @@ impl Request {
 /// The ranges of a block to export, in turn. In a pool that has been fragmented, CUDA turns some down
 /// before it asks the driver. It may also fail one afterwards, though its request named the right object.
 fn ranges_to_try(block: &Block) -> [Range<u64>; 4] {
-    let (page, Range { start, end }) = (rustix::param::page_size() as u64, block.range.clone());
+    let page = rustix::param::page_size() as u64;
+    let Range { start, end } = block.range.clone();
     let own = range::floor(block.address(), page);
     [
         own..own + page,

@@ -197,7 +197,8 @@ impl Candidate {
     ) -> Result<Vec<MemoryObject>, AttachError> {
         let objects = self.lookup.find(driver, blocks)?;
         for (&block, object) in blocks.iter().zip(&objects) {
-            let (surface, len) = (object.surface()?, range::len(&block.range));
+            let surface = object.surface()?;
+            let len = range::len(&block.range);
             if !surface.is_video_memory {
                 return doubt("its object is not video memory");
             } else if surface.size != len {
@@ -300,7 +301,8 @@ impl Lookups {
         blocks: &[Block],
         prover: Option<&Prover>,
     ) -> Result<Vec<MemoryObject>, AttachError> {
-        let (mut objects, mut reasons) = (Vec::from_iter(blocks.iter().map(|_| None)), Vec::new());
+        let mut objects = Vec::from_iter(blocks.iter().map(|_| None));
+        let mut reasons = Vec::new();
         for candidate in &self.0[..if prover.is_some() { self.0.len() } else { 1 }] {
             let (served, places): (Vec<_>, Vec<_>) = (blocks.iter().zip(&mut objects))
                 .filter(|(block, object)| object.is_none() && candidate.lookup.serves(block))
