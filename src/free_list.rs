@@ -117,7 +117,7 @@ mod tests {
         fn it_takes_only_free_bytes_and_fails_only_where_none_fit(steps in prop::collection::vec((1..40_u64, 0..12_usize), 60)) {
             let mut list = FreeList::new(PAGE);
             let mut taken = Vec::<(u64, Range<u64>)>::new();
-            (0..2).for_each(|arena| _ = list.free(arena, 0..ARENA));
+            for arena in 0..2 { _ = list.free(arena, 0..ARENA); }
             for (len, victim) in steps {
                 if victim < taken.len() {
                     let (arena, range) = taken.swap_remove(victim);
@@ -136,7 +136,7 @@ mod tests {
                     None => prop_assert!(!(0..2 * ARENA).any(|at| fits(at / ARENA, &(at % ARENA..at % ARENA + len)))),
                 }
             }
-            taken.into_iter().for_each(|(arena, range)| _ = list.free(arena, range));
+            for (arena, range) in taken { _ = list.free(arena, range); }
             prop_assert_eq!([0, 1].map(|arena| list.remove(arena, 0)), [Some(0..ARENA), Some(0..ARENA)]);
         }
     }

@@ -76,8 +76,8 @@ mod tests {
         #[test]
         fn a_query_finds_what_a_scan_finds(ranges in prop::collection::vec(any_range(), 0..40), query in any_range()) {
             let mut index = IntervalIndex::default();
-            ranges.iter().enumerate().for_each(|(value, range)| index.insert(range, value));
-            ranges.iter().enumerate().step_by(3).for_each(|(value, range)| index.remove(range, value));
+            for (value, range) in ranges.iter().enumerate() { index.insert(range, value); }
+            for (value, range) in ranges.iter().enumerate().step_by(3) { index.remove(range, value); }
             let overlaps = |&value: &usize| value % 3 != 0 && !range::intersect(&ranges[value], &query).is_empty();
             let mut found: Vec<_> = index.overlapping(&query).collect();
             found.sort_unstable();

@@ -197,29 +197,22 @@ impl GpuBuilder {
             .min();
         self.settings.threads = threads.unwrap_or_else(spare_cpus);
         self.window.budget_cap = environment::budget()?;
-        let asked = self.settings.lookups.seccomp;
-        let allowed = environment::lookups()?;
-        let seccomp = if asked == Seccomp::Off {
-            asked
-        } else {
-            allowed.seccomp
-        };
-        self.settings.lookups = AllowedLookups { seccomp, ..allowed };
-        if self
-            .window
-            .idle_timeout
-            .flatten()
-            .is_some_and(|timeout| timeout < Duration::from_millis(1))
-        {
+        let mut lookups = environment::lookups()?;
+        if self.settings.lookups.seccomp == Seccomp::Off {
+            lookups.seccomp = Seccomp::Off;
+        }
+        self.settings.lookups = lookups;
+        let idle_timeout = self.window.idle_timeout.flatten();
+        if idle_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)) {
             return Err(Error::invalid(
                 "idle timeout",
                 "it must be at least a millisecond",
             ));
         }
         let gpu = GpuState::open(&self.hardware, self.window)?;
-        self.settings
-            .backend
-            .map_or(Ok(()), |wanted| gpu.backends.require(wanted))?;
+        if let Some(wanted) = self.settings.backend {
+            gpu.backends.require(wanted)?;
+        }
         if threads != Some(0) {
             gpu.start_background_threads();
         }

@@ -73,11 +73,8 @@ impl Gpu {
             }
             first => first,
         };
-        Ok(Buffer::new(
-            handle,
-            memory.map_err(|error| handle.gpu.with_stats(error))?,
-            Origin::Allocated,
-        ))
+        let memory = memory.map_err(|error| handle.gpu.with_stats(error))?;
+        Ok(Buffer::new(handle, memory, Origin::Allocated))
     }
 
     /// Adopts `len` bytes of device memory at any alignment. They may span the segments of one
@@ -131,16 +128,9 @@ impl Gpu {
             .get()
             .and_then(|_| self.describe(device_ptr, len))
         {
-            Ok(memory) => {
-                let owner = Box::new(UserOwner(Mutex::new(Some(owner))));
-                Ok(Buffer::new(
-                    &self.handle,
-                    Memory {
-                        owner: Some(owner),
-                        ..memory
-                    },
-                    Origin::Caller,
-                ))
+            Ok(mut memory) => {
+                memory.owner = Some(Box::new(UserOwner(Mutex::new(Some(owner)))));
+                Ok(Buffer::new(&self.handle, memory, Origin::Caller))
             }
             Err(error) => Err(Rejected {
                 error,

@@ -79,17 +79,13 @@ impl<'a> BareSlot<'a> {
             .source
             .map(pages.clone())
             .map_err(|error| match error {
-                MapError::Refused(Shortage { limit, cause }) => {
-                    let requested = range::len(&pages);
-                    let stats = Box::new(gpu.stats());
-                    Error::BarFull {
-                        requested,
-                        cause,
-                        limit,
-                        bar1: gpu.window.bar1(),
-                        stats,
-                    }
-                }
+                MapError::Refused(Shortage { limit, cause }) => Error::BarFull {
+                    requested: range::len(&pages),
+                    cause,
+                    limit,
+                    bar1: gpu.window.bar1(),
+                    stats: Box::new(gpu.stats()),
+                },
                 MapError::Failed(error) => error,
             })?;
         Ok(Self {

@@ -146,16 +146,17 @@ impl Retained {
         let gpu = &handle.gpu;
         let take = |timeout| Mirrored::fixed(gpu, memory, timeout);
         let mut lease = take(Duration::ZERO);
-        if let Err(
-            Error::Leased {
-                limit: Limit::Bar1, ..
-            }
-            | Error::BarFull {
+        let waits_for_others = matches!(
+            lease,
+            Err(Error::Leased {
+                limit: Limit::Bar1,
+                ..
+            } | Error::BarFull {
                 limit: Limit::Share,
                 ..
-            },
-        ) = lease
-        {
+            })
+        );
+        if waits_for_others {
             // Others may have given BAR1 back since the window shrank.
             gpu.window.regrow_now();
             let patience = if gpu.window.others_can_give_way() {

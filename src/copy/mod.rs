@@ -238,8 +238,8 @@ impl VolatileSlice<'_> {
     /// One load of `width` bytes, if they are aligned and fit.
     #[inline]
     pub(crate) fn load(self, width: usize) -> u64 {
-        // SAFETY: the word is aligned and in the span.
         if self.holds_word(width) {
+            // SAFETY: the word is aligned and in the span.
             unsafe { arch::load(self.as_ptr(), width) }
         } else {
             0

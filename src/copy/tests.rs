@@ -55,7 +55,9 @@ fn round_trips_at_every_alignment(name: &str) {
     };
     for start in 0..LINE {
         (0..=3 * LINE).for_each(|len| round_trip(start, len % LINE, len));
-        (0..LINE).for_each(|host| round_trip(start, host, 200));
+        for host in 0..LINE {
+            round_trip(start, host, 200);
+        }
         for len in [4 * PAGE - 1, 4 * PAGE, 4 * PAGE + LINE, 9 * PAGE + 77] {
             round_trip(start, LINE - 1 - start, len);
         }
@@ -64,7 +66,9 @@ fn round_trips_at_every_alignment(name: &str) {
 
 #[test]
 fn every_routine_of_this_cpu_round_trips_at_every_alignment() {
-    Routine::available().for_each(|routine| round_trips_at_every_alignment(routine.name));
+    for routine in Routine::available() {
+        round_trips_at_every_alignment(routine.name);
+    }
 }
 
 #[test]

@@ -160,9 +160,9 @@ impl Workers {
         let mut started = lock(&self.0);
         started.grow_to(wanted);
         let mut workers = Vec::from_iter(&mut started.workers);
-        workers
-            .iter_mut()
-            .for_each(|worker| worker.offered.retain(|job| job.is_open()));
+        for worker in &mut workers {
+            worker.offered.retain(|job| job.is_open());
+        }
         workers.sort_by_key(|worker| worker.offered.len());
         for worker in workers.into_iter().take(wanted) {
             worker.offered.push(job.clone());
@@ -201,7 +201,9 @@ impl Drop for Workers {
     fn drop(&mut self) {
         let workers = std::mem::take(&mut lock(&self.0).workers);
         let threads: Vec<_> = workers.into_iter().map(|worker| worker.thread).collect();
-        threads.into_iter().for_each(|thread| _ = thread.join());
+        for thread in threads {
+            _ = thread.join();
+        }
     }
 }
 

@@ -107,8 +107,8 @@ impl HostSide for FileRange<'_> {
             len: self.len.min(size - self.offset % size),
             ..*self
         };
-        self.offset = self.offset + chunk.len;
-        self.len = self.len - chunk.len;
+        self.offset += chunk.len;
+        self.len -= chunk.len;
         chunk
     }
 }

@@ -103,12 +103,8 @@ impl Engine<'_> {
             1
         };
         let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.threads) as u64);
-        (
-            threads as usize,
-            (len / threads / 2)
-                .next_power_of_two()
-                .clamp(LEAST_CHUNK, CHUNK as u64),
-        )
+        let size = (len / threads / 2).next_power_of_two();
+        (threads as usize, size.clamp(LEAST_CHUNK, CHUNK as u64))
     }
 
     /// Does the host copies of a bulk copy, and leaves the engine out.
@@ -126,14 +122,16 @@ impl Engine<'_> {
                 // SAFETY: the staging buffer was idle, and nothing is submitted.
                 unsafe { stage.copy(&chunks, at, &mut data) };
             }
-            taken.into_iter().for_each(|taken| staging.give_back(taken));
+            for taken in taken {
+                staging.give_back(taken);
+            }
         });
-        let cause = "no staging buffer could be had".into();
-        chunks.next(1).map_or(Ok(()), |_| {
-            Err(Error::PageLock {
-                requested: 2 * CHUNK as u64,
-                cause,
-            })
+        if chunks.next(1).is_none() {
+            return Ok(());
+        }
+        Err(Error::PageLock {
+            requested: 2 * CHUNK as u64,
+            cause: "no staging buffer could be had".into(),
         })
     }
 
@@ -147,7 +145,6 @@ impl Engine<'_> {
     ) -> Result<()> {
         let len = data.len();
         let staging = self.staging;
-        let locking = self.page_locking;
         self.staging.count_bytes(len);
         let (threads, size) = self.threads_and_chunk_size(len, max_threads);
         let rotation = data.rotation();
@@ -158,7 +155,7 @@ impl Engine<'_> {
         let copy_part = || {
             let mut taken = staging.take_cold(rotation);
             if taken.is_empty() {
-                taken.extend(staging.take(locking));
+                taken.extend(staging.take(self.page_locking));
             }
             let mut pipeline = Pipeline {
                 stream,
@@ -173,7 +170,9 @@ impl Engine<'_> {
                     .with_context(&mut || pipeline.copy_all(size));
             }
             drop(pipeline);
-            taken.into_iter().for_each(|taken| staging.give_back(taken));
+            for taken in taken {
+                staging.give_back(taken);
+            }
         };
         // Other copies may hold all the staging buffers, so each chunk without one is followed by a new try.
         loop {

@@ -119,9 +119,8 @@ impl<'a, H: Stageable> Stage<'a, H> {
             (CopyOp::Read(chunk), data.len())
         } else {
             // SAFETY: the chunk's last copy has completed.
-            (CopyOp::Write(chunk), unsafe {
-                self.copy(chunks, at, &mut data)
-            })
+            let filled = unsafe { self.copy(chunks, at, &mut data) };
+            (CopyOp::Write(chunk), filled)
         };
         if len > 0 {
             self.in_flight = Some((at, data));

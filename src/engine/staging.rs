@@ -100,32 +100,26 @@ impl Staging {
 
     /// Takes an idle stream, or creates one.
     pub(super) fn take(&self, with_buffer: bool) -> Result<StagingStream> {
-        let mut idle = lock(&self.idle);
-        let found = if with_buffer {
-            idle.with_buffer.pop_back()
-        } else {
-            None
-        };
-        drop(idle);
-        let mut taken = found.map_or_else(|| self.take_bare(), Ok)?;
-        if with_buffer && taken.buffer.is_none() {
-            taken.buffer = self.new_buffer()?;
+        if !with_buffer {
+            return self.take_bare();
         }
+        if let Some(found) = lock(&self.idle).with_buffer.pop_back() {
+            return Ok(found);
+        }
+        let mut taken = self.take_bare()?;
+        taken.buffer = self.new_buffer()?;
         Ok(taken)
     }
 
     /// Takes a stream that has no staging buffer.
     fn take_bare(&self) -> Result<StagingStream> {
-        let found = lock(&self.idle).without_buffer.pop();
-        found.map_or_else(
-            || {
-                Ok(StagingStream {
-                    stream: OwnedStream::new(&self.device)?,
-                    buffer: None,
-                })
-            },
-            Ok,
-        )
+        if let Some(found) = lock(&self.idle).without_buffer.pop() {
+            return Ok(found);
+        }
+        Ok(StagingStream {
+            stream: OwnedStream::new(&self.device)?,
+            buffer: None,
+        })
     }
 
     /// Takes streams whose staging buffers are new, or else have been idle longest. The engine writes at half
@@ -145,8 +139,10 @@ impl Staging {
                 && idle.page_lock_failures == 0
                 && !idle.is_rotation_refused
         };
-        let is_worth_a_stream = is_wanted(&lock(&self.idle));
-        let mut taken = is_worth_a_stream.then(|| self.take_bare().ok())??;
+        if !is_wanted(&lock(&self.idle)) {
+            return None;
+        }
+        let mut taken = self.take_bare().ok()?;
         let mut idle = lock(&self.idle);
         if is_wanted(&idle) {
             taken.buffer = self

@@ -41,13 +41,11 @@ pub(super) struct Heap {
 
 impl Heap {
     pub(super) fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
-        let blocks = HashMap::new();
-        let free = FreeList::new(gpu.page_size());
         Self {
-            blocks,
+            blocks: HashMap::new(),
             last_block: 0,
             spare: None,
-            free,
+            free: FreeList::new(gpu.page_size()),
             retired: VecDeque::new(),
             alignment,
             cap,

@@ -44,7 +44,7 @@ pub struct Host {
     /// Whether there are RDMA devices whose nodes in `/dev/infiniband` are missing or do not open.
     pub lacks_rdma_nodes: bool,
     /// Whether nvidia-peermem, or the older nv_peer_mem, is loaded.
-    pub peermem_loaded: bool,
+    pub(super) peermem_loaded: bool,
 }
 
 /// Why RDMA cannot be used.

@@ -217,9 +217,8 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         loop {
             let seen = self.current.load(Acquire);
             // SAFETY: the pointer is null or comes from a box below, which is never freed once shared.
-            if let Some(instance) =
-                unsafe { seen.as_ref() }.filter(|instance| instance.process == process)
-            {
+            let instance = unsafe { seen.as_ref() };
+            if let Some(instance) = instance.filter(|instance| instance.process == process) {
                 return &instance.value;
             }
             let new = Box::into_raw(Box::new(Instance {

@@ -134,21 +134,21 @@ fn slide_if_worthwhile(
     data: &mut HostData,
 ) -> u64 {
     let resident = region.is_resident(span.start) && region.is_resident(span.end - 1);
-    let slide = || {
-        window::slide(
-            &buffer.handle,
-            region,
-            span,
-            data.reborrow(),
-            Duration::ZERO,
-        )
-        .inspect_err(report_fallback)
-    };
-    let slid = (resident || is_worth_mapping(buffer, region, span)).then(slide);
-    if matches!(slid, Some(Ok(()))) {
-        span.end
-    } else {
-        span.start
+    if !resident && !is_worth_mapping(buffer, region, span) {
+        return span.start;
+    }
+    match window::slide(
+        &buffer.handle,
+        region,
+        span,
+        data.reborrow(),
+        Duration::ZERO,
+    ) {
+        Ok(()) => span.end,
+        Err(error) => {
+            report_fallback(&error);
+            span.start
+        }
     }
 }
 
@@ -194,13 +194,11 @@ fn miss_pays_for_slot(buffer: &BufferState, span: &Range<u64>) -> bool {
     let memory = window
         .capacity()
         .map_or(u64::MAX, |slots| (slots / 2).max(1));
-    let break_even = || costs.break_even(window.slot_cost());
-    costs.record_miss(span, window.page(), memory)
-        >= buffer
-            .handle
-            .settings
-            .map_after
-            .map_or_else(break_even, u64::from)
+    let needed = match buffer.handle.settings.map_after {
+        Some(copies) => copies.into(),
+        None => costs.break_even(window.slot_cost()),
+    };
+    costs.record_miss(span, window.page(), memory) >= needed
 }
 
 /// Records a copy that found no slot. Says whether its page is in repeated use, or a scan of
@@ -229,13 +227,12 @@ pub(super) fn map_if_worthwhile<'a>(
     at: u64,
     span: &Range<u64>,
 ) -> Option<SlotGuard<'a>> {
-    let guard = || {
-        buffer
-            .gpu()
-            .window
-            .acquire(region, at, span, Duration::ZERO)
-            .inspect_err(report_fallback)
-            .ok()
-    };
-    is_worth_mapping(buffer, region, &(at..span.end)).then(guard)?
+    if !is_worth_mapping(buffer, region, &(at..span.end)) {
+        return None;
+    }
+    let guard = buffer
+        .gpu()
+        .window
+        .acquire(region, at, span, Duration::ZERO);
+    guard.inspect_err(report_fallback).ok()
 }

@@ -155,6 +155,8 @@ pub(crate) fn copy_batch<'d>(
     batch.release();
     let copied = copied.and_then(|()| batch.queued.finish());
     drop(batch);
-    written.inspect(|&at| record_write(at));
+    if let Some(at) = written {
+        record_write(at);
+    }
     copied.map_err(|error| buffer.gpu().with_stats(error.after(done, total)))
 }

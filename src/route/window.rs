@@ -14,8 +14,8 @@ use crate::{
 
 /// The least and the most bytes in a chunk, which one thread takes at a time. Below the least, waking a thread
 /// costs more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
-const WRITE_CHUNK: (u64, u64) = (256 << 10, MIN_SCAN_SLOT);
-const READ_CHUNK: (u64, u64) = (32 << 10, 256 << 10);
+const WRITE_CHUNK: Range<u64> = 256 << 10..MIN_SCAN_SLOT;
+const READ_CHUNK: Range<u64> = 32 << 10..256 << 10;
 /// Threads that write to one fresh slot slow each other down. So where a write is long enough for the largest
 /// chunks, each thread takes a whole slot instead. Slots larger than this are shared, because a small window
 /// holds too few of them.
@@ -78,25 +78,22 @@ pub(crate) fn slide(
         span,
         timeout,
     };
-    let (least, most) = if data.is_read() {
-        READ_CHUNK
+    let (chunk, most_threads) = if data.is_read() {
+        (READ_CHUNK, usize::MAX)
     } else {
-        WRITE_CHUNK
+        (WRITE_CHUNK, WRITERS)
     };
-    let threads = if data.is_read() {
-        handle.settings.threads + 1
-    } else {
-        WRITERS.min(handle.settings.threads + 1)
-    };
-    let threads = (data.len() / least).min(threads as u64);
+    let most_threads = most_threads.min(handle.settings.threads + 1);
+    let threads = (data.len() / chunk.start).min(most_threads as u64);
     if threads < 2 {
         let done = slide.part(span.start, data);
         return done.map_err(|(at, error)| error.after(at - span.start, range::len(span)));
     }
-    let size = (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(least, most);
+    let size =
+        (1 << (data.len() / threads / CHUNKS_PER_THREAD).ilog2()).clamp(chunk.start, chunk.end);
     let chunks = Chunks::new(span.start, data);
     let rest_of_slot = |at| LARGEST_UNSHARED_SLOT.min(slide.window.scan_slot_end(region, at) - at);
-    let is_long_write = size == WRITE_CHUNK.1;
+    let is_long_write = size == WRITE_CHUNK.end;
     let next = || {
         if is_long_write {
             chunks.next_by(|at, rest| rest.take(rest_of_slot(at)))

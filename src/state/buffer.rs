@@ -121,11 +121,12 @@ impl BufferState {
         let freed = segments[Segment::touched(segments, span)]
             .iter()
             .find(|segment| segment.is_freed(device));
-        freed.map_or(Ok(()), |segment| {
-            Err(Error::Freed {
+        match freed {
+            Some(segment) => Err(Error::Freed {
                 address: segment.range.start,
-            })
-        })
+            }),
+            None => Ok(()),
+        }
     }
 
     /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot guard.
@@ -209,9 +210,11 @@ impl BufferState {
                 .filter(is_freed)
                 .map(|segment| segment.range.clone())
                 .collect();
-            source
-                .iter()
-                .for_each(|source| freed.iter().for_each(|range| source.release(range)));
+            if let Some(source) = &source {
+                for range in &freed {
+                    source.release(range);
+                }
+            }
             freed
         });
         self.gpu().window.watch(region, find_freed);

@@ -73,20 +73,19 @@ pub(crate) struct Costs {
 impl Costs {
     /// Starts from an H100's figures.
     pub(crate) fn new() -> Self {
-        let [engine_nanos, engine_rate, write_rate, read_rate] =
-            [7000, 90, 90, 1200].map(|prior| RunningMedian(prior.into()));
-        let misses = Mutex::new(RecentMisses {
+        let prior = |value: u64| RunningMedian(value.into());
+        let misses = RecentMisses {
             pages: vec![PageUses::default(); TRACKED],
             clock: 0,
             next: 0,
             streak: 0,
-        });
+        };
         Self {
-            engine_nanos,
-            engine_rate,
-            write_rate,
-            read_rate,
-            misses,
+            engine_nanos: prior(7000),
+            engine_rate: prior(90),
+            write_rate: prior(90),
+            read_rate: prior(1200),
+            misses: Mutex::new(misses),
         }
     }
 
@@ -100,12 +99,12 @@ impl Costs {
     }
 
     pub(crate) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
-        if read {
+        let rate = if read {
             &self.read_rate
         } else {
             &self.write_rate
-        }
-        .sample(picos_per_byte(time, bytes));
+        };
+        rate.sample(picos_per_byte(time, bytes));
     }
 
     /// The size up to which a resident slot beats the engine.

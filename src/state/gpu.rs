@@ -1,6 +1,7 @@
 //! An open GPU: what all its handles in this process share, and what each has for itself.
 
 use std::{
+    fmt::Debug,
     io,
     ops::Range,
     sync::{
@@ -142,22 +143,20 @@ impl GpuState {
             );
             return Err(Error::invalid("budget", reason));
         }
+        let differs = |what, open: &dyn Debug| {
+            let reason = format!(
+                "this process has the GPU open with {open:?}; give that, or do not set one"
+            );
+            Err(Error::invalid(what, reason))
+        };
         if settings
             .idle_timeout
             .is_some_and(|timeout| timeout != self.idle_timeout)
         {
-            let reason = format!(
-                "this process has the GPU open with {:?}; give that, or do not set one",
-                self.idle_timeout
-            );
-            return Err(Error::invalid("idle timeout", reason));
+            return differs("idle timeout", &self.idle_timeout);
         }
         if settings.copy_reserve.is_some() && settings.copy_reserve != self.copy_reserve {
-            let reason = format!(
-                "this process has the GPU open with {:?}; give that, or do not set one",
-                self.copy_reserve
-            );
-            return Err(Error::invalid("copy reserve", reason));
+            return differs("copy reserve", &self.copy_reserve);
         }
         Ok(())
     }
@@ -321,12 +320,12 @@ impl Drop for GpuState {
     fn drop(&mut self) {
         self.window.stop();
         // One of these threads comes here itself if a registrar's guard or a waker owned the last handle.
-        let threads = std::mem::take(&mut *lock(&self.threads))
-            .into_iter()
-            .flatten();
-        threads
-            .filter(|other| other.thread().id() != thread::current().id())
-            .for_each(|other| _ = other.join());
+        let threads = std::mem::take(&mut *lock(&self.threads));
+        for other in threads.into_iter().flatten() {
+            if other.thread().id() != thread::current().id() {
+                _ = other.join();
+            }
+        }
     }
 }
 
@@ -348,12 +347,8 @@ impl GpuHandle {
         let with_slot =
             |scratch: &Memory, source: Arc<dyn CpuSource>, span: &Range<u64>, check: SlotCheck| {
                 gpu.with_region(scratch, source, |region| {
-                    check(
-                        gpu.window
-                            .acquire(region, span.start, span, timeout)?
-                            .info()
-                            .translation,
-                    )
+                    let guard = gpu.window.acquire(region, span.start, span, timeout)?;
+                    check(guard.info().translation)
                 })
             };
         let prover = Prover {

@@ -89,17 +89,17 @@ impl HostMemory {
         let finished = take_finished(&mut lock(&self.pending), queries, |copy| {
             copy.done.is_done().unwrap_or(false)
         });
-        finished
-            .into_iter()
-            .for_each(|copy| self.give_back(copy.host));
+        for copy in finished {
+            self.give_back(copy.host);
+        }
     }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
         let pending = std::mem::take(&mut *lock(&self.pending));
-        pending
-            .iter()
-            .for_each(|copy| self.device.teardown().record(copy.done.wait()));
+        for copy in &pending {
+            self.device.teardown().record(copy.done.wait());
+        }
     }
 }

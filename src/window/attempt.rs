@@ -39,13 +39,11 @@ pub(super) struct Attempt {
 
 impl Attempt {
     pub(super) fn new(window: &Window, timeout: Duration) -> Self {
-        let started = Instant::now();
-        let max_slot = window.budget();
         Self {
-            started,
+            started: Instant::now(),
             timeout,
             ticket: None,
-            max_slot,
+            max_slot: window.budget(),
             may_nest: true,
             refusals: 0,
             full_bar_retries: 0,
@@ -107,14 +105,12 @@ impl Attempt {
         limit: Limit,
     ) -> Result<Option<Instant>> {
         if self.time_left().is_zero() {
-            let waited = self.started.elapsed();
-            let stats = Box::new(table.stats(&window.fast_path));
             return Err(Error::Leased {
                 requested,
-                waited,
+                waited: self.started.elapsed(),
                 reason: limit.lease_reason(),
                 limit,
-                stats,
+                stats: Box::new(table.stats(&window.fast_path)),
             });
         }
         Ok(earlier(self.expires(), table.budget.regrow_at()))

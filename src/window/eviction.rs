@@ -188,7 +188,9 @@ mod tests {
 
     fn four_slots() -> EvictionOrder {
         let mut order = EvictionOrder::new(16);
-        (0..4).for_each(|slot| order.push(slot, 1));
+        for slot in 0..4 {
+            order.push(slot, 1);
+        }
         order
     }
 

@@ -239,7 +239,7 @@ impl LeaseAttempt {
                 // With only leased slots left, it is for the driver to say whether there is room.
                 Room::Enough | Room::Lacking => break Ok((plan, room.unwrap_or_default())),
             };
-            rounds = rounds + 1;
+            rounds += 1;
             self.attempt.missed = true;
         };
         if urgent {

@@ -551,14 +551,12 @@ impl Window {
         let cost = 2 * map_time.as_nanos() as u64;
         let known = self.slot_cost.load(Relaxed);
         if bytes == self.page() {
-            self.slot_cost.store(
-                if known == 0 {
-                    cost
-                } else {
-                    (3 * known + cost.min(4 * known)) / 4
-                },
-                Relaxed,
-            );
+            let mean = if known == 0 {
+                cost
+            } else {
+                (3 * known + cost.min(4 * known)) / 4
+            };
+            self.slot_cost.store(mean, Relaxed);
         }
     }
 
@@ -584,7 +582,9 @@ impl Window {
         }
         let mut table = self.lock();
         table.counts.unmaps += ids.len() as u64;
-        ids.into_iter().for_each(|id| table.remove(id));
+        for id in ids {
+            table.remove(id);
+        }
         self.slots_changed.notify_all();
         table
     }

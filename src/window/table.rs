@@ -251,21 +251,15 @@ impl Table {
     /// before or after `at`.
     pub(super) fn clip(&self, region: &RawRegion, at: u64, wanted: &Range<u64>) -> Range<u64> {
         let wanted = range::intersect(wanted, &region.slot_bounds(at));
-        self.overlapping(region, &wanted).fold(
-            wanted.clone(),
-            |free, (_, Entry { range: slot, .. })| {
-                let start = if slot.end <= at {
-                    free.start.max(slot.end)
-                } else {
-                    free.start
-                };
-                start..if slot.start > at {
-                    free.end.min(slot.start)
-                } else {
-                    free.end
-                }
-            },
-        )
+        let mut free = wanted.clone();
+        for (_, Entry { range: slot, .. }) in self.overlapping(region, &wanted) {
+            if slot.end <= at {
+                free.start = free.start.max(slot.end);
+            } else if slot.start > at {
+                free.end = free.end.min(slot.start);
+            }
+        }
+        free
     }
 
     /// Chooses and closes slots, other than those in `keep`, so that `needed` fits under the limit.
@@ -295,8 +289,9 @@ impl Table {
             bytes = bytes.saturating_sub(range::len(&fast_path.info(id).range));
             closed.push(victim);
         }
-        kept.into_iter()
-            .for_each(|(id, bytes)| self.evictable.push(id, bytes));
+        for (id, bytes) in kept {
+            self.evictable.push(id, bytes);
+        }
         self.counts.evictions += closed.len() as u64;
         if closed.is_empty() {
             Room::Lacking
@@ -472,9 +467,9 @@ impl Table {
     pub(super) fn start_lease_epoch(&mut self) {
         self.lease_epoch += 1;
         self.budget.long_leased = self.budget.leased;
-        self.entries
-            .values_mut()
-            .for_each(|entry| entry.long_leases = entry.leases);
+        for entry in self.entries.values_mut() {
+            entry.long_leases = entry.leases;
+        }
         self.queue.double_grace();
     }
 

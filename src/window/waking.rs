@@ -151,8 +151,9 @@ pub(crate) fn wake_requests(window: &Window) {
         }
         if !due.is_empty() {
             drop(table);
-            due.into_iter()
-                .for_each(|waker| run_user_code(|| waker.wake()));
+            for waker in due {
+                run_user_code(|| waker.wake());
+            }
             table = window.lock();
         } else if let Ok(next) = next {
             table = sync::wait(&window.queue_changed, table, earlier(next, regrow_at));

@@ -114,8 +114,9 @@ impl LeaseCore<BufferState> {
     #[inline]
     pub(super) fn copy(&self, offset: u64, mut data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.span, offset, data.len())?;
-        self.parts(span)
-            .for_each(|part| data.take(part.len() as u64).copy(part));
+        for part in self.parts(span) {
+            data.take(part.len() as u64).copy(part);
+        }
         Ok(())
     }
 

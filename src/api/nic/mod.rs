@@ -165,10 +165,8 @@ impl NicRange {
     #[cfg(feature = "rdma")]
     pub(crate) fn rest_of_page(&self, offset: u64) -> Range<u64> {
         let page = self.state.buffer.gpu().window.page();
-        offset
-            ..self
-                .len()
-                .min(offset + page - (self.state.span.start + offset) % page)
+        let page_end = offset + page - (self.state.span.start + offset) % page;
+        offset..page_end.min(self.len())
     }
 
     /// Returns the device addresses of a lease.

@@ -180,12 +180,10 @@ impl NicSource {
         span: Range<u64>,
         registrar: Arc<dyn Registrar>,
     ) -> Result<Self> {
-        let device = gpu.device.clone();
-        let peer_access = gpu.backends.peer_access()?;
         Ok(Self {
             registrar,
-            device,
-            peer_access,
+            device: gpu.device.clone(),
+            peer_access: gpu.backends.peer_access()?,
             span,
             page: gpu.window.page(),
             has_worked: false.into(),

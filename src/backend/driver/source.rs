@@ -177,7 +177,9 @@ impl CpuSource for DriverSource {
             .blocks_from(freed.start)
             .iter()
             .take_while(|block| block.range.start < freed.end);
-        blocks.for_each(|block| _ = lock(&block.object).take());
+        for block in blocks {
+            _ = lock(&block.object).take();
+        }
     }
 
     fn placed(&self, placement: Placement) -> Option<Arc<dyn Source<Cpu>>> {

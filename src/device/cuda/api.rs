@@ -103,10 +103,10 @@ impl CudaError {
             // SAFETY: the call stores a pointer to a static string, or a null one.
             _ = unsafe { api.cuGetErrorName(self.code, &mut name) };
         }
-        // SAFETY: as above.
         let name = if name.is_null() {
             c"unknown"
         } else {
+            // SAFETY: as above.
             unsafe { CStr::from_ptr(name) }
         };
         format!("CUDA error {} ({})", self.code, name.to_string_lossy())

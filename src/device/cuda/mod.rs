@@ -241,9 +241,9 @@ impl Device for Cuda {
 
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>> {
         let segments = pointer::segments(self, range)?;
-        segments
-            .iter()
-            .for_each(|segment| pointer::sync_memops(self, segment.range.start));
+        for segment in &segments {
+            pointer::sync_memops(self, segment.range.start);
+        }
         Ok(segments)
     }
 

@@ -190,15 +190,14 @@ impl Rm {
     ) -> Result<Self, Unavailable> {
         let branch = branch(&control, cuda_version)?;
         let node_path = format!("/dev/nvidia{}", card.minor);
-        let _node = open_or_advise(&node_path)?;
-        let next_handle = AtomicU32::new(SUBDEVICE + 1);
+        let node = open_or_advise(&node_path)?;
         let mut rm = Self {
             control: ParentOnlyFile::new(control),
-            _node: ParentOnlyFile::new(_node),
+            _node: ParentOnlyFile::new(node),
             node_path,
             branch,
             client: 0,
-            next_handle,
+            next_handle: AtomicU32::new(SUBDEVICE + 1),
             fb_info_size: OnceLock::new(),
             teardown,
         };
@@ -273,14 +272,12 @@ impl Rm {
         mut values: T,
         size: usize,
     ) -> Result<T, RmError> {
-        let parameters = (&raw mut values).expose_provenance() as u64;
-        let size = size.min(size_of::<T>()) as u32;
         let request = abi::Control {
             client: self.client,
             object,
             command: T::COMMAND,
-            parameters,
-            size,
+            parameters: (&raw mut values).expose_provenance() as u64,
+            size: size.min(size_of::<T>()) as u32,
             ..Default::default()
         };
         // SAFETY: RM touches `size` bytes there, and any bytes are a `T`. The caller vouches for pointers.
@@ -313,11 +310,9 @@ impl Rm {
                 count: INDICES.len() as u32,
                 ..abi::FbInfo::zeroed()
             };
-            query
-                .entries
-                .iter_mut()
-                .zip(INDICES)
-                .for_each(|(entry, index)| entry.index = index);
+            for (entry, index) in query.entries.iter_mut().zip(INDICES) {
+                entry.index = index;
+            }
             // SAFETY: there is no pointer.
             let info = unsafe { self.control_with_size(SUBDEVICE, query, size) }.ok()?;
             Some((size, info))

@@ -350,8 +350,8 @@ impl Simulator {
             self.shared
                 .iter()
                 .try_for_each(|ledger| ledger.set(PINNED, counts.pinned, counts.pinned + len))?;
-            counts.pinned = counts.pinned + len;
-            counts.pins = counts.pins + 1;
+            counts.pinned += len;
+            counts.pins += 1;
             counts.peak_pinned = counts.peak_pinned.max(counts.pinned);
             counts.peak_pinned_by_all = counts.peak_pinned_by_all.max(pinned_by_all + len);
             Ok(())
@@ -364,8 +364,8 @@ impl Simulator {
 
     fn return_space(&self, state: &mut State, len: u64) -> io::Result<()> {
         let counts = &mut state.counts;
-        counts.pinned = counts.pinned - len;
-        counts.pins = counts.pins - 1;
+        counts.pinned -= len;
+        counts.pins -= 1;
         self.shared
             .iter()
             .try_for_each(|ledger| ledger.set(PINNED, counts.pinned + len, counts.pinned))

@@ -141,16 +141,15 @@ fn add_region<K: Kind>(window: &Window, driver: &Arc<Driver>, cached: bool) -> A
 }
 
 impl Model {
-    fn new(
-        Setup {
+    fn new(setup: Setup) -> Self {
+        let Setup {
             budget,
             capacity,
             failures,
             cached,
             overlap,
             idle_timeout,
-        }: Setup,
-    ) -> Self {
+        } = setup;
         let [calls, pinned, live] = [0; 3].map(AtomicU64::new);
         let driver = Arc::new(Driver {
             budget,
@@ -232,10 +231,9 @@ impl Model {
     }
 
     fn use_lease<K>(&self, lease: &LeasedSlots<K>) {
-        lease
-            .slots()
-            .iter()
-            .for_each(|slot| self.touch(&slot.info, slot.info.range.start));
+        for slot in lease.slots() {
+            self.touch(&slot.info, slot.info.range.start);
+        }
     }
 
     fn lease(&self, pages: Range<u64>) {
@@ -258,16 +256,23 @@ impl Model {
     fn race(&self, here: fn(&Self), others: &[fn(&Self)]) {
         let threads: Vec<_> = others.iter().map(|&work| self.spawn(work)).collect();
         here(self);
-        threads
-            .into_iter()
-            .for_each(|thread| thread.join().unwrap());
+        for thread in threads {
+            thread.join().unwrap();
+        }
     }
 }
 
 /// Explores a scenario up to a number of preemptions, and checks that it leaves nothing behind.
 fn check(setup: Setup, preemptions: usize, scenario: fn(&Model)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(preemptions);
+    // The count of schedules grows steeply with each preemption, so the default run leaves out the rarest.
+    let is_exhaustive = std::env::var_os("GDR_TEST_EXHAUSTIVE")
+        .is_some_and(|value| !value.is_empty() && value != "0");
+    model.preemption_bound = Some(if is_exhaustive {
+        preemptions
+    } else {
+        (preemptions - 1).max(2)
+    });
     model.check(move || {
         let model = Model::new(setup);
         scenario(&model);

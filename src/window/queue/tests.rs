@@ -107,7 +107,9 @@ fn a_waiter_whose_time_is_up_holds_nobody_back() {
 #[test]
 fn a_walk_visits_few_of_many_waiters_whether_they_hold_the_queue_or_have_stepped_aside() {
     let (mut queue, mut budget, start) = one_waiter(45);
-    (0..1000).for_each(|_| _ = queue.join(&mut None, cpu_lease(45), None));
+    for _ in 0..1000 {
+        _ = queue.join(&mut None, cpu_lease(45), None);
+    }
     let visits = |queue: &mut WaitQueue, budget: &Budget| {
         let mut visits = 0;
         let count = |_, _: &mut Waiter, _: &Ahead| {
@@ -129,7 +131,9 @@ fn a_walk_visits_few_of_many_waiters_whether_they_hold_the_queue_or_have_stepped
 #[test]
 fn waiters_whose_time_is_up_are_passed_over_once() {
     let (mut queue, budget, start) = one_waiter(1);
-    (0..1000).for_each(|_| _ = queue.join(&mut None, cpu_lease(45), Some(start)));
+    for _ in 0..1000 {
+        _ = queue.join(&mut None, cpu_lease(45), Some(start));
+    }
     queue.join(&mut None, cpu_lease(2), None);
     assert_eq!(room(&mut queue, &budget, start)[0], Some(35));
     assert_eq!((queue.len(), queue.contenders.len()), (1002, 2));
