@@ -46,7 +46,7 @@ fn is_within(period: Duration, time: Option<Instant>) -> bool {
 /// Makes an empty graph, and returns its number. Before CUDA 13.1, only the graph's drawing tells that.
 fn next_graph_number(cuda: &Cuda) -> Option<u64> {
     let drawing = File::from(memfd_create("gdr-window-graph", MemfdFlags::CLOEXEC).ok()?);
-    let path = CString::new(format!("/proc/cuda/fd/{}", drawing.as_raw_fd())).ok()?;
+    let path = CString::new(format!("/proc/self/fd/{}", drawing.as_raw_fd())).ok()?;
     let mut graph = 0;
     // SAFETY: the graph is ours from its creation to its destruction, and the path is a C string.
     let drawn = cuda.call(|api| unsafe {
