@@ -206,7 +206,7 @@ impl MappingState {
         matches!(self.mirrored, Mirrored::Sliding(_))
     }
 
-    /// The path of a few bytes is kept short, since it takes only 150 ns on the bus.
+    /// The code for a few bytes is kept short, since it takes only 150 ns on the bus.
     #[inline(always)]
     fn copy(&self, offset: u64, data: HostData) -> Result<()> {
         let span = range::locate(data.verb(), &self.range, offset, data.len())?;

@@ -1,4 +1,14 @@
 //! Back ends: the ways to map a slot. A slot unmaps itself when it is dropped.
+//!
+//! The window decides what to map and when, so a back end has no budget and no cache of its own.
+//! `sim.rs` is the shortest example. To add one:
+//!
+//! 1. Implement [`Mapper`] and [`Source`]. A slot's `Drop` must flush the CPU's writes, remove the
+//!    CPU mapping and return the BAR1 space, in that order. Neither it nor `map` may panic.
+//! 2. Add a variant to [`Backend`] and to the front ends' lists, and list it in [`Backends::real`].
+//! 3. Model its driver and that driver's faults in `tests/doubles/`, and add that to the tests of
+//!    conformance and of injected failures.
+//! 4. Run `gdr-window selftest` and `soak` on a real card, and say so in `docs/status.md`.
 #![allow(unsafe_code)]
 
 mod driver;

@@ -76,6 +76,7 @@ pub(crate) struct Shortage {
 
 /// Why a slot was not mapped.
 pub(crate) enum MapError {
+    /// BAR1 or another resource has run out, so the window evicts and tries a smaller slot.
     Refused(Shortage),
     Failed(Error),
 }

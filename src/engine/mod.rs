@@ -107,7 +107,7 @@ impl Engine<'_> {
         (threads as usize, size.clamp(LEAST_CHUNK, CHUNK as u64))
     }
 
-    /// Does the host copies of a bulk copy, and leaves the engine out.
+    /// Does the host's half of a bulk copy, and leaves the engine out.
     pub(crate) fn stage_only(&self, data: HostData) -> Result<()> {
         let len = data.len();
         let staging = self.staging;

@@ -108,7 +108,7 @@ impl<'a, H: Stageable> Stage<'a, H> {
         Ok(())
     }
 
-    /// Completes this chunk's last copy, and starts its next. Returns whether any of the copy was left.
+    /// Completes this chunk's last part, and starts its next. Returns whether any part was left.
     fn start(&mut self, stream: &OwnedStream, chunks: &Chunks<H>, size: u64) -> Result<bool> {
         self.complete(chunks)?;
         let Some((at, mut data)) = self.next(chunks, size) else {

@@ -14,7 +14,7 @@ const BLOCK: u64 = 2 * MIB;
 
 /// A taken range of one of the pool's buffers.
 #[derive(Clone)]
-pub(super) struct Placement {
+pub(super) struct Suballocation {
     pub(super) buffer: Buffer,
     /// Where the piece starts in the buffer.
     pub(super) offset: u64,
@@ -32,7 +32,7 @@ pub(super) struct Heap {
     spare: Option<u64>,
     free: FreeList,
     /// The ranges of dropped pieces, oldest first, each with the queued work that may still use it.
-    retired: VecDeque<(Placement, Arc<dyn QueuedWork>)>,
+    retired: VecDeque<(Suballocation, Arc<dyn QueuedWork>)>,
     alignment: u64,
     cap: Option<u64>,
     pub(super) usage: Usage,
@@ -56,7 +56,7 @@ impl Heap {
 
     /// Finds room for `len` bytes with `margin` on each side. They lie within one page if they fit
     /// one, so that their lease costs one.
-    pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Placement, Error> {
+    pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Suballocation, Error> {
         self.reclaim_retired();
         let lead = margin.next_multiple_of(self.alignment);
         let needed = round_up(len.saturating_add(lead + margin).max(1), self.alignment);
@@ -68,7 +68,7 @@ impl Heap {
         self.usage.pieces += 1;
         self.usage.used += needed;
         self.usage.peak_used = self.usage.peak_used.max(self.usage.used);
-        Ok(Placement {
+        Ok(Suballocation {
             buffer: self.blocks[&block].clone(),
             offset: taken.start + lead,
             block,
@@ -105,11 +105,15 @@ impl Heap {
     }
 
     /// Takes a piece's range back. If `work` may still use it, it is reused only once that has ended.
-    pub(super) fn give_back(&mut self, placement: &Placement, work: Option<Arc<dyn QueuedWork>>) {
+    pub(super) fn give_back(
+        &mut self,
+        suballocation: &Suballocation,
+        work: Option<Arc<dyn QueuedWork>>,
+    ) {
         self.usage.pieces -= 1;
         match work {
-            Some(work) => self.retired.push_back((placement.clone(), work)),
-            None => self.reclaim(placement),
+            Some(work) => self.retired.push_back((suballocation.clone(), work)),
+            None => self.reclaim(suballocation),
         }
         self.reclaim_retired();
     }
@@ -123,19 +127,19 @@ impl Heap {
             .retired
             .front()
             .is_some_and(|(_, work)| work.has_ended(false))
-            && let Some((placement, _)) = self.retired.pop_front()
+            && let Some((suballocation, _)) = self.retired.pop_front()
         {
-            self.reclaim(&placement);
+            self.reclaim(&suballocation);
         }
     }
 
-    fn reclaim(&mut self, placement: &Placement) {
-        let Placement {
+    fn reclaim(&mut self, suballocation: &Suballocation) {
+        let Suballocation {
             buffer,
             block,
             taken,
             ..
-        } = placement;
+        } = suballocation;
         self.usage.used -= range::len(taken);
         if self.free.free(*block, taken.clone()) != (0..buffer.len()) {
             return;

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Error,
-    heap::{Heap, Placement},
+    heap::{Heap, Suballocation},
 };
 use crate::{
     Buffer, Lease, Result,
@@ -29,7 +29,7 @@ fn pattern(address: u64) -> [u8; GUARD] {
 
 /// A piece's range, which goes back to the heap on drop.
 struct PieceState {
-    placement: Placement,
+    suballocation: Suballocation,
     len: u64,
     /// Whether there are guards that the drop must check.
     guarded: bool,
@@ -43,12 +43,12 @@ struct PieceState {
 impl PieceState {
     /// The piece's offsets in its buffer.
     fn span(&self) -> Range<u64> {
-        self.placement.offset..self.placement.offset + self.len
+        self.suballocation.offset..self.suballocation.offset + self.len
     }
 
     /// The offsets of the two guards in the buffer.
     fn guards(&self) -> [u64; 2] {
-        [self.placement.offset - GUARD as u64, self.span().end]
+        [self.suballocation.offset - GUARD as u64, self.span().end]
     }
 
     fn failed(&self, cause: crate::Error) -> Error {
@@ -59,7 +59,7 @@ impl PieceState {
     }
 
     fn prepare(&mut self, guarded: bool) -> Result<()> {
-        let buffer = &self.placement.buffer;
+        let buffer = &self.suballocation.buffer;
         buffer.fill(self.span(), 0)?;
         if guarded {
             self.guards()
@@ -74,11 +74,11 @@ impl PieceState {
         if !self.guarded {
             return Ok(());
         }
-        let Placement {
+        let Suballocation {
             buffer,
             offset: start,
             ..
-        } = &self.placement;
+        } = &self.suballocation;
         let mut damaged = Vec::new();
         for at in self.guards() {
             let mut found = [0; GUARD];
@@ -122,20 +122,20 @@ impl Drop for PieceState {
             cause: io::Error::other(error),
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
-        self.placement
+        self.suballocation
             .buffer
             .state
             .gpu()
             .device
             .teardown()
             .record(checked);
-        let state = &self.placement.buffer.state;
+        let state = &self.suballocation.buffer.state;
         let gpu = state.gpu();
         let keep = || gpu.pending_frees.keep(&gpu.device, &state.memory, 0);
         let is_given_out =
             self.outlasts_kernels.load(Relaxed) || state.outlasts_kernels.load(Relaxed);
         let work = (is_given_out && !self.is_freed_now).then(keep).flatten();
-        lock(&self.heap).give_back(&self.placement, work);
+        lock(&self.heap).give_back(&self.suballocation, work);
     }
 }
 
@@ -154,17 +154,18 @@ impl Piece {
         let take = || lock(heap).take(len, if guarded { GUARD as u64 } else { 0 });
         let lacks_room =
             |taken: &_| matches!(taken, Err(Error::Full { .. })) && lock(heap).has_retired();
-        let mut placement = take();
-        if lacks_room(&placement) {
+        let mut suballocation = take();
+        if lacks_room(&suballocation) {
             let handle = lock(heap).gpu.handle.clone();
-            placement = handle
-                .gpu
-                .pending_frees
-                .retry(handle.settings.timeout, take, lacks_room);
+            suballocation =
+                handle
+                    .gpu
+                    .pending_frees
+                    .retry(handle.settings.timeout, take, lacks_room);
         }
         let outlasts_kernels = AtomicBool::new(false);
         let mut state = PieceState {
-            placement: placement?,
+            suballocation: suballocation?,
             len,
             guarded: false,
             outlasts_kernels,
@@ -198,12 +199,12 @@ impl Piece {
     /// The buffer that it shares with other pieces, for [`Buffer::flush`], [`Buffer::wait_for`]
     /// and [`Buffer::register`]. The piece starts at [`offset`](Self::offset) in it.
     pub fn buffer(&self) -> &Buffer {
-        &self.state.placement.buffer
+        &self.state.suballocation.buffer
     }
 
     /// Where it starts in its [`buffer`](Self::buffer).
     pub fn offset(&self) -> u64 {
-        self.state.placement.offset
+        self.state.suballocation.offset
     }
 
     /// Copies `bytes` to the GPU.

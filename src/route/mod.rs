@@ -61,7 +61,7 @@ pub(crate) fn copy(
     copied
 }
 
-/// The shortest path, for a few bytes within one resident page.
+/// Guards the slot of a few bytes within one resident page, with the least possible work.
 #[inline]
 fn small_hit<'a>(
     buffer: &'a BufferState,

@@ -2,7 +2,7 @@
 //!
 //! Before it maps a slot, a window adds the bytes to its *claim* and then reads the others' claims. Of
 //! two that race, at least one sees the other, so together they keep the headroom. Besides that, each
-//! window in use regularly tells what it needs, and lowers its limit to its fair share.
+//! window in use regularly tells what it needs, and lowers its limit to its max-min fair share.
 //!
 //! Copies of the library within one process, such as the wheel and the drop-in, have a window each. They divide
 //! the administrator's cap on the process in the same way.
@@ -174,13 +174,11 @@ impl Peers {
 
     /// Reads the other windows whose places pass a test.
     fn others(&self, includes: impl Fn(u8) -> bool) -> Others {
-        let [claimed, needed, wanted, updated] = [
-            Column::Claimed,
-            Column::Needed,
-            Column::Wanted,
-            Column::Updated,
-        ]
-        .map(|column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8)));
+        let read = |column: Column| HashMap::<u8, u64>::from_iter(self.ledger.others(column as u8));
+        let claimed = read(Column::Claimed);
+        let needed = read(Column::Needed);
+        let wanted = read(Column::Wanted);
+        let updated = read(Column::Updated);
         let mut others = Others {
             peers: Vec::new(),
             claimed: 0,

@@ -304,7 +304,7 @@ impl Lookups {
         let mut objects = Vec::from_iter(blocks.iter().map(|_| None));
         let mut reasons = Vec::new();
         for candidate in &self.0[..if prover.is_some() { self.0.len() } else { 1 }] {
-            let (served, places): (Vec<_>, Vec<_>) = (blocks.iter().zip(&mut objects))
+            let (served, unfound): (Vec<_>, Vec<_>) = (blocks.iter().zip(&mut objects))
                 .filter(|(block, object)| object.is_none() && candidate.lookup.serves(block))
                 .unzip();
             if served.is_empty() {
@@ -315,10 +315,10 @@ impl Lookups {
                 candidate.prove(driver, prover)
             });
             match ready.and_then(|()| candidate.find_and_check(driver, &served)) {
-                Ok(found) => places
+                Ok(found) => unfound
                     .into_iter()
                     .zip(found)
-                    .for_each(|(place, object)| *place = Some(object)),
+                    .for_each(|(unfound, object)| *unfound = Some(object)),
                 Err(AttachError::Never(reason)) => {
                     let lookup = candidate.lookup.name();
                     reasons.push(format!("{lookup} does not serve, since {reason}"));
