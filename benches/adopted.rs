@@ -30,8 +30,7 @@ fn rate(gpu: &Gpu, buffer: &Buffer, host: &mut [u8], is_read: bool) -> Result<f6
 }
 
 fn main() -> Result {
-    if common::device() != Some(0) {
-        println!("Skipped: set GDR_WINDOW_DEVICE=0, and choose the GPU with CUDA_VISIBLE_DEVICES.");
+    if !common::has_gpu_0() {
         return Ok(());
     }
     let _context = Context::of(0);
@@ -42,16 +41,15 @@ fn main() -> Result {
         .budget(220 * MIB)
         .route(Route::Window)
         .open()?;
-    let (ours, mut host) = (
-        gpu.alloc(SIZE)?,
-        Vec::from_iter((0..HOST).map(|at| (at % 251) as u8)),
-    );
+    let ours = gpu.alloc(SIZE)?;
+    let mut host = Vec::from_iter((0..HOST).map(|at| (at % 251) as u8));
     println!(
         "{}: 16 GiB through 220 MiB, adopted / from Gpu::alloc",
         gpu.name()
     );
     for kind in Kind::ALL {
-        let (small, memory) = (kind.alloc(MIB), kind.alloc(SIZE));
+        let small = kind.alloc(MIB);
+        let memory = kind.alloc(SIZE);
         let first_slot =
             |buffer: &Buffer| seconds(|| Ok(buffer.write_at(0, &[0])?)).map(|time| time * 1e6);
         let adopted = memory.adopt(&gpu);

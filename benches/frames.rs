@@ -47,7 +47,8 @@ fn check(buffer: &Buffer, byte: u8) {
 }
 
 fn transfers_a_second(address: SocketAddr) -> f64 {
-    let ((near, source), (far, target)) = (gpu_with(LEN, 1), gpu_with(LEN, 0));
+    let (near, source) = gpu_with(LEN, 1);
+    let (far, target) = gpu_with(LEN, 0);
     let options = Options::new().timeout(TIMEOUT);
     let listener = options.listen(&far, address).unwrap();
     thread::scope(|scope| {
@@ -63,22 +64,21 @@ fn transfers_a_second(address: SocketAddr) -> f64 {
 
 /// Each frame is flushed, published and released.
 fn frames_a_second(address: SocketAddr) -> Result<f64> {
-    let ((near, source), (far, target)) = (gpu_with(LEN, 1), gpu_with(4 * MIB, 0));
-    let (options, ring) = (
-        Options::new().timeout(TIMEOUT),
-        FrameRing::builder(&target, ..).build()?,
-    );
+    let (near, source) = gpu_with(LEN, 1);
+    let (far, target) = gpu_with(4 * MIB, 0);
+    let options = Options::new().timeout(TIMEOUT);
+    let ring = FrameRing::builder(&target, ..).build()?;
     let mut server = options.serve(&far, address)?;
     thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            let mut stream = options
+            let mut frames = options
                 .connect(&near, address)
                 .unwrap()
                 .into_stream(0)
                 .unwrap();
             rate(|count| {
-                (0..count).for_each(|tag| _ = stream.send(&source, .., tag).unwrap());
-                stream.flush().unwrap();
+                (0..count).for_each(|tag| _ = frames.send(&source, .., tag).unwrap());
+                frames.flush().unwrap();
             })
         });
         let mut frames = 0;

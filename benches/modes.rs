@@ -19,7 +19,7 @@ const ROUNDS: usize = 45;
 /// A round repeats its transfer for about this many seconds.
 const ROUND_SECONDS: f64 = 0.1;
 
-/// A connection for one size. Each is new, so that `auto` has to find its way.
+/// A connection for one size. Each is new, so that `auto` starts with no measurements.
 struct Pair {
     sender: Sender,
     receiver: Receiver,
@@ -106,10 +106,8 @@ fn main() -> Result {
             for row in (0..MODES.len()).map(|turn| (index + turn) % MODES.len()) {
                 let (count, pair) = &mut pairs[row];
                 let each = pair.time(&buffers, len, *count)?;
-                (rates[row], *count) = (
-                    len as f64 / 1e6 / each,
-                    (ROUND_SECONDS / each).ceil() as u64,
-                );
+                rates[row] = len as f64 / 1e6 / each;
+                *count = (ROUND_SECONDS / each).ceil() as u64;
             }
         }
         let medians = [0, 1, 2, 3].map(|row| spread(rounds.iter().map(|rates| rates[row]))[1]);
@@ -117,10 +115,8 @@ fn main() -> Result {
             .max_by(|&a, &b| medians[a].total_cmp(&medians[b]))
             .unwrap_or(1);
         let [least, ratio, most] = spread(rounds.iter().map(|rates| rates[0] / rates[best]));
-        let (size, rates) = (
-            bytesize::ByteSize(len).display().iec(),
-            medians.map(|rate| format!("{rate:9.1}")),
-        );
+        let size = bytesize::ByteSize(len).display().iec();
+        let rates = medians.map(|rate| format!("{rate:9.1}"));
         let [sent, received] = pairs[0]
             .1
             .reports

@@ -1,94 +1,81 @@
-//! The hit path, the miss path and the copy routines.
+//! The time of a hit, of a miss and of each copy routine.
 //!
 //! `cargo bench --bench paths` uses the simulator, where only our own overhead means anything.
 //! `GDR_WINDOW_DEVICE=0` uses that GPU.
 
-#![allow(missing_docs, reason = "criterion's macros define public functions")]
-
 mod common;
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use std::hint::black_box;
+
+use common::{Result, seconds, spread};
 use gdr_window::{
-    Buffer, GIB, MIB, Route,
+    GIB, MIB, Route,
     instruments::{BareSlot, routines},
 };
 
-/// A buffer far larger than the budget, and a group name that says whether it is simulated.
-fn set_up(group: &str) -> (Buffer, String) {
+const ROUNDS: usize = 21;
+/// A round repeats its call for at least this many seconds.
+const ROUND_SECONDS: f64 = 0.05;
+
+/// Prints the median time of a call, and the range over all rounds.
+fn time<T>(name: &str, mut call: impl FnMut() -> gdr_window::Result<T>) -> Result {
+    let mut round = |calls: u32| {
+        seconds(|| {
+            for _ in 0..calls {
+                black_box(call()?);
+            }
+            Ok(())
+        })
+    };
+    let mut calls = 1;
+    while round(calls)? < ROUND_SECONDS {
+        calls *= 2;
+    }
+    let mut nanos = Vec::new();
+    for _ in 0..ROUNDS {
+        nanos.push(round(calls)? * 1e9 / f64::from(calls));
+    }
+    let [least, median, most] = spread(nanos.into_iter());
+    println!("  {name:<28} {median:10.1} ns ({least:.1} to {most:.1})");
+    Ok(())
+}
+
+fn main() -> Result {
     let gpu = common::builder()
         .budget(16 * MIB)
         .route(Route::Window)
-        .open()
-        .unwrap();
-    (
-        gpu.alloc(GIB).unwrap(),
-        format!(
-            "{group} on {}",
-            if gpu.is_simulated() { "sim" } else { "gpu" }
-        ),
-    )
-}
+        .open()?;
+    let buffer = gpu.alloc(GIB)?;
+    println!("{}: medians (and ranges) of {ROUNDS} rounds", gpu.name());
 
-fn hit(criterion: &mut Criterion) {
-    let (buffer, name) = set_up("hit");
-    let (lease, mut word) = (buffer.lease(0..4096).unwrap(), [0; 8]);
+    let lease = buffer.lease(0..4096)?;
+    let mut word = [0; 8];
     let scattered: Vec<_> = (0..64).map(|index| (index * 64, &[0_u8; 8][..])).collect();
-    let mut group = criterion.benchmark_group(name);
-    group.bench_function("write", |timer| {
-        timer.iter(|| buffer.write_at(0, &word).unwrap())
-    });
-    group.bench_function("auto write", |timer| {
-        timer.iter(|| buffer.write_via(Route::Auto, 0, &word).unwrap())
-    });
-    group.bench_function("read", |timer| {
-        timer.iter(|| buffer.read_at(0, &mut word).unwrap())
-    });
-    group.bench_function("batch of 64", |timer| {
-        timer.iter(|| buffer.write_batch(&scattered).unwrap())
-    });
-    group.bench_function("lease store", |timer| {
-        timer.iter(|| lease.store_u64(0, 1).unwrap())
-    });
-    group.bench_function("lease publish", |timer| {
-        timer.iter(|| lease.publish_u64(0, 1).unwrap())
-    });
-    group.bench_function("take a lease", |timer| {
-        timer.iter(|| buffer.lease(0..64).unwrap())
-    });
-}
+    time("hit, write", || buffer.write_at(0, &word))?;
+    time("hit, auto write", || {
+        buffer.write_via(Route::Auto, 0, &word)
+    })?;
+    time("hit, read", || buffer.read_at(0, &mut word))?;
+    time("hit, batch of 64", || buffer.write_batch(&scattered))?;
+    time("hit, lease store", || lease.store_u64(0, 1))?;
+    time("hit, lease publish", || lease.publish_u64(0, 1))?;
+    time("hit, take a lease", || buffer.lease(0..64))?;
+    drop(lease);
 
-fn miss(criterion: &mut Criterion) {
-    let (buffer, name) = set_up("miss");
-    let mut offsets = (0..GIB).step_by(4 << 20).cycle();
-    let mut group = criterion.benchmark_group(name);
+    let mut offset = 0;
     for route in [Route::Window, Route::Auto] {
-        group.bench_function(route.to_string(), |timer| {
-            timer.iter(|| {
-                buffer
-                    .write_via(route, offsets.next().unwrap(), &[0; 8])
-                    .unwrap()
-            })
-        });
+        time(&format!("miss, {route}"), || {
+            offset = (offset + 4 * MIB) % GIB;
+            buffer.write_via(route, offset, &word)
+        })?;
     }
-}
 
-fn copy(criterion: &mut Criterion) {
-    let (buffer, name) = set_up("copy");
+    gpu.trim();
     let mut host = vec![1; MIB as usize];
-    let mut group = criterion.benchmark_group(name);
-    group.throughput(Throughput::Bytes(MIB));
     for routine in routines() {
-        let slot = BareSlot::new(&buffer, 0, MIB)
-            .unwrap()
-            .with_routine(routine);
-        group.bench_function(BenchmarkId::new("write", routine), |timer| {
-            timer.iter(|| slot.write(&host).unwrap())
-        });
-        group.bench_function(BenchmarkId::new("read", routine), |timer| {
-            timer.iter(|| slot.read(&mut host).unwrap())
-        });
+        let slot = BareSlot::new(&buffer, 0, MIB)?.with_routine(routine);
+        time(&format!("write 1 MiB, {routine}"), || slot.write(&host))?;
+        time(&format!("read 1 MiB, {routine}"), || slot.read(&mut host))?;
     }
+    Ok(())
 }
-
-criterion_group!(benches, hit, miss, copy);
-criterion_main!(benches);

@@ -7,22 +7,16 @@ mod common;
 
 use std::{fs, net::SocketAddr, thread, time::Duration};
 
-use common::{Result, spread};
+use common::{Result, cpu_seconds, spread};
 use gdr_window::{
     Gpu, KIB,
     rdma::{self, Event, FrameRing, Options},
 };
-use rustix::time::{ClockId, clock_gettime};
 
 const PEERS: [u64; 3] = [16, 64, 256];
 const FRAMES: u64 = 16_384;
 const RING_LEN: u64 = 64 * KIB;
 const ROUNDS: usize = 7;
-
-fn thread_micros() -> f64 {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
-    time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
-}
 
 fn resident_kib() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
@@ -41,12 +35,12 @@ fn send(address: SocketAddr, peers: u64) -> rdma::Result<()> {
             .connect_from_host(address)?
             .into_stream(peer)
     };
-    let mut streams = (0..peers).map(connect).collect::<rdma::Result<Vec<_>>>()?;
+    let mut senders = (0..peers).map(connect).collect::<rdma::Result<Vec<_>>>()?;
     (0..FRAMES).try_for_each(|tag| {
-        let stream = &mut streams[(tag % peers) as usize];
-        stream
+        let sender = &mut senders[(tag % peers) as usize];
+        sender
             .send_bytes(&[1; KIB as usize], tag)
-            .and_then(|()| stream.flush())
+            .and_then(|()| sender.flush())
     })
 }
 
@@ -56,8 +50,12 @@ fn serve(gpu: &Gpu, address: SocketAddr, peers: u64) -> Result<[f64; 3]> {
     buffer.fill(.., 0)?;
     // SAFETY: it only gives free memory back, so that an earlier round's does not hide this round's.
     unsafe { libc::malloc_trim(0) };
-    let (mut server, before) = (Options::new().serve(gpu, address)?, resident_kib()?);
-    let (mut rings, mut times, mut memory, mut closed) = (Vec::new(), [thread_micros(); 3], 0.0, 0);
+    let mut server = Options::new().serve(gpu, address)?;
+    let before = resident_kib()?;
+    let mut rings = Vec::new();
+    let mut times = [cpu_seconds() * 1e6; 3];
+    let mut memory = 0.0;
+    let mut closed = 0;
     thread::scope(|scope| {
         let senders = scope.spawn(|| send(address, peers));
         while closed < peers {
@@ -71,12 +69,13 @@ fn serve(gpu: &Gpu, address: SocketAddr, peers: u64) -> Result<[f64; 3]> {
                             .build()?,
                     );
                     server.offer_ring(connection, &rings[tag as usize])?;
-                    times[1] = thread_micros();
+                    times[1] = cpu_seconds() * 1e6;
                 }
                 Some(Event::Frame { frame, .. }) => {
                     rings[(frame.tag % peers) as usize].release(frame.number)?;
                     if frame.tag == FRAMES - 2 {
-                        (times[2], memory) = (thread_micros(), resident_kib()? - before);
+                        times[2] = cpu_seconds() * 1e6;
+                        memory = resident_kib()? - before;
                     }
                 }
                 Some(Event::Closed { error: None, .. }) => closed += 1,
@@ -96,7 +95,8 @@ fn main() -> Result {
     let Some(address) = common::rdma_address("peers") else {
         return Ok(());
     };
-    let (gpu, mut rounds) = (Gpu::builder().open()?, Vec::new());
+    let gpu = Gpu::builder().open()?;
+    let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         rounds.push(
             PEERS

@@ -1,4 +1,4 @@
-//! The sliding stream beside the same stream with everything registered beforehand, the staged
+//! A sliding transfer beside the same transfer with everything registered beforehand, the staged
 //! mode, and `ib_write_bw`, in interleaved rounds between simulated GPUs on one machine.
 //!
 //! `.ci/rdma bench` runs it on Soft-RoCE. Elsewhere, give an address of this machine's RDMA device
@@ -27,13 +27,13 @@ use gdr_window::{
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const LEN: u64 = 64 * MIB;
-/// The sender's and the receiver's. A stream's slots are an eighth of each.
+/// The sender's and the receiver's. A transfer's slots are an eighth of each.
 const BUDGETS: [u64; 2] = [4 * MIB, 6 * MIB];
 const ROUNDS: usize = 9;
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A connection between two GPUs, each with a buffer.
-struct Stream {
+struct Pair {
     sender: Sender,
     receiver: Receiver,
     gpus: [Gpu; 2],
@@ -42,7 +42,7 @@ struct Stream {
     resident: Option<[(NicRange, Vec<NicLease>); 2]>,
 }
 
-impl Stream {
+impl Pair {
     fn new(address: SocketAddr, mode: Mode, budgets: [u64; 2]) -> Result<Self> {
         let open = |budget| Gpu::builder().sim(&Sim::new()?).budget(budget).open();
         let gpus = [open(budgets[0])?, open(budgets[1])?];
@@ -62,13 +62,11 @@ impl Stream {
         })
     }
 
-    /// Registers everything, in the slots that the sliding stream uses.
+    /// Registers everything, in the slots that a sliding transfer uses.
     fn resident(mut self) -> Result<Self> {
         let pin = |side: usize, registrar: Arc<dyn Registrar>| -> Result<_> {
-            let (opened, slot) = (
-                self.buffers[side].register(.., registrar)?,
-                BUDGETS[side] / 8,
-            );
+            let opened = self.buffers[side].register(.., registrar)?;
+            let slot = BUDGETS[side] / 8;
             let leases = (0..LEN)
                 .step_by(slot as usize)
                 .map(|at| opened.lease(at..LEN.min(at + slot)));
@@ -85,16 +83,14 @@ impl Stream {
 
     /// Moves the buffer once, and returns the rate in MB/s.
     fn round(&mut self) -> Result<f64> {
-        let (
-            Self {
-                sender,
-                receiver,
-                buffers: [source, target],
-                resident,
-                ..
-            },
-            started,
-        ) = (self, Instant::now());
+        let Self {
+            sender,
+            receiver,
+            buffers: [source, target],
+            resident,
+            ..
+        } = self;
+        let started = Instant::now();
         match resident {
             Some([(from, _), (to, _)]) => together(
                 || sender.send_registered(from),
@@ -128,7 +124,8 @@ fn together<A: Send, B>(
     second: impl FnOnce() -> rdma::Result<B>,
 ) -> Result<(A, B)> {
     thread::scope(|scope| {
-        let (first, second) = (scope.spawn(first), second());
+        let first = scope.spawn(first);
+        let second = second();
         Ok((first.join().map_err(|_| "a thread panicked")??, second?))
     })
 }
@@ -183,30 +180,21 @@ fn main() -> Result {
         .skip(2)
         .filter(|argument| argument != "--bench")
         .collect::<Vec<_>>();
-    let mut streams = [
-        Stream::new(address, Mode::Direct, [200 * MIB; 2])?
+    let port = |step| SocketAddr::new(address.ip(), address.port() + step);
+    let mut pairs = [
+        Pair::new(address, Mode::Direct, [200 * MIB; 2])?
             .resident()?
             .proven()?,
-        Stream::new(
-            SocketAddr::new(address.ip(), address.port() + 1),
-            Mode::Direct,
-            BUDGETS,
-        )?
-        .proven()?,
-        Stream::new(
-            SocketAddr::new(address.ip(), address.port() + 2),
-            Mode::Staged,
-            BUDGETS,
-        )?
-        .proven()?,
+        Pair::new(port(1), Mode::Direct, BUDGETS)?.proven()?,
+        Pair::new(port(2), Mode::Staged, BUDGETS)?.proven()?,
     ];
-    let before = streams[1].gpus.each_ref().map(Gpu::stats);
+    let before = pairs[1].gpus.each_ref().map(Gpu::stats);
     let mut rounds = [[0.0; 4]; ROUNDS];
     for (index, rates) in rounds.iter_mut().enumerate() {
         for row in (0..4).map(|turn| (index + turn) % 4) {
-            rates[row] = streams
+            rates[row] = pairs
                 .get_mut(row)
-                .map_or_else(|| ib_write_bw(address, flags), Stream::round)?;
+                .map_or_else(|| ib_write_bw(address, flags), Pair::round)?;
         }
     }
 
@@ -226,13 +214,11 @@ fn main() -> Result {
     }
     for ((side, gpu), before) in ["sender", "receiver"]
         .iter()
-        .zip(&streams[1].gpus)
+        .zip(&pairs[1].gpus)
         .zip(before)
     {
-        let (waits, slots) = (
-            gpu.stats().misses - before.misses,
-            gpu.stats().maps - before.maps,
-        );
+        let waits = gpu.stats().misses - before.misses;
+        let slots = gpu.stats().maps - before.maps;
         println!(
             "the {side} waited for {waits} of {slots} registrations: {:.1}%",
             100.0 * waits as f64 / slots as f64

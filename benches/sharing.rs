@@ -21,19 +21,20 @@ const BUDGET: u64 = 188 * MIB;
 /// How long the processes are watched after the last has started.
 const WATCH: Duration = Duration::from_secs(8);
 
-/// Streams over a buffer that is larger than BAR1, and answers each line of input with its figures.
+/// Scans a buffer that is larger than BAR1, and answers each line of input with its figures.
 fn be_busy(aperture: &Path) -> Result {
     let sim = Sim::builder()
         .pin_cap(false)
         .shared_aperture(aperture)
         .build()?;
     let gpu = Gpu::builder().sim(&sim).open()?;
-    let (buffer, bytes) = (gpu.alloc(260 * MIB)?, vec![1; 65 << 20]);
+    let buffer = gpu.alloc(260 * MIB)?;
+    let bytes = vec![1; 65 << 20];
     thread::spawn(move || {
         let mut offsets = (0..buffer.len()).step_by(bytes.len()).cycle();
-        let stream = offsets
+        let outcome = offsets
             .try_for_each(|offset| buffer.write_via(Route::Window, offset, &bytes).map(drop));
-        eprintln!("a busy process failed: {stream:?}");
+        eprintln!("a busy process failed: {outcome:?}");
         std::process::exit(1)
     });
     io::stdin().lines().try_for_each(|_| {
@@ -87,33 +88,33 @@ impl Drop for Busy {
 }
 
 fn run(count: u64, gap: Duration) -> Result {
-    let (aperture, mut all) = (tempfile::NamedTempFile::new()?, Vec::new());
+    let aperture = tempfile::NamedTempFile::new()?;
+    let mut all = Vec::new();
     for index in 0..count {
         thread::sleep(if index == 0 { Duration::ZERO } else { gap });
         all.push(Busy::start(aperture.path())?);
     }
     // The last moment at which some process held less than half of an equal share.
-    let (started, share) = (Instant::now(), BUDGET / count);
-    let (mut settled, mut least, mut peak) = (Duration::ZERO, u64::MAX, 0);
+    let started = Instant::now();
+    let share = BUDGET / count;
+    let mut settled = Duration::ZERO;
+    let mut least = u64::MAX;
+    let mut peak = 0;
     while started.elapsed() < WATCH {
         for process in &mut all {
             let (mapped, by_all) = process.figures()?;
-            settled = if mapped < share / 2 {
-                started.elapsed()
-            } else {
-                settled
-            };
-            least = if started.elapsed() > Duration::from_secs(5) {
-                least.min(mapped)
-            } else {
-                least
-            };
+            if mapped < share / 2 {
+                settled = started.elapsed();
+            }
+            if started.elapsed() > Duration::from_secs(5) {
+                least = least.min(mapped);
+            }
             peak = peak.max(by_all);
         }
         thread::sleep(Duration::from_millis(20));
     }
     all.truncate(1);
-    // A stream's window is full once it is within one slot of its limit.
+    // A scan's window is full once it is within one slot of its limit.
     let alone = Instant::now();
     while all[0].figures()?.0 < BUDGET - 4 * MIB && alone.elapsed() < WATCH {
         thread::sleep(Duration::from_millis(20));

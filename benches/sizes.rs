@@ -12,7 +12,7 @@ use common::{Result, ratio, seconds};
 use cuda::{Context, address, call};
 use gdr_window::{Buffer, GIB, MIB};
 
-/// Several times any CPU cache. Each copy has a new place in this much host memory, and in the buffer.
+/// Several times any CPU cache. Each copy has a new offset in this much host memory, and in the buffer.
 const SIZE: u64 = GIB;
 /// How many copies one sample times.
 const COPIES: u64 = 8;
@@ -21,7 +21,8 @@ const PAUSE: Duration = Duration::from_millis(2);
 
 /// Copies by the library or by `cuMemcpy`, and returns once the bytes have arrived.
 fn copy(buffer: &Buffer, is_ours: bool, is_read: bool, offset: u64, host: &mut [u8]) -> Result {
-    let (device, len) = (buffer.device_ptr() + offset, host.len() as u64);
+    let device = buffer.device_ptr() + offset;
+    let len = host.len() as u64;
     match (is_ours, is_read) {
         (true, true) => buffer.read_at(offset, host)?,
         (true, false) => buffer
@@ -54,8 +55,7 @@ fn check(buffer: &Buffer, host: &mut [u8]) -> Result {
 }
 
 fn main() -> Result {
-    if common::device() != Some(0) {
-        println!("Skipped: set GDR_WINDOW_DEVICE=0, and choose the GPU with CUDA_VISIBLE_DEVICES.");
+    if !common::has_gpu_0() {
         return Ok(());
     }
     let _context = Context::of(0);
@@ -64,7 +64,8 @@ fn main() -> Result {
         .budget(220 * MIB)
         .map_after(u32::MAX)
         .open()?;
-    let (buffer, mut turn) = (gpu.alloc(SIZE)?, 0);
+    let buffer = gpu.alloc(SIZE)?;
+    let mut turn = 0;
     let mut host = Vec::from_iter((0..SIZE).map(|at| (at % 251) as u8));
     cuda::upload(buffer.device_ptr(), &host);
     println!(

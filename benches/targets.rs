@@ -17,7 +17,7 @@ use std::{
 
 use common::{Result, ratio, seconds};
 use gdr_window::{
-    Buffer, Error, GIB, Gpu, MIB, Route,
+    Buffer, ErrorKind, GIB, Gpu, MIB, Route,
     sim::{Call, Sim},
 };
 
@@ -97,11 +97,11 @@ fn on_the_device() -> Result {
     }
 
     let buffer = gpu.alloc(GIB)?;
-    for (stride, place) in [(4 * MIB, "a slot each"), (4096, "one slot")] {
+    for (stride, layout) in [(4 * MIB, "a slot each"), (4096, "one slot")] {
         let [ratio, eight, one] =
             ratio(|many| small_writes(&buffer, if many { 8 } else { 1 }, stride))?;
         println!(
-            "  8-byte writes, 8 threads / 1 thread, {place}: {ratio:.2} ({eight:.1} and {one:.1} million a second)"
+            "  8-byte writes, 8 threads / 1 thread, {layout}: {ratio:.2} ({eight:.1} and {one:.1} million a second)"
         );
     }
 
@@ -124,36 +124,36 @@ fn slow_pins() -> Result {
         .budget(BUDGET)
         .route(Route::Window)
         .open()?;
-    let (buffer, host) = (gpu.alloc(2 * GIB)?, vec![1; 2 << 30]);
+    let buffer = gpu.alloc(2 * GIB)?;
+    let host = vec![1; 2 << 30];
     buffer.write_at(0, &host)?;
     let one_call = || Ok(buffer.write_at(0, &host)?);
     let cursor = || {
-        Ok(host
-            .chunks(64 << 10)
-            .try_fold(buffer.cursor(), |mut cursor, part| {
-                cursor.write_all(part).map(|()| cursor)
-            })
-            .map(drop)?)
+        let mut cursor = buffer.cursor();
+        for part in host.chunks(64 << 10) {
+            cursor.write_all(part)?;
+        }
+        Ok(())
     };
     let leases = || {
-        buffer.leases(..).try_for_each(|lease| {
-            Ok(lease.and_then(|lease| {
-                lease.write_at(0, &host[lease.offset() as usize..][..lease.len() as usize])
-            })?)
-        })
+        for lease in buffer.leases(..) {
+            let lease = lease?;
+            lease.write_at(0, &host[lease.offset() as usize..][..lease.len() as usize])?;
+        }
+        Ok(())
     };
-    let streams: [(_, &dyn Fn() -> Result); 3] = [
+    let scans: [(_, &dyn Fn() -> Result); 3] = [
         ("one call", &one_call),
         ("64 KiB cursor writes", &cursor),
         ("lease iterator", &leases),
     ];
-    for (name, stream) in streams {
+    for (name, scan) in scans {
         let [ratio, delayed, plain] = ratio(|delayed| {
             gpu.trim();
             let micros = |micros| Duration::from_micros(if delayed { micros } else { 0 });
             sim.set_delay(Call::Pin, micros(1300), micros(130));
             sim.set_delay(Call::Unpin, micros(700), micros(130));
-            Ok(host.len() as f64 / seconds(stream)? / 1e9)
+            Ok(host.len() as f64 / seconds(scan)? / 1e9)
         })?;
         println!("  V100 pin costs / none, {name}: {ratio:.2} ({delayed:.2} and {plain:.2} GB/s)");
     }
@@ -204,7 +204,8 @@ fn fragmented_pool(pieces: usize) -> Result<f64> {
 /// The seconds that the longest lease takes, while some threads each keep taking 64 bytes for 1 ms.
 fn longest_lease(threads: u64) -> Result<f64> {
     let gpu = Gpu::builder().sim(&Sim::new()?).open()?;
-    let (buffer, stop) = (gpu.alloc(GIB)?, AtomicBool::new(false));
+    let buffer = gpu.alloc(GIB)?;
+    let stop = AtomicBool::new(false);
     let keep_leasing = |offset: u64| {
         while !stop.load(Relaxed) {
             let _lease = buffer.lease(offset..offset + 64);
@@ -227,8 +228,9 @@ fn long_queue(requests: u64) -> Result<f64> {
         .budget(MIB)
         .timeout(Duration::MAX)
         .open()?;
-    let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
-    let in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
+    let buffer = gpu.alloc(GIB)?;
+    let mut context = Context::from_waker(Waker::noop());
+    let obstacle = buffer.lease(1..1 + gpu.max_lease_len())?;
     let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
     let mut queue: Vec<_> = offsets
         .map(|offset| buffer.request_lease(offset..offset + 8))
@@ -237,7 +239,7 @@ fn long_queue(requests: u64) -> Result<f64> {
         queue
             .iter_mut()
             .for_each(|request| _ = Pin::new(request).poll(&mut context));
-        drop(in_the_way);
+        drop(obstacle);
         queue
             .iter_mut()
             .try_for_each(|request| match Pin::new(request).poll(&mut context) {
@@ -255,8 +257,9 @@ fn requests_time_out(requests: u64) -> Result<f64> {
         .budget(MIB)
         .timeout(TIMEOUT)
         .open()?;
-    let (buffer, mut context) = (gpu.alloc(GIB)?, Context::from_waker(Waker::noop()));
-    let _in_the_way = buffer.lease(1..1 + gpu.max_lease_len())?;
+    let buffer = gpu.alloc(GIB)?;
+    let mut context = Context::from_waker(Waker::noop());
+    let _obstacle = buffer.lease(1..1 + gpu.max_lease_len())?;
     let offsets = (0..requests).map(|index| MIB + index * (64 << 10));
     let mut queue: Vec<_> = offsets
         .map(|offset| buffer.request_lease(offset..offset + 8))
@@ -269,7 +272,7 @@ fn requests_time_out(requests: u64) -> Result<f64> {
         queue
             .iter_mut()
             .try_for_each(|request| match Pin::new(request).poll(&mut context) {
-                Poll::Ready(Err(Error::Leased { .. })) => Ok(()),
+                Poll::Ready(Err(error)) if error.kind() == ErrorKind::NoRoom => Ok(()),
                 _ => Err("a request did not time out".into()),
             })
     })

@@ -16,10 +16,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use common::{Result, spread};
+use common::{Result, cpu_seconds, spread};
 use cuda::{Context, address};
-use gdr_window::{Error, Lease};
-use rustix::time::{ClockId, clock_gettime};
+use gdr_window::{ErrorKind, Lease};
 
 /// `step` runs for `nanos`, stores `value` to the flag, and then stores to `last`.
 const PTX: &std::ffi::CStr = c"
@@ -50,6 +49,8 @@ RUN:
 const STEPS: [(u64, u64); 5] = [(1, 100), (8, 50), (50, 10), (200, 5), (1000, 3)];
 /// The address of nothing, by which a kernel crashes.
 const BAD_ADDRESS: u64 = 8;
+/// `CUDA_ERROR_NOT_READY`.
+const NOT_READY: i32 = 600;
 
 struct Rig {
     lease: Lease,
@@ -59,21 +60,43 @@ struct Rig {
     value: u32,
 }
 
-fn cpu_seconds() -> f64 {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+/// What one step has measured.
+struct Step {
+    /// When the observer saw the flag, and when the wait returned.
+    seen: Instant,
+    returned: Instant,
+    /// The CPU time of the wait, in seconds.
+    cpu: f64,
+}
+
+impl Step {
+    fn delay(&self) -> f64 {
+        self.returned
+            .saturating_duration_since(self.seen)
+            .as_secs_f64()
+    }
+}
+
+/// Polls an idle stream of its own without a pause, and returns when CUDA first reports a failure there.
+fn first_report_of_failure() -> Instant {
+    // A failed context may refuse to be released, so this thread keeps it.
+    std::mem::forget(Context::of(0));
+    let stream = cuda::get("cuStreamCreate", &[1]);
+    while matches!(cuda::status("cuStreamQuery", &[stream]), 0 | NOT_READY) {}
+    Instant::now()
 }
 
 impl Rig {
-    /// Runs one step. Returns the delay of `wait` and the CPU time that it took, in seconds.
+    /// Runs one step, and waits for it with `wait`.
     fn step(
         &mut self,
         length: Duration,
         last: u64,
         wait: impl Fn(&Self) -> Result,
-    ) -> Result<[f64; 2]> {
+    ) -> Result<Step> {
         self.value += 1;
-        let (rig, ready) = (&*self, Barrier::new(2));
+        let rig = &*self;
+        let ready = Barrier::new(2);
         thread::scope(|scope| {
             let observer = scope.spawn(|| {
                 ready.wait();
@@ -91,7 +114,11 @@ impl Rig {
             let returned = Instant::now();
             let cpu = cpu_seconds() - cpu_before;
             let seen = observer.join().map_err(|_| "the observer panicked")?;
-            Ok([returned.saturating_duration_since(seen).as_secs_f64(), cpu])
+            Ok(Step {
+                seen,
+                returned,
+                cpu,
+            })
         })
     }
 
@@ -111,15 +138,14 @@ impl Rig {
             .lease
             .wait_u32(0, self.value + 1, Duration::from_secs(10))
         {
-            Err(Error::ContextFailed { .. }) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::ContextFailed => Ok(()),
             other => Err(format!("the wait did not see the crash: {other:?}").into()),
         }
     }
 }
 
 fn main() -> Result {
-    if common::device() != Some(0) {
-        println!("Skipped: set GDR_WINDOW_DEVICE=0, and choose the GPU with CUDA_VISIBLE_DEVICES.");
+    if !common::has_gpu_0() {
         return Ok(());
     }
     let _context = Context::of(0);
@@ -142,7 +168,8 @@ fn main() -> Result {
         gpu.name()
     );
     for (millis, steps) in STEPS {
-        let (length, mut rounds) = (Duration::from_millis(millis), Vec::new());
+        let length = Duration::from_millis(millis);
+        let mut rounds = Vec::new();
         for _ in 0..steps {
             rounds.push([
                 rig.step(length, last, Rig::wait_for_flag)?,
@@ -151,25 +178,33 @@ fn main() -> Result {
         }
         print!("  {millis:4} ms");
         for (column, name) in ["wait_u32", "cuStreamSynchronize"].into_iter().enumerate() {
-            let [_, median, longest] = spread(rounds.iter().map(|round| round[column][0] * 1e6));
+            let [_, median, longest] =
+                spread(rounds.iter().map(|round| round[column].delay() * 1e6));
             let [_, share, _] = spread(
                 rounds
                     .iter()
-                    .map(|round| round[column][1] / length.as_secs_f64()),
+                    .map(|round| round[column].cpu / length.as_secs_f64()),
             );
             print!("; {name} {median:.1}, {longest:.1}, {:.0}%", share * 100.0);
         }
         println!();
     }
+    let watcher = thread::spawn(first_report_of_failure);
     // After this long the wait sleeps for its longest pauses.
-    let [delay, _] = rig.step(
+    let crash = rig.step(
         Duration::from_millis(1500),
         BAD_ADDRESS,
         Rig::wait_for_crash,
     )?;
+    let reported = watcher.join().map_err(|_| "the watcher panicked")?;
     println!(
-        "  a wait of 1.5 s ended {:.0} ms after its kernel crashed",
-        delay * 1e3
+        "  a wait of 1.5 s ended {:.0} ms after its kernel crashed, and {:.0} ms after CUDA first reported that",
+        crash.delay() * 1e3,
+        crash
+            .returned
+            .saturating_duration_since(reported)
+            .as_secs_f64()
+            * 1e3
     );
     Ok(())
 }

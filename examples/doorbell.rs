@@ -1,4 +1,4 @@
-//! Posts messages to a ring in GPU memory, and rings a doorbell that a kernel could poll.
+//! Posts messages to a queue in GPU memory, and rings a doorbell that a kernel could poll.
 //!
 //! `cargo run --release --example doorbell`
 
@@ -15,11 +15,12 @@ const MESSAGES: u32 = 100_000;
 fn main() -> Result<()> {
     let gpu = common::open(Gpu::builder())?;
     let buffer = gpu.alloc((1 + ENTRIES) * ENTRY)?;
-    let (doorbell, ring) = (buffer.lease(..ENTRY)?, buffer.lease(ENTRY..)?);
+    let doorbell = buffer.lease(..ENTRY)?;
+    let queue = buffer.lease(ENTRY..)?;
 
     let started = Instant::now();
     for number in 1..=MESSAGES {
-        ring.write_at(
+        queue.write_at(
             u64::from(number) % ENTRIES * ENTRY,
             &[number as u8; ENTRY as usize],
         )?;

@@ -1,4 +1,4 @@
-//! A whole ingest service. One thread takes frames from any number of cameras, each into a ring of its own in GPU
+//! A whole ingest service. One thread takes frames from any number of cameras, each into a frame ring of its own in GPU
 //! memory. Another thread consumes them. Cameras and the service may come and go, and Ctrl-C ends either in good order.
 //!
 //! ```sh
@@ -39,7 +39,7 @@ fn picture(number: u64) -> Vec<u8> {
         .collect()
 }
 
-/// A camera's ring. It outlives the camera's connections, so the consumer need not know of them.
+/// A camera's frame ring. It outlives the camera's connections, so the consumer need not know of them.
 #[derive(Clone)]
 struct Channel {
     camera: u64,
@@ -50,19 +50,12 @@ struct Channel {
 /// Stands for your kernels. It checks each frame, releases it, and returns each camera's count.
 fn consume(frames: mpsc::Receiver<(Channel, Frame)>) -> Result<BTreeMap<u64, u64>> {
     let mut counts = BTreeMap::new();
-    for (
-        Channel {
-            camera,
-            buffer,
-            ring,
-        },
-        frame,
-    ) in frames
-    {
+    for (channel, frame) in frames {
+        let camera = channel.camera;
         // A kernel would read `frame.len` bytes at `buffer.device_ptr() + frame.offset`.
         let mut bytes = vec![0; frame.len as usize];
-        buffer.read_at(frame.offset, &mut bytes)?;
-        ring.release(frame.number)?;
+        channel.buffer.read_at(frame.offset, &mut bytes)?;
+        channel.ring.release(frame.number)?;
         if bytes != picture(frame.tag) {
             println!("camera {camera}: picture {} is damaged", frame.tag);
         } else if frame.number % 30 == 29 {
@@ -81,7 +74,7 @@ struct Service {
     gpu: Gpu,
     server: Server,
     channels: BTreeMap<u64, Channel>,
-    /// The camera of each connection that has been given a ring.
+    /// The camera of each connection that has been given a frame ring.
     cameras: HashMap<ConnectionId, u64>,
 }
 
@@ -128,7 +121,7 @@ impl Service {
                         self.server.decline(connection)?;
                     }
                 }
-                // The channel cannot grow without limit, since a full ring makes its camera wait.
+                // The channel cannot grow without limit, since a full frame ring makes its camera wait.
                 Ok(Some(Event::Frame {
                     connection, frame, ..
                 })) => consumer.send((self.channels[&self.cameras[&connection]].clone(), frame))?,
@@ -175,9 +168,9 @@ fn serve(options: Options, address: SocketAddr) -> Result {
 fn film(options: Options, address: SocketAddr, camera: u64) -> Result {
     let mut number = 0;
     let mut send = || -> rdma::Result<()> {
-        let mut stream = options.connect_from_host(address)?.into_stream(camera)?;
+        let mut frames = options.connect_from_host(address)?.into_stream(camera)?;
         loop {
-            stream.send_bytes(&picture(number), number)?;
+            frames.send_bytes(&picture(number), number)?;
             number += 1;
             thread::sleep(Duration::from_secs(1) / 30);
         }
@@ -194,7 +187,8 @@ fn film(options: Options, address: SocketAddr, camera: u64) -> Result {
 }
 
 fn main() -> Result {
-    let (canceller, mut signals) = (Canceller::new()?, Signals::new([SIGINT, SIGTERM])?);
+    let canceller = Canceller::new()?;
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let options = Options::new().canceller(&canceller);
     thread::spawn(move || signals.forever().for_each(|_| canceller.cancel()));
     match &env::args().skip(1).collect::<Vec<_>>()[..] {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use gdr_window::{
-    Error, Gpu, MIB,
+    ErrorKind, Gpu, MIB,
     nic::{NicLease, NicRange},
     rdma::{
         Access, Verbs,
@@ -55,13 +55,14 @@ impl Writer {
                 self.reap()?;
             }
             // Waiting for room with leases in hand could be waiting for ourselves.
-            match if self.in_flight.is_empty() {
+            let next = if self.in_flight.is_empty() {
                 leases.next()
             } else {
                 leases.try_next()
-            } {
-                Some(Err(Error::Leased { .. } | Error::BarFull { .. }))
-                    if !self.in_flight.is_empty() =>
+            };
+            match next {
+                Some(Err(error))
+                    if error.kind() == ErrorKind::NoRoom && !self.in_flight.is_empty() =>
                 {
                     self.reap()?
                 }
@@ -110,14 +111,11 @@ impl Writer {
 }
 
 fn connect_to_itself(pair: &mut BasicQueuePair, nic: &DeviceContext, gid_index: u8) -> Result {
-    let (port, gid) = (
-        nic.query_port(PORT)?,
-        nic.query_gid(PORT, gid_index.into())?,
-    );
-    let mut route = AddressHandleAttribute::new();
-    route.setup_port(PORT).setup_dest_lid(port.lid());
-    route
-        .setup_grh_src_gid_index(gid_index)
+    let port = nic.query_port(PORT)?;
+    let gid = nic.query_gid(PORT, gid_index.into())?;
+    let mut peer = AddressHandleAttribute::new();
+    peer.setup_port(PORT).setup_dest_lid(port.lid());
+    peer.setup_grh_src_gid_index(gid_index)
         .setup_grh_dest_gid(&gid)
         .setup_grh_hop_limit(1);
 
@@ -128,7 +126,7 @@ fn connect_to_itself(pair: &mut BasicQueuePair, nic: &DeviceContext, gid_index: 
     init.setup_access_flags(AccessFlags::RemoteWrite);
     receive
         .setup_state(QueuePairState::ReadyToReceive)
-        .setup_address_vector(&route);
+        .setup_address_vector(&peer);
     receive
         .setup_path_mtu(port.active_mtu())
         .setup_dest_qp_num(pair.qp_number())
@@ -157,10 +155,8 @@ fn main() -> Result {
         Gpu::builder().device(gpu.parse()?)
     };
     let gpu = builder.budget(4 * MIB).open()?;
-    let (buffer, bytes) = (
-        gpu.alloc(LEN)?,
-        (0..LEN).map(|at| (at % 251) as u8).collect::<Vec<_>>(),
-    );
+    let buffer = gpu.alloc(LEN)?;
+    let bytes = (0..LEN).map(|at| (at % 251) as u8).collect::<Vec<_>>();
     buffer.write_at(0, &bytes)?;
 
     let devices = DeviceList::new()?;
@@ -169,7 +165,8 @@ fn main() -> Result {
         .find(|device| device.name() == *name)
         .ok_or("no such NIC: see `rdma link`")?
         .open()?;
-    let (domain, completions) = (nic.alloc_pd()?, nic.create_cq_builder().build()?);
+    let domain = nic.alloc_pd()?;
+    let completions = nic.create_cq_builder().build()?;
     let mut arrived = vec![0u8; bytes.len()];
     let access = AccessFlags::LocalWrite | AccessFlags::RemoteWrite;
     // SAFETY: `arrived` outlives the region, and is not touched until that has been dropped.

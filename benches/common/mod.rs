@@ -4,6 +4,7 @@
 use std::{net::SocketAddr, time::Instant};
 
 use gdr_window::{Gpu, GpuBuilder, sim::Sim};
+use rustix::time::{ClockId, clock_gettime};
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -19,6 +20,15 @@ pub fn device() -> Option<u32> {
     })
 }
 
+/// Whether that is GPU 0. If not, it says that the benchmark is skipped.
+pub fn has_gpu_0() -> bool {
+    let has_it = device() == Some(0);
+    if !has_it {
+        println!("Skipped: set GDR_WINDOW_DEVICE=0, and choose the GPU with CUDA_VISIBLE_DEVICES.");
+    }
+    has_it
+}
+
 /// That GPU, or else the simulator.
 pub fn builder() -> GpuBuilder {
     match device() {
@@ -29,9 +39,12 @@ pub fn builder() -> GpuBuilder {
 
 /// The median of `measure(true) / measure(false)` over interleaved rounds, and of each.
 pub fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
-    let mut round =
-        |_| measure(false).and_then(|base| measure(true).map(|ours| [ours / base, ours, base]));
-    let mut rounds = (0..ROUNDS).map(&mut round).collect::<Result<Vec<_>>>()?;
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        let base = measure(false)?;
+        let ours = measure(true)?;
+        rounds.push([ours / base, ours, base]);
+    }
     Ok([0, 1, 2].map(|column| {
         rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
         rounds[ROUNDS / 2][column]
@@ -41,6 +54,12 @@ pub fn ratio(mut measure: impl FnMut(bool) -> Result<f64>) -> Result<[f64; 3]> {
 pub fn seconds(work: impl FnOnce() -> Result) -> Result<f64> {
     let started = Instant::now();
     work().map(|()| started.elapsed().as_secs_f64())
+}
+
+/// The CPU time that this thread has used, in seconds.
+pub fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
 /// The least, the median and the greatest.

@@ -1,6 +1,6 @@
 // All that the receiver and the sensor agree on.
 //
-// The receiver accepts the connection with a `struct place` as its private data. The sensor writes
+// The receiver accepts the connection with a `struct ring_keys` as its private data. The sensor writes
 // frame n into slot n % SLOTS, and then sends an empty message. The receiver answers with an empty
 // message once it has emptied that slot, and disconnects after the last frame.
 #ifndef PROTOCOL_H
@@ -17,7 +17,7 @@
 enum { FRAME_LEN = 256 << 10, SLOTS = 4, FRAMES = 64 };
 
 // Both numbers are in network byte order.
-struct place {
+struct ring_keys {
     uint64_t address, rkey;
 };
 

@@ -1,4 +1,4 @@
-// Takes 16 MiB of frames from sensor.c, which does not use this library, through a fixed ring of
+// Takes 16 MiB of frames from sensor.c, which does not use this library, through a staging ring of
 // 1 MiB. The library must have been installed with FEATURES=rdma.
 //
 //     cc receiver.c $(pkg-config --cflags --libs gdr_window) -lrdmacm -libverbs -o receiver
@@ -56,7 +56,7 @@ int main(int argc, char **argv) {
     fflush(stdout);
     require(!rdma_get_request(listener, &id), "rdma_get_request");
 
-    // If the NIC cannot reach GPU memory, a ring in host memory works in the same way.
+    // If the NIC cannot reach GPU memory, a staging ring in host memory works in the same way.
     gdrw_registrar registrar = {id->pd, register_ring, deregister_ring, 0, 0};
     gdrw_ring *ring;
     gdrw_ring_keys keys;
@@ -64,9 +64,9 @@ int main(int argc, char **argv) {
         check(gdrw_ring_in_host(gpu, SLOTS * FRAME_LEN, &registrar, sizeof registrar, &ring));
     check(gdrw_ring_get_keys(ring, &keys, sizeof keys));
 
-    struct place place = {htobe64(keys.address), htobe64(keys.rkey)};
+    struct ring_keys reply = {htobe64(keys.address), htobe64(keys.rkey)};
     struct rdma_conn_param answer = {
-        .private_data = &place, .private_data_len = sizeof place, .rnr_retry_count = 7};
+        .private_data = &reply, .private_data_len = sizeof reply, .rnr_retry_count = 7};
     for (int slot = 0; slot < SLOTS; slot++)
         expect_message(id);
     require(!rdma_accept(id, &answer), "rdma_accept");
@@ -77,7 +77,7 @@ int main(int argc, char **argv) {
         send_message(id); // Kernels can see frame n now, and its slot is free.
     }
 
-    // The queue pair stops before the ring is deregistered.
+    // The queue pair stops before the staging ring is deregistered.
     rdma_disconnect(id);
     gdrw_ring_drop(ring);
     rdma_destroy_ep(id);

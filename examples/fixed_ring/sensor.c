@@ -18,9 +18,9 @@ int main(int argc, char **argv) {
     for (int slot = 0; slot < SLOTS; slot++)
         expect_message(id);
 
-    struct place ring;
+    struct ring_keys ring;
     require(!rdma_connect(id, NULL), "rdma_connect");
-    require(id->event->param.conn.private_data_len >= sizeof ring, "reading the ring's place");
+    require(id->event->param.conn.private_data_len >= sizeof ring, "reading the staging ring's keys");
     memcpy(&ring, id->event->param.conn.private_data, sizeof ring);
 
     for (uint64_t n = 0; n < FRAMES; n++) {
