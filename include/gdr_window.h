@@ -8,6 +8,7 @@
  *   parents alive. `_drop` takes null. Until then, several threads may use a handle at once,
  *   unless the comment on its type says otherwise.
  * - Structs can grow. Zero them, set what you need, and pass their `sizeof` beside them.
+ *   Compile with the header of the library that you run, or with a newer one.
  * - In a forked child, calls on inherited handles fail, and ending them leaves the parent's alone.
  */
 
@@ -29,7 +30,7 @@ typedef struct gdrw_canceller gdrw_canceller;
 // connections: a sender that reconnects goes on behind the frames that are still held.
 typedef struct gdrw_frame_ring gdrw_frame_ring;
 
-// Fills a receiver's ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
 typedef struct gdrw_frame_sender gdrw_frame_sender;
 
 // An open GPU.
@@ -90,7 +91,7 @@ typedef struct gdrw_server gdrw_server;
 // `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 typedef int32_t gdrw_status;
 
-// A way to map GPU memory for the CPU: a `GDRW_BACKEND_` value.
+// What maps GPU memory for the CPU: a `GDRW_BACKEND_` value.
 typedef uint32_t gdrw_backend;
 
 // How a copy travels: a `GDRW_ROUTE_` value.
@@ -140,7 +141,7 @@ typedef struct {
     uint64_t misses;
     // Slots mapped.
     uint64_t maps;
-    // The part of `maps` that was mapped ahead of a stream.
+    // The part of `maps` that was mapped ahead of a scan.
     uint64_t maps_ahead;
     // Slots unmapped, for any reason.
     uint64_t unmaps;
@@ -186,7 +187,7 @@ typedef struct {
 // included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 typedef struct {
     // Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
-    // or until the ring is.
+    // or until the staging ring is.
     void *context;
     // Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     // simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -228,11 +229,11 @@ typedef struct {
     uint64_t overruns;
 } gdrw_usage;
 
-// The settings of a ring of frames. In every field, zero is the default.
+// The settings of a frame ring. In every field, zero is the default.
 typedef struct {
     // How many frames may hold space at once, up to 65,536. The default is 256.
     uint64_t max_frames;
-    // The buffer that holds a `gdrw_doorbell` and its entries, outside every ring. The ring leases those
+    // The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame ring leases those
     // bytes and zeroes both counts, so launch the kernel afterwards.
     const gdrw_buffer *doorbell;
     // Where the doorbell starts in that buffer: a multiple of 8.
@@ -258,7 +259,7 @@ typedef struct {
     gdrw_mode mode;
     // How long the peer may be silent while this side waits for it. The default is 30,000.
     uint32_t timeout_ms;
-    // The most that the staged mode's ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
+    // The most that the staging ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
     uint64_t ring_len;
     // How long each step of connecting may take. The default is `timeout_ms`.
     uint32_t handshake_timeout_ms;
@@ -279,7 +280,7 @@ typedef struct {
     const gdrw_canceller *canceller;
 } gdrw_rdma_options;
 
-// How the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
+// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
 typedef uint32_t gdrw_path;
 
 // A finished transfer.
@@ -309,15 +310,15 @@ typedef struct {
     uint32_t allow_shorter;
 } gdrw_incoming;
 
-// What work requests need to know of a ring.
+// What work requests need to know of a staging ring.
 typedef struct {
     // The address to use in `ibv_sge.addr`, or as a peer's remote address.
     uint64_t address;
-    // The ring's length in bytes.
+    // The staging ring's length in bytes.
     uint64_t len;
     // The key for local work requests.
     uint32_t lkey;
-    // The key for a peer. It opens the ring and nothing else.
+    // The key for a peer. It opens the staging ring and nothing else.
     uint32_t rkey;
 } gdrw_ring_keys;
 
@@ -336,11 +337,11 @@ typedef struct {
     // The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
     // from its start are known to have arrived.
     uint64_t len;
-    // The number that the sender gave the transfer, the stream or the frame.
+    // The number that the sender gave the transfer, the frame stream or the frame.
     uint64_t tag;
-    // How many frames the ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    // How many frames the frame ring had published before this one. Give it to `gdrw_frame_ring_release`.
     uint64_t number;
-    // Where the frame starts in the ring's buffer.
+    // Where the frame starts in the frame ring's buffer.
     uint64_t offset;
     // How the transfer or the frame travelled on this side.
     gdrw_path path;
@@ -352,7 +353,7 @@ typedef struct {
     const char *error;
 } gdrw_event;
 
-// How a kernel sees a ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
+// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
 // and frame n has entry n % `max_frames`. Read both through volatile pointers.
 typedef struct {
     // How many frames have been published. The host writes it.
@@ -373,7 +374,7 @@ typedef struct {
     uint64_t len;
     // The number that its sender gave it.
     uint64_t tag;
-    // How many frames its ring had published before it.
+    // How many frames its frame ring had published before it.
     uint64_t number;
 } gdrw_doorbell_entry;
 
@@ -488,7 +489,7 @@ typedef struct {
 // A canceller ended the wait.
 #define GDRW_ERROR_CANCELLED 36
 
-// The receiver does not want this transfer or stream.
+// The receiver does not want this transfer or frame stream.
 #define GDRW_ERROR_DECLINED 37
 
 // A sender was turned away, since the limit of connections has been reached.
@@ -497,7 +498,7 @@ typedef struct {
 // The GPU's context has failed, as it does when a kernel crashes.
 #define GDRW_ERROR_CONTEXT_FAILED 39
 
-// Whichever is faster for this size, direction and place. Works on any device memory.
+// Whichever is faster for this size, direction and offset. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
 
 // CPU loads and stores through BAR1. It never falls back to the engine.
@@ -524,10 +525,10 @@ typedef struct {
 // Slide a window of registrations over the buffer, or fail.
 #define GDRW_MODE_DIRECT 1
 
-// Go through a ring that is registered once. It suits many small transfers.
+// Go through a staging ring that is registered once. It suits many small transfers.
 #define GDRW_MODE_STAGED 2
 
-// Go through a ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
+// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
 #define GDRW_MODE_HOST 3
 
 // Directly, with one dma-buf for each slot.
@@ -536,10 +537,10 @@ typedef struct {
 // Directly, with each slot registered by its pointer: nvidia-peermem, or a simulated GPU.
 #define GDRW_PATH_POINTER 2
 
-// Through a ring in GPU memory.
+// Through a staging ring in GPU memory.
 #define GDRW_PATH_GPU_RING 3
 
-// Through a ring in page-locked host memory.
+// Through a staging ring in page-locked host memory.
 #define GDRW_PATH_HOST_RING 4
 
 // Nothing happened in time.
@@ -590,7 +591,7 @@ gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
                                        int fd,
                                        uint64_t file_offset);
 
-// Writes `len` bytes at `offset` to a file at `file_offset`, in the way that `gdrw_buffer_copy_from_file`
+// Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
 // reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
 gdrw_status gdrw_buffer_copy_to_file(const gdrw_buffer *buffer,
                                      uint64_t offset,
@@ -916,7 +917,7 @@ gdrw_status gdrw_canceller_cancel(const gdrw_canceller *canceller);
 // Ends the handle. It does not cancel.
 void gdrw_canceller_drop(gdrw_canceller *canceller);
 
-// Makes a ring of frames over a range, for `gdrw_server_offer_ring`. The range's device address and its
+// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and its
 // length must be multiples of 256. Null `options` are all zero.
 gdrw_status gdrw_buffer_frame_ring(const gdrw_buffer *buffer,
                                    uint64_t offset,
@@ -929,22 +930,24 @@ gdrw_status gdrw_buffer_frame_ring(const gdrw_buffer *buffer,
 // Frames may be released in any order, but space comes back oldest first.
 gdrw_status gdrw_frame_ring_release(const gdrw_frame_ring *ring, uint64_t number);
 
-// Ends the handle. A connection that is filling the ring keeps it.
+// Ends the handle. A connection that is filling the frame ring keeps it.
 void gdrw_frame_ring_drop(gdrw_frame_ring *ring);
 
-// Asks the receiver, which must be a server, for a ring. `tag` tells it which stream this is. This ends
+// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream this is. This ends
 // `sender`, even if it fails.
-gdrw_status gdrw_sender_into_stream(gdrw_sender *sender, uint64_t tag, gdrw_frame_sender **out);
+gdrw_status gdrw_sender_into_stream(gdrw_sender *sender,
+                                    uint64_t tag,
+                                    gdrw_frame_sender **out);
 
 // Gives the connection's addresses and its NIC.
 gdrw_status gdrw_frame_sender_info(const gdrw_frame_sender *sender,
                                    gdrw_connection_info *out,
                                    size_t out_size);
 
-// Gives the length of the receiver's ring, which is also that of the longest frame.
+// Gives the length of the receiver's frame ring, which is also that of the longest frame.
 gdrw_status gdrw_frame_sender_ring_len(const gdrw_frame_sender *sender, uint64_t *out);
 
-// Sends a range as one frame. It waits until the ring has room, and returns once the range may be changed.
+// Sends a range as one frame. It waits until the frame ring has room, and returns once the range may be changed.
 // After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
 gdrw_status gdrw_frame_sender_send(gdrw_frame_sender *sender,
                                    const gdrw_buffer *buffer,
@@ -1012,14 +1015,14 @@ gdrw_status gdrw_receiver_receive_with(gdrw_receiver *receiver,
 // Closes the connection.
 void gdrw_receiver_drop(gdrw_receiver *receiver);
 
-// Makes a ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
+// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
 gdrw_status gdrw_ring_in_gpu(const gdrw_gpu *gpu,
                              uint64_t len,
                              const gdrw_registrar *registrar,
                              size_t registrar_size,
                              gdrw_ring **out);
 
-// Makes a ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
+// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
 // address, and a null `piece`.
 gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
                               uint64_t len,
@@ -1027,30 +1030,30 @@ gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
                               size_t registrar_size,
                               gdrw_ring **out);
 
-// Gives the ring's address, length and keys.
+// Gives the staging ring's address, length and keys.
 gdrw_status gdrw_ring_get_keys(const gdrw_ring *ring, gdrw_ring_keys *out, size_t out_size);
 
-// Copies `len` bytes of `source` into the ring. The NIC sees them once this returns.
+// Copies `len` bytes of `source` into the staging ring. The NIC sees them once this returns.
 gdrw_status gdrw_ring_load(gdrw_ring *ring,
                            uint64_t ring_offset,
                            const gdrw_buffer *source,
                            uint64_t source_offset,
                            uint64_t len);
 
-// Copies `len` bytes of the ring, in which a NIC's writes have completed, to `target`. Kernels see them
-// once this returns, and the NIC may fill that part of the ring again.
+// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`. Kernels see them
+// once this returns, and the NIC may fill that part of the staging ring again.
 gdrw_status gdrw_ring_unload(gdrw_ring *ring,
                              uint64_t ring_offset,
                              const gdrw_buffer *target,
                              uint64_t target_offset,
                              uint64_t len);
 
-// Deregisters and frees the ring. Its work must have completed, or its queue pair have been stopped.
+// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have been stopped.
 void gdrw_ring_drop(gdrw_ring *ring);
 
 // Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
 // "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all zero.
-// In a library built without RDMA, this and the other calls on connections and rings give
+// In a library built without RDMA, this and the other calls on connections, frame rings and staging rings give
 // `GDRW_ERROR_UNSUPPORTED`.
 gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
                               const char *address,
@@ -1090,7 +1093,7 @@ gdrw_status gdrw_sender_send_bytes(gdrw_sender *sender,
 // Closes the connection.
 void gdrw_sender_drop(gdrw_sender *sender);
 
-// `gdrw_rdma_listen` for one thread that serves many senders, or for streams of frames.
+// `gdrw_rdma_listen` for one thread that serves many senders, or for frame streams.
 gdrw_status gdrw_rdma_serve(const gdrw_gpu *gpu,
                             const char *address,
                             const gdrw_rdma_options *options,
@@ -1113,11 +1116,13 @@ gdrw_status gdrw_server_receive(gdrw_server *server,
                                 uint64_t offset,
                                 uint64_t len);
 
-// Gives a ring to a connection that has asked for one, until that connection ends. If another is filling
-// the ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
-gdrw_status gdrw_server_offer_ring(gdrw_server *server, uint64_t connection, const gdrw_frame_ring *ring);
+// Gives a frame ring to a connection that has asked for one, until that connection ends. If another is filling
+// the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
+gdrw_status gdrw_server_offer_ring(gdrw_server *server,
+                                   uint64_t connection,
+                                   const gdrw_frame_ring *ring);
 
-// Refuses a connection's transfer or stream. Its sender gets `GDRW_ERROR_DECLINED`.
+// Refuses a connection's transfer or frame stream. Its sender gets `GDRW_ERROR_DECLINED`.
 gdrw_status gdrw_server_decline(gdrw_server *server, uint64_t connection);
 
 // Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.

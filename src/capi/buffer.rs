@@ -202,10 +202,10 @@ pub unsafe extern "C" fn gdrw_buffer_read_via(
     len: usize,
 ) -> gdrw_status {
     run(|| {
+        let buffer = buffer_of(buffer)?;
+        let route = gpu::route(route)?;
         // SAFETY: the caller passes the length of its memory.
-        buffer_of(buffer)?.read_via(gpu::route(route)?, offset, unsafe {
-            destination(out, len)
-        }?)?;
+        buffer.read_via(route, offset, unsafe { destination(out, len) }?)?;
         Ok(())
     })
 }

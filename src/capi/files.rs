@@ -43,7 +43,7 @@ pub unsafe extern "C" fn gdrw_buffer_copy_from_file(
     })
 }
 
-/// Writes `len` bytes at `offset` to a file at `file_offset`, in the way that `gdrw_buffer_copy_from_file`
+/// Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
 /// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_copy_to_file(

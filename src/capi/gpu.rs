@@ -10,18 +10,18 @@ use super::{
     arguments::{Growable, create, give, required},
     status::{Failure, GDRW_ERROR_UNSUPPORTED, Result, gdrw_status, run},
 };
-use crate::{Backend, Bar1, Gpu, GpuBuilder, Route, Stats, sim::Sim};
+use crate::{Backend, Gpu, GpuBuilder, Route, Stats, sim::Sim};
 
 /// How a copy travels: a `GDRW_ROUTE_` value.
 pub type gdrw_route = u32;
-/// Whichever is faster for this size, direction and place. Works on any device memory.
+/// Whichever is faster for this size, direction and offset. Works on any device memory.
 pub const GDRW_ROUTE_AUTO: gdrw_route = 0;
 /// CPU loads and stores through BAR1. It never falls back to the engine.
 pub const GDRW_ROUTE_WINDOW: gdrw_route = 1;
 /// The GPU's copy engine.
 pub const GDRW_ROUTE_ENGINE: gdrw_route = 2;
 
-/// A way to map GPU memory for the CPU: a `GDRW_BACKEND_` value.
+/// What maps GPU memory for the CPU: a `GDRW_BACKEND_` value.
 pub type gdrw_backend = u32;
 /// For each buffer, the first back end that takes its memory.
 pub const GDRW_BACKEND_AUTO: gdrw_backend = 0;
@@ -222,7 +222,7 @@ pub struct gdrw_stats {
     pub misses: u64,
     /// Slots mapped.
     pub maps: u64,
-    /// The part of `maps` that was mapped ahead of a stream.
+    /// The part of `maps` that was mapped ahead of a scan.
     pub maps_ahead: u64,
     /// Slots unmapped, for any reason.
     pub unmaps: u64,
@@ -304,22 +304,15 @@ pub unsafe extern "C" fn gdrw_gpu_bar1(
 ) -> gdrw_status {
     run(|| {
         let untold = "the driver does not tell this process about BAR1; run `gdr-window doctor`";
-        let Bar1 {
-            total,
-            free,
-            pinnable,
-            ..
-        } = gpu_of(gpu)?
+        let bar1 = gpu_of(gpu)?
             .bar1()
             .ok_or_else(|| Failure::new(GDRW_ERROR_UNSUPPORTED, untold))?;
+        let bar1 = gdrw_bar1 {
+            total: bar1.total,
+            free: bar1.free,
+            pinnable: bar1.pinnable,
+        };
         // SAFETY: the caller passes the struct's size.
-        unsafe {
-            gdrw_bar1 {
-                total,
-                free,
-                pinnable,
-            }
-            .export(out, out_size)
-        }
+        unsafe { bar1.export(out, out_size) }
     })
 }

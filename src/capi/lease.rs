@@ -275,7 +275,9 @@ pub extern "C" fn gdrw_lease_view(
     out_len: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
     give(out, || {
-        let (lease, out_len, mut skip) = (lease_of(lease)?, required("out_len", out_len)?, offset);
+        let lease = lease_of(lease)?;
+        let out_len = required("out_len", out_len)?;
+        let mut skip = offset;
         // An empty access fails where any would: in a forked child, or out of bounds.
         lease.write_at(offset, &[])?;
         for view in lease.views() {

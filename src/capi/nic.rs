@@ -41,7 +41,7 @@ pub struct gdrw_registration {
 #[repr(C)]
 pub struct gdrw_registrar {
     /// Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
-    /// or until the ring is.
+    /// or until the staging ring is.
     pub context: *mut c_void,
     /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
     /// simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
@@ -110,28 +110,20 @@ impl Callbacks {
         address: u64,
         len: u64,
     ) -> io::Result<(gdrw_registration, Guard)> {
-        let &Self {
-            context,
-            register,
-            deregister,
-            ..
-        } = self;
-        let (piece, mut made) = (
-            piece.map(gdrw_nic_piece),
-            gdrw_registration {
-                address,
-                lkey: 0,
-                rkey: 0,
-                guard: ptr::null_mut(),
-            },
-        );
+        let piece = piece.map(gdrw_nic_piece);
+        let mut made = gdrw_registration {
+            address,
+            lkey: 0,
+            rkey: 0,
+            guard: ptr::null_mut(),
+        };
         let piece = piece.as_ref().map_or(ptr::null(), ptr::from_ref);
-        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the ring.
-        match unsafe { register(context, piece, address, len, &mut made) } {
+        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the staging ring.
+        match unsafe { (self.register)(self.context, piece, address, len, &mut made) } {
             0 => {
                 let guard = Guard {
-                    deregister,
-                    context,
+                    deregister: self.deregister,
+                    context: self.context,
                     guard: made.guard,
                 };
                 Ok((made, guard))
@@ -152,7 +144,15 @@ impl Registrar for Callbacks {
     }
 }
 
-pub(super) fn callbacks(registrar: &gdrw_registrar) -> Result<Arc<Callbacks>> {
+/// # Safety
+///
+/// `registrar` must be null, or point to `size` bytes.
+pub(super) unsafe fn callbacks(
+    registrar: *const gdrw_registrar,
+    size: usize,
+) -> Result<Arc<Callbacks>> {
+    // SAFETY: the caller vouches for the bytes.
+    let registrar = unsafe { Growable::import(registrar, size) }?;
     if registrar.reserved != 0 {
         return Err(Error::invalid("registrar", "its reserved field is not zero").into());
     }
@@ -227,7 +227,7 @@ pub unsafe extern "C" fn gdrw_buffer_register(
 ) -> gdrw_status {
     create(out, || {
         // SAFETY: the caller passes the struct's size.
-        let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
+        let registrar = unsafe { callbacks(registrar, registrar_size) }?;
         Ok(gdrw_nic_range(
             buffer_of(buffer)?.register(span(offset, len)?, registrar)?,
         ))

@@ -9,7 +9,7 @@ use super::{
     lease::gdrw_lease,
     status::{gdrw_status, run},
 };
-use crate::pool::{Piece, Pool, Usage};
+use crate::pool::{Piece, Pool};
 
 /// Packs flags, doorbells and descriptors into a few shared buffers.
 pub struct gdrw_pool(Pool);
@@ -97,24 +97,16 @@ pub unsafe extern "C" fn gdrw_pool_usage(
     out_size: usize,
 ) -> gdrw_status {
     run(|| {
-        let Usage {
-            pieces,
-            used,
-            peak_used,
-            allocated,
-            overruns,
-        } = required("pool", pool)?.0.usage();
+        let usage = required("pool", pool)?.0.usage();
+        let usage = gdrw_usage {
+            pieces: usage.pieces,
+            used: usage.used,
+            peak_used: usage.peak_used,
+            allocated: usage.allocated,
+            overruns: usage.overruns,
+        };
         // SAFETY: the caller passes the struct's size.
-        unsafe {
-            gdrw_usage {
-                pieces,
-                used,
-                peak_used,
-                allocated,
-                overruns,
-            }
-            .export(out, out_size)
-        }
+        unsafe { usage.export(out, out_size) }
     })
 }
 

@@ -59,11 +59,8 @@ impl<L> Request<L> {
         let event = self.event.get()?;
         // The read resets the counter, and fails only if it is zero already.
         _ = rustix::io::read(&event.0, &mut [0; 8]);
-        match self
-            .future
-            .as_mut()
-            .poll(&mut Context::from_waker(&Waker::from(event.clone())))
-        {
+        let waker = Waker::from(event.clone());
+        match self.future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(lease) => Ok(Some(lease?)),
             Poll::Pending => Ok(None),
         }

@@ -11,7 +11,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use crate::{Error, pool, process::Uncancellable};
+use crate::{Error, ErrorKind, pool, process::Uncancellable};
 
 /// `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 pub type gdrw_status = i32;
@@ -90,7 +90,7 @@ pub const GDRW_ERROR_ENDED: gdrw_status = 34;
 pub const GDRW_ERROR_FILE: gdrw_status = 35;
 /// A canceller ended the wait.
 pub const GDRW_ERROR_CANCELLED: gdrw_status = 36;
-/// The receiver does not want this transfer or stream.
+/// The receiver does not want this transfer or frame stream.
 pub const GDRW_ERROR_DECLINED: gdrw_status = 37;
 /// A sender was turned away, since the limit of connections has been reached.
 pub const GDRW_ERROR_TOO_MANY_CONNECTIONS: gdrw_status = 38;
@@ -122,29 +122,31 @@ impl Failure {
 }
 
 fn code(error: &Error) -> gdrw_status {
-    match error {
-        Error::Invalid { .. } => GDRW_ERROR_INVALID,
-        Error::OutOfBounds { .. } => GDRW_ERROR_OUT_OF_BOUNDS,
+    match error.reason() {
+        // These codes are finer than their kinds.
         Error::Misaligned { .. } => GDRW_ERROR_MISALIGNED,
         Error::BudgetTooSmall { .. } => GDRW_ERROR_BUDGET_TOO_SMALL,
-        Error::NoGpu { .. } => GDRW_ERROR_NO_GPU,
+        Error::NotDeviceMemory { .. } => GDRW_ERROR_NOT_DEVICE_MEMORY,
         Error::NoSuchGpu { .. } => GDRW_ERROR_NO_SUCH_GPU,
-        Error::OutOfMemory { .. } => GDRW_ERROR_OUT_OF_MEMORY,
         Error::AddressSpace { .. } => GDRW_ERROR_ADDRESS_SPACE,
         Error::PageLock { .. } => GDRW_ERROR_PAGE_LOCK,
-        Error::NotDeviceMemory { .. } => GDRW_ERROR_NOT_DEVICE_MEMORY,
-        Error::Freed { .. } => GDRW_ERROR_FREED,
-        Error::NoWindow { .. } => GDRW_ERROR_NO_WINDOW,
-        Error::BarFull { .. } => GDRW_ERROR_BAR_FULL,
         Error::Leased { .. } => GDRW_ERROR_LEASED,
-        Error::LeaseTooLong { .. } => GDRW_ERROR_LEASE_TOO_LONG,
-        Error::InUse { .. } => GDRW_ERROR_IN_USE,
-        Error::Call { .. } => GDRW_ERROR_CALL,
-        Error::TimedOut { .. } => GDRW_ERROR_TIMED_OUT,
-        Error::ContextFailed { .. } => GDRW_ERROR_CONTEXT_FAILED,
-        Error::File { .. } => GDRW_ERROR_FILE,
-        Error::Forked => GDRW_ERROR_FORKED,
-        Error::Partial { cause, .. } => code(cause),
+        _ => match error.kind() {
+            ErrorKind::InvalidInput => GDRW_ERROR_INVALID,
+            ErrorKind::OutOfBounds => GDRW_ERROR_OUT_OF_BOUNDS,
+            ErrorKind::NoRoom => GDRW_ERROR_BAR_FULL,
+            ErrorKind::TooLong => GDRW_ERROR_LEASE_TOO_LONG,
+            ErrorKind::NoWindow => GDRW_ERROR_NO_WINDOW,
+            ErrorKind::NoGpu => GDRW_ERROR_NO_GPU,
+            ErrorKind::OutOfMemory => GDRW_ERROR_OUT_OF_MEMORY,
+            ErrorKind::Freed => GDRW_ERROR_FREED,
+            ErrorKind::InUse => GDRW_ERROR_IN_USE,
+            ErrorKind::TimedOut => GDRW_ERROR_TIMED_OUT,
+            ErrorKind::ContextFailed => GDRW_ERROR_CONTEXT_FAILED,
+            ErrorKind::Forked => GDRW_ERROR_FORKED,
+            ErrorKind::File => GDRW_ERROR_FILE,
+            ErrorKind::Call => GDRW_ERROR_CALL,
+        },
     }
 }
 

@@ -114,9 +114,9 @@ impl<M: Machine> Connection<M> {
             _ if !self.is_open() => {}
             Some(reason) => {
                 let session = self.machine.session();
-                session.say_goodbye(reason);
+                session.send(Message::Bye(reason));
                 self.phase = Phase::Closing(
-                    Instant::now().checked_add(linger.min(session.timeouts().transfer)),
+                    Instant::now().checked_add(linger.min(session.timeouts.transfer)),
                 );
                 self.transmit();
             }
@@ -126,14 +126,12 @@ impl<M: Machine> Connection<M> {
 
     /// Begins to end the connection in good order. After a panic the peer must not think that all was sent.
     pub(super) fn leave(&mut self, linger: Duration) {
-        self.close(
-            Some(if thread::panicking() {
-                ByeReason::Cancelled
-            } else {
-                ByeReason::Closed
-            }),
-            linger,
-        );
+        let reason = if thread::panicking() {
+            ByeReason::Cancelled
+        } else {
+            ByeReason::Closed
+        };
+        self.close(Some(reason), linger);
     }
 
     /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the call's usual

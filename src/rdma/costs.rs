@@ -6,23 +6,24 @@ use crate::KIB;
 
 /// A shorter range is always staged: copying it takes less time than any NIC needs to register it.
 const SMALL: u64 = 256 * KIB;
-/// Both ways are tried again once the cheaper one has cost at least this many times as much as the dearer. So a
+/// Both modes are tried again once the cheaper one has cost at least this many times as much as the dearer. So a
 /// slow registration that has passed is found out, and the trials add at most a fiftieth.
 const TRIAL_INTERVAL: f64 = 50.0;
-/// Within this factor, a side's own costs do not tell which way is faster.
+/// Within this factor, a side's own costs do not tell which mode is faster.
 const NEAR_TIE: f64 = 3.0;
-/// Near a tie, both ways are also tried after this many ranges, since the first transfers pay for setting up.
+/// Near a tie, both modes are also tried after this many ranges, since the first transfers pay for setting up.
 const EARLY_TRIALS: [u64; 3] = [4, 16, 64];
 /// Noise only adds time, so a lower cost is believed at once, and a higher one by steps of this factor.
 const STEP: f64 = 1.25;
 
+/// Whether one part is registered or staged.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Way {
+pub(super) enum PartMode {
     Direct,
     Staged,
 }
 
-/// What one way has cost, in seconds for each byte.
+/// What one mode has cost, in seconds for each byte.
 #[derive(Clone, Copy)]
 struct Cost {
     /// The time that the connection's own thread has spent on registrations or on copies.
@@ -46,8 +47,8 @@ struct SizeClass {
 /// sides register at the same time, so a transfer that one registers and the other stages can be the slowest of all.
 pub(super) struct Costs {
     classes: Vec<SizeClass>,
-    /// Whether a slow transfer can change this side's way between trials. Only one side's may, or two sides that
-    /// disagree would swap their ways.
+    /// Whether a slow transfer can change this side's mode between trials. Only one side's may, or two sides that
+    /// disagree would swap their modes.
     follows_peer: bool,
 }
 
@@ -66,20 +67,20 @@ impl Costs {
         self.classes.get_mut(index)
     }
 
-    pub(super) fn choose(&mut self, len: u64) -> Way {
+    pub(super) fn choose(&mut self, len: u64) -> PartMode {
         let Some(class) = self.class(len) else {
-            return Way::Staged;
+            return PartMode::Staged;
         };
         let count = class.count;
         class.count += 1;
         let Some(direct) = class.direct else {
-            return Way::Direct;
+            return PartMode::Direct;
         };
         let Some(staged) = class.staged else {
-            return Way::Staged;
+            return PartMode::Staged;
         };
         let ratio = direct.own.max(staged.own) / direct.own.min(staged.own);
-        // Both sides count the same transfers, so with a power of two they try each way together.
+        // Both sides count the same transfers, so with a power of two they try each mode together.
         let interval = ((TRIAL_INTERVAL * ratio.max(NEAR_TIE)) as u64).checked_next_power_of_two();
         class.is_trial = interval.is_some_and(|interval| count % interval < 2)
             || ratio < NEAR_TIE && EARLY_TRIALS.contains(&(count - count % 2));
@@ -90,10 +91,14 @@ impl Costs {
         } else {
             direct.own <= staged.own
         };
-        if is_direct { Way::Direct } else { Way::Staged }
+        if is_direct {
+            PartMode::Direct
+        } else {
+            PartMode::Staged
+        }
     }
 
-    pub(super) fn record(&mut self, way: Way, len: u64, own: Duration, whole: Duration) {
+    pub(super) fn record(&mut self, mode: PartMode, len: u64, own: Duration, whole: Duration) {
         let follows_peer = self.follows_peer;
         let Some(class) = self.class(len) else { return };
         let whole_step = if follows_peer || class.is_trial {
@@ -101,7 +106,7 @@ impl Costs {
         } else {
             1.0
         };
-        let known = if way == Way::Direct {
+        let known = if mode == PartMode::Direct {
             &mut class.direct
         } else {
             &mut class.staged
@@ -128,19 +133,15 @@ mod tests {
         staged_micros: u64,
     ) -> usize {
         let send = |_: &usize| {
-            let way = costs.choose(len);
-            let micros = if way == Way::Direct {
+            let mode = costs.choose(len);
+            let micros = if mode == PartMode::Direct {
                 direct_micros
             } else {
                 staged_micros
             };
-            costs.record(
-                way,
-                len,
-                Duration::from_micros(micros),
-                Duration::from_micros(micros),
-            );
-            way == Way::Direct
+            let time = Duration::from_micros(micros);
+            costs.record(mode, len, time, time);
+            mode == PartMode::Direct
         };
         (0..count).filter(send).count()
     }
@@ -160,38 +161,45 @@ mod tests {
     fn two_sides_settle_on_the_faster_way_together() {
         for mib in 1..=128 {
             let copies = [300 * mib, 200 * mib];
-            let time = |ways: [Way; 2]| {
-                let staged = ways
+            let time = |modes: [PartMode; 2]| {
+                let staged = modes
                     .iter()
                     .zip(copies)
-                    .filter(|(way, _)| **way == Way::Staged);
-                let registering = if ways.contains(&Way::Direct) { 6000 } else { 0 };
+                    .filter(|(mode, _)| **mode == PartMode::Staged);
+                let registering = if modes.contains(&PartMode::Direct) {
+                    6000
+                } else {
+                    0
+                };
                 registering + 100 * mib + staged.map(|(_, copy)| copy).sum::<u64>()
             };
-            let (mut sides, mut total) = ([false, true].map(Costs::new), 0);
+            let mut sides = [false, true].map(Costs::new);
+            let mut total = 0;
             for count in 0..300 {
-                let ways = sides.each_mut().map(|side| side.choose(mib * MIB));
-                for (((side, way), copy), lag) in sides.iter_mut().zip(ways).zip(copies).zip([0, 1])
+                let modes = sides.each_mut().map(|side| side.choose(mib * MIB));
+                for (((side, mode), copy), lag) in
+                    sides.iter_mut().zip(modes).zip(copies).zip([0, 1])
                 {
                     let delay = if count == 1 {
                         20_000
                     } else {
                         5000 * u64::from((count + lag) % 7 == 6)
                     };
-                    let whole = Duration::from_micros(time(ways) + delay);
-                    let own = Duration::from_micros(if way == Way::Direct { 6000 } else { copy });
-                    side.record(way, mib * MIB, own, whole);
+                    let whole = Duration::from_micros(time(modes) + delay);
+                    let own =
+                        Duration::from_micros(if mode == PartMode::Direct { 6000 } else { copy });
+                    side.record(mode, mib * MIB, own, whole);
                 }
-                total += time(ways);
+                total += time(modes);
             }
-            let ratio =
-                (300 * time([Way::Direct; 2]).min(time([Way::Staged; 2]))) as f64 / total as f64;
+            let ratio = (300 * time([PartMode::Direct; 2]).min(time([PartMode::Staged; 2]))) as f64
+                / total as f64;
             assert!(ratio > 0.9, "{ratio} at {mib} MiB");
         }
     }
 
     #[test]
-    fn the_choice_follows_a_change_either_way() {
+    fn the_choice_follows_a_change_in_either_direction() {
         let mut costs = Costs::new(true);
         run(&mut costs, MIB, 10, 1000, 100);
         assert!(run(&mut costs, MIB, 1000, 50, 100) > 450);

@@ -7,7 +7,7 @@ use std::{
 
 use super::protocol::Part;
 use crate::{
-    Error, LeaseRequest, MIB, Result,
+    Error, ErrorKind, LeaseRequest, MIB, Result,
     nic::{NicLease, NicLeases, NicRange},
 };
 
@@ -23,10 +23,6 @@ pub(super) enum WhenFull {
     /// Wait in the window's queue, for as long as any lease would.
     Wait,
     Fail,
-}
-
-pub(super) fn is_lack_of_room(error: &Error) -> bool {
-    matches!(error, Error::Leased { .. } | Error::BarFull { .. })
 }
 
 pub(super) struct Direct {
@@ -60,8 +56,7 @@ impl Direct {
     pub(super) fn try_whole(&mut self) -> Result<()> {
         match self.registered.try_lease(..) {
             Ok(whole) => self.whole = Some(whole),
-            Err(error)
-                if is_lack_of_room(&error) || matches!(error, Error::LeaseTooLong { .. }) => {}
+            Err(error) if matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong) => {}
             Err(error) => return Err(error),
         }
         Ok(())
@@ -92,21 +87,19 @@ impl Direct {
                 .try_next()
                 .unwrap_or_else(|| Err(Error::invalid("range", "it has no more slots")));
             match piece {
-                Ok(lease) => (*at, self.next) = (offset + lease.len(), Some(lease)),
-                Err(error) if is_lack_of_room(&error) && when_full == WhenFull::Defer => {
-                    return Poll::Pending;
+                Ok(lease) => {
+                    *at = offset + lease.len();
+                    self.next = Some(lease);
                 }
-                Err(error) if is_lack_of_room(&error) && when_full == WhenFull::Wait => {
-                    // One page is the least that lets the work go on, however far the window has shrunk.
-                    self.request = Some((
-                        self.registered
-                            .request_lease(self.registered.rest_of_page(offset)),
-                        offset,
-                    ));
-                }
-                Err(error) => {
+                Err(error) if error.kind() != ErrorKind::NoRoom || when_full == WhenFull::Fail => {
                     self.pieces = None;
                     return Poll::Ready(Err(error));
+                }
+                Err(_) if when_full == WhenFull::Defer => return Poll::Pending,
+                Err(_) => {
+                    // One page is the least that lets the work go on, however far the window has shrunk.
+                    let page = self.registered.rest_of_page(offset);
+                    self.request = Some((self.registered.request_lease(page), offset));
                 }
             }
         }
@@ -118,18 +111,12 @@ impl Direct {
         let next = self.next.take();
         let lease = next.as_ref().or(self.whole.as_ref())?;
         let skipped = offset - lease.offset();
-        let (len, address) = (
-            (lease.len() - skipped).min(MAX_PART_LEN),
-            lease.address() + skipped,
-        );
-        Some((
-            Part {
-                len,
-                address,
-                lkey: lease.lkey(),
-                rkey: lease.rkey(),
-            },
-            next,
-        ))
+        let part = Part {
+            len: (lease.len() - skipped).min(MAX_PART_LEN),
+            address: lease.address() + skipped,
+            lkey: lease.lkey(),
+            rkey: lease.rkey(),
+        };
+        Some((part, next))
     }
 }

@@ -12,7 +12,7 @@ use super::{
     error::{Error, Result},
     frames::{Frame, FrameRing},
     inbound::{Inbound, InboundEvent},
-    link::{ConnectionInfo, NewLink, Port, Request},
+    link::{ConnectionInfo, NewLink, Port},
     protocol::{Machine, Offer},
     reactor::{NOBODY, Reactor},
     settings::{Report, Settings},
@@ -172,21 +172,17 @@ impl EventLoop {
         for _ in 0..MAX_REQUESTS {
             let Some(port) = &mut self.port else { return };
             // A peer that says nothing must not keep out those that come after it.
-            match port.next(self.connections.len() < limit || !self.ungreeted.is_empty()) {
+            let is_full = self.connections.len() >= limit && self.ungreeted.is_empty();
+            match port.next(is_full.then_some(Error::TooManyConnections { limit })) {
                 Ok(None) => return,
-                Ok(Some((_, Request::Accepted(link)))) => self.add(link),
-                Ok(Some((peer, Request::Failed(error)))) => self
+                Ok(Some((_, Ok(link)))) => self.add(link),
+                Ok(Some((peer, Err(error)))) => self
                     .events
                     .push_back(Event::HandshakeFailed { peer, error }),
-                Ok(Some((peer, Request::Rejected))) => {
-                    self.events.push_back(Event::HandshakeFailed {
-                        peer,
-                        error: Error::TooManyConnections { limit },
-                    });
-                }
                 Err(error) => {
                     self.reactor.forget(PORT, [port.descriptor()]);
-                    (self.port, self.port_failure) = (None, Some(error));
+                    self.port = None;
+                    self.port_failure = Some(error);
                 }
             }
         }
@@ -195,26 +191,17 @@ impl EventLoop {
 
     fn add(&mut self, link: NewLink) {
         let limit = self.settings.max_connections;
-        if let Some(&oldest) = self
-            .ungreeted
-            .first()
-            .filter(|_| self.connections.len() >= limit)
+        if self.connections.len() >= limit
+            && let Some(&oldest) = self.ungreeted.first()
         {
             self.stop(oldest, Some(Error::TooManyConnections { limit }));
         }
         self.last_token += 1;
-        let (token, inbound) = (
-            self.last_token,
-            Inbound::new(link, &self.gpu, &self.settings),
-        );
+        let token = self.last_token;
+        let inbound = Inbound::new(link, &self.gpu, &self.settings);
         let watched = self.reactor.watch(token, inbound.connection.descriptors());
-        self.connections.insert(
-            token,
-            Entry {
-                inbound,
-                waker: self.reactor.waker(token),
-            },
-        );
+        let waker = self.reactor.waker(token);
+        self.connections.insert(token, Entry { inbound, waker });
         self.ungreeted.insert(token);
         match watched {
             Ok(()) => self.step(token),
@@ -226,10 +213,11 @@ impl EventLoop {
         let Some(Entry { inbound, waker }) = self.connections.get_mut(&token) else {
             return;
         };
-        let (connection, mut events) = (ConnectionId(token), Vec::new());
+        let connection = ConnectionId(token);
+        let mut events = Vec::new();
         let next = inbound.step(waker, &mut events);
-        self.events.extend(events.into_iter().filter_map(|event| {
-            Some(match event {
+        for event in events {
+            self.events.push_back(match event {
                 InboundEvent::Greeted => {
                     self.ungreeted.remove(&token);
                     Event::Connected {
@@ -239,13 +227,13 @@ impl EventLoop {
                 }
                 InboundEvent::Offered(offer) => Event::Offered { connection, offer },
                 InboundEvent::StreamRequested { tag } => Event::StreamRequested { connection, tag },
-                InboundEvent::Arrived(_) => Event::Received {
-                    connection,
-                    report: inbound.confirm(|| Ok(()))?,
+                InboundEvent::Arrived(_) => match inbound.confirm(|| Ok(())) {
+                    Some(report) => Event::Received { connection, report },
+                    None => continue,
                 },
                 InboundEvent::Frame(frame) => Event::Frame { connection, frame },
-            })
-        }));
+            });
+        }
         match next {
             Next::Again => self.reactor.wake(token),
             Next::Sleep(deadline) => self.reactor.set_deadline(token, deadline),
@@ -260,23 +248,21 @@ impl EventLoop {
         };
         inbound.stop();
         self.ungreeted.remove(&token);
-        let (error, info) = (
-            inbound.failure.take().or(error),
-            inbound.connection.info.clone(),
-        );
-        self.events
-            .push_back(if inbound.connection.machine.session().is_greeted() {
-                self.ended.insert(token, info);
-                Event::Closed {
-                    connection: ConnectionId(token),
-                    error: error.filter(|error| !matches!(error, Error::Closed)),
-                }
-            } else {
-                Event::HandshakeFailed {
-                    peer: info.peer,
-                    error: error.unwrap_or(Error::Closed),
-                }
-            });
+        let error = inbound.failure.take().or(error);
+        let info = inbound.connection.info.clone();
+        let event = if inbound.connection.machine.session().is_greeted {
+            self.ended.insert(token, info);
+            Event::Closed {
+                connection: ConnectionId(token),
+                error: error.filter(|error| !matches!(error, Error::Closed)),
+            }
+        } else {
+            Event::HandshakeFailed {
+                peer: info.peer,
+                error: error.unwrap_or(Error::Closed),
+            }
+        };
+        self.events.push_back(event);
         self.reactor.wake(NOBODY);
     }
 
@@ -311,10 +297,8 @@ impl EventLoop {
         run: impl FnOnce(&mut Entry) -> Result<()>,
     ) -> Result<()> {
         self.info(connection)?;
-        if let Some(entry) = self
-            .connections
-            .get_mut(&connection.0)
-            .filter(|entry| entry.inbound.connection.is_open())
+        if let Some(entry) = self.connections.get_mut(&connection.0)
+            && entry.inbound.connection.is_open()
         {
             run(entry)?;
             self.reactor.wake(connection.0);

@@ -89,7 +89,8 @@ impl FrameRingBuilder {
             doorbell,
         } = self;
         let range = buffer.state.get().and(range)?;
-        let (address, len) = (buffer.address() + range.start, range::len(&range));
+        let address = buffer.address() + range.start;
+        let len = range::len(&range);
         if len == 0 || !(address | len).is_multiple_of(FRAME_ALIGNMENT) {
             let reason = format!(
                 "it has {len} bytes at {address:#x}, but both must be multiples of {FRAME_ALIGNMENT}, and not zero"
@@ -203,7 +204,8 @@ impl FrameRing {
     /// The frame has not been published, or has been released already.
     pub fn release(&self, number: u64) -> Result<()> {
         let mut state = lock(&self.0.get()?.state);
-        let (published, index) = (state.published(), number.checked_sub(state.freed));
+        let published = state.published();
+        let index = number.checked_sub(state.freed);
         match index.and_then(|index| state.held.get_mut(index as usize)) {
             Some((_, is_released @ false)) => *is_released = true,
             _ if number < published => {
@@ -226,10 +228,9 @@ impl FrameRing {
         Ok(())
     }
 
-    pub(super) fn place(&self) -> Result<(&Buffer, Range<u64>)> {
-        self.0
-            .get()
-            .map(|shared| (&shared.buffer, shared.range.clone()))
+    pub(super) fn buffer_range(&self) -> Result<(&Buffer, Range<u64>)> {
+        let shared = self.0.get()?;
+        Ok((&shared.buffer, shared.range.clone()))
     }
 
     /// Gives the ring to the connection that `waker` wakes, and describes it for the sender.
@@ -251,24 +252,19 @@ impl FrameRing {
             head: state.head,
             held,
         };
-        Ok((
-            Producer {
-                shared: shared.clone(),
-                freed: state.freed,
-            },
-            found,
-        ))
+        let producer = Producer {
+            shared: shared.clone(),
+            freed: state.freed,
+        };
+        Ok((producer, found))
     }
 }
 
 impl fmt::Debug for FrameRing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shared {
-            range, max_frames, ..
-        } = &**self.0;
         f.debug_struct("FrameRing")
-            .field("range", range)
-            .field("max_frames", max_frames)
+            .field("range", &self.0.range)
+            .field("max_frames", &self.0.max_frames)
             .finish_non_exhaustive()
     }
 }
@@ -300,28 +296,20 @@ impl Producer {
         } = &*self.shared;
         let mut state = lock(state);
         let frames: Vec<_> = (arrived.iter().zip(state.published()..))
-            .map(|(&ArrivedFrame { offset, len, tag }, number)| Frame {
+            .map(|(frame, number)| Frame {
                 number,
-                offset: range.start + offset,
-                len,
-                tag,
+                offset: range.start + frame.offset,
+                len: frame.len,
+                tag: frame.tag,
                 path,
             })
             .collect();
         if let (Some(doorbell), Some(last)) = (doorbell, frames.last()) {
-            for &Frame {
-                number,
-                offset,
-                len,
-                tag,
-                ..
-            } in &frames
-            {
-                let entry = [buffer.device_ptr() + offset, len, tag, number].map(u64::to_le_bytes);
-                doorbell.write_at(
-                    ENTRIES + ENTRY_LEN * (number % max_frames),
-                    entry.as_flattened(),
-                )?;
+            for frame in &frames {
+                let address = buffer.device_ptr() + frame.offset;
+                let entry = [address, frame.len, frame.tag, frame.number].map(u64::to_le_bytes);
+                let offset = ENTRIES + ENTRY_LEN * (frame.number % max_frames);
+                doorbell.write_at(offset, entry.as_flattened())?;
             }
             doorbell.publish_u64(PUBLISHED, last.number + 1)?;
         }
@@ -335,13 +323,11 @@ impl Producer {
     /// Returns how many frames the host and the kernel have freed since the last call.
     pub(super) fn take_freed(&mut self) -> Result<usize> {
         let mut state = lock(&self.shared.state);
-        if let Some(doorbell) = self
-            .shared
-            .doorbell
-            .as_ref()
-            .filter(|_| !state.held.is_empty())
+        if let Some(doorbell) = &self.shared.doorbell
+            && !state.held.is_empty()
         {
-            let (released, published) = (doorbell.load_u64(RELEASED)?, state.published());
+            let released = doorbell.load_u64(RELEASED)?;
+            let published = state.published();
             if released > published {
                 let reason = format!(
                     "the kernel has released {released} frames, but only {published} were published"

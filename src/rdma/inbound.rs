@@ -94,8 +94,8 @@ impl Inbound {
 
     /// Answers the request for a stream. After an error the request still stands.
     pub(super) fn offer_ring(&mut self, ring: &FrameRing, waker: &Waker) -> Result<()> {
-        let (buffer, range) = ring.place()?;
-        let payload = self.parts.paths().ring(buffer, range)?;
+        let (buffer, range) = ring.buffer_range()?;
+        let payload = self.parts.paths.ring(buffer, range)?;
         let (producer, found) = ring.attach(waker)?;
         self.parts.begin(payload);
         self.connection.machine.offer_ring(&found);
@@ -274,10 +274,9 @@ impl Inbound {
         let Some(passed) = batch.passed else {
             return Ok(());
         };
-        batch
-            .written
-            .iter()
-            .try_for_each(|written| self.parts.settle(written))?;
+        for written in &batch.written {
+            self.parts.settle(written)?;
+        }
         self.parts.retire_to(passed);
         match &mut self.work {
             Work::None => {}
@@ -291,12 +290,8 @@ impl Inbound {
                 sender_waiting_since,
             } => {
                 *sender_waiting_since = None;
-                events.extend(
-                    producer
-                        .publish(&batch.frames, self.parts.path())?
-                        .into_iter()
-                        .map(InboundEvent::Frame),
-                );
+                let frames = producer.publish(&batch.frames, self.parts.path())?;
+                events.extend(frames.into_iter().map(InboundEvent::Frame));
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
 use super::{
-    error::Result,
+    error::{Error, Result},
     nic::Nic,
     protocol::{Transmit, wire::MAX_LEN},
 };
@@ -71,18 +71,11 @@ pub(super) struct NewLink {
     pub(super) info: ConnectionInfo,
 }
 
-/// What became of a sender's request to connect.
-pub(super) enum Request {
-    Accepted(NewLink),
-    Rejected,
-    Failed(super::Error),
-}
-
 /// A listening address.
 pub(super) trait Port: Send {
     /// Answers the oldest request, if one has come, and returns the peer's address with the outcome.
-    /// An error means that no more can come.
-    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>>;
+    /// With a `refusal`, that is the outcome. An outer error means that no more can come.
+    fn next(&mut self, refusal: Option<Error>) -> Result<Option<(SocketAddr, Result<NewLink>)>>;
 
     /// Returns the descriptor that can be read while a request is waiting.
     fn descriptor(&self) -> BorrowedFd<'_>;

@@ -1,4 +1,4 @@
-//! What a connection needs of a protection domain, and the ways in which a NIC reaches a buffer.
+//! What a connection needs of a protection domain, and the paths by which a NIC reaches a buffer.
 
 use std::{fmt, io};
 
@@ -42,12 +42,9 @@ pub(super) fn all_failed(failures: [(&'static str, Error); 2]) -> Error {
             Error::Call { cause, .. }
                 if cause.get_ref().is_some_and(|inner| inner.is::<Causes>()) =>
             {
-                causes.extend(
-                    cause
-                        .downcast::<Causes>()
-                        .into_iter()
-                        .flat_map(|inner| inner.0),
-                );
+                if let Ok(Causes(inner)) = cause.downcast() {
+                    causes.extend(inner);
+                }
             }
             // These are the same on every path, and callers match on them.
             error @ (Error::Forked | Error::Freed { .. }) => return error,

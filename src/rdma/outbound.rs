@@ -63,7 +63,7 @@ impl Outbound {
             timeout: settings.timeout,
         };
         outbound
-            .or_end(|this| this.run_until(|this| this.connection.machine.session().is_greeted()))?;
+            .or_end(|this| this.run_until(|this| this.connection.machine.session().is_greeted))?;
         Ok(outbound)
     }
 
@@ -87,10 +87,7 @@ impl Outbound {
         buffer: &Buffer,
         range: Range<u64>,
     ) -> Result<Source<'static>> {
-        self.parts
-            .paths()
-            .transfer(buffer, range)
-            .map(Source::Device)
+        self.parts.paths.transfer(buffer, range).map(Source::Device)
     }
 
     /// Runs `work`. If that fails, or a reader or a callback panics, it ends the connection first.
@@ -117,7 +114,7 @@ impl Outbound {
             Source::Device(payload) => payload,
             Source::Host(reader, len) => {
                 self.parts
-                    .paths()
+                    .paths
                     .host_staging()
                     .map_err(|error| self.connection.explain(error))?;
                 return Ok(Remaining {
@@ -213,7 +210,8 @@ impl Outbound {
         mut callback: Callback,
     ) -> Result<Report> {
         let mut remaining = self.prepare(source)?;
-        let (len, mut delivered) = (remaining.offsets.end, 0);
+        let len = remaining.offsets.end;
+        let mut delivered = 0;
         self.connection.machine.offer(len, tag);
         let mut work = |this: &mut Self, delivered: &mut u64| {
             while let Some(event) =

@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{
-    costs::{Costs, Way},
+    costs::{Costs, PartMode},
     error::{Error, Result},
     nic::{Nic, Path},
     paths::{Paths, Payload},
@@ -29,7 +29,8 @@ pub(super) enum Role {
     Receive,
 }
 
-enum Place {
+/// The memory that holds a part.
+enum Backing {
     /// The buffer itself. There is no lease where the whole range stays registered.
     Direct(Option<NicLease>),
     /// This offset in the staging ring.
@@ -41,7 +42,7 @@ enum Place {
 /// A part that the NIC may be using.
 struct Held {
     positions: Range<u64>,
-    place: Place,
+    backing: Backing,
 }
 
 /// Fields drop in order, so the leases go before their range.
@@ -49,7 +50,7 @@ pub(super) struct Parts {
     role: Role,
     held: VecDeque<Held>,
     payload: Option<Payload>,
-    paths: Paths,
+    pub(super) paths: Paths,
 }
 
 impl Parts {
@@ -59,21 +60,12 @@ impl Parts {
         gpu: Option<Gpu>,
         settings: &Settings,
     ) -> Self {
-        let paths = Paths::new(nic, gpu, settings, Costs::new(role == Role::Receive));
         Self {
             role,
             held: VecDeque::new(),
             payload: None,
-            paths,
+            paths: Paths::new(nic, gpu, settings, Costs::new(role == Role::Receive)),
         }
-    }
-
-    pub(super) fn paths(&mut self) -> &mut Paths {
-        &mut self.paths
-    }
-
-    pub(super) fn nic(&self) -> &Arc<dyn Nic> {
-        &self.paths.nic
     }
 
     /// Sets what the next parts come from.
@@ -102,12 +94,9 @@ impl Parts {
     }
 
     fn leases(&self) -> impl Iterator<Item = &NicLease> {
-        self.held.iter().filter_map(|held| {
-            if let Place::Direct(lease) = &held.place {
-                lease.as_ref()
-            } else {
-                None
-            }
+        self.held.iter().filter_map(|held| match &held.backing {
+            Backing::Direct(lease) => lease.as_ref(),
+            _ => None,
         })
     }
 
@@ -122,7 +111,7 @@ impl Parts {
         let Some(payload) = self.payload.as_mut().filter(|payload| payload.len > 0) else {
             return Poll::Ready(Ok(()));
         };
-        self.paths.poll_way(payload, 0, None, waker).map_ok(|_| {
+        self.paths.poll_mode(payload, 0, None, waker).map_ok(|_| {
             payload.direct.as_mut().and_then(|direct| direct.take(0));
         })
     }
@@ -132,44 +121,42 @@ impl Parts {
     /// It waits for room only while it holds no slot. So it never waits for itself, however far the
     /// window has shrunk.
     pub(super) fn take(&mut self, position: u64, waker: &Waker) -> Result<Option<Part>> {
-        let (slots, newest) = (
-            self.leases().count(),
-            self.leases().last().map(NicLease::len),
-        );
-        let Some(payload) = self
-            .payload
-            .as_mut()
-            .filter(|_| self.role == Role::Receive || slots < SEND_DEPTH)
-        else {
+        if self.role == Role::Send && self.leases().count() >= SEND_DEPTH {
+            return Ok(None);
+        }
+        let newest = self.leases().last().map(NicLease::len);
+        let Some(payload) = &mut self.payload else {
             return Ok(None);
         };
         let offset = position % payload.len;
-        let Poll::Ready(way) = self.paths.poll_way(payload, offset, newest, waker)? else {
+        let Poll::Ready(mode) = self.paths.poll_mode(payload, offset, newest, waker)? else {
             return Ok(None);
         };
-        let taken = match (way, &mut payload.direct, &mut self.paths.staging) {
-            (Way::Direct, Some(direct), _) => direct
+        let taken = match (mode, &mut payload.direct, &mut self.paths.staging) {
+            (PartMode::Direct, Some(direct), _) => direct
                 .take(offset)
-                .map(|(part, lease)| (part, Place::Direct(lease))),
-            (Way::Staged, _, Some(staging)) => {
-                let Some((place, part)) = staging.space.take(payload.len - offset) else {
+                .map(|(part, lease)| (part, Backing::Direct(lease))),
+            (PartMode::Staged, _, Some(staging)) => {
+                let Some((ring_offset, part)) = staging.space.take(payload.len - offset) else {
                     return Ok(None);
                 };
                 if let (Role::Send, Some((buffer, start))) = (self.role, &payload.buffer) {
                     let started = Instant::now();
-                    staging
-                        .ring
-                        .load(place, buffer, start + offset..start + offset + part.len)?;
+                    staging.ring.load(
+                        ring_offset,
+                        buffer,
+                        start + offset..start + offset + part.len,
+                    )?;
                     payload.spent += started.elapsed();
                 }
-                Some((part, Place::Staged(place)))
+                Some((part, Backing::Staged(ring_offset)))
             }
             _ => None,
         };
-        Ok(taken.map(|(part, place)| {
+        Ok(taken.map(|(part, backing)| {
             self.held.push_back(Held {
                 positions: position..position + part.len,
-                place,
+                backing,
             });
             part
         }))
@@ -182,15 +169,15 @@ impl Parts {
         len: u64,
     ) -> Result<Option<Part>> {
         let staging = self.paths.host_staging()?;
-        let Some((place, part)) = staging.space.take(len) else {
+        let Some((ring_offset, part)) = staging.space.take(len) else {
             return Ok(None);
         };
         self.held.push_back(Held {
             positions: 0..part.len,
-            place: Place::Host,
+            backing: Backing::Host,
         });
         staging
-            .fill(place, part.len, reader)
+            .fill(ring_offset, part.len, reader)
             .map_err(|cause| Error::Callback { cause })?;
         Ok(Some(part))
     }
@@ -201,12 +188,13 @@ impl Parts {
             return Ok(());
         };
         let mut needs_flush = false;
-        for Held { positions, place } in &self.held {
+        for Held { positions, backing } in &self.held {
             let piece = range::intersect(positions, written);
-            match (place, &mut self.paths.staging, &payload.buffer) {
+            match (backing, &mut self.paths.staging, &payload.buffer) {
                 _ if piece.is_empty() => {}
-                (Place::Staged(place), Some(staging), Some((buffer, start))) => {
-                    let (from, started) = (place + (piece.start - positions.start), Instant::now());
+                (Backing::Staged(ring_offset), Some(staging), Some((buffer, start))) => {
+                    let from = ring_offset + (piece.start - positions.start);
+                    let started = Instant::now();
                     staging.ring.unload(
                         from..from + range::len(&piece),
                         buffer,
@@ -225,21 +213,15 @@ impl Parts {
 
     /// Lets go of the oldest part, which the NIC has finished with.
     pub(super) fn retire(&mut self) {
-        let Some(Held { positions, place }) = self.held.pop_front() else {
+        let Some(Held { positions, backing }) = self.held.pop_front() else {
             return;
         };
-        let space = match place {
-            Place::Direct(_) => None,
-            Place::Staged(_) => self
-                .paths
-                .staging
-                .as_mut()
-                .map(|staging| &mut staging.space),
-            Place::Host => self.paths.host.as_mut().map(|staging| &mut staging.space),
-        };
-        space
-            .into_iter()
-            .for_each(|space| space.give_back(range::len(&positions)));
+        let len = range::len(&positions);
+        match (backing, &mut self.paths.staging, &mut self.paths.host) {
+            (Backing::Staged(_), Some(staging), _) => staging.space.give_back(len),
+            (Backing::Host, _, Some(host)) => host.space.give_back(len),
+            _ => {}
+        }
     }
 
     /// Lets go of the parts that end at or before `position`.

@@ -8,14 +8,14 @@ use std::{
 };
 
 use super::{
-    costs::{Costs, Way},
-    direct::{Direct, WhenFull, is_lack_of_room},
+    costs::{Costs, PartMode},
+    direct::{Direct, WhenFull},
     error::{Error, Result},
     nic::{Nic, Path, all_failed},
     settings::{Mode, Settings},
     staging::{HostStaging, Staging, spare_room},
 };
-use crate::{Buffer, Gpu, nic::NicRange, process::report, range};
+use crate::{Buffer, ErrorKind, Gpu, nic::NicRange, process::report, range};
 
 /// A path that has failed is tried again after a pause, which doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
@@ -31,11 +31,8 @@ impl Retry {
     }
 
     fn postpone(&mut self) {
-        self.0 = Some((
-            Instant::now(),
-            self.0
-                .map_or(PAUSES[0], |(_, pause)| (2 * pause).min(PAUSES[1])),
-        ));
+        let pause = self.0.map_or(PAUSES[0], |(_, pause)| 2 * pause);
+        self.0 = Some((Instant::now(), pause.min(PAUSES[1])));
     }
 }
 
@@ -51,9 +48,9 @@ pub(super) struct Payload {
     is_ring: bool,
     /// When a ring that slides next tries to be registered whole.
     whole_retry: Retry,
-    chosen: Way,
-    /// The way of its latest part, and whether any part has gone the way that was not chosen.
-    latest: Way,
+    chosen: PartMode,
+    /// The mode of its latest part, and whether any part has had the mode that was not chosen.
+    latest: PartMode,
     has_fallen_back: bool,
     may_stage: bool,
     /// Why it may not be staged, if staging has failed.
@@ -61,7 +58,7 @@ pub(super) struct Payload {
 }
 
 impl Payload {
-    fn new(len: u64, chosen: Way) -> Self {
+    fn new(len: u64, chosen: PartMode) -> Self {
         Self {
             len,
             buffer: None,
@@ -99,28 +96,26 @@ impl Paths {
         settings: &Settings,
         costs: Costs,
     ) -> Self {
-        let (&Settings { mode, ring_len, .. }, (direct_retry, gpu_ring_retry)) =
-            (settings, Default::default());
         Self {
             staging: None,
             host: None,
             nic,
             gpu,
-            mode,
-            ring_len,
+            mode: settings.mode,
+            ring_len: settings.ring_len,
             costs,
-            direct_retry,
-            gpu_ring_retry,
+            direct_retry: Retry::default(),
+            gpu_ring_retry: Retry::default(),
         }
     }
 
-    fn describe(&self, buffer: &Buffer, range: Range<u64>, in_auto: Way) -> Result<Payload> {
+    fn describe(&self, buffer: &Buffer, range: Range<u64>, in_auto: PartMode) -> Result<Payload> {
         buffer.state.get()?;
         let can_stage = self.gpu.as_ref().is_some_and(|gpu| gpu.owns(buffer));
         let chosen = match self.mode {
             Mode::Auto if can_stage => in_auto,
-            Mode::Auto | Mode::Direct => Way::Direct,
-            Mode::Staged | Mode::Host if can_stage => Way::Staged,
+            Mode::Auto | Mode::Direct => PartMode::Direct,
+            Mode::Staged | Mode::Host if can_stage => PartMode::Staged,
             Mode::Staged | Mode::Host => {
                 return Err(Error::invalid(
                     "buffer",
@@ -128,13 +123,9 @@ impl Paths {
                 ));
             }
         };
-        let (buffer, may_stage) = (
-            Some((buffer.clone(), range.start)),
-            can_stage && self.mode != Mode::Direct,
-        );
         Ok(Payload {
-            buffer,
-            may_stage,
+            buffer: Some((buffer.clone(), range.start)),
+            may_stage: can_stage && self.mode != Mode::Direct,
             ..Payload::new(range::len(&range), chosen)
         })
     }
@@ -149,7 +140,7 @@ impl Paths {
     pub(super) fn ring(&self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
         Ok(Payload {
             is_ring: true,
-            ..self.describe(buffer, range, Way::Direct)?
+            ..self.describe(buffer, range, PartMode::Direct)?
         })
     }
 
@@ -164,7 +155,7 @@ impl Paths {
         }
         Ok(Payload {
             direct: Some(Direct::new(registered.clone())),
-            ..Payload::new(registered.len(), Way::Direct)
+            ..Payload::new(registered.len(), PartMode::Direct)
         })
     }
 
@@ -172,7 +163,7 @@ impl Paths {
     pub(super) fn path_of(&self, payload: Option<&Payload>) -> Path {
         match (payload.map(|payload| payload.latest), &self.staging) {
             (None, _) => Path::HostRing,
-            (Some(Way::Staged), Some(staging)) => staging.path(),
+            (Some(PartMode::Staged), Some(staging)) => staging.ring.path(),
             _ => self.nic.latest_path().unwrap_or(Path::Pointer),
         }
     }
@@ -189,7 +180,8 @@ impl Paths {
     }
 
     pub(super) fn drop_rings(&mut self) {
-        (self.staging, self.host) = (None, None);
+        self.staging = None;
+        self.host = None;
     }
 
     pub(super) fn host_staging(&mut self) -> Result<&mut HostStaging> {
@@ -200,26 +192,30 @@ impl Paths {
         Ok(self.host.insert(made))
     }
 
-    /// Readies the part at `offset`, and says which way it goes. `held` is the length of the newest slot
+    /// Readies the part at `offset`, and returns its mode. `held` is the length of the newest slot
     /// that the connection holds.
-    pub(super) fn poll_way(
+    pub(super) fn poll_mode(
         &mut self,
         payload: &mut Payload,
         offset: u64,
         held: Option<u64>,
         waker: &Waker,
-    ) -> Poll<Result<Way>> {
-        let way = loop {
-            if !payload.may_stage || payload.chosen == Way::Direct && self.direct_retry.is_due() {
+    ) -> Poll<Result<PartMode>> {
+        let mode = loop {
+            if !payload.may_stage
+                || payload.chosen == PartMode::Direct && self.direct_retry.is_due()
+            {
                 let started = Instant::now();
                 let outcome = self.poll_direct(payload, offset, held, waker);
                 payload.spent += started.elapsed();
                 match outcome {
                     Poll::Pending => return Poll::Pending,
-                    Poll::Ready(Ok(())) => break Way::Direct,
+                    Poll::Ready(Ok(())) => break PartMode::Direct,
                     Poll::Ready(Err(error)) if payload.may_stage && can_be_staged_after(&error) => {
                         // Room comes and goes with other peers, so its lack never lengthens the pause.
-                        self.direct_retry.0.take_if(|_| is_lack_of_room(&error));
+                        self.direct_retry
+                            .0
+                            .take_if(|_| error.kind() == ErrorKind::NoRoom);
                         self.direct_retry.postpone();
                         report(move || tracing::info!(%error, "fallback: the bytes are staged"));
                     }
@@ -241,21 +237,22 @@ impl Paths {
                 return Poll::Pending;
             }
             match self.ready_staging() {
-                Ok(()) => break Way::Staged,
+                Ok(()) => break PartMode::Staged,
                 Err(error) if self.mode == Mode::Auto => {
-                    (payload.may_stage, payload.staging_error) = (false, Some(error))
+                    payload.may_stage = false;
+                    payload.staging_error = Some(error);
                 }
                 Err(error) => return Poll::Ready(Err(error.into())),
             }
         };
-        if way == Way::Direct {
+        if mode == PartMode::Direct {
             self.direct_retry = Retry::default();
             payload.may_stage |=
-                payload.chosen == Way::Direct && payload.staging_error.take().is_some();
+                payload.chosen == PartMode::Direct && payload.staging_error.take().is_some();
         }
-        payload.latest = way;
-        payload.has_fallen_back |= way != payload.chosen;
-        Poll::Ready(Ok(way))
+        payload.latest = mode;
+        payload.has_fallen_back |= mode != payload.chosen;
+        Poll::Ready(Ok(mode))
     }
 
     fn poll_direct(
@@ -265,7 +262,7 @@ impl Paths {
         held: Option<u64>,
         waker: &Waker,
     ) -> Poll<crate::Result<()>> {
-        let is_resuming = payload.direct.is_none() || payload.latest == Way::Staged;
+        let is_resuming = payload.direct.is_none() || payload.latest == PartMode::Staged;
         if let (None, Some((buffer, start))) = (&payload.direct, &payload.buffer) {
             payload.direct = Some(Direct::new(
                 buffer.register(*start..start + payload.len, self.nic.clone())?,
@@ -299,7 +296,7 @@ impl Paths {
         let is_due = self.mode != Mode::Host && self.gpu_ring_retry.is_due();
         self.staging
             .as_ref()
-            .filter(|staging| is_due && staging.path() == Path::HostRing)
+            .filter(|staging| is_due && staging.ring.path() == Path::HostRing)
     }
 
     /// Makes the staging ring, or moves it back to GPU memory after a passing failure.
@@ -315,7 +312,12 @@ impl Paths {
                 self.staging = Some(Staging::in_host(gpu, self.ring_len, &self.nic)?)
             }
             None => self.staging = Some(Staging::best_available(gpu, self.ring_len, &self.nic)?),
-            Some(staging) if can_move => staging.move_to_gpu(gpu, self.ring_len, &self.nic),
+            Some(staging) if can_move => {
+                if let Ok(better) = Staging::in_gpu(gpu, self.ring_len, &self.nic) {
+                    report(|| tracing::info!("the ring has moved to GPU memory"));
+                    *staging = better;
+                }
+            }
             Some(_) => return Ok(()),
         }
         self.gpu_ring_retry.postpone();
@@ -325,9 +327,8 @@ impl Paths {
 
 /// Whether this failure to register a slot leaves the copy engine able to reach the buffer.
 fn can_be_staged_after(error: &crate::Error) -> bool {
-    is_lack_of_room(error)
-        || matches!(
-            error,
-            crate::Error::Call { .. } | crate::Error::NoWindow { .. }
-        )
+    matches!(
+        error.kind(),
+        ErrorKind::NoRoom | ErrorKind::NoWindow | ErrorKind::Call
+    )
 }

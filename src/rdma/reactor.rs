@@ -1,4 +1,7 @@
 //! One descriptor that stands for many descriptors, timers and wakers, each of which belongs to a token.
+//!
+//! It uses epoll directly, since its descriptor must become readable at a deadline while another program's loop
+//! waits on it. `mio` has no timers, and `polling` runs its timer only inside its own wait.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -45,14 +48,13 @@ impl Reactor {
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         )
         .map_err(system("timerfd_create"))?;
-        let (notifier, deadlines, by_time) = (Notifier::new()?, HashMap::new(), BTreeSet::new());
         let reactor = Self {
             epoll,
-            notifier,
+            notifier: Notifier::new()?,
             timer,
             armed_for: None,
-            deadlines,
-            by_time,
+            deadlines: HashMap::new(),
+            by_time: BTreeSet::new(),
         };
         reactor.watch(
             NOBODY,
@@ -71,15 +73,12 @@ impl Reactor {
         token: u64,
         descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
     ) -> Result<()> {
-        descriptors.into_iter().try_for_each(|descriptor| {
-            epoll::add(
-                &self.epoll,
-                descriptor,
-                epoll::EventData::new_u64(token),
-                epoll::EventFlags::IN,
-            )
-            .map_err(system("epoll_ctl"))
-        })
+        for descriptor in descriptors {
+            let data = epoll::EventData::new_u64(token);
+            epoll::add(&self.epoll, descriptor, data, epoll::EventFlags::IN)
+                .map_err(system("epoll_ctl"))?;
+        }
+        Ok(())
     }
 
     /// Closing the descriptors is not enough for this, since a forked child may have copies.
@@ -88,9 +87,9 @@ impl Reactor {
         token: u64,
         descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
     ) {
-        descriptors
-            .into_iter()
-            .for_each(|descriptor| _ = epoll::delete(&self.epoll, descriptor));
+        for descriptor in descriptors {
+            _ = epoll::delete(&self.epoll, descriptor);
+        }
         self.set_deadline(token, None);
     }
 
@@ -135,7 +134,8 @@ impl Reactor {
 
     /// Returns the tokens that have been woken, have a readable descriptor, or have reached their deadline.
     pub(super) fn take_due(&mut self) -> BTreeSet<u64> {
-        let (mut due, now) = (self.notifier.take(), Instant::now());
+        let mut due = self.notifier.take();
+        let now = Instant::now();
         let mut room = [MaybeUninit::uninit(); MAX_READY];
         if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
             due.extend(ready.iter().map(|event| event.data.u64()));
@@ -144,10 +144,8 @@ impl Reactor {
                 self.wake(NOBODY);
             }
         }
-        while let Some(&(_, token)) = self
-            .by_time
-            .first()
-            .filter(|(deadline, _)| *deadline <= now)
+        while let Some(&(deadline, token)) = self.by_time.first()
+            && deadline <= now
         {
             self.set_deadline(token, None);
             due.insert(token);
@@ -156,11 +154,9 @@ impl Reactor {
             && rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
         {
             self.armed_for = None;
-            self.by_time
-                .first()
-                .copied()
-                .into_iter()
-                .for_each(|(deadline, _)| self.arm(deadline));
+            if let Some(&(deadline, _)) = self.by_time.first() {
+                self.arm(deadline);
+            }
         }
         due.remove(&NOBODY);
         due

@@ -6,7 +6,7 @@ use std::{
     panic::resume_unwind,
     sync::Arc,
     task::Poll,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -193,14 +193,14 @@ impl Receiver {
         let payload = blocking
             .inbound
             .parts
-            .paths()
+            .paths
             .transfer(buffer, range.clone())?;
         blocking.receive(payload, range.start, how)
     }
 
     /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
-        self.0.inbound.parts.nic().clone()
+        self.0.inbound.parts.paths.nic.clone()
     }
 
     /// Receives into all of a range that you registered with [`registrar`](Self::registrar). Its
@@ -211,7 +211,7 @@ impl Receiver {
     /// As for [`receive`](Self::receive), or the range is open to another registrar.
     pub fn receive_registered(&mut self, registered: &NicRange) -> Result<Report> {
         let blocking = self.open()?;
-        let payload = blocking.inbound.parts.paths().registered(registered)?;
+        let payload = blocking.inbound.parts.paths.registered(registered)?;
         blocking.receive(payload, 0, Incoming::new())
     }
 }
@@ -243,15 +243,8 @@ impl Blocking {
             .map_or_else(|| self.inbound.connection.check_open(), Err)
     }
 
-    fn deadline(&mut self) -> Option<Instant> {
-        Instant::now().checked_add(
-            self.inbound
-                .connection
-                .machine
-                .session()
-                .timeouts()
-                .transfer,
-        )
+    fn timeout(&mut self) -> Duration {
+        self.inbound.connection.machine.session().timeouts.transfer
     }
 
     /// Takes one step, or sleeps if there is none to take. It returns the offsets of a transfer that have arrived.
@@ -278,7 +271,8 @@ impl Blocking {
     }
 
     fn await_offer(&mut self) -> Result<Offer> {
-        let (deadline, mut is_late) = (self.deadline(), false);
+        let deadline = Instant::now().checked_add(self.timeout());
+        let mut is_late = false;
         loop {
             self.check_open()?;
             if let Some(offer) = self.inbound.connection.machine.offer() {
@@ -286,16 +280,9 @@ impl Blocking {
             }
             self.sleeper.check_cancelled()?;
             if is_late {
-                let waited = self
-                    .inbound
-                    .connection
-                    .machine
-                    .session()
-                    .timeouts()
-                    .transfer;
                 return Err(Error::TimedOut {
                     awaited: "the sender to offer a transfer",
-                    waited,
+                    waited: self.timeout(),
                 });
             }
             is_late = has_passed(deadline);
@@ -307,7 +294,7 @@ impl Blocking {
     fn drain(&mut self) {
         let is_done: fn(&mut Inbound) -> bool =
             |inbound| !inbound.connection.is_open() || inbound.connection.is_drained();
-        let deadline = self.deadline();
+        let deadline = Instant::now().checked_add(self.timeout());
         while !is_done(&mut self.inbound)
             && !has_passed(deadline)
             && self.sleeper.check_cancelled().is_ok()
@@ -338,13 +325,11 @@ impl Blocking {
         if offer.len == expected {
             self.inbound.accept(offer);
         } else {
-            self.inbound.fail(
-                Error::SizeMismatch {
-                    offered: offer.len,
-                    expected,
-                }
-                .during_transfer(0, expected),
-            );
+            let mismatch = Error::SizeMismatch {
+                offered: offer.len,
+                expected,
+            };
+            self.inbound.fail(mismatch.during_transfer(0, expected));
         }
         loop {
             if let Err(cancelled) = self.sleeper.check_cancelled() {

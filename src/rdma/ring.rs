@@ -5,7 +5,7 @@ use std::{fmt, io, ops::RangeBounds, ptr, sync::Arc};
 
 use super::nic::{Nic, Path, all_failed};
 use crate::{
-    Buffer, Error, Gpu, HostBuffer, KIB, Result,
+    Buffer, Error, ErrorKind, Gpu, HostBuffer, KIB, Result,
     device::CopyOp,
     nic::{EIO_REMEDY, NicLease, NicRange, Registrar},
     process::{ProcessLocal, report},
@@ -81,17 +81,16 @@ impl Ring {
         let registered = buffer.register(.., registrar)?;
         buffer.fill(.., 0)?;
         let lease = registered.try_lease(..)?;
-        let (address, lkey, rkey) = (lease.address(), lease.lkey(), lease.rkey());
         Ok(Self {
+            address: lease.address(),
+            len,
+            lkey: lease.lkey(),
+            rkey: lease.rkey(),
             memory: ProcessLocal::new(Memory::Gpu {
                 _lease: lease,
                 registered,
                 buffer,
             }),
-            address,
-            len,
-            lkey,
-            rkey,
         })
     }
 
@@ -247,9 +246,9 @@ pub(super) fn or_in_host<T>(in_gpu: Result<T>, in_host: impl FnOnce() -> Result<
 /// Halves the length for as long as `make` fails for lack of room.
 pub(super) fn retry_with_half<T>(mut len: u64, make: impl Fn(u64) -> Result<T>) -> Result<T> {
     let is_short = |error: &Error| match error {
-        Error::BarFull { .. } | Error::Leased { .. } | Error::PageLock { .. } => true,
+        Error::PageLock { .. } => true,
         Error::Call { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,
-        _ => false,
+        _ => error.kind() == ErrorKind::NoRoom,
     };
     loop {
         match make(len) {

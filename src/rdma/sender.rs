@@ -145,7 +145,7 @@ impl Sender {
 
     /// Returns this connection's registrar, for [`Buffer::register`].
     pub fn registrar(&self) -> Arc<dyn Registrar> {
-        self.0.parts.nic().clone()
+        self.0.parts.paths.nic.clone()
     }
 
     /// Sends all of a range that you registered with [`registrar`](Self::registrar). Its slots stay
@@ -156,7 +156,7 @@ impl Sender {
     /// As for [`send`](Self::send), or the range is open to another registrar.
     pub fn send_registered(&mut self, registered: &NicRange) -> Result<Report> {
         let outbound = Outbound::open(&mut self.0)?;
-        let source = Source::Device(outbound.parts.paths().registered(registered)?);
+        let source = Source::Device(outbound.parts.paths.registered(registered)?);
         outbound.transfer(source, 0, 0, Callback::default())
     }
 }

@@ -78,7 +78,8 @@ impl Server {
     /// [`Error::Cancelled`]; or the listening address has been lost with its NIC, and no connection is left. The
     /// failure of a connection is an event, and no error.
     pub fn next_event(&mut self, max_wait: Duration) -> Result<Option<Event>> {
-        let (event_loop, deadline) = (self.event_loop()?, Instant::now().checked_add(max_wait));
+        let event_loop = self.event_loop()?;
+        let deadline = Instant::now().checked_add(max_wait);
         loop {
             let event = event_loop.poll()?;
             if event.is_some() || has_passed(deadline) {
@@ -116,7 +117,7 @@ impl Server {
                 }
                 let payload = inbound
                     .parts
-                    .paths()
+                    .paths
                     .transfer(buffer, range.start..range.start + offer.len)?;
                 inbound.parts.begin(payload);
                 inbound.accept(offer);
@@ -236,7 +237,8 @@ impl Listener {
     /// be used again after any of these.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, max_wait: Duration) -> Result<Receiver> {
-        let (event_loop, deadline) = (self.event_loop.get()?, Instant::now().checked_add(max_wait));
+        let event_loop = self.event_loop.get()?;
+        let deadline = Instant::now().checked_add(max_wait);
         loop {
             let mut event_loop = lock(event_loop);
             match event_loop.poll()? {

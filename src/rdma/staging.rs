@@ -5,11 +5,11 @@ use std::{io, sync::Arc};
 use memmap2::{Advice, MmapMut};
 
 use super::{
-    nic::{Nic, Path},
+    nic::Nic,
     protocol::Part,
     ring::{self, Ring},
 };
-use crate::{Error, Gpu, Result, process::report, range};
+use crate::{Error, Gpu, Result, range};
 
 /// Parts start at multiples of this, which suits the copy engine.
 const ALIGNMENT: u64 = 256;
@@ -41,21 +41,20 @@ impl Space {
     /// Takes room for up to `len` bytes, and returns it with its offset in the ring. A part is at most
     /// a third of the ring, so that one can be filled and one emptied while another is on the wire.
     pub(super) fn take(&mut self, len: u64) -> Option<(u64, Part)> {
-        let place = if self.is_unused() { 0 } else { self.head };
-        let len = len.min(self.whole.len / 3).min(self.whole.len - place);
+        let start = if self.is_unused() { 0 } else { self.head };
+        let len = len.min(self.whole.len / 3).min(self.whole.len - start);
         let taken = len.next_multiple_of(ALIGNMENT);
         if self.used + taken > self.whole.len {
             return None;
         }
-        (self.head, self.used) = ((place + taken) % self.whole.len, self.used + taken);
-        Some((
-            place,
-            Part {
-                len,
-                address: self.whole.address + place,
-                ..self.whole
-            },
-        ))
+        self.head = (start + taken) % self.whole.len;
+        self.used += taken;
+        let part = Part {
+            len,
+            address: self.whole.address + start,
+            ..self.whole
+        };
+        Some((start, part))
     }
 
     /// Takes back the oldest part, which has `len` bytes.
@@ -93,10 +92,11 @@ impl Staging {
 
     /// A ring of at most `len` bytes in GPU memory.
     pub(super) fn in_gpu(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
-        let (wanted, spare) = (len.min(gpu.max_lease_len() / 2), spare_room(gpu));
+        let wanted = len.min(gpu.max_lease_len() / 2);
+        let spare = spare_room(gpu);
         if spare < wanted / 2 {
             let reason = "other connections hold the part of the budget that rings may take";
-            return Err(Error::invalid("place for a ring", reason));
+            return Err(Error::invalid("budget for a ring", reason));
         }
         ring::retry_with_half(wanted.min(spare), |len| Ring::in_gpu(gpu, len, nic.clone()))
             .map(Self::new)
@@ -110,18 +110,6 @@ impl Staging {
     /// The one in GPU memory if it can be had, and else the one in host memory.
     pub(super) fn best_available(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
         ring::or_in_host(Self::in_gpu(gpu, len, nic), || Self::in_host(gpu, len, nic))
-    }
-
-    /// Moves from host memory to GPU memory, if that can be had now.
-    pub(super) fn move_to_gpu(&mut self, gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) {
-        if let Ok(better) = Self::in_gpu(gpu, len, nic) {
-            report(|| tracing::info!("the ring has moved to GPU memory"));
-            *self = better;
-        }
-    }
-
-    pub(super) fn path(&self) -> Path {
-        self.ring.path()
     }
 }
 
@@ -162,13 +150,13 @@ impl HostStaging {
         })
     }
 
-    /// Fills a part that was taken at `place`.
+    /// Fills a part that was taken at `start`.
     pub(super) fn fill(
         &mut self,
-        place: u64,
+        start: u64,
         len: u64,
         reader: &mut dyn io::Read,
     ) -> io::Result<()> {
-        reader.read_exact(&mut self.memory[place as usize..][..len as usize])
+        reader.read_exact(&mut self.memory[start as usize..][..len as usize])
     }
 }

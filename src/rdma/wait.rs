@@ -67,8 +67,7 @@ impl Canceller {
         }
     }
 
-    /// Whether it has been cancelled.
-    pub fn is_cancelled(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         self.0.0.load(SeqCst)
     }
 
@@ -103,10 +102,6 @@ struct TokenWaker(Arc<Notifier>, u64);
 
 impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
         self.0.wake(self.1);
     }
 }

@@ -1,4 +1,4 @@
-//! Streams of frames: the receiver's ring with its doorbell, and the sender that fills it.
+//! Frame streams: the receiver's frame ring with its doorbell, and the sender that fills it.
 
 use std::{ffi::c_void, mem::MaybeUninit};
 
@@ -17,7 +17,7 @@ const DEFAULT_MAX_FRAMES: u64 = 256;
 /// connections: a sender that reconnects goes on behind the frames that are still held.
 pub struct gdrw_frame_ring(#[cfg(feature = "rdma")] pub(super) FrameRing);
 
-/// How a kernel sees a ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
+/// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
 /// and frame n has entry n % `max_frames`. Read both through volatile pointers.
 #[repr(C)]
 pub struct gdrw_doorbell {
@@ -40,7 +40,7 @@ pub struct gdrw_doorbell_entry {
     pub len: u64,
     /// The number that its sender gave it.
     pub tag: u64,
-    /// How many frames its ring had published before it.
+    /// How many frames its frame ring had published before it.
     pub number: u64,
 }
 
@@ -50,12 +50,12 @@ const _: () = assert!(
         == size_of::<gdrw_doorbell>() + 3 * size_of::<gdrw_doorbell_entry>()
 );
 
-/// The settings of a ring of frames. In every field, zero is the default.
+/// The settings of a frame ring. In every field, zero is the default.
 #[repr(C)]
 pub struct gdrw_frame_ring_options {
     /// How many frames may hold space at once, up to 65,536. The default is 256.
     pub max_frames: u64,
-    /// The buffer that holds a `gdrw_doorbell` and its entries, outside every ring. The ring leases those
+    /// The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame ring leases those
     /// bytes and zeroes both counts, so launch the kernel afterwards.
     pub doorbell: *const gdrw_buffer,
     /// Where the doorbell starts in that buffer: a multiple of 8.
@@ -65,7 +65,7 @@ pub struct gdrw_frame_ring_options {
 // SAFETY: it is integers and a raw pointer of one size.
 unsafe impl Growable for gdrw_frame_ring_options {}
 
-/// Makes a ring of frames over a range, for `gdrw_server_offer_ring`. The range's device address and its
+/// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and its
 /// length must be multiples of 256. Null `options` are all zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_frame_ring(
@@ -106,21 +106,19 @@ pub extern "C" fn gdrw_frame_ring_release(
     ring: Option<&gdrw_frame_ring>,
     number: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("ring", ring)?.0.release(number)?)
-    }))
+    run(with_rdma!(Ok(required("ring", ring)?.0.release(number)?)))
 }
 
-/// Ends the handle. A connection that is filling the ring keeps it.
+/// Ends the handle. A connection that is filling the frame ring keeps it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_ring_drop(ring: Option<Box<gdrw_frame_ring>>) {
     release(ring);
 }
 
-/// Fills a receiver's ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+/// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
 pub struct gdrw_frame_sender(#[cfg(feature = "rdma")] FrameSender);
 
-/// Asks the receiver, which must be a server, for a ring. `tag` tells it which stream this is. This ends
+/// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream this is. This ends
 /// `sender`, even if it fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_sender_into_stream(
@@ -130,11 +128,9 @@ pub extern "C" fn gdrw_sender_into_stream(
 ) -> gdrw_status {
     create(
         out,
-        with_rdma!({
-            Ok(gdrw_frame_sender(
-                required("sender", sender)?.0.into_stream(tag)?,
-            ))
-        }),
+        with_rdma!(Ok(gdrw_frame_sender(
+            required("sender", sender)?.0.into_stream(tag)?,
+        ))),
     )
 }
 
@@ -152,7 +148,7 @@ pub unsafe extern "C" fn gdrw_frame_sender_info(
     }))
 }
 
-/// Gives the length of the receiver's ring, which is also that of the longest frame.
+/// Gives the length of the receiver's frame ring, which is also that of the longest frame.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_sender_ring_len(
     sender: Option<&gdrw_frame_sender>,
@@ -160,11 +156,11 @@ pub extern "C" fn gdrw_frame_sender_ring_len(
 ) -> gdrw_status {
     give(
         out,
-        with_rdma!({ Ok(required("sender", sender)?.0.ring_len()) }),
+        with_rdma!(Ok(required("sender", sender)?.0.ring_len())),
     )
 }
 
-/// Sends a range as one frame. It waits until the ring has room, and returns once the range may be changed.
+/// Sends a range as one frame. It waits until the frame ring has room, and returns once the range may be changed.
 /// After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_sender_send(
@@ -200,7 +196,7 @@ pub unsafe extern "C" fn gdrw_frame_sender_send_bytes(
 /// Waits until the receiver has published every frame so far. Only this tells that they have arrived.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_sender_flush(sender: Option<&mut gdrw_frame_sender>) -> gdrw_status {
-    run(with_rdma!({ Ok(required("sender", sender)?.0.flush()?) }))
+    run(with_rdma!(Ok(required("sender", sender)?.0.flush()?)))
 }
 
 /// Waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.

@@ -7,13 +7,13 @@
 /// A closure with this body, or one that fails if the feature is off.
 #[cfg(feature = "rdma")]
 macro_rules! with_rdma {
-    ($body:block) => {
+    ($body:expr) => {
         || $body
     };
 }
 #[cfg(not(feature = "rdma"))]
 macro_rules! with_rdma {
-    ($body:block) => {
+    ($body:expr) => {
         || {
             Err(crate::capi::status::Failure::new(
                 crate::capi::status::GDRW_ERROR_UNSUPPORTED,

@@ -22,9 +22,9 @@ pub type gdrw_mode = u32;
 pub const GDRW_MODE_AUTO: gdrw_mode = 0;
 /// Slide a window of registrations over the buffer, or fail.
 pub const GDRW_MODE_DIRECT: gdrw_mode = 1;
-/// Go through a ring that is registered once. It suits many small transfers.
+/// Go through a staging ring that is registered once. It suits many small transfers.
 pub const GDRW_MODE_STAGED: gdrw_mode = 2;
-/// Go through a ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
+/// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
 pub const GDRW_MODE_HOST: gdrw_mode = 3;
 
 /// Ends waits from another thread, or from a signal handler.
@@ -37,7 +37,7 @@ pub struct gdrw_rdma_options {
     pub mode: gdrw_mode,
     /// How long the peer may be silent while this side waits for it. The default is 30,000.
     pub timeout_ms: u32,
-    /// The most that the staged mode's ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
+    /// The most that the staging ring may take: from 16 KiB to 1 GiB. The default is 8 MiB.
     pub ring_len: u64,
     /// How long each step of connecting may take. The default is `timeout_ms`.
     pub handshake_timeout_ms: u32,
@@ -91,24 +91,14 @@ pub(super) unsafe fn settings(
     options: *const gdrw_rdma_options,
     size: usize,
 ) -> Result<(SocketAddr, Options)> {
-    // SAFETY: the caller vouches for all of these.
-    let (address, source, canceller, given) = unsafe {
-        let address = parse(
-            "address",
-            address,
-            "a numeric address with a port, such as 192.0.2.1:7471",
-        )?;
-        let (address, given) = (
-            required("address", address)?,
-            Growable::import(options, size)?,
-        );
-        let source = parse(
-            "source address",
-            given.source,
-            "a numeric address, such as 192.0.2.1",
-        )?;
-        (address, source, given.canceller.as_ref(), given)
-    };
+    let form = "a numeric address with a port, such as 192.0.2.1:7471";
+    // SAFETY: the caller vouches for the string.
+    let address = required("address", unsafe { parse("address", address, form) }?)?;
+    // SAFETY: the caller vouches for the bytes.
+    let given = unsafe { Growable::import(options, size) }?;
+    let form = "a numeric address, such as 192.0.2.1";
+    // SAFETY: the caller vouches for the pointers in them.
+    let source = unsafe { parse("source address", given.source, form) }?;
     let mode = match given.mode {
         GDRW_MODE_AUTO => Mode::Auto,
         GDRW_MODE_DIRECT => Mode::Direct,
@@ -131,17 +121,15 @@ pub(super) unsafe fn settings(
         .mode(mode)
         .relaxed_ordering(!flag("strict_ordering", given.strict_ordering)?)
         .pcie_mapping(flag("pcie_mapping", given.pcie_mapping)?);
-    for (millis, set) in [
-        (
-            given.timeout_ms,
-            Options::timeout as fn(Options, Duration) -> Options,
-        ),
-        (given.handshake_timeout_ms, Options::handshake_timeout),
-        (given.idle_timeout_ms, Options::idle_timeout),
-    ] {
-        if millis != 0 {
-            options = set(options, Duration::from_millis(millis.into()));
-        }
+    let duration = |millis: u32| Duration::from_millis(millis.into());
+    if given.timeout_ms != 0 {
+        options = options.timeout(duration(given.timeout_ms));
+    }
+    if given.handshake_timeout_ms != 0 {
+        options = options.handshake_timeout(duration(given.handshake_timeout_ms));
+    }
+    if given.idle_timeout_ms != 0 {
+        options = options.idle_timeout(duration(given.idle_timeout_ms));
     }
     if given.ring_len != 0 {
         options = options.ring_len(given.ring_len);
@@ -155,7 +143,8 @@ pub(super) unsafe fn settings(
     if let Some(source) = source {
         options = options.source(source);
     }
-    if let Some(canceller) = canceller {
+    // SAFETY: the caller passes a handle or null.
+    if let Some(canceller) = unsafe { given.canceller.as_ref() } {
         options = options.canceller(&canceller.0);
     }
     Ok((address, options))
@@ -166,16 +155,16 @@ pub(super) unsafe fn settings(
 pub extern "C" fn gdrw_canceller_new(
     out: Option<&mut MaybeUninit<*mut gdrw_canceller>>,
 ) -> gdrw_status {
-    create(out, with_rdma!({ Ok(gdrw_canceller(Canceller::new()?)) }))
+    create(out, with_rdma!(Ok(gdrw_canceller(Canceller::new()?))))
 }
 
 /// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a frame
 /// that is under way fails, which ends its connection. A signal handler may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_canceller_cancel(canceller: Option<&gdrw_canceller>) -> gdrw_status {
-    run(with_rdma!({
+    run(with_rdma!(
         required("canceller", canceller).map(|canceller| canceller.0.cancel())
-    }))
+    ))
 }
 
 /// Ends the handle. It does not cancel.

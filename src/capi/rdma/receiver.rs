@@ -53,12 +53,9 @@ unsafe fn incoming<'a>(given: &gdrw_incoming) -> Result<Incoming<'a>> {
     } else {
         Incoming::new()
     };
-    let &gdrw_incoming {
-        flag_offset: offset,
-        flag_value: value,
-        flag_len: len,
-        ..
-    } = given;
+    let offset = given.flag_offset;
+    let value = given.flag_value;
+    let len = given.flag_len;
     // SAFETY: the caller vouches for it.
     match (unsafe { given.flag.as_ref() }, len, u32::try_from(value)) {
         (None, 0, _) => Ok(how),
@@ -139,7 +136,8 @@ pub extern "C" fn gdrw_receiver_offer(
     out_tag: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
     run(with_rdma!({
-        let (out_len, out_tag) = (required("out_len", out_len)?, required("out_tag", out_tag)?);
+        let out_len = required("out_len", out_len)?;
+        let out_tag = required("out_tag", out_tag)?;
         let offer = required("receiver", receiver)?
             .0
             .offer()?
@@ -154,9 +152,9 @@ pub extern "C" fn gdrw_receiver_offer(
 /// connection stays open.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_receiver_decline(receiver: Option<&mut gdrw_receiver>) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("receiver", receiver)?.0.decline()?)
-    }))
+    run(with_rdma!(Ok(required("receiver", receiver)?
+        .0
+        .decline()?)))
 }
 
 /// Receives the next transfer into a range of exactly its length, and returns once kernels can see
@@ -189,7 +187,8 @@ pub unsafe extern "C" fn gdrw_receiver_receive_with(
     out_size: usize,
 ) -> gdrw_status {
     run(with_rdma!({
-        let (receiver, buffer) = (&mut required("receiver", receiver)?.0, buffer_of(buffer)?);
+        let receiver = &mut required("receiver", receiver)?.0;
+        let buffer = buffer_of(buffer)?;
         // SAFETY: the caller passes the structs' sizes, and a lease that outlasts the call.
         unsafe {
             let how = incoming(&Growable::import(how, how_size)?)?;

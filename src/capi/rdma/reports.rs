@@ -6,15 +6,15 @@ use crate::capi::{arguments::Growable, status::Result};
 #[cfg(feature = "rdma")]
 use crate::rdma::{ConnectionInfo, Path, Report};
 
-/// How the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
+/// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
 pub type gdrw_path = u32;
 /// Directly, with one dma-buf for each slot.
 pub const GDRW_PATH_DMA_BUF: gdrw_path = 1;
 /// Directly, with each slot registered by its pointer: nvidia-peermem, or a simulated GPU.
 pub const GDRW_PATH_POINTER: gdrw_path = 2;
-/// Through a ring in GPU memory.
+/// Through a staging ring in GPU memory.
 pub const GDRW_PATH_GPU_RING: gdrw_path = 3;
-/// Through a ring in page-locked host memory.
+/// Through a staging ring in page-locked host memory.
 pub const GDRW_PATH_HOST_RING: gdrw_path = 4;
 
 #[cfg(feature = "rdma")]
@@ -89,10 +89,9 @@ impl From<&ConnectionInfo> for gdrw_connection_info {
     fn from(info: &ConnectionInfo) -> Self {
         let field = |text: &str| {
             let mut field = [0; 64];
-            field[..63]
-                .iter_mut()
-                .zip(text.bytes())
-                .for_each(|(to, byte)| *to = byte as c_char);
+            for (to, byte) in field[..63].iter_mut().zip(text.bytes()) {
+                *to = byte as c_char;
+            }
             field
         };
         Self {

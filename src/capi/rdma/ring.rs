@@ -1,4 +1,4 @@
-//! The fixed ring, for a peer that does not speak the wire protocol.
+//! The staging ring, for a peer that does not speak the wire protocol.
 
 use std::mem::MaybeUninit;
 
@@ -17,27 +17,27 @@ use crate::rdma::Ring;
 pub struct gdrw_ring {
     #[cfg(feature = "rdma")]
     ring: Ring,
-    /// What the registrar has made of the ring's address.
+    /// What the registrar has made of the staging ring's address.
     address: u64,
 }
 
-/// What work requests need to know of a ring.
+/// What work requests need to know of a staging ring.
 #[repr(C)]
 pub struct gdrw_ring_keys {
     /// The address to use in `ibv_sge.addr`, or as a peer's remote address.
     pub address: u64,
-    /// The ring's length in bytes.
+    /// The staging ring's length in bytes.
     pub len: u64,
     /// The key for local work requests.
     pub lkey: u32,
-    /// The key for a peer. It opens the ring and nothing else.
+    /// The key for a peer. It opens the staging ring and nothing else.
     pub rkey: u32,
 }
 
 // SAFETY: it is integers, with no padding.
 unsafe impl Growable for gdrw_ring_keys {}
 
-/// Makes a ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
+/// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_ring_in_gpu(
     gpu: Option<&gdrw_gpu>,
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn gdrw_ring_in_gpu(
         out,
         with_rdma!({
             // SAFETY: the caller passes the struct's size.
-            let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
+            let registrar = unsafe { callbacks(registrar, registrar_size) }?;
             let ring = Ring::in_gpu(gpu_of(gpu)?, len, registrar)?;
             Ok(gdrw_ring {
                 address: ring.address(),
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn gdrw_ring_in_gpu(
     )
 }
 
-/// Makes a ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
+/// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
 /// address, and a null `piece`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_ring_in_host(
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn gdrw_ring_in_host(
         out,
         with_rdma!({
             // SAFETY: the caller passes the struct's size.
-            let registrar = callbacks(&unsafe { Growable::import(registrar, registrar_size) }?)?;
+            let registrar = unsafe { callbacks(registrar, registrar_size) }?;
             let mut address = 0;
             let ring = Ring::in_host(gpu_of(gpu)?, len, |host, len| {
                 let (made, guard) = registrar.call(None, host, len)?;
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn gdrw_ring_in_host(
     )
 }
 
-/// Gives the ring's address, length and keys.
+/// Gives the staging ring's address, length and keys.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_ring_get_keys(
     ring: Option<&gdrw_ring>,
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn gdrw_ring_get_keys(
     }))
 }
 
-/// Copies `len` bytes of `source` into the ring. The NIC sees them once this returns.
+/// Copies `len` bytes of `source` into the staging ring. The NIC sees them once this returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_ring_load(
     ring: Option<&mut gdrw_ring>,
@@ -115,17 +115,15 @@ pub extern "C" fn gdrw_ring_load(
     source_offset: u64,
     len: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("ring", ring)?.ring.load(
-            ring_offset,
-            buffer_of(source)?,
-            span(source_offset, len)?,
-        )?)
-    }))
+    run(with_rdma!(Ok(required("ring", ring)?.ring.load(
+        ring_offset,
+        buffer_of(source)?,
+        span(source_offset, len)?,
+    )?)))
 }
 
-/// Copies `len` bytes of the ring, in which a NIC's writes have completed, to `target`. Kernels see them
-/// once this returns, and the NIC may fill that part of the ring again.
+/// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`. Kernels see them
+/// once this returns, and the NIC may fill that part of the staging ring again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_ring_unload(
     ring: Option<&mut gdrw_ring>,
@@ -134,16 +132,14 @@ pub extern "C" fn gdrw_ring_unload(
     target_offset: u64,
     len: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("ring", ring)?.ring.unload(
-            span(ring_offset, len)?,
-            buffer_of(target)?,
-            target_offset,
-        )?)
-    }))
+    run(with_rdma!(Ok(required("ring", ring)?.ring.unload(
+        span(ring_offset, len)?,
+        buffer_of(target)?,
+        target_offset,
+    )?)))
 }
 
-/// Deregisters and frees the ring. Its work must have completed, or its queue pair have been stopped.
+/// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have been stopped.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_ring_drop(ring: Option<Box<gdrw_ring>>) {
     release(ring);

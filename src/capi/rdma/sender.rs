@@ -25,7 +25,7 @@ pub struct gdrw_sender(#[cfg(feature = "rdma")] pub(super) Sender);
 
 /// Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
 /// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all zero.
-/// In a library built without RDMA, this and the other calls on connections and rings give
+/// In a library built without RDMA, this and the other calls on connections, frame rings and staging rings give
 /// `GDRW_ERROR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_rdma_connect(
@@ -92,7 +92,8 @@ pub unsafe extern "C" fn gdrw_sender_send(
     out_size: usize,
 ) -> gdrw_status {
     run(with_rdma!({
-        let (sender, buffer) = (&mut required("sender", sender)?.0, buffer_of(buffer)?);
+        let sender = &mut required("sender", sender)?.0;
+        let buffer = buffer_of(buffer)?;
         let send = || Ok(sender.send_with(buffer, span(offset, len)?, Outgoing::new().tag(tag))?);
         // SAFETY: the caller passes the struct's size.
         unsafe { reported(out, out_size, send) }
@@ -110,10 +111,9 @@ pub unsafe extern "C" fn gdrw_sender_send_bytes(
     out_size: usize,
 ) -> gdrw_status {
     run(with_rdma!({
+        let sender = &mut required("sender", sender)?.0;
         // SAFETY: the caller passes `len` bytes.
-        let (sender, bytes) = (&mut required("sender", sender)?.0, unsafe {
-            source(bytes, len)
-        }?);
+        let bytes = unsafe { source(bytes, len) }?;
         let send = || Ok(sender.send_from(bytes, len as u64, Outgoing::new().tag(tag))?);
         // SAFETY: the caller passes the struct's size.
         unsafe { reported(out, out_size, send) }

@@ -2,8 +2,9 @@
 
 use std::{
     ffi::{CString, c_char, c_int},
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     os::fd::AsRawFd,
+    ptr::NonNull,
     time::Duration,
 };
 
@@ -55,11 +56,11 @@ pub struct gdrw_event {
     /// The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
     /// from its start are known to have arrived.
     pub len: u64,
-    /// The number that the sender gave the transfer, the stream or the frame.
+    /// The number that the sender gave the transfer, the frame stream or the frame.
     pub tag: u64,
-    /// How many frames the ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    /// How many frames the frame ring had published before this one. Give it to `gdrw_frame_ring_release`.
     pub number: u64,
-    /// Where the frame starts in the ring's buffer.
+    /// Where the frame starts in the frame ring's buffer.
     pub offset: u64,
     /// How the transfer or the frame travelled on this side.
     pub path: gdrw_path,
@@ -81,102 +82,76 @@ pub struct gdrw_server {
     server: Server,
     /// What the latest event points into.
     peer: CString,
-    failure: Failure,
+    error: CString,
 }
 
 #[cfg(feature = "rdma")]
 impl gdrw_server {
     fn describe(&mut self, event: Option<Event>) -> gdrw_event {
-        let empty = c"".as_ptr();
-        let of = |kind, ConnectionId(connection)| gdrw_event {
-            kind,
-            status: 0,
-            connection,
-            len: 0,
-            tag: 0,
-            number: 0,
-            offset: 0,
-            path: 0,
-            reserved: 0,
-            peer: empty,
-            error: empty,
+        // SAFETY: the struct is integers and raw pointers.
+        let mut out: gdrw_event = unsafe { mem::zeroed() };
+        let mut address = None;
+        let mut failure = None;
+        let (kind, ConnectionId(connection)) = match event {
+            None => (GDRW_EVENT_NONE, ConnectionId(0)),
+            Some(Event::Connected { connection, info }) => {
+                address = Some(info.peer);
+                (GDRW_EVENT_CONNECTED, connection)
+            }
+            Some(Event::Offered { connection, offer }) => {
+                out.len = offer.len;
+                out.tag = offer.tag;
+                (GDRW_EVENT_OFFERED, connection)
+            }
+            Some(Event::Received { connection, report }) => {
+                out.len = report.len;
+                out.tag = report.tag;
+                out.path = path(report.path);
+                (GDRW_EVENT_RECEIVED, connection)
+            }
+            Some(Event::StreamRequested { connection, tag }) => {
+                out.tag = tag;
+                (GDRW_EVENT_STREAM_REQUESTED, connection)
+            }
+            Some(Event::Frame { connection, frame }) => {
+                out.number = frame.number;
+                out.offset = frame.offset;
+                out.len = frame.len;
+                out.tag = frame.tag;
+                out.path = path(frame.path);
+                (GDRW_EVENT_FRAME, connection)
+            }
+            Some(Event::Closed { connection, error }) => {
+                failure = error.map(Failure::from);
+                (GDRW_EVENT_CLOSED, connection)
+            }
+            Some(Event::HandshakeFailed { peer, error }) => {
+                address = Some(peer);
+                failure = Some(error.into());
+                (GDRW_EVENT_HANDSHAKE_FAILED, ConnectionId(0))
+            }
         };
-        let (mut described, peer, error) = match event {
-            None => return of(GDRW_EVENT_NONE, ConnectionId(0)),
-            Some(Event::Offered {
-                connection, offer, ..
-            }) => {
-                return gdrw_event {
-                    len: offer.len,
-                    tag: offer.tag,
-                    ..of(GDRW_EVENT_OFFERED, connection)
-                };
-            }
-            Some(Event::Received {
-                connection, report, ..
-            }) => {
-                let (len, tag, path) = (report.len, report.tag, path(report.path));
-                return gdrw_event {
-                    len,
-                    tag,
-                    path,
-                    ..of(GDRW_EVENT_RECEIVED, connection)
-                };
-            }
-            Some(Event::StreamRequested {
-                connection, tag, ..
-            }) => {
-                return gdrw_event {
-                    tag,
-                    ..of(GDRW_EVENT_STREAM_REQUESTED, connection)
-                };
-            }
-            Some(Event::Frame {
-                connection, frame, ..
-            }) => {
-                let crate::rdma::Frame {
-                    number,
-                    offset,
-                    len,
-                    tag,
-                    ..
-                } = frame;
-                let path = path(frame.path);
-                return gdrw_event {
-                    number,
-                    offset,
-                    len,
-                    tag,
-                    path,
-                    ..of(GDRW_EVENT_FRAME, connection)
-                };
-            }
-            Some(Event::Connected {
-                connection, info, ..
-            }) => (of(GDRW_EVENT_CONNECTED, connection), Some(info.peer), None),
-            Some(Event::Closed {
-                connection, error, ..
-            }) => (of(GDRW_EVENT_CLOSED, connection), None, error),
-            Some(Event::HandshakeFailed { peer, error, .. }) => (
-                of(GDRW_EVENT_HANDSHAKE_FAILED, ConnectionId(0)),
-                Some(peer),
-                Some(error),
-            ),
-        };
-        self.peer = peer
-            .and_then(|peer| CString::new(peer.to_string()).ok())
-            .unwrap_or_default();
-        self.failure = error.map(Failure::from).unwrap_or_default();
-        (described.status, described.len) = (self.failure.status, self.failure.done);
+        out.peer = c"".as_ptr();
+        out.error = c"".as_ptr();
+        if let Some(address) = address {
+            self.peer = CString::new(address.to_string()).unwrap_or_default();
+            out.peer = self.peer.as_ptr();
+        }
+        if let Some(failure) = failure {
+            out.status = failure.status;
+            out.len = failure.done;
+            self.error = failure.text;
+            out.error = self.error.as_ptr();
+        }
         gdrw_event {
-            peer: self.peer.as_ptr(),
-            error: self.failure.text.as_ptr(),
-            ..described
+            kind,
+            connection,
+            ..out
         }
     }
 }
 
-/// `gdrw_rdma_listen` for one thread that serves many senders, or for streams of frames.
+/// `gdrw_rdma_listen` for one thread that serves many senders, or for frame streams.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_rdma_serve(
     gpu: Option<&gdrw_gpu>,
@@ -194,7 +169,7 @@ pub unsafe extern "C" fn gdrw_rdma_serve(
             Ok(gdrw_server {
                 server,
                 peer: CString::default(),
-                failure: Failure::default(),
+                error: CString::default(),
             })
         }),
     )
@@ -209,7 +184,7 @@ pub extern "C" fn gdrw_server_fd(
 ) -> gdrw_status {
     give(
         out,
-        with_rdma!({ Ok(required("server", server)?.server.as_raw_fd()) }),
+        with_rdma!(Ok(required("server", server)?.server.as_raw_fd())),
     )
 }
 
@@ -224,14 +199,13 @@ pub unsafe extern "C" fn gdrw_server_next_event(
 ) -> gdrw_status {
     run(with_rdma!({
         let handle = required("server", server)?;
-        // An event that has been taken must not be lost for lack of a place.
-        required("out", (!out.is_null()).then_some(()))
-            .and_then(|()| gdrw_event::check_size(out_size))?;
-        let event = handle.server.next_event(
-            timeout_ms
-                .try_into()
-                .map_or(Duration::MAX, Duration::from_millis),
-        )?;
+        // An event that has been taken must not be lost for lack of a struct to hold it.
+        required("out", NonNull::new(out))?;
+        gdrw_event::check_size(out_size)?;
+        let max_wait = timeout_ms
+            .try_into()
+            .map_or(Duration::MAX, Duration::from_millis);
+        let event = handle.server.next_event(max_wait)?;
         // SAFETY: the caller passes the struct's size.
         unsafe { handle.describe(event).export(out, out_size) }
     }))
@@ -247,41 +221,38 @@ pub extern "C" fn gdrw_server_receive(
     offset: u64,
     len: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("server", server)?.server.receive(
-            ConnectionId(connection),
-            buffer_of(buffer)?,
-            span(offset, len)?,
-        )?)
-    }))
+    run(with_rdma!(Ok(required("server", server)?.server.receive(
+        ConnectionId(connection),
+        buffer_of(buffer)?,
+        span(offset, len)?,
+    )?)))
 }
 
-/// Gives a ring to a connection that has asked for one, until that connection ends. If another is filling
-/// the ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
+/// Gives a frame ring to a connection that has asked for one, until that connection ends. If another is filling
+/// the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_server_offer_ring(
     server: Option<&mut gdrw_server>,
     connection: u64,
     ring: Option<&gdrw_frame_ring>,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("server", server)?
-            .server
-            .offer_ring(ConnectionId(connection), &required("ring", ring)?.0)?)
-    }))
+    run(with_rdma!(Ok(required("server", server)?
+        .server
+        .offer_ring(
+            ConnectionId(connection),
+            &required("ring", ring)?.0
+        )?)))
 }
 
-/// Refuses a connection's transfer or stream. Its sender gets `GDRW_ERROR_DECLINED`.
+/// Refuses a connection's transfer or frame stream. Its sender gets `GDRW_ERROR_DECLINED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_server_decline(
     server: Option<&mut gdrw_server>,
     connection: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("server", server)?
-            .server
-            .decline(ConnectionId(connection))?)
-    }))
+    run(with_rdma!(Ok(required("server", server)?
+        .server
+        .decline(ConnectionId(connection))?)))
 }
 
 /// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
@@ -290,11 +261,9 @@ pub extern "C" fn gdrw_server_close(
     server: Option<&mut gdrw_server>,
     connection: u64,
 ) -> gdrw_status {
-    run(with_rdma!({
-        Ok(required("server", server)?
-            .server
-            .close(ConnectionId(connection))?)
-    }))
+    run(with_rdma!(Ok(required("server", server)?
+        .server
+        .close(ConnectionId(connection))?)))
 }
 
 /// Gives a connection's addresses and its NIC.

@@ -19,7 +19,7 @@ use std::{
 };
 
 pub use self::receive::Offer;
-use self::wire::{ByeReason, FRAME_ALIGNMENT, Message};
+use self::wire::{FRAME_ALIGNMENT, Message};
 pub(super) use self::{
     receive::{ArrivedFrame, ReceiveEvent, ReceiveMachine, RingState},
     send::{SendEvent, SendMachine},
@@ -74,8 +74,8 @@ pub(super) enum Awaited {
 
 /// What both machines keep: the greeting, the queue for the link, and the timer.
 pub(super) struct Session {
-    timeouts: Timeouts,
-    is_greeted: bool,
+    pub(super) timeouts: Timeouts,
+    pub(super) is_greeted: bool,
     pub(super) outbox: VecDeque<Transmit>,
     /// When the present wait began. It is `None` if something has happened since the time was last given.
     waiting_since: Option<Instant>,
@@ -91,26 +91,13 @@ impl Session {
         }
     }
 
-    pub(super) fn is_greeted(&self) -> bool {
-        self.is_greeted
-    }
-
-    pub(super) fn timeouts(&self) -> Timeouts {
-        self.timeouts
-    }
-
     fn restart_timer(&mut self) {
         self.waiting_since = None;
     }
 
-    fn send(&mut self, message: Message) {
+    pub(super) fn send(&mut self, message: Message) {
         self.outbox.push_back(Transmit::Message(message));
         self.restart_timer();
-    }
-
-    /// Queues the last message. The machine must not be used afterwards.
-    pub(super) fn say_goodbye(&mut self, reason: ByeReason) {
-        self.send(Message::Bye(reason));
     }
 }
 
@@ -131,7 +118,8 @@ pub(super) trait Machine {
 
     /// Takes the bytes of a message from the peer.
     fn handle_message(&mut self, bytes: &[u8]) -> Result<Option<Self::Event>> {
-        let (message, session) = (Message::decode(bytes)?, self.session());
+        let message = Message::decode(bytes)?;
+        let session = self.session();
         session.restart_timer();
         if let Message::Bye(reason) = message {
             return Err(reason.into_error());
@@ -151,7 +139,8 @@ pub(super) trait Machine {
     /// Takes the time, and returns when it must be given again. The driver calls this whenever it
     /// has nothing else to give, so the time that the driver itself takes never counts against the peer.
     fn handle_time(&mut self, now: Instant) -> Result<Option<Instant>> {
-        let (awaited, session) = (self.awaited(), self.session());
+        let awaited = self.awaited();
+        let session = self.session();
         let (limit, awaited) = match awaited {
             _ if !session.is_greeted => (Some(session.timeouts.handshake), "the peer's greeting"),
             Awaited::Local => (None, ""),

@@ -24,15 +24,15 @@ pub struct Offer {
 
 /// A frame whose writes have all completed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::rdma) struct ArrivedFrame {
+pub(crate) struct ArrivedFrame {
     /// Where it starts in its ring.
-    pub(in crate::rdma) offset: u64,
-    pub(in crate::rdma) len: u64,
-    pub(in crate::rdma) tag: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    pub(crate) tag: u64,
 }
 
 #[derive(Debug, PartialEq)]
-pub(in crate::rdma) enum ReceiveEvent {
+pub(crate) enum ReceiveEvent {
     Greeted,
     Offered(Offer),
     StreamRequested {
@@ -47,13 +47,13 @@ pub(in crate::rdma) enum ReceiveEvent {
 }
 
 /// A ring as a new sender finds it.
-pub(in crate::rdma) struct RingState {
-    pub(in crate::rdma) len: u64,
-    pub(in crate::rdma) max_frames: u64,
+pub(crate) struct RingState {
+    pub(crate) len: u64,
+    pub(crate) max_frames: u64,
     /// The offset that follows the newest frame.
-    pub(in crate::rdma) head: u64,
+    pub(crate) head: u64,
     /// The offsets of the frames that hold space, oldest first.
-    pub(in crate::rdma) held: Vec<u64>,
+    pub(crate) held: Vec<u64>,
 }
 
 enum State {
@@ -64,6 +64,7 @@ enum State {
     Stream(Stream),
 }
 
+#[derive(Default)]
 struct Stream {
     ring_len: u64,
     max_frames: u64,
@@ -103,7 +104,7 @@ impl Stream {
     }
 }
 
-pub(in crate::rdma) struct ReceiveMachine {
+pub(crate) struct ReceiveMachine {
     session: Session,
     state: State,
     /// The positions up to which bytes are granted, and up to which the sender has finished.
@@ -114,7 +115,7 @@ pub(in crate::rdma) struct ReceiveMachine {
 }
 
 impl ReceiveMachine {
-    pub(in crate::rdma) fn new(timeouts: Timeouts) -> Self {
+    pub(crate) fn new(timeouts: Timeouts) -> Self {
         Self {
             session: Session::new(timeouts),
             state: State::Idle,
@@ -125,7 +126,7 @@ impl ReceiveMachine {
     }
 
     /// Returns the transfer that is waiting for an answer.
-    pub(in crate::rdma) fn offer(&self) -> Option<Offer> {
+    pub(crate) fn offer(&self) -> Option<Offer> {
         if let State::Offered(offer) = self.state {
             Some(offer)
         } else {
@@ -134,30 +135,32 @@ impl ReceiveMachine {
     }
 
     /// Whether a request for a ring is waiting for an answer.
-    pub(in crate::rdma) fn is_stream_requested(&self) -> bool {
+    pub(crate) fn is_stream_requested(&self) -> bool {
         matches!(self.state, State::Requested)
     }
 
     /// Whether the sender is waiting for the consumer.
-    pub(in crate::rdma) fn is_sender_waiting(&self) -> bool {
+    pub(crate) fn is_sender_waiting(&self) -> bool {
         matches!(&self.state, State::Stream(stream) if stream.is_sender_waiting && !stream.held.is_empty())
     }
 
     /// Refuses the offer or the request.
-    pub(in crate::rdma) fn decline(&mut self) {
+    pub(crate) fn decline(&mut self) {
         self.state = State::Idle;
         self.session.send(Message::Decline);
     }
 
     /// Takes the transfer that is offered.
-    pub(in crate::rdma) fn accept(&mut self) {
+    pub(crate) fn accept(&mut self) {
         if let State::Offered(Offer { len, .. }) = self.state {
-            (self.state, self.granted, self.passed) = (State::Transfer { len }, 0, 0);
+            self.state = State::Transfer { len };
+            self.granted = 0;
+            self.passed = 0;
         }
     }
 
     /// Tells the sender that all that it has written of the transfer is in the buffer.
-    pub(in crate::rdma) fn confirm(&mut self) {
+    pub(crate) fn confirm(&mut self) {
         self.session.send(Message::Delivered { end: self.passed });
         if matches!(self.state, State::Transfer { len } if len == self.passed) {
             self.state = State::Idle;
@@ -165,7 +168,7 @@ impl ReceiveMachine {
     }
 
     /// Answers the request for a ring.
-    pub(in crate::rdma) fn offer_ring(&mut self, ring: &RingState) {
+    pub(crate) fn offer_ring(&mut self, ring: &RingState) {
         // The stream starts in its second lap, so that an earlier sender's frames have positions too.
         let head = ring.len + ring.head;
         let position = |&offset: &u64| {
@@ -180,37 +183,37 @@ impl ReceiveMachine {
             max_frames: ring.max_frames,
             head,
             held: ring.held.iter().map(position).collect(),
-            arrived: 0,
-            credits: 0,
-            acknowledged: 0,
-            owes_credit: false,
-            is_sender_waiting: false,
+            ..Stream::default()
         };
         self.session.send(Message::Ring {
             len: ring.len,
             start: head,
             room: stream.room(),
         });
-        (self.state, self.granted, self.passed) = (State::Stream(stream), head, head);
+        self.state = State::Stream(stream);
+        self.granted = head;
+        self.passed = head;
     }
 
     /// Frees the space of the `count` oldest frames.
-    pub(in crate::rdma) fn release(&mut self, count: usize) {
+    pub(crate) fn release(&mut self, count: usize) {
         if let State::Stream(stream) = &mut self.state
             && count > 0
         {
             stream.held.drain(..count);
-            (stream.owes_credit, stream.is_sender_waiting) = (true, false);
+            stream.owes_credit = true;
+            stream.is_sender_waiting = false;
         }
     }
 
     /// Tells the sender of the room that there is, and that every frame so far has been published.
-    pub(in crate::rdma) fn send_credit(&mut self) {
+    pub(crate) fn send_credit(&mut self) {
         if let State::Stream(stream) = &mut self.state
             && stream.owes_credit
             && stream.credits - stream.acknowledged < MAX_CREDITS
         {
-            (stream.owes_credit, stream.credits) = (false, stream.credits + 1);
+            stream.owes_credit = false;
+            stream.credits += 1;
             self.session.send(Message::Credit {
                 delivered: stream.arrived,
                 room: stream.room(),
@@ -220,7 +223,7 @@ impl ReceiveMachine {
 
     /// Returns the position for which it wants the next part. That part must end within the transfer,
     /// or within the ring.
-    pub(in crate::rdma) fn wants_part(&self) -> Option<u64> {
+    pub(crate) fn wants_part(&self) -> Option<u64> {
         let has_more = match self.state {
             State::Transfer { len } => self.granted < len,
             State::Stream(_) => true,
@@ -230,26 +233,22 @@ impl ReceiveMachine {
     }
 
     /// Grants the part that it wants.
-    pub(in crate::rdma) fn supply(
-        &mut self,
-        Part {
-            len, address, rkey, ..
-        }: Part,
-    ) {
+    pub(crate) fn supply(&mut self, part: Part) {
         self.session.send(Message::Grant(Grant {
             offset: self.granted,
-            len,
-            address,
-            rkey,
+            len: part.len,
+            address: part.address,
+            rkey: part.rkey,
         }));
-        self.granted += len;
+        self.granted += part.len;
         self.open.push_back(self.granted);
     }
 
     /// Records that the sender has written up to `end`, and has finished with all before `passed`.
     fn advance(&mut self, end: u64, passed: u64, frame: Option<ArrivedFrame>) -> ReceiveEvent {
         let written = self.passed..end;
-        (self.passed, self.granted) = (passed, self.granted.max(passed));
+        self.passed = passed;
+        self.granted = self.granted.max(passed);
         self.open.retain(|&end| end > passed);
         if let State::Stream(stream) = &mut self.state {
             stream.is_sender_waiting = false;
@@ -317,8 +316,9 @@ impl Machine for ReceiveMachine {
                 let passed = position + footprint(len);
                 stream.check_room(passed)?;
                 stream.held.push_back(position);
-                (stream.head, stream.arrived, stream.owes_credit) =
-                    (passed, stream.arrived + 1, true);
+                stream.head = passed;
+                stream.arrived += 1;
+                stream.owes_credit = true;
                 let frame = ArrivedFrame {
                     offset: position % stream.ring_len,
                     len,

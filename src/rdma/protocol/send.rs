@@ -20,7 +20,7 @@ pub(super) const MAX_WRITES: usize = 32;
 const MAX_WRITE_LEN: u64 = MIB;
 
 #[derive(Debug, PartialEq)]
-pub(in crate::rdma) enum SendEvent {
+pub(crate) enum SendEvent {
     /// The NIC has finished with the oldest part.
     PartWritten,
     /// The transfer's bytes up to this offset are in the receiver's buffer.
@@ -37,6 +37,7 @@ enum State {
     Stream(Stream),
 }
 
+#[derive(Default)]
 struct Stream {
     ring_len: u64,
     room: Room,
@@ -51,7 +52,7 @@ struct Stream {
     has_asked: bool,
 }
 
-pub(in crate::rdma) struct SendMachine {
+pub(crate) struct SendMachine {
     session: Session,
     state: State,
     /// The positions up to which bytes are granted, are queued, and are to be sent.
@@ -67,7 +68,7 @@ pub(in crate::rdma) struct SendMachine {
 }
 
 impl SendMachine {
-    pub(in crate::rdma) fn new(timeouts: Timeouts) -> Self {
+    pub(crate) fn new(timeouts: Timeouts) -> Self {
         Self {
             session: Session::new(timeouts),
             state: State::Idle,
@@ -81,23 +82,25 @@ impl SendMachine {
     }
 
     /// Whether no transfer or stream is under way.
-    pub(in crate::rdma) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         matches!(self.state, State::Idle)
     }
 
-    pub(in crate::rdma) fn has_writes_in_flight(&self) -> bool {
+    pub(crate) fn has_writes_in_flight(&self) -> bool {
         !self.writes.is_empty()
     }
 
     /// Begins a transfer. The machine must be idle.
-    pub(in crate::rdma) fn offer(&mut self, len: u64, tag: u64) {
-        (self.state, self.granted, self.queued, self.end) =
-            (State::Transfer(VecDeque::new()), 0, 0, len);
+    pub(crate) fn offer(&mut self, len: u64, tag: u64) {
+        self.state = State::Transfer(VecDeque::new());
+        self.granted = 0;
+        self.queued = 0;
+        self.end = len;
         self.session.send(Message::Offer { len, tag });
     }
 
     /// Asks for a ring. The machine must be idle.
-    pub(in crate::rdma) fn open_stream(&mut self, tag: u64) {
+    pub(crate) fn open_stream(&mut self, tag: u64) {
         self.state = State::Opening;
         self.session.send(Message::Open { tag });
     }
@@ -111,24 +114,24 @@ impl SendMachine {
     }
 
     /// Returns the length of the receiver's ring, once it has offered one.
-    pub(in crate::rdma) fn ring_len(&self) -> Option<u64> {
+    pub(crate) fn ring_len(&self) -> Option<u64> {
         self.stream().map(|stream| stream.ring_len)
     }
 
     /// Whether a frame has begun, and has writes yet to be queued.
-    pub(in crate::rdma) fn is_in_frame(&self) -> bool {
+    pub(crate) fn is_in_frame(&self) -> bool {
         self.stream().is_some_and(|stream| stream.frame.is_some())
     }
 
     /// Whether the receiver has published every frame that was sent.
-    pub(in crate::rdma) fn has_delivered_frames(&self) -> bool {
+    pub(crate) fn has_delivered_frames(&self) -> bool {
         self.stream()
             .is_none_or(|stream| stream.delivered == stream.sent)
     }
 
     /// Begins a frame that is no longer than the ring, if there is room for all of it, and says whether
     /// it has. So a frame that has begun never waits for the consumer.
-    pub(in crate::rdma) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
+    pub(crate) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
         let State::Stream(stream) = &mut self.state else {
             return false;
         };
@@ -153,7 +156,8 @@ impl SendMachine {
         if stream.sent - stream.delivered == MAX_FRAMES_IN_FLIGHT {
             return false;
         }
-        (stream.frame, stream.has_asked) = (Some(Message::Frame { position, len, tag }), false);
+        stream.frame = Some(Message::Frame { position, len, tag });
+        stream.has_asked = false;
         if position != self.queued {
             self.session.send(Message::Wrap { position });
         }
@@ -166,7 +170,7 @@ impl SendMachine {
 
     /// Makes the next wait for room tell the receiver again, if it has answered the last time. The
     /// NIC then finds out whether the receiver's machine is still there.
-    pub(in crate::rdma) fn ask_again(&mut self) {
+    pub(crate) fn ask_again(&mut self) {
         if let State::Stream(stream) = &mut self.state {
             stream.has_asked &= stream.acknowledged == stream.credits;
         }
@@ -174,12 +178,12 @@ impl SendMachine {
 
     /// Whether it needs the next part of the payload. It does only once a grant covers that part's
     /// start, so a sender that waits for its receiver holds little.
-    pub(in crate::rdma) fn wants_part(&self) -> bool {
+    pub(crate) fn wants_part(&self) -> bool {
         self.part.is_none() && self.can_write()
     }
 
     /// Takes the part that it wants, which must end within the payload.
-    pub(in crate::rdma) fn supply(&mut self, part: Part) {
+    pub(crate) fn supply(&mut self, part: Part) {
         self.part = Some(part);
         self.session.restart_timer();
         self.queue_writes();
@@ -195,7 +199,7 @@ impl SendMachine {
         self.grants.retain(|grant| grant.end() > position);
     }
 
-    /// Queues every write that it can. Parts and grants cut the payload at different places, and
+    /// Queues every write that it can. Parts and grants cut the payload at different offsets, and
     /// each write lies within one of each.
     fn queue_writes(&mut self) {
         while self.can_write()
@@ -278,16 +282,13 @@ impl SendMachine {
                 "it offers a ring of {len} bytes from {start}, with {room:?}"
             )));
         }
-        (self.granted, self.queued, self.end) = (start, start, start);
+        self.granted = start;
+        self.queued = start;
+        self.end = start;
         self.state = State::Stream(Stream {
             ring_len: len,
             room,
-            sent: 0,
-            delivered: 0,
-            frame: None,
-            credits: 0,
-            acknowledged: 0,
-            has_asked: false,
+            ..Stream::default()
         });
         Ok(())
     }
@@ -346,8 +347,9 @@ impl Machine for SendMachine {
                     )));
                 }
                 stream.has_asked &= room == stream.room;
-                (stream.delivered, stream.room, stream.credits) =
-                    (delivered, room, stream.credits + 1);
+                stream.delivered = delivered;
+                stream.room = room;
+                stream.credits += 1;
                 if stream.credits - stream.acknowledged == MAX_CREDITS / 2 {
                     stream.acknowledged = stream.credits;
                     // An answer to each would never end, so this does not ask for one.

@@ -87,13 +87,13 @@ impl World {
         }
     }
 
-    fn check_payload(&self, number: usize, place: &Range<u64>) {
+    fn check_payload(&self, number: usize, offsets: &Range<u64>) {
         if self.is_honest {
-            assert_eq!(range::len(place), self.lens[number]);
+            assert_eq!(range::len(offsets), self.lens[number]);
             assert!(
-                place
+                offsets
                     .clone()
-                    .all(|at| self.memory[at as usize] == (number, at - place.start))
+                    .all(|at| self.memory[at as usize] == (number, at - offsets.start))
             );
         }
     }
@@ -136,8 +136,8 @@ impl World {
             (Some(ReceiveEvent::Progress { written, frame, .. }), Some((len, max_frames))) => {
                 // Whatever the peer says, a staged receiver never copies over a frame that is held.
                 let copied = written.start % len..written.start % len + range::len(&written);
-                let place = frame.map(|frame| frame.offset..frame.offset + frame.len);
-                for used in place.iter().chain([&copied]) {
+                let offsets = frame.map(|frame| frame.offset..frame.offset + frame.len);
+                for used in offsets.iter().chain([&copied]) {
                     assert!(
                         used.end <= len
                             && self
@@ -146,9 +146,9 @@ impl World {
                                 .all(|(_, held)| range::intersect(held, used).is_empty())
                     );
                 }
-                if let Some(place) = place {
-                    self.check_payload(self.arrived, &place);
-                    self.held.push_back((self.arrived, place));
+                if let Some(offsets) = offsets {
+                    self.check_payload(self.arrived, &offsets);
+                    self.held.push_back((self.arrived, offsets));
                     self.arrived += 1;
                     assert!(self.held.len() as u64 <= max_frames);
                 }
@@ -162,7 +162,7 @@ impl World {
         let Some(&len) = self
             .lens
             .get(self.begun)
-            .filter(|_| self.sender.session().is_greeted())
+            .filter(|_| self.sender.session().is_greeted)
         else {
             return;
         };
@@ -232,12 +232,12 @@ impl World {
             }
             Action::Credit => self.receiver.send_credit(),
             Action::Release(count) => {
-                for (number, place) in self
+                for (number, offsets) in self
                     .held
                     .drain(..count.min(self.held.len()))
                     .collect::<Vec<_>>()
                 {
-                    self.check_payload(number, &place);
+                    self.check_payload(number, &offsets);
                     self.receiver.release(1);
                 }
             }
@@ -294,7 +294,8 @@ impl World {
 
     /// Lets everyone act until nothing more happens. The consumer does so only if `consumes`.
     fn settle(&mut self, consumes: bool) {
-        let (release, mut quiet_rounds) = (Action::Release(usize::from(consumes)), 0);
+        let release = Action::Release(usize::from(consumes));
+        let mut quiet_rounds = 0;
         let round = [
             Action::Begin,
             Action::Grant(3000),

@@ -8,25 +8,25 @@ const VERSION: u16 = 3;
 /// The length of every message.
 const LEN: usize = 40;
 /// The room for one message, of any version.
-pub(in crate::rdma) const MAX_LEN: usize = 64;
+pub(crate) const MAX_LEN: usize = 64;
 /// How many grants may be open.
-pub(in crate::rdma) const MAX_GRANTS: usize = 16;
+pub(crate) const MAX_GRANTS: usize = 16;
 /// How many frames may be sent and not yet delivered.
 pub(super) const MAX_FRAMES_IN_FLIGHT: u64 = 32;
 /// How many credits may be sent and not yet acknowledged.
 pub(super) const MAX_CREDITS: u64 = 16;
 /// Every frame starts at a multiple of this, and takes at least as much of its ring.
-pub(in crate::rdma) const FRAME_ALIGNMENT: u64 = 256;
+pub(crate) const FRAME_ALIGNMENT: u64 = 256;
 /// No position in a stream is past this, so sums of a few positions and lengths cannot overflow.
 pub(super) const MAX_POSITION: u64 = 1 << 61;
 
 /// Registered bytes of the receiver, for `offset..offset + len` of the transfer or the stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::rdma) struct Grant {
-    pub(in crate::rdma) offset: u64,
-    pub(in crate::rdma) len: u64,
-    pub(in crate::rdma) address: u64,
-    pub(in crate::rdma) rkey: u32,
+pub(crate) struct Grant {
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    pub(crate) address: u64,
+    pub(crate) rkey: u32,
 }
 
 impl Grant {
@@ -36,17 +36,17 @@ impl Grant {
 }
 
 /// What a stream's sender may use.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::rdma) struct Room {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Room {
     /// How many frames it may have sent in all.
-    pub(in crate::rdma) frames: u64,
+    pub(crate) frames: u64,
     /// The position of the oldest frame that has not been released; or of the next frame, if all have.
-    pub(in crate::rdma) tail: u64,
+    pub(crate) tail: u64,
 }
 
 /// Why a side ends the connection. It is a number on the wire, so no peer's text reaches a user.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::rdma) enum ByeReason {
+pub(crate) enum ByeReason {
     Closed,
     SizeMismatch { offered: u64, expected: u64 },
     Protocol,
@@ -57,7 +57,7 @@ pub(in crate::rdma) enum ByeReason {
 
 impl ByeReason {
     /// Returns the reason to send for an error of ours, unless the peer can no longer be reached.
-    pub(in crate::rdma) fn after(error: &Error) -> Option<Self> {
+    pub(crate) fn after(error: &Error) -> Option<Self> {
         Some(match *error.reason() {
             Error::Closed
             | Error::Disconnected
@@ -89,7 +89,7 @@ impl ByeReason {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::rdma) enum Message {
+pub(crate) enum Message {
     Hello,
     Offer { len: u64, tag: u64 },
     Grant(Grant),
@@ -106,7 +106,7 @@ pub(in crate::rdma) enum Message {
 }
 
 impl Message {
-    pub(in crate::rdma) fn encode(self) -> [u8; LEN] {
+    pub(crate) fn encode(self) -> [u8; LEN] {
         let (kind, words): (u16, [u64; 4]) = match self {
             Self::Hello => (1, [0; 4]),
             Self::Offer { len, tag } => (2, [len, tag, 0, 0]),
@@ -146,7 +146,7 @@ impl Message {
     }
 
     /// Parses a message, and refuses any bytes that `encode` could not have produced.
-    pub(in crate::rdma) fn decode(bytes: &[u8]) -> Result<Self> {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let Some((&[v0, v1, k0, k1], body)) = bytes
             .strip_prefix(&MAGIC)
             .and_then(<[u8]>::split_first_chunk)

@@ -15,7 +15,7 @@ use crate::{
     process::lock,
     rdma::{
         ConnectionInfo, Error, Result,
-        link::{Link, LinkEvent, NewLink, Port, Request},
+        link::{Link, LinkEvent, NewLink, Port},
         protocol::{
             Transmit, Write, footprint,
             wire::{MAX_LEN, Message},
@@ -119,10 +119,9 @@ impl Cable {
     }
 
     pub(super) fn into_link(self) -> NewLink {
-        let (local, peer) = (Self::address(self.side), Self::address(1 - self.side));
         let info = ConnectionInfo {
-            local,
-            peer,
+            local: Self::address(self.side),
+            peer: Self::address(1 - self.side),
             nic: "memory0".into(),
         };
         NewLink {
@@ -156,8 +155,10 @@ impl Cable {
         self.shared.advance(&mut ends, self.side, false);
     }
 
-    pub(super) fn send(&mut self, message: Message) {
-        self.say(&message.encode());
+    pub(super) fn send(&mut self, messages: &[Message]) {
+        for message in messages {
+            self.say(&message.encode());
+        }
     }
 
     /// The messages that have come so far.
@@ -177,21 +178,20 @@ impl Link for Cable {
             && ends[self.side].posted.len() < SEND_QUEUE
             && let Some(transmit) = outbox.pop_front()
         {
-            match transmit {
-                Transmit::Message(Message::Grant(grant)) => self
-                    .nic()
-                    .state()
-                    .in_use
-                    .push_back((grant.rkey, grant.offset + grant.len)),
-                Transmit::Write(write) => {
-                    self.nic().state().in_use.push_back((write.lkey, u64::MAX))
+            let work = match transmit {
+                Transmit::Message(message) => {
+                    if let Message::Grant(grant) = message {
+                        let end = grant.offset + grant.len;
+                        self.nic().state().in_use.push_back((grant.rkey, end));
+                    }
+                    Work::Message(message.encode().into())
                 }
-                Transmit::Message(_) => {}
-            }
-            ends[self.side].posted.push_back(match transmit {
-                Transmit::Message(message) => Work::Message(message.encode().into()),
-                Transmit::Write(write) => Work::Write(write),
-            });
+                Transmit::Write(write) => {
+                    self.nic().state().in_use.push_back((write.lkey, u64::MAX));
+                    Work::Write(write)
+                }
+            };
+            ends[self.side].posted.push_back(work);
             self.shared.advance(&mut ends, self.side, false);
             self.shared.notifiers[1 - self.side].wake(0);
         }
@@ -199,7 +199,8 @@ impl Link for Cable {
 
     fn next(&mut self) -> Result<Option<LinkEvent>> {
         self.polls.fetch_add(1, Relaxed);
-        let (mut ends, side) = (lock(&self.shared.ends), self.side);
+        let mut ends = lock(&self.shared.ends);
+        let side = self.side;
         for writer in [side, 1 - side] {
             if ends[side].arrived.is_empty() && ends[side].written == 0 {
                 self.shared.advance(&mut ends, writer, true);
@@ -219,29 +220,20 @@ impl Link for Cable {
                 len,
             }));
         }
-        match &mut ends[side] {
-            End {
-                written: written @ 1..,
-                ..
-            } => *written -= 1,
-            End {
-                has_failed: true, ..
-            } => {
-                return Err(Error::Completion {
-                    status: 10,
-                    vendor_err: 0,
-                    meaning: "remote access error",
-                });
-            }
-            _ => {
-                return if ends.iter().any(|end| end.is_stopped) {
-                    Err(Error::Disconnected)
-                } else {
-                    Ok(None)
-                };
-            }
+        if ends[side].written > 0 {
+            ends[side].written -= 1;
+            Ok(Some(LinkEvent::Written))
+        } else if ends[side].has_failed {
+            Err(Error::Completion {
+                status: 10,
+                vendor_err: 0,
+                meaning: "remote access error",
+            })
+        } else if ends.iter().any(|end| end.is_stopped) {
+            Err(Error::Disconnected)
+        } else {
+            Ok(None)
         }
-        Ok(Some(LinkEvent::Written))
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -293,20 +285,13 @@ impl Switch {
 }
 
 impl Port for Switch {
-    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
+    fn next(&mut self, refusal: Option<Error>) -> Result<Option<(SocketAddr, Result<NewLink>)>> {
         let mut requests = lock(&self.0);
         let Some(link) = requests.pop_front().map(Cable::into_link) else {
             self.1.take();
             return Ok(None);
         };
-        Ok(Some((
-            link.info.peer,
-            if accepts {
-                Request::Accepted(link)
-            } else {
-                Request::Rejected
-            },
-        )))
+        Ok(Some((link.info.peer, refusal.map_or(Ok(link), Err))))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

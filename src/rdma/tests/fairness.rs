@@ -8,10 +8,8 @@ use crate::{
 
 /// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB, whose path it returns.
 fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
-    let (buffer, network) = (
-        service.gpu.alloc(hung as u64 * len + MIB).unwrap(),
-        service.network.clone(),
-    );
+    let buffer = service.gpu.alloc(hung as u64 * len + MIB).unwrap();
+    let network = service.network.clone();
     let peers: Vec<_> = (0..hung as u64)
         .map(|index| {
             let peer = network.script(&[Message::Offer { len, tag: 0 }]);
@@ -98,8 +96,8 @@ fn staging_rings_leave_room_and_then_move_to_the_host() {
 fn a_side_that_waits_for_its_peer_leases_nothing() {
     let mut host = Host::new(Mode::Direct, 64, 0, 64 * MIB);
     host.settings.canceller = Some(Canceller::new().unwrap());
-    let ((mut sender, silent_receiver), (mut receiver, _silent)) =
-        (host.scripted(Host::sender), host.scripted(Host::receiver));
+    let (mut sender, silent_receiver) = host.scripted(Host::sender);
+    let (mut receiver, _silent) = host.scripted(Host::receiver);
     thread::scope(|scope| {
         scope.spawn(|| sender.send(&host.buffer, ..).unwrap_err());
         scope.spawn(|| receiver.receive(&host.buffer, ..).unwrap_err());
@@ -111,16 +109,11 @@ fn a_side_that_waits_for_its_peer_leases_nothing() {
             thread::yield_now();
         }
         thread::sleep(Duration::from_millis(100));
-        let leased = (0..1000)
-            .map(|_| {
-                (
-                    thread::sleep(Duration::from_millis(1)),
-                    host.gpu.leased_by_nics(),
-                )
-                    .1
-            })
-            .find(|&leased| leased == 0);
+        let has_let_go = (0..1000).any(|_| {
+            thread::sleep(Duration::from_millis(1));
+            host.gpu.leased_by_nics() == 0
+        });
         host.settings.canceller.iter().for_each(Canceller::cancel);
-        assert_eq!(leased, Some(0));
+        assert!(has_let_go);
     });
 }

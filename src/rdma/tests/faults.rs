@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     MIB,
     rdma::{
-        Error, Report,
+        Error,
         protocol::wire::{ByeReason, Grant, MAX_GRANTS},
     },
 };
@@ -39,13 +39,10 @@ fn check(
 ) {
     let error = outcome.unwrap_err();
     assert!(error.to_string().contains(words), "{error}");
-    let said = peer.heard().pop().and_then(|last| {
-        if let Message::Bye(said) = last {
-            Some(said)
-        } else {
-            None
-        }
-    });
+    let said = match peer.heard().pop() {
+        Some(Message::Bye(said)) => Some(said),
+        _ => None,
+    };
     assert_eq!(said, reason, "{error}");
     host.check_released();
 }
@@ -90,14 +87,8 @@ fn a_receiver_refuses_what_is_out_of_range_or_out_of_turn() {
     for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (mut receiver, mut peer) = host.scripted(Host::receiver);
-            script.iter().for_each(|&message| peer.send(message));
-            check(
-                &host,
-                &peer,
-                receiver.receive(&host.buffer, 0..MIB),
-                words,
-                reason,
-            );
+            peer.send(script);
+            check(&host, &peer, host.receive(&mut receiver), words, reason);
             assert!(matches!(receiver.offer(), Err(Error::Ended)));
         }
     }
@@ -149,14 +140,8 @@ fn a_sender_refuses_what_is_out_of_range_or_out_of_turn() {
     for (script, words, reason) in scripts {
         for host in [host(Mode::Direct), host(Mode::Staged)] {
             let (mut sender, mut peer) = host.scripted(Host::sender);
-            script.iter().for_each(|&message| peer.send(message));
-            check(
-                &host,
-                &peer,
-                sender.send(&host.buffer, 0..MIB),
-                words,
-                reason,
-            );
+            peer.send(script);
+            check(&host, &peer, host.send(&mut sender), words, reason);
             assert!(matches!(sender.send(&host.buffer, ..), Err(Error::Ended)));
         }
     }
@@ -195,15 +180,13 @@ fn a_greeting_must_come_and_be_of_this_version() {
 fn a_peer_that_goes_midway_leaves_the_count_of_what_was_delivered() {
     let host = host(Mode::Direct);
     let (mut receiver, mut peer) = host.scripted(Host::receiver);
-    [
+    peer.send(&[
         OFFER,
         Message::Wrote { end: PAGE },
         Message::Wrote { end: 2 * PAGE },
-    ]
-    .into_iter()
-    .for_each(|message| peer.send(message));
+    ]);
     peer.stop();
-    let outcome = receiver.receive(&host.buffer, 0..MIB);
+    let outcome = host.receive(&mut receiver);
     check(
         &host,
         &peer,
@@ -227,12 +210,10 @@ fn a_receiver_can_wait_again_and_grants_only_its_range_and_only_meanwhile() {
         (vec![Message::Hello], 0)
     );
 
-    [
+    peer.send(&[
         Message::Offer { len: 5000, tag: 0 },
         Message::Wrote { end: 5000 },
-    ]
-    .into_iter()
-    .for_each(|message| peer.send(message));
+    ]);
     let mut key = 0;
     let how = crate::rdma::Incoming::new().on_delivery(|_| {
         let [

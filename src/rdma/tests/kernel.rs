@@ -30,10 +30,8 @@ fn a_persistent_kernel_consumes_frames() {
     let module = context
         .load_module(Ptx::from_src(include_str!("consume.ptx")))
         .unwrap();
-    let (consume, stream) = (
-        module.load_function("consume").unwrap(),
-        context.new_stream().unwrap(),
-    );
+    let consume = module.load_function("consume").unwrap();
+    let stream = context.new_stream().unwrap();
     // Each frame's tag is its number.
     let sum = |tag| {
         (1..)
@@ -66,10 +64,8 @@ fn a_persistent_kernel_consumes_frames() {
             .build()
             .unwrap();
 
-        let (mut launch, nanos) = (
-            stream.launch_builder(&consume),
-            TIME_LIMIT.as_nanos() as u64,
-        );
+        let mut launch = stream.launch_builder(&consume);
+        let nanos = TIME_LIMIT.as_nanos() as u64;
         launch
             .arg(&bell)
             .arg(&MAX_FRAMES)

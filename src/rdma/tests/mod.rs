@@ -19,7 +19,7 @@ use self::{
     nic::FakeNic,
 };
 use super::{
-    Listener, Mode, Receiver, Result, Sender, event_loop::EventLoop, link::Link,
+    Listener, Mode, Receiver, Report, Result, Sender, event_loop::EventLoop, link::Link,
     outbound::Outbound, protocol::wire::Message, settings::Settings, wait::Sleeper,
 };
 use crate::{Buffer, Gpu, GpuBuilder, KIB, sim::Sim};
@@ -28,10 +28,24 @@ const PAGE: u64 = 64 * KIB;
 const PATIENT: Duration = Duration::from_secs(60);
 const MARK: u8 = 0xEE;
 
-fn pattern(len: u64) -> Vec<u8> {
+/// Bytes that differ with the frame's tag, and with every position.
+fn frame_bytes(tag: u64, len: u64) -> Vec<u8> {
     (1..=len)
-        .map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
+        .map(|at| ((at + (tag << 24) + tag).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
         .collect()
+}
+
+fn pattern(len: u64) -> Vec<u8> {
+    frame_bytes(0, len)
+}
+
+fn settings(mode: Mode) -> Settings {
+    Settings {
+        mode,
+        ring_len: 100 * KIB,
+        timeout: PATIENT,
+        ..Settings::default()
+    }
 }
 
 /// One machine: a GPU, a NIC, and a marked buffer with a range in it.
@@ -60,19 +74,13 @@ impl Host {
         let buffer = gpu.alloc(offset + len + 100).unwrap();
         sim.write(buffer.device_ptr(), &vec![MARK; buffer.len() as usize])
             .unwrap();
-        let settings = Settings {
-            mode,
-            ring_len: 100 * KIB,
-            timeout: PATIENT,
-            ..Settings::default()
-        };
         Self {
             sim: sim.clone(),
             gpu,
             nic: Arc::default(),
             buffer,
             range: offset..offset + len,
-            settings,
+            settings: settings(mode),
         }
     }
 
@@ -115,6 +123,14 @@ impl Host {
         assert!(self.sim.counts().peak_pinned <= self.gpu.stats().budget);
     }
 
+    fn send(&self, sender: &mut Sender) -> Result<Report> {
+        sender.send(&self.buffer, self.range.clone())
+    }
+
+    fn receive(&self, receiver: &mut Receiver) -> Result<Report> {
+        receiver.receive(&self.buffer, self.range.clone())
+    }
+
     fn sender(&self, cable: Cable) -> Result<Sender> {
         sender(cable, Some(&self.gpu), &self.settings)
     }
@@ -128,7 +144,7 @@ impl Host {
     /// One end, and the other end of its cable for the test to speak into.
     fn scripted<T>(&self, end: fn(&Self, Cable) -> Result<T>) -> (T, Cable) {
         let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default());
-        theirs.send(Message::Hello);
+        theirs.send(&[Message::Hello]);
         (end(self, ours).unwrap(), theirs)
     }
 }
@@ -151,7 +167,8 @@ fn connect(source: &Host, target: &Host) -> (Sender, Receiver) {
 
 fn together<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
     thread::scope(|scope| {
-        let (first, second) = (scope.spawn(first), second());
+        let first = scope.spawn(first);
+        let second = second();
         (first.join().unwrap(), second)
     })
 }

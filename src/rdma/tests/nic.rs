@@ -68,7 +68,8 @@ impl FakeNic {
     }
 
     fn add(&self, address: u64, len: u64) -> io::Result<(u32, Region)> {
-        let (held, mut state) = (self.registered(), self.state());
+        let held = self.registered();
+        let mut state = self.state();
         if state.limit.is_some_and(|limit| held + len > limit) {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
@@ -88,7 +89,8 @@ impl FakeNic {
         address: u64,
         len: usize,
     ) -> Option<impl std::ops::Deref<Target = State>> {
-        let (state, wanted) = (self.state(), address..address + len as u64);
+        let state = self.state();
+        let wanted = address..address + len as u64;
         state
             .regions
             .get(&key)
@@ -97,7 +99,8 @@ impl FakeNic {
     }
 
     pub(super) fn read(&self, key: u32, address: u64, len: usize) -> Option<Vec<u8>> {
-        let (_state, mut bytes) = (self.open(key, address, len)?, vec![0; len]);
+        let _state = self.open(key, address, len)?;
+        let mut bytes = vec![0; len];
         // SAFETY: the simulator's registered addresses are mapped host memory.
         unsafe {
             ptr::with_exposed_provenance::<u8>(address as usize).copy_to(bytes.as_mut_ptr(), len)

@@ -2,10 +2,12 @@
 
 use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tokio::io::{Interest, unix::AsyncFd};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Resource, getrlimit, setrlimit},
+};
 
-use super::{service::*, *};
+use super::{reactor::Edges, service::*, *};
 use crate::{
     MIB,
     rdma::{ConnectionId, Error, Event, FrameRing, Outgoing, protocol::wire::ByeReason},
@@ -15,7 +17,7 @@ const BRIEF: Duration = Duration::from_millis(50);
 
 #[test]
 fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let mut service = Service::small();
     let _silent = service.network.dial();
     service.expect_quiet();
     let _talking = service.network.script(&[]);
@@ -26,7 +28,8 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
     );
     assert_eq!(service.server.info(connection).unwrap(), &info);
 
-    let (switch, host) = (Switch::new(), Host::new(Mode::Auto, 8, 0, 0));
+    let switch = Switch::new();
+    let host = Host::new(Mode::Auto, 8, 0, 0);
     let listener =
         Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap())
             .unwrap();
@@ -39,7 +42,7 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
             ..
         })
     ));
-    slow.send(Message::Hello);
+    slow.send(&[Message::Hello]);
     listener.accept(PATIENT).unwrap();
 }
 
@@ -144,9 +147,9 @@ fn at_the_limit_a_silent_peer_gives_way_and_a_greeted_one_does_not() {
 
 #[test]
 fn a_bad_answer_leaves_the_offer_standing() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let (buffer, network) = (service.gpu.alloc(2 * MIB).unwrap(), service.network.clone());
-    let ring = FrameRing::builder(&buffer, ..).build().unwrap();
+    let mut service = Service::small();
+    let (buffer, ring) = service.ring(2 * MIB);
+    let network = service.network.clone();
     let send = || {
         let mut sender = network.sender();
         assert!(matches!(sender.send_bytes(b"no"), Err(Error::Declined)));
@@ -200,7 +203,7 @@ fn a_bad_answer_leaves_the_offer_standing() {
 
 #[test]
 fn answering_a_connection_that_has_just_failed_is_no_error() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let mut service = Service::small();
     let peer = service
         .network
         .script(&[Message::Offer { len: 1, tag: 0 }, Message::Hello]);
@@ -242,7 +245,8 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
     };
     assert!(!is_readable(&service, 0));
     let _peers = [(); 3].map(|()| service.network.script(&[]));
-    let (mut events, mut wakeups) = (0, 0);
+    let mut events = 0;
+    let mut wakeups = 0;
     // Each wake-up takes one event at most. The three `Closed` need the timer.
     while events < 6 {
         assert!(is_readable(&service, 60));
@@ -259,13 +263,13 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
     assert!(!is_readable(&service, 0));
 }
 
-/// tokio hears only of edges, so any work that is left without a new one would stay undone.
+/// A loop such as tokio's hears only of edges, so any work that is left without a new one would stay undone.
 #[test]
-fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
+fn edges_alone_drive_the_server_through_frames_releases_and_timeouts() {
     const SENDERS: u64 = 8;
     const FRAMES: u64 = 200;
     let Service {
-        server,
+        mut server,
         gpu,
         network,
     } = Service::new(
@@ -280,34 +284,11 @@ fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
         .each_ref()
         .map(|buffer| FrameRing::builder(buffer, ..).build().unwrap());
     let (to_consumer, published) = std::sync::mpsc::channel::<crate::rdma::Frame>();
-    let (network, buffers, rings, _silent) = (&network, &buffers, &rings, network.dial());
-    let serve = async move {
-        #[allow(unsafe_code)]
-        // SAFETY: a server owns its descriptor and never changes it, and this one is not replaced.
-        let mut server =
-            unsafe { AsyncFd::register_with_interest(server, Interest::READABLE) }.unwrap();
-        let (mut frames, mut ended) = (0, 0);
-        while ended < SENDERS + 1 {
-            let mut ready = server.readable_mut().await.unwrap();
-            match ready.get_inner_mut().next_event(Duration::ZERO).unwrap() {
-                None => ready.clear_ready(),
-                Some(Event::Connected { .. }) => {}
-                Some(Event::StreamRequested { connection, tag }) => ready
-                    .get_inner_mut()
-                    .offer_ring(connection, &rings[tag as usize])
-                    .unwrap(),
-                Some(Event::Frame { frame, .. }) => {
-                    to_consumer.send(frame).map(|()| frames += 1).unwrap()
-                }
-                Some(Event::Closed { error: None, .. } | Event::HandshakeFailed { .. }) => {
-                    ended += 1
-                }
-                Some(other) => panic!("{other:?}"),
-            }
-        }
-        frames
-    };
-    thread::scope(|scope| {
+    let _silent = network.dial();
+    let network = &network;
+    let buffers = &buffers;
+    let rings = &rings;
+    thread::scope(move |scope| {
         for camera in 0..SENDERS {
             scope.spawn(move || {
                 let mut stream = network.sender().into_stream(camera).unwrap();
@@ -323,37 +304,45 @@ fn tokio_drives_the_server_through_frames_releases_and_timeouts() {
                 rings[camera].release(frame.number).unwrap();
             }
         });
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap();
-        let frames = runtime.block_on(async { tokio::time::timeout(PATIENT, serve).await });
-        assert_eq!(frames, Ok(SENDERS * FRAMES));
+        let edges = Edges::of(server.as_fd());
+        let mut frames = 0;
+        let mut ended = 0;
+        assert!(edges.wait(PATIENT));
+        while ended < SENDERS + 1 {
+            match server.next_event(Duration::ZERO).unwrap() {
+                None => assert!(edges.wait(PATIENT)),
+                Some(Event::Connected { .. }) => {}
+                Some(Event::StreamRequested { connection, tag }) => {
+                    server.offer_ring(connection, &rings[tag as usize]).unwrap()
+                }
+                Some(Event::Frame { frame, .. }) => {
+                    to_consumer.send(frame).unwrap();
+                    frames += 1;
+                }
+                Some(Event::Closed { error: None, .. } | Event::HandshakeFailed { .. }) => {
+                    ended += 1
+                }
+                Some(other) => panic!("{other:?}"),
+            }
+        }
+        assert_eq!(frames, SENDERS * FRAMES);
     });
 }
 
 #[test]
 fn idle_peers_cost_a_busy_one_nothing() {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit {
-            current: limit.maximum,
-            ..limit
-        },
-    )
-    .unwrap();
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).unwrap();
+    let mut service = Service::small();
     let mut idle: Vec<_> = (0..255).map(|_| service.network.dial_counted()).collect();
     idle.iter_mut()
-        .for_each(|(peer, _)| peer.send(Message::Hello));
+        .for_each(|(peer, _)| peer.send(&[Message::Hello]));
     for _ in &idle {
         expect_event!(service, Event::Connected { .. });
     }
-    let ring = FrameRing::builder(&service.gpu.alloc(64 * KIB).unwrap(), ..)
-        .build()
-        .unwrap();
-    let (mut stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+    let (_, ring) = service.ring(64 * KIB);
+    let mut stream = service.open_stream(&ring);
     let polls = || {
         idle.iter()
             .map(|(_, polls)| polls.load(Relaxed))

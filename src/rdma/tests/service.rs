@@ -49,20 +49,9 @@ impl Network {
     /// Returns a peer that has said these things, and then hangs.
     pub(super) fn script(&self, messages: &[Message]) -> Cable {
         let mut peer = self.dial();
-        [Message::Hello]
-            .iter()
-            .chain(messages)
-            .for_each(|&message| peer.send(message));
+        peer.send(&[Message::Hello]);
+        peer.send(messages);
         peer
-    }
-}
-
-pub(super) fn settings(mode: Mode) -> Settings {
-    Settings {
-        mode,
-        ring_len: 100 * KIB,
-        timeout: PATIENT,
-        ..Settings::default()
     }
 }
 
@@ -80,6 +69,18 @@ impl Service {
             .open()
             .unwrap();
         Self::on(gpu, settings)
+    }
+
+    /// A server in the default mode, with a budget of 1 MiB.
+    pub(super) fn small() -> Self {
+        Self::new(crate::MIB, &settings(Mode::Auto))
+    }
+
+    /// Returns a new buffer, and a frame ring over all of it.
+    pub(super) fn ring(&self, len: u64) -> (Buffer, FrameRing) {
+        let buffer = self.gpu.alloc(len).unwrap();
+        let ring = FrameRing::builder(&buffer, ..).build().unwrap();
+        (buffer, ring)
     }
 
     pub(super) fn on(gpu: Gpu, settings: &Settings) -> Self {
@@ -121,7 +122,12 @@ impl Service {
     }
 
     /// Connects a sender from another thread, and gives it `ring`.
-    pub(super) fn open_stream(
+    pub(super) fn open_stream(&mut self, ring: &FrameRing) -> FrameSender {
+        self.open_stream_on(ring, self.network.dial(), &settings(Mode::Auto))
+            .0
+    }
+
+    pub(super) fn open_stream_on(
         &mut self,
         ring: &FrameRing,
         cable: Cable,
@@ -147,13 +153,6 @@ impl Service {
             assert_eq!((nic.registered(), nic.deregistered_in_use()), (0, 0));
         }
     }
-}
-
-/// Bytes that differ with the frame's tag, and with every position.
-pub(super) fn frame_bytes(tag: u64, len: u64) -> Vec<u8> {
-    (1..=len)
-        .map(|at| ((at + (tag << 24) + tag).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
-        .collect()
 }
 
 #[track_caller]

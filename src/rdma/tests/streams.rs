@@ -10,6 +10,7 @@ use proptest::{
 use super::{service::*, *};
 use crate::{
     MIB,
+    nic::NicLease,
     rdma::{Canceller, Error, Event, FrameRing, FrameSender, Path},
 };
 
@@ -32,7 +33,8 @@ proptest! {
         shares in prop::collection::vec(prop_oneof![Just(0.0), Just(1.0), 0.0..0.02, 0.0..1.0], 1..40),
     ) {
         let mut service = Service::new(pages * PAGE, &settings(receiving));
-        let (buffer, network) = (service.gpu.alloc(ring_len + 1024).unwrap(), service.network.clone());
+        let buffer = service.gpu.alloc(ring_len + 1024).unwrap();
+        let network = service.network.clone();
         buffer.fill(.., MARK).unwrap();
         let ring = FrameRing::builder(&buffer, 512..512 + ring_len).max_frames(max_frames).build().unwrap();
         let lens: Vec<_> = shares.iter().map(|share: &f64| (share * ring_len as f64) as u64).collect();
@@ -50,7 +52,8 @@ proptest! {
         };
         let ((), seen) = together(send, || {
             service.accept_stream(&ring);
-            let (mut held, mut seen) = (VecDeque::new(), Vec::new());
+            let mut held = VecDeque::new();
+            let mut seen = Vec::new();
             loop {
                 match service.server.next_event(Duration::from_millis(1)).unwrap() {
                     Some(Event::Frame { frame, .. }) => {
@@ -81,11 +84,9 @@ proptest! {
 #[test]
 fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
     for (ring_len, fits) in [(MIB / 2, true), (4 * MIB, false)] {
-        let mut service = Service::new(MIB, &settings(Mode::Auto));
-        let buffer = service.gpu.alloc(ring_len).unwrap();
-        let ring = FrameRing::builder(&buffer, ..).build().unwrap();
-        let (mut stream, _) =
-            service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        let mut service = Service::small();
+        let (buffer, ring) = service.ring(ring_len);
+        let mut stream = service.open_stream(&ring);
         together(
             move || {
                 (0..40).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300_000), tag).unwrap())
@@ -117,16 +118,15 @@ fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_release
             ..settings(Mode::Auto)
         },
     );
-    let (buffer, bell) = (
-        service.gpu.alloc(1024).unwrap(),
-        service.gpu.alloc(FrameRing::doorbell_len(2)).unwrap(),
-    );
+    let buffer = service.gpu.alloc(1024).unwrap();
+    let bell = service.gpu.alloc(FrameRing::doorbell_len(2)).unwrap();
     let ring = FrameRing::builder(&buffer, ..)
         .max_frames(2)
         .doorbell(bell.lease(..).unwrap())
         .build()
         .unwrap();
-    let (kernel, network) = (bell.lease(..).unwrap(), service.network.clone());
+    let kernel = bell.lease(..).unwrap();
+    let network = service.network.clone();
     let send = || {
         let impatient = Settings {
             timeout: brief,
@@ -189,14 +189,11 @@ fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_release
 #[test]
 fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
     for dies in [true, false] {
-        let mut service = Service::new(MIB, &settings(Mode::Auto));
-        let buffer = service.gpu.alloc(4096).unwrap();
-        let (ring, cable) = (
-            FrameRing::builder(&buffer, ..).build().unwrap(),
-            service.network.dial(),
-        );
+        let mut service = Service::small();
+        let (buffer, ring) = service.ring(4096);
+        let cable = service.network.dial();
         let mut plug = Some(cable.plug_to_pull());
-        let (mut first, old) = service.open_stream(&ring, cable, &settings(Mode::Auto));
+        let (mut first, old) = service.open_stream_on(&ring, cable, &settings(Mode::Auto));
         let mut frames = Vec::new();
         for tag in 0..3 {
             first.send_bytes(&frame_bytes(tag, 1000), tag).unwrap();
@@ -243,12 +240,10 @@ fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
 
 #[test]
 fn a_ring_and_its_doorbell_are_checked() {
-    let service = Service::new(MIB, &settings(Mode::Auto));
+    let service = Service::small();
     let buffer = service.gpu.alloc(MIB).unwrap();
-    let (ring, lease) = (
-        |range| FrameRing::builder(&buffer, range),
-        |range| buffer.lease(range).unwrap(),
-    );
+    let ring = |range| FrameRing::builder(&buffer, range);
+    let lease = |range| buffer.lease(range).unwrap();
     for (builder, words) in [
         (ring(0..0), "not zero"),
         (ring(1..257), "multiples of 256"),
@@ -264,6 +259,13 @@ fn a_ring_and_its_doorbell_are_checked() {
     }
 }
 
+/// Leases `len` bytes for another NIC.
+fn take_room(service: &Service, len: u64) -> NicLease {
+    let buffer = service.gpu.alloc(len).unwrap();
+    let registered = buffer.register(.., Arc::<FakeNic>::default()).unwrap();
+    registered.lease(..).unwrap()
+}
+
 /// Sends a lap of frames, and returns the last one's path.
 fn send_lap(
     service: &mut Service,
@@ -271,7 +273,8 @@ fn send_lap(
     ring: &FrameRing,
     buffer: &Buffer,
 ) -> Path {
-    let (count, mut path) = (buffer.len() / (16 * KIB), Path::DmaBuf);
+    let count = buffer.len() / (16 * KIB);
+    let mut path = Path::DmaBuf;
     let send =
         || (0..count).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 16 * KIB), tag).unwrap());
     together(send, || {
@@ -292,18 +295,9 @@ fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
         (Mode::Staged, Path::HostRing, Path::GpuRing),
     ] {
         let mut service = Service::new(8 * MIB, &settings(mode));
-        let (buffer, other) = (
-            service.gpu.alloc(2 * MIB).unwrap(),
-            service.gpu.alloc(5 * MIB).unwrap(),
-        );
-        let in_the_way = other
-            .register(.., Arc::<FakeNic>::default())
-            .unwrap()
-            .lease(..)
-            .unwrap();
-        let ring = FrameRing::builder(&buffer, ..).build().unwrap();
-        let (mut stream, _) =
-            service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+        let (buffer, ring) = service.ring(2 * MIB);
+        let in_the_way = take_room(&service, 5 * MIB);
+        let mut stream = service.open_stream(&ring);
         assert_eq!(
             send_lap(&mut service, &mut stream, &ring, &buffer),
             at_first
@@ -322,23 +316,13 @@ fn a_stream_that_began_without_room_takes_it_once_it_is_free() {
 
 #[test]
 fn a_stream_that_once_could_not_be_staged_is_staged_later() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let (buffer, other) = (
-        service.gpu.alloc(4 * MIB).unwrap(),
-        service.gpu.alloc(service.gpu.max_lease_len()).unwrap(),
-    );
-    let in_the_way = other
-        .register(.., Arc::<FakeNic>::default())
-        .unwrap()
-        .lease(..)
-        .unwrap();
-    let (ring, cable) = (
-        FrameRing::builder(&buffer, ..).build().unwrap(),
-        service.network.dial(),
-    );
+    let mut service = Service::small();
+    let (buffer, ring) = service.ring(4 * MIB);
+    let in_the_way = take_room(&service, service.gpu.max_lease_len());
+    let cable = service.network.dial();
     let nic = service.network.nics.lock().unwrap()[0].clone();
     nic.state().limit = Some(0);
-    let (mut stream, _) = service.open_stream(&ring, cable, &settings(Mode::Auto));
+    let (mut stream, _) = service.open_stream_on(&ring, cable, &settings(Mode::Auto));
     nic.state().limit = None;
     drop(in_the_way);
     assert_eq!(
@@ -356,9 +340,7 @@ fn a_stream_that_once_could_not_be_staged_is_staged_later() {
 #[test]
 fn a_ring_that_is_registered_once_is_still_granted_in_parts() {
     let mut service = Service::new(128 * MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(80 * MIB).unwrap(), ..)
-        .build()
-        .unwrap();
+    let (_, ring) = service.ring(80 * MIB);
     let peer = service.network.script(&[Message::Open { tag: 0 }]);
     service.accept_stream(&ring);
     service.expect_quiet();
@@ -377,20 +359,20 @@ fn a_ring_that_is_registered_once_is_still_granted_in_parts() {
 
 #[test]
 fn the_wait_for_the_last_frames_in_a_drop_can_be_cancelled() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..)
-        .build()
-        .unwrap();
-    let (cable, canceller) = (service.network.dial(), Canceller::new().unwrap());
+    let mut service = Service::small();
+    let (_, ring) = service.ring(PAGE);
+    let cable = service.network.dial();
+    let canceller = Canceller::new().unwrap();
     let plug = cable.plug_to_pull();
     let cancellable = Settings {
         canceller: Some(canceller.clone()),
         ..settings(Mode::Auto)
     };
-    let (mut stream, _) = service.open_stream(&ring, cable, &cancellable);
+    let (mut stream, _) = service.open_stream_on(&ring, cable, &cancellable);
     plug.stall();
     stream.send_bytes(b"stuck", 0).unwrap();
-    let (started, dropping) = (Instant::now(), thread::spawn(move || drop(stream)));
+    let started = Instant::now();
+    let dropping = thread::spawn(move || drop(stream));
     thread::sleep(Duration::from_millis(50));
     assert!(!dropping.is_finished());
     canceller.cancel();
@@ -407,11 +389,9 @@ fn the_wait_for_the_last_frames_in_a_drop_can_be_cancelled() {
 
 #[test]
 fn a_sender_that_panics_has_not_closed_in_good_order() {
-    let mut service = Service::new(MIB, &settings(Mode::Auto));
-    let ring = FrameRing::builder(&service.gpu.alloc(PAGE).unwrap(), ..)
-        .build()
-        .unwrap();
-    let (stream, _) = service.open_stream(&ring, service.network.dial(), &settings(Mode::Auto));
+    let mut service = Service::small();
+    let (_, ring) = service.ring(PAGE);
+    let stream = service.open_stream(&ring);
     let panicking = thread::spawn(move || {
         let _stream = stream;
         std::panic::resume_unwind(Box::new(()))

@@ -10,21 +10,18 @@ use proptest::{
 use super::*;
 use crate::{
     MIB,
-    rdma::{Error, Incoming, Outgoing, Path, Report, Ring},
+    rdma::{Error, Incoming, Outgoing, Path, Ring},
 };
 
 fn transfer(source: &Host, target: &Host) -> (Report, Report) {
     let (mut sender, mut receiver) = connect(source, target);
     let (sent, received) = together(
-        move || sender.send(&source.buffer, source.range.clone()).unwrap(),
-        move || {
-            receiver
-                .receive(&target.buffer, target.range.clone())
-                .unwrap()
-        },
+        move || source.send(&mut sender).unwrap(),
+        move || target.receive(&mut receiver).unwrap(),
     );
     target.check_arrived();
-    [source, target].into_iter().for_each(Host::check_released);
+    source.check_released();
+    target.check_released();
     (sent, received)
 }
 
@@ -64,7 +61,8 @@ fn long_parts_fill_the_send_queue_and_no_more() {
 
 #[test]
 fn both_ends_can_share_one_budget() {
-    let (sim, builder) = (Sim::new().unwrap(), Gpu::builder().budget(16 * PAGE));
+    let sim = Sim::new().unwrap();
+    let builder = Gpu::builder().budget(16 * PAGE);
     let [source, target] =
         [1, 2].map(|offset| Host::on(&sim, builder.clone(), Mode::Direct, offset, 4 * MIB));
     transfer(&source.filled(), &target);
@@ -81,10 +79,8 @@ fn a_nic_that_cannot_reach_the_gpu_stages_through_the_host_and_says_so() {
 
 #[test]
 fn an_error_before_the_transfer_leaves_the_connection_usable() {
-    let (source, target) = (
-        Host::new(Mode::Direct, 16, 1, MIB).filled(),
-        Host::new(Mode::Direct, 16, 2, MIB),
-    );
+    let source = Host::new(Mode::Direct, 16, 1, MIB).filled();
+    let target = Host::new(Mode::Direct, 16, 2, MIB);
     let (mut sender, mut receiver) = connect(&source, &target);
     let flag = target.buffer.lease(0..64).unwrap();
     assert!(matches!(
@@ -107,28 +103,22 @@ fn an_error_before_the_transfer_leaves_the_connection_usable() {
     );
     source.nic.state().is_blind = false;
 
-    let send = || sender.send(&source.buffer, source.range.clone()).unwrap();
-    together(send, || {
-        receiver
-            .receive(&target.buffer, target.range.clone())
-            .unwrap()
-    });
+    let send = || source.send(&mut sender).unwrap();
+    together(send, || target.receive(&mut receiver).unwrap());
     target.check_arrived();
 }
 
 #[test]
 fn ranges_arrive_in_order_and_the_flag_comes_last() {
     for mode in [Mode::Direct, Mode::Staged] {
-        let (source, target) = (
-            Host::new(mode, 16, 1, MIB).filled(),
-            Host::new(mode, 24, 77, MIB),
-        );
+        let source = Host::new(mode, 16, 1, MIB).filled();
+        let target = Host::new(mode, 24, 77, MIB);
         let (mut sender, mut receiver) = connect(&source, &target);
-        let (flag, expected) = (
-            target.gpu.alloc(4).unwrap().lease(..).unwrap(),
-            pattern(MIB),
-        );
-        let (mut confirmed, mut consumed, mut calls) = (1, 77, 0);
+        let flag = target.gpu.alloc(4).unwrap().lease(..).unwrap();
+        let expected = pattern(MIB);
+        let mut confirmed = 1;
+        let mut consumed = 77;
+        let mut calls = 0;
         let send = || {
             let how = Outgoing::new().tag(42).on_delivery(|range| {
                 assert_eq!(std::mem::replace(&mut confirmed, range.end), range.start);
@@ -147,7 +137,8 @@ fn ranges_arrive_in_order_and_the_flag_comes_last() {
                     target.contents()[77..range.end as usize]
                         == expected[..range.end as usize - 77]
                 );
-                (consumed, calls) = (range.end, calls + 1);
+                consumed = range.end;
+                calls += 1;
                 Ok(())
             });
         let ((), report) = together(send, || {
@@ -166,10 +157,8 @@ fn ranges_arrive_in_order_and_the_flag_comes_last() {
 #[test]
 fn a_callback_that_fails_or_panics_stops_both_sides_in_order() {
     for panics in [false, true] {
-        let (source, target) = (
-            Host::new(Mode::Direct, 8, 0, MIB).filled(),
-            Host::new(Mode::Direct, 8, 0, MIB),
-        );
+        let source = Host::new(Mode::Direct, 8, 0, MIB).filled();
+        let target = Host::new(Mode::Direct, 8, 0, MIB);
         let (mut sender, mut receiver) = connect(&source, &target);
         let flag = target.gpu.alloc(4).unwrap().lease(..).unwrap();
         let how = Incoming::new()
@@ -181,7 +170,7 @@ fn a_callback_that_fails_or_panics_stops_both_sides_in_order() {
             });
         let receive = AssertUnwindSafe(|| receiver.receive_with(&target.buffer, 0..MIB, how));
         let (sent, received) = together(
-            || sender.send(&source.buffer, 0..MIB),
+            || source.send(&mut sender),
             || std::panic::catch_unwind(receive),
         );
         assert!(
@@ -203,23 +192,20 @@ fn a_callback_that_fails_or_panics_stops_both_sides_in_order() {
         ));
         assert!(matches!(receiver.offer(), Err(Error::Ended)));
         assert_eq!(flag.load_u32(0).unwrap(), 0);
-        [&source, &target]
-            .into_iter()
-            .for_each(Host::check_released);
+        source.check_released();
+        target.check_released();
     }
 }
 
 #[test]
 fn a_registration_that_fails_midway_is_told_to_the_peer() {
-    let (source, target) = (
-        Host::new(Mode::Direct, 8, 0, MIB).filled(),
-        Host::new(Mode::Auto, 8, 0, MIB),
-    );
+    let source = Host::new(Mode::Direct, 8, 0, MIB).filled();
+    let target = Host::new(Mode::Auto, 8, 0, MIB);
     source.nic.state().fails_after = Some(9);
     let (mut sender, mut receiver) = connect(&source, &target);
     let (sent, received) = together(
-        || sender.send(&source.buffer, 0..MIB),
-        || receiver.receive(&target.buffer, 0..MIB),
+        || source.send(&mut sender),
+        || target.receive(&mut receiver),
     );
     assert!(matches!(sent.unwrap_err().reason(), Error::Gpu(_)));
     let Err(Error::Transfer {
@@ -233,18 +219,15 @@ fn a_registration_that_fails_midway_is_told_to_the_peer() {
         "{cause}"
     );
     assert!(target.contents()[..delivered as usize] == pattern(delivered));
-    [&source, &target]
-        .into_iter()
-        .for_each(Host::check_released);
+    source.check_released();
+    target.check_released();
 }
 
 #[test]
 fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
     for is_blind in [false, true] {
-        let (sensor, target) = (
-            Host::new(Mode::Direct, 16, 0, 1000).filled(),
-            Host::new(Mode::Staged, 16, 3, 1000),
-        );
+        let sensor = Host::new(Mode::Direct, 16, 0, 1000).filled();
+        let target = Host::new(Mode::Staged, 16, 3, 1000);
         target.nic.state().is_blind = is_blind;
         let mut ring = Ring::best_available(&target.gpu, 2000, target.nic.clone()).unwrap();
         assert_eq!(
@@ -318,10 +301,8 @@ fn small_transfers_are_registered_once_and_a_passing_failure_does_not_last() {
 
 #[test]
 fn each_path_that_fails_gives_its_own_cause() {
-    let (source, target) = (
-        Host::new(Mode::Auto, 64, 0, MIB),
-        Host::new(Mode::Auto, 64, 0, MIB),
-    );
+    let source = Host::new(Mode::Auto, 64, 0, MIB);
+    let target = Host::new(Mode::Auto, 64, 0, MIB);
     let (mut sender, _receiver) = connect(&source, &target);
     source.nic.state().is_blind = true;
     source.nic.state().limit = Some(0);
@@ -372,10 +353,8 @@ fn host_bytes_can_be_declined_and_then_taken_into_a_longer_range() {
 #[test]
 fn every_wait_can_be_cancelled() {
     let cancelled = |wait: &(dyn Fn(&mut Sender, &mut Receiver, &Host) -> Error + Sync)| {
-        let (mut host, canceller) = (
-            Host::new(Mode::Direct, 8, 0, MIB),
-            crate::rdma::Canceller::new().unwrap(),
-        );
+        let mut host = Host::new(Mode::Direct, 8, 0, MIB);
+        let canceller = crate::rdma::Canceller::new().unwrap();
         host.settings.canceller = Some(canceller.clone());
         let (mut sender, mut receiver) = connect(&host, &host);
         let cancel = || {

@@ -24,6 +24,7 @@ use super::{checked, failed, made};
 use crate::rdma::{
     error::{Error, Result},
     link::ConnectionInfo,
+    wait::system,
 };
 
 /// The kernel takes its timeouts as 32-bit milliseconds, and an address resolves quickly or never.
@@ -117,9 +118,7 @@ unsafe impl Sync for CmId {}
 impl CmId {
     pub(super) fn new() -> Result<Self> {
         let channel = Channel::new().map_err(|cause| match cause.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE) => {
-                crate::rdma::wait::system("rdma_create_event_channel")(cause)
-            }
+            Some(libc::EMFILE | libc::ENFILE) => system("rdma_create_event_channel")(cause),
             _ => Error::NoDevice { cause },
         })?;
         let mut id = ptr::null_mut();
@@ -143,8 +142,7 @@ impl CmId {
 
     /// Moves a request from its listener's channel to one of its own.
     pub(super) fn adopt(raw: RawId) -> Result<Self> {
-        let channel =
-            Channel::new().map_err(crate::rdma::wait::system("rdma_create_event_channel"))?;
+        let channel = Channel::new().map_err(system("rdma_create_event_channel"))?;
         let id = Self { raw, channel };
         // SAFETY: both live, and no event is unacknowledged.
         checked(unsafe { rdma_migrate_id(id.raw.as_ptr(), id.channel.0.as_ptr()) })
@@ -207,9 +205,10 @@ impl CmId {
     }
 
     pub(super) fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
-        let (Some(mut class), (level, name)) = (class, TRAFFIC_CLASS) else {
+        let Some(mut class) = class else {
             return Ok(());
         };
+        let (level, name) = TRAFFIC_CLASS;
         // SAFETY: the identifier lives, and this option is one byte.
         checked(unsafe {
             rdma_set_option(self.raw.as_ptr(), level, name, (&raw mut class).cast(), 1)
@@ -235,10 +234,8 @@ impl CmId {
         peer: SocketAddr,
         timeout: Duration,
     ) -> io::Result<()> {
-        let (mut source, mut peer) = (
-            source.map(|ip| OsSocketAddr::from(SocketAddr::new(ip, 0))),
-            OsSocketAddr::from(peer),
-        );
+        let mut source = source.map(|ip| OsSocketAddr::from(SocketAddr::new(ip, 0)));
+        let mut peer = OsSocketAddr::from(peer);
         let source = source
             .as_mut()
             .map_or(ptr::null_mut(), OsSocketAddr::as_mut_ptr);
@@ -261,13 +258,9 @@ impl CmId {
     /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was found.
     pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
         // SAFETY: the struct is integers.
-        let (mut attributes, mut mask) = (
-            ibv_qp_attr {
-                qp_state: state,
-                ..unsafe { mem::zeroed() }
-            },
-            0,
-        );
+        let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
+        attributes.qp_state = state;
+        let mut mask = 0;
         // SAFETY: the identifier lives, and the call only stores these two.
         checked(unsafe { rdma_init_qp_attr(self.raw.as_ptr(), &mut attributes, &mut mask) })
             .map_err(failed("rdma_init_qp_attr"))?;

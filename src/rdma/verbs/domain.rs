@@ -153,7 +153,8 @@ impl Domain {
             ))
         };
         let (register, _) = MLX5.get().get_or_init(load).as_ref()?;
-        let (file, access) = (file.as_raw_fd(), access.0 as c_int);
+        let file = file.as_raw_fd();
+        let access = access.0 as c_int;
         // SAFETY: as in `register_dma_buf`. The call refuses a domain of another maker's NIC.
         Some(self.region(unsafe {
             register(

@@ -17,7 +17,7 @@ use super::{
 use crate::rdma::{
     error::{Error, Result},
     link::{Link, LinkEvent},
-    protocol::{Transmit, Write, wire::MAX_LEN},
+    protocol::{Transmit, wire::MAX_LEN},
 };
 
 /// The identifiers of work requests. That of a receive is the index of its buffer.
@@ -61,23 +61,22 @@ impl Progress {
     fn record(&mut self, outcome: Result<()>) {
         let Err(error) = outcome else { return };
         // A flush is only an effect, so its cause replaces it. On iWARP any end of the connection flushes.
+        let is_flush = |error: &Error| {
+            matches!(
+                error,
+                Error::Completion {
+                    status: FLUSHED,
+                    ..
+                }
+            )
+        };
         let replaces = match (&self.failure, &error) {
             (None, _) | (_, Error::NoDevice { .. }) => true,
-            (
-                Some(Error::Completion {
-                    status: FLUSHED, ..
-                }),
-                Error::Completion { .. },
-            ) => true,
-            (
-                Some(Error::Completion {
-                    status: FLUSHED, ..
-                }),
-                Error::Disconnected,
-            ) => self.is_iwarp,
-            (Some(Error::Disconnected), Error::Completion { status, .. }) => {
-                self.is_iwarp && *status != FLUSHED
+            (Some(Error::Disconnected), Error::Completion { .. }) => {
+                self.is_iwarp && !is_flush(&error)
             }
+            (Some(first), Error::Completion { .. }) => is_flush(first),
+            (Some(first), Error::Disconnected) => self.is_iwarp && is_flush(first),
             _ => false,
         };
         if replaces {
@@ -140,7 +139,8 @@ pub(super) struct VerbsLink {
 impl VerbsLink {
     /// A queue pair on the identifier's device, with its receives posted.
     pub(super) fn new(id: &Arc<CmId>, domain: &Arc<Domain>, gate: Gate) -> Result<Self> {
-        let (channel, messages) = (CompletionChannel::new(id)?, MessageBuffers::new(domain)?);
+        let channel = CompletionChannel::new(id)?;
+        let messages = MessageBuffers::new(domain)?;
         let mut pair = QueuePair::new(domain, &channel, BUFFERS as u32)?;
         pair.move_to(IBV_QPS_INIT, id)?;
         let progress = Progress {
@@ -197,6 +197,11 @@ impl VerbsLink {
         self.progress.record(outcome);
     }
 
+    fn record_events(&mut self) {
+        let taken = self.take_events();
+        self.progress.record(taken);
+    }
+
     /// Takes what has made either descriptor readable, and arms the completion queue.
     fn take_events(&mut self) -> Result<()> {
         while let Some(event) = self.id.next_event()? {
@@ -222,40 +227,31 @@ impl VerbsLink {
 impl Link for VerbsLink {
     /// Nothing is posted after a failure: a message must not announce a write that was never made.
     fn post(&mut self, outbox: &mut VecDeque<Transmit>) {
-        let Progress {
-            in_flight,
-            gate: Gate::Open,
-            failure: None,
-            ..
-        } = self.progress
-        else {
+        if self.progress.gate != Gate::Open || self.progress.failure.is_some() {
             return;
-        };
+        }
         let Some((pair, messages)) = &mut self.running else {
             return;
         };
-        let mut requests: Vec<_> = (outbox.drain(..outbox.len().min(BUFFERS - in_flight)))
+        let count = outbox.len().min(BUFFERS - self.progress.in_flight);
+        let mut requests: Vec<_> = outbox
+            .drain(..count)
             .map(|transmit| match transmit {
-                Transmit::Write(Write {
-                    from,
-                    lkey,
-                    to,
-                    rkey,
-                    len,
-                }) => SendRequest {
+                Transmit::Write(write) => SendRequest {
                     id: WRITE,
                     source: ibv_sge {
-                        addr: from,
-                        length: len,
-                        lkey,
+                        addr: write.from,
+                        length: write.len,
+                        lkey: write.lkey,
                     },
                     target: Some(rdma_t {
-                        remote_addr: to,
-                        rkey,
+                        remote_addr: write.to,
+                        rkey: write.rkey,
                     }),
                 },
                 Transmit::Message(message) => {
-                    let (buffer, bytes) = (BUFFERS + self.sent % BUFFERS, message.encode());
+                    let buffer = BUFFERS + self.sent % BUFFERS;
+                    let bytes = message.encode();
                     messages.write(buffer, &bytes);
                     self.sent += 1;
                     let source = ibv_sge {
@@ -294,8 +290,7 @@ impl Link for VerbsLink {
             }
             None if self.progress.failure.is_some() => {
                 // The connection manager's event may name the cause, such as a NIC that is being removed.
-                let taken = self.take_events();
-                self.progress.record(taken);
+                self.record_events();
                 Err(self
                     .progress
                     .failure
@@ -308,18 +303,13 @@ impl Link for VerbsLink {
 
     fn prepare_to_sleep(&mut self) -> bool {
         let before = (self.progress.in_flight, self.progress.gate);
-        let taken = self.take_events();
-        self.progress.record(taken);
+        self.record_events();
         // The completions are drained afterwards too, since the peer's BYE may precede the disconnect.
         self.reap();
-        let Progress {
-            completed,
-            in_flight,
-            gate,
-            failure,
-            ..
-        } = &self.progress;
-        completed.is_empty() && failure.is_none() && (*in_flight, *gate) == before
+        let after = &self.progress;
+        after.completed.is_empty()
+            && after.failure.is_none()
+            && (after.in_flight, after.gate) == before
     }
 
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
@@ -336,8 +326,7 @@ impl Link for VerbsLink {
     }
 
     fn has_lost_nic(&mut self) -> bool {
-        let taken = self.take_events();
-        self.progress.record(taken);
+        self.record_events();
         matches!(self.progress.failure, Some(Error::NoDevice { .. }))
     }
 

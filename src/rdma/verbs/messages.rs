@@ -31,10 +31,8 @@ impl MessageBuffers {
         // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
         memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
         // Never relaxed ordering: a message must not overtake the writes that it announces.
-        let (address, access) = (
-            memory.as_ptr().addr() as u64,
-            ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
-        );
+        let address = memory.as_ptr().addr() as u64;
+        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         // SAFETY: the mapping outlives the region, and no reference to it is ever made.
         let region = unsafe { domain.register(address, memory.len() as u64, access) };
         Ok(Self {

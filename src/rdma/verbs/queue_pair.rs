@@ -59,7 +59,8 @@ impl CompletionChannel {
 
     /// Takes the event that an armed queue has raised, and says whether there was one.
     pub(super) fn take_event(&self) -> Result<bool> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the channel lives and does not block.
         match checked(unsafe { ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut context) }) {
             // SAFETY: the kernel drops the events of a queue that is destroyed, so this one lives.
@@ -207,13 +208,14 @@ impl QueuePair {
             .map(|SendRequest { id, source, target }| {
                 // SAFETY: the struct is integers and pointers.
                 let mut request: ibv_send_wr = unsafe { mem::zeroed() };
-                (request.wr_id, request.sg_list, request.num_sge) = (*id, source, 1);
-                (request.opcode, request.send_flags) = (
-                    ibv_wr_opcode::IBV_WR_SEND,
-                    ibv_send_flags::IBV_SEND_SIGNALED.0,
-                );
+                request.wr_id = *id;
+                request.sg_list = source;
+                request.num_sge = 1;
+                request.opcode = ibv_wr_opcode::IBV_WR_SEND;
+                request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
                 if let Some(target) = *target {
-                    (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE, target);
+                    request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
+                    request.wr.rdma = target;
                 }
                 request
             })

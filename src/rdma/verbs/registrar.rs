@@ -42,10 +42,8 @@ pub enum Access {
 impl Access {
     fn flags(self) -> ibv_access_flags {
         let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let (read, write) = (
-            ibv_access_flags::IBV_ACCESS_REMOTE_READ,
-            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
-        );
+        let read = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        let write = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         match self {
             Self::LocalRead => ibv_access_flags(0),
             Self::LocalWrite => local_write,
@@ -56,39 +54,13 @@ impl Access {
     }
 }
 
-/// Why a slot could be registered in neither way.
-#[derive(Debug)]
-struct NeitherWay {
-    dma_buf: io::Error,
-    pointer: io::Error,
-    /// Whether it is the dma-buf's error that tells if there is a lack of room.
-    is_dma_buf_decisive: bool,
-}
-
-impl NeitherWay {
-    fn decisive(&self) -> &io::Error {
-        if self.is_dma_buf_decisive {
-            &self.dma_buf
-        } else {
-            &self.pointer
-        }
-    }
-}
-
-impl fmt::Display for NeitherWay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "as a dma-buf: {}; by pointer: {}",
-            self.dma_buf, self.pointer
-        )
-    }
-}
-
-impl std::error::Error for NeitherWay {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.decisive())
-    }
+/// Why a slot could be registered neither as a dma-buf nor by its pointer.
+#[derive(Debug, thiserror::Error)]
+#[error("{causes}")]
+struct BothFailed {
+    causes: String,
+    /// The one of the two errors that tells whether there is a lack of room.
+    source: io::Error,
 }
 
 /// A [`Registrar`] on libibverbs. It tries one dma-buf for each slot, and then the slot's pointer,
@@ -110,15 +82,13 @@ impl Verbs {
     }
 
     pub(super) fn in_domain(domain: Arc<Domain>, access: Access) -> Self {
-        let (domain, lacks_dma_buf, path) =
-            (ProcessLocal::new(domain), false.into(), Mutex::new(None));
         Self {
-            domain,
+            domain: ProcessLocal::new(domain),
             access,
             relaxed_ordering: false,
             pcie_mapping: false,
-            lacks_dma_buf,
-            path,
+            lacks_dma_buf: false.into(),
+            path: Mutex::new(None),
         }
     }
 
@@ -169,10 +139,10 @@ impl Verbs {
         } else {
             piece.dma_buf()
         }?;
-        let place = (&file, offset, piece.len());
-        match domain.register_dma_buf(place, piece.address(), self.flags()) {
+        let range = (&file, offset, piece.len());
+        match domain.register_dma_buf(range, piece.address(), self.flags()) {
             Err(error) if self.pcie_mapping && error.kind() != io::ErrorKind::OutOfMemory => domain
-                .register_data_direct(place, piece.address(), self.flags())
+                .register_data_direct(range, piece.address(), self.flags())
                 .unwrap_or(Err(error)),
             Err(error)
                 if matches!(
@@ -213,12 +183,13 @@ impl Registrar for Verbs {
                 Err(pointer) => {
                     let is_dma_buf_decisive = self.path() == Some(Path::DmaBuf)
                         || dma_buf.kind() == io::ErrorKind::OutOfMemory;
-                    let both = NeitherWay {
-                        dma_buf,
-                        pointer,
-                        is_dma_buf_decisive,
+                    let causes = format!("as a dma-buf: {dma_buf}; by pointer: {pointer}");
+                    let source = if is_dma_buf_decisive {
+                        dma_buf
+                    } else {
+                        pointer
                     };
-                    return Err(io::Error::new(both.decisive().kind(), both));
+                    return Err(io::Error::new(source.kind(), BothFailed { causes, source }));
                 }
             },
         };

@@ -15,7 +15,7 @@ use crate::{
     device::nics::{self, Unfit},
     rdma::{
         error::{Error, Result},
-        link::{NewLink, Port, Request},
+        link::{NewLink, Port},
         settings::Settings,
         wait::{Sleeper, has_passed},
     },
@@ -112,7 +112,7 @@ impl Dialler<'_> {
     }
 }
 
-pub(in crate::rdma) fn connect(
+pub(crate) fn connect(
     address: SocketAddr,
     settings: &Settings,
     sleeper: &Sleeper,
@@ -123,7 +123,8 @@ pub(in crate::rdma) fn connect(
         settings,
         sleeper,
     };
-    let (id, timeout) = (&dialler.id, settings.timeouts().handshake);
+    let id = &dialler.id;
+    let timeout = settings.timeouts().handshake;
     id.resolve_address(settings.source, address, timeout)
         .map_err(|cause| dialler.no_route(cause))?;
     dialler.expect(cm::RDMA_CM_EVENT_ADDR_RESOLVED)?;
@@ -155,13 +156,13 @@ pub(in crate::rdma) fn connect(
 }
 
 /// A listening address.
-pub(in crate::rdma) struct ListeningPort {
+pub(crate) struct ListeningPort {
     id: CmId,
     settings: Settings,
 }
 
 impl ListeningPort {
-    pub(in crate::rdma) fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
+    pub(crate) fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
         let id = CmId::new()?;
         id.set_traffic_class(settings.traffic_class)?;
         id.bind(address)
@@ -188,16 +189,14 @@ impl ListeningPort {
     /// Accepts a request. The link hears for itself whether the peer finishes connecting.
     fn accept(&self, request: RawId) -> Result<NewLink> {
         let id = Arc::new(CmId::adopt(request)?);
-        let (domain, is_iwarp) = (Domain::new(&id)?, id.is_iwarp()?);
-        let mut link = VerbsLink::new(
-            &id,
-            &domain,
-            if is_iwarp {
-                Gate::FirstMessage
-            } else {
-                Gate::Established
-            },
-        )?;
+        let domain = Domain::new(&id)?;
+        let is_iwarp = id.is_iwarp()?;
+        let gate = if is_iwarp {
+            Gate::FirstMessage
+        } else {
+            Gate::Established
+        };
+        let mut link = VerbsLink::new(&id, &domain, gate)?;
         if !is_iwarp {
             link.make_ready()?;
         }
@@ -212,22 +211,18 @@ impl ListeningPort {
 }
 
 impl Port for ListeningPort {
-    fn next(&mut self, accepts: bool) -> Result<Option<(SocketAddr, Request)>> {
+    fn next(&mut self, refusal: Option<Error>) -> Result<Option<(SocketAddr, Result<NewLink>)>> {
         while let Some(CmEvent { kind, request, .. }) = self.id.next_event()? {
             if kind == cm::RDMA_CM_EVENT_DEVICE_REMOVAL {
                 return Err(Error::nic_removed());
             }
             let Some(request) = request else { continue };
             let [_, peer] = request.addresses();
-            if !accepts {
+            if let Some(error) = refusal {
                 request.reject();
-                return Ok(Some((peer, Request::Rejected)));
+                return Ok(Some((peer, Err(error))));
             }
-            return Ok(Some((
-                peer,
-                self.accept(request)
-                    .map_or_else(Request::Failed, Request::Accepted),
-            )));
+            return Ok(Some((peer, self.accept(request))));
         }
         Ok(None)
     }
