@@ -1,29 +1,26 @@
 //! The `gdr-window` command.
 #![deny(unsafe_code)]
-// These macros panic if their stream is closed or full.
+// These macros panic if their output is closed or full.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
-mod apiperf;
-mod baseline;
-mod copybw;
-mod copylat;
+mod bench;
+mod cuda_memory;
 mod doctor;
-mod fixture;
-mod foreign;
+mod errors;
+mod model;
 mod options;
 mod pattern;
 mod report;
 mod selftest;
+mod send_recv;
 mod soak;
-mod stream;
 mod verifier;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::Parser;
+
+use self::bench::{apiperf, copybw, copylat};
 
 /// Reach a GPU buffer of any size through a small BAR1.
 ///
@@ -31,19 +28,13 @@ use clap::{Parser, Subcommand};
 /// Exit status: 0 done, 1 failed, 2 bad usage.
 #[derive(Parser)]
 #[command(version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
 enum Command {
-    /// Measure bulk copies through a sliding window, beside the plain ways to do them
+    /// Measure bulk copies through a sliding window, beside plain methods
     Copybw(copybw::Options),
     /// Measure the time of one copy, from 8 bytes to 128 MiB, by each route
-    Copylat(options::BenchOptions),
+    Copylat(bench::BenchOptions),
     /// Measure the cost of mapping, first writing and unmapping a slot, by its size
-    Apiperf(options::BenchOptions),
+    Apiperf(bench::BenchOptions),
     /// Say what works on this machine, why the rest does not, and what to do about it
     Doctor(doctor::Options),
     /// Run the conformance suite on a GPU, for each back end that opens
@@ -51,9 +42,9 @@ enum Command {
     /// Check random copies and leases from many threads under a tiny budget
     Soak(soak::Options),
     /// Receive into a device buffer over RDMA
-    Recv(stream::RecvOptions),
+    Recv(send_recv::RecvOptions),
     /// Send a file or a test pattern over RDMA, from a device buffer or from host memory
-    Send(stream::SendOptions),
+    Send(send_recv::SendOptions),
     /// The busy process that `copybw --all` starts
     #[command(hide = true)]
     KeepBusy,
@@ -72,20 +63,21 @@ fn share_heaps() {
 
 fn main() -> ExitCode {
     share_heaps();
-    let done = match Cli::parse().command {
+    let done = match Command::parse() {
         Command::Copybw(options) => copybw::run(&options),
         Command::Copylat(options) => copylat::run(&options),
         Command::Apiperf(options) => apiperf::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Selftest(options) => selftest::run(&options),
         Command::Soak(options) => soak::run(&options),
-        Command::Recv(options) => stream::recv(&options),
-        Command::Send(options) => stream::send(&options),
+        Command::Recv(options) => send_recv::recv(&options),
+        Command::Send(options) => send_recv::send(&options),
         Command::KeepBusy => copybw::keep_busy(),
     };
     let Err(error) = done else {
         return ExitCode::SUCCESS;
     };
-    _ = writeln!(io::stderr(), "error: {error:#}");
-    ExitCode::from(if options::is_bad_usage(&error) { 2 } else { 1 })
+    let status = if errors::is_bad_usage(&error) { 2 } else { 1 };
+    report::print_error(error);
+    ExitCode::from(status)
 }

@@ -1,35 +1,36 @@
 //! The flags that commands share, and opening the GPU that they name.
 
-use std::str::FromStr;
+use std::{str::FromStr, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use gdr_window::{Backend, Error, Gpu, GpuBuilder, MIB, probe::Card, sim::Sim};
 
-use crate::report::{note, size};
+use crate::{
+    errors::BadUsage,
+    report::{note, size},
+};
 
 /// What an RTX A4000 can pin. With no `--window`, commands use no more, so they slide on any card.
 const SMALL_WINDOW: u64 = 220 * MIB;
 
-/// A flag that is wrong, or flags that make no sense together. The exit status is 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BadUsage(pub String);
-
-pub fn is_bad_usage(error: &anyhow::Error) -> bool {
-    error.is::<BadUsage>() || matches!(error.downcast_ref(), Some(Error::BudgetTooSmall { .. }))
-}
-
-fn parse_threads(text: &str) -> Result<u16, BadUsage> {
+fn parse_threads(text: &str) -> Result<u16, &'static str> {
     let threads = text.trim().parse().ok().filter(|&threads| threads <= 256);
-    threads.ok_or_else(|| BadUsage("give a number from 0 to 256".into()))
+    threads.ok_or("give a number from 0 to 256")
 }
 
-pub fn parse_size(text: &str) -> Result<u64, BadUsage> {
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    match text.trim().trim_end_matches(['s', 'S']).trim_end().parse() {
+        Ok(seconds @ 0.001..=1e9) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("give a number of seconds from 0.001 to 1e9, such as 30 or 0.5"),
+    }
+}
+
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let parsed = parse_size::Config::new()
         .with_binary()
         .parse_size(text.trim());
-    parsed.map_err(|error| BadUsage(format!("{error}; give a size such as 4096, 220M or 1.5G")))
+    parsed.map_err(|error| format!("{error}; give a size such as 4096, 220M or 1.5G"))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,10 +113,9 @@ impl GpuOptions {
         let device = match (self.device, self.backend) {
             (Some(Device::Real(_)), Some(Backend::Sim))
             | (Some(Device::Sim), Some(Backend::Gdrcopy | Backend::Driver)) => {
-                return Err(BadUsage(
-                    "--backend sim and --device sim go only with each other".into(),
-                )
-                .into());
+                bail!(BadUsage(
+                    "--backend sim and --device sim go only with each other".into()
+                ))
             }
             (None, Some(Backend::Sim)) => Device::Sim,
             (device, _) => device.unwrap_or(Device::Real(0)),
@@ -132,13 +132,14 @@ impl GpuOptions {
     }
 
     fn open_device(&self, device: Device, mut builder: GpuBuilder) -> Result<Opened, Error> {
-        let (sim, index) = match device {
-            Device::Real(index) => (None, index),
-            Device::Sim => (Some(Sim::new()?), 0),
-        };
-        builder = match &sim {
-            Some(sim) => builder.sim(sim),
-            None => builder.device(index),
+        let mut sim = None;
+        let mut index = 0;
+        builder = match device {
+            Device::Real(number) => {
+                index = number;
+                builder.device(number)
+            }
+            Device::Sim => builder.sim(sim.insert(Sim::new()?)),
         };
         if let Some(backend) = self.backend {
             builder = builder.backend(backend);
@@ -156,32 +157,30 @@ impl GpuOptions {
         }
         Ok(Opened { gpu, sim, index })
     }
-}
 
-/// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
-pub fn check_headroom(options: &GpuOptions, opened: &Opened) -> Result<()> {
-    if options.window.is_some() && opened.sim.is_none() {
-        let most = Card::of(opened.index)?.default_budget;
-        let reason = format!(
-            "a full BAR1 can lock up a desktop; give a --window of at most {}",
-            size(most)
-        );
-        ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
+    /// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
+    pub fn check_headroom(&self, opened: &Opened) -> Result<()> {
+        if self.window.is_some() && opened.sim.is_none() {
+            let most = Card::of(opened.index)?.default_budget;
+            let reason = format!(
+                "a full BAR1 can lock up a desktop; give a --window of at most {}",
+                size(most)
+            );
+            ensure!(opened.gpu.stats().budget <= most, BadUsage(reason));
+        }
+        Ok(())
     }
-    Ok(())
 }
 
-#[derive(Args)]
-pub struct BenchOptions {
-    #[command(flatten)]
-    pub gpu: GpuOptions,
-    /// How many bytes of the buffer to cover
-    #[arg(short, long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
-    pub size: u64,
-    /// How far into the buffer those bytes start
-    #[arg(short, long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
-    pub offset: u64,
-    /// Print one JSON object in place of the table
-    #[arg(long)]
-    pub json: bool,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_taken_as_people_type_them() {
+        assert_eq!(parse_seconds("1.5 s"), Ok(Duration::from_millis(1500)));
+        for bad in ["0", "-1", "nan", "inf", "5ms", "1e30"] {
+            assert!(parse_seconds(bad).is_err(), "{bad}");
+        }
+    }
 }

@@ -1,20 +1,28 @@
-//! A path to device memory that shares nothing with the library's: `cuMemcpy`, or the simulator's.
+//! Copies to and from device memory that share nothing with the library's: `cuMemcpy`, or the simulator's.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, result};
-use gdr_window::{Buffer, sim::Sim};
+use gdr_window::{Buffer, Gpu, GpuBuilder, sim::Sim};
 
-use crate::options::Opened;
+use crate::{
+    options::Opened,
+    pattern::{pieces, same},
+};
+
+/// So many bytes on either side of a range are marked, to find a copy that goes past it.
+pub const MARGIN: u64 = 4096;
+const MARK: [u8; MARGIN as usize] = [0xA5; MARGIN as usize];
 
 pub enum Verifier {
     Cuda(Arc<CudaContext>),
     Sim(Sim),
 }
 
-fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
+/// Returns the device address of `len` bytes of a buffer.
+pub fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
     ensure!(
         offset + len as u64 <= buffer.len(),
         "{len} bytes at {offset} are outside the buffer"
@@ -22,8 +30,16 @@ fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
     Ok(buffer.device_ptr() + offset)
 }
 
+/// The offsets and lengths of the margins of a range, which starts at `offset` and ends one margin
+/// before its buffer does.
+fn margins(buffer: &Buffer, offset: u64) -> impl Iterator<Item = (u64, usize)> {
+    let before = pieces(offset.saturating_sub(MARGIN)..offset, MARGIN);
+    before.chain([(buffer.len() - MARGIN, MARK.len())])
+}
+
 impl Verifier {
-    /// Makes the GPU's primary context current on this thread, which alone may use the verifier.
+    /// Makes the GPU's primary context current on this thread. Each thread that uses a
+    /// verifier must have made one.
     pub fn new(opened: &Opened) -> Result<Self> {
         Ok(match &opened.sim {
             Some(sim) => Self::Sim(sim.clone()),
@@ -33,10 +49,17 @@ impl Verifier {
 
     /// The context of a real GPU.
     pub fn context(&self) -> Option<&Arc<CudaContext>> {
-        if let Self::Cuda(context) = self {
-            Some(context)
-        } else {
-            None
+        match self {
+            Self::Cuda(context) => Some(context),
+            Self::Sim(_) => None,
+        }
+    }
+
+    /// Starts to open a second handle to the same GPU.
+    pub fn same_gpu(&self) -> GpuBuilder {
+        match self {
+            Self::Cuda(context) => Gpu::builder().device(context.ordinal() as u32),
+            Self::Sim(sim) => Gpu::builder().sim(sim),
         }
     }
 
@@ -62,5 +85,18 @@ impl Verifier {
             Self::Cuda(_) => unsafe { result::memcpy_dtoh_sync(out, address) }?,
         }
         Ok(())
+    }
+
+    pub fn mark_margins(&self, buffer: &Buffer, offset: u64) -> Result<()> {
+        margins(buffer, offset).try_for_each(|(at, len)| self.write(buffer, at, &MARK[..len]))
+    }
+
+    pub fn check_margins(&self, buffer: &Buffer, offset: u64) -> Result<()> {
+        margins(buffer, offset).try_for_each(|(at, len)| {
+            let mut seen = vec![0; len];
+            self.read(buffer, at, &mut seen)?;
+            same(at, &seen, &MARK[..len])
+                .context("a byte beside the range has changed; report this fault")
+        })
     }
 }

@@ -4,7 +4,7 @@ use gdr_window::{GIB, MIB};
 use serde::Serialize;
 
 use super::findings::{Aperture, Findings, GpuFindings};
-use crate::{foreign::Kind, report::size};
+use crate::{cuda_memory::Kind, report::size};
 
 /// The cards for NVIDIA's Display Mode Selector. It rewrites firmware, so it is named for no other.
 const SELECTOR_CARDS: [&str; 9] = [
@@ -22,7 +22,7 @@ const SELECTOR_CARDS: [&str; 9] = [
 const DRIVER_BAR1: u64 = 16 * MIB;
 /// With fewer descriptors, the cap on slots binds before a small BAR1 does.
 const FEW_FILES: u64 = 256;
-/// Too little for a ring of host memory that is registered with a NIC.
+/// Too little for a staging ring in host memory that is registered with a NIC.
 const LITTLE_LOCKED: u64 = 64 * MIB;
 
 #[derive(Serialize)]
@@ -47,22 +47,21 @@ fn has_display_modes(name: &str) -> bool {
 }
 
 fn on_small_bar(gpu: &GpuFindings, bar1: Aperture, say: &mut impl FnMut(&'static str, String)) {
-    let (total, memory) = (size(bar1.total), size(gpu.memory));
+    let total = size(bar1.total);
+    let memory = size(gpu.memory);
+    let mut topic = "resizable-bar";
     let enlarge = match gpu.largest_bar1 {
-        Some(largest) if largest <= bar1.total => "This card offers no larger size as it is set up.".into(),
-        Some(largest) => format!(
+        Some(largest) if largest <= bar1.total => {
+            topic = "small-bar";
+            "This card offers no larger size as it is set up."
+        }
+        Some(largest) => &format!(
             "The card offers {}: turn on Above 4G Decoding and Resizable BAR in the machine's firmware.",
             size(largest)
         ),
-        None => "If `lspci -vv` shows Resizable BAR for the card, turn on that and Above 4G Decoding in the machine's firmware.".into(),
-    };
-    let topic = if gpu
-        .largest_bar1
-        .is_some_and(|largest| largest <= bar1.total)
-    {
-        "small-bar"
-    } else {
-        "resizable-bar"
+        None => {
+            "If `lspci -vv` shows Resizable BAR for the card, turn on that and Above 4G Decoding in the machine's firmware."
+        }
     };
     say(
         topic,
@@ -115,11 +114,11 @@ fn on_gpu(gpu: &GpuFindings, container: bool, mut say: impl FnMut(&'static str, 
     let gdrcopy = backends.iter().find(|backend| backend.name == "gdrcopy");
     if let Some(working) = backends.iter().find(|backend| backend.works) {
         for failing in backends.iter().filter(|backend| !backend.works) {
-            let (failing, working) = (&failing.name, &working.name);
             say(
                 "back-end",
                 format!(
-                    "The {failing} back end does not work here, so the {working} back end maps this GPU. One is enough; mend the reason given if you want both."
+                    "The {} back end does not work here, so the {} back end maps this GPU. One is enough; mend the reason given if you want both.",
+                    failing.name, working.name
                 ),
             );
         }
@@ -234,20 +233,11 @@ fn on_machine(findings: &Findings, mut say: impl FnMut(&'static str, String)) {
 
 pub fn advise(findings: &Findings) -> Vec<Advice> {
     let mut all = Vec::new();
-    on_machine(findings, |topic, text| {
-        all.push(Advice {
-            topic,
-            gpu: None,
-            text,
-        })
-    });
+    let mut add = |gpu, topic, text| all.push(Advice { topic, gpu, text });
+    on_machine(findings, |topic, text| add(None, topic, text));
     for gpu in &findings.gpus {
         on_gpu(gpu, findings.container, |topic, text| {
-            all.push(Advice {
-                topic,
-                gpu: gpu.index,
-                text,
-            })
+            add(gpu.index, topic, text)
         });
     }
     all
@@ -287,21 +277,11 @@ mod tests {
             ..GpuFindings::default()
         };
         let mut findings = Findings {
-            version: "",
-            simulated: false,
-            kernel: None,
-            driver_version: None,
-            container: false,
-            cuda_visible_devices: None,
-            mps_pipe: None,
-            limits: Limits::default(),
             cuda: verdict("cuda", None),
-            gdrcopy: verdict("gdrcopy", None),
             rdma: verdict("rdma", None),
             send: verdict("send", None),
             gpus: vec![gpu],
-            cuda_lacks_address_space: false,
-            lacks_rdma_nodes: false,
+            ..Findings::default()
         };
         change(&mut findings);
         advise(&findings)
@@ -372,13 +352,13 @@ mod tests {
             with(Some(16 * GIB))[0].text.contains("offers 16.0 GiB")
                 && with(None)[0].text.contains("lspci")
         );
-        assert_eq!(
-            with(Some(256 * MIB))
-                .iter()
-                .map(|advice| advice.topic)
-                .collect::<Vec<_>>(),
-            ["small-bar"]
-        );
+        assert!(matches!(
+            with(Some(256 * MIB))[..],
+            [Advice {
+                topic: "small-bar",
+                ..
+            }]
+        ));
     }
 
     #[test]
@@ -404,7 +384,8 @@ mod tests {
             let all = advice(|found| {
                 found.container = container;
                 found.cuda = verdict("cuda", Some("no libcuda"));
-                (found.rdma, found.lacks_rdma_nodes) = (verdict("rdma", Some("no node")), true);
+                found.rdma = verdict("rdma", Some("no node"));
+                found.lacks_rdma_nodes = true;
                 found.gpus[0].backends =
                     Some(vec![verdict("gdrcopy", Some("")), verdict("driver", None)]);
                 found.gpus[0].memory_kinds = Some(vec![verdict("cudaMalloc", Some(""))]);
@@ -428,8 +409,8 @@ mod tests {
     #[test]
     fn limits_are_named_and_a_limit_that_stops_cuda_is_not_blamed_on_the_driver() {
         let limited = topics(|found| {
-            (found.cuda, found.cuda_lacks_address_space) =
-                (verdict("cuda", Some("no memory")), true);
+            found.cuda = verdict("cuda", Some("no memory"));
+            found.cuda_lacks_address_space = true;
             found.limits = Limits {
                 address_space: Some(4 * GIB),
                 locked_memory: Some(MIB),
@@ -446,8 +427,8 @@ mod tests {
     fn hidden_gpus_and_no_back_end_are_named() {
         let hidden = topics(|found| {
             found.cuda = verdict("cuda", Some("no device"));
-            (found.cuda_visible_devices, found.driver_version) =
-                (Some("".into()), Some("580".into()));
+            found.cuda_visible_devices = Some("".into());
+            found.driver_version = Some("580".into());
         });
         assert_eq!(hidden, ["visible-devices", "sim"]);
         assert_eq!(

@@ -11,11 +11,11 @@ use gdr_window::{
 };
 use serde::Serialize;
 
-use super::users::{Monitor, Usage};
-use crate::{foreign::Kind, options::Device, stream};
+use super::nvml::{Monitor, Usage};
+use crate::{cuda_memory::Kind, options::Device, send_recv};
 
 /// Whether one thing works.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Verdict {
     pub name: String,
     pub works: bool,
@@ -154,7 +154,7 @@ pub struct Limits {
     pub open_files: Option<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Findings {
     pub version: &'static str,
     pub simulated: bool,
@@ -181,10 +181,10 @@ pub struct Findings {
 fn foresee_send(
     host: &Host,
     gpu: Option<&GpuFindings>,
-    cuda_error: Option<&Error>,
+    cuda_error: Option<Error>,
 ) -> Result<String, String> {
     if !cfg!(feature = "rdma") {
-        return Err(stream::NOT_BUILT.into());
+        return Err(send_recv::NOT_BUILT.into());
     }
     host.rdma.as_ref()?;
     match (gpu, cuda_error) {
@@ -206,44 +206,42 @@ fn foresee_send(
     }
 }
 
+fn describe_cuda(cards: &[Card]) -> String {
+    match cards.iter().find_map(|card| card.cuda_version) {
+        Some(version) => format!(
+            "the driver serves CUDA {}.{}",
+            version / 1000,
+            version % 1000 / 10
+        ),
+        None => "simulated".into(),
+    }
+}
+
 impl Findings {
     pub fn gather(device: Option<Device>) -> Result<Self> {
-        let (host, simulated) = (Host::read(), device == Some(Device::Sim));
+        let host = Host::read();
+        let simulated = device == Some(Device::Sim);
         let cards = match device {
             Some(Device::Real(index)) => Ok(vec![Card::of(index)?]),
             Some(Device::Sim) => Ok(vec![Card::simulated(&Sim::new()?)]),
             None => Card::all(),
         };
-        let cuda =
-            cards.as_ref().map(
-                |cards| match cards.iter().find_map(|card| card.cuda_version) {
-                    Some(version) => format!(
-                        "the driver serves CUDA {}.{}",
-                        version / 1000,
-                        version % 1000 / 10
-                    ),
-                    None => "simulated".into(),
-                },
-            );
-        let cuda = Verdict::new("cuda", cuda);
+        let cuda = Verdict::new("cuda", cards.as_deref().map(describe_cuda));
         let cuda_lacks_address_space = matches!(cards, Err(Error::AddressSpace { .. }));
-        let (cards, cuda_error) =
-            cards.map_or_else(|error| (Vec::new(), Some(error)), |cards| (cards, None));
         let monitor = Monitor::default();
-        let gpus = cards.into_iter().enumerate().map(|(place, card)| {
-            // Read first, so that our own context is in none of the figures.
-            let usage = card
-                .pci
-                .as_deref()
-                .map_or_else(|| Usage::idle(card.memory), |pci| monitor.usage(pci));
-            GpuFindings::new(card, &host, usage, place == 0)
+        let mut gpus = Vec::new();
+        let found = cards.map(|cards| {
+            for card in cards {
+                // Read first, so that our own context is in none of the figures.
+                let usage = match &card.pci {
+                    Some(pci) => monitor.usage(pci),
+                    None => Usage::idle(card.memory),
+                };
+                gpus.push(GpuFindings::new(card, &host, usage, gpus.is_empty()));
+            }
         });
-        let gpus: Vec<_> = gpus.collect();
         Ok(Self {
-            send: Verdict::new(
-                "send",
-                foresee_send(&host, gpus.first(), cuda_error.as_ref()),
-            ),
+            send: Verdict::new("send", foresee_send(&host, gpus.first(), found.err())),
             gpus,
             version: env!("CARGO_PKG_VERSION"),
             simulated,

@@ -2,10 +2,10 @@
 
 mod advice;
 mod findings;
+mod nvml;
 mod text;
-mod users;
 
-use std::io::{self, Write};
+use std::{fmt, io};
 
 use anyhow::Result;
 use clap::Args;
@@ -31,6 +31,12 @@ struct Report {
     advice: Vec<Advice>,
 }
 
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        text::write(f, &self.findings, &self.advice)
+    }
+}
+
 /// Whatever it finds is a result. It fails only if a GPU was named that is not there.
 pub fn run(options: &Options) -> Result<()> {
     let findings = Findings::gather(options.device)?;
@@ -38,10 +44,5 @@ pub fn run(options: &Options) -> Result<()> {
         advice: advice::advise(&findings),
         findings,
     };
-    if options.json {
-        return report::print_json(&report);
-    }
-    let mut out = io::stdout().lock();
-    text::write(&mut out, &report.findings, &report.advice)?;
-    Ok(out.flush()?)
+    report::print(io::stdout(), &report, options.json)
 }

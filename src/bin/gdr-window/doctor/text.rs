@@ -1,158 +1,130 @@
 //! The findings for a person to read.
 
-use std::io::{Result, Write};
+use std::fmt::{Display, Formatter, Result};
 
 use super::{
     advice::Advice,
     findings::{Findings, GpuFindings, Verdict},
-    users::User,
+    nvml::User,
 };
 use crate::report::size;
 
 /// Names of processes, paths and variables come from others, so control characters are replaced.
-fn line(out: &mut impl Write, label: &str, text: &str) -> Result<()> {
-    writeln!(
-        out,
-        "  {label:<18}{}",
-        text.replace(char::is_control, "\u{FFFD}")
-    )
+fn line(f: &mut Formatter, label: &str, text: impl Display) -> Result {
+    let text = text.to_string().replace(char::is_control, "\u{FFFD}");
+    writeln!(f, "  {label:<18}{text}")
 }
 
-fn verdict(out: &mut impl Write, label: &str, verdict: &Verdict) -> Result<()> {
-    line(
-        out,
-        label,
-        &format!(
-            "{}: {}",
-            if verdict.works { "yes" } else { "no" },
-            verdict.detail
-        ),
-    )
+fn yes_or_no(answer: bool) -> &'static str {
+    if answer { "yes" } else { "no" }
 }
 
-fn user(
-    User {
-        pid,
-        name,
-        graphics,
-        memory,
-    }: &User,
-) -> String {
-    let memory = memory.map_or(String::new(), |bytes| format!(", {}", size(bytes)));
-    let kind = if *graphics { "graphics" } else { "compute" };
-    format!(
-        "{} (pid {pid}, {kind}{memory})",
-        name.as_deref().unwrap_or("unnamed")
-    )
+fn unknown(reason: &Option<String>) -> String {
+    format!("unknown: {}", reason.as_deref().unwrap_or_default())
 }
 
-fn gpu(out: &mut impl Write, gpu: &GpuFindings) -> Result<()> {
+impl Display for Verdict {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        write!(f, "{}: {}", yes_or_no(self.works), self.detail)
+    }
+}
+
+impl Display for User {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let name = self.name.as_deref().unwrap_or("unnamed");
+        let kind = if self.graphics { "graphics" } else { "compute" };
+        let memory = self
+            .memory
+            .map_or(String::new(), |bytes| format!(", {}", size(bytes)));
+        write!(f, "{name} (pid {}, {kind}{memory})", self.pid)
+    }
+}
+
+fn write_gpu(f: &mut Formatter, gpu: &GpuFindings) -> Result {
+    let usage = &gpu.usage;
     let number = gpu.index.map_or("sim".into(), |index| index.to_string());
-    writeln!(out, "\nGPU {number}: {}", gpu.name)?;
+    writeln!(f, "\nGPU {number}: {}", gpu.name)?;
     if let Some(pci) = &gpu.pci {
         let node = gpu
             .numa_node
             .map_or("no NUMA node".into(), |node| format!("NUMA node {node}"));
-        line(out, "PCI", &format!("{pci}, {node}"))?;
+        line(f, "PCI", format!("{pci}, {node}"))?;
     }
-    let free = gpu
-        .usage
+    let free = usage
         .free_memory
         .map_or(String::new(), |free| format!(", {} free", size(free)));
-    line(out, "Memory", &format!("{}{free}", size(gpu.memory)))?;
-    let unknown =
-        |reason: &Option<String>| format!("unknown: {}", reason.as_deref().unwrap_or_default());
-    let bar1 = gpu
-        .bar1
-        .map(|bar1| [bar1.total, bar1.free, bar1.pinnable].map(size));
-    let bar1 = bar1.map(|[total, free, pinnable]| {
+    line(f, "Memory", size(gpu.memory) + &free)?;
+    let bar1 = gpu.bar1.map_or(unknown(&gpu.bar1_error), |bar1| {
+        let [total, free, pinnable] = [bar1.total, bar1.free, bar1.pinnable].map(size);
         format!("{total}, {free} free, {pinnable} pinnable by gdrcopy or nvidia-peermem")
     });
-    line(
-        out,
-        "BAR1",
-        &bar1.unwrap_or_else(|| unknown(&gpu.bar1_error)),
-    )?;
-    line(
-        out,
-        "Default budget",
-        &format!(
-            "{}, in {} pages",
-            size(gpu.default_budget),
-            size(gpu.page_size)
-        ),
-    )?;
-    if let Some(display) = gpu.usage.drives_display {
-        line(out, "Drives a display", if display { "yes" } else { "no" })?;
+    line(f, "BAR1", bar1)?;
+    let [budget, page] = [gpu.default_budget, gpu.page_size].map(size);
+    line(f, "Default budget", format!("{budget}, in {page} pages"))?;
+    if let Some(display) = usage.drives_display {
+        line(f, "Drives a display", yes_or_no(display))?;
     }
-    match gpu.usage.users.as_deref() {
-        None => line(out, "Other users", &unknown(&gpu.usage.users_error))?,
-        Some([]) => line(out, "Other users", "none that this process can see")?,
+    match usage.users.as_deref() {
+        None => line(f, "Other users", unknown(&usage.users_error)),
+        Some([]) => line(f, "Other users", "none that this process can see"),
         Some(users) => users
             .iter()
-            .try_for_each(|other| line(out, "Other user", &user(other)))?,
-    }
+            .try_for_each(|user| line(f, "Other user", user)),
+    }?;
     if gpu.backends.is_none() {
-        line(
-            out,
-            "Back ends",
-            &format!("not tried, since that takes a context; use `--device {number}`"),
-        )?;
+        let text = format!("not tried, since that takes a context; use `--device {number}`");
+        line(f, "Back ends", text)?;
     }
     for backend in gpu.backends.iter().flatten() {
-        verdict(out, &format!("Back end {}", backend.name), backend)?;
+        line(f, &format!("Back end {}", backend.name), backend)?;
     }
-    for (place, kind) in gpu.memory_kinds.iter().flatten().enumerate() {
-        let answer = if kind.works { "yes" } else { "no" };
+    let mut label = "Has a window";
+    for Verdict {
+        name,
+        works,
+        detail,
+    } in gpu.memory_kinds.iter().flatten()
+    {
         line(
-            out,
-            if place == 0 { "Has a window" } else { "" },
-            &format!("{} memory: {answer}, {}", kind.name, kind.detail),
+            f,
+            label,
+            format!("{name} memory: {}, {detail}", yes_or_no(*works)),
         )?;
+        label = "";
     }
-    gpu.rdma_paths
-        .iter()
-        .try_for_each(|path| verdict(out, &format!("RDMA {}", path.name), path))
+    for path in &gpu.rdma_paths {
+        line(f, &format!("RDMA {}", path.name), path)?;
+    }
+    Ok(())
 }
 
-pub fn write(out: &mut impl Write, findings: &Findings, advice: &[Advice]) -> Result<()> {
+pub fn write(f: &mut Formatter, findings: &Findings, advice: &[Advice]) -> Result {
     if findings.simulated {
         writeln!(
-            out,
+            f,
             "The GPU and its figures are simulated. The machine's are real.\n"
         )?;
     }
-    let place = if findings.container {
+    let container = if findings.container {
         ", in a container"
     } else {
         ""
     };
-    writeln!(out, "gdr-window {}{place}", findings.version)?;
-    line(
-        out,
-        "Linux",
-        findings.kernel.as_deref().unwrap_or("unknown"),
-    )?;
-    line(
-        out,
-        "NVIDIA driver",
-        findings.driver_version.as_deref().unwrap_or("none found"),
-    )?;
-    verdict(out, "CUDA", &findings.cuda)?;
+    writeln!(f, "gdr-window {}{container}", findings.version)?;
+    line(f, "Linux", findings.kernel.as_deref().unwrap_or("unknown"))?;
+    let driver = findings.driver_version.as_deref();
+    line(f, "NVIDIA driver", driver.unwrap_or("none found"))?;
+    line(f, "CUDA", &findings.cuda)?;
     if let Some(list) = &findings.cuda_visible_devices {
-        line(out, "Visible GPUs", &format!("CUDA_VISIBLE_DEVICES={list}"))?;
+        line(f, "Visible GPUs", format!("CUDA_VISIBLE_DEVICES={list}"))?;
     }
-    verdict(out, "gdrcopy", &findings.gdrcopy)?;
-    verdict(out, "RDMA", &findings.rdma)?;
-    verdict(out, "The send command", &findings.send)?;
-    line(
-        out,
-        "MPS",
-        &findings
-            .mps_pipe
-            .as_ref()
-            .map_or("no".into(), |pipe| format!("a control pipe is at {pipe}")),
-    )?;
+    line(f, "gdrcopy", &findings.gdrcopy)?;
+    line(f, "RDMA", &findings.rdma)?;
+    line(f, "The send command", &findings.send)?;
+    match &findings.mps_pipe {
+        Some(pipe) => line(f, "MPS", format!("a control pipe is at {pipe}")),
+        None => line(f, "MPS", "no"),
+    }?;
     let limits = &findings.limits;
     for (label, limit) in [
         ("Address space", limits.address_space.map(size)),
@@ -162,20 +134,19 @@ pub fn write(out: &mut impl Write, findings: &Findings, advice: &[Advice]) -> Re
             limits.open_files.map(|count| count.to_string()),
         ),
     ] {
-        line(out, label, limit.as_deref().unwrap_or("unlimited"))?;
+        line(f, label, limit.as_deref().unwrap_or("unlimited"))?;
     }
-    findings.gpus.iter().try_for_each(|found| gpu(out, found))?;
+    for gpu in &findings.gpus {
+        write_gpu(f, gpu)?;
+    }
 
-    writeln!(
-        out,
-        "\nAdvice{}",
-        if advice.is_empty() { ": none" } else { "" }
-    )?;
-    advice.iter().try_for_each(|Advice { gpu, text, .. }| {
-        writeln!(
-            out,
-            "  - {}{text}",
-            gpu.map_or(String::new(), |index| format!("GPU {index}: "))
-        )
-    })
+    let none = if advice.is_empty() { ": none" } else { "" };
+    writeln!(f, "\nAdvice{none}")?;
+    for Advice { gpu, text, .. } in advice {
+        match gpu {
+            Some(index) => writeln!(f, "  - GPU {index}: {text}"),
+            None => writeln!(f, "  - {text}"),
+        }?;
+    }
+    Ok(())
 }

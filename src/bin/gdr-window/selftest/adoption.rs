@@ -4,19 +4,25 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use gdr_window::{Backend, Buffer, Error, Limit, MIB, Route};
+use gdr_window::{Backend, Buffer, Error, ErrorKind, Limit, MIB, Route};
 
 use super::{
     copies::BULK,
-    harness::{Harness, ROUTES, Skip, refused, skip},
+    harness::{Harness, ROUTES, refused, refused_as},
 };
 use crate::{
-    foreign::{Foreign, Kind},
-    pattern::same,
+    cuda_memory::{Adopted, CudaMemory, Kind},
+    errors::{Skip, skip},
+    pattern::{Pattern, same},
 };
 
 fn not_device_memory(error: &Error) -> bool {
     matches!(error, Error::NotDeviceMemory { .. })
+}
+
+/// The window if the buffer has one, and else the engine.
+fn explicit_route(buffer: &Buffer) -> Route {
+    buffer.backend().map_or(Route::Engine, |_| Route::Window)
 }
 
 /// Whether a back end must map some memory.
@@ -30,7 +36,6 @@ enum Window {
 
 /// Copies by each route that the buffer has. One with no window must say so, and copy all the same.
 fn exercise(harness: &Harness, buffer: &Buffer, window: Window) -> Result<String> {
-    let no_window = |error: &Error| matches!(error, Error::NoWindow { .. });
     let (routes, outcome) = match buffer.backend() {
         Ok(backend) => {
             ensure!(
@@ -39,13 +44,19 @@ fn exercise(harness: &Harness, buffer: &Buffer, window: Window) -> Result<String
             );
             (&ROUTES[..], Ok("copied by every route".into()))
         }
-        Err(error) if window == Window::Required || !no_window(&error) => return Err(error.into()),
+        Err(error) if window == Window::Required || error.kind() != ErrorKind::NoWindow => {
+            return Err(error.into());
+        }
         Err(error) => {
-            refused("a lease with no window", buffer.lease(0..1), no_window)?;
+            refused(
+                "a lease with no window",
+                buffer.lease(0..1),
+                ErrorKind::NoWindow,
+            )?;
             refused(
                 "a window write with no window",
                 buffer.write_via(Route::Window, 0, &[0]),
-                no_window,
+                ErrorKind::NoWindow,
             )?;
             let outcome = match harness.backend {
                 Backend::Driver => skip(format!("engine and auto copy, but {error}")),
@@ -54,29 +65,24 @@ fn exercise(harness: &Harness, buffer: &Buffer, window: Window) -> Result<String
             (&[Route::Engine, Route::Auto][..], outcome)
         }
     };
-    let mut mirror = harness.mirror(buffer)?;
+    let mut model = harness.model(buffer)?;
     for &route in routes {
         for (offset, len) in [(0, 5), (buffer.len() - 3, 3), (1, buffer.len() - 2)] {
-            mirror.round_trip(route, offset, len)?;
+            model.round_trip(route, offset, len)?;
         }
     }
-    mirror.verify().and(outcome)
+    model.verify().and(outcome)
 }
 
 /// Exercises a buffer from an odd address inside some memory, whose other bytes must stay.
-fn exercise_inside(harness: &Harness, memory: &Foreign, window: Window) -> Result<String> {
-    let (whole, start) = (memory.adopt(&harness.gpu)?, memory.len / 3 + 1);
+fn exercise_inside(harness: &Harness, memory: &CudaMemory, window: Window) -> Result<String> {
+    let whole = memory.adopt(&harness.gpu)?;
+    let start = memory.len / 3 + 1;
     let detail = exercise(harness, &whole, window)?;
-    let mut mirror = harness.mirror(&whole)?;
-    // SAFETY: the range is in `memory`, which is dropped later.
-    let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, start) }?;
-    let route = if part.backend().is_ok() {
-        Route::Window
-    } else {
-        Route::Engine
-    };
-    part.write_via(route, 0, mirror.change(start, start))?;
-    mirror
+    let mut model = harness.model(&whole)?;
+    let part = Adopted::part_of(&harness.gpu, &whole, start, start)?;
+    part.write_via(explicit_route(&part), 0, model.change(start, start))?;
+    model
         .verify()
         .context("through an interior pointer")
         .map(|()| detail)
@@ -84,25 +90,23 @@ fn exercise_inside(harness: &Harness, memory: &Foreign, window: Window) -> Resul
 
 pub fn part(harness: &Harness) -> Result<String> {
     let whole = harness.gpu.alloc(3 * harness.page)?;
-    let (mut mirror, start, len) = (
-        harness.mirror(&whole)?,
-        harness.page / 2 + 1,
-        2 * harness.page + 2,
-    );
-    // SAFETY: the range is in `whole`, which is dropped later.
-    let part = unsafe { harness.gpu.adopt_raw(whole.device_ptr() + start, len) }?;
+    let mut model = harness.model(&whole)?;
+    let start = harness.page / 2 + 1;
+    let len = 2 * harness.page + 2;
+    let part = Adopted::part_of(&harness.gpu, &whole, start, len)?;
     exercise(harness, &part, Window::Required)?;
-    part.write_via(Route::Window, 0, mirror.change(start, len))?;
-    mirror.verify()?;
+    part.write_via(Route::Window, 0, model.change(start, len))?;
+    model.verify()?;
     // SAFETY: nothing is done with a buffer that results.
     let too_long = unsafe { harness.gpu.adopt_raw(whole.device_ptr(), 1 << 40) };
-    refused("a range past its allocation", too_long, not_device_memory)?;
+    refused_as("a range past its allocation", too_long, not_device_memory)?;
     Ok("an unaligned range inside a larger block, whose other bytes stay".into())
 }
 
 pub fn owned(harness: &Harness) -> Result<String> {
     let owner = Arc::new(harness.gpu.alloc(MIB)?);
-    let (address, watched) = (owner.device_ptr(), Arc::downgrade(&owner));
+    let address = owner.device_ptr();
+    let watched = Arc::downgrade(&owner);
     // SAFETY: the range is all of `owner`, which keeps it allocated.
     let buffer = unsafe { harness.gpu.adopt_owned(address, MIB, owner) }.map_err(Error::from)?;
     exercise(harness, &buffer.clone(), Window::Required)?;
@@ -123,10 +127,10 @@ pub fn owned(harness: &Harness) -> Result<String> {
 pub fn vmm(harness: &Harness) -> Result<String> {
     exercise_inside(
         harness,
-        &Foreign::virtual_memory(harness.cuda()?, &[2], true)?,
+        &CudaMemory::virtual_memory(harness.cuda()?, &[2], true)?,
         Window::Required,
     )?;
-    let private = Foreign::virtual_memory(harness.cuda()?, &[1, 2], false)?;
+    let private = CudaMemory::virtual_memory(harness.cuda()?, &[1, 2], false)?;
     let detail =
         exercise_inside(harness, &private, Window::Expected).context("with no handle type")?;
     Ok(format!(
@@ -135,25 +139,24 @@ pub fn vmm(harness: &Harness) -> Result<String> {
 }
 
 pub fn segments(harness: &Harness) -> Result<String> {
-    let memory = Foreign::virtual_memory(harness.cuda()?, &[1, 2, 1], true)?;
-    let (buffer, boundary) = (memory.adopt(&harness.gpu)?, memory.len / 4);
+    let memory = CudaMemory::virtual_memory(harness.cuda()?, &[1, 2, 1], true)?;
+    let buffer = memory.adopt(&harness.gpu)?;
+    let boundary = memory.len / 4;
     exercise(harness, &buffer, Window::Required)?;
-    let mut mirror = harness.mirror(&buffer)?;
+    let mut model = harness.model(&buffer)?;
     buffer
         .lease(boundary - 50..boundary + 50)?
-        .write_at(0, mirror.change(boundary - 50, 100))?;
-    mirror.verify()?;
+        .write_at(0, model.change(boundary - 50, 100))?;
+    model.verify()?;
     match buffer.lease_contiguous(boundary - 70..boundary + 70) {
         // One of gdrcopy's pins cannot span allocations.
-        Err(Error::LeaseTooLong {
-            limit: Limit::Allocation,
-            ..
-        }) if harness.backend == Backend::Gdrcopy => {}
+        Err(error)
+            if error.limit() == Some(Limit::Allocation) && harness.backend == Backend::Gdrcopy => {}
         lease => {
-            super::leases::only_view(&lease?)?.write_at(0, mirror.change(boundary - 70, 140))?
+            super::leases::only_view(&lease?)?.write_at(0, model.change(boundary - 70, 140))?
         }
     }
-    mirror.verify()?;
+    model.verify()?;
     Ok("every route over three allocations in one range, and leases over a boundary".into())
 }
 
@@ -164,16 +167,17 @@ pub fn malloc(harness: &Harness) -> Result<String> {
         Window::Expected
     };
     let context = harness.cuda()?;
-    let detail = exercise_inside(harness, &Foreign::malloc(context, BULK)?, window)?;
+    let detail = exercise_inside(harness, &CudaMemory::malloc(context, BULK)?, window)?;
 
     // Small allocations share a GPU page.
-    let memory = [Foreign::malloc(context, 40)?, Foreign::malloc(context, 40)?];
-    let (first, second) = (
-        memory[0].adopt(&harness.gpu)?,
-        memory[1].adopt(&harness.gpu)?,
-    );
+    let memory = [
+        CudaMemory::malloc(context, 40)?,
+        CudaMemory::malloc(context, 40)?,
+    ];
+    let first = memory[0].adopt(&harness.gpu)?;
+    let second = memory[1].adopt(&harness.gpu)?;
     exercise(harness, &first, window)?;
-    let mut neighbour = harness.mirror(&first)?;
+    let mut neighbour = harness.model(&first)?;
     exercise(harness, &second, window)?;
     neighbour.verify().context("in a neighbouring allocation")?;
     drop(first);
@@ -185,8 +189,8 @@ pub fn pool(harness: &Harness) -> Result<String> {
     // The pool's blocks are 32 MiB, so the second allocation starts inside one and ends in another.
     let stream = harness.cuda()?.new_stream()?;
     let memory = [
-        Foreign::pool(&stream, 30 * MIB + 40)?,
-        Foreign::pool(&stream, 4 * MIB)?,
+        CudaMemory::pool(&stream, 30 * MIB + 40)?,
+        CudaMemory::pool(&stream, 4 * MIB)?,
     ];
     exercise_inside(harness, &memory[1], Window::Expected)
 }
@@ -195,9 +199,10 @@ pub fn slice(harness: &Harness) -> Result<String> {
     let stream = harness.cuda()?.new_stream()?;
     if stream.context().has_async_alloc() {
         // cudarc needs the pool, so this skips the check where the pool does not work.
-        Foreign::pool(&stream, 1)?;
+        CudaMemory::pool(&stream, 1)?;
     }
-    let (first, last) = (harness.new_bytes(BULK), harness.new_bytes(BULK));
+    let first = Pattern::fresh().bytes(BULK);
+    let last = Pattern::fresh().bytes(BULK);
     let buffer = harness
         .gpu
         .adopt(stream.clone_htod(&first)?)
@@ -216,25 +221,23 @@ pub fn slice(harness: &Harness) -> Result<String> {
 }
 
 pub fn host(harness: &Harness) -> Result<String> {
-    let (mut pageable, mut locked) = (vec![0; 4096], harness.gpu.alloc_host(4096)?);
-    for (what, bytes) in [
-        ("pageable memory", &mut pageable[..]),
-        ("page-locked memory", &mut locked[..]),
+    let mut pageable = vec![0_u8; 4096];
+    let mut locked = harness.gpu.alloc_host(4096)?;
+    for (what, start) in [
+        ("pageable memory", pageable.as_mut_ptr()),
+        ("page-locked memory", locked.as_mut_ptr()),
     ] {
         // SAFETY: nothing is done with a buffer that results.
-        refused(
-            what,
-            unsafe { harness.gpu.adopt_raw(bytes.as_mut_ptr() as u64, 4096) },
-            not_device_memory,
-        )?;
+        let adopted = unsafe { harness.gpu.adopt_raw(start as u64, 4096) };
+        refused_as(what, adopted, not_device_memory)?;
     }
     Ok("pageable and page-locked pointers are refused".into())
 }
 
 pub fn managed(harness: &Harness) -> Result<String> {
-    let memory = Foreign::managed(harness.cuda()?, 4096)?;
+    let memory = CudaMemory::managed(harness.cuda()?, 4096)?;
     let by_name = |error: &Error| not_device_memory(error) && error.to_string().contains("managed");
-    refused(
+    refused_as(
         "managed memory",
         memory.adopt(&harness.gpu).map(drop),
         by_name,
@@ -248,30 +251,29 @@ fn freed_kind(harness: &Harness, kind: Kind) -> Result<()> {
     let address = memory.adopt(&harness.gpu)?.device_ptr();
     // SAFETY: the memory is ours, and is freed between calls, with no lease or swap.
     let stale = unsafe { harness.gpu.adopt_raw(address, MIB) }?;
-    let route = if stale.backend().is_ok() {
-        Route::Window
-    } else {
-        Route::Engine
-    };
-    stale.write_via(route, 0, &[1; 64])?;
+    stale.write_via(explicit_route(&stale), 0, &[1; 64])?;
     drop(memory);
     let successor = kind.alloc(harness.cuda()?, MIB)?;
     check_stale(harness, &stale, &*successor.adopt(&harness.gpu)?)
 }
 
 fn check_stale(harness: &Harness, stale: &Buffer, successor: &Buffer) -> Result<()> {
-    let mut mirror = harness.mirror(successor)?;
-    let is_freed = |error: &Error| matches!(error, Error::Freed { .. });
+    let mut model = harness.model(successor)?;
+
     for route in ROUTES {
         refused(
             "a write to freed memory",
             stale.write_via(route, 0, &[2; 64]),
-            is_freed,
+            ErrorKind::Freed,
         )?;
     }
-    refused("a flush of freed memory", stale.flush(), is_freed)?;
-    refused("a lease of freed memory", stale.lease(0..64), is_freed)?;
-    mirror.verify()
+    refused("a flush of freed memory", stale.flush(), ErrorKind::Freed)?;
+    refused(
+        "a lease of freed memory",
+        stale.lease(0..64),
+        ErrorKind::Freed,
+    )?;
+    model.verify()
 }
 
 pub fn freed(harness: &Harness) -> Result<String> {
@@ -287,21 +289,20 @@ pub fn freed(harness: &Harness) -> Result<String> {
 
     let successor = harness.gpu.alloc(MIB)?;
     check_stale(harness, &stale, &successor)?;
-    for kind in Kind::ALL
-        .into_iter()
-        .filter(|_| harness.backend == Backend::Driver)
-    {
-        match freed_kind(harness, kind) {
-            Err(error) if error.is::<Skip>() => {}
-            checked => checked.with_context(|| format!("with {} memory", kind.name()))?,
+    if harness.backend == Backend::Driver {
+        for kind in Kind::ALL {
+            match freed_kind(harness, kind) {
+                Err(error) if error.is::<Skip>() => {}
+                checked => checked.with_context(|| format!("with {} memory", kind.name()))?,
+            }
         }
     }
-    let place = if successor.device_ptr() == stale.device_ptr() {
+    let location = if successor.device_ptr() == stale.device_ptr() {
         "at the same address"
     } else {
         "elsewhere"
     };
     Ok(format!(
-        "calls fail, and a new allocation {place} is untouched"
+        "calls fail, and a new allocation {location} is untouched"
     ))
 }

@@ -5,8 +5,12 @@ use std::{thread, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gdr_window::{Backend, Gpu, MIB, Route, instruments::read_through_read_only_slots};
 
-use super::harness::{Harness, skip};
-use crate::{pattern::host_memory, report::size};
+use super::harness::Harness;
+use crate::{
+    errors::skip,
+    pattern::{Pattern, host_memory},
+    report::size,
+};
 
 /// Other programs move the driver's count too. A fault of ours would show every time.
 const ATTEMPTS: usize = 3;
@@ -21,8 +25,8 @@ fn sliding_len(harness: &Harness) -> u64 {
 
 pub fn sliding(harness: &Harness) -> Result<String> {
     let buffer = harness.large_buffer(sliding_len(harness))?;
-    let mut mirror = harness.mirror(&buffer)?;
-    mirror.round_trip(Route::Window, 3, buffer.len() - 8)?;
+    let mut model = harness.model(&buffer)?;
+    model.round_trip(Route::Window, 3, buffer.len() - 8)?;
     let stats = harness.gpu.stats();
     ensure!(
         stats.evictions > 0 && stats.engine_bytes == 0,
@@ -51,14 +55,16 @@ fn watch(gpu: &Gpu, work: impl FnOnce() -> Result<()> + Send) -> Result<Watched>
             .context("the driver stopped telling BAR1's figures")
     };
     let before = free()?;
-    let (mut least, mut most) = (before, before);
+    let mut least = before;
+    let mut most = before;
     thread::scope(|scope| {
         let worker = thread::Builder::new()
             .spawn_scoped(scope, work)
             .context("cannot start a thread; check `ulimit -u`")?;
         while !worker.is_finished() {
             let now = free()?;
-            (least, most) = (least.min(now), most.max(now));
+            least = least.min(now);
+            most = most.max(now);
             thread::sleep(SAMPLE_EVERY);
         }
         worker
@@ -79,7 +85,8 @@ pub fn driver_count(harness: &Harness) -> Result<String> {
         return skip("the driver does not tell how much BAR1 is free");
     };
     let buffer = harness.large_buffer(sliding_len(harness))?;
-    let (pattern, mut host) = (harness.pattern(), host_memory(buffer.len())?);
+    let pattern = Pattern::fresh();
+    let mut host = host_memory(buffer.len())?;
     pattern.fill(0, &mut host);
     harness.verifier.write(&buffer, 0, &host)?;
     // gdrcopy has no read-only slots, and a driver that keeps all memory mapped counts no others.
@@ -131,27 +138,22 @@ pub fn driver_count(harness: &Harness) -> Result<String> {
 }
 
 pub fn trim(harness: &Harness) -> Result<String> {
-    let (gpu, buffer) = (&harness.gpu, harness.gpu.alloc(2 * harness.page)?);
-    let mut mirror = harness.mirror(&buffer)?;
-    mirror.round_trip(Route::Window, 0, buffer.len())?;
-    ensure!(
-        gpu.stats().mapped > 0,
-        "no slot stayed resident: {}",
-        gpu.stats()
-    );
+    let gpu = &harness.gpu;
+    let buffer = harness.gpu.alloc(2 * harness.page)?;
+    let mut model = harness.model(&buffer)?;
+    model.round_trip(Route::Window, 0, buffer.len())?;
+    let stats = gpu.stats();
+    ensure!(stats.mapped > 0, "no slot stayed resident: {stats}");
     gpu.trim();
+    let stats = gpu.stats();
     ensure!(
-        (gpu.stats().mapped, gpu.stats().slots) == (0, 0),
-        "trim left slots: {}",
-        gpu.stats()
+        stats.mapped == 0 && stats.slots == 0,
+        "trim left slots: {stats}"
     );
-    mirror.verify()?;
-    mirror.round_trip(Route::Window, 1, harness.page)?;
+    model.verify()?;
+    model.round_trip(Route::Window, 1, harness.page)?;
     drop(buffer);
-    ensure!(
-        gpu.stats().mapped == 0,
-        "a dropped buffer left slots: {}",
-        gpu.stats()
-    );
+    let stats = gpu.stats();
+    ensure!(stats.mapped == 0, "a dropped buffer left slots: {stats}");
     Ok("nothing is pinned after a trim, or after a buffer is dropped".into())
 }

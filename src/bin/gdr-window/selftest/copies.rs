@@ -3,11 +3,10 @@
 use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, ensure};
-use gdr_window::{Error, GIB, KIB, MIB, Route, Stream};
+use gdr_window::{Error, ErrorKind::OutOfBounds, GIB, KIB, MIB, Route, Stream};
 
-use super::harness::{Harness, ROUTES, refused};
-use crate::foreign;
-use crate::report::size;
+use super::harness::{Harness, ROUTES, refused, refused_as};
+use crate::{cuda_memory::queue_fill, model::Model, report::size};
 
 /// Long enough for worker threads and the engine's staging buffers, as `routes` confirms.
 pub const BULK: u64 = 7 * MIB + 4099;
@@ -16,17 +15,17 @@ const LONGEST: u64 = 56 * MIB + 4099;
 
 pub fn odd_ranges(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(64 * KIB + 77)?;
-    let mut mirror = harness.mirror(&buffer)?;
+    let mut model = harness.model(&buffer)?;
     let offsets = [0, 1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 63, 4095];
     let lengths = [
         1, 2, 3, 4, 7, 8, 9, 16, 31, 63, 64, 65, 255, 1021, 4097, 20_011,
     ];
     for len in lengths {
         for offset in offsets.into_iter().chain([buffer.len() - len]) {
-            mirror.round_trip(Route::Window, offset, len)?;
+            model.round_trip(Route::Window, offset, len)?;
         }
     }
-    mirror.verify()?;
+    model.verify()?;
     Ok(format!(
         "{} lengths at {} offsets, neighbours unchanged",
         lengths.len(),
@@ -35,8 +34,9 @@ pub fn odd_ranges(harness: &Harness) -> Result<String> {
 }
 
 pub fn page_edges(harness: &Harness) -> Result<String> {
-    let (page, buffer) = (harness.page, harness.gpu.alloc(3 * harness.page + 1)?);
-    let mut mirror = harness.mirror(&buffer)?;
+    let page = harness.page;
+    let buffer = harness.gpu.alloc(3 * harness.page + 1)?;
+    let mut model = harness.model(&buffer)?;
     let ranges = [
         (page - 1, 2),
         (page - 1, 1),
@@ -44,12 +44,13 @@ pub fn page_edges(harness: &Harness) -> Result<String> {
         (page, page),
         (page - 3, page + 6),
         (3 * page, 1),
+        (64 * KIB - 1, 2),
     ];
-    for (offset, len) in ranges.into_iter().chain([(64 * KIB - 1, 2)]) {
+    for (offset, len) in ranges {
         harness.gpu.trim();
-        mirror.round_trip(Route::Window, offset, len)?;
+        model.round_trip(Route::Window, offset, len)?;
     }
-    mirror.verify()?;
+    model.verify()?;
     Ok(format!(
         "up to, over and from the edges of {} pages",
         size(page)
@@ -58,39 +59,43 @@ pub fn page_edges(harness: &Harness) -> Result<String> {
 
 pub fn bad_ranges(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(1000)?;
-    let mut mirror = harness.mirror(&buffer)?;
-    let outside = |error: &Error| matches!(error, Error::OutOfBounds { .. });
+    let mut model = harness.model(&buffer)?;
+
     for route in ROUTES {
         for offset in [993, 1001, u64::MAX - 3] {
             refused(
                 "a write out of bounds",
                 buffer.write_via(route, offset, &[0; 8]),
-                outside,
+                OutOfBounds,
             )?;
             refused(
                 "a read out of bounds",
                 buffer.read_via(route, offset, &mut [0; 8]),
-                outside,
+                OutOfBounds,
             )?;
         }
         buffer.write_via(route, 1000, &[])?;
     }
-    refused("a fill out of bounds", buffer.fill(0..1001, 0), outside)?;
-    refused("a lease out of bounds", buffer.lease(999..1001), outside)?;
+    refused("a fill out of bounds", buffer.fill(0..1001, 0), OutOfBounds)?;
+    refused(
+        "a lease out of bounds",
+        buffer.lease(999..1001),
+        OutOfBounds,
+    )?;
     refused(
         "a batch out of bounds",
         buffer.write_batch(&[(0, &[0; 8]), (999, &[0; 8])]),
-        outside,
+        OutOfBounds,
     )?;
-    mirror.verify()?;
+    model.verify()?;
     Ok("refused before any byte moved; empty ranges succeed".into())
 }
 
 pub fn past_4_gib(harness: &Harness) -> Result<String> {
     let buffer = harness.large_buffer(4 * GIB + MIB)?;
     // An offset that is cut to 32 bits lands here.
-    let mut low = harness.mirror_part(&buffer, 0..MIB)?;
-    let mut high = harness.mirror_part(&buffer, 4 * GIB - MIB..buffer.len())?;
+    let mut low = Model::new(&harness.verifier, &buffer, 0..MIB)?;
+    let mut high = Model::new(&harness.verifier, &buffer, 4 * GIB - MIB..buffer.len())?;
     for route in ROUTES {
         high.round_trip(route, 4 * GIB - 70_001, 140_003)?;
         high.round_trip(route, buffer.len() - 4099, 4099)?;
@@ -105,29 +110,29 @@ pub fn past_4_gib(harness: &Harness) -> Result<String> {
 
 pub fn routes(harness: &Harness) -> Result<String> {
     let buffer = harness.gpu.alloc(BULK + 1000)?;
-    let mut mirror = harness.mirror(&buffer)?;
+    let mut model = harness.model(&buffer)?;
     let before = harness.gpu.stats().staging;
-    buffer.write_via(Route::Engine, 1, mirror.change(1, BULK))?;
+    model.write(Route::Engine, 1, BULK)?;
     let stats = harness.gpu.stats();
     ensure!(
         stats.staging > before || stats.page_lock_failures > 0,
         "a bulk write was not staged: {stats}"
     );
-    mirror.verify()?;
+    model.verify()?;
     for route in ROUTES {
         for len in [8, 4 * KIB + 1, 100_003, 700_001, BULK] {
-            mirror.round_trip(route, 13, len)?;
+            model.round_trip(route, 13, len)?;
         }
     }
     let mut locked = harness.gpu.alloc_host(BULK as usize)?;
-    locked.copy_from_slice(mirror.change(7, BULK));
+    locked.copy_from_slice(model.change(7, BULK));
     buffer.write_via(Route::Engine, 7, &locked)?;
-    mirror.verify()?;
+    model.verify()?;
     buffer.read_via(Route::Engine, 501, &mut locked)?;
-    mirror.expect(501, &locked)?;
+    model.expect(501, &locked)?;
     let long = harness.gpu.alloc(LONGEST + 1000)?;
     harness
-        .mirror(&long)?
+        .model(&long)?
         .round_trip(Route::Engine, 13, LONGEST)?;
     let [all, engine] = [BULK, LONGEST].map(size);
     Ok(format!(
@@ -139,21 +144,18 @@ pub fn routes(harness: &Harness) -> Result<String> {
 pub fn mixed_routes(harness: &Harness) -> Result<String> {
     const ROUNDS: u64 = 20;
     let buffer = harness.gpu.alloc(MIB)?;
-    let mut mirror = harness.mirror(&buffer)?;
+    let mut model = harness.model(&buffer)?;
     for (round, len) in (0..ROUNDS).zip([8, 300, 5000, 70_000].into_iter().cycle()) {
-        let mut out = vec![0; len as usize + 2];
-        for (first, second, reader) in
-            (0..27).map(|n| (ROUTES[n % 3], ROUTES[n / 3 % 3], ROUTES[n / 9]))
-        {
-            buffer.write_via(first, round, mirror.change(round, len))?;
-            buffer.write_via(second, round + 2, mirror.change(round + 2, len))?;
-            buffer.read_via(reader, round, &mut out)?;
-            mirror
-                .expect(round, &out)
+        for choice in 0..27 {
+            let [first, second, reader] = [1, 3, 9].map(|step| ROUTES[choice / step % 3]);
+            model.write(first, round, len)?;
+            model.write(second, round + 2, len)?;
+            model
+                .check_read(reader, round, len + 2)
                 .with_context(|| format!("{first}, {second}, then read by {reader}"))?;
         }
     }
-    mirror.verify()?;
+    model.verify()?;
     Ok(format!(
         "two overlapping writes and a read, by all 27 choices of route, {ROUNDS} times"
     ))
@@ -162,12 +164,12 @@ pub fn mixed_routes(harness: &Harness) -> Result<String> {
 pub fn fill(harness: &Harness) -> Result<String> {
     for route in ROUTES {
         let buffer = harness.routed(route)?.alloc(BULK + 1000)?;
-        let mut mirror = harness.mirror(&buffer)?;
+        let mut model = harness.model(&buffer)?;
         for (offset, len, byte) in [(501, BULK, 0xA5), (3, 1, 0), (harness.page - 7, 77, 0xFF)] {
             buffer.fill(offset..offset + len, byte)?;
-            mirror.at(offset, len).fill(byte);
+            model.at(offset, len).fill(byte);
         }
-        mirror.verify().with_context(|| format!("by {route}"))?;
+        model.verify().with_context(|| format!("by {route}"))?;
     }
     Ok("short and long ranges by every route".into())
 }
@@ -180,33 +182,26 @@ pub fn batches(harness: &Harness) -> Result<String> {
     ranges.push((1, 300_001));
     for route in ROUTES {
         let buffer = harness.routed(route)?.alloc(BULK)?;
-        let mut mirror = harness.mirror(&buffer)?;
+        let mut model = harness.model(&buffer)?;
         // With one slot resident, an automatic batch takes both routes.
         let _resident = buffer.lease(0..1)?;
         let mut parts: Vec<_> = ranges
             .iter()
-            .map(|&(at, len)| (at, mirror.change(at, len).to_vec()))
+            .map(|&(at, len)| (at, model.change(at, len).to_vec()))
             .collect();
-        buffer.write_batch(
-            &parts
-                .iter()
-                .map(|(at, bytes)| (*at, &bytes[..]))
-                .collect::<Vec<_>>(),
-        )?;
-        mirror
+        let writes = parts.iter().map(|(at, bytes)| (*at, &bytes[..]));
+        buffer.write_batch(&Vec::from_iter(writes))?;
+        model
             .verify()
             .with_context(|| format!("written by {route}"))?;
-        mirror.write_externally(0, BULK)?;
-        buffer.read_batch(
-            &mut parts
-                .iter_mut()
-                .map(|(at, out)| (*at, &mut out[..]))
-                .collect::<Vec<_>>(),
-        )?;
-        let read = parts
-            .iter()
-            .try_for_each(|(at, out)| mirror.expect(*at, out));
-        read.with_context(|| format!("read by {route}"))?;
+        model.write_externally(0, BULK)?;
+        let reads = parts.iter_mut().map(|(at, out)| (*at, &mut out[..]));
+        buffer.read_batch(&mut Vec::from_iter(reads))?;
+        for (at, out) in parts {
+            model
+                .expect(at, &out)
+                .with_context(|| format!("read by {route}"))?;
+        }
     }
     Ok(format!(
         "{} ranges, some overlapping, by every route",
@@ -218,30 +213,28 @@ pub fn cursor(harness: &Harness) -> Result<String> {
     const STEP: usize = 10_007;
     for route in ROUTES {
         let buffer = harness.routed(route)?.alloc(BULK)?;
-        let (mut mirror, mut cursor) = (harness.mirror(&buffer)?, buffer.cursor());
+        let mut model = harness.model(&buffer)?;
+        let mut cursor = buffer.cursor();
         cursor.seek(SeekFrom::Start(5))?;
-        mirror
-            .change(5, BULK - 5)
-            .chunks(STEP)
-            .try_for_each(|piece| cursor.write_all(piece))?;
+        for piece in model.change(5, BULK - 5).chunks(STEP) {
+            cursor.write_all(piece)?;
+        }
         ensure!(cursor.write(&[0]).is_err(), "a write at the end succeeded");
         cursor.flush()?;
-        mirror
+        model
             .verify()
             .with_context(|| format!("written by {route}"))?;
 
-        let (mut out, start) = (
-            vec![0; MIB as usize],
-            cursor.seek(SeekFrom::End(-(MIB as i64)))?,
-        );
+        let mut out = vec![0; MIB as usize];
+        let start = cursor.seek(SeekFrom::End(-(MIB as i64)))?;
         for (piece, at) in out.chunks_mut(STEP).zip((start..).step_by(STEP)) {
             // The next read must see this write, which does not go through the cursor.
             if at % 8 == 0 {
-                buffer.write_at(at, mirror.change(at, 3))?;
+                buffer.write_at(at, model.change(at, 3))?;
             }
             cursor.read_exact(piece)?;
         }
-        mirror
+        model
             .expect(start, &out)
             .with_context(|| format!("read by {route}"))?;
         ensure!(cursor.read(&mut out)? == 0, "a read at the end gave bytes");
@@ -250,19 +243,16 @@ pub fn cursor(harness: &Harness) -> Result<String> {
 }
 
 pub fn copy_from(harness: &Harness) -> Result<String> {
-    let (source, target) = (
-        harness.gpu.alloc(BULK + 10)?,
-        harness.gpu.alloc(BULK + 100)?,
-    );
-    let (mut from, mut to) = (harness.mirror(&source)?, harness.mirror(&target)?);
-    source.write_via(Route::Window, 3, from.change(3, BULK))?;
+    let source = harness.gpu.alloc(BULK + 10)?;
+    let target = harness.gpu.alloc(BULK + 100)?;
+    let mut from = harness.model(&source)?;
+    let mut to = harness.model(&target)?;
+    from.write(Route::Window, 3, BULK)?;
     target.copy_from(41, &source, 3..3 + BULK)?;
     to.at(41, BULK).copy_from_slice(from.at(3, BULK));
-    let mut last = [0; 100];
-    target.read_via(Route::Window, BULK, &mut last)?;
-    to.expect(BULK, &last)?;
+    to.check_read(Route::Window, BULK, 100)?;
     let overlap = target.copy_from(0, &target, 5..105);
-    refused("a copy onto itself", overlap, |error| {
+    refused_as("a copy onto itself", overlap, |error| {
         matches!(error, Error::Invalid { .. })
     })?;
     from.verify()?;
@@ -278,31 +268,25 @@ pub fn swaps(harness: &Harness) -> Result<String> {
         .transpose()?;
     let stream = owned.as_ref().map_or(Stream::DEFAULT, Stream::from);
     let buffer = harness.gpu.alloc(BULK + 100)?;
-    let mut mirror = harness.mirror(&buffer)?;
-    let (mut up, down) = (
-        harness.gpu.alloc_host(BULK as usize)?,
-        harness.gpu.alloc_host(BULK as usize)?,
-    );
-    up.copy_from_slice(mirror.change(9, BULK));
+    let mut model = harness.model(&buffer)?;
+    let mut up = harness.gpu.alloc_host(BULK as usize)?;
+    let down = harness.gpu.alloc_host(BULK as usize)?;
+    up.copy_from_slice(model.change(9, BULK));
 
-    let swap_in = buffer.swap_in(9, up, stream).map_err(Error::from)?;
+    let swap_in = buffer.swap_in(9, up, stream)?;
     if let Some(stream) = &owned {
-        foreign::queue_fill(stream, &buffer, 1000..9000, 0x5A)?;
-        mirror.at(1000, 8000).fill(0x5A);
+        queue_fill(stream, &buffer, 1000, 8000, 0x5A)?;
+        model.at(1000, 8000).fill(0x5A);
     }
-    let swap_out = buffer.swap_out(50, down, stream).map_err(Error::from)?;
-    let mut last = [0; 100];
-    buffer.read_via(Route::Window, BULK - 50, &mut last)?;
-    mirror
-        .expect(BULK - 50, &last)
+    let swap_out = buffer.swap_out(50, down, stream)?;
+    model
+        .check_read(Route::Window, BULK - 50, 100)
         .context("a window read overtook a swap")?;
-    mirror
-        .expect(50, &swap_out.wait().map_err(Error::from)?)
-        .context("swapped out")?;
+    model.expect(50, &swap_out.wait()?).context("swapped out")?;
     ensure!(
         swap_in.is_done()?,
         "a swap has not ended, though a later one on its stream has"
     );
-    mirror.verify()?;
+    model.verify()?;
     Ok("in, then out, in order with their stream and with a window read".into())
 }

@@ -1,28 +1,25 @@
-//! What every check works with: an open GPU, the verifier, and a host copy of device bytes.
+//! What every check works with: an open GPU and the verifier.
 
-use std::{cell::Cell, fmt::Debug, ops::Range, sync::Arc};
+use std::{fmt::Debug, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::CudaContext;
-use gdr_window::{Backend, Buffer, Error, Gpu, Route};
+use gdr_window::{Backend, Buffer, Error, ErrorKind, Gpu, Route};
 
-pub use crate::report::{Skip, skip};
-use crate::{
-    options::GpuOptions,
-    pattern::{Pattern, same},
-    report::size,
-    verifier::Verifier,
-};
+use crate::{errors::skip, model::Model, options::GpuOptions, report::size, verifier::Verifier};
 
 pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
-/// How far on either side of a write the verifier looks at once.
-const MARGIN: u64 = 256;
 
-/// Checks that a call failed, and with the right kind of error.
-pub fn refused<T: Debug>(
+/// Checks that a call failed, and with this kind of error.
+pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, kind: ErrorKind) -> Result<()> {
+    refused_as(what, result, |error| error.kind() == kind)
+}
+
+/// Checks that a call failed, and with an error that `is_right` accepts.
+pub fn refused_as<T: Debug>(
     what: &str,
     result: Result<T, Error>,
-    is_right: fn(&Error) -> bool,
+    is_right: impl Fn(&Error) -> bool,
 ) -> Result<()> {
     match result {
         Err(error) if is_right(&error) => Ok(()),
@@ -38,7 +35,6 @@ pub struct Harness<'a> {
     pub page: u64,
     pub budget: u64,
     options: &'a GpuOptions,
-    seed: Cell<u64>,
 }
 
 impl<'a> Harness<'a> {
@@ -52,7 +48,6 @@ impl<'a> Harness<'a> {
             budget: opened.gpu.stats().budget,
             gpu: opened.gpu,
             options,
-            seed: Cell::new(0),
         })
     }
 
@@ -81,16 +76,10 @@ impl<'a> Harness<'a> {
 
     /// A second handle to the same GPU, with this route for the calls that name none.
     pub fn routed(&self, route: Route) -> Result<Gpu> {
-        let builder = Gpu::builder().backend(self.backend).route(route);
-        let builder = self
-            .options
-            .threads
-            .into_iter()
-            .fold(builder, |all, count| all.threads(count.into()));
-        let builder = match &self.verifier {
-            Verifier::Sim(sim) => builder.sim(sim),
-            Verifier::Cuda(context) => builder.device(context.ordinal() as u32),
-        };
+        let mut builder = self.verifier.same_gpu().backend(self.backend).route(route);
+        if let Some(threads) = self.options.threads {
+            builder = builder.threads(threads.into());
+        }
         Ok(builder.open()?)
     }
 
@@ -119,105 +108,9 @@ impl<'a> Harness<'a> {
         }
     }
 
-    /// A pattern that this check has not used yet.
-    pub fn pattern(&self) -> Pattern {
-        self.seed.set(self.seed.get() + 1);
-        Pattern(self.seed.get())
-    }
-
-    pub fn new_bytes(&self, len: u64) -> Vec<u8> {
-        let mut bytes = vec![0; len as usize];
-        self.pattern().fill(0, &mut bytes);
-        bytes
-    }
-
-    /// Reads by the verifier.
-    pub fn seen(&self, buffer: &Buffer, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.verifier
-            .read(buffer, range.start, &mut bytes)
-            .map(|()| bytes)
-    }
-
     /// Fills a buffer by the verifier, and keeps a copy.
-    pub fn mirror<'b>(&'b self, buffer: &'b Buffer) -> Result<Mirror<'b>> {
-        self.mirror_part(buffer, 0..buffer.len())
-    }
-
-    pub fn mirror_part<'b>(&'b self, buffer: &'b Buffer, part: Range<u64>) -> Result<Mirror<'b>> {
-        let bytes = self.new_bytes(part.end - part.start);
-        self.verifier.write(buffer, part.start, &bytes)?;
-        Ok(Mirror {
-            harness: self,
-            buffer,
-            part,
-            bytes,
-        })
-    }
-}
-
-/// What a part of a buffer should hold. Offsets are the buffer's.
-pub struct Mirror<'a> {
-    harness: &'a Harness<'a>,
-    buffer: &'a Buffer,
-    part: Range<u64>,
-    bytes: Vec<u8>,
-}
-
-impl Mirror<'_> {
-    /// The bytes that should be there.
-    pub fn at(&mut self, offset: u64, len: u64) -> &mut [u8] {
-        &mut self.bytes[(offset - self.part.start) as usize..][..len as usize]
-    }
-
-    /// New bytes, which the caller is to write there.
-    pub fn change(&mut self, offset: u64, len: u64) -> &[u8] {
-        let (pattern, bytes) = (self.harness.pattern(), self.at(offset, len));
-        pattern.fill(offset, bytes);
-        bytes
-    }
-
-    /// Writes new bytes by the verifier.
-    pub fn write_externally(&mut self, offset: u64, len: u64) -> Result<()> {
-        let (harness, buffer) = (self.harness, self.buffer);
-        harness
-            .verifier
-            .write(buffer, offset, self.change(offset, len))
-    }
-
-    /// Checks bytes that the library read.
-    pub fn expect(&mut self, offset: u64, read: &[u8]) -> Result<()> {
-        same(offset, read, self.at(offset, read.len() as u64))
-    }
-
-    fn verify_range(&mut self, range: Range<u64>) -> Result<()> {
-        let seen = self.harness.seen(self.buffer, range.clone())?;
-        self.expect(range.start, &seen)
-            .context("the verifier sees wrong data")
-    }
-
-    /// Checks every byte by the verifier.
-    pub fn verify(&mut self) -> Result<()> {
-        self.verify_range(self.part.clone())
-    }
-
-    /// Writes by `route` for the verifier to read, and reads by `route` what the verifier wrote.
-    pub fn round_trip(&mut self, route: Route, offset: u64, len: u64) -> Result<()> {
-        let (buffer, mut out) = (self.buffer, vec![0; len as usize]);
-        let mut both_ways = || {
-            let wrote = buffer.write_via(route, offset, self.change(offset, len))?;
-            let start = offset.saturating_sub(MARGIN).max(self.part.start);
-            self.verify_range(start..self.part.end.min(offset + len + MARGIN))?;
-            self.write_externally(offset, len)?;
-            let read = buffer.read_via(route, offset, &mut out)?;
-            ensure!(
-                route == Route::Auto || [wrote, read] == [route; 2],
-                "they went by {wrote} and {read}"
-            );
-            self.expect(offset, &out)
-                .context("the read gave wrong data")
-        };
-        both_ways().with_context(|| format!("{len} bytes at offset {offset} by {route}"))
+    pub fn model<'b>(&'b self, buffer: &'b Buffer) -> Result<Model<'b>> {
+        Model::new(&self.verifier, buffer, 0..buffer.len())
     }
 }
 
@@ -234,20 +127,15 @@ mod tests {
         let options = GpuOptions::from_arg_matches(&flags).unwrap();
         let harness = Harness::open(&options).unwrap();
         let buffer = harness.gpu.alloc(1000).unwrap();
-        let mut mirror = harness.mirror(&buffer).unwrap();
-        mirror.round_trip(Route::Window, 100, 10).unwrap();
-        buffer.write_at(110, &[!mirror.at(110, 1)[0]]).unwrap();
-        let error = mirror.round_trip(Route::Window, 100, 10).unwrap_err();
+        let mut model = harness.model(&buffer).unwrap();
+        model.round_trip(Route::Window, 100, 10).unwrap();
+        buffer.write_at(110, &[!model.at(110, 1)[0]]).unwrap();
+        let error = model.round_trip(Route::Window, 100, 10).unwrap_err();
         assert!(format!("{error:#}").contains("byte 110 "), "{error:#}");
 
         std::mem::forget(buffer.lease(..).unwrap());
         drop(buffer);
-        assert!(
-            harness
-                .close()
-                .unwrap_err()
-                .to_string()
-                .contains("slots outlived")
-        );
+        let error = harness.close().unwrap_err();
+        assert!(error.to_string().contains("slots outlived"));
     }
 }

@@ -6,22 +6,22 @@ mod copies;
 mod harness;
 mod kernels;
 mod leases;
-mod running;
 
 use std::{
-    io::{self, Write},
+    fmt, io,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use gdr_window::{Backend, MIB};
+use gdr_window::{Backend, Error, MIB};
 use serde::Serialize;
 
-use self::harness::{Harness, Skip};
+use self::harness::Harness;
 use crate::{
-    options::{BadUsage, DEVICE_WITHOUT_FALLBACK, Device, GpuOptions, check_headroom},
-    report::{self, is_bar1_busy, size},
+    errors::{BadUsage, Skip, is_bar1_busy, skip},
+    options::{DEVICE_WITHOUT_FALLBACK, Device, GpuOptions},
+    report::{self, size},
     verifier::Verifier,
 };
 
@@ -65,11 +65,11 @@ const CHECKS: &[(&str, Check)] = &[
     ("refuse-host", adoption::host),
     ("refuse-managed", adoption::managed),
     ("freed-memory", adoption::freed),
-    ("kernel-reads-window", running::kernel_reads_window),
-    ("window-reads-kernel", running::window_reads_kernel),
-    ("polling-kernel", running::round_trips),
-    ("swap-behind-kernel", running::swap_behind_kernel),
-    ("beside-spinning-kernel", running::beside_spinning_kernel),
+    ("kernel-reads-window", kernels::kernel_reads_window),
+    ("window-reads-kernel", kernels::window_reads_kernel),
+    ("polling-kernel", kernels::round_trips),
+    ("swap-behind-kernel", kernels::swap_behind_kernel),
+    ("beside-spinning-kernel", kernels::beside_spinning_kernel),
     ("sliding", aperture::sliding),
     ("driver-count", aperture::driver_count),
     ("trim", aperture::trim),
@@ -103,7 +103,7 @@ struct Row {
     detail: String,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Report {
     version: &'static str,
     device: String,
@@ -118,13 +118,16 @@ struct Report {
     results: Vec<Row>,
 }
 
+/// Whether a check that ended with this error counts as skipped.
+fn is_skip(error: &anyhow::Error) -> bool {
+    error.is::<Skip>() || is_bar1_busy(error)
+}
+
 impl Report {
     fn add(&mut self, name: &'static str, backend: Backend, outcome: Result<String>) {
         let (status, count) = match &outcome {
             Ok(_) => (Status::Passed, &mut self.passed),
-            Err(error) if error.is::<Skip>() || is_bar1_busy(error) => {
-                (Status::Skipped, &mut self.skipped)
-            }
+            Err(error) if is_skip(error) => (Status::Skipped, &mut self.skipped),
             Err(_) => (Status::Failed, &mut self.failed),
         };
         *count += 1;
@@ -136,64 +139,50 @@ impl Report {
             detail,
         });
     }
+}
 
-    fn print(&self) -> Result<()> {
-        let mut out = io::stdout().lock();
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.simulated {
-            writeln!(out, "Simulated: these checks ran on no GPU.")?;
+            writeln!(f, "Simulated: these checks ran on no GPU.")?;
         }
         let Self {
             version,
             device,
-            window,
-            page_size,
             passed,
             failed,
             skipped,
             ..
         } = self;
+        let [budget, page] = [self.window, self.page_size].map(size);
         writeln!(
-            out,
-            "gdr-window {version} on {device}: {} budget, {} pages",
-            size(*window),
-            size(*page_size)
+            f,
+            "gdr-window {version} on {device}: {budget} budget, {page} pages"
         )?;
         for rows in self
             .results
             .chunk_by(|one, next| one.backend == next.backend)
         {
-            writeln!(out, "\n{} back end", rows[0].backend)?;
-            for Row {
-                name,
-                status,
-                detail,
-                ..
-            } in rows
-            {
-                let status = match status {
+            writeln!(f, "\n{} back end", rows[0].backend)?;
+            for row in rows {
+                let status = match row.status {
                     Status::Passed => "ok",
                     Status::Failed => "FAILED",
                     Status::Skipped => "skipped",
                 };
-                writeln!(out, "  {status:<7}  {name:<22}  {detail}")?;
+                writeln!(f, "  {status:<7}  {:<22}  {}", row.name, row.detail)?;
             }
         }
-        Ok(writeln!(
-            out,
-            "\n{passed} passed, {failed} failed, {skipped} skipped"
-        )?)
+        writeln!(f, "\n{passed} passed, {failed} failed, {skipped} skipped")
     }
 }
 
-/// Each check opens the GPU afresh, so it meets the cold paths, and a failure spoils no other.
+/// Each check opens the GPU afresh, so it finds nothing cached, and a failure spoils no other.
 fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
     let harness = Harness::open(options)?;
     let outcome = catch_unwind(AssertUnwindSafe(|| check(&harness)))
         .map_err(|_| anyhow!("it panicked; the message is on standard error"))?;
-    if outcome
-        .as_ref()
-        .is_err_and(|error| !error.is::<Skip>() && !is_bar1_busy(error))
-    {
+    if outcome.as_ref().is_err_and(|error| !is_skip(error)) {
         return outcome;
     }
     harness.close().and(outcome)
@@ -201,11 +190,13 @@ fn run_check(options: &GpuOptions, check: Check) -> Result<String> {
 
 pub fn run(options: &Options) -> Result<()> {
     let opened = options.gpu.open_without_fallback()?;
-    check_headroom(&options.gpu, &opened)?;
+    options.gpu.check_headroom(&opened)?;
     // This keeps the context alive between the checks.
     let _verifier = Verifier::new(&opened)?;
-    let (page_size, simulated) = (opened.gpu.page_size(), opened.gpu.is_simulated());
-    let (given, least) = (opened.gpu.stats().budget, MIN_PAGES * page_size);
+    let page_size = opened.gpu.page_size();
+    let simulated = opened.gpu.is_simulated();
+    let given = opened.gpu.stats().budget;
+    let least = MIN_PAGES * page_size;
     let window = if options.gpu.window.is_some() {
         given
     } else {
@@ -219,25 +210,24 @@ pub fn run(options: &Options) -> Result<()> {
         version: env!("CARGO_PKG_VERSION"),
         device: opened.gpu.name().into(),
         simulated,
-        backend: None,
         window,
         page_size,
-        passed: 0,
-        failed: 0,
-        skipped: 0,
-        results: Vec::new(),
+        ..Report::default()
     };
-    let (device, backends) = match options.gpu.backend {
-        _ if simulated => (Device::Sim, vec![Backend::Sim]),
-        Some(only) => (Device::Real(opened.index), vec![only]),
-        None => (
-            Device::Real(opened.index),
-            vec![Backend::Gdrcopy, Backend::Driver],
-        ),
+    let device = if simulated {
+        Device::Sim
+    } else {
+        Device::Real(opened.index)
+    };
+    let backends = match options.gpu.backend {
+        _ if simulated => vec![Backend::Sim],
+        Some(only) => vec![only],
+        None => vec![Backend::Gdrcopy, Backend::Driver],
     };
     opened.gpu.close()?;
 
-    let (mut busy_checks, mut has_mapped) = (0, false);
+    let mut busy_checks = 0;
+    let mut has_mapped = false;
     for backend in backends {
         let options = GpuOptions {
             device: Some(device),
@@ -246,23 +236,16 @@ pub fn run(options: &Options) -> Result<()> {
             ..options.gpu
         };
         if let Err(error) = options.open() {
-            let is_absent = matches!(
-                error.downcast_ref(),
-                Some(gdr_window::Error::Invalid { .. })
-            );
-            report.add(
-                "open",
-                backend,
-                Err(if is_absent {
-                    Skip(error.to_string()).into()
-                } else {
-                    error
-                }),
-            );
+            let outcome = match error.downcast_ref() {
+                // This back end is not on the machine.
+                Some(Error::Invalid { .. }) => skip(error.to_string()),
+                _ => Err(error),
+            };
+            report.add("open", backend, outcome);
             continue;
         }
         report.backend.get_or_insert_with(|| backend.to_string());
-        let progress = report::progress(CHECKS.len() as u64)?;
+        let progress = report::progress(CHECKS.len() as u64);
         for &(name, check) in progress.wrap_iter(CHECKS.iter()) {
             progress.set_message(format!("{backend}: {name}"));
             let outcome = run_check(&options, check);
@@ -273,11 +256,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
     }
 
-    if options.json {
-        report::print_json(&report)
-    } else {
-        report.print()
-    }?;
+    report::print(io::stdout(), &report, options.json)?;
     ensure!(
         report.failed == 0,
         "{} checks failed; put this output and that of `gdr-window doctor` in a bug report",

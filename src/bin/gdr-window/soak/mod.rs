@@ -3,8 +3,7 @@
 mod worker;
 
 use std::{
-    fs,
-    io::{self, Write},
+    fmt, fs, io,
     num::NonZeroU64,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,
@@ -13,14 +12,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use gdr_window::{Buffer, Error, Gpu, KIB, MIB, instruments::BareSlot};
+use gdr_window::{Buffer, ErrorKind, Gpu, KIB, MIB, instruments::BareSlot};
 use serde::Serialize;
 
 use self::worker::{BUFFERS, PARTITION, Rng, Worker};
 use crate::{
-    foreign::{Foreign, Kind},
-    options::{DEVICE_WITHOUT_FALLBACK, GpuOptions, Opened, check_headroom},
-    report::{self, Skip, size},
+    cuda_memory::{CudaMemory, Kind},
+    errors::{Skip, has_kind},
+    options::{DEVICE_WITHOUT_FALLBACK, GpuOptions, Opened, parse_seconds},
+    report::{self, size},
     verifier::Verifier,
 };
 
@@ -30,17 +30,6 @@ const BUDGET: u64 = 4 * MIB;
 const TENANCY: Duration = Duration::from_millis(50);
 /// What the allocator may keep for sixteen threads that have freed it.
 const ALLOCATOR_SLACK: u64 = 16 * MIB;
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text
-        .trim()
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .filter(|seconds| !seconds.is_zero())
-        .ok_or("give a number of seconds above 0, such as 60")
-}
 
 #[derive(Args)]
 #[command(mut_arg("window", |arg| arg.help("The BAR1 budget [default: 4M]")))]
@@ -82,16 +71,14 @@ impl Tenant<'_> {
             sim.set_tenant(0);
             let space = gpu.bar1().map_or(0, |bar1| bar1.pinnable) + sim.counts().pinned;
             let left = (4 + self.rng.below(32)) * gpu.page_size();
-            sim.set_tenant(if self.present {
-                space.saturating_sub(left)
-            } else {
-                0
-            });
-            self.visits += u64::from(self.present);
+            if self.present {
+                sim.set_tenant(space.saturating_sub(left));
+                self.visits += 1;
+            }
         } else if self.present && gpu.bar1().is_none_or(|bar1| bar1.pinnable > 64 * MIB) {
             // Another program may have taken the space, and then it is the tenant.
             self.slot = match BareSlot::new(self.memory, 0, self.memory.len()) {
-                Err(Error::BarFull { .. }) => None,
+                Err(error) if error.kind() == ErrorKind::NoRoom => None,
                 slot => Some(slot.context("the tenant's slot")?),
             };
             self.visits += u64::from(self.slot.is_some());
@@ -129,13 +116,15 @@ impl RunState<'_> {
 
 /// Runs the workers until `percent` of the run, with the tenant on this thread.
 fn phase(workers: &mut [Worker], tenant: &mut Tenant, run: &RunState, percent: u64) -> Result<()> {
-    let (opened, progress) = (tenant.opened, report::progress(100)?);
+    let opened = tenant.opened;
+    let progress = report::progress(100);
     let work = |worker: &mut Worker| {
-        let verifier = Verifier::new(opened)?;
+        // This makes the GPU's context current on the thread.
+        let _context = Verifier::new(opened)?;
         while run.take_operation(percent) {
-            worker.step(&verifier)?;
+            worker.step()?;
         }
-        worker.verify(&verifier)
+        worker.verify()
     };
     let stop = |_: &anyhow::Error| run.failed.store(true, Relaxed);
     thread::scope(|scope| {
@@ -158,10 +147,9 @@ fn phase(workers: &mut [Worker], tenant: &mut Tenant, run: &RunState, percent: u
             .try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
     })?;
     if tenant.present {
-        tenant.toggle()
-    } else {
-        Ok(())
+        tenant.toggle()?;
     }
+    Ok(())
 }
 
 /// What the process holds while no operation runs and no slot is resident.
@@ -196,10 +184,8 @@ impl Footprint {
     }
 
     fn check_against(self, before: Self) -> Result<()> {
-        let (opened, grown) = (
-            self.descriptors.saturating_sub(before.descriptors),
-            self.memory.saturating_sub(before.memory),
-        );
+        let opened = self.descriptors.saturating_sub(before.descriptors);
+        let grown = self.memory.saturating_sub(before.memory);
         ensure!(
             opened == 0,
             "{opened} more descriptors are open than after the warm-up"
@@ -238,8 +224,8 @@ struct Report<'a> {
     end: Footprint,
 }
 
-impl Report<'_> {
-    fn print(&self) -> Result<()> {
+impl fmt::Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self {
             device,
             backend,
@@ -253,31 +239,29 @@ impl Report<'_> {
             end,
             ..
         } = self;
-        let label = if self.simulated {
-            "Simulated: this ran on no GPU.\n"
-        } else {
-            ""
-        };
+        if self.simulated {
+            writeln!(f, "Simulated: this ran on no GPU.")?;
+        }
         let [window, peak, from, to] =
             [self.window, self.peak_mapped, warm.memory, end.memory].map(size);
         let kinds = [&["Gpu::alloc"], &self.adopted[..]].concat().join(", ");
-        Ok(writeln!(
-            io::stdout(),
-            "{label}{device}, {backend} back end: {THREADS} threads, {BUFFERS} buffers, {window} budget, seed {seed}\n\
+        writeln!(
+            f,
+            "{device}, {backend} back end: {THREADS} threads, {BUFFERS} buffers, {window} budget, seed {seed}\n\
              Kinds of memory: {kinds}\n\
              {operations} operations in {seconds:.1} s, with no wrong byte\n\
              Peak {peak} mapped, {maps} maps, {refusals} refusals, {tenant_visits} visits of the tenant\n\
              Since the warm-up: memory {from} to {to}, descriptors {} to {}",
-            warm.descriptors,
-            end.descriptors,
-        )?)
+            warm.descriptors, end.descriptors
+        )
     }
 }
 
 /// Allocates memory of each kind that has a window here, and says which kinds are left out.
-fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>> {
-    let (Some(context), mut found) = (verifier.context(), Vec::new()) else {
-        return Ok(Vec::new());
+fn cuda_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, CudaMemory)>> {
+    let mut found = Vec::new();
+    let Some(context) = verifier.context() else {
+        return Ok(found);
     };
     for kind in Kind::ALL {
         let memory = kind.alloc(context, THREADS * PARTITION).and_then(|memory| {
@@ -286,10 +270,7 @@ fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>
         });
         match memory {
             Ok(memory) => found.push((kind, memory)),
-            Err(error)
-                if error.is::<Skip>()
-                    || matches!(error.downcast_ref(), Some(Error::NoWindow { .. })) =>
-            {
+            Err(error) if error.is::<Skip>() || has_kind(&error, ErrorKind::NoWindow) => {
                 report::note(format!("leaving out {} memory: {error}", kind.name()));
             }
             Err(error) => return Err(error.context(format!("cannot use {} memory", kind.name()))),
@@ -299,10 +280,12 @@ fn foreign_memory(gpu: &Gpu, verifier: &Verifier) -> Result<Vec<(Kind, Foreign)>
 }
 
 fn soak(options: &Options, opened: &Opened) -> Result<()> {
-    let (gpu, verifier) = (&opened.gpu, Verifier::new(opened)?);
+    let gpu = &opened.gpu;
+    let verifier = Verifier::new(opened)?;
     let memory = gpu.alloc(BUDGET)?;
-    let (backend, foreign) = (memory.backend()?, foreign_memory(gpu, &verifier)?);
-    let adopted = foreign
+    let backend = memory.backend()?;
+    let allocations = cuda_memory(gpu, &verifier)?;
+    let adopted = allocations
         .iter()
         .map(|(_, memory)| memory.adopt(gpu))
         .collect::<Result<Vec<_>, _>>()?;
@@ -337,18 +320,19 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
             .with_context(|| format!("with seed {}", options.seed))?;
         Footprint::read(gpu)
     };
-    let (warm, end, stats) = (run_to(20)?, run_to(100)?, gpu.stats());
-    let peak_mapped = stats.peak_mapped.max(
-        opened
-            .sim
-            .as_ref()
-            .map_or(0, |sim| sim.counts().peak_pinned),
-    );
+    let warm = run_to(20)?;
+    let end = run_to(100)?;
+    let stats = gpu.stats();
+    let simulated_peak = opened
+        .sim
+        .as_ref()
+        .map_or(0, |sim| sim.counts().peak_pinned);
+    let peak_mapped = stats.peak_mapped.max(simulated_peak);
     let report = Report {
         device: gpu.name(),
         simulated: gpu.is_simulated(),
         backend: backend.to_string(),
-        adopted: foreign.iter().map(|(kind, _)| kind.name()).collect(),
+        adopted: allocations.iter().map(|(kind, _)| kind.name()).collect(),
         seed: options.seed,
         operations: run.operations.load(Relaxed),
         seconds: run.started.elapsed().as_secs_f64(),
@@ -362,11 +346,7 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
         warm,
         end,
     };
-    if options.json {
-        report::print_json(&report)
-    } else {
-        report.print()
-    }?;
+    report::print(io::stdout(), &report, options.json)?;
     ensure!(
         peak_mapped <= stats.budget,
         "the budget was exceeded: {stats}"
@@ -380,7 +360,7 @@ pub fn run(options: &Options) -> Result<()> {
         ..options.gpu
     }
     .open_without_fallback()?;
-    check_headroom(&options.gpu, &opened)?;
+    options.gpu.check_headroom(&opened)?;
     soak(options, &opened)?;
     Ok(opened.gpu.close()?)
 }
@@ -407,17 +387,8 @@ mod tests {
         assert!(
             check(90, 0, 8).is_ok() && check(116, 0, 9).is_ok() && check(120, 4 * MIB, 9).is_ok()
         );
-        assert!(
-            check(117, 0, 9)
-                .unwrap_err()
-                .to_string()
-                .contains("memory grew by 17.0 MiB")
-        );
-        assert!(
-            check(100, 0, 10)
-                .unwrap_err()
-                .to_string()
-                .contains("1 more descriptors")
-        );
+        let refusal = |mib, descriptors| check(mib, 0, descriptors).unwrap_err().to_string();
+        assert!(refusal(117, 9).contains("memory grew by 17.0 MiB"));
+        assert!(refusal(100, 10).contains("1 more descriptors"));
     }
 }

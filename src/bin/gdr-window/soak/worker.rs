@@ -3,22 +3,20 @@
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io::{Read, Seek, SeekFrom, Write},
-    ops::Range,
 };
 
 use anyhow::{Context, Result};
 use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
 
 use crate::{
-    pattern::{Pattern, host_memory, same},
+    model::Model,
+    pattern::{Pattern, host_memory},
     verifier::Verifier,
 };
 
 pub const BUFFERS: usize = 8;
 /// The part of each buffer that one thread owns. It is odd, so that threads share pages and words.
 pub const PARTITION: u64 = MIB + 100_003;
-/// How far on either side of a write the verifier looks.
-const MARGIN: u64 = 64;
 
 /// Long enough that the workers feed the engine themselves, whatever their number.
 const BULK: u64 = 56 * MIB + 4099;
@@ -41,8 +39,9 @@ impl Rng {
         [Route::Window, Route::Window, Route::Auto, Route::Engine][self.below(4) as usize]
     }
 
-    /// A range of a partition: mostly short, often in its busy first pages, and now and then in bulk.
-    fn range(&mut self) -> Range<u64> {
+    /// An offset in a partition, and a length: mostly short, often in the busy first pages, and now and
+    /// then in bulk.
+    fn range(&mut self) -> (u64, u64) {
         let len = match self.below(256) {
             0 => MIB + self.below(PARTITION - MIB),
             1..8 => 1 + self.below(256 * KIB),
@@ -54,44 +53,7 @@ impl Rng {
         } else {
             (PARTITION - len).min(32 * KIB)
         };
-        let start = self.below(room + 1);
-        start..start + len
-    }
-}
-
-fn index(range: &Range<u64>) -> Range<usize> {
-    range.start as usize..range.end as usize
-}
-
-/// One thread's part of one buffer. Ranges count from the partition's start.
-struct Partition<'a> {
-    buffer: &'a Buffer,
-    start: u64,
-    expected: Vec<u8>,
-}
-
-impl Partition<'_> {
-    fn in_buffer(&self, range: &Range<u64>) -> Range<u64> {
-        self.start + range.start..self.start + range.end
-    }
-
-    /// New bytes, which the caller is to write there.
-    fn change(&mut self, range: &Range<u64>, rng: &mut Rng) -> &[u8] {
-        let bytes = &mut self.expected[index(range)];
-        Pattern(rng.below(u64::MAX)).fill(0, bytes);
-        bytes
-    }
-
-    fn expect(&self, range: &Range<u64>, read: &[u8]) -> Result<()> {
-        same(self.start + range.start, read, &self.expected[index(range)])
-    }
-
-    fn verify(&self, verifier: &Verifier, range: &Range<u64>, scratch: &mut [u8]) -> Result<()> {
-        let range = range.start.saturating_sub(MARGIN)..PARTITION.min(range.end + MARGIN);
-        let seen = &mut scratch[index(&range)];
-        verifier.read(self.buffer, self.start + range.start, seen)?;
-        self.expect(&range, seen)
-            .context("the verifier sees wrong data")
+        (self.below(room + 1), len)
     }
 }
 
@@ -137,7 +99,9 @@ impl Operation {
 pub struct Worker<'a> {
     gpu: &'a Gpu,
     rng: Rng,
-    partitions: Vec<Partition<'a>>,
+    /// Where its partition starts in each buffer.
+    start: u64,
+    partitions: Vec<Model<'a>>,
     scratch: Vec<u8>,
 }
 
@@ -145,148 +109,113 @@ impl<'a> Worker<'a> {
     pub fn new(
         gpu: &'a Gpu,
         buffers: &[&'a Buffer],
-        verifier: &Verifier,
+        verifier: &'a Verifier,
         seed: u64,
         number: u64,
     ) -> Result<Self> {
-        let (mut rng, start) = (Rng::new((seed, number)), number * PARTITION);
-        let partitions = buffers.iter().map(|&buffer| {
-            let mut partition = Partition {
-                buffer,
-                start,
-                expected: vec![0; PARTITION as usize],
-            };
-            verifier
-                .write(buffer, start, partition.change(&(0..PARTITION), &mut rng))
-                .map(|()| partition)
-        });
+        let start = number * PARTITION;
+        let partitions = buffers
+            .iter()
+            .map(|buffer| Model::new(verifier, buffer, start..start + PARTITION));
         Ok(Self {
             gpu,
+            start,
             partitions: partitions.collect::<Result<_>>()?,
-            rng,
+            rng: Rng::new((seed, number)),
             scratch: vec![1; PARTITION as usize],
         })
     }
 
     /// Does one operation. What it read is compared with the model, and then the verifier's bytes are.
-    pub fn step(&mut self, verifier: &Verifier) -> Result<()> {
-        let (operation, range) = (Operation::choose(&mut self.rng), self.rng.range());
+    pub fn step(&mut self) -> Result<()> {
+        let operation = Operation::choose(&mut self.rng);
+        let (offset, len) = self.rng.range();
+        let at = self.start + offset;
         let which = self.rng.below(BUFFERS as u64) as usize;
-        let done = self.apply(verifier, operation, which, &range);
-        let partition = &self.partitions[which];
-        done.and_then(|()| partition.verify(verifier, &range, &mut self.scratch))
-            .with_context(|| {
-                format!(
-                    "{operation:?} of {:?} in buffer {which}",
-                    partition.in_buffer(&range)
-                )
-            })
+        self.apply(operation, which, at, len)
+            .and_then(|()| self.partitions[which].verify_around(at, len))
+            .with_context(|| format!("{operation:?} of {:?} in buffer {which}", at..at + len))
     }
 
-    fn apply(
-        &mut self,
-        verifier: &Verifier,
-        operation: Operation,
-        which: usize,
-        range: &Range<u64>,
-    ) -> Result<()> {
-        let Self {
-            gpu,
-            rng,
-            partitions,
-            scratch,
-        } = self;
-        let [partition, other] = partitions.get_disjoint_mut([which, (which + 1) % BUFFERS])?;
-        let (buffer, span, out) = (
-            partition.buffer,
-            partition.in_buffer(range),
-            &mut scratch[index(range)],
-        );
+    fn apply(&mut self, operation: Operation, which: usize, at: u64, len: u64) -> Result<()> {
+        let Self { gpu, rng, .. } = self;
+        let [model, other] = self
+            .partitions
+            .get_disjoint_mut([which, (which + 1) % BUFFERS])?;
+        let buffer = model.buffer;
+        let out = &mut self.scratch[(at - self.start) as usize..][..len as usize];
+        let page = gpu.page_size();
         match operation {
-            Operation::Write(route) => {
-                _ = buffer.write_via(route, span.start, partition.change(range, rng))?
-            }
+            Operation::Write(route) => _ = model.write(route, at, len)?,
             Operation::Read(route) => {
-                buffer.read_via(route, span.start, out)?;
-                partition.expect(range, out)?;
+                buffer.read_via(route, at, out)?;
+                model.expect(at, out)?;
             }
             Operation::Fill => {
                 let byte = rng.below(256) as u8;
-                buffer.fill(span, byte)?;
-                partition.expected[index(range)].fill(byte);
+                buffer.fill(at..at + len, byte)?;
+                model.at(at, len).fill(byte);
             }
             Operation::Batch => {
                 let step = out.len().div_ceil(4);
-                let offsets = || span.clone().step_by(step);
-                buffer.write_batch(
-                    &offsets()
-                        .zip(partition.change(range, rng).chunks(step))
-                        .collect::<Vec<_>>(),
-                )?;
-                buffer.read_batch(&mut offsets().zip(out.chunks_mut(step)).collect::<Vec<_>>())?;
-                partition.expect(range, out)?;
+                let writes = (at..).step_by(step).zip(model.change(at, len).chunks(step));
+                buffer.write_batch(&Vec::from_iter(writes))?;
+                let reads = (at..).step_by(step).zip(out.chunks_mut(step));
+                buffer.read_batch(&mut Vec::from_iter(reads))?;
+                model.expect(at, out)?;
             }
             Operation::Cursor => {
-                let (mut cursor, step) = (buffer.cursor(), out.len().div_ceil(3));
-                cursor.seek(SeekFrom::Start(span.start))?;
-                cursor.write_all(partition.change(range, rng))?;
-                cursor.seek(SeekFrom::Start(span.start))?;
-                out.chunks_mut(step)
-                    .try_for_each(|piece| cursor.read_exact(piece))?;
-                partition.expect(range, out)?;
+                let mut cursor = buffer.cursor();
+                cursor.seek(SeekFrom::Start(at))?;
+                cursor.write_all(model.change(at, len))?;
+                cursor.seek(SeekFrom::Start(at))?;
+                for piece in out.chunks_mut(len.div_ceil(3) as usize) {
+                    cursor.read_exact(piece)?;
+                }
+                model.expect(at, out)?;
             }
             Operation::CopyFrom => {
-                buffer.copy_from(span.start, other.buffer, span)?;
-                partition.expected[index(range)].copy_from_slice(&other.expected[index(range)]);
+                buffer.copy_from(at, other.buffer, at..at + len)?;
+                model.at(at, len).copy_from_slice(other.at(at, len));
             }
             Operation::Lease => {
                 // Within one page, which a lease can have under any budget.
-                let len =
-                    (span.end - span.start).min(gpu.page_size() - span.start % gpu.page_size());
-                let (lease, part) = (
-                    buffer.lease(span.start..span.start + len)?,
-                    range.start..range.start + len,
-                );
+                let len = len.min(page - at % page);
+                let lease = buffer.lease(at..at + len)?;
                 let out = &mut out[..len as usize];
                 lease.read_at(0, out)?;
-                partition.expect(&part, out)?;
-                lease.write_at(0, partition.change(&part, rng))?;
-                let skip = span.start.wrapping_neg() % 4;
+                model.expect(at, out)?;
+                lease.write_at(0, model.change(at, len))?;
+                let skip = at.wrapping_neg() % 4;
                 if skip + 4 <= len {
-                    let word = partition.change(&(part.start + skip..part.start + skip + 4), rng);
-                    lease.publish_u32(skip, u32::from_le_bytes(word.try_into()?))?;
+                    let word = model.change(at + skip, 4).try_into()?;
+                    lease.publish_u32(skip, u32::from_le_bytes(word))?;
                 }
             }
             Operation::ContiguousLease => {
                 // Two pages, unless a lease may hold only one under this budget.
-                let page = gpu.page_size();
                 let pages = if gpu.stats().budget >= 4 * page { 2 } else { 1 };
-                let len = (span.end - span.start)
-                    .min(page)
-                    .min(pages * page - span.start % page);
-                let lease = buffer.lease_contiguous(span.start..span.start + len)?;
+                let len = len.min(page).min(pages * page - at % page);
+                let lease = buffer.lease_contiguous(at..at + len)?;
                 let view = lease.views().next().context("the lease has no view")?;
-                view.write_at(0, partition.change(&(range.start..range.start + len), rng))?;
+                view.write_at(0, model.change(at, len))?;
             }
             Operation::Leases => {
-                let bytes = partition.change(range, rng);
-                for lease in buffer.leases(span.clone()) {
+                model.change(at, len);
+                for lease in buffer.leases(at..at + len) {
                     let lease = lease?;
-                    lease.write_at(
-                        0,
-                        &bytes[(lease.offset() - span.start) as usize..][..lease.len() as usize],
-                    )?;
+                    lease.write_at(0, model.at(lease.offset(), lease.len()))?;
                 }
             }
             Operation::Outside => {
-                verifier.write(buffer, span.start, partition.change(range, rng))?;
-                buffer.read_via(Route::Window, span.start, out)?;
-                partition.expect(range, out)?;
+                model.write_externally(at, len)?;
+                buffer.read_via(Route::Window, at, out)?;
+                model.expect(at, out)?;
             }
             Operation::NewBuffer => {
-                let brief = gpu.alloc(out.len() as u64)?;
-                brief.write_via(Route::Window, 0, partition.change(range, rng))?;
-                buffer.copy_from(span.start, &brief, ..)?;
+                let brief = gpu.alloc(len)?;
+                brief.write_via(Route::Window, 0, model.change(at, len))?;
+                buffer.copy_from(at, &brief, ..)?;
             }
             Operation::Staged => {
                 let len = if rng.below(64) == 0 {
@@ -294,8 +223,9 @@ impl<'a> Worker<'a> {
                 } else {
                     MIB + rng.below(8 * MIB)
                 };
-                let (brief, mut host) = (gpu.alloc(len)?, host_memory(len)?);
-                let pattern = Pattern(rng.below(u64::MAX));
+                let brief = gpu.alloc(len)?;
+                let mut host = host_memory(len)?;
+                let pattern = Pattern::fresh();
                 pattern.fill(0, &mut host);
                 brief.write_via(Route::Engine, 0, &host)?;
                 host.fill(0);
@@ -308,10 +238,8 @@ impl<'a> Worker<'a> {
     }
 
     /// Checks every byte that this thread owns.
-    pub fn verify(&mut self, verifier: &Verifier) -> Result<()> {
-        let checked = self.partitions.iter().try_for_each(|partition| {
-            partition.verify(verifier, &(0..PARTITION), &mut self.scratch)
-        });
+    pub fn verify(&mut self) -> Result<()> {
+        let checked = self.partitions.iter_mut().try_for_each(Model::verify);
         checked.context("a byte changed that no operation wrote")
     }
 }
@@ -323,16 +251,17 @@ mod tests {
     #[test]
     fn a_wrong_byte_stops_a_worker() {
         let sim = gdr_window::sim::Sim::new().unwrap();
-        let (gpu, verifier) = (Gpu::builder().sim(&sim).open().unwrap(), Verifier::Sim(sim));
+        let gpu = Gpu::builder().sim(&sim).open().unwrap();
+        let verifier = Verifier::Sim(sim);
         let buffers: Vec<_> = (0..BUFFERS)
             .map(|_| gpu.alloc(PARTITION).unwrap())
             .collect();
         let mut worker = Worker::new(&gpu, &Vec::from_iter(&buffers), &verifier, 1, 0).unwrap();
-        (0..200).try_for_each(|_| worker.step(&verifier)).unwrap();
-        worker.verify(&verifier).unwrap();
+        (0..200).try_for_each(|_| worker.step()).unwrap();
+        worker.verify().unwrap();
         buffers[3]
-            .write_at(77, &[!worker.partitions[3].expected[77]])
+            .write_at(77, &[!worker.partitions[3].at(77, 1)[0]])
             .unwrap();
-        assert!(format!("{:#}", worker.verify(&verifier).unwrap_err()).contains("byte 77 "));
+        assert!(format!("{:#}", worker.verify().unwrap_err()).contains("byte 77 "));
     }
 }

@@ -18,10 +18,10 @@ use rustix::{
 use signal_hook::{iterator::Signals, low_level::emulate_default_handler};
 use tempfile::NamedTempFile;
 
-/// The paths of the drafts that exist. Drafts are made and removed under this lock, so a signal misses none.
-fn drafts() -> MutexGuard<'static, Vec<PathBuf>> {
-    static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    DRAFTS.lock().unwrap_or_else(PoisonError::into_inner)
+/// The paths of the partial files. They are made and removed under this lock, so a signal misses none.
+fn partial_paths() -> MutexGuard<'static, Vec<PathBuf>> {
+    static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    PATHS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether the process was started with a signal ignored, as `nohup` does.
@@ -35,13 +35,15 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-/// Makes these signals remove every draft before they end the process.
-pub fn remove_drafts_on(signals: &[i32]) -> Result<()> {
+/// Makes these signals remove every partial file before they end the process.
+pub fn remove_partial_files_on(signals: &[i32]) -> Result<()> {
     let mut signals = Signals::new(signals.iter().filter(|&&signal| !is_ignored(signal)))?;
     thread::Builder::new().spawn(move || {
         for signal in signals.forever() {
-            let drafts = drafts();
-            drafts.iter().for_each(|path| _ = fs::remove_file(path));
+            let paths = partial_paths();
+            for path in paths.iter() {
+                _ = fs::remove_file(path);
+            }
             _ = emulate_default_handler(signal);
         }
     })?;
@@ -67,12 +69,12 @@ fn copy_access(old: &File, new: &File) -> Result<()> {
 }
 
 /// A hidden file, which is removed unless it is given a name.
-pub struct Draft {
+pub struct PartialFile {
     temporary: NamedTempFile,
     folder: PathBuf,
 }
 
-impl Draft {
+impl PartialFile {
     /// Starts a file in `folder`. If it is to replace one, it gets that one's owner and permissions.
     pub fn new(folder: &Path, replaced: Option<&File>) -> Result<Self> {
         let mode = if replaced.is_some() { 0o600 } else { 0o666 };
@@ -81,25 +83,26 @@ impl Draft {
             .prefix(".gdr-window-")
             .suffix(".part")
             .permissions(Permissions::from_mode(mode));
-        let mut drafts = drafts();
+        let mut paths = partial_paths();
         let temporary = builder.tempfile_in(folder)?;
-        drafts.push(temporary.path().into());
-        drop(drafts);
-        let draft = Self {
+        paths.push(temporary.path().into());
+        drop(paths);
+        let partial = Self {
             temporary,
             folder: folder.into(),
         };
-        replaced
-            .map(|old| copy_access(old, draft.file()))
-            .transpose()?;
-        Ok(draft)
+        if let Some(old) = replaced {
+            copy_access(old, partial.file())?;
+        }
+        Ok(partial)
     }
 
     pub fn file(&self) -> &File {
         self.temporary.as_file()
     }
 
-    /// Names the file by `name`, which gets the draft's path. Both the bytes and the name then survive a power cut.
+    /// Names the file by `name`, which gets its present path. Both the bytes and the name then
+    /// survive a power cut.
     pub fn commit<T>(self, name: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
         self.file().sync_all()?;
         let named = name(self.temporary.path())?;
@@ -112,11 +115,11 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PartialFile {
     fn drop(&mut self) {
-        let mut drafts = drafts();
+        let mut paths = partial_paths();
         _ = fs::remove_file(self.temporary.path());
         self.temporary.disable_cleanup(true);
-        drafts.retain(|path| path != self.temporary.path());
+        paths.retain(|path| path != self.temporary.path());
     }
 }

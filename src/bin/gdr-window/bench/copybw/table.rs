@@ -1,7 +1,10 @@
 //! The table that `copybw` prints, what each row means, and the ratios between rows.
 
 use super::Row;
-use crate::report::{self, Direction, size};
+use crate::{
+    bench::{Direction, table},
+    report::size,
+};
 
 /// Every row, in the order in which it is shown.
 const ROWS: [(&str, &str); 13] = [
@@ -65,49 +68,44 @@ const RATIOS: [(&str, &str); 6] = [
     ("window", "resident"),
 ];
 
-fn cells(row: Option<&Row>) -> [String; 3] {
-    row.map_or_else(Default::default, |row| {
-        [
-            format!("{:.2}", row.gb_per_s),
-            format!("{:.2}-{:.2}", row.min, row.max),
-            size(row.bytes),
-        ]
-    })
-}
-
 /// The simulator has no bus and no BAR1, so ratios between its rows would say nothing about a GPU.
 pub(super) fn render(rows: &[Row], is_real: bool) -> String {
     let find = |name, direction| {
         rows.iter()
             .find(|row| row.name == name && row.direction == direction)
     };
-    let measured = || {
-        ROWS.iter()
-            .filter(|(name, _)| rows.iter().any(|row| row.name == *name))
-    };
-    let lines = measured().map(|&(name, _)| {
-        let figures =
-            [Direction::Write, Direction::Read].map(|direction| cells(find(name, direction)));
-        [name.to_owned()]
-            .into_iter()
-            .chain(figures.into_iter().flatten())
-            .collect()
-    });
-    let mut text = report::table(
-        &[
-            "",
-            "write GB/s",
-            "range",
-            "over",
-            "read GB/s",
-            "range",
-            "over",
-        ],
-        lines,
-    );
+    let mut lines = Vec::new();
+    let mut meanings = String::new();
+    for (name, meaning) in ROWS {
+        if rows.iter().all(|row| row.name != name) {
+            continue;
+        }
+        let mut line = vec![name.into()];
+        for direction in [Direction::Write, Direction::Read] {
+            line.extend(find(name, direction).map_or_else(Default::default, |row| {
+                [
+                    format!("{:.2}", row.gb_per_s),
+                    format!("{:.2}-{:.2}", row.min, row.max),
+                    size(row.bytes),
+                ]
+            }));
+        }
+        lines.push(line);
+        meanings += &format!("\n{name:<15}{meaning}");
+    }
+    let header = [
+        "",
+        "write GB/s",
+        "range",
+        "over",
+        "read GB/s",
+        "range",
+        "over",
+    ];
+    let mut text = table(&header, lines);
     text += "\n\nEach rate is the median of several runs. \"range\" gives the slowest and the fastest of them,\n";
     text += "and \"over\" gives the bytes in one run.\n";
-    text.extend(measured().map(|(name, meaning)| format!("\n{name:<15}{meaning}")));
+    text += &meanings;
     if is_real {
         text += "\n";
         for (ours, theirs) in RATIOS {

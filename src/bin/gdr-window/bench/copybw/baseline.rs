@@ -1,10 +1,13 @@
-//! What a careful user would write: gdrcopy's routines where it opens, else a plain streaming loop.
+//! What a careful user would write: gdrcopy's routines where it opens, else a plain loop of
+//! non-temporal loads or stores.
 #![allow(unsafe_code)]
+
+use std::ops::Range;
 
 use anyhow::Result;
 use gdr_window::instruments::BareSlot;
 
-use crate::{fixture::Fixture, pattern::pieces};
+use crate::{bench::Target, pattern::pieces};
 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
@@ -13,19 +16,15 @@ mod avx2 {
         _mm256_stream_si256,
     };
 
-    /// Copies `len` bytes with streaming stores if `to_device`, else with streaming loads.
+    /// Copies `len` bytes with non-temporal stores if `to_device`, else with such loads.
     ///
     /// # Safety
     ///
     /// The CPU must have AVX2. Both sides must be valid, apart, and used by no other thread.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(dst: *mut u8, src: *const u8, len: usize, to_device: bool) {
-        let head = if to_device {
-            dst.align_offset(32)
-        } else {
-            src.align_offset(32)
-        }
-        .min(len);
+        let device = if to_device { dst.cast_const() } else { src };
+        let head = device.align_offset(32).min(len);
         let end = len - (len - head) % 32;
         // SAFETY: every access is below `len`, and the device side of each vector is aligned.
         unsafe {
@@ -63,7 +62,7 @@ pub fn write(slot: &BareSlot, bytes: &[u8]) -> Result<()> {
     Ok(slot.write(bytes)?)
 }
 
-fn read(slot: &BareSlot, out: &mut [u8]) -> Result<()> {
+pub fn read(slot: &BareSlot, out: &mut [u8]) -> Result<()> {
     if slot.gdrcopy_read(out)? {
         return Ok(());
     }
@@ -76,33 +75,19 @@ fn read(slot: &BareSlot, out: &mut [u8]) -> Result<()> {
     Ok(slot.read(out)?)
 }
 
-/// One thread maps a budget's worth, hands it to `copy` with its place in the host bytes, unmaps
-/// and moves on.
-fn slide(
-    fixture: &Fixture,
-    offset: u64,
+/// One thread maps a budget's worth of the target's first `len` bytes, hands it to `copy` with its
+/// range in those bytes, unmaps it and moves on.
+pub fn slide(
+    target: &Target,
     len: usize,
-    mut copy: impl FnMut(&BareSlot, std::ops::Range<usize>) -> Result<()>,
+    mut copy: impl FnMut(&BareSlot, Range<usize>) -> Result<()>,
 ) -> Result<()> {
-    let lead = (fixture.buffer.device_ptr() + offset) % fixture.gpu.page_size();
-    for piece in pieces(lead + len as u64, fixture.gpu.stats().limit) {
-        let (start, end) = (piece.start.max(lead) - lead, piece.end - lead);
-        copy(
-            &BareSlot::new(&fixture.buffer, offset + start, end - start)?,
-            start as usize..end as usize,
-        )?;
+    let lead = target.offset_in_page();
+    for (at, piece_len) in pieces(0..lead + len as u64, target.gpu.stats().limit) {
+        let start = at.saturating_sub(lead);
+        let end = at + piece_len as u64 - lead;
+        let slot = BareSlot::new(&target.buffer, target.offset + start, end - start)?;
+        copy(&slot, start as usize..end as usize)?;
     }
     Ok(())
-}
-
-pub fn naive_write(fixture: &Fixture, offset: u64, bytes: &[u8]) -> Result<()> {
-    slide(fixture, offset, bytes.len(), |slot, part| {
-        write(slot, &bytes[part])
-    })
-}
-
-pub fn naive_read(fixture: &Fixture, offset: u64, out: &mut [u8]) -> Result<()> {
-    slide(fixture, offset, out.len(), |slot, part| {
-        read(slot, &mut out[part])
-    })
 }

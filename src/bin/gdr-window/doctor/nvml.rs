@@ -76,10 +76,9 @@ fn ask(nvml: &Nvml, pci: &str) -> Result<Usage, NvmlError> {
                 .ok()
                 .and_then(|name| name.split(' ').next().map(Into::into)),
             graphics: graphics.iter().any(|other| other.pid == user.pid),
-            memory: if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory {
-                Some(bytes)
-            } else {
-                None
+            memory: match user.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => Some(bytes),
+                UsedGpuMemory::Unavailable => None,
             },
         });
     Ok(Usage {

@@ -28,18 +28,14 @@ pub(super) struct BusyProcess(Child);
 impl BusyProcess {
     /// Returns once all of its threads have started.
     pub(super) fn start() -> Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
-        let mut process = Self(
-            command
-                .arg("keep-busy")
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()?,
-        );
-        process
-            .0
-            .stdout
-            .take()
+        let child = Command::new(env::current_exe()?)
+            .arg("keep-busy")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut process = Self(child);
+        let output = process.0.stdout.as_mut();
+        output
             .context("it has no standard output")?
             .read_exact(&mut [0])?;
         Ok(process)

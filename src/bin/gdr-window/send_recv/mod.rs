@@ -2,17 +2,15 @@
 
 mod address;
 #[cfg(feature = "rdma")]
-mod draft;
-#[cfg(feature = "rdma")]
-mod files;
-#[cfg(feature = "rdma")]
 mod output;
+#[cfg(feature = "rdma")]
+mod partial_file;
+#[cfg(feature = "rdma")]
+mod payload;
 #[cfg(feature = "rdma")]
 mod recv;
 #[cfg(feature = "rdma")]
 mod send;
-#[cfg(feature = "rdma")]
-mod side;
 #[cfg(feature = "rdma")]
 mod summary;
 
@@ -22,20 +20,27 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Result;
 use clap::{Args, ValueEnum};
+#[cfg(feature = "rdma")]
+use {
+    crate::{errors::BadUsage, options::Opened, verifier::MARGIN},
+    gdr_window::{Buffer, Gpu, Route, rdma},
+    std::ops::Range,
+};
 
 use self::address::{Destination, parse_address, parse_destination, parse_ip};
 #[cfg(feature = "rdma")]
 pub use self::{recv::recv, send::send};
 #[cfg(not(feature = "rdma"))]
 pub use self::{unavailable as recv, unavailable as send};
-use crate::options::{GpuOptions, parse_size};
+use crate::options::{GpuOptions, parse_seconds, parse_size};
 
 /// Why `send` and `recv` fail in a build without the `rdma` feature.
 pub const NOT_BUILT: &str = "this build has no RDMA support; install CMake and libclang, and rebuild with `cargo install --path . --features rdma`";
 
 #[cfg(not(feature = "rdma"))]
-pub fn unavailable<T>(_: &T) -> anyhow::Result<()> {
+pub fn unavailable<T>(_: &T) -> Result<()> {
     anyhow::bail!(NOT_BUILT)
 }
 
@@ -45,23 +50,13 @@ fn parse_traffic_class(text: &str) -> Result<u8, &'static str> {
         .map_err(|_| "give a decimal number from 0 to 255: four times the DSCP, plus the ECN bits")
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().trim_end_matches(['s', 'S']).trim_end().parse();
-    let seconds = seconds
-        .ok()
-        .filter(|seconds| (0.001..=1e9).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds from 0.001 to 1e9, such as 30 or 0.5")
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
     /// Direct or staged, whichever works and costs less
     Auto,
     /// Slide a window of registrations over the buffer
     Direct,
-    /// Copy through a small ring that is registered once
+    /// Copy through a small staging ring that is registered once
     Staged,
     /// Copy through host memory, where PCIe ACS or an IOMMU keeps the NIC from the GPU
     Host,
@@ -92,6 +87,40 @@ struct SideOptions {
     /// Print one JSON object in place of the summary
     #[arg(long)]
     json: bool,
+}
+
+#[cfg(feature = "rdma")]
+impl SideOptions {
+    /// Our own copies go by the engine, so the window's figures are the NIC's alone.
+    fn open(&self) -> Result<Opened> {
+        self.gpu.open_with(Gpu::builder().route(Route::Engine))
+    }
+
+    fn connection(&self) -> rdma::Options {
+        let options = rdma::Options::new()
+            .timeout(self.timeout)
+            .relaxed_ordering(!self.strict_ordering)
+            .pcie_mapping(self.pcie_mapping)
+            .mode(match self.mode {
+                Mode::Auto => rdma::Mode::Auto,
+                Mode::Direct => rdma::Mode::Direct,
+                Mode::Staged => rdma::Mode::Staged,
+                Mode::Host => rdma::Mode::Host,
+            });
+        match self.traffic_class {
+            Some(class) => options.traffic_class(class),
+            None => options,
+        }
+    }
+
+    /// A buffer with `len` bytes at the offset, and a margin after them.
+    fn alloc(&self, gpu: &Gpu, len: u64) -> Result<(Buffer, Range<u64>)> {
+        let total = self.offset.saturating_add(len).checked_add(MARGIN);
+        let total = total.ok_or(BadUsage(
+            "the offset and the size add up to more than any GPU has".into(),
+        ))?;
+        Ok((gpu.alloc(total)?, self.offset..self.offset + len))
+    }
 }
 
 #[derive(Args)]
@@ -146,17 +175,4 @@ pub struct SendOptions {
     size: u64,
     #[command(flatten)]
     side: SideOptions,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_are_taken_as_people_type_them() {
-        assert_eq!(parse_seconds("1.5 s"), Ok(Duration::from_millis(1500)));
-        for bad in ["0", "-1", "nan", "inf", "5ms", "1e30"] {
-            assert!(parse_seconds(bad).is_err(), "{bad}");
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! Memory made with CUDA's own calls, as another library would make it.
 #![allow(unsafe_code)]
 
-use std::{marker::PhantomData, mem, ops::Deref, ops::Range, sync::Arc};
+use std::{marker::PhantomData, mem, ops::Deref, sync::Arc};
 
 use anyhow::{Result, ensure};
 use cudarc::driver::{
@@ -10,7 +10,10 @@ use cudarc::driver::{
 };
 use gdr_window::{Buffer, Error, Gpu, MIB};
 
-use crate::report::skip;
+use crate::{
+    errors::{Skip, skip},
+    verifier::address,
+};
 
 /// The unit in which `cuMemCreate` allocates.
 const GRANULE: u64 = 2 * MIB;
@@ -37,13 +40,13 @@ impl Kind {
     }
 
     /// Allocates at least `len` bytes of this kind.
-    pub fn alloc(self, context: &Arc<CudaContext>, len: u64) -> Result<Foreign> {
+    pub fn alloc(self, context: &Arc<CudaContext>, len: u64) -> Result<CudaMemory> {
         let granules = [len.div_ceil(GRANULE) as usize];
         let memory = match self {
-            Self::Malloc => Foreign::malloc(context, len),
-            Self::Pool => Foreign::pool(&context.new_stream()?, len),
-            Self::Exportable => Foreign::virtual_memory(context, &granules, true),
-            Self::Private => Foreign::virtual_memory(context, &granules, false),
+            Self::Malloc => CudaMemory::malloc(context, len),
+            Self::Pool => CudaMemory::pool(&context.new_stream()?, len),
+            Self::Exportable => CudaMemory::virtual_memory(context, &granules, true),
+            Self::Private => CudaMemory::virtual_memory(context, &granules, false),
         }?;
         if memory.len < len {
             skip("this GPU's granules are smaller than 2 MiB")
@@ -54,7 +57,7 @@ impl Kind {
 }
 
 /// An allocation, whose cleanup steps run in reverse order when it is dropped.
-pub struct Foreign {
+pub struct CudaMemory {
     address: u64,
     pub len: u64,
     cleanup: Vec<Box<dyn FnOnce() -> Result<(), DriverError>>>,
@@ -62,6 +65,16 @@ pub struct Foreign {
 
 /// A buffer that cannot outlive the memory under it.
 pub struct Adopted<'a>(Buffer, PhantomData<&'a ()>);
+
+impl<'a> Adopted<'a> {
+    /// Adopts part of a buffer's memory, in any handle of its GPU. No lease or swap of the result may
+    /// outlive it.
+    pub fn part_of(gpu: &Gpu, buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
+        let address = address(buffer, offset, len as usize)?;
+        // SAFETY: the range is in the buffer, and the borrow keeps that from being freed.
+        Ok(Self(unsafe { gpu.adopt_raw(address, len) }?, PhantomData))
+    }
+}
 
 impl Deref for Adopted<'_> {
     type Target = Buffer;
@@ -72,11 +85,11 @@ impl Deref for Adopted<'_> {
 }
 
 fn require(context: &CudaContext, attribute: Attribute, what: &str) -> Result<()> {
-    if context.attribute(attribute)? == 0 {
-        skip(format!("this GPU has no {what}"))
-    } else {
-        Ok(())
-    }
+    ensure!(
+        context.attribute(attribute)? != 0,
+        Skip(format!("this GPU has no {what}"))
+    );
+    Ok(())
 }
 
 /// Pool and managed memory take far more addresses than they use, so they fail under `ulimit -v`.
@@ -89,7 +102,7 @@ fn or_skip(what: &str, made: Result<u64, DriverError>) -> Result<u64> {
     }
 }
 
-impl Foreign {
+impl CudaMemory {
     fn new(
         address: u64,
         len: u64,
@@ -173,10 +186,11 @@ impl Foreign {
                     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
                 properties.allocFlags.gpuDirectRDMACapable = rdma as u8;
             }
-            let (mut granule, mut address) = (0, 0);
+            let mut granule = 0;
             let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             sys::cuMemGetAllocationGranularity(&mut granule, &properties, least).result()?;
             let len = granule * granules.iter().sum::<usize>();
+            let mut address = 0;
             sys::cuMemAddressReserve(&mut address, len, 0, 0, 0).result()?;
             let mut whole = Self::new(address, len as u64, move || {
                 sys::cuMemAddressFree(address, len).result()
@@ -212,32 +226,22 @@ impl Foreign {
     }
 }
 
-impl Drop for Foreign {
+impl Drop for CudaMemory {
     fn drop(&mut self) {
         // A context that is broken enough to fail here fails the checks that follow.
         self.cleanup.drain(..).rev().for_each(|step| _ = step());
     }
 }
 
-/// Adopts a buffer's memory in another handle of its GPU. No lease or swap of the result may outlive it.
-pub fn adopt_again<'a>(gpu: &Gpu, buffer: &'a Buffer) -> Result<Adopted<'a>, Error> {
-    // SAFETY: the borrow keeps the memory from being freed.
-    Ok(Adopted(
-        unsafe { gpu.adopt_raw(buffer.device_ptr(), buffer.len()) }?,
-        PhantomData,
-    ))
-}
-
 /// Queues a fill of a buffer's range on a stream, past the library. The buffer must outlive it.
-pub fn queue_fill(stream: &CudaStream, buffer: &Buffer, range: Range<u64>, byte: u8) -> Result<()> {
-    ensure!(
-        range.start <= range.end && range.end <= buffer.len(),
-        "{range:?} is outside the buffer"
-    );
-    let (address, len) = (
-        buffer.device_ptr() + range.start,
-        (range.end - range.start) as usize,
-    );
+pub fn queue_fill(
+    stream: &CudaStream,
+    buffer: &Buffer,
+    offset: u64,
+    len: usize,
+    byte: u8,
+) -> Result<()> {
+    let address = address(buffer, offset, len)?;
     // SAFETY: the range is in the buffer, and the stream is live.
     Ok(unsafe { result::memset_d8_async(address, byte, len, stream.cu_stream()) }?)
 }

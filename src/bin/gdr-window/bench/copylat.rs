@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use gdr_window::{MIB, Route};
 use serde::Serialize;
 
+use super::{BenchOptions, Direction, Target, spread, table};
 use crate::{
-    fixture::Fixture,
-    options::{BadUsage, BenchOptions},
+    errors::BadUsage,
     pattern::{Pattern, host_memory},
-    report::{self, Direction, size, spread},
+    report::{self, size},
 };
 
 const LARGEST: u64 = 128 * MIB;
@@ -48,37 +48,34 @@ impl Method {
         }
     }
 
-    fn applies(self, fixture: &Fixture, direction: Direction, bytes: u64) -> bool {
-        let resident = bytes <= LARGEST_BY_WINDOW.min(fixture.max_mappable());
+    fn applies(self, target: &Target, direction: Direction, bytes: u64) -> bool {
+        let resident = bytes <= LARGEST_BY_WINDOW.min(target.max_mappable());
         match self {
             Self::Window => resident,
             Self::WindowFlushed => resident && direction == Direction::Write,
             Self::Auto | Self::AutoCold => true,
-            Self::CudaPageable => fixture.verifier.context().is_some(),
+            Self::CudaPageable => target.verifier.context().is_some(),
         }
     }
 
     #[inline]
     fn copy(
         self,
-        fixture: &Fixture,
+        target: &Target,
         direction: Direction,
         offset: u64,
         host: &mut [u8],
     ) -> Result<()> {
-        let (buffer, route) = (
-            &fixture.buffer,
-            if matches!(self, Self::Auto | Self::AutoCold) {
-                Route::Auto
-            } else {
-                Route::Window
-            },
-        );
+        let buffer = &target.buffer;
+        let route = match self {
+            Self::Auto | Self::AutoCold => Route::Auto,
+            _ => Route::Window,
+        };
         match (self, direction) {
             (Self::CudaPageable, Direction::Write) => {
-                fixture.verifier.write(buffer, offset, host)?
+                target.verifier.write(buffer, offset, host)?
             }
-            (Self::CudaPageable, Direction::Read) => fixture.verifier.read(buffer, offset, host)?,
+            (Self::CudaPageable, Direction::Read) => target.verifier.read(buffer, offset, host)?,
             (_, Direction::Write) => _ = buffer.write_via(route, offset, host)?,
             (_, Direction::Read) => _ = buffer.read_via(route, offset, host)?,
         }
@@ -98,94 +95,83 @@ struct Row {
 }
 
 struct Bench<'a> {
-    fixture: &'a Fixture,
-    pattern: Pattern,
-    /// How many cold places have been used.
+    target: &'a Target,
+    /// How many cold offsets have been used.
     scattered: u64,
 }
 
 impl Bench<'_> {
-    /// Where a warm-up copy and a burst go: one place for each method, or for `auto-cold` a new
-    /// place for each copy.
-    fn places(&mut self, method: Method, bytes: u64) -> Vec<u64> {
+    /// Where a warm-up copy and a burst go: one offset for each method, or for `auto-cold` a new
+    /// offset for each copy.
+    fn offsets(&mut self, method: Method, bytes: u64) -> Vec<u64> {
         let stride = bytes.next_multiple_of(4096);
-        let count = (self.fixture.size - bytes) / stride + 1;
-        let place = |_| {
-            // Steps of the golden ratio spread evenly, and keep away from recent places.
+        let count = (self.target.size - bytes) / stride + 1;
+        let next_offset = |_| {
+            // Steps of the golden ratio spread evenly, and keep away from recent offsets.
             self.scattered += 1;
             let fraction = match method {
                 Method::AutoCold => (self.scattered as f64 * 0.618_033_988_749_895).fract(),
                 Method::Window | Method::WindowFlushed => 0.0,
                 Method::Auto | Method::CudaPageable => 0.5,
             };
-            self.fixture.offset + (fraction * count as f64) as u64 * stride
+            self.target.offset + (fraction * count as f64) as u64 * stride
         };
         (0..=(BURST_BYTES / bytes).clamp(1, BURST))
-            .map(place)
+            .map(next_offset)
             .collect()
     }
 
     /// Times one burst in microseconds a copy, and checks its bytes by the verifier.
     fn sample(&mut self, method: Method, direction: Direction, host: &mut [u8]) -> Result<f64> {
-        let (fixture, bytes) = (self.fixture, host.len() as u64);
-        let places = self.places(method, bytes);
-        let mut distinct = places.clone();
+        let target = self.target;
+        let bytes = host.len() as u64;
+        let offsets = self.offsets(method, bytes);
+        let mut distinct = offsets.clone();
         distinct.dedup();
-        self.pattern.0 += 1;
-        self.pattern.fill(0, host);
+        let pattern = Pattern::fresh();
+        pattern.fill(0, host);
         if direction == Direction::Read {
-            distinct
-                .iter()
-                .try_for_each(|&offset| fixture.verifier.write(&fixture.buffer, offset, host))?;
+            for &offset in &distinct {
+                target.verifier.write(&target.buffer, offset, host)?;
+            }
             host.fill(0);
         }
         // Every method gets the same untimed copy, so that none pays for the state of the host's caches.
-        method.copy(fixture, direction, places[0], host)?;
-        let places = &places[1..];
+        method.copy(target, direction, offsets[0], host)?;
+        let offsets = &offsets[1..];
         let started = Instant::now();
-        places
-            .iter()
-            .try_for_each(|&offset| method.copy(fixture, direction, offset, host))?;
-        let micros = started.elapsed().as_secs_f64() * 1e6 / places.len() as f64;
+        for &offset in offsets {
+            method.copy(target, direction, offset, host)?;
+        }
+        let micros = started.elapsed().as_secs_f64() * 1e6 / offsets.len() as f64;
         match direction {
             Direction::Write => distinct
                 .iter()
-                .try_for_each(|&offset| fixture.check(offset, bytes, self.pattern, 0)),
-            Direction::Read => self.pattern.check(0, host),
+                .try_for_each(|&offset| target.check(offset..offset + bytes, pattern, 0)),
+            Direction::Read => pattern.check(0, host),
         }?;
         Ok(micros)
     }
 }
 
-fn render(rows: &[Row], sizes: &[u64]) -> String {
-    let tables = [
-        (Direction::Write, "write, µs"),
-        (Direction::Read, "read, µs"),
-    ]
-    .map(|(direction, title)| {
-        let rows: Vec<_> = rows
-            .iter()
-            .filter(|row| row.direction == direction)
-            .collect();
-        let names: Vec<_> = Method::ALL
-            .map(Method::name)
-            .into_iter()
-            .filter(|&name| rows.iter().any(|row| row.name == name))
-            .collect();
-        let lines = sizes.iter().map(|&bytes| {
-            let micros = |&name| {
-                rows.iter()
-                    .find(|row| row.name == name && row.bytes == bytes)
-                    .map(|row| format!("{:.2}", row.micros))
-            };
-            [size(bytes)]
-                .into_iter()
-                .chain(names.iter().map(|name| micros(name).unwrap_or_default()))
-                .collect()
-        });
-        report::table(&[&[title], &names[..]].concat(), lines)
-    });
-    tables.join("\n\n")
+/// The table of one direction, with a column for each method that was measured.
+fn render(title: &str, rows: &[Row], direction: Direction, sizes: &[u64]) -> String {
+    let mut header = vec![title];
+    let mut lines = Vec::from_iter(sizes.iter().map(|&bytes| vec![size(bytes)]));
+    for name in Method::ALL.map(Method::name) {
+        let column = || {
+            rows.iter()
+                .filter(|row| row.name == name && row.direction == direction)
+        };
+        if column().next().is_some() {
+            header.push(name);
+            for (line, &bytes) in lines.iter_mut().zip(sizes) {
+                let row = column().find(|row| row.bytes == bytes);
+                line.push(row.map_or(String::new(), |row| format!("{:.2}", row.micros)));
+            }
+        }
+    }
+    table(&header, lines)
 }
 
 pub fn run(options: &BenchOptions) -> Result<()> {
@@ -196,20 +182,18 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     let largest = *sizes
         .last()
         .ok_or(BadUsage("--size must be at least 8 bytes".into()))?;
-    let fixture = Fixture::new(options)?;
-    if fixture.size < 4 * fixture.gpu.stats().budget {
+    let target = Target::new(options)?;
+    if target.size < 4 * target.gpu.stats().budget {
         report::note("--size is not far larger than the window, so auto-cold will not stay cold");
     }
     let mut host = host_memory(largest)?;
     let mut bench = Bench {
-        fixture: &fixture,
-        pattern: Pattern(0),
+        target: &target,
+
         scattered: 0,
     };
-    let (progress, mut rows) = (
-        report::progress((2 * sizes.len() * ROUNDS) as u64)?,
-        Vec::new(),
-    );
+    let progress = report::progress((2 * sizes.len() * ROUNDS) as u64);
+    let mut rows = Vec::new();
     let mut usable = Method::ALL.to_vec();
     for &bytes in &sizes {
         progress.set_message(size(bytes));
@@ -217,7 +201,7 @@ pub fn run(options: &BenchOptions) -> Result<()> {
             let mut methods: Vec<_> = usable
                 .iter()
                 .copied()
-                .filter(|method| method.applies(&fixture, direction, bytes))
+                .filter(|method| method.applies(&target, direction, bytes))
                 .map(|method| (method, Vec::new()))
                 .collect();
             for _ in 0..ROUNDS {
@@ -226,7 +210,7 @@ pub fn run(options: &BenchOptions) -> Result<()> {
                     let sample = sample.with_context(|| {
                         format!("the {} row failed at {bytes} bytes", method.name())
                     });
-                    match fixture.unless_busy(method.name(), sample)? {
+                    match target.unless_busy(method.name(), sample)? {
                         Some(sample) => samples.push(sample),
                         None => usable.retain(|usable| usable != method),
                     }
@@ -243,6 +227,8 @@ pub fn run(options: &BenchOptions) -> Result<()> {
         }
     }
     drop(progress);
-    let stats = fixture.gpu.stats();
-    fixture.finish(stats, &rows, &render(&rows, &sizes))
+    let stats = target.gpu.stats();
+    let writes = render("write, µs", &rows, Direction::Write, &sizes);
+    let reads = render("read, µs", &rows, Direction::Read, &sizes);
+    target.finish(stats, &rows, format!("{writes}\n\n{reads}"))
 }

@@ -13,13 +13,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use crc32fast::Hasher;
+
 use gdr_window::Buffer;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use super::{
-    draft::Draft,
-    files::{CHUNK, FILE_PIECE, copy_pieces, hash_file},
+    partial_file::PartialFile,
+    payload::{checksum, copy_file},
 };
 
 fn is_special(path: &Path) -> bool {
@@ -67,8 +67,7 @@ fn inherited(path: &Path) -> Result<Option<File>> {
     Ok(Some(file))
 }
 
-fn check_crc(hasher: Hasher, crc: u32) -> Result<()> {
-    let found = hasher.finalize();
+fn check_crc(found: u32, crc: u32) -> Result<()> {
     ensure!(
         found == crc,
         "the saved bytes have CRC-32 {found:08x}, not {crc:08x}; check the disk, or report this fault"
@@ -76,33 +75,28 @@ fn check_crc(hasher: Hasher, crc: u32) -> Result<()> {
     Ok(())
 }
 
-/// Writes `range` of a buffer to a draft, and checks that what was written has this CRC-32.
-fn fill(draft: &Draft, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
-    let mut hasher = Hasher::new();
-    copy_pieces(range, FILE_PIECE, "saving", |piece, at| {
-        buffer.copy_to_file(piece.clone(), draft.file(), at)?;
-        hash_file(&mut hasher, draft.file(), at, piece.end - piece.start)
+/// Writes `range` of a buffer to a partial file, and checks that what was written has this CRC-32.
+fn fill(partial: &PartialFile, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
+    let file = partial.file();
+    let found = copy_file(file, range, "saving", |piece, at| {
+        buffer.copy_to_file(piece, file, at)
     })?;
-    check_crc(hasher, crc)
+    check_crc(found, crc)
 }
 
 /// Does the same for a file that takes its bytes in order.
-fn stream(mut file: &File, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
-    let mut hasher = Hasher::new();
-    let mut bytes = Vec::new();
-    copy_pieces(range, CHUNK, "saving", |piece, _| {
-        bytes.resize((piece.end - piece.start) as usize, 0);
-        buffer.read_at(piece.start, &mut bytes)?;
-        hasher.update(&bytes);
-        Ok(file.write_all(&bytes)?)
+fn write_in_order(mut file: &File, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
+    let found = checksum(range.end - range.start, "saving", |at, chunk| {
+        buffer.read_at(range.start + at, chunk)?;
+        Ok(file.write_all(chunk)?)
     })?;
-    check_crc(hasher, crc)
+    check_crc(found, crc)
 }
 
 /// The file of `--output`.
 pub enum Output {
     /// A regular file, which takes its name only when it is whole.
-    Named(Draft, PathBuf),
+    Named(PartialFile, PathBuf),
     /// A device, a pipe or an inherited descriptor.
     InPlace(File),
 }
@@ -145,16 +139,19 @@ impl Output {
             path::absolute(path)?
         };
         let folder = path.parent().context("it has no folder")?;
-        Ok(Self::Named(Draft::new(folder, existing.as_ref())?, path))
+        Ok(Self::Named(
+            PartialFile::new(folder, existing.as_ref())?,
+            path,
+        ))
     }
 
     /// Saves `range` of a buffer as the whole content, and checks that what was written has this CRC-32.
     pub fn save(path: &Path, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
         let saved = Self::open(path).and_then(|output| match output {
-            Self::InPlace(file) => stream(&file, buffer, range, crc),
-            Self::Named(draft, name) => {
-                fill(&draft, buffer, range, crc)?;
-                Ok(draft.commit(|draft| fs::rename(draft, name))?)
+            Self::InPlace(file) => write_in_order(&file, buffer, range, crc),
+            Self::Named(partial, name) => {
+                fill(&partial, buffer, range, crc)?;
+                Ok(partial.commit(|partial| fs::rename(partial, name))?)
             }
         });
         saved.with_context(|| format!("cannot write {path:?}"))
@@ -173,28 +170,23 @@ impl Folder {
         let names = fs::create_dir_all(path).and_then(|()| fs::read_dir(path));
         let cannot_write = || format!("cannot write to the folder {path:?}");
         let numbers = names.with_context(cannot_write)?.filter_map(|entry| {
-            entry
-                .ok()?
-                .file_name()
-                .to_str()?
-                .strip_suffix(".bin")?
-                .parse::<u32>()
-                .ok()
+            let name = entry.ok()?.file_name();
+            name.to_str()?.strip_suffix(".bin")?.parse::<u32>().ok()
         });
-        Draft::new(path, None).with_context(cannot_write)?;
+        PartialFile::new(path, None).with_context(cannot_write)?;
         Ok(Self {
             path: path.into(),
             next: (u64::from(numbers.max().unwrap_or(0)) + 1).into(),
         })
     }
 
-    /// Gives a draft the next free number. Unlike a rename, a link fails if the name is taken.
-    fn link(&self, draft: &Path) -> io::Result<PathBuf> {
+    /// Gives a partial file the next free number. Unlike a rename, a link fails if the name is taken.
+    fn link(&self, partial: &Path) -> io::Result<PathBuf> {
         loop {
             let path = self
                 .path
                 .join(format!("{:06}.bin", self.next.fetch_add(1, Relaxed)));
-            match fs::hard_link(draft, &path) {
+            match fs::hard_link(partial, &path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 linked => return linked.map(|()| path),
             }
@@ -203,9 +195,9 @@ impl Folder {
 
     /// Saves `range` of a buffer as [`Output::save`] does, and returns the file's path.
     pub fn save(&self, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<PathBuf> {
-        let saved = Draft::new(&self.path, None).and_then(|draft| {
-            fill(&draft, buffer, range, crc)?;
-            Ok(draft.commit(|draft| self.link(draft))?)
+        let saved = PartialFile::new(&self.path, None).and_then(|partial| {
+            fill(&partial, buffer, range, crc)?;
+            Ok(partial.commit(|partial| self.link(partial))?)
         });
         saved.with_context(|| format!("cannot write to the folder {:?}", self.path))
     }
@@ -218,7 +210,7 @@ mod tests {
         unix::fs::{PermissionsExt, chown, symlink},
     };
 
-    use super::{super::files::tests::holding, *};
+    use super::{super::payload::tests::holding, *};
 
     fn save_new(path: &Path) -> Result<()> {
         Output::save(
@@ -271,7 +263,8 @@ mod tests {
     #[test]
     fn a_replaced_file_keeps_its_owner_mode_and_links_but_not_setuid_or_setgid() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+        let file = folder.path().join("file");
+        let link = folder.path().join("link");
         fs::write(&file, "old").unwrap();
         // Only root can give the file away. For anyone else it stays their own.
         _ = chown(&file, Some(65_534), Some(65_533));
@@ -299,10 +292,8 @@ mod tests {
         let saved = folder
             .save(&holding(b"new"), &(0..3), crc32fast::hash(b"new"))
             .unwrap();
-        assert_eq!(
-            (fs::read(&saved).unwrap(), saved),
-            (b"new".into(), path("000009.bin"))
-        );
+        assert_eq!(saved, path("000009.bin"));
+        assert_eq!(fs::read(saved).unwrap(), b"new");
         assert_eq!(fs::read_to_string(path("000008.bin")).unwrap(), "another's");
         assert_eq!(fs::read_dir(&scratch).unwrap().count(), 3);
         assert!(Folder::new(&path("000007.bin")).is_err());

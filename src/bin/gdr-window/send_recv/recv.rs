@@ -3,6 +3,7 @@
 use std::{
     io::{self, Write},
     ops::Range,
+    sync::atomic::Ordering::Relaxed,
     thread,
     time::{Duration, Instant},
 };
@@ -19,25 +20,23 @@ use signal_hook::{
 
 use super::{
     RecvOptions,
-    draft::remove_drafts_on,
     output::{Folder, Output, leads_to},
-    side::{FILE_TAG, MARGIN, PATTERN, PATTERN_TAG, checksum, show_delivery},
+    partial_file::remove_partial_files_on,
+    payload::{FILE_TAG, PATTERN, PATTERN_TAG, checksum, show_delivery},
     summary::Summary,
 };
 use crate::{
     options::Opened,
-    report::{hide_progress, size},
+    report::{self, HIDES_PROGRESS, print_error, size},
     verifier::Verifier,
 };
 
-/// What the margins are filled with.
-const MARK: u8 = 0xA5;
 /// How many senders `--keep-serving` serves at once, each on a thread of its own.
 const MAX_SENDERS: usize = 64;
 
 pub fn recv(options: &RecvOptions) -> Result<()> {
     // With `--keep-serving`, the other two signals let the saving finish.
-    remove_drafts_on(if options.keep_serving {
+    remove_partial_files_on(if options.keep_serving {
         &[SIGHUP, SIGQUIT]
     } else {
         &[SIGHUP, SIGQUIT, SIGINT, SIGTERM]
@@ -85,30 +84,16 @@ fn has_crc(tag: u64) -> bool {
     matches!(tag >> 32, FILE_TAG | PATTERN_TAG)
 }
 
-fn margins(buffer: &Buffer, range: &Range<u64>) -> [Range<u64>; 2] {
-    [
-        range.start.saturating_sub(MARGIN)..range.start,
-        range.end..buffer.len(),
-    ]
-}
-
 impl Arrival {
-    /// Checks the bytes and the margins. It returns the CRC-32, and whether the sender gave one.
-    fn check(&self, verifier: &Verifier) -> Result<(u32, bool)> {
+    /// Checks the bytes and the margins. It returns the CRC-32.
+    fn check(&self, verifier: &Verifier) -> Result<u32> {
         let Self {
             buffer,
             range,
             report: Report { len, tag, .. },
             ..
         } = self;
-        for margin in margins(buffer, range) {
-            let mut bytes = vec![0; (margin.end - margin.start) as usize];
-            verifier.read(buffer, margin.start, &mut bytes)?;
-            ensure!(
-                bytes.iter().all(|&byte| byte == MARK),
-                "bytes beside the transfer have changed; report this fault"
-            );
-        }
+        verifier.check_margins(buffer, range.start)?;
         let crc = checksum(*len, "checking", |at, chunk| {
             verifier.read(buffer, range.start + at, chunk)?;
             if tag >> 32 == PATTERN_TAG {
@@ -117,12 +102,12 @@ impl Arrival {
             }
             Ok(())
         })?;
-        let (has_crc, theirs) = (has_crc(*tag), *tag as u32);
+        let theirs = *tag as u32;
         ensure!(
-            !has_crc || crc == theirs,
+            !has_crc(*tag) || crc == theirs,
             "the bytes have CRC-32 {crc:08x}, but the sender's had {theirs:08x}; unless its file changed meanwhile, try `--mode host` on both sides"
         );
-        Ok((crc, has_crc))
+        Ok(crc)
     }
 }
 
@@ -145,6 +130,7 @@ impl Command<'_> {
         receiver: &mut Receiver,
         Offer { len, tag, .. }: Offer,
         known: Option<(Buffer, Range<u64>)>,
+        verifier: &Verifier,
     ) -> Result<Arrival> {
         let RecvOptions {
             size: wanted,
@@ -168,14 +154,10 @@ impl Command<'_> {
                 size(*max_size)
             ),
         };
-        margins(&buffer, &range)
-            .into_iter()
-            .try_for_each(|margin| buffer.fill(margin, MARK))?;
-        let (how, started) = (
-            Incoming::new().on_delivery(show_delivery(len, "receiving")?),
-            Instant::now(),
-        );
-        let report = receiver.receive_with(&buffer, range.clone(), how)?;
+        verifier.mark_margins(&buffer, range.start)?;
+        let incoming = Incoming::new().on_delivery(show_delivery(len, "receiving"));
+        let started = Instant::now();
+        let report = receiver.receive_with(&buffer, range.clone(), incoming)?;
         Ok(Arrival {
             buffer,
             range,
@@ -190,15 +172,13 @@ impl Command<'_> {
         info: &rdma::ConnectionInfo,
         verifier: &Verifier,
     ) -> Result<Summary> {
-        let (
-            Arrival {
-                buffer,
-                range,
-                report,
-                took,
-            },
-            (crc, has_crc),
-        ) = (arrival, arrival.check(verifier)?);
+        let crc = arrival.check(verifier)?;
+        let Arrival {
+            buffer,
+            range,
+            report,
+            took,
+        } = arrival;
         if let Some(path) = &self.options.output {
             Output::save(path, buffer, range, crc)?;
         }
@@ -207,36 +187,33 @@ impl Command<'_> {
             .as_ref()
             .map(|folder| folder.save(buffer, range, crc))
             .transpose()?;
-        let mut summary = Summary::new(info, *report, *took, crc)
-            .on(&self.opened.gpu, range.start)
-            .saved_as(file);
-        summary.verified = Some(has_crc);
+        let held_at = Some((&self.opened.gpu, range.start));
+        let mut summary = Summary::new(info, *report, *took, crc, held_at);
+        summary.verified = Some(has_crc(report.tag));
+        summary.file = file.map(|file| file.display().to_string());
         Ok(summary)
     }
 
     fn take_one(&self, known: Option<(Buffer, Range<u64>)>) -> Result<()> {
-        let (RecvOptions { wait, side, .. }, verifier) =
-            (self.options, Verifier::new(&self.opened)?);
-        let (listener, started) = (self.listen(&side.connection())?, Instant::now());
+        let RecvOptions {
+            wait, side, output, ..
+        } = self.options;
+        let verifier = Verifier::new(&self.opened)?;
+        let listener = self.listen(&side.connection())?;
+        let started = Instant::now();
         let mut receiver = listener.accept(*wait)?;
         drop(listener);
         let offer = await_offer(&mut receiver, wait.saturating_sub(started.elapsed()))?;
         let offer = offer.context("the sender left without sending; see its messages")?;
-        let (arrival, info) = (
-            self.receive(&mut receiver, offer, known)?,
-            receiver.info().clone(),
-        );
+        let arrival = self.receive(&mut receiver, offer, known, &verifier)?;
+        let info = receiver.info().clone();
         drop(receiver);
         let summary = self.check_and_save(&arrival, &info, &verifier)?;
-        if self
-            .options
-            .output
-            .as_deref()
-            .is_some_and(|path| leads_to(path, io::stdout()))
-        {
-            summary.print(io::stderr(), "received", side.json)
-        } else {
-            summary.print(io::stdout(), "received", side.json)
+        match output {
+            Some(path) if leads_to(path, io::stdout()) => {
+                report::print(io::stderr(), &summary, side.json)
+            }
+            _ => report::print(io::stdout(), &summary, side.json),
         }
     }
 
@@ -249,19 +226,25 @@ impl Command<'_> {
                 Ok(Some(offer)) => offer,
                 Err(error) => return Err(error.into()),
             };
-            let arrival = self.receive(receiver, offer, None)?;
-            self.check_and_save(&arrival, receiver.info(), &verifier)?
-                .print_line(self.options.side.json)?;
+            let arrival = self.receive(receiver, offer, None, &verifier)?;
+            let summary = self.check_and_save(&arrival, receiver.info(), &verifier)?;
+            let line = if self.options.side.json {
+                serde_json::to_string(&summary)?
+            } else {
+                summary.line()
+            };
+            writeln!(io::stdout(), "{line}")?;
         }
     }
 
     /// Checking and saving take long, so each sender has a thread. After a signal, what has arrived is still saved.
     fn keep_serving(&self) -> Result<()> {
-        hide_progress();
-        let (canceller, mut signals) = (Canceller::new()?, Signals::new([SIGINT, SIGTERM])?);
+        HIDES_PROGRESS.store(true, Relaxed);
+        let canceller = Canceller::new()?;
+        let mut signals = Signals::new([SIGINT, SIGTERM])?;
         let listener = self.listen(&self.options.side.connection().canceller(&canceller))?;
         thread::Builder::new().spawn(move || signals.forever().for_each(|_| canceller.cancel()))?;
-        let complain = |error: anyhow::Error| _ = writeln!(io::stderr(), "error: {error:#}");
+
         thread::scope(|scope| {
             let mut threads: Vec<thread::ScopedJoinHandle<()>> = Vec::new();
             loop {
@@ -272,14 +255,16 @@ impl Command<'_> {
                         return Err(error.into());
                     }
                     Err(error) => {
-                        complain(anyhow::Error::new(error).context("a sender failed to connect"));
+                        print_error(
+                            anyhow::Error::new(error).context("a sender failed to connect"),
+                        );
                         continue;
                     }
                 };
                 let peer = receiver.info().peer;
                 threads.retain(|thread| !thread.is_finished());
                 if threads.len() == MAX_SENDERS {
-                    complain(anyhow::anyhow!(
+                    print_error(anyhow::anyhow!(
                         "{peer}: turned away, since {MAX_SENDERS} senders are being served"
                     ));
                     continue;
@@ -287,14 +272,15 @@ impl Command<'_> {
                 let serve = move || {
                     self.take_all(&mut receiver)
                         .context(peer)
-                        .unwrap_or_else(complain)
+                        .unwrap_or_else(print_error)
                 };
-                threads.extend(
-                    thread::Builder::new()
-                        .spawn_scoped(scope, serve)
-                        .context(peer)
-                        .map_err(complain),
-                );
+                match thread::Builder::new()
+                    .spawn_scoped(scope, serve)
+                    .context(peer)
+                {
+                    Ok(thread) => threads.push(thread),
+                    Err(error) => print_error(error),
+                }
             }
         })
     }

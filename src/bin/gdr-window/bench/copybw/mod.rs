@@ -1,25 +1,29 @@
-//! `copybw`: bulk bandwidth through the sliding window, beside the plain ways and the limits.
+//! `copybw`: bulk bandwidth through the sliding window, beside plain methods and the limits.
 
+mod baseline;
 mod busy;
-mod further;
-mod text;
+mod table;
 
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use gdr_window::{GIB, HostBuffer, MIB, Route, instruments::BareSlot};
+use gdr_window::{
+    Buffer, Error, ErrorKind, GIB, HostBuffer, MIB, Route,
+    instruments::{self, BareSlot},
+};
 use indicatif::ProgressBar;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
+use self::busy::BusyProcess;
 pub use self::busy::keep_busy;
+use super::{Direction, Target, spread};
 use crate::{
-    baseline,
-    fixture::Fixture,
-    options::BenchOptions,
+    cuda_memory::Adopted,
+    errors::{has_kind, is_bar1_busy},
     pattern::{Pattern, host_memory, pieces},
-    report::{self, Direction, spread},
+    report,
 };
 
 /// The most host memory used: several times any CPU cache, so that it is always cold. It is
@@ -39,7 +43,7 @@ const CACHED_PINNED: usize = 16 << 20;
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    bench: BenchOptions,
+    bench: super::BenchOptions,
     /// Add the rows for read-only slots, the host's own copies, 4 threads and a busy machine
     #[arg(long)]
     all: bool,
@@ -56,10 +60,10 @@ struct Row {
 }
 
 struct Bench<'a> {
-    fixture: &'a Fixture,
+    target: &'a Target,
     runs: usize,
     rows: Vec<Row>,
-    /// What the current row writes. Each has its own, so that it cannot pass on older bytes.
+    /// What the current row writes.
     pattern: Pattern,
     progress: ProgressBar,
 }
@@ -77,7 +81,7 @@ impl Bench<'_> {
         self.progress.set_message(name);
         let rate = |_| {
             if slides {
-                self.fixture.gpu.trim();
+                self.target.gpu.trim();
             }
             let started = Instant::now();
             run().with_context(|| format!("the {name} row failed"))?;
@@ -98,7 +102,7 @@ impl Bench<'_> {
     }
 
     fn renew(&mut self, host: &mut [u8]) {
-        self.pattern.0 += 1;
+        self.pattern = Pattern::fresh();
         self.pattern.fill(0, host);
     }
 
@@ -111,17 +115,16 @@ impl Bench<'_> {
         write: impl Fn(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
         self.renew(host);
-        let fixture = self.fixture;
-        let laps = || {
-            pieces(bytes, host.len() as u64)
-                .map(|lap| (fixture.offset + lap.start, lap.end - lap.start))
-        };
+        let target = self.target;
+        let laps = || pieces(target.offset..target.offset + bytes, host.len() as u64);
         self.time(name, Direction::Write, bytes, true, || {
-            laps().try_for_each(|(offset, len)| write(offset, &host[..len as usize]))?;
-            Ok(fixture.buffer.flush()?)
+            laps().try_for_each(|(offset, len)| write(offset, &host[..len]))?;
+            Ok(target.buffer.flush()?)
         })?;
         laps()
-            .try_for_each(|(offset, len)| fixture.check(offset, len, self.pattern, 0))
+            .try_for_each(|(offset, len)| {
+                target.check(offset..offset + len as u64, self.pattern, 0)
+            })
             .with_context(|| format!("the {name} row wrote wrong bytes"))
     }
 
@@ -134,7 +137,7 @@ impl Bench<'_> {
         slides: bool,
         read: impl Fn(u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let offset = self.fixture.offset;
+        let offset = self.target.offset;
         out.fill(0);
         self.time(name, Direction::Read, out.len() as u64, slides, || {
             read(offset, out)
@@ -145,8 +148,8 @@ impl Bench<'_> {
     }
 
     fn route(&mut self, name: &'static str, route: Route, host: &mut [u8]) -> Result<()> {
-        let buffer = &self.fixture.buffer;
-        self.write(name, host, self.fixture.size, |offset, bytes| {
+        let buffer = &self.target.buffer;
+        self.write(name, host, self.target.size, |offset, bytes| {
             Ok(buffer.write_via(route, offset, bytes).map(drop)?)
         })?;
         self.read(name, host, 0, true, |offset, out| {
@@ -155,20 +158,22 @@ impl Bench<'_> {
     }
 
     fn naive(&mut self, host: &mut [u8]) -> Result<()> {
-        let (fixture, len) = (self.fixture, host.len() as u64);
-        self.write("naive", host, len, |offset, bytes| {
-            baseline::naive_write(fixture, offset, bytes)
+        let target = self.target;
+        let len = host.len() as u64;
+        self.write("naive", host, len, |_, bytes| {
+            baseline::slide(target, bytes.len(), |slot, part| {
+                baseline::write(slot, &bytes[part])
+            })
         })?;
-        self.read(
-            "naive",
-            &mut host[..len.min(SLOW_READ) as usize],
-            0,
-            true,
-            |offset, out| baseline::naive_read(fixture, offset, out),
-        )
+        let out = &mut host[..len.min(SLOW_READ) as usize];
+        self.read("naive", out, 0, true, |_, out| {
+            baseline::slide(target, out.len(), |slot, part| {
+                baseline::read(slot, &mut out[part])
+            })
+        })
     }
 
-    /// Times writing all of `host`, `len` bytes at a time, to the same mapped and written place.
+    /// Times writing all of `host`, `len` bytes at a time, to the same mapped and written range.
     /// Returns the position of what stays there.
     fn overwrite(
         &mut self,
@@ -184,25 +189,21 @@ impl Bench<'_> {
             host.chunks_exact(len).try_for_each(&write)
         })?;
         let last = (bytes - len) as u64;
-        self.fixture
-            .check(self.fixture.offset, len as u64, self.pattern, last)
+        let offset = self.target.offset;
+        self.target
+            .check(offset..offset + len as u64, self.pattern, last)
             .with_context(|| format!("the {name} row wrote wrong bytes"))?;
         Ok(last)
     }
 
     fn resident(&mut self, host: &mut [u8]) -> Result<()> {
-        let (
-            Fixture {
-                buffer,
-                gpu,
-                offset,
-                ..
-            },
-            len,
-        ) = (
-            self.fixture,
-            self.fixture.max_mappable().min(host.len() as u64) as usize,
-        );
+        let Target {
+            buffer,
+            gpu,
+            offset,
+            ..
+        } = self.target;
+        let len = self.target.max_mappable().min(host.len() as u64) as usize;
         gpu.trim();
         let last = self.overwrite("resident", host, len, |bytes| {
             buffer.write_via(Route::Window, *offset, bytes)?;
@@ -215,13 +216,13 @@ impl Bench<'_> {
 
     /// Times one thread's writes to one bare slot, with our routine and with the baseline's.
     fn one_thread(&mut self, host: &mut [u8]) -> Result<()> {
-        let Fixture {
+        let Target {
             buffer,
             gpu,
             offset,
             ..
-        } = self.fixture;
-        let len = self.fixture.max_mappable().min(host.len() as u64) as usize;
+        } = self.target;
+        let len = self.target.max_mappable().min(host.len() as u64) as usize;
         gpu.trim();
         let slot = BareSlot::new(buffer, *offset, len as u64)?;
         let ours: fn(&BareSlot, &[u8]) -> Result<()> = |slot, bytes| Ok(slot.write(bytes)?);
@@ -235,9 +236,9 @@ impl Bench<'_> {
     }
 
     fn cuda(&mut self, name: &'static str, host: &mut [u8], bytes: u64) -> Result<()> {
-        let Fixture {
+        let Target {
             verifier, buffer, ..
-        } = self.fixture;
+        } = self.target;
         self.write(name, host, bytes, |offset, bytes| {
             verifier.write(buffer, offset, bytes)
         })?;
@@ -256,6 +257,66 @@ impl Bench<'_> {
         pinned.free();
         Ok(self.rows.split_off(first_row))
     }
+
+    /// The rows that `--all` adds. The last row must have written all of `host` to the start of the range.
+    fn optional_rows(&mut self, host: &mut [u8]) -> Result<()> {
+        let target = self.target;
+        let buffer = &target.buffer;
+        let read_only = self.read("read-only", host, 0, true, |offset, out| {
+            Ok(instruments::read_through_read_only_slots(
+                buffer, offset, out,
+            )?)
+        });
+        target.skip_if("read-only", read_only, |error| {
+            has_kind(error, ErrorKind::NoWindow) || is_bar1_busy(error)
+        })?;
+        target.skip_if("host-copy", self.host_copy(host), |error| {
+            matches!(error.downcast_ref(), Some(Error::PageLock { .. }))
+        })?;
+        self.four_threads(host)?;
+        let _busy = BusyProcess::start().context("cannot start a process to keep the CPUs busy")?;
+        self.auto("auto-busy", buffer, host)?;
+        if target.verifier.context().is_some() {
+            self.cuda("cuda-busy", host, host.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    /// No byte reaches the GPU, so there is none to check.
+    fn host_copy(&mut self, host: &mut [u8]) -> Result<()> {
+        let gpu = &self.target.gpu;
+        let bytes = host.len() as u64;
+        self.time("host-copy", Direction::Write, bytes, false, || {
+            Ok(instruments::fill_staging(gpu, host)?)
+        })?;
+        self.time("host-copy", Direction::Read, bytes, false, || {
+            Ok(instruments::empty_staging(gpu, host)?)
+        })
+    }
+
+    /// The number of threads belongs to a handle, so this adopts the buffer's memory in a second one.
+    fn four_threads(&mut self, host: &mut [u8]) -> Result<()> {
+        let Target {
+            verifier, buffer, ..
+        } = self.target;
+        let gpu = verifier
+            .same_gpu()
+            .backend(buffer.backend()?)
+            .threads(3)
+            .open()?;
+        let adopted = Adopted::part_of(&gpu, buffer, 0, buffer.len())?;
+        self.auto("auto-4", &adopted, host)
+    }
+
+    fn auto(&mut self, name: &'static str, buffer: &Buffer, host: &mut [u8]) -> Result<()> {
+        self.write(name, host, host.len() as u64, |offset, bytes| {
+            buffer.write_at(offset, bytes)?;
+            Ok(buffer.flush()?)
+        })?;
+        self.read(name, host, 0, true, |offset, out| {
+            Ok(buffer.read_at(offset, out)?)
+        })
+    }
 }
 
 /// Returns the fastest row in each direction, the write first.
@@ -270,69 +331,69 @@ fn fastest(rows: &[Row]) -> impl Iterator<Item = Row> {
         })
 }
 
-pub fn run(
-    Options {
-        bench: options,
-        all,
-    }: &Options,
-) -> Result<()> {
-    let fixture = Fixture::new(options)?;
-    let real = fixture.verifier.context().is_some();
-    let (runs, rows, further_rows) = if real { (5, 16, 9) } else { (3, 10, 7) };
+pub fn run(options: &Options) -> Result<()> {
+    let target = Target::new(&options.bench)?;
+    let real = target.verifier.context().is_some();
+    let runs = if real { 5 } else { 3 };
     let is_limited = getrlimit(Resource::As).current.is_some();
     // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would flatter the
     // other rows. It is therefore measured both first and last. Under `ulimit -v` it is measured only
     // last, once the pageable memory is freed, because the address space may not hold both.
     let measures_pinned_twice = real && !is_limited;
-    let rows =
-        rows + if *all { further_rows } else { 0 } + if measures_pinned_twice { 4 } else { 0 };
-    let len = fixture
+    let steps = match (real, options.all) {
+        (false, false) => 10,
+        (false, true) => 17,
+        (true, false) => 16,
+        (true, true) => 25,
+    } + 4 * usize::from(measures_pinned_twice);
+    let len = target
         .size
         .min(if is_limited { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
     let mut bench = Bench {
-        fixture: &fixture,
+        target: &target,
         runs,
         rows: Vec::new(),
-        pattern: Pattern(0),
-        progress: report::progress((runs * rows) as u64)?,
+        pattern: Pattern::fresh(),
+        progress: report::progress((runs * steps) as u64),
     };
 
-    let alloc_pinned = || fixture.gpu.alloc_host(len.min(PINNED) as usize);
+    let alloc_pinned = || target.gpu.alloc_host(len.min(PINNED) as usize);
     let mut pinned_rows = Vec::new();
     if measures_pinned_twice && let Ok(pinned) = alloc_pinned() {
         pinned_rows = bench.cuda_pinned(pinned, len)?;
     }
-    fixture.unless_busy("window", bench.route("window", Route::Window, &mut host))?;
-    fixture.gpu.trim();
-    let window_stats = fixture.gpu.stats();
+    target.unless_busy("window", bench.route("window", Route::Window, &mut host))?;
+    target.gpu.trim();
+    let window_stats = target.gpu.stats();
     ensure!(
         window_stats.engine_bytes == 0,
         "the window rows used the copy engine"
     );
-    fixture.unless_busy("naive", bench.naive(&mut host))?;
-    fixture.unless_busy("resident", bench.resident(&mut host))?;
-    fixture.unless_busy("resident-1 and plain-1", bench.one_thread(&mut host))?;
+    target.unless_busy("naive", bench.naive(&mut host))?;
+    target.unless_busy("resident", bench.resident(&mut host))?;
+    target.unless_busy("resident-1 and plain-1", bench.one_thread(&mut host))?;
     bench.route("auto", Route::Auto, &mut host)?;
     if real {
         bench.cuda("cuda-pageable", &mut host, len)?;
     }
-    if *all {
-        bench.further_rows(&mut host)?;
+    if options.all {
+        bench.optional_rows(&mut host)?;
     }
     drop(host);
     if real {
         match alloc_pinned() {
             Ok(pinned) => pinned_rows.extend(bench.cuda_pinned(pinned, len)?),
-            Err(error) if pinned_rows.is_empty() => fixture.skip("cuda-pinned", &error),
+            Err(error) if pinned_rows.is_empty() => {
+                _ = target.skip_if::<()>("cuda-pinned", Err(error.into()), |_| true)?
+            }
             Err(_) => {}
         }
         bench.rows.extend(fastest(&pinned_rows));
     }
     let Bench { rows, progress, .. } = bench;
     drop(progress);
-    let text = text::render(&rows, real);
-    fixture.finish(window_stats, &rows, &text)
+    target.finish(window_stats, &rows, table::render(&rows, real))
 }
 
 #[cfg(test)]
