@@ -35,7 +35,7 @@
     (MINIMUM_GDRDRV_MAJOR_VERSION * 0x10000 + MINIMUM_GDRDRV_MINOR_VERSION)
 
 /* Pins are made of 64 KiB pages. `address & GPU_PAGE_MASK` is the start of an address's page, and
- * `address & GPU_PAGE_OFFSET` its place in that page. */
+ * `address & GPU_PAGE_OFFSET` its offset in that page. */
 #define GPU_PAGE_SHIFT 16
 #define GPU_PAGE_SIZE 0x10000UL
 #define GPU_PAGE_OFFSET 0xffffUL

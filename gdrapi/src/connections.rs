@@ -45,26 +45,21 @@ fn descriptor() -> i32 {
 }
 
 impl Connection {
-    /// Places are taken in turn, so that a closed connection's is reused as late as possible.
+    /// Entries are taken in turn, so that a closed connection's is reused as late as possible.
     pub fn open() -> Result<&'static Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let mut places = (0..MAX_CONNECTIONS)
-            .map(|_| &CONNECTIONS[NEXT.fetch_add(1, Relaxed) % MAX_CONNECTIONS]);
-        let taken = places.find(|place| {
-            place
+        for _ in 0..MAX_CONNECTIONS {
+            let entry = &CONNECTIONS[NEXT.fetch_add(1, Relaxed) % MAX_CONNECTIONS];
+            let claim = entry
                 .process
-                .compare_exchange(0, process::id(), SeqCst, Relaxed)
-                .is_ok()
-        });
-        let full = || {
-            Failure::new(
-                libc::EMFILE,
-                format!("{MAX_CONNECTIONS} connections are open; close some"),
-            )
-        };
-        taken
-            .inspect(|connection| connection.descriptor.store(descriptor(), Relaxed))
-            .ok_or_else(full)
+                .compare_exchange(0, process::id(), SeqCst, Relaxed);
+            if claim.is_ok() {
+                entry.descriptor.store(descriptor(), Relaxed);
+                return Ok(entry);
+            }
+        }
+        let text = format!("{MAX_CONNECTIONS} connections are open; close some");
+        Err(Failure::new(libc::EMFILE, text))
     }
 
     /// Returns the open connection at an address. It may be one that a forked child has inherited.
@@ -72,7 +67,7 @@ impl Connection {
         let index = address.addr().wrapping_sub(CONNECTIONS.as_ptr().addr()) / size_of::<Self>();
         let found = CONNECTIONS
             .get(index)
-            .filter(|&place| ptr::eq(place, address) && place.process.load(SeqCst) != 0);
+            .filter(|&entry| ptr::eq(entry, address) && entry.process.load(SeqCst) != 0);
         found.ok_or_else(|| Failure::invalid("the gdr_t is not from gdr_open, or has been closed"))
     }
 

@@ -60,22 +60,18 @@ fn unusual_case(
             "the host pointer is null, or no buffer can have that length",
         ));
     }
-    let found = found.and_then(|mapping| Some((offset_in(&mapping, mapped)?, mapping)));
-    let outside = || {
+
+    let (mapping, offset) = found.ok_or_else(|| {
         Failure::invalid(format!(
             "{len} bytes at {mapped:#x} are not within one mapping from gdr_map"
         ))
-    };
-    let ((offset, mapping), mut buffer) = (found.ok_or_else(outside)?, vec![0; len.min(BOUNCE)]);
-    let part = |done: usize| {
-        copy(
-            &mapping,
-            offset + done as u64,
-            done,
-            &mut buffer[..BOUNCE.min(len - done)],
-        )
-    };
-    Ok((0..len).step_by(BOUNCE).try_for_each(part)?)
+    })?;
+    let mut buffer = vec![0; len.min(BOUNCE)];
+    for done in (0..len).step_by(BOUNCE) {
+        let part = &mut buffer[..BOUNCE.min(len - done)];
+        copy(&mapping, offset + done as u64, done, part)?;
+    }
+    Ok(())
 }
 
 /// # Safety

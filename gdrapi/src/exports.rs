@@ -19,7 +19,7 @@ use crate::{
     copies,
     failure::{Failure, Result},
     pins::{Pin, Pins},
-    settings, version,
+    settings,
 };
 
 const PAGE_SIZE: u32 = 64 << 10;
@@ -73,19 +73,16 @@ fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     copy_status(call, body)
 }
 
-/// Does that for a copy. A small one makes no system call, and the slower paths disable cancellation themselves.
+/// Does that for a copy. A small one makes no system call, and the slower ones disable cancellation themselves.
 #[inline(always)]
 fn copy_status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
-    let panicked = |_| {
-        Err(Failure::new(
-            libc::EIO,
-            "the library has a fault; please report it",
-        ))
+    let failure = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return 0,
+        Ok(Err(failure)) => failure,
+        Err(_) => Failure::new(libc::EIO, "the library has a fault; please report it"),
     };
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
-    outcome
-        .inspect_err(|failure| failure.log(call))
-        .map_or_else(|failure| failure.errno, |()| 0)
+    failure.log(call);
+    failure.errno
 }
 
 fn required<T>(out: Out<'_, T>) -> Result<&mut MaybeUninit<T>> {
@@ -93,7 +90,9 @@ fn required<T>(out: Out<'_, T>) -> Result<&mut MaybeUninit<T>> {
 }
 
 fn connection(gdr: Gdr) -> Result<&'static Connection> {
-    Connection::at(gdr).and_then(|connection| connection.check_ours().map(|()| connection))
+    let connection = Connection::at(gdr)?;
+    connection.check_ours()?;
+    Ok(connection)
 }
 
 fn with_pin<T>(
@@ -168,16 +167,16 @@ unsafe fn pin(
     out: Out<MemoryHandle>,
 ) -> c_int {
     status(call, || {
-        let (connection, out) = (connection(gdr)?, required(out)?);
-        if flags != 0 && !(flags == FORCE_PCIE && version::can_force_pcie()) {
+        let connection = connection(gdr)?;
+        let out = required(out)?;
+        if flags != 0 && !(flags == FORCE_PCIE && settings::can_force_pcie()) {
             return Err(Failure::invalid(format!(
                 "the flags {flags:#x} are not supported on this machine; pass GDR_PIN_FLAG_DEFAULT"
             )));
         }
         // SAFETY: the caller's promise.
-        out.write(MemoryHandle(unsafe {
-            Pins::get().pin(connection, address, len as u64)
-        }?));
+        let handle = unsafe { Pins::get().pin(connection, address, len as u64) }?;
+        out.write(MemoryHandle(handle));
         Ok(())
     })
 }
@@ -243,20 +242,18 @@ pub extern "C" fn gdr_unmap(
 }
 
 fn info(pin: &mut Pin) -> Result<InfoV2> {
-    let (range, mapping_type) = (
-        pin.range(),
-        if pin.is_mapped() {
-            mapping_type(pin)
-        } else {
-            NOT_MAPPED
-        },
-    );
+    let range = pin.range();
+    let mapping_type = if pin.is_mapped() {
+        mapping_type(pin)
+    } else {
+        NOT_MAPPED
+    };
     let flags = u32::from(pin.is_mapped()) | u32::from(mapping_type == WRITE_COMBINED) << 1;
-    let (address, len) = (range.start, range.end - range.start);
+
     Ok(InfoV2 {
         info: Info {
-            address,
-            len,
+            address: range.start,
+            len: range.end - range.start,
             page_size: PAGE_SIZE,
             cycles: 0,
             cycles_per_ms: 0,
@@ -319,7 +316,7 @@ pub unsafe extern "C" fn gdr_copy_from_mapping(
 }
 
 fn give_version(major: Out<c_int>, minor: Out<c_int>) -> Result<()> {
-    give(major, Ok(version::MAJOR)).and(give(minor, Ok(version::minor())))
+    give(major, Ok(settings::MAJOR_VERSION)).and(give(minor, Ok(settings::minor_version())))
 }
 
 #[unsafe(no_mangle)]
@@ -343,7 +340,7 @@ pub extern "C" fn gdr_get_attribute(gdr: Gdr, attribute: c_int, out: Out<c_int>)
     const MAPS_DMA_BUF: c_int = 3;
     let value = || match attribute {
         PERSISTENT_MAPPING => Ok(1),
-        CAN_FORCE_PCIE => Ok(version::can_force_pcie().into()),
+        CAN_FORCE_PCIE => Ok(settings::can_force_pcie().into()),
         MAPS_DMA_BUF => Ok(0),
         _ => Err(Failure::invalid(format!(
             "the attribute {attribute} is unknown"

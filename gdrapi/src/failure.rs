@@ -7,7 +7,7 @@ use std::{
     io::{self, Write},
 };
 
-use gdr_window::{Error, Limit, guest::Uncancellable};
+use gdr_window::{Error, ErrorKind, Limit, guest::Uncancellable};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -52,82 +52,77 @@ impl Failure {
             let _uncancellable = Uncancellable::begin();
             let code = io::Error::from_raw_os_error(self.errno);
             // One write keeps the lines of several threads apart.
-            _ = io::stderr().write_all(
-                format!("gdr-window: {call} fails with {code}: {}\n", self.text).as_bytes(),
-            );
+            let line = format!("gdr-window: {call} fails with {code}: {}\n", self.text);
+            _ = io::stderr().write_all(line.as_bytes());
         }
+    }
+}
+
+fn errno_of(error: &Error) -> c_int {
+    match error.kind() {
+        // Only when the system has refused a descriptor. If leases hold all the slots that the limit on
+        // open files allows, a mapping can still slide.
+        _ if matches!(
+            error.reason(),
+            Error::BarFull {
+                limit: Limit::OpenFiles,
+                ..
+            }
+        ) =>
+        {
+            libc::EMFILE
+        }
+        ErrorKind::NoRoom | ErrorKind::TooLong | ErrorKind::OutOfMemory => libc::ENOMEM,
+        ErrorKind::InvalidInput
+        | ErrorKind::OutOfBounds
+        | ErrorKind::NoWindow
+        | ErrorKind::Freed => libc::EINVAL,
+        ErrorKind::Forked => libc::EACCES,
+        ErrorKind::NoGpu => libc::ENODEV,
+        _ => libc::EIO,
     }
 }
 
 /// Whether an error means that the budget or BAR1 has no room.
 pub fn is_lack_of_room(error: &Error) -> bool {
-    match error {
-        Error::Partial { cause, .. } => is_lack_of_room(cause),
-        Error::BarFull {
-            limit: Limit::OpenFiles,
-            ..
-        } => false,
-        _ => matches!(
-            error,
-            Error::LeaseTooLong { .. } | Error::Leased { .. } | Error::BarFull { .. }
-        ),
-    }
+    matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong)
+        && errno_of(error) != libc::EMFILE
 }
 
 impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
         const REMEDY: &str = "unpin other memory, raise GDR_WINDOW_BUDGET, or set GDR_WINDOW_SLIDE=1 to map past the budget";
-        match &error {
-            // The library's own remedies for these name its Rust API.
-            Error::LeaseTooLong { len, max, .. } => Self::new(
-                libc::ENOMEM,
-                format!("{len} bytes do not fit the BAR1 budget, which allows {max}; {REMEDY}"),
-            ),
+        // The library's own remedies for these name its Rust API.
+        let text = match &error {
+            Error::LeaseTooLong { len, max, .. } => {
+                format!("{len} bytes do not fit the BAR1 budget, which allows {max}; {REMEDY}")
+            }
             Error::Leased {
                 requested,
                 limit: Limit::Budget,
                 stats,
                 ..
-            } => Self::new(
-                libc::ENOMEM,
-                format!("there is no room for {requested} more bytes; {REMEDY} [{stats}]"),
-            ),
+            } => format!("there is no room for {requested} more bytes; {REMEDY} [{stats}]"),
             Error::Leased {
                 requested,
                 limit: Limit::Bar1,
                 stats,
                 ..
-            } => Self::new(
-                libc::ENOMEM,
-                format!(
-                    "BAR1 has no room for {requested} more bytes; unpin other memory, stop other programs that use BAR1, or set GDR_WINDOW_SLIDE=1 [{stats}]"
-                ),
+            } => format!(
+                "BAR1 has no room for {requested} more bytes; unpin other memory, stop other programs that use BAR1, or set GDR_WINDOW_SLIDE=1 [{stats}]"
             ),
             Error::BarFull {
                 limit: Limit::OpenFiles,
                 cause,
                 ..
-            } => Self::new(
-                libc::EMFILE,
-                format!("{cause}; close some files, or raise `ulimit -n`"),
-            ),
-            Error::NoWindow { reasons, .. } => {
-                Self::invalid(format!("this memory cannot be mapped ({reasons})"))
-            }
+            } => format!("{cause}; close some files, or raise `ulimit -n`"),
+            Error::NoWindow { reasons, .. } => format!("this memory cannot be mapped ({reasons})"),
             Error::Invalid { what, .. } if what.starts_with("GDR_WINDOW_") => {
-                Self::bad_setting(error)
+                return Self::bad_setting(error);
             }
-            Error::NotDeviceMemory { .. } | Error::OutOfBounds { .. } | Error::Freed { .. } => {
-                Self::invalid(error)
-            }
-            Error::OutOfMemory { .. } | Error::AddressSpace { .. } => {
-                Self::new(libc::ENOMEM, error)
-            }
-            _ if is_lack_of_room(&error) => Self::new(libc::ENOMEM, error),
-            Error::Forked => Self::new(libc::EACCES, error),
-            Error::NoGpu { .. } | Error::NoSuchGpu { .. } => Self::new(libc::ENODEV, error),
-            _ => Self::new(libc::EIO, error),
-        }
+            _ => error.to_string(),
+        };
+        Self::new(errno_of(&error), text)
     }
 }

@@ -2,6 +2,10 @@
 //!
 //! gdrcopy's own tests read through a handle, so each is an address in a range that reads as zeros. Its
 //! offset there is a serial number, which comes round again only after 2^26 pins.
+//!
+//! An unmap must wait for the copies that still use its mapping. So each thread publishes the handle
+//! that it copies through, as a hazard pointer. A fence or a locked instruction would show in the time
+//! of a small copy, so the unmap pays for both sides, with `membarrier`.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,17 +13,18 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicPtr, AtomicUsize,
-            Ordering::{AcqRel, Acquire, Relaxed, Release},
+            AtomicBool, AtomicPtr, AtomicUsize,
+            Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
+            compiler_fence, fence,
         },
     },
 };
 
-use gdr_window::mapping::Mapping;
+use gdr_window::{guest::fence_all_threads, mapping::Mapping};
 
 use crate::{
     failure::{Failure, Result},
-    hazards::{self, Protection},
+    wait_while,
 };
 
 const MAX_PINS: usize = 1 << 16;
@@ -86,18 +91,16 @@ impl Handle {
         let value = (0..MAX_PINS)
             .map(|_| first + NEXT.fetch_add(1, Relaxed) % SERIALS)
             .find(is_taken);
-        let full = || {
+        let value = value.ok_or_else(|| {
             Failure::new(
                 libc::ENOMEM,
                 format!("{MAX_PINS} pins are live; unpin some"),
             )
-        };
-        value
-            .map(|value| Self {
-                value,
-                mapping: None,
-            })
-            .ok_or_else(full)
+        })?;
+        Ok(Self {
+            value,
+            mapping: None,
+        })
     }
 
     pub fn value(&self) -> usize {
@@ -115,7 +118,7 @@ impl Handle {
             .mapping
             .store(pointer.cast_mut(), Release);
         if self.mapping.is_some() {
-            hazards::wait_for_copies(self.value);
+            wait_for_copies(self.value);
         }
         self.mapping = mapping;
     }
@@ -132,7 +135,8 @@ impl Drop for Handle {
 /// lock of the pins. Returns `None` if the value is stale, foreign or not mapped, or it cannot be protected.
 #[inline(always)]
 pub fn with_mapping<T>(value: usize, copy: impl FnOnce(&Mapping) -> Option<T>) -> Option<T> {
-    let (_protection, entry) = (Protection::new(value)?, &TABLE[value % MAX_PINS]);
+    let _protection = Protection::new(value)?;
+    let entry = &TABLE[value % MAX_PINS];
     // The handle is checked second, since the entry may pass to another pin in between.
     let mapping = entry.mapping.load(Acquire);
     if value == 0 || entry.handle.load(Acquire) != value {
@@ -140,4 +144,92 @@ pub fn with_mapping<T>(value: usize, copy: impl FnOnce(&Mapping) -> Option<T>) -
     }
     // SAFETY: the pointer is null or this handle's own mapping, which it keeps while we have the protection.
     copy(unsafe { mapping.as_ref() }?)
+}
+
+/// Further threads take the lock of the pins for each copy.
+const MAX_THREADS: usize = 1024;
+
+#[repr(align(64))]
+struct Hazard {
+    is_taken: AtomicBool,
+    /// Zero between copies.
+    handle: AtomicUsize,
+}
+
+static HAZARDS: [Hazard; MAX_THREADS] = [const {
+    Hazard {
+        is_taken: AtomicBool::new(false),
+        handle: AtomicUsize::new(0),
+    }
+}; MAX_THREADS];
+/// No hazard from this one on has ever been taken.
+static USED: AtomicUsize = AtomicUsize::new(0);
+
+/// A thread's hazard, which it gives back when it ends.
+struct Own(Option<&'static Hazard>);
+
+impl Own {
+    fn take() -> Self {
+        let index = HAZARDS
+            .iter()
+            .position(|hazard| !hazard.is_taken.swap(true, SeqCst));
+        if let Some(index) = index {
+            USED.fetch_max(index + 1, SeqCst);
+        }
+        fence(SeqCst);
+        Self(index.map(|index| &HAZARDS[index]))
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        if let Some(hazard) = self.0 {
+            hazard.is_taken.store(false, SeqCst);
+        }
+    }
+}
+
+thread_local!(static OWN: Own = Own::take());
+
+/// While this lives, [`wait_for_copies`] of its handle does not return.
+struct Protection(&'static Hazard);
+
+impl Protection {
+    /// Returns `None` if the thread has no hazard, or a signal handler has interrupted its copy.
+    #[inline(always)]
+    fn new(handle: usize) -> Option<Self> {
+        let hazard = OWN
+            .try_with(|own| own.0)
+            .ok()?
+            .filter(|hazard| hazard.handle.load(Relaxed) == 0)?;
+        hazard.handle.store(handle, Relaxed);
+        compiler_fence(SeqCst);
+        Some(Self(hazard))
+    }
+}
+
+impl Drop for Protection {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.handle.store(0, Release);
+    }
+}
+
+/// Waits for the copies that have found a handle's mapping. The caller has made sure that no more can.
+fn wait_for_copies(handle: usize) {
+    fence(SeqCst);
+    let own = OWN
+        .try_with(|own| own.0)
+        .ok()
+        .flatten()
+        .map_or(ptr::null(), ptr::from_ref);
+    let used = &HAZARDS[..USED.load(SeqCst)];
+    let others = || {
+        used.iter()
+            .filter(|&hazard| !ptr::eq(hazard, own) && hazard.is_taken.load(SeqCst))
+    };
+    if others().next().is_some() {
+        fence_all_threads();
+        wait_while(|| others().any(|hazard| hazard.handle.load(Acquire) == handle));
+    }
 }

@@ -13,9 +13,6 @@
 // From the bottom layer up. Each uses only those before it.
 mod failure;
 mod settings;
-mod version;
-
-mod hazards;
 
 mod connections;
 mod handles;

@@ -96,9 +96,9 @@ impl Pin {
     }
 
     pub fn unmap(&mut self) -> Result<()> {
-        self.handle
-            .mapping()
-            .ok_or_else(|| Failure::invalid("the pin is not mapped"))?;
+        if !self.is_mapped() {
+            return Err(Failure::invalid("the pin is not mapped"));
+        }
         self.handle.set_mapping(None);
         self.space = None;
         Ok(())
@@ -128,10 +128,8 @@ impl Pins {
         if PINS.load(Acquire).is_null() {
             if !IS_WATCHING_FORKS.load(Acquire) {
                 // SAFETY: the handler only stores to atomics. Threads that race here each register it.
-                IS_WATCHING_FORKS.store(
-                    unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0,
-                    Release,
-                );
+                let code = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+                IS_WATCHING_FORKS.store(code == 0, Release);
             }
             _ = PINS.compare_exchange(ptr::null_mut(), Box::leak(Box::default()), AcqRel, Acquire);
         }
@@ -195,7 +193,8 @@ impl Pins {
             is_aligned,
             connection,
         };
-        let (handle, mut pins) = (pin.handle.value(), lock(&self.by_handle));
+        let handle = pin.handle.value();
+        let mut pins = lock(&self.by_handle);
         // Another thread may have closed the connection meanwhile.
         connection.check_ours()?;
         pins.insert(handle, pin);
@@ -210,11 +209,10 @@ impl Pins {
         work: impl FnOnce(&mut Pin) -> Result<T>,
     ) -> Result<T> {
         let mut pins = lock(&self.by_handle);
-        work(
-            pins.get_mut(&handle)
-                .filter(|pin| ptr::eq(pin.connection, connection))
-                .ok_or_else(stale)?,
-        )
+        match pins.get_mut(&handle) {
+            Some(pin) if ptr::eq(pin.connection, connection) => work(pin),
+            _ => Err(stale()),
+        }
     }
 
     pub fn unpin(&self, connection: &Connection, handle: usize) -> Result<()> {
@@ -230,24 +228,24 @@ impl Pins {
         connection.close();
     }
 
-    /// Checks that a handle is mapped, and returns a mapping that holds `len` bytes at a host address. That is the
-    /// handle's own if it can be, and else any other pin's.
+    /// Checks that a handle is mapped. Returns a mapping that holds `len` bytes at a host address, and
+    /// their offset in it. That is the handle's own mapping if it can be, and else any other pin's.
     pub fn mapping_at(
         &self,
         handle: usize,
         address: usize,
         len: usize,
-    ) -> Result<Option<Arc<Mapping>>> {
+    ) -> Result<Option<(Arc<Mapping>, u64)>> {
         let pins = lock(&self.by_handle);
         let own = pins.get(&handle).and_then(|pin| pin.handle.mapping());
         let own =
             own.ok_or_else(|| Failure::invalid("the gdr_mh_t is not that of a mapped pin"))?;
-        let holds = |mapping: &&Arc<Mapping>| {
-            sliding::offset_in(mapping, address)
-                .is_some_and(|offset| len as u64 <= mapping.len() - offset)
+        let locate = |mapping: &Arc<Mapping>| {
+            let offset = sliding::offset_in(mapping, address)?;
+            (len as u64 <= mapping.len() - offset).then(|| (mapping.clone(), offset))
         };
         let others = pins.values().filter_map(|pin| pin.handle.mapping());
-        Ok([own].into_iter().chain(others).find(holds).cloned())
+        Ok([own].into_iter().chain(others).find_map(locate))
     }
 }
 

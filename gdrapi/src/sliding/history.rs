@@ -48,8 +48,8 @@ impl History {
             .filter(|last| last.registers == registers && is_recent(last));
         let (mut addresses, mut repeats) =
             same.map_or((Vec::new(), 0), |last| (last.addresses, last.repeats));
-        if let Some(place) = addresses.iter().position(|&other| other == address) {
-            addresses.remove(place);
+        if let Some(index) = addresses.iter().position(|&other| other == address) {
+            addresses.remove(index);
             repeats += 1;
         } else if addresses.len() == MAX_ADDRESSES {
             addresses.remove(0);

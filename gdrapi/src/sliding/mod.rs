@@ -3,7 +3,6 @@
 //! An access to an absent page raises `SIGSEGV`. Mapping a slot takes locks and allocates, which a signal
 //! handler must not do. So the handler only queues the fault and sleeps, and a server thread maps the slot.
 
-mod chain;
 mod handler;
 mod history;
 mod queue;
@@ -101,7 +100,7 @@ impl FaultServer {
     fn run(&self) {
         loop {
             // A fault that is dropped counts as a real one. That may end the process, so the reason comes first.
-            let mut fault = Some(self.queue.next(|address| self.is_resident(address)));
+            let mut fault = self.queue.next(|address| self.is_resident(address));
             if let Err(failure) = self.resolve(&mut fault) {
                 failure
                     .always_logged()
@@ -110,26 +109,23 @@ impl FaultServer {
         }
     }
 
-    fn mapping_at(&self, address: usize) -> Option<Arc<Mapping>> {
+    /// Returns the mapping that holds a host address, and the offset in it.
+    fn mapping_at(&self, address: usize) -> Option<(Arc<Mapping>, u64)> {
         let mappings = lock(&self.mappings);
         let (_, mapping) = mappings.range(..=address).next_back()?;
-        offset_in(mapping, address).map(|_| mapping.clone())
+        offset_in(mapping, address).map(|offset| (mapping.clone(), offset))
     }
 
     fn is_resident(&self, address: usize) -> bool {
-        let is_resident = |mapping: Arc<Mapping>| {
-            offset_in(&mapping, address).is_some_and(|at| mapping.is_resident(at))
-        };
-        self.mapping_at(address).is_some_and(is_resident)
+        self.mapping_at(address)
+            .is_some_and(|(mapping, offset)| mapping.is_resident(offset))
     }
 
-    /// Maps what a fault needs, and takes it to let its thread go on.
-    fn resolve(&self, fault: &mut Option<Fault>) -> Result<()> {
-        let Some(waiting) = fault.as_ref() else {
-            return Ok(());
-        };
-        let (thread, address, started) = (waiting.thread(), waiting.address(), Instant::now());
-        let (addresses, hold) = lock(&self.history).record(thread, waiting.registers(), address);
+    /// Maps what a fault needs, and lets its thread go on.
+    fn resolve(&self, fault: &mut Fault) -> Result<()> {
+        let started = Instant::now();
+        let (addresses, hold) =
+            lock(&self.history).record(fault.thread, fault.registers, fault.address);
         let offsets = |mapping: &Mapping| {
             addresses
                 .iter()
@@ -138,20 +134,20 @@ impl FaultServer {
         };
         loop {
             // Mappings are looked up for each try, since an unmap waits for us to let go of its own.
-            let Some(own) = self.mapping_at(address) else {
+            let Some((own, _)) = self.mapping_at(fault.address) else {
                 return Ok(());
             };
             // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
             let elsewhere = addresses
                 .iter()
                 .filter(|&&at| offset_in(&own, at).is_none());
-            for other in elsewhere.filter_map(|&at| self.mapping_at(at)) {
+            for (other, _) in elsewhere.filter_map(|&at| self.mapping_at(at)) {
                 _ = other.with_resident(&offsets(&other), || ());
             }
             let slots = own.slots_that_fit()?;
             let resume = || {
-                lock(&self.queue.0).record_served(thread, slots, Instant::now());
-                fault.take().into_iter().for_each(Fault::resume);
+                self.queue.record_served(fault.thread, slots);
+                fault.resume();
                 thread::sleep(hold);
             };
             match own.with_resident(&offsets(&own), resume) {

@@ -92,75 +92,75 @@ pub(super) fn clear() {
     LATEST.store(ptr::null_mut(), SeqCst);
 }
 
-/// A request whose thread is waiting. Dropping it tells the thread that its fault is a real one.
+/// A request whose thread is waiting. Dropping it unanswered tells the thread that its fault is a real one.
 pub(super) struct Fault {
-    request: NonNull<Request>,
-    answer: u32,
+    pub(super) address: usize,
+    pub(super) thread: i32,
+    pub(super) registers: u64,
+    /// The word that the thread sleeps on, until it has been answered.
+    answer: Option<NonNull<AtomicU32>>,
 }
 
-// SAFETY: the request's plain fields do not change, and the rest are atomics.
+// SAFETY: the pointer is to an atomic, which any thread may store to.
 unsafe impl Send for Fault {}
 
 impl Fault {
-    fn request(&self) -> &Request {
-        // SAFETY: its thread stays in `submit_and_wait`, with every signal blocked, until we answer.
-        unsafe { self.request.as_ref() }
-    }
-
-    pub(super) fn address(&self) -> usize {
-        self.request().address
-    }
-
-    pub(super) fn thread(&self) -> i32 {
-        self.request().thread
-    }
-
-    pub(super) fn registers(&self) -> u64 {
-        self.request().registers
-    }
-
     /// Lets the thread try its instruction again.
-    pub(super) fn resume(mut self) {
-        self.answer = RESUMED;
+    pub(super) fn resume(&mut self) {
+        self.answer_with(RESUMED);
+    }
+
+    fn answer_with(&mut self, answer: u32) {
+        if let Some(word) = self.answer.take() {
+            // SAFETY: the thread stays in `submit_and_wait`, with every signal blocked, until this store.
+            unsafe { word.as_ref() }.store(answer, SeqCst);
+            // The request may be gone by now. Waking a word that nobody sleeps on does nothing.
+            wake_one(word.as_ptr());
+        }
     }
 }
 
 impl Drop for Fault {
     fn drop(&mut self) {
-        let word = ptr::from_ref(&self.request().answer);
-        self.request().answer.store(self.answer, SeqCst);
-        // The request may be gone by now. Waking a word that nobody sleeps on does nothing.
-        wake_one(word);
+        self.answer_with(NOT_SERVED);
     }
 }
 
-/// The servers' side: the faults that they have taken and not yet begun.
-#[derive(Default)]
-pub(super) struct Queue(pub(super) Mutex<Turns<Fault>>);
-
 /// Takes the requests that have arrived, the oldest first.
 fn take_arrivals() -> impl Iterator<Item = Fault> {
-    let (mut faults, mut latest) = (Vec::new(), LATEST.swap(ptr::null_mut(), SeqCst));
-    while let Some(request) = NonNull::new(latest) {
-        let fault = Fault {
-            request,
-            answer: NOT_SERVED,
-        };
-        latest = fault.request().earlier.load(SeqCst);
-        faults.push(fault);
+    let mut faults = Vec::new();
+    let mut latest = LATEST.swap(ptr::null_mut(), SeqCst);
+    // SAFETY: a request's thread stays in `submit_and_wait`, with every signal blocked, until we answer.
+    while let Some(request) = unsafe { latest.as_ref() } {
+        latest = request.earlier.load(SeqCst);
+        faults.push(Fault {
+            address: request.address,
+            thread: request.thread,
+            registers: request.registers,
+            answer: Some(NonNull::from(&request.answer)),
+        });
     }
     faults.into_iter().rev()
 }
 
+/// The servers' side: the faults that they have taken and not yet begun.
+#[derive(Default)]
+pub(super) struct Queue(Mutex<Turns<Fault>>);
+
 impl Queue {
+    /// Records that a thread's fault has been served, and how many slots the window can hold.
+    pub(super) fn record_served(&self, thread: i32, slots: u64) {
+        lock(&self.0).record_served(thread, slots, Instant::now());
+    }
+
     /// Waits for a fault that may be served.
     pub(super) fn next(&self, is_resident: impl Fn(usize) -> bool) -> Fault {
         loop {
             let arrivals = ARRIVALS.load(SeqCst);
             let mut turns = lock(&self.0);
             let now = Instant::now();
-            take_arrivals().for_each(|fault| turns.push(fault.thread(), fault, now));
-            if let Some(fault) = turns.pop(now, |fault| is_resident(fault.address())) {
+            take_arrivals().for_each(|fault| turns.push(fault.thread, fault, now));
+            if let Some(fault) = turns.pop(now, |fault| is_resident(fault.address)) {
                 // This may have been the only server that was watching the clock for the rest.
                 if turns.has_waiting() {
                     wake_one(&ARRIVALS);

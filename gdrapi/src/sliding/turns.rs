@@ -73,11 +73,11 @@ impl<F> Turns<F> {
                 .any(|turn| turn.thread == waiting.thread);
             waiting.needs_turn && !has_turn && !is_resident(&waiting.fault)
         };
-        let place = self
+        let index = self
             .waiting
             .iter()
             .position(|waiting| has_room || !lacks_turn(waiting))?;
-        let waiting = self.waiting.remove(place)?;
+        let waiting = self.waiting.remove(index)?;
         if has_room && lacks_turn(&waiting) {
             self.running.push(Turn {
                 thread: waiting.thread,
@@ -140,7 +140,8 @@ mod tests {
 
     #[test]
     fn threads_that_keep_faulting_take_turns_and_others_do_not_wait() {
-        let (mut turns, start) = (Turns::default(), Instant::now());
+        let mut turns = Turns::default();
+        let start = Instant::now();
         assert_eq!(fault(&mut turns, &[1, 2, 3, 4, 5], start), [1, 2, 3, 4, 5]);
         assert_eq!(fault(&mut turns, &[1, 2, 3, 4, 5], start), [1, 2]);
         assert_eq!(fault(&mut turns, &[2, 6], start + TURN / 2), [2, 6]);
