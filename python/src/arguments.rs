@@ -1,14 +1,13 @@
-//! Checks and converts the arguments that are not arrays.
+//! Checks and converts the arguments that are neither arrays nor streams.
 
 use std::{fmt::Display, ops::Range, time::Duration};
 
 use gdr_window::Route;
 use pyo3::{
     PyTypeInfo,
-    exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError},
-    intern,
+    exceptions::{PyIndexError, PyOverflowError, PyValueError},
     prelude::*,
-    types::{PyDict, PyInt, PyString},
+    types::PyString,
 };
 
 use crate::exit;
@@ -63,31 +62,23 @@ impl FromPyObject<'_, '_> for Size {
 
 /// Returns the offsets of `len` bytes at `offset`, if they lie within `size` bytes.
 pub fn range_within(size: u64, offset: u64, len: u64) -> PyResult<Range<u64>> {
-    offset
-        .checked_add(len)
-        .filter(|&end| end <= size)
-        .map(|end| offset..end)
-        .ok_or_else(|| {
-            PyIndexError::new_err(format!(
-                "{len} bytes at offset {offset} do not fit: there are only {size} bytes"
-            ))
-        })
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(offset..end),
+        _ => Err(PyIndexError::new_err(format!(
+            "{len} bytes at offset {offset} do not fit: there are only {size} bytes"
+        ))),
+    }
 }
 
 pub fn route(name: &str) -> PyResult<Route> {
-    let routes = [
-        ("auto", Route::Auto),
-        ("window", Route::Window),
-        ("engine", Route::Engine),
-    ];
-    let found = routes
-        .into_iter()
-        .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
-    found.map(|(_, route)| route).ok_or_else(|| {
-        PyValueError::new_err(format!(
+    match name.trim() {
+        name if name.eq_ignore_ascii_case("auto") => Ok(Route::Auto),
+        name if name.eq_ignore_ascii_case("window") => Ok(Route::Window),
+        name if name.eq_ignore_ascii_case("engine") => Ok(Route::Engine),
+        _ => Err(PyValueError::new_err(format!(
             r#"the route must be "auto", "window" or "engine", not {name:?}"#
-        ))
-    })
+        ))),
+    }
 }
 
 /// Converts seconds. `None` and infinity mean no limit.
@@ -98,52 +89,4 @@ pub fn timeout(seconds: Option<f64>) -> PyResult<Duration> {
             "the timeout must be 0 seconds or more, not {seconds}"
         ))),
     }
-}
-
-/// Returns the handle of a `torch.Stream`, which may be of any kind of device. Its ID is PyTorch's own.
-fn handle_of_torch_stream<'py>(stream: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, device) = (stream.py(), stream.getattr("device")?);
-    if device.getattr("type")?.ne("cuda")? {
-        return Err(PyTypeError::new_err(format!(
-            "this stream is on {device}, and not a CUDA stream; pass one such as torch.cuda.current_stream()"
-        )));
-    }
-    let identity = PyDict::new(py);
-    for name in ["stream_id", "device_index", "device_type"] {
-        identity.set_item(name, stream.getattr(name)?)?;
-    }
-    py.import("torch.cuda")?
-        .call_method("Stream", (), Some(&identity))?
-        .getattr("cuda_stream")
-}
-
-/// Returns the `CUstream` of a library's stream object, or of a handle.
-pub fn stream_handle(stream: &Bound<PyAny>) -> PyResult<usize> {
-    let py = stream.py();
-    let handle = if stream.is_instance_of::<PyInt>() {
-        stream.clone()
-    } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
-        // The protocol's first drafts had an attribute in place of the method.
-        if protocol.is_callable() {
-            protocol.call0()?
-        } else {
-            protocol
-        }
-        .get_item(1)?
-    } else if let Some(handle) = stream.getattr_opt(intern!(py, "cuda_stream"))? {
-        handle
-    } else if stream.hasattr(intern!(py, "stream_id"))? {
-        handle_of_torch_stream(stream)?
-    } else if stream.hasattr(intern!(py, "wait_event"))?
-        && let Some(handle) = stream.getattr_opt(intern!(py, "ptr"))?
-    {
-        // Many of CuPy's objects have a `ptr`, but only its streams have that method.
-        handle
-    } else {
-        let name = stream.get_type().name()?;
-        return Err(PyTypeError::new_err(format!(
-            "{name} is not a CUDA stream; pass one such as torch.cuda.current_stream(), or its handle"
-        )));
-    };
-    unsigned::<_, PyValueError>(&handle, "a stream's handle", usize::MAX)
 }

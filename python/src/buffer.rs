@@ -13,7 +13,7 @@ use pyo3::{
 };
 
 use crate::{
-    arguments::{self, ByteCount, range_within, stream_handle},
+    arguments::{self, ByteCount, range_within},
     arrays::{Array, Role, new_bytes},
     errors::{Error, OrRaise},
     export,
@@ -21,7 +21,7 @@ use crate::{
     handle::Handle,
     lease::Lease,
     memory::{Memory, SharedMemory},
-    streams,
+    streams::{self, stream_handle},
 };
 
 /// A range of GPU memory, from `adopt` or `Gpu.alloc`. Offsets and lengths are in bytes.
@@ -54,14 +54,12 @@ impl Buffer {
 
     fn of_shared(shared: Py<SharedMemory>, waits: bool) -> Self {
         let memory = &shared.get().0;
-        let (nbytes, readonly) = (memory.buffer.len(), memory.is_read_only);
-        let handle = Handle::new(Arc::new(shared));
         Self {
-            handle,
-            shown_by_interface: OnceLock::new(),
+            nbytes: memory.buffer.len(),
+            readonly: memory.is_read_only,
             waits,
-            nbytes,
-            readonly,
+            shown_by_interface: OnceLock::new(),
+            handle: Handle::new(Arc::new(shared)),
         }
     }
 
@@ -100,7 +98,8 @@ impl Buffer {
         route: &str,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (memory, route) = (self.memory()?, arguments::route(route)?);
+        let memory = self.memory()?;
+        let route = arguments::route(route)?;
         range_within(self.nbytes, offset, out.len() as u64)?;
         let _held = memory.for_reading(py, self.waits(wait))?;
         py.detach(|| memory.buffer.read_via(route, offset, out))
@@ -130,11 +129,9 @@ impl Buffer {
         route: &str,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (memory, route, data) = (
-            self.memory()?,
-            arguments::route(route)?,
-            Array::on_host(data, Role::Source)?,
-        );
+        let memory = self.memory()?;
+        let route = arguments::route(route)?;
+        let data = Array::on_host(data, Role::Source)?;
         let bytes = data.bytes();
         range_within(self.nbytes, offset.0, bytes.len() as u64)?;
         let _held = memory.for_writing(py, self.waits(wait))?;
@@ -169,13 +166,8 @@ impl Buffer {
         route: &str,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        self.fill(
-            py,
-            offset.0,
-            Array::on_host(out, Role::Destination)?.bytes_mut()?,
-            route,
-            wait,
-        )
+        let mut out = Array::on_host(out, Role::Destination)?;
+        self.fill(py, offset.0, out.bytes_mut()?, route, wait)
     }
 
     /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and `nbytes`
@@ -196,18 +188,16 @@ impl Buffer {
         nbytes: Option<ByteCount>,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (py, memory, range, file) = (
-            file.py(),
-            self.memory()?,
-            self.range(offset, nbytes)?,
-            Descriptor::of(file)?,
-        );
+        let py = file.py();
+        let memory = self.memory()?;
+        let range = self.range(offset, nbytes)?;
+        let file = Descriptor::of(file)?;
         let _held = memory.for_writing(py, self.waits(wait))?;
         py.detach(|| memory.buffer.copy_from_file(range, &file, file_offset.0))
             .or_raise()
     }
 
-    /// Write the buffer to an open binary file at `file_offset`, in the way that `copy_from_file` reads.
+    /// Write the buffer to an open binary file at `file_offset`, as `copy_from_file` reads one.
     ///
     /// A full disk raises OSError, whose `done` is the number of bytes that are known to be written. A file that
     /// is open for appending raises ValueError.
@@ -223,12 +213,10 @@ impl Buffer {
         nbytes: Option<ByteCount>,
         wait: Option<bool>,
     ) -> PyResult<()> {
-        let (py, memory, range, file) = (
-            file.py(),
-            self.memory()?,
-            self.range(offset, nbytes)?,
-            Descriptor::of(file)?,
-        );
+        let py = file.py();
+        let memory = self.memory()?;
+        let range = self.range(offset, nbytes)?;
+        let file = Descriptor::of(file)?;
         let _held = memory.for_reading(py, self.waits(wait))?;
         py.detach(|| memory.buffer.copy_to_file(range, &file, file_offset.0))
             .or_raise()
@@ -239,13 +227,12 @@ impl Buffer {
     /// Leases may hold three quarters of the GPU's budget. If others leave no room, this waits for up to five
     /// seconds, and then raises Error.
     fn lease(&self, py: Python, offset: ByteCount, nbytes: ByteCount) -> PyResult<Lease> {
-        let (shared, range) = (self.shared(py)?, self.range(offset, Some(nbytes))?);
+        let shared = self.shared(py)?;
+        let range = self.range(offset, Some(nbytes))?;
         let memory = &shared.get().0;
         let _held = memory.hold(py)?;
-        Ok(Lease::new(
-            py.detach(|| memory.buffer.lease(range)).or_raise()?,
-            shared,
-        ))
+        let lease = py.detach(|| memory.buffer.lease(range)).or_raise()?;
+        Ok(Lease::new(lease, shared))
     }
 
     /// Wait for the work that is queued on a stream, so that reads see it and writes cannot disturb it.
@@ -305,11 +292,9 @@ impl Buffer {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export::dlpack(
-            py,
-            &self.memory()?,
-            &ExportRequest::parse(stream, max_version, dl_device, copy)?,
-        )
+        let memory = self.memory()?;
+        let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
+        export::dlpack(py, &memory, &request)
     }
 
     /// Return DLPack's number for CUDA, and the GPU's number.
@@ -336,11 +321,11 @@ impl Buffer {
     }
 
     fn __repr__(&self) -> String {
-        let place = match self.memory().map(|memory| memory.index) {
+        let location = match self.memory().map(|memory| memory.index) {
             Ok(Some(index)) => format!("on GPU {index}"),
             Ok(None) => "on a simulated GPU".into(),
             Err(_) => "that is closed".into(),
         };
-        format!("<gdr_window.Buffer of {} bytes {place}>", self.nbytes)
+        format!("<gdr_window.Buffer of {} bytes {location}>", self.nbytes)
     }
 }

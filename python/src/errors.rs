@@ -1,8 +1,8 @@
 //! Turns the library's errors into Python's usual exceptions.
 
-use std::io::ErrorKind;
+use std::io;
 
-use gdr_window::Error as Cause;
+use gdr_window::{Error as Cause, ErrorKind};
 use pyo3::{
     exceptions::{
         PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError,
@@ -19,21 +19,18 @@ pyo3::create_exception!(
 );
 
 fn of_kind(cause: &Cause, text: String) -> PyErr {
-    match cause {
-        Cause::Partial { cause, .. } => of_kind(cause, text),
-        Cause::OutOfBounds { .. } => PyIndexError::new_err(text),
-        Cause::Invalid { .. }
-        | Cause::Misaligned { .. }
-        | Cause::BudgetTooSmall { .. }
-        | Cause::LeaseTooLong { .. }
-        | Cause::NotDeviceMemory { .. } => PyValueError::new_err(text),
-        Cause::OutOfMemory { .. } | Cause::AddressSpace { .. } => PyMemoryError::new_err(text),
-        Cause::TimedOut { .. } => PyTimeoutError::new_err(text),
-        Cause::File { cause, .. } => match cause.raw_os_error() {
+    if let Cause::File { cause, .. } = cause.reason() {
+        return match cause.raw_os_error() {
             Some(errno) => PyOSError::new_err((errno, text)),
-            None if cause.kind() == ErrorKind::UnexpectedEof => PyEOFError::new_err(text),
+            None if cause.kind() == io::ErrorKind::UnexpectedEof => PyEOFError::new_err(text),
             None => PyOSError::new_err(text),
-        },
+        };
+    }
+    match cause.kind() {
+        ErrorKind::OutOfBounds => PyIndexError::new_err(text),
+        ErrorKind::InvalidInput | ErrorKind::TooLong => PyValueError::new_err(text),
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(text),
+        ErrorKind::TimedOut => PyTimeoutError::new_err(text),
         _ => Error::new_err(text),
     }
 }

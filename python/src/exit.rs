@@ -1,7 +1,7 @@
 //! Lets the interpreter exit while a daemon thread is inside one of our calls.
 //!
 //! Up to Python 3.13, a thread that wants the GIL back during the exit is ended by `pthread_exit`. That unwinds its
-//! stack, which aborts the process at the first Rust frame. PyO3 guards the places where we take the GIL ourselves.
+//! stack, which aborts the process at the first Rust frame. PyO3 guards the calls in which we take the GIL ourselves.
 //! But any Python code that we call may give it up too, such as a file's `flush` or a tensor's methods.
 //!
 //! So each thread that comes here gets a cleanup handler that puts it to sleep for good instead, as Python 3.14

@@ -48,11 +48,10 @@ fn tensor<M: ManagedTensorBase>(
     let prepared = Fixed::new([memory.buffer.len()], [1])
         .prepare_as::<M>()
         .map_err(|error| refuse(&error))?;
+    let address = memory.export_address(py)? as usize;
     let mut tensor = prepared.initialize(Box::new(TensorOwner(Some(memory.clone()))));
     tensor
-        .set_data(std::ptr::without_provenance_mut(
-            memory.export_address(py)? as usize
-        ))
+        .set_data(std::ptr::without_provenance_mut(address))
         .set_device(dlpack_device(memory)?)
         .set_dtype(DLDataType::of::<u8>())
         .set_flags(flags)

@@ -68,20 +68,18 @@ impl Descriptor {
             .call_method1("dup", (callers,))?
             .extract()?;
         // SAFETY: `os.dup` has just made this descriptor, and nothing else knows it.
-        Ok(Self {
-            callers,
-            duplicate: Some(unsafe { OwnedFd::from_raw_fd(duplicate) }),
-        })
+        let duplicate = Some(unsafe { OwnedFd::from_raw_fd(duplicate) });
+        Ok(Self { callers, duplicate })
     }
 }
 
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: a query has shown the caller's descriptor to be open, and one who holds a lock keeps it so.
-        self.duplicate.as_ref().map_or_else(
-            || unsafe { BorrowedFd::borrow_raw(self.callers) },
-            AsFd::as_fd,
-        )
+        match &self.duplicate {
+            Some(duplicate) => duplicate.as_fd(),
+            // SAFETY: a query has shown the caller's descriptor to be open, and one who holds a lock keeps it so.
+            None => unsafe { BorrowedFd::borrow_raw(self.callers) },
+        }
     }
 }
 

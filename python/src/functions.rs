@@ -68,13 +68,13 @@ fn is_untyped(object: &Bound<PyAny>, layout: &Layout) -> PyResult<bool> {
 
 /// Refuses a copy that would change what the bytes mean. If `is_typed` is not set, only the sizes must agree.
 fn check_match(destination: &Layout, source: &Layout, is_typed: bool) -> PyResult<()> {
-    let describe =
-        |Layout {
-             dtype,
-             shape,
-             nbytes,
-             ..
-         }: &Layout| { format!("{dtype} of shape {} ({nbytes} bytes)", tuple(shape)) };
+    let describe = |layout: &Layout| {
+        let shape = tuple(&layout.shape);
+        format!(
+            "{} of shape {shape} ({} bytes)",
+            layout.dtype, layout.nbytes
+        )
+    };
     let mismatch = |what| {
         format!(
             "cannot copy {} to {}: {what}",

@@ -1,10 +1,10 @@
 //! The class `Gpu`.
 
-use std::{ffi::CString, sync::Arc};
+use std::sync::Arc;
 
 use gdr_window::sim::Sim;
 use pyo3::{
-    exceptions::{PyRuntimeWarning, PyValueError},
+    exceptions::PyValueError,
     prelude::*,
     types::{IntoPyDict, PyDict, PyString},
 };
@@ -31,19 +31,13 @@ impl FromPyObject<'_, '_> for Device {
                 .map(Self);
         };
         let text = text.to_str()?;
-        match text.trim().to_ascii_lowercase().as_str() {
-            "sim" => Ok(Self(None)),
-            name => name
-                .strip_prefix("cuda:")
-                .unwrap_or(name)
-                .parse()
-                .map(Some)
-                .map(Self)
-                .map_err(|_| {
-                    PyValueError::new_err(format!(
-                        r#"the device must be a number such as 0, or "sim", not {text:?}"#
-                    ))
-                }),
+        let name = text.trim().to_ascii_lowercase();
+        match name.strip_prefix("cuda:").unwrap_or(&name).parse() {
+            Ok(index) => Ok(Self(Some(index))),
+            Err(_) if name == "sim" => Ok(Self(None)),
+            Err(_) => Err(PyValueError::new_err(format!(
+                r#"the device must be a number such as 0, or "sim", not {text:?}"#
+            ))),
         }
     }
 }
@@ -61,30 +55,6 @@ pub struct Gpu {
     index: Option<u32>,
 }
 
-fn open_real(
-    py: Python,
-    index: u32,
-    builder: gdr_window::GpuBuilder,
-    budget: Option<u64>,
-) -> PyResult<gdr_window::Gpu> {
-    let was_open = open_gpus::is_open(py, index);
-    let gpu = open_gpus::open(py, index, builder, budget)?;
-    let actual = gpu.stats().budget;
-    if let Some(asked) = budget.filter(|&asked| was_open && asked >= actual + gpu.page_size()) {
-        let warning = format!(
-            "GPU {index} is open already, so its budget stays at {actual} bytes and does not rise to {asked}; \
-             give the budget before the first `adopt` or `copy`"
-        );
-        PyErr::warn(
-            py,
-            &py.get_type::<PyRuntimeWarning>(),
-            &CString::new(warning)?,
-            1,
-        )?;
-    }
-    Ok(gpu)
-}
-
 #[pymethods]
 impl Gpu {
     #[new]
@@ -99,22 +69,19 @@ impl Gpu {
         threads: Option<&Bound<PyAny>>,
     ) -> PyResult<Self> {
         exit::protect_this_thread();
-        let (mut builder, budget) = (gdr_window::Gpu::builder(), budget.map(|size| size.0));
+        let mut builder = gdr_window::Gpu::builder();
+        let budget = budget.map(|size| size.0);
         if let Some(threads) = threads {
-            builder = builder.threads(unsigned::<_, PyValueError>(
-                threads,
-                "the number of threads",
-                256,
-            )?);
+            let threads = unsigned::<_, PyValueError>(threads, "the number of threads", 256)?;
+            builder = builder.threads(threads);
         }
-        let gpu = match (device.0, budget) {
-            (Some(index), _) => open_real(py, index, builder, budget)?,
-            (None, Some(bytes)) => builder
-                .sim(&Sim::new().or_raise()?)
-                .budget(bytes)
-                .open()
-                .or_raise()?,
-            (None, None) => builder.sim(&Sim::new().or_raise()?).open().or_raise()?,
+        let gpu = if let Some(index) = device.0 {
+            open_gpus::open(py, index, builder, budget)?
+        } else {
+            if let Some(bytes) = budget {
+                builder = builder.budget(bytes);
+            }
+            builder.sim(&Sim::new().or_raise()?).open().or_raise()?
         };
         Ok(Self {
             gpu,

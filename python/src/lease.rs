@@ -127,7 +127,8 @@ impl Lease {
         awaited: Awaited,
         timeout: Option<f64>,
     ) -> PyResult<u64> {
-        let (timeout, started) = (arguments::timeout(timeout)?, Instant::now());
+        let timeout = arguments::timeout(timeout)?;
+        let started = Instant::now();
         let wait = |lease: &gdr_window::Lease, until| {
             lease.wait_since(offset, awaited, started, timeout.min(until))
         };
@@ -259,11 +260,8 @@ impl Lease {
 
     /// Fill a contiguous host array with the bytes from `offset` on.
     fn read_into(&self, py: Python, offset: ByteCount, out: &Bound<PyAny>) -> PyResult<()> {
-        self.fill(
-            py,
-            offset.0,
-            Array::on_host(out, Role::Destination)?.bytes_mut()?,
-        )
+        let mut out = Array::on_host(out, Role::Destination)?;
+        self.fill(py, offset.0, out.bytes_mut()?)
     }
 
     /// Return once every finished write to this GPU is visible to running kernels.

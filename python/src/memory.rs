@@ -45,29 +45,20 @@ impl Memory {
         }
     }
 
-    pub fn adopted(
-        Adopted {
-            buffer,
-            owner,
-            index,
-            layout,
-            producer,
-        }: Adopted,
-    ) -> Self {
+    pub fn adopted(array: Adopted) -> Self {
         Self {
-            is_read_only: layout.is_read_only,
-            producer: Some(producer),
-            owner: Some(owner),
-            ..Self::allocated(buffer, Some(index))
+            is_read_only: array.layout.is_read_only,
+            producer: Some(array.producer),
+            owner: Some(array.owner),
+            ..Self::allocated(array.buffer, Some(array.index))
         }
     }
 
     #[inline]
     fn tensor(&self) -> Option<&Tensor> {
-        if let Some(Producer::Torch(tensor)) = &self.producer {
-            Some(tensor)
-        } else {
-            None
+        match &self.producer {
+            Some(Producer::Torch(tensor)) => Some(tensor),
+            _ => None,
         }
     }
 

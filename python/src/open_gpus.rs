@@ -3,11 +3,12 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::CString,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use gdr_window::{Gpu, GpuBuilder};
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyRuntimeWarning, prelude::*};
 
 use crate::errors::OrRaise;
 
@@ -20,7 +21,8 @@ fn handles(_: Python) -> MutexGuard<'static, BTreeMap<u32, Gpu>> {
 
 /// Opens a GPU, or opens it again with these settings. The budget of one that is open can only fall.
 pub fn open(py: Python, index: u32, builder: GpuBuilder, budget: Option<u64>) -> PyResult<Gpu> {
-    let (is_open, builder) = (is_open(py, index), builder.device(index));
+    let is_open = handles(py).contains_key(&index);
+    let builder = builder.device(index);
     let opened = py.detach(|| match budget {
         Some(bytes) if is_open => builder
             .open()
@@ -30,11 +32,15 @@ pub fn open(py: Python, index: u32, builder: GpuBuilder, budget: Option<u64>) ->
     });
     let gpu = opened.or_raise()?;
     handles(py).insert(index, gpu.clone());
+    let actual = gpu.stats().budget;
+    if let Some(asked) = budget.filter(|&asked| is_open && asked >= actual + gpu.page_size()) {
+        let warning = CString::new(format!(
+            "GPU {index} is open already, so its budget stays at {actual} bytes and does not rise to {asked}; \
+             give the budget before the first `adopt` or `copy`"
+        ))?;
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &warning, 1)?;
+    }
     Ok(gpu)
-}
-
-pub fn is_open(py: Python, index: u32) -> bool {
-    handles(py).contains_key(&index)
 }
 
 /// Returns the newest handle to a GPU, which is opened with the default settings if need be.

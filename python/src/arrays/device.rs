@@ -26,7 +26,7 @@ pub enum DeviceArray<'py> {
     Interface(Bound<'py, PyAny>),
 }
 
-/// The array that a buffer was adopted from, by the way in which it tells of the work that is queued on it.
+/// The array that a buffer was adopted from, by how it tells of the work that is queued on it.
 pub enum Producer {
     Torch(Tensor),
     Cupy,
@@ -55,14 +55,8 @@ fn export_with_stream<'py>(
 ) -> PyResult<(Exported<'py>, OwnedStream)> {
     let gpu = open_gpus::get(array.py(), index)?;
     let stream = array.py().detach(|| gpu.create_stream()).or_raise()?;
-    Ok((
-        dlpack::export(
-            array,
-            Some(stream.as_raw().expose_provenance() as isize),
-            role,
-        )?,
-        stream,
-    ))
+    let handle = stream.as_raw().expose_provenance() as isize;
+    Ok((dlpack::export(array, Some(handle), role)?, stream))
 }
 
 fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -72,13 +66,15 @@ fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>
 impl Adopted {
     /// `owner` is the array or its capsule. If another thread drops it, PyO3 puts that off until it has the GIL.
     fn new(index: u32, layout: Layout, owner: &Bound<PyAny>, producer: Producer) -> PyResult<Self> {
-        let (py, owner) = (owner.py(), Arc::new(owner.clone().unbind()));
+        let py = owner.py();
+        let owner = Arc::new(owner.clone().unbind());
         let gpu = open_gpus::get(py, index)?;
         // SAFETY: the array's protocol promises that the memory stays for as long as the owner lives. PyTorch
         // can break that promise, so each use checks the tensor, and holds its storage.
-        let adopted =
-            py.detach(|| unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) });
-        let buffer = adopted.map_err(|rejected| exception(rejected.error))?;
+        let adopt = || unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) };
+        let buffer = py
+            .detach(adopt)
+            .map_err(|rejected| exception(rejected.error))?;
         Ok(Self {
             buffer,
             owner,

@@ -24,12 +24,12 @@ use super::{
 const VERSION: (u32, u32) = (1, 1);
 
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Location {
     Host,
     Gpu(u32),
 }
 
-impl Place {
+impl Location {
     fn of(device_type: DLDeviceType, index: i32) -> PyResult<Self> {
         match device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(Self::Host),
@@ -44,16 +44,16 @@ impl Place {
     }
 }
 
-pub(super) fn place_of(array: &Bound<PyAny>) -> PyResult<Place> {
+pub(super) fn location_of(array: &Bound<PyAny>) -> PyResult<Location> {
     let (device_type, index) = array
         .call_method0(intern!(array.py(), "__dlpack_device__"))?
         .extract()?;
-    Place::of(DLDeviceType(device_type), index)
+    Location::of(DLDeviceType(device_type), index)
 }
 
 pub(super) struct Exported<'py> {
     pub(super) layout: Layout,
-    pub(super) place: Place,
+    pub(super) location: Location,
     pub(super) capsule: Bound<'py, PyAny>,
 }
 
@@ -92,7 +92,8 @@ fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64
 impl<'py> Exported<'py> {
     /// Reads a capsule that nobody else has seen.
     pub(super) fn of(capsule: Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
-        let (versioned, named) = (Some(c"dltensor_versioned"), capsule.cast::<PyCapsule>()?);
+        let versioned = Some(c"dltensor_versioned");
+        let named = capsule.cast::<PyCapsule>()?;
         let (tensor, flags) = if named.is_valid_checked(versioned) {
             let managed = named
                 .pointer_checked(versioned)?
@@ -134,10 +135,10 @@ impl<'py> Exported<'py> {
             dtype,
             is_read_only: flags.contains(DlpackFlags::READ_ONLY),
         };
-        let place = Place::of(tensor.device.device_type, tensor.device.device_id)?;
+        let location = Location::of(tensor.device.device_type, tensor.device.device_id)?;
         Ok(Self {
             layout: strided.into_layout(role)?,
-            place,
+            location,
             capsule,
         })
     }
@@ -150,10 +151,8 @@ pub(super) fn export<'py>(
     role: Role,
 ) -> PyResult<Exported<'py>> {
     let py = array.py();
-    let (method, oldest) = (
-        array.getattr(intern!(py, "__dlpack__"))?,
-        stream.map(|stream| ("stream", stream)).into_py_dict(py)?,
-    );
+    let method = array.getattr(intern!(py, "__dlpack__"))?;
+    let oldest = stream.map(|stream| ("stream", stream)).into_py_dict(py)?;
     let newest = oldest.copy()?;
     newest.set_item("max_version", VERSION)?;
     newest.set_item("copy", false)?;

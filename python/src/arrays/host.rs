@@ -1,19 +1,20 @@
-//! Arrays in host memory.
+//! Arrays in host memory, and Python's buffer protocol, through which most of them come.
 #![allow(unsafe_code)]
 
-use std::{ptr, slice};
+use std::{ffi::CStr, ptr, slice};
 
-use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyBytes};
+use pyo3::{exceptions::PyValueError, ffi, intern, prelude::*, types::PyBytes};
 
 use super::{
     dlpack::Exported,
     interface,
-    layout::{Layout, Role},
+    layout::{DType, Layout, Role, Strided, holds_objects},
     torch::Tensor,
 };
 
-/// An export by the buffer protocol. It is boxed since it may point into itself.
-pub(super) struct View<'py>(pub(super) Box<ffi::Py_buffer>, pub(super) Python<'py>);
+/// An export by the buffer protocol. It is boxed since it may point into itself. PyO3's own type for
+/// it refuses scalars and ctypes arrays.
+struct View<'py>(Box<ffi::Py_buffer>, Python<'py>);
 
 impl Drop for View<'_> {
     fn drop(&mut self) {
@@ -24,7 +25,7 @@ impl Drop for View<'_> {
 
 /// What keeps an array's memory in place.
 #[allow(dead_code, reason = "most of it is only held")]
-pub(super) enum Owner<'py> {
+enum Owner<'py> {
     View(View<'py>),
     Object(Bound<'py, PyAny>),
     /// A tensor, and the capsule that keeps its storage.
@@ -34,10 +35,65 @@ pub(super) enum Owner<'py> {
 /// As with `os.write`, a thread that changes the array during a copy makes the copied bytes unspecified.
 pub struct HostArray<'py> {
     pub layout: Layout,
-    pub(super) owner: Owner<'py>,
+    owner: Owner<'py>,
 }
 
 impl<'py> HostArray<'py> {
+    /// Returns `None` for an object that lacks the protocol, or whose streams it would bypass.
+    pub(super) fn of_buffer_protocol(
+        object: &Bound<'py, PyAny>,
+        role: Role,
+    ) -> PyResult<Option<Self>> {
+        let py = object.py();
+        // SAFETY: the object is alive.
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+            return Ok(None);
+        }
+        if !object.is_instance_of::<PyBytes>()
+            && object
+                .get_type()
+                .hasattr(intern!(py, "__cuda_array_interface__"))?
+        {
+            return Ok(None);
+        }
+        let mut raw = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the object is alive, and the call fills in `raw`.
+        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *raw, ffi::PyBUF_RECORDS_RO) }
+            != 0
+        {
+            return Err(PyErr::fetch(py));
+        }
+        let view = View(raw, py);
+        let raw = &*view.0;
+        let axes = |numbers: *mut isize| {
+            if numbers.is_null() {
+                return None;
+            }
+            // SAFETY: the shape and the strides have one number for each dimension.
+            let numbers = unsafe { slice::from_raw_parts(numbers, raw.ndim as usize) };
+            Some(numbers.iter().map(|&number| number as i64).collect())
+        };
+        let format = if raw.format.is_null() {
+            c"B"
+        } else {
+            // SAFETY: the format is a C string that lives as long as the view.
+
+            unsafe { CStr::from_ptr(raw.format) }
+        };
+        let strided = Strided {
+            address: raw.buf.expose_provenance() as u64,
+            shape: axes(raw.shape).unwrap_or_default(),
+            strides: axes(raw.strides),
+            item_size: raw.itemsize as u64,
+            dtype: dtype(object, &format.to_string_lossy(), raw.itemsize as u64)?,
+            is_read_only: raw.readonly != 0,
+        };
+        Ok(Some(Self {
+            layout: strided.into_layout(role)?,
+            owner: Owner::View(view),
+        }))
+    }
+
     pub(super) fn of_dlpack(exported: Exported<'py>) -> Self {
         Self {
             layout: exported.layout,
@@ -106,8 +162,30 @@ pub fn new_bytes<'py>(
         .call1((len,))?
         .cast_into::<PyBytes>()?;
     // SAFETY: the object is new and has `len` bytes. Python lets its creator fill it until it is shared.
-    read(unsafe {
+    let out = unsafe {
         slice::from_raw_parts_mut(ffi::PyBytes_AsString(bytes.as_ptr()).cast(), len as usize)
-    })?;
+    };
+    read(out)?;
     Ok(bytes)
+}
+
+/// Reads a format string of the `struct` module.
+fn dtype(array: &Bound<PyAny>, format: &str, size: u64) -> PyResult<DType> {
+    let kind = match format.trim_start_matches(['@', '=', '<']) {
+        "b" | "h" | "i" | "l" | "q" | "n" => "int",
+        "B" | "H" | "I" | "L" | "Q" | "N" | "c" => "uint",
+        "e" | "f" | "d" => "float",
+        "Zf" | "Zd" => "complex",
+        "?" => "bool",
+        // The names of fields stand between colons.
+        _ if format
+            .split(':')
+            .step_by(2)
+            .any(|codes| codes.contains('O')) =>
+        {
+            return Err(holds_objects());
+        }
+        _ => return DType::ask(array, format),
+    };
+    Ok(DType::Number(kind, size))
 }

@@ -30,34 +30,27 @@ pub(super) fn module_of<'py>(
     Ok(is_instance.then_some(module))
 }
 
+/// Whether an object is an instance of a class in a module that the program has imported.
+macro_rules! is_instance {
+    ($object:ident, $module:literal, $class:literal) => {{
+        let py = $object.py();
+        Ok(module_of($object, intern!(py, $module), intern!(py, $class))?.is_some())
+    }};
+}
+
 /// JAX's arrays are immutable: it shares and caches their values. Its DLPack capsules are too old to say so.
 pub(super) fn is_jax_array(array: &Bound<PyAny>) -> PyResult<bool> {
-    Ok(module_of(
-        array,
-        intern!(array.py(), "jax"),
-        intern!(array.py(), "Array"),
-    )?
-    .is_some())
+    is_instance!(array, "jax", "Array")
 }
 
 pub(super) fn is_masked_array(array: &Bound<PyAny>) -> PyResult<bool> {
-    Ok(module_of(
-        array,
-        intern!(array.py(), "numpy.ma"),
-        intern!(array.py(), "MaskedArray"),
-    )?
-    .is_some())
+    is_instance!(array, "numpy.ma", "MaskedArray")
 }
 
 /// Both of CuPy's protocols give the stream of the current GPU, which may not be the array's, and its DLPack
 /// rounds strides down to whole elements.
 pub(super) fn is_cupy_array(array: &Bound<PyAny>) -> PyResult<bool> {
-    Ok(module_of(
-        array,
-        intern!(array.py(), "cupy"),
-        intern!(array.py(), "ndarray"),
-    )?
-    .is_some())
+    is_instance!(array, "cupy", "ndarray")
 }
 
 /// Returns the `CUstream` that this thread's CuPy work on a GPU goes to, if the program has imported CuPy.

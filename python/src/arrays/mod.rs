@@ -1,6 +1,5 @@
 //! Finds out where an array's bytes are, through whichever protocol it has.
 
-mod buffer_protocol;
 mod device;
 mod dlpack;
 mod host;
@@ -11,7 +10,7 @@ mod torch;
 
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
-use self::dlpack::Place;
+use self::dlpack::Location;
 pub use self::{
     device::{Adopted, DeviceArray, Producer, wait_for_consumers},
     host::{HostArray, new_bytes},
@@ -34,14 +33,14 @@ impl<'py> Array<'py> {
             return Err(layout::has_a_mask());
         }
         // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface has.
-        let refusal = match buffer_protocol::export(object, role) {
+        let refusal = match HostArray::of_buffer_protocol(object, role) {
             Ok(Some(array)) => return Ok(Self::Host(array)),
             other => other.err(),
         };
         if let Some((tensor, exported)) = Tensor::export(object, role)? {
-            return Ok(match exported.place {
-                Place::Host => Self::Host(HostArray::of_torch(tensor, exported)),
-                Place::Gpu(index) => {
+            return Ok(match exported.location {
+                Location::Host => Self::Host(HostArray::of_torch(tensor, exported)),
+                Location::Gpu(index) => {
                     Self::Device(DeviceArray::Torch(tensor, exported.layout, index))
                 }
             });
@@ -53,11 +52,11 @@ impl<'py> Array<'py> {
             return HostArray::of_interface(object, &interface, role).map(Self::Host);
         }
         if object.hasattr(intern!(py, "__dlpack__"))? {
-            return Ok(match dlpack::place_of(object)? {
-                Place::Host => {
+            return Ok(match dlpack::location_of(object)? {
+                Location::Host => {
                     Self::Host(HostArray::of_dlpack(dlpack::export(object, None, role)?))
                 }
-                Place::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
+                Location::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
             });
         }
         if object.hasattr(intern!(py, "__cuda_array_interface__"))? {
