@@ -61,7 +61,9 @@ fn a_hit_allocates_nothing() {
         let gpu = windowed(&Sim::new().unwrap()).route(route).open().unwrap();
         let buffer = gpu.alloc(GIB).unwrap();
         buffer.write_via(Route::Window, 0, &[0; 200_000]).unwrap();
-        let (lease, stats, mut out) = (buffer.lease(MIB..2 * MIB).unwrap(), gpu.stats(), [0; 512]);
+        let lease = buffer.lease(MIB..2 * MIB).unwrap();
+        let stats = gpu.stats();
+        let mut out = [0; 512];
         let before = HEAP.get();
         assert!(before.0 > 0);
         for offset in (0..100_000).step_by(1000) {

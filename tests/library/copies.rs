@@ -7,6 +7,8 @@ use gdr_window::{
     sim::{Call, Sim},
 };
 
+use crate::support::kit::pattern;
+
 const ROUTES: [Route; 3] = [Route::Auto, Route::Window, Route::Engine];
 
 fn open(len: u64, settings: impl FnOnce(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu, Buffer) {
@@ -24,12 +26,6 @@ fn open(len: u64, settings: impl FnOnce(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu,
     (sim, gpu, buffer)
 }
 
-fn bytes(len: u64, seed: usize) -> Vec<u8> {
-    (0..len as usize)
-        .map(|at| (at % 251 + at / 4093 + seed) as u8)
-        .collect()
-}
-
 fn on_device(sim: &Sim, buffer: &Buffer, offset: u64, len: usize) -> Vec<u8> {
     let mut out = vec![0; len];
     sim.read(buffer.device_ptr() + offset, &mut out).unwrap();
@@ -39,9 +35,10 @@ fn on_device(sim: &Sim, buffer: &Buffer, offset: u64, len: usize) -> Vec<u8> {
 #[test]
 fn every_route_reads_what_every_route_wrote_across_4_gib() {
     let (sim, _, buffer) = open(16 * GIB, |gpu| gpu);
-    for (seed, len) in [1, 100, 70 * KIB, 9 * MIB + 5].into_iter().enumerate() {
-        for (turn, write) in ROUTES.into_iter().enumerate() {
-            let (offset, sent) = (4 * GIB - len / 2, bytes(len, 3 * seed + turn));
+    for (seed, len) in (0..).zip([1, 100, 70 * KIB, 9 * MIB + 5]) {
+        for (turn, write) in (0..).zip(ROUTES) {
+            let offset = 4 * GIB - len / 2;
+            let sent = pattern(3 * seed + turn, len);
             buffer.write_via(write, offset, &sent).unwrap();
             assert!(
                 on_device(&sim, &buffer, offset - 1, sent.len() + 2)
@@ -120,7 +117,7 @@ fn auto_maps_a_page_in_repeated_use_and_no_other() {
     assert_eq!([4096, 4097].map(read), [Route::Window, Route::Engine]);
     assert_eq!(
         buffer
-            .write_via(Route::Auto, 0, &bytes(2 * MIB, 0))
+            .write_via(Route::Auto, 0, &pattern(0, 2 * MIB))
             .unwrap(),
         Route::Engine
     );
@@ -154,7 +151,8 @@ fn staging_shrinks_and_then_goes_when_page_locking_fails() {
     for (failures, staging) in [(0, 4 * MIB), (1, MIB), (2, 256 * KIB), (u64::MAX, 0)] {
         let (sim, gpu, buffer) = open(8 * MIB, |gpu| gpu.threads(0));
         sim.fail(Call::PageLock, 0, failures);
-        let (sent, mut out) = (bytes(8 * MIB, 1), vec![0; 8 << 20]);
+        let sent = pattern(1, 8 * MIB);
+        let mut out = vec![0; 8 << 20];
         buffer
             .write_at(0, &sent)
             .and(buffer.read_at(0, &mut out))
@@ -167,7 +165,7 @@ fn staging_shrinks_and_then_goes_when_page_locking_fails() {
     }
     let (sim, _, buffer) = open(8 * MIB, |gpu| gpu.page_locking(false));
     buffer
-        .write_at(0, &bytes(8 * MIB, 1))
+        .write_at(0, &pattern(1, 8 * MIB))
         .and(buffer.read_at(0, &mut [0; 8]))
         .unwrap();
     assert_eq!(sim.calls(Call::PageLock), 0);
@@ -178,7 +176,7 @@ fn a_failure_midway_says_which_bytes_are_done() {
     for (route, call) in [(Route::Window, Call::Pin), (Route::Engine, Call::Copy)] {
         let (sim, _, buffer) = open(64 * MIB, |gpu| gpu.threads(0));
         sim.fail(call, 5, u64::MAX);
-        let sent = bytes(60 * MIB, 1);
+        let sent = pattern(1, 60 * MIB);
         let Err(Error::Partial { done, len, .. }) = buffer.write_via(route, 3, &sent) else {
             panic!("{route} did not fail so")
         };
@@ -191,11 +189,10 @@ fn a_failure_midway_says_which_bytes_are_done() {
 fn the_engine_moves_exactly_its_bytes_on_either_side_of_each_threshold() {
     for (threads, longest_split) in [(1, 8 * MIB), (3, 16 * MIB), (15, 56 * MIB)] {
         let (sim, _, buffer) = open(64 * MIB, |gpu| gpu.threads(threads).route(Route::Engine));
-        for (seed, len) in [MIB - 1, MIB, 3 * MIB + 77, longest_split - 1, longest_split]
-            .into_iter()
-            .enumerate()
+        for (seed, len) in (0..).zip([MIB - 1, MIB, 3 * MIB + 77, longest_split - 1, longest_split])
         {
-            let (sent, mut out) = (bytes(len + 3, seed), vec![0; len as usize + 6]);
+            let sent = pattern(seed, len + 3);
+            let mut out = vec![0; len as usize + 6];
             buffer.write_at(4099, &sent[3..]).unwrap();
             assert!(
                 on_device(&sim, &buffer, 4098, len as usize + 2)
@@ -252,7 +249,8 @@ fn a_split_copy_uses_whichever_staging_buffers_can_be_page_locked() {
         let (sim, _, buffer) = open(15 * MIB, |gpu| gpu.route(Route::Engine));
         sim.fail(Call::PageLock, skip, failures);
         for seed in 0..3 {
-            let (sent, mut out) = (bytes(15 * MIB - 1, seed), vec![0; (15 << 20) - 1]);
+            let sent = pattern(seed, 15 * MIB - 1);
+            let mut out = vec![0; (15 << 20) - 1];
             buffer
                 .write_at(1, &sent)
                 .and(buffer.read_at(1, &mut out))
@@ -265,7 +263,7 @@ fn a_split_copy_uses_whichever_staging_buffers_can_be_page_locked() {
 #[test]
 fn a_staged_read_that_fails_has_delivered_the_bytes_that_it_says_are_done() {
     let (sim, _, buffer) = open(60 * MIB, |gpu| gpu.threads(15).route(Route::Engine));
-    let sent = bytes(60 * MIB, 1);
+    let sent = pattern(1, 60 * MIB);
     buffer.write_at(0, &sent).unwrap();
     for len in [50 << 20, 60 << 20] {
         let mut out = vec![0; len];
@@ -287,7 +285,7 @@ fn a_long_write_takes_whole_slots_of_memory_at_any_alignment() {
     });
     // SAFETY: `buffer` outlives the adopted part.
     let part = unsafe { gpu.adopt_raw(buffer.device_ptr() + 200_001, 40 * MIB) }.unwrap();
-    let sent = bytes(40 * MIB - 7, 1);
+    let sent = pattern(1, 40 * MIB - 7);
     part.write_at(7, &sent).unwrap();
     assert!(on_device(&sim, &buffer, 200_007, sent.len() + 2) == [&[0], &sent[..], &[0]].concat());
 }
@@ -318,7 +316,8 @@ fn a_batch_keeps_its_order_across_routes() {
         .unwrap();
     assert_eq!(on_device(&sim, &buffer, edge - 1, 5), b"aeddb");
     assert_eq!(gpu.stats().engine_bytes, 6);
-    let (mut near, mut across) = ([0; 2], [0; 4]);
+    let mut near = [0; 2];
+    let mut across = [0; 4];
     buffer
         .read_batch(&mut [(edge, &mut across), (edge - 1, &mut near)])
         .unwrap();
@@ -328,7 +327,9 @@ fn a_batch_keeps_its_order_across_routes() {
 #[test]
 fn a_cursor_copies_seeks_and_stops_at_the_end() {
     let (_, _, buffer) = open(6 * MIB + 1, |gpu| gpu);
-    let (sent, mut cursor, mut back) = (bytes(buffer.len(), 2), buffer.cursor(), Vec::new());
+    let sent = pattern(2, buffer.len());
+    let mut cursor = buffer.cursor();
+    let mut back = Vec::new();
     sent.chunks(8191)
         .try_for_each(|part| cursor.write_all(part))
         .and(cursor.flush())
@@ -409,7 +410,7 @@ fn a_flush_of_a_buffer_with_no_slot_reads_through_another_s() {
 fn swaps_give_their_host_buffer_back_and_dropped_ones_are_reused() {
     let (sim, gpu, buffer) = open(MIB, |gpu| gpu);
     let mut host = gpu.alloc_host(1000).unwrap();
-    host.copy_from_slice(&bytes(1000, 4));
+    host.copy_from_slice(&pattern(4, 1000));
     let host = buffer
         .swap_in(MIB - 999, host, Stream::DEFAULT)
         .unwrap_err()
@@ -423,14 +424,15 @@ fn swaps_give_their_host_buffer_back_and_dropped_ones_are_reused() {
         .unwrap()
         .wait()
         .unwrap();
-    assert!(*host == bytes(900, 4));
+    assert!(*host == pattern(4, 900));
     host.free();
     assert_eq!(sim.counts().page_locked, 0);
 }
 
 #[test]
 fn copies_within_the_gpu_refuse_overlap_and_other_gpus() {
-    let ((sim, gpu, buffer), (_, _, foreign)) = (open(MIB, |gpu| gpu), open(MIB, |gpu| gpu));
+    let (sim, gpu, buffer) = open(MIB, |gpu| gpu);
+    let (_, _, foreign) = open(MIB, |gpu| gpu);
     let source = gpu.alloc(10).unwrap();
     source
         .write_at(0, b"0123456789")

@@ -21,7 +21,7 @@ use rustix::process::Resource;
 use crate::{
     scenarios::field_faults,
     support::{
-        doubles::{Doubles, Setup},
+        doubles::{Doubles, Setup, driver},
         kit::{contents, file_of, limit, pattern, read, refused},
     },
 };
@@ -60,15 +60,17 @@ proptest! {
     #![proptest_config(Config { cases: 24, rng_seed: RngSeed::Fixed(12), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn any_range_goes_both_ways_and_leaves_its_neighbours_alone(
+    fn any_range_is_loaded_and_saved_and_leaves_its_neighbours_alone(
         len in prop_oneof![0..5000_u64, 0..9 * MIB],
         offset in 0..3 * MIB,
         file_offset in 0..3 * MIB,
         settings in 0..SETTINGS.len(),
     ) {
         let (_, _, buffer) = open(offset + len + 9, SETTINGS[settings]);
-        let (bytes, skipped) = (pattern(1, file_offset + len + 9), file_offset as usize);
-        let (mut source, wanted) = (file_of(&bytes), &bytes[skipped..][..len as usize]);
+        let bytes = pattern(1, file_offset + len + 9);
+        let skipped = file_offset as usize;
+        let mut source = file_of(&bytes);
+        let wanted = &bytes[skipped..][..len as usize];
         buffer.copy_from_file(offset..offset + len, &source, file_offset).unwrap();
         let expected = [&vec![0; offset as usize], wanted, &[0; 9]].concat();
         assert!(read(&buffer, Route::Window, 0, buffer.len()) == expected);
@@ -83,7 +85,8 @@ proptest! {
 #[test]
 fn offsets_past_4_gib_stay_whole_and_host_memory_stays_bounded() {
     let (sim, gpu, buffer) = open(6 * GIB, |gpu| gpu.threads(20));
-    let (bytes, file) = (pattern(2, 100 * MIB), file_of(&[]));
+    let bytes = pattern(2, 100 * MIB);
+    let file = file_of(&[]);
     let range = 5 * GIB + 3..5 * GIB + 3 + 100 * MIB;
     buffer
         .write_via(Route::Engine, range.start, &bytes)
@@ -100,11 +103,11 @@ fn offsets_past_4_gib_stay_whole_and_host_memory_stays_bounded() {
 #[test]
 fn more_callers_than_staging_buffers_each_get_their_bytes() {
     const EACH: u64 = 5 * MIB;
-    let ((sim, _, buffer), bytes) = (
-        open(16 * EACH, |gpu| gpu.threads(14)),
-        pattern(7, 16 * EACH),
-    );
-    let (buffer, source, copy) = (&buffer, &file_of(&bytes), &file_of(&[]));
+    let (sim, _, buffer) = open(16 * EACH, |gpu| gpu.threads(14));
+    let bytes = pattern(7, 16 * EACH);
+    let buffer = &buffer;
+    let source = &file_of(&bytes);
+    let copy = &file_of(&[]);
     sim.set_delay(Call::Copy, Duration::from_millis(2), Duration::ZERO);
     thread::scope(|scope| {
         for start in (0..16).map(|index| index * EACH) {
@@ -125,7 +128,8 @@ fn more_callers_than_staging_buffers_each_get_their_bytes() {
 fn a_short_file_is_copied_to_its_last_byte() {
     for settings in SETTINGS {
         for has in [0, 1, 2 * MIB - 5, 7 * MIB + 3] {
-            let ((_, _, buffer), bytes) = (open(20 * MIB, settings), pattern(3, 5 + has));
+            let (_, _, buffer) = open(20 * MIB, settings);
+            let bytes = pattern(3, 5 + has);
             let stop = stopped(buffer.copy_from_file(9.., file_of(&bytes), 5));
             assert_eq!(stop, (has, 5 + has, ErrorKind::UnexpectedEof));
             let expected = [&bytes[5..], &vec![0; (20 * MIB - 9 - has) as usize]].concat();
@@ -150,13 +154,11 @@ fn a_full_disk_says_how_much_was_written() {
 
     // A limit on file sizes stops a write midway, as a disk that fills up does.
     Doubles::none().run(|| {
-        let (bytes, buffers) = (
-            pattern(4, 12 * MIB),
-            SETTINGS.map(|settings| open(12 * MIB, settings).2),
-        );
-        buffers
-            .iter()
-            .for_each(|buffer| buffer.write_at(0, &bytes).unwrap());
+        let bytes = pattern(4, 12 * MIB);
+        let buffers = SETTINGS.map(|settings| open(12 * MIB, settings).2);
+        for buffer in &buffers {
+            buffer.write_at(0, &bytes).unwrap();
+        }
         // SAFETY: ignoring a signal runs no code.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         limit(Resource::Fsize, ROOM);
@@ -173,7 +175,8 @@ fn a_full_disk_says_how_much_was_written() {
 
 #[test]
 fn a_failed_engine_copy_says_how_much_is_done() {
-    let (bytes, (sim, _, buffer)) = (pattern(5, 12 * MIB), open(12 * MIB, |gpu| gpu.threads(3)));
+    let bytes = pattern(5, 12 * MIB);
+    let (sim, _, buffer) = open(12 * MIB, |gpu| gpu.threads(3));
     let done = |result| match result {
         Err(Error::Partial { done, .. }) => done,
         Err(Error::Call { .. }) => 0,
@@ -195,10 +198,8 @@ fn a_failed_engine_copy_says_how_much_is_done() {
 
 #[test]
 fn unsuitable_files_and_ranges_are_refused() {
-    let ((_, _, buffer), named) = (
-        open(100, |gpu| gpu),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let (_, _, buffer) = open(100, |gpu| gpu);
+    let named = tempfile::NamedTempFile::new().unwrap();
     let (reader, writer) = io::pipe().unwrap();
     refused(
         buffer.copy_from_file(.., &reader, 0),
@@ -241,7 +242,8 @@ fn unsuitable_files_and_ranges_are_refused() {
 #[test]
 #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
 fn direct_io_works_at_any_offset_in_the_buffer() {
-    let (bytes, named) = (pattern(6, 9 * MIB), tempfile::NamedTempFile::new().unwrap());
+    let bytes = pattern(6, 9 * MIB);
+    let named = tempfile::NamedTempFile::new().unwrap();
     let direct = OpenOptions::new()
         .read(true)
         .write(true)
@@ -261,8 +263,10 @@ fn direct_io_works_at_any_offset_in_the_buffer() {
 
 #[test]
 fn a_cursor_sees_what_a_file_brought() {
-    let ((_, _, buffer), file) = (open(MIB, |gpu| gpu), file_of(&[]));
-    let (mut cursor, mut byte) = (buffer.cursor(), [0]);
+    let (_, _, buffer) = open(MIB, |gpu| gpu);
+    let file = file_of(&[]);
+    let mut cursor = buffer.cursor();
+    let mut byte = [0];
     (0..100).for_each(|_| cursor.read_exact(&mut byte).unwrap());
     file.write_all_at(&[9], 0).unwrap();
     buffer.copy_from_file(100..101, &file, 0).unwrap();
@@ -273,7 +277,7 @@ fn a_cursor_sees_what_a_file_brought() {
 /// The double runs a copy only when it is waited for, so a missing wait gives wrong bytes.
 #[test]
 fn files_wait_for_the_engine_and_for_swaps() {
-    Doubles::new(Setup::Driver(580)).run_cleanly(field_faults::files_go_both_ways_after_a_swap);
+    driver().run_cleanly(field_faults::files_are_loaded_and_saved_after_a_swap);
     let without_locking = Doubles::new(Setup::CudaOnly).knob("host_lock_limit", MIB as i64);
-    without_locking.run_cleanly(field_faults::files_go_both_ways_after_a_swap);
+    without_locking.run_cleanly(field_faults::files_are_loaded_and_saved_after_a_swap);
 }

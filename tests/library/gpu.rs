@@ -36,7 +36,8 @@ fn a_graph_s_allocation_has_no_window() {
         on_gpu(|gpu| {
             let stream = cuda::get("cuStreamCreate", &[1]);
             cuda::call("cuStreamBeginCapture_v2", &[stream, 0]);
-            let (pointer, mut graph) = (cuda::get("cuMemAllocAsync", &[LEN, stream]), 0_u64);
+            let pointer = cuda::get("cuMemAllocAsync", &[LEN, stream]);
+            let mut graph = 0_u64;
             cuda::call(
                 "cuStreamEndCapture",
                 &[stream, cuda::address(&raw mut graph)],

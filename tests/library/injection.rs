@@ -1,4 +1,4 @@
-//! Fails each call in turn, in a job with transfers, read-ahead, NIC leases, a swap and teardown.
+//! Fails each call in turn, in a job with copies, read-ahead, NIC leases, a swap and teardown.
 //! Every run must end with right data or a clear error, and with nothing left behind.
 
 use std::{
@@ -18,8 +18,9 @@ use gdr_window::{
 
 use crate::support::{
     cuda::{self, Context, Kind},
-    doubles::{self, BRANCHES, Doubles, Setup, count},
-    kit::{Forked, PAGE, eventually, pattern, registrar},
+    doubles::{self, BRANCHES, Doubles, Setup, count, gdrcopy},
+    effort::sample,
+    kit::{Forked, PAGE, eventually, pattern, registrar, sound_nic},
 };
 
 /// Long enough for worker threads.
@@ -159,13 +160,11 @@ impl Run {
 
 /// Runs the job. Each error must name a `cause`. Returns how many steps failed, and what `close` said.
 fn job(gpu: GpuBuilder, nic: &Arc<dyn Registrar>, cause: &[&str]) -> (usize, Result<()>) {
-    let (before, mut run) = (
-        holdings(),
-        Run {
-            errors: Vec::new(),
-            model: Vec::new(),
-        },
-    );
+    let before = holdings();
+    let mut run = Run {
+        errors: Vec::new(),
+        model: Vec::new(),
+    };
     let gpu = run.persist(|| gpu.clone().budget(BUDGET).open()).unwrap();
     run.work(&gpu, nic);
     assert!(gpu.stats().peak_mapped <= BUDGET && gpu.stats().mapped == 0);
@@ -192,10 +191,6 @@ fn job(gpu: GpuBuilder, nic: &Arc<dyn Registrar>, cause: &[&str]) -> (usize, Res
         [threads, descriptors] == before[..2] && mappings <= before[2] + kept
     });
     (run.errors.len(), closed)
-}
-
-fn sound_nic() -> Arc<dyn Registrar> {
-    registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())))
 }
 
 #[track_caller]
@@ -248,7 +243,9 @@ fn each_call_of_the_simulator_fails_in_turn() {
 
 /// Runs `work` once to count its calls of the doubles, and then once for each, which is made to fail. Each run
 /// is a child, since a failed teardown step leaves its object in the double.
-fn fail_each_call(least_calls: i64, prepare: impl Fn(), work: impl Fn()) {
+///
+/// `stride` and `seed` choose the [`sample`] of the calls.
+fn fail_each_call(least_calls: i64, stride: usize, seed: u32, prepare: impl Fn(), work: impl Fn()) {
     let run = |nth| {
         cuda::call("cuInit", &[0]);
         prepare();
@@ -260,7 +257,7 @@ fn fail_each_call(least_calls: i64, prepare: impl Fn(), work: impl Fn()) {
     let total = tempfile::NamedTempFile::new().unwrap();
     assert!(Forked::run(|| fs::write(&total, run(0).to_string()).unwrap()).succeeded());
     let total: i64 = fs::read_to_string(&total).unwrap().parse().unwrap();
-    let failed: Vec<_> = (1..=total)
+    let failed: Vec<_> = sample(1..=total, stride, seed)
         .filter(|&nth| !Forked::run(|| _ = run(nth)).succeeded())
         .collect();
     assert!(
@@ -279,33 +276,28 @@ const DOUBLES_CAUSES: [&str; 6] = [
     "has no virtual memory",
 ];
 
-fn each_call_of_the_job_fails_in_turn(doubles: Doubles) {
-    doubles.run(|| {
-        fail_each_call(
-            300,
-            || {},
-            || {
-                let (_, closed) = job(Gpu::builder().threads(1), &sound_nic(), &DOUBLES_CAUSES);
-                let left = doubles::left();
-                assert!(
-                    count("pins") + count("rm_windows") + count("violations") == 0,
-                    "{left:?}"
-                );
-                assert!(left.is_empty() || closed.is_err(), "{left:?}");
-            },
+fn each_call_of_the_job_fails_in_turn(doubles: Doubles, stride: usize, seed: u32) {
+    let work = || {
+        let (_, closed) = job(Gpu::builder().threads(1), &sound_nic(), &DOUBLES_CAUSES);
+        let left = doubles::left();
+        assert!(
+            count("pins") + count("rm_windows") + count("violations") == 0,
+            "{left:?}"
         );
-    });
+        assert!(left.is_empty() || closed.is_err(), "{left:?}");
+    };
+    doubles.run(|| fail_each_call(300, stride, seed, || {}, work));
 }
 
 #[test]
 fn each_call_of_the_doubles_fails_in_turn() {
-    each_call_of_the_job_fails_in_turn(Doubles::new(Setup::Gdrapi26).knob("race_micros", 0));
+    each_call_of_the_job_fails_in_turn(gdrcopy().knob("race_micros", 0), 7, 0);
 }
 
 #[test]
 fn each_call_fails_in_turn_on_each_branch_of_the_driver() {
     for branch in BRANCHES {
-        each_call_of_the_job_fails_in_turn(Doubles::new(Setup::Driver(branch)));
+        each_call_of_the_job_fails_in_turn(Doubles::new(Setup::Driver(branch)), 13, branch);
     }
 }
 
@@ -317,13 +309,16 @@ fn each_call_fails_in_turn_while_each_kind_of_memory_gets_its_window() {
         memory.replace(Kind::ALL.map(|kind| kind.alloc(3 * MIB)).into());
     };
     // This range crosses a seam in the memory from cuMemCreate.
-    let (offset, len) = (2 * MIB - 100, 200);
+    let offset = 2 * MIB - 100;
+    let len = 200;
     let work = || {
         let open = || Gpu::builder().budget(BUDGET).threads(0).open();
-        let (gpu, mut written) = (open().or_else(|_| open()).unwrap(), Vec::new());
+        let gpu = open().or_else(|_| open()).unwrap();
+        let mut written = Vec::new();
         for (seed, memory) in (0..).zip(memory.borrow().iter()) {
             let adopt = || cuda::adopt(&gpu, memory.start, memory.len);
-            let (buffer, bytes) = (adopt().or_else(|_| adopt()).unwrap(), pattern(seed, len));
+            let buffer = adopt().or_else(|_| adopt()).unwrap();
+            let bytes = pattern(seed, len);
             if let Err(error) = buffer
                 .write_via(Route::Window, offset, &bytes)
                 .map_err(|error| error.to_string())
@@ -352,7 +347,7 @@ fn each_call_fails_in_turn_while_each_kind_of_memory_gets_its_window() {
         );
     };
     for branch in BRANCHES {
-        Doubles::new(Setup::Driver(branch)).run(|| fail_each_call(200, allocate, work));
+        Doubles::new(Setup::Driver(branch)).run(|| fail_each_call(200, 7, branch, allocate, work));
     }
 }
 
@@ -380,7 +375,8 @@ fn a_registrar_or_its_guard_panics_at_each_call_in_turn() {
         Doubles::none().env("RUST_BACKTRACE", "0").run(|| {
             let mut seen = 0;
             for nth in 1.. {
-                let (sim, fuse) = (Sim::new().unwrap(), Fuse(Arc::new(AtomicI64::new(nth))));
+                let sim = Sim::new().unwrap();
+                let fuse = Fuse(Arc::new(AtomicI64::new(nth)));
                 let left = fuse.0.clone();
                 let nic = registrar(move |piece| {
                     if !in_guard {

@@ -12,13 +12,10 @@ use std::{
     time::Duration,
 };
 
-use gdr_window::{
-    Buffer, Error, GIB, Gpu, KIB, LeaseRequest, Limit, MIB, Result, Route, nic::Registration,
-    sim::Sim,
-};
+use gdr_window::{Buffer, Error, GIB, Gpu, KIB, LeaseRequest, Limit, MIB, Result, Route, sim::Sim};
 
 use crate::support::kit::{
-    PAGE, eventually, pattern, read, refused, registrar, round_trip, windowed,
+    PAGE, eventually, pattern, read, refused, round_trip, sound_nic, windowed,
 };
 
 const LONG: Duration = Duration::from_secs(60);
@@ -140,11 +137,9 @@ fn overlapping_contiguous_leases_each_count_against_the_budget() {
 #[test]
 fn small_leases_that_keep_coming_do_not_starve_the_longest_one() {
     let gpu = windowed(&Sim::new().unwrap()).timeout(LONG).open().unwrap();
-    let (buffer, stop, taken) = (
-        gpu.alloc(GIB).unwrap(),
-        AtomicBool::new(false),
-        AtomicU64::new(0),
-    );
+    let buffer = gpu.alloc(GIB).unwrap();
+    let stop = AtomicBool::new(false);
+    let taken = AtomicU64::new(0);
     let keep_leasing = |offset: u64| {
         while !stop.load(Relaxed) {
             let _lease = buffer.lease(offset..offset + 64).unwrap();
@@ -169,7 +164,8 @@ fn small_leases_that_keep_coming_do_not_starve_the_longest_one() {
 #[test]
 fn later_waiters_do_not_starve_the_longest_lease_when_leases_outlast_the_grace_period() {
     let (_, gpu, buffer) = sixteen_pages(LONG);
-    let (stop, taken) = (AtomicBool::new(false), AtomicU64::new(0));
+    let stop = AtomicBool::new(false);
+    let taken = AtomicU64::new(0);
     let keep_leasing = |index: u64| {
         while !stop.load(Relaxed) {
             let _lease = buffer
@@ -259,7 +255,7 @@ fn leases_inside_another_take_nothing_from_the_share_and_leave_room_for_copies()
             .map(|page| buffer.lease(page * PAGE..=page * PAGE).unwrap())
             .collect();
         let _other = buffer.lease(MIB..MIB + 6 * PAGE).unwrap();
-        let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+        let nic = sound_nic();
         let _nic = buffer.register(.., nic).unwrap().lease(..2 * PAGE).unwrap();
         // One of the six has a slot of its own, and the others share.
         assert_eq!(gpu.stats().leased, 15 * PAGE);
@@ -279,13 +275,14 @@ fn a_lease_inside_another_needs_no_bar1_space() {
 #[test]
 fn cpu_and_nic_requests_are_woken_when_there_is_room() {
     let (_, _, buffer) = sixteen_pages(LONG);
-    let in_the_way = buffer.lease(..11 * PAGE).unwrap();
-    let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+    let blocker = buffer.lease(..11 * PAGE).unwrap();
+    let nic = sound_nic();
     let mut cpu = Waiting::new(buffer.request_lease_contiguous(MIB..MIB + 2 * PAGE));
     let mut nic = Waiting::new(buffer.register(.., nic).unwrap().request_lease(..4 * PAGE));
     // The requests keep the buffer alive.
-    drop((in_the_way, buffer));
-    let (lease, registered) = (cpu.finish().unwrap(), nic.finish().unwrap());
+    drop((blocker, buffer));
+    let lease = cpu.finish().unwrap();
+    let registered = nic.finish().unwrap();
     assert_eq!(
         (lease.offset(), lease.views().count(), registered.rkey()),
         (MIB, 1, 2)
@@ -299,7 +296,7 @@ fn cpu_and_nic_requests_are_woken_when_there_is_room() {
 #[test]
 fn a_request_is_woken_to_time_out_and_a_dropped_one_leaves_nothing() {
     let (_, gpu, buffer) = sixteen_pages(Duration::from_millis(500));
-    let in_the_way = buffer.lease(..11 * PAGE).unwrap();
+    let blocker = buffer.lease(..11 * PAGE).unwrap();
     let error = Waiting::new(buffer.request_lease(MIB..MIB + 2 * PAGE))
         .finish()
         .unwrap_err();
@@ -316,7 +313,7 @@ fn a_request_is_woken_to_time_out_and_a_dropped_one_leaves_nothing() {
         outside,
         Poll::Ready(Err(Error::OutOfBounds { .. }))
     ));
-    drop((in_the_way, buffer));
+    drop((blocker, buffer));
     gpu.close().unwrap();
 }
 
@@ -333,27 +330,25 @@ fn a_request_that_is_not_polled_after_its_timeout_holds_nobody_back() {
 #[test]
 fn a_request_is_woken_when_a_window_that_shrank_meanwhile_grows_back() {
     let (sim, gpu, buffer) = sixteen_pages(Duration::MAX);
-    let (_kept, in_the_way) = (
-        buffer.lease(MIB..=MIB).unwrap(),
-        buffer.lease(..4 * PAGE).unwrap(),
-    );
+    let _kept = buffer.lease(MIB..=MIB).unwrap();
+    let blocker = buffer.lease(..4 * PAGE).unwrap();
     let mut request = Waiting::new(buffer.request_lease(2 * MIB..2 * MIB + 8 * PAGE));
     sim.set_tenant(220 * MIB);
-    let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+    let nic = sound_nic();
     assert!(matches!(
         buffer.register(.., nic).unwrap().try_lease(..8),
         Err(Error::BarFull { .. })
     ));
     assert!(gpu.stats().limit <= 5 * PAGE);
     sim.set_tenant(0);
-    drop(in_the_way);
+    drop(blocker);
     assert_eq!(request.finish().unwrap().len(), 8 * PAGE);
 }
 
 #[test]
 fn a_request_that_another_lease_widens_past_the_share_is_woken_when_that_lease_ends() {
     let (_, _, buffer) = sixteen_pages(Duration::MAX);
-    let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
+    let nic = sound_nic();
     let region = buffer.register(.., nic).unwrap();
     let overlapped = region.lease(..8 * PAGE).unwrap();
     let mut request = Waiting::new(region.request_lease(7 * PAGE..15 * PAGE));
@@ -375,7 +370,8 @@ fn a_request_waits_for_another_process_to_give_bar1_back() {
 #[test]
 fn a_wait_ends_with_the_flag_or_with_the_last_value_seen() {
     let (sim, _, buffer) = sixteen_pages(Duration::ZERO);
-    let (lease, flag) = (buffer.lease(8..24).unwrap(), 1 << 40 | 5_u64);
+    let lease = buffer.lease(8..24).unwrap();
+    let flag = 1 << 40 | 5_u64;
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(5));
@@ -458,14 +454,16 @@ impl Drop for Owner {
 fn an_owner_is_dropped_after_the_last_handle_and_slot_or_given_back() {
     let (sim, gpu, memory) = sixteen_pages(Duration::ZERO);
     let (sender, dropped) = mpsc::channel();
-    let (address, owner) = (memory.device_ptr(), Owner(memory, sim, sender));
+    let address = memory.device_ptr();
+    let owner = Owner(memory, sim, sender);
     // SAFETY: a range past the allocation is refused.
     let owner = unsafe { gpu.adopt_owned(address, 2 * GIB, owner) }
         .unwrap_err()
         .value;
     // SAFETY: the owner keeps the memory allocated.
     let buffer = unsafe { gpu.adopt_owned(address, owner.0.len(), owner) }.unwrap();
-    let (shared, mut pieces) = (buffer.clone(), buffer.leases(..).into_owned());
+    let shared = buffer.clone();
+    let mut pieces = buffer.leases(..).into_owned();
     thread::spawn(move || shared.write_at(0, &[7; 8]).unwrap())
         .join()
         .unwrap();

@@ -15,7 +15,7 @@ use proptest::{
 
 use crate::support::{
     cuda::{Context, GRANULE, Kind, Plain, Segments, download, upload},
-    doubles::{Doubles, Setup, count},
+    doubles::{Doubles, Setup, count, driver},
     kit::{PAGE, pattern, read, refused},
 };
 
@@ -30,10 +30,8 @@ fn retain_all(gpu: &Gpu, buffer: &Buffer) -> Retained {
 
 /// Whether the kernel can read the byte at an offset, which tells without a fault whether it is resident.
 fn is_resident(mapping: &Mapping, offset: u64) -> bool {
-    let (file, byte) = (
-        tempfile::tempfile().unwrap(),
-        mapping.as_mut_ptr().wrapping_add(offset as usize),
-    );
+    let file = tempfile::tempfile().unwrap();
+    let byte = mapping.as_mut_ptr().wrapping_add(offset as usize);
     // SAFETY: only the kernel reads there, and it reports an absent page as an error.
     let is_readable = unsafe { libc::write(file.as_raw_fd(), byte.cast(), 1) == 1 };
     assert_eq!(mapping.is_resident(offset), is_readable);
@@ -48,7 +46,8 @@ fn mappings_hold_all_of_the_budget_but_the_copy_reserve() {
         (Some(1), 8 * MIB - PAGE),
         (Some(GIB), 4 * MIB),
     ] {
-        let (sim, builder) = (Sim::new().unwrap(), Gpu::builder().budget(8 * MIB));
+        let sim = Sim::new().unwrap();
+        let builder = Gpu::builder().budget(8 * MIB);
         let gpu = reserve
             .into_iter()
             .fold(builder.sim(&sim), |builder, bytes| {
@@ -102,7 +101,8 @@ fn copies_of_any_size_reach_a_mapping_that_stays_and_one_that_slides() {
         for (seed, (offset, len)) in
             (0..).zip([(0, 0), (5, 3), (PAGE - 1, 64 * KIB - 1), (1, len - 2)])
         {
-            let (bytes, mut out) = (pattern(seed, len), vec![0; len as usize]);
+            let bytes = pattern(seed, len);
+            let mut out = vec![0; len as usize];
             mapping
                 .write_at(offset, &bytes)
                 .and_then(|()| mapping.read_at(offset, &mut out))
@@ -150,10 +150,12 @@ fn a_sliding_mapping_keeps_its_addresses_while_slots_come_and_go() {
 
 #[test]
 fn every_kind_of_retained_memory_outlives_its_free_and_needs_no_cuda_call() {
-    Doubles::new(Setup::Driver(580)).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
+    driver().run_cleanly(|| {
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().open().unwrap();
         for kind in Kind::ALL {
-            let (memory, mut out) = (kind.alloc(4 * MIB), [0; 4]);
+            let memory = kind.alloc(4 * MIB);
+            let mut out = [0; 4];
             let retained = retain(&gpu, memory.start, memory.len).unwrap();
             upload(memory.start + 3 * MIB, b"kept");
             drop(memory);
@@ -185,11 +187,9 @@ fn every_kind_of_retained_memory_outlives_its_free_and_needs_no_cuda_call() {
 fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
     const SEGMENTS: u64 = 4;
     const PAGES: u64 = SEGMENTS * GRANULE / PAGE;
-    Doubles::new(Setup::Driver(580)).run_cleanly(|| {
-        let (_context, gpu) = (
-            Context::of(0),
-            Gpu::builder().copy_reserve(0).open().unwrap(),
-        );
+    driver().run_cleanly(|| {
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().copy_reserve(0).open().unwrap();
         let config = Config {
             cases: 20,
             rng_seed: RngSeed::Fixed(23),
@@ -210,7 +210,8 @@ fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
                 } else if action <= 2 && !mappings.is_empty() {
                     mappings.swap_remove(one as usize % mappings.len());
                 } else {
-                    let (start, len) = (one.min(other) * PAGE, (one.abs_diff(other) + 1) * PAGE);
+                    let start = one.min(other) * PAGE;
+                    let len = (one.abs_diff(other) + 1) * PAGE;
                     let mapping = retain(&gpu, segments.start + start, len).unwrap().map().unwrap();
                     mappings.push((mapping, start, numbers));
                 }
@@ -243,7 +244,8 @@ fn threads_map_and_unmap_the_same_memory_within_one_copy_of_it() {
     let memory = gpu.alloc(8 * PAGE).unwrap();
     let work = |thread: u64| {
         for round in 0..200 {
-            let (start, mut byte) = ((thread + round) % 5 * PAGE, [0]);
+            let start = (thread + round) % 5 * PAGE;
+            let mut byte = [0];
             let mapping = retain(&gpu, memory.device_ptr() + start, 4 * PAGE)
                 .unwrap()
                 .map()
@@ -261,46 +263,45 @@ fn threads_map_and_unmap_the_same_memory_within_one_copy_of_it() {
 
 #[test]
 fn a_retained_range_may_take_in_neighbours_and_gaps_but_not_empty_pages() {
-    Doubles::new(Setup::Driver(580))
-        .knob("gpus", 2)
-        .run_cleanly(|| {
-            let (_context, gpu) = (Context::of(1), Gpu::builder().device(1).open().unwrap());
-            let [gap, _neighbour, ours] = [4096, 40, PAGE].map(Plain::new);
-            let start = gap.0;
-            drop(gap);
-            assert_eq!(probe::device_of(start).unwrap(), 1);
-            let retained = retain(&gpu, start, 2 * PAGE).unwrap();
-            retained
-                .map()
-                .unwrap()
-                .write_at(ours.0 - start, b"ours")
-                .unwrap();
-            assert_eq!(
-                (retained.range(), download(ours.0, 4)),
-                (start..start + 2 * PAGE, b"ours".into())
+    driver().knob("gpus", 2).run_cleanly(|| {
+        let _context = Context::of(1);
+        let gpu = Gpu::builder().device(1).open().unwrap();
+        let [gap, _neighbour, ours] = [4096, 40, PAGE].map(Plain::new);
+        let start = gap.0;
+        drop(gap);
+        assert_eq!(probe::device_of(start).unwrap(), 1);
+        let retained = retain(&gpu, start, 2 * PAGE).unwrap();
+        retained
+            .map()
+            .unwrap()
+            .write_at(ours.0 - start, b"ours")
+            .unwrap();
+        assert_eq!(
+            (retained.range(), download(ours.0, 4)),
+            (start..start + 2 * PAGE, b"ours".into())
+        );
+        for (address, len) in [
+            (start, 2 * PAGE + 1),
+            (start, 0),
+            (start, u64::MAX),
+            (start + MIB, 1),
+            (0, 1),
+        ] {
+            assert!(
+                matches!(
+                    retain(&gpu, address, len),
+                    Err(Error::NotDeviceMemory { .. })
+                ),
+                "{address:#x} {len}"
             );
-            for (address, len) in [
-                (start, 2 * PAGE + 1),
-                (start, 0),
-                (start, u64::MAX),
-                (start + MIB, 1),
-                (0, 1),
-            ] {
-                assert!(
-                    matches!(
-                        retain(&gpu, address, len),
-                        Err(Error::NotDeviceMemory { .. })
-                    ),
-                    "{address:#x} {len}"
-                );
-            }
-            assert!(probe::device_of(start + MIB).is_err());
-        });
+        }
+        assert!(probe::device_of(start + MIB).is_err());
+    });
 }
 
 #[test]
 fn the_driver_is_checked_without_starting_cuda() {
-    let driver = Doubles::new(Setup::Driver(580));
+    let driver = driver();
     for (doubles, reason) in [
         (driver.clone(), None),
         (Doubles::new(Setup::Driver(525)), None),

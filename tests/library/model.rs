@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use gdr_window::{Buffer, Error, Gpu, GpuBuilder, KIB, Lease, MIB, Route, sim::Sim};
+use gdr_window::{Buffer, Error, ErrorKind, Gpu, GpuBuilder, Lease, MIB, Route, sim::Sim};
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestCaseResult, TestRunner},
@@ -16,9 +16,10 @@ use proptest::{
 use crate::support::{
     cuda::{self, Allocation, Context, Kind},
     doubles::{self, BRANCHES, Doubles, Setup, count},
+    effort::scaled,
+    kit::PAGE,
 };
 
-const PAGE: u64 = 64 * KIB;
 /// The BAR1 space that is free when there is no tenant.
 const ROOM: u64 = 12 * PAGE;
 
@@ -186,7 +187,8 @@ impl Mirrored {
             leases,
             ..
         } = self;
-        let (offset, end) = (span.start as u64, span.end as u64);
+        let offset = span.start as u64;
+        let end = span.end as u64;
         let mut out = vec![0; data.len()];
         match *op {
             Op::Write(route) => {
@@ -224,9 +226,9 @@ impl Mirrored {
                     })
                     .collect();
                 buffer.write_batch(&parts).unwrap();
-                parts.iter().for_each(|&(at, part)| {
-                    model[at as usize..][..part.len()].copy_from_slice(part)
-                });
+                for &(at, part) in &parts {
+                    model[at as usize..][..part.len()].copy_from_slice(part);
+                }
                 let mut parts: Vec<_> =
                     (offset..).step_by(5000).zip(out.chunks_mut(5000)).collect();
                 buffer.read_batch(&mut parts).unwrap();
@@ -284,16 +286,6 @@ impl Mirrored {
     }
 }
 
-fn is_lack_of_room(error: &Error) -> bool {
-    match error {
-        Error::Partial { cause, .. } => is_lack_of_room(cause),
-        _ => matches!(
-            error,
-            Error::Leased { .. } | Error::LeaseTooLong { .. } | Error::BarFull { .. }
-        ),
-    }
-}
-
 /// The budget in pages, the threads, the buffers' sizes, and each step with its buffer, offset and length.
 type Case = (u64, usize, [u64; 3], Vec<(Op, usize, u64, u64)>);
 
@@ -321,7 +313,8 @@ fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseRes
                 if let Err(error) = buffers[which].apply(&op, span, &data) {
                     let leased = buffers.iter().any(|mirrored| !mirrored.leases.is_empty());
                     let may_fail = leased || matches!(op, Op::Lease | Op::ContiguousLease);
-                    prop_assert!(is_lack_of_room(&error) && may_fail, "{error}");
+                    let lacks_room = matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong);
+                    prop_assert!(lacks_room && may_fail, "{error}");
                 }
             }
         }
@@ -353,7 +346,7 @@ fn run_cases(cases: u32, seed: u64, run: impl Fn(Case) -> TestCaseResult) {
 
 #[test]
 fn buffers_behave_like_byte_arrays_within_the_budget() {
-    run_cases(192, 2026, |case| {
+    run_cases(scaled(64, 192), 2026, |case| {
         run_case(&Sim::builder().pinnable(ROOM).build().unwrap(), case)
     });
 }
@@ -362,8 +355,9 @@ fn buffers_behave_like_byte_arrays_within_the_budget() {
 fn so_does_each_kind_of_memory_on_each_branch_of_the_driver() {
     for branch in BRANCHES {
         Doubles::new(Setup::Driver(branch)).run_cleanly(|| {
-            let (_context, rig) = (Context::of(0), DriverDouble::default());
-            run_cases(48, branch.into(), |case| run_case(&rig, case));
+            let _context = Context::of(0);
+            let rig = DriverDouble::default();
+            run_cases(scaled(16, 48), branch.into(), |case| run_case(&rig, case));
         });
     }
 }

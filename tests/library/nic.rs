@@ -145,7 +145,8 @@ impl Rig {
     /// Has the NIC write `len` bytes at `offset`, and checks them and their neighbours.
     fn receive(&self, offset: u64, len: u64) {
         let bytes: Vec<_> = (0..len).map(|at| (at % 251) as u8 + 1).collect();
-        let (opened, mut at) = (self.open(offset..offset + len), 0);
+        let opened = self.open(offset..offset + len);
+        let mut at = 0;
         for lease in opened.leases(..) {
             let lease = lease.unwrap();
             assert_eq!(lease.offset(), at);
@@ -234,7 +235,7 @@ fn a_lease_outlives_its_range_and_buffer_and_sees_earlier_writes() {
 }
 
 #[test]
-fn copies_and_streams_share_one_budget() {
+fn copies_and_a_nic_s_scan_share_one_budget() {
     let rig = Rig::new();
     let other = rig.gpu.alloc(16 * MIB).unwrap();
     thread::scope(|scope| {
@@ -254,12 +255,14 @@ fn nic_leases_starve_neither_cpu_leases_nor_copies() {
     let doorbells = hoard(|range| rig.buffer.try_lease(range));
     assert!(!doorbells.is_empty());
     rig.buffer.fill(8 * MIB..20 * MIB, 7).unwrap();
-    held.iter().for_each(|lease| _ = rig.nic.resolve(lease));
+    for lease in &held {
+        _ = rig.nic.resolve(lease);
+    }
     assert!(rig.sim.counts().peak_pinned <= BUDGET);
 }
 
 #[test]
-fn cpu_leases_do_not_starve_a_stream() {
+fn cpu_leases_do_not_starve_a_nic_s_scan() {
     let rig = Rig::new();
     let held = hoard(|range| rig.buffer.try_lease(range));
     assert!(held.len() as u64 * PAGE > BUDGET / 2);
@@ -272,7 +275,10 @@ fn cpu_leases_do_not_starve_a_stream() {
 fn try_next_says_when_to_reap_and_then_goes_on() {
     let rig = Rig::new();
     let opened = rig.open(..);
-    let (mut pieces, mut held, mut at, mut reaped) = (opened.leases(..), Vec::new(), 0, 0);
+    let mut pieces = opened.leases(..);
+    let mut held = Vec::new();
+    let mut at = 0;
+    let mut reaped = 0;
     while let Some(next) = pieces.try_next() {
         match next {
             Ok(lease) => {
@@ -406,9 +412,10 @@ fn a_panic_in_a_guard_is_reported_at_close() {
 }
 
 #[test]
-fn registration_runs_ahead_of_a_stream() {
+fn registration_runs_ahead_of_a_scan() {
     let rig = Rig::new();
-    let (opened, slots) = (rig.open(..), 64);
+    let opened = rig.open(..);
+    let slots = 64;
     for (lease, index) in opened.leases(..).zip(1..) {
         let _lease = lease.unwrap();
         // The wire is slower than registration: this slot lasts until the next one is ready.

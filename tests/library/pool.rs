@@ -53,7 +53,8 @@ fn a_thousand_leased_flags_share_one_allocation_and_a_few_slots() {
 fn copies_and_leases_stop_at_the_piece() {
     let (sim, gpu) = open();
     let pool = gpu.pool().alignment(8).build().unwrap();
-    let (piece, neighbour) = (pool.alloc(40).unwrap(), pool.alloc(40).unwrap());
+    let piece = pool.alloc(40).unwrap();
+    let neighbour = pool.alloc(40).unwrap();
     assert_eq!(neighbour.device_ptr(), piece.device_ptr() + 40);
     let refusals = [
         piece.write_at(39, &[1, 1]),
@@ -113,7 +114,8 @@ fn a_leased_piece_is_not_handed_out_again() {
     let (_, gpu) = open();
     let pool = gpu.pool().build().unwrap();
     let piece = pool.alloc(8).unwrap();
-    let (address, lease) = (piece.device_ptr(), piece.lease(..).unwrap());
+    let address = piece.device_ptr();
+    let lease = piece.lease(..).unwrap();
     assert!(matches!(
         piece.free(),
         Err(Error::Gpu {
@@ -221,7 +223,8 @@ fn threads_never_get_the_same_bytes() {
     let pool = gpu.pool().build().unwrap();
     thread::scope(|scope| {
         for mark in 1..=4 {
-            let (sim, pool) = (&sim, &pool);
+            let sim = &sim;
+            let pool = &pool;
             scope.spawn(move || {
                 for _ in 0..200 {
                     let piece = pool.alloc_guarded(700).unwrap();

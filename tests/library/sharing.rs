@@ -209,11 +209,11 @@ fn small_auto_copies_earn_a_share() {
 fn a_process_that_cannot_give_way_leaves_others_half_of_what_is_free() {
     let aperture = NamedTempFile::new().unwrap();
     let idle = Process::with(&aperture, Gpu::builder().threads(0));
-    (0..47).for_each(|index| {
+    for index in 0..47 {
         idle.buffer
             .write_at(index * 8 * MIB, &vec![1; 4 << 20])
-            .unwrap()
-    });
+            .unwrap();
+    }
     let late = Process::new(&aperture);
     eventually("a lease was granted", || {
         late.buffer.try_lease(..24 * MIB).is_ok()
@@ -262,14 +262,14 @@ fn explicit_budgets_are_caps_and_share_what_leaves_32_mib_free() {
     let aperture = NamedTempFile::new().unwrap();
     let given = |budget| Process::with(&aperture, Gpu::builder().budget(budget));
     let mut all = vec![given(MOST)];
-    (0..55).for_each(|index| {
+    for index in 0..55 {
         drop(
             all[0]
                 .buffer
                 .lease(index * 4 * MIB..(index + 1) * 4 * MIB)
                 .unwrap(),
-        )
-    });
+        );
+    }
     assert_eq!(all[0].held(), MOST);
     all.extend([given(GIB), given(20 * MIB)]);
     while_busy_within(MOST + 3 * 4 * MIB, &all, || {
@@ -404,10 +404,8 @@ fn the_administrator_s_threads_are_the_default_and_a_cap() {
     ] {
         Doubles::none().env("GDR_WINDOW_THREADS", text).run(|| {
             let threads = || fs::read_dir("/proc/self/task").unwrap().count();
-            let (before, builder) = (
-                threads(),
-                asked.map_or_else(simulated, |asked| simulated().threads(asked)),
-            );
+            let before = threads();
+            let builder = asked.map_or_else(simulated, |asked| simulated().threads(asked));
             let buffer = builder.open().unwrap().alloc(16 * MIB).unwrap();
             round_trip(&buffer, Route::Window, 0, 16 * MIB);
             assert_eq!(threads() - before, started);

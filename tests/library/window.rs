@@ -1,13 +1,13 @@
 //! The window's promises, on the simulator: the budget, leases, eviction, shrinking, read-ahead.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{thread, time::Duration};
 
 use gdr_window::{Buffer, Error, GIB, Gpu, GpuBuilder, KIB, MIB, Route, sim::Sim};
 
-const PAGE: u64 = 64 * KIB;
+use crate::support::{
+    effort::scaled,
+    kit::{PAGE, eventually},
+};
 
 fn open(settings: impl FnOnce(GpuBuilder) -> GpuBuilder) -> (Sim, Gpu) {
     let sim = Sim::new().unwrap();
@@ -45,22 +45,11 @@ fn round_trip(sim: &Sim, buffer: &Buffer) {
     take(&mut bytes);
 }
 
-fn eventually(what: &str, holds: impl Fn() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(
-            started.elapsed() < Duration::from_secs(60),
-            "never happened: {what}"
-        );
-        thread::sleep(Duration::from_millis(2));
-    }
-}
-
 #[test]
 fn buffers_past_the_aperture_round_trip_even_with_an_impossible_budget() {
     for budget in [220 * MIB, 4 * GIB] {
         let (sim, gpu) = open(|gpu| gpu.budget(budget));
-        for len in [231_735_296, GIB] {
+        for len in scaled(vec![221 * MIB], vec![221 * MIB, GIB]) {
             round_trip(&sim, &gpu.alloc(len).unwrap());
         }
         assert!(sim.counts().peak_pinned <= 220 * MIB && gpu.stats().peak_mapped <= 220 * MIB);
@@ -103,9 +92,9 @@ fn handles_to_one_gpu_share_one_budget() {
         .unwrap();
     let buffers = [&first, &second].map(|gpu| gpu.alloc(8 * MIB).unwrap());
     thread::scope(|scope| {
-        buffers
-            .iter()
-            .for_each(|buffer| _ = scope.spawn(|| round_trip(&sim, buffer)))
+        for buffer in &buffers {
+            _ = scope.spawn(|| round_trip(&sim, buffer));
+        }
     });
     assert!(sim.counts().peak_pinned <= MIB);
     let refused = Gpu::builder().sim(&sim).budget(2 * MIB).open().unwrap_err();
@@ -120,7 +109,8 @@ fn handles_to_one_gpu_share_one_budget() {
 #[test]
 fn a_long_scan_leaves_slots_in_steady_use_alone() {
     let (_, gpu) = open(|gpu| gpu.budget(4 * MIB));
-    let (hot, scanned) = (gpu.alloc(64 * MIB).unwrap(), gpu.alloc(64 * MIB).unwrap());
+    let hot = gpu.alloc(64 * MIB).unwrap();
+    let scanned = gpu.alloc(64 * MIB).unwrap();
     let touch = || (0..24).for_each(|index| hot.write_at(index * MIB, &[1; 8]).unwrap());
     touch();
     touch();
@@ -156,7 +146,7 @@ fn nothing_is_unmapped_where_the_buffer_fits() {
         .unwrap();
     let buffer = gpu.alloc(8 * GIB).unwrap();
     buffer.fill(..40 * MIB, 1).unwrap();
-    // More scattered places than there may be slots.
+    // More scattered offsets than there may be slots.
     (0..8 * GIB)
         .step_by(1 << 20)
         .for_each(|offset| buffer.write_at(offset, &[1]).unwrap());
@@ -217,7 +207,8 @@ fn a_waiting_lease_gets_the_room_that_another_gives_up() {
 #[test]
 fn the_longest_lease_works_at_any_offset_and_a_longer_one_is_refused() {
     let (_, gpu) = open(|gpu| gpu.budget(4 * MIB));
-    let (buffer, max) = (gpu.alloc(GIB).unwrap(), gpu.max_lease_len());
+    let buffer = gpu.alloc(GIB).unwrap();
+    let max = gpu.max_lease_len();
     for offset in [0, 1, PAGE - 1] {
         assert_eq!(buffer.lease(offset..offset + max).unwrap().len(), max);
     }
@@ -267,7 +258,7 @@ fn the_window_shrinks_for_a_tenant_or_fragments_and_grows_back() {
     sim.set_largest_pin(Some(3 * PAGE));
     round_trip(&sim, &buffer);
     sim.set_largest_pin(None);
-    eventually("growing back", || {
+    eventually("the window grew back", || {
         buffer.fill(.., 0).is_ok() && gpu.stats().limit == 32 * MIB
     });
 }
@@ -279,7 +270,7 @@ fn the_next_pieces_are_mapped_while_one_is_in_use() {
     for (index, lease) in buffer.leases(..).enumerate() {
         assert_eq!(lease.unwrap().len(), MIB);
         // Two threads map ahead and can finish out of order, so no slot may still be under way.
-        eventually("mapping ahead", || {
+        eventually("the next slot was mapped ahead", || {
             let stats = gpu.stats();
             stats.maps >= 64.min(index as u64 + 2) && stats.maps - stats.unmaps == stats.slots
         });
@@ -304,7 +295,8 @@ fn a_budget_can_be_lowered_while_nothing_is_leased() {
         .idle_timeout(None)
         .open()
         .unwrap();
-    let (buffer, default) = (gpu.alloc(64 * MIB).unwrap(), gpu.stats().budget);
+    let buffer = gpu.alloc(64 * MIB).unwrap();
+    let default = gpu.stats().budget;
     buffer.fill(.., 1).unwrap();
     let lease = buffer.lease(..8).unwrap();
     gpu.lower_budget(2 * default).unwrap();
@@ -326,7 +318,7 @@ fn a_budget_can_be_lowered_while_nothing_is_leased() {
     ));
     Gpu::builder().sim(&sim).budget(4 * MIB).open().unwrap();
     // A default budget would grow back at its next reading of BAR1, which is due by now.
-    std::thread::sleep(std::time::Duration::from_millis(250));
+    thread::sleep(Duration::from_millis(250));
     for start in (0..64).map(|index| index * MIB) {
         buffer.fill(start..start + MIB, 2).unwrap();
         assert!(sim.counts().pinned <= 4 * MIB && gpu.stats().budget == 4 * MIB);
@@ -344,7 +336,7 @@ fn a_budget_that_is_lowered_beside_copies_holds_from_then_on() {
         .open()
         .unwrap();
     let buffer = gpu.alloc(24 * MIB).unwrap();
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         let copier = scope.spawn(|| (1..=8).for_each(|byte| buffer.fill(.., byte).unwrap()));
         for budget in [8 * MIB, 2 * MIB, MIB / 2, MIB / 16] {
             while let Err(error) = gpu.lower_budget(budget) {
@@ -352,7 +344,7 @@ fn a_budget_that_is_lowered_beside_copies_holds_from_then_on() {
             }
             for _ in 0..10 {
                 assert!(sim.counts().pinned <= budget);
-                std::thread::sleep(std::time::Duration::from_millis(1));
+                thread::sleep(Duration::from_millis(1));
             }
         }
         copier.join().unwrap();

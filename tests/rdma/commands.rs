@@ -47,13 +47,13 @@ fn listen<T>(mut command: Command, port: u16, sender: impl FnOnce(&Process) -> T
             .spawn()
             .unwrap(),
     );
-    let (mut notes, mut first) = (
-        BufReader::new(process.0.stderr.take().unwrap()),
-        String::new(),
-    );
+    let mut notes = BufReader::new(process.0.stderr.take().unwrap());
+    let mut first = String::new();
     notes.read_line(&mut first).unwrap();
     assert_eq!(first.trim(), format!("listening on {}", address(port)));
-    let (sent, mut stdout, mut stderr) = (sender(&process), Vec::new(), Vec::new());
+    let sent = sender(&process);
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     notes.read_to_end(&mut stderr).unwrap();
     process
         .0
@@ -107,7 +107,8 @@ fn expect_failure(output: &Output, status: i32, words: &str) {
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_file_and_a_pattern_arrive() {
     let folder = tempfile::tempdir().unwrap();
-    let (folder, content) = (folder.path(), bytes(0..9 * MIB + 5));
+    let folder = folder.path();
+    let content = bytes(0..9 * MIB + 5);
     fs::write(folder.join("in"), &content).unwrap();
     let outputs = exchange(
         folder,
@@ -168,10 +169,8 @@ fn a_failure_leaves_the_output_as_it_was() {
     expect_failure(&sent, 1, "the peer has closed the connection");
 
     let (received, _) = receive(folder, 7526, "--output out", || {
-        let (side, wrong_checksum) = (
-            Side::new(MIB, 0, 100),
-            Outgoing::new().tag(u64::from_be_bytes(*b"FILE1234")),
-        );
+        let side = Side::new(MIB, 0, 100);
+        let wrong_checksum = Outgoing::new().tag(u64::from_be_bytes(*b"FILE1234"));
         options()
             .connect(&side.gpu, address(7526))
             .unwrap()
@@ -258,7 +257,8 @@ fn sigterm_while_saving_leaves_the_old_file_or_the_new_one_and_no_part() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn recv_listens_on_its_address_alone() {
-    let (folder, port) = (Path::new("."), address(7527).port());
+    let folder = Path::new(".");
+    let port = address(7527).port();
     let second = |verb| {
         Command::new("ip")
             .args(["addr", verb, "192.0.2.2/24", "dev", "rd0"])
@@ -289,7 +289,9 @@ fn recv_listens_on_its_address_alone() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() {
-    let (folder, content, port) = (tempfile::tempdir().unwrap(), bytes(0..3 * MIB + 5), 7554);
+    let folder = tempfile::tempdir().unwrap();
+    let content = bytes(0..3 * MIB + 5);
+    let port = 7554;
     let folder = folder.path();
     fs::write(folder.join("in"), &content).unwrap();
     fs::write(

@@ -43,7 +43,6 @@ fn failed_midway<T: std::fmt::Debug>(outcome: Result<T>) -> (u64, Error) {
 }
 
 fn receive_from_a_failing_sender(
-    test: &str,
     port: u16,
     signal: Signal,
     timeout: Duration,
@@ -67,7 +66,7 @@ fn receive_from_a_failing_sender(
             Outgoing::new().on_delivery(signal_midway(signal)),
         );
     };
-    if let Some([receiver, _sender]) = apart(test, receiver, sender) {
+    if let Some([receiver, _sender]) = apart(receiver, sender) {
         receiver.expect_success();
     }
 }
@@ -79,26 +78,14 @@ fn is_gone(error: &Error) -> bool {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn the_sender_is_killed() {
-    receive_from_a_failing_sender(
-        "faults::the_sender_is_killed",
-        7511,
-        Signal::KILL,
-        TIMEOUT,
-        is_gone,
-    );
+    receive_from_a_failing_sender(7511, Signal::KILL, TIMEOUT, is_gone);
 }
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn the_sender_stalls() {
     let is_late = |error: &Error| matches!(error, Error::TimedOut { .. });
-    receive_from_a_failing_sender(
-        "faults::the_sender_stalls",
-        7512,
-        Signal::STOP,
-        Duration::from_secs(15),
-        is_late,
-    );
+    receive_from_a_failing_sender(7512, Signal::STOP, Duration::from_secs(15), is_late);
 }
 
 #[test]
@@ -118,7 +105,7 @@ fn the_receiver_is_killed() {
         assert!(is_gone(&cause), "{cause}");
         side.check_released();
     };
-    if let Some([_receiver, sender]) = apart("faults::the_receiver_is_killed", receiver, sender) {
+    if let Some([_receiver, sender]) = apart(receiver, sender) {
         sender.expect_success();
     }
 }
@@ -160,18 +147,16 @@ fn the_sizes_differ() {
             &side,
         );
     };
-    both("faults::the_sizes_differ", receiver, sender);
+    both(receiver, sender);
 }
 
 /// Each side refuses such a range before the peer hears of it, so the connection stays usable.
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_range_is_registered_with_another_connection() {
-    let (source, target, address) = (
-        Side::new(MIB, 0, MIB).filled(),
-        Side::new(MIB, 0, MIB),
-        address(7515),
-    );
+    let source = Side::new(MIB, 0, MIB).filled();
+    let target = Side::new(MIB, 0, MIB);
+    let address = address(7515);
     let listener = options().listen(&target.gpu, address).unwrap();
     let check = |error: Error| {
         assert!(
@@ -214,7 +199,8 @@ fn a_range_is_registered_with_another_connection() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn nobody_listens_or_nobody_accepts() {
-    let (side, address) = (Side::new(MIB, 0, 1), address(7516));
+    let side = Side::new(MIB, 0, 1);
+    let address = address(7516);
     let error = options().connect(&side.gpu, address).unwrap_err();
     assert!(
         error.to_string().contains("nothing listens there"),
@@ -222,7 +208,8 @@ fn nobody_listens_or_nobody_accepts() {
     );
 
     let listener = options().listen(&side.gpu, address).unwrap();
-    let (timeout, started) = (Duration::from_millis(500), Instant::now());
+    let timeout = Duration::from_millis(500);
+    let started = Instant::now();
     let error = options()
         .timeout(timeout)
         .connect(&side.gpu, address)

@@ -80,11 +80,10 @@ fn descriptors() -> usize {
 #[test]
 #[ignore = "needs an NVIDIA GPU with 17 GiB free, and --test-threads 1"]
 fn dma_bufs_slide_over_16_gib() {
-    let (gpu, exporter) = (open(), Arc::new(Exporter::default()));
-    let (buffer, range) = (
-        gpu.alloc(16 * GIB + MIB).unwrap(),
-        12_345..16 * GIB + 12_345,
-    );
+    let gpu = open();
+    let exporter = Arc::new(Exporter::default());
+    let buffer = gpu.alloc(16 * GIB + MIB).unwrap();
+    let range = 12_345..16 * GIB + 12_345;
     // The driver opens descriptors of its own at the first export and the first flush.
     let first = buffer
         .register(0..1, Arc::new(Exporter::default()))
@@ -93,7 +92,8 @@ fn dma_bufs_slide_over_16_gib() {
     drop(first);
     let before = descriptors();
 
-    let (opened, mut at) = (buffer.register(range.clone(), exporter.clone()).unwrap(), 0);
+    let opened = buffer.register(range.clone(), exporter.clone()).unwrap();
+    let mut at = 0;
     for lease in opened.leases(..) {
         let lease = lease.unwrap();
         assert_eq!(
@@ -106,7 +106,8 @@ fn dma_bufs_slide_over_16_gib() {
     assert!(descriptors() > before);
     drop(opened);
 
-    let (record, stats) = (exporter.0.lock().unwrap(), gpu.stats());
+    let record = exporter.0.lock().unwrap();
+    let stats = gpu.stats();
     println!(
         "{} exports, at most {} bytes at once; {stats}",
         record.pieces.len(),
@@ -126,17 +127,20 @@ fn dma_bufs_slide_over_16_gib() {
     );
 }
 
-/// Sends 64 MiB out through a ring and back in. `peek` and `poke` stand for the NIC.
+/// Sends 64 MiB out through a staging ring and back in. `peek` and `poke` stand for the NIC.
 fn round_trip(gpu: &Gpu, mut ring: Ring, peek: impl Fn(&mut [u8]), poke: impl Fn(&[u8])) {
-    let (content, step) = (bytes(0..64 * MIB + 11), ring.len() as usize - 3);
+    let content = bytes(0..64 * MIB + 11);
+    let step = ring.len() as usize - 3;
     let marked = |offset: u64| -> Buffer {
         let buffer = gpu.alloc(offset + content.len() as u64 + 1).unwrap();
         buffer.fill(.., 0xEE).map(|()| buffer).unwrap()
     };
-    let (source, target) = (marked(7), marked(1));
+    let source = marked(7);
+    let target = marked(1);
     source.write_at(7, &content).unwrap();
     for (chunk, at) in content.chunks(step).zip((0..).step_by(step)) {
-        let (len, mut seen) = (chunk.len() as u64, vec![0; 3 + chunk.len()]);
+        let len = chunk.len() as u64;
+        let mut seen = vec![0; 3 + chunk.len()];
         ring.load(3, &source, 7 + at..7 + at + len).unwrap();
         peek(&mut seen);
         assert!(
@@ -153,13 +157,14 @@ fn round_trip(gpu: &Gpu, mut ring: Ring, peek: impl Fn(&mut [u8]), poke: impl Fn
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_ring_in_gpu_memory_moves_the_right_bytes() {
-    let (gpu, exporter) = (open(), Arc::new(Exporter::default()));
+fn a_staging_ring_in_gpu_memory_moves_the_right_bytes() {
+    let gpu = open();
+    let exporter = Arc::new(Exporter::default());
     let ring = Ring::in_gpu(&gpu, 8 * MIB, exporter.clone()).unwrap();
     assert_eq!(ring.path(), Path::GpuRing);
-    // SAFETY: the exporter's addresses are device addresses, and this is last used while the ring lives.
+    // SAFETY: the exporter's addresses are device addresses, and this is last used while the staging ring lives.
     let alias = unsafe { gpu.adopt_raw(ring.address(), ring.len()) }.unwrap();
-    // Like a NIC, this goes through BAR1 where a back end can map the ring.
+    // Like a NIC, this goes through BAR1 where a back end can map the staging ring.
     let route = if alias.backend().is_ok() {
         Route::Window
     } else {
@@ -180,11 +185,11 @@ fn a_ring_in_gpu_memory_moves_the_right_bytes() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_ring_in_host_memory_moves_the_right_bytes() {
+fn a_staging_ring_in_host_memory_moves_the_right_bytes() {
     let gpu = open();
     let ring = Ring::in_host(&gpu, 8 * MIB, |_, _| Ok((1, 2, ()))).unwrap();
     let start = ptr::with_exposed_provenance_mut::<u8>(ring.address() as usize);
-    // SAFETY: the ring lives and is idle, and no slice is longer than it.
+    // SAFETY: the staging ring lives and is idle, and no slice is longer than it.
     let memory = |len| unsafe { slice::from_raw_parts_mut(start, len) };
     let peek = |out: &mut [u8]| out.copy_from_slice(memory(out.len()));
     round_trip(&gpu, ring, peek, |bytes| {

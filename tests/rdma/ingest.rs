@@ -16,7 +16,7 @@ use gdr_window::{
 };
 use rustix::process::Signal;
 
-use crate::rig::{Process, TIMEOUT, address, bytes, options, raise, vm_pin};
+use crate::rig::{Process, TIMEOUT, address, bytes, options, raise, this_test, vm_pin};
 
 const PORT: u16 = 7541;
 const CAMERAS: u64 = 16;
@@ -38,20 +38,20 @@ fn frame_bytes(camera: u64, index: u64) -> Vec<u8> {
 
 /// Sends a camera's frames from `first` on. With a signal, it gives itself that right after a long frame.
 fn play(camera: u64, first: u64, signal: Option<Signal>) {
-    let mut stream = options()
+    let mut frame_stream = options()
         .connect_from_host(address(PORT))
         .unwrap()
         .into_stream(camera)
         .unwrap();
     for index in first..FRAMES {
-        stream
+        frame_stream
             .send_bytes(&frame_bytes(camera, index), index)
             .unwrap();
         if let (Some(signal), 49) = (signal, index) {
             raise(signal);
         }
     }
-    stream.flush().unwrap();
+    frame_stream.flush().unwrap();
 }
 
 struct Camera {
@@ -97,7 +97,7 @@ fn no_frame_of_a_healthy_camera_is_lost() {
     }
     let sim = Sim::new().unwrap();
     let gpu = Gpu::builder().sim(&sim).budget(BUDGET).open().unwrap();
-    // The rings add up to five times the budget, and one alone is larger than it.
+    // The frame rings add up to five times the budget, and one alone is larger than it.
     let mut cameras: Vec<_> = (0..CAMERAS)
         .map(|camera| {
             let buffer = gpu
@@ -115,12 +115,7 @@ fn no_frame_of_a_healthy_camera_is_lost() {
         .collect();
     let mut server = options().ring_len(MIB).serve(&gpu, address(PORT)).unwrap();
     let start = |camera: &u64| {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([
-            "ingest::no_frame_of_a_healthy_camera_is_lost",
-            "--exact",
-            "--ignored",
-        ]);
+        let mut command = this_test();
         Process(
             command
                 .env(FAULTY, camera.to_string())
@@ -131,7 +126,9 @@ fn no_frame_of_a_healthy_camera_is_lost() {
     };
     let _faulty: Vec<_> = KILLED.iter().chain(&STALLED).map(start).collect();
 
-    let (mut owners, mut paths, started) = (HashMap::new(), Vec::new(), Instant::now());
+    let mut owners = HashMap::new();
+    let mut paths = Vec::new();
+    let started = Instant::now();
     thread::scope(|scope| {
         let mut returning = vec![KILLED[0], STALLED[0]];
         for camera in 4..CAMERAS {
@@ -250,7 +247,8 @@ fn the_example_outlives_a_camera_and_ends_on_ctrl_c() {
                 .unwrap(),
         )
     };
-    let (mut service, mut log) = (start("serve", None), String::new());
+    let mut service = start("serve", None);
+    let mut log = String::new();
     let mut lines = BufReader::new(service.0.stdout.take().unwrap());
     let mut await_line = |words: &str, count: usize| {
         while log.matches(words).count() < count {

@@ -1,6 +1,6 @@
 //! What only a real NIC does, on the double of libibverbs and librdmacm.
 
-use std::{net::SocketAddr, thread, time::Duration};
+use std::{net::SocketAddr, sync::LazyLock, thread, time::Duration};
 
 use gdr_window::{
     Buffer, Gpu, MIB, Route,
@@ -9,7 +9,10 @@ use gdr_window::{
     },
 };
 
-use crate::support::doubles::{self, Doubles, Setup, count};
+use crate::{
+    rig::bytes,
+    support::doubles::{self, Doubles, count, driver},
+};
 
 const LEN: u64 = 40 * MIB + 5;
 const PATIENT: Duration = Duration::from_secs(60);
@@ -19,21 +22,18 @@ const ADDRESS: SocketAddr = SocketAddr::new(
 );
 
 fn machine() -> Doubles {
-    Doubles::new(Setup::Driver(580)).with_nic()
+    driver().with_nic()
 }
 
 fn together<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
     thread::scope(|scope| {
-        let (first, second) = (scope.spawn(first), second());
+        let first = scope.spawn(first);
+        let second = second();
         (first.join().unwrap(), second)
     })
 }
 
-fn pattern() -> Vec<u8> {
-    (0..LEN)
-        .map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
-        .collect()
-}
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| bytes(0..LEN));
 
 /// Both ends of a connection on one GPU, each with a buffer.
 struct Pair {
@@ -46,8 +46,9 @@ struct Pair {
 impl Pair {
     fn new(sending: Options, receiving: Options) -> Self {
         let gpu = Gpu::builder().route(Route::Engine).open().unwrap();
-        let (source, target) = (gpu.alloc(LEN).unwrap(), gpu.alloc(LEN).unwrap());
-        source.write_at(0, &pattern()).unwrap();
+        let source = gpu.alloc(LEN).unwrap();
+        let target = gpu.alloc(LEN).unwrap();
+        source.write_at(0, &PATTERN).unwrap();
         let listener = receiving.listen(&gpu, ADDRESS).unwrap();
         let (sender, receiver) = together(
             || sending.connect(&gpu, ADDRESS),
@@ -72,13 +73,14 @@ impl Pair {
         )
     }
 
-    /// Moves the buffer, checks it, and returns each side's path.
+    /// Moves the buffer, checks it, and returns each side's registration path.
     #[track_caller]
     fn transfer(&mut self) -> [Path; 2] {
-        let ((sent, received), mut found) = (self.try_transfer(), vec![0; LEN as usize]);
+        let (sent, received) = self.try_transfer();
+        let mut found = vec![0; LEN as usize];
         let paths = [sent.unwrap().path, received.unwrap().path];
         self.target.read_at(0, &mut found).unwrap();
-        assert!(found == pattern());
+        assert!(found == *PATTERN);
         paths
     }
 }
@@ -102,7 +104,7 @@ fn assert_removed(error: &Error) {
 }
 
 #[test]
-fn each_way_of_registering_carries_the_bytes_on_roce_and_iwarp() {
+fn each_registration_path_carries_the_bytes_on_roce_and_iwarp() {
     for iwarp in [0, 1] {
         for (dma_buf, peermem, path) in [
             (1, 0, Path::DmaBuf),
@@ -127,20 +129,19 @@ fn each_way_of_registering_carries_the_bytes_on_roce_and_iwarp() {
 fn frames_flow_on_roce_and_iwarp() {
     for iwarp in [0, 1] {
         machine().knob("iwarp", iwarp).run_cleanly(|| {
-            let (gpu, bytes) = (Gpu::builder().open().unwrap(), pattern());
-            let (buffer, mut server) = (
-                gpu.alloc(MIB).unwrap(),
-                Options::new().serve(&gpu, ADDRESS).unwrap(),
-            );
+            let gpu = Gpu::builder().open().unwrap();
+            let bytes = bytes(0..MIB);
+            let buffer = gpu.alloc(MIB).unwrap();
+            let mut server = Options::new().serve(&gpu, ADDRESS).unwrap();
             let ring = FrameRing::builder(&buffer, ..).build().unwrap();
             let frame_of = |tag: u64| &bytes[tag as usize..][..(tag * tag % 9000) as usize];
             let send = || {
-                let mut stream = Options::new()
+                let mut frame_stream = Options::new()
                     .connect_from_host(ADDRESS)
                     .unwrap()
                     .into_stream(5)
                     .unwrap();
-                (0..5000).for_each(|tag| stream.send_bytes(frame_of(tag), tag).unwrap());
+                (0..5000).for_each(|tag| frame_stream.send_bytes(frame_of(tag), tag).unwrap());
             };
             let ((), received) = together(send, || {
                 let mut received = 0;
@@ -211,7 +212,8 @@ fn a_nic_that_is_removed_gives_an_error_and_leaves_nothing() {
             .run_cleanly(|| {
                 let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
                 Pair::alike(mode.clone()).transfer();
-                let (before, mut pair) = (descriptors(), Pair::alike(mode));
+                let before = descriptors();
+                let mut pair = Pair::alike(mode);
                 let how = gdr_window::rdma::Incoming::new().on_delivery(|_| {
                     doubles::set("nic_removed", 1);
                     Ok(())
@@ -220,9 +222,9 @@ fn a_nic_that_is_removed_gives_an_error_and_leaves_nothing() {
                     || pair.sender.send(&pair.source, ..),
                     || pair.receiver.receive_with(&pair.target, .., how),
                 );
-                [sent, received]
-                    .into_iter()
-                    .for_each(|outcome| assert_removed(&outcome.unwrap_err()));
+                for outcome in [sent, received] {
+                    assert_removed(&outcome.unwrap_err());
+                }
                 drop(pair);
                 assert_eq!(descriptors(), before);
             });
@@ -252,14 +254,12 @@ fn a_removal_is_named_when_a_registration_is_the_first_call_to_fail() {
 fn a_server_names_a_removal_that_its_registration_meets_first() {
     machine().run_cleanly(|| {
         let gpu = Gpu::builder().open().unwrap();
-        let (buffer, mut server) = (
-            gpu.alloc(MIB).unwrap(),
-            Options::new().serve(&gpu, ADDRESS).unwrap(),
-        );
+        let buffer = gpu.alloc(MIB).unwrap();
+        let mut server = Options::new().serve(&gpu, ADDRESS).unwrap();
         let send = || {
             Options::new()
                 .connect_from_host(ADDRESS)?
-                .send_bytes(&pattern()[..MIB as usize])
+                .send_bytes(&bytes(0..MIB))
         };
         let (_, error) = together(send, || {
             loop {
@@ -332,7 +332,8 @@ fn the_traffic_class_and_the_nic_can_be_chosen() {
             .source([192, 0, 2, 2].into());
         let mut pair = Pair::new(sending, Options::new().traffic_class(106));
         pair.transfer();
-        let (near, far) = (pair.sender.info(), pair.receiver.info());
+        let near = pair.sender.info();
+        let far = pair.receiver.info();
         assert_eq!(
             (&*near.nic, &*far.nic, count("nic_traffic_class")),
             ("double1", "double0", 106)
@@ -374,7 +375,7 @@ fn the_first_slot_shrinks_in_a_fragmented_bar1_but_not_for_a_missing_module() {
 }
 
 #[test]
-fn when_every_path_fails_each_gives_its_own_cause() {
+fn when_every_registration_path_fails_each_gives_its_own_cause() {
     machine()
         .knob("dma_buf", 0)
         .knob("peermem", 0)
@@ -429,7 +430,8 @@ fn on_iwarp_a_peer_that_has_gone_is_not_taken_for_a_blocked_nic() {
 #[test]
 fn connecting_can_be_cancelled() {
     machine().run_cleanly(|| {
-        let (canceller, gpu) = (Canceller::new().unwrap(), Gpu::builder().open().unwrap());
+        let canceller = Canceller::new().unwrap();
+        let gpu = Gpu::builder().open().unwrap();
         let _never_accepts = Options::new().listen(&gpu, ADDRESS).unwrap();
         let (outcome, ()) = together(
             || {
@@ -474,14 +476,10 @@ fn each_call_fails_in_turn() {
         "ibv_get_cq_event",
     ];
     machine().run_cleanly(|| {
-        let (gpu, bytes) = (
-            Gpu::builder().route(Route::Engine).open().unwrap(),
-            &pattern()[..MIB as usize],
-        );
-        let (target, options) = (
-            gpu.alloc(MIB).unwrap(),
-            Options::new().timeout(Duration::from_millis(200)),
-        );
+        let gpu = Gpu::builder().route(Route::Engine).open().unwrap();
+        let bytes = &bytes(0..MIB)[..];
+        let target = gpu.alloc(MIB).unwrap();
+        let options = Options::new().timeout(Duration::from_millis(200));
         for (call, nth) in calls
             .into_iter()
             .flat_map(|call| (1..=3).map(move |nth| (call, nth)))

@@ -6,6 +6,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     ops::Range,
     process::{Child, ChildStdout, Command, Stdio},
+    thread,
     time::Duration,
 };
 
@@ -173,6 +174,14 @@ impl Drop for Process {
     }
 }
 
+/// A command that runs the calling test again. The test harness names each test's thread after it.
+pub fn this_test() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.arg(thread::current().name().unwrap());
+    command.args(["--exact", "--ignored", "--nocapture"]);
+    command
+}
+
 /// This test again, in a process that plays one side.
 pub struct Player {
     process: Process,
@@ -180,12 +189,9 @@ pub struct Player {
 }
 
 impl Player {
-    fn start(test: &str, role: &str) -> Self {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command
-            .args([test, "--exact", "--ignored", "--nocapture"])
-            .env(ROLE, role)
-            .stdout(Stdio::piped());
+    fn start(role: &str) -> Self {
+        let mut command = this_test();
+        command.env(ROLE, role).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         Self {
             output: BufReader::new(child.stdout.take().unwrap()),
@@ -203,28 +209,28 @@ impl Player {
     }
 }
 
-/// Runs each side of `test` in a process of its own. In the first process it returns the two,
+/// Runs each side of this test in a process of its own. In the first process it returns the two,
 /// the receiver first; in those, it plays the side and returns `None`.
-pub fn apart(test: &str, receiver: impl FnOnce(), sender: impl FnOnce()) -> Option<[Player; 2]> {
+pub fn apart(receiver: impl FnOnce(), sender: impl FnOnce()) -> Option<[Player; 2]> {
     match env::var(ROLE).as_deref() {
         Ok("receiver") => receiver(),
         Ok(_) => sender(),
         Err(_) => {
-            let mut first = Player::start(test, "receiver");
+            let mut first = Player::start("receiver");
             let mut lines = first.output.by_ref().lines();
             assert!(
                 lines.any(|line| line.unwrap().contains(READY)),
                 "the receiver did not listen"
             );
-            return Some([first, Player::start(test, "sender")]);
+            return Some([first, Player::start("sender")]);
         }
     }
     None
 }
 
 /// `apart`, where both sides must pass.
-pub fn both(test: &str, receiver: impl FnOnce(), sender: impl FnOnce()) {
-    apart(test, receiver, sender)
+pub fn both(receiver: impl FnOnce(), sender: impl FnOnce()) {
+    apart(receiver, sender)
         .into_iter()
         .flatten()
         .for_each(Player::expect_success);

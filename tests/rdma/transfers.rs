@@ -9,11 +9,13 @@ use gdr_window::{
 };
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::rig::{Side, TIMEOUT, address, both, options, vm_pin};
+use crate::{
+    rig::{Side, TIMEOUT, address, both, options, vm_pin},
+    support::effort::scaled,
+};
 
 /// Moves `len` bytes between two processes, at odd offsets, under budgets of 6 and 4 MiB.
-fn stream(
-    test: &str,
+fn transfer(
     port: u16,
     len: u64,
     (mode, path): (Mode, Path),
@@ -51,7 +53,12 @@ fn stream(
         drop(sender);
         finish(&side);
     };
-    both(test, receiver, sender);
+    both(receiver, sender);
+}
+
+/// Several times either side's budget.
+fn long_len() -> u64 {
+    scaled(24 * MIB, 128 * MIB)
 }
 
 fn a4000() -> Sim {
@@ -61,30 +68,21 @@ fn a4000() -> Sim {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn both_sides_slide() {
-    let slid =
-        |side: &Side| assert!(side.gpu.stats().maps > 128 && side.gpu.stats().engine_bytes == 0);
-    stream(
-        "transfers::both_sides_slide",
-        7501,
-        128 * MIB,
-        (Mode::Auto, Path::Pointer),
-        a4000,
-        slid,
-    );
+    let slid = |side: &Side| {
+        let stats = side.gpu.stats();
+        assert!(
+            stats.maps > long_len() / MIB && stats.engine_bytes == 0,
+            "{stats}"
+        );
+    };
+    transfer(7501, long_len(), (Mode::Auto, Path::Pointer), a4000, slid);
 }
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn both_sides_stage() {
     let once = |side: &Side| assert_eq!(side.gpu.stats().maps, 1);
-    stream(
-        "transfers::both_sides_stage",
-        7502,
-        128 * MIB,
-        (Mode::Staged, Path::GpuRing),
-        a4000,
-        once,
-    );
+    transfer(7502, long_len(), (Mode::Staged, Path::GpuRing), a4000, once);
 }
 
 #[test]
@@ -92,8 +90,7 @@ fn both_sides_stage() {
 fn gpus_that_cannot_pin() {
     let geforce = || Sim::builder().can_pin(false).build().unwrap();
     let never = |side: &Side| assert_eq!(side.gpu.stats().maps, 0);
-    stream(
-        "transfers::gpus_that_cannot_pin",
+    transfer(
         7503,
         32 * MIB + 1,
         (Mode::Auto, Path::HostRing),
@@ -121,10 +118,9 @@ fn under_memlock() -> Sim {
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn memlock_shrinks_the_window() {
     let refused = |side: &Side| assert!(side.gpu.stats().refusals > 0, "{}", side.gpu.stats());
-    stream(
-        "transfers::memlock_shrinks_the_window",
+    transfer(
         7504,
-        128 * MIB,
+        long_len(),
         (Mode::Direct, Path::Pointer),
         under_memlock,
         refused,
@@ -133,10 +129,9 @@ fn memlock_shrinks_the_window() {
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
-fn memlock_shrinks_the_ring() {
+fn memlock_shrinks_the_staging_ring() {
     let refused = |side: &Side| assert!(side.gpu.stats().refusals > 0, "{}", side.gpu.stats());
-    stream(
-        "transfers::memlock_shrinks_the_ring",
+    transfer(
         7505,
         8 * MIB,
         (Mode::Staged, Path::GpuRing),
@@ -157,7 +152,8 @@ fn one_connection_carries_frames_with_flags() {
         let side = Side::new(6 * MIB, 3, FRAMES * FRAME);
         let doorbell = side.gpu.alloc(8).unwrap().lease(..).unwrap();
         let mut receiver = side.accept(options().mode(Mode::Direct), 7506);
-        let (idle, mut count) = (vm_pin(), 0);
+        let idle = vm_pin();
+        let mut count = 0;
         while let Some(offer) = receiver.offer().unwrap() {
             assert_eq!((offer.tag, offer.len), (count, FRAME));
             count += 1;
@@ -192,17 +188,14 @@ fn one_connection_carries_frames_with_flags() {
                 .unwrap();
         }
     };
-    both(
-        "transfers::one_connection_carries_frames_with_flags",
-        receiver,
-        sender,
-    );
+    both(receiver, sender);
 }
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn receivers_share_a_listener_and_outlive_it() {
-    let (source, address) = (Side::new(4 * MIB, 1, 3 * MIB).filled(), address(7507));
+    let source = Side::new(4 * MIB, 1, 3 * MIB).filled();
+    let address = address(7507);
     let targets = [2, 3, 4].map(|offset| Side::new(MIB, offset, 3 * MIB));
     let listener = options().listen(&targets[0].gpu, address).unwrap();
     assert!(matches!(

@@ -79,14 +79,10 @@ impl Stranger {
     }
 
     fn new(id: Arc<Identifier>) -> Self {
-        let (device, memory) = (
-            id.get_device_context().unwrap(),
-            MmapRaw::from(MmapMut::map_anon(4096).unwrap()),
-        );
-        let (domain, queues) = (
-            device.alloc_pd().unwrap(),
-            [(); 2].map(|()| device.create_cq_builder().build().unwrap()),
-        );
+        let device = id.get_device_context().unwrap();
+        let memory = MmapRaw::from(MmapMut::map_anon(4096).unwrap());
+        let domain = device.alloc_pd().unwrap();
+        let queues = [(); 2].map(|()| device.create_cq_builder().build().unwrap());
         // SAFETY: the mapping outlives the region, and is reached only by pointer.
         let region =
             unsafe { domain.reg_mr(memory.as_ptr().addr(), 4096, AccessFlags::LocalWrite) }
@@ -149,10 +145,8 @@ impl Stranger {
 
     /// Sends `bytes`, or writes them with a key to an address. Returns the completion's status.
     fn post(&mut self, bytes: &[u8], write: Option<(u32, u64)>) -> u32 {
-        let (source, mut batch) = (
-            self.memory.as_mut_ptr().wrapping_add(RECEIVES * CELL),
-            self.pair.start_post_send(),
-        );
+        let source = self.memory.as_mut_ptr().wrapping_add(RECEIVES * CELL);
+        let mut batch = self.pair.start_post_send();
         let request = batch.construct_wr(0, WorkRequestFlags::Signaled);
         let request = match write {
             Some((rkey, address)) => request.setup_write(rkey, address),
@@ -280,7 +274,8 @@ fn a_grant_opens_no_byte_beside_its_range() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_write_completes_in_error() {
-    let (side, address) = (Side::new(MIB, 0, 2000).filled(), address(7537));
+    let side = Side::new(MIB, 0, 2000).filled();
+    let address = address(7537);
     let channel = EventChannel::new().unwrap();
     let listener = channel.create_id(PortSpace::Tcp).unwrap();
     listener.bind_addr(address).unwrap();
@@ -333,7 +328,11 @@ fn a_write_completes_in_error() {
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_strange_greeting_is_named() {
     for (port, greeting, words) in [
-        (7534, message(4, 1, [0; 4]), "protocol version 4"),
+        (
+            7534,
+            message(4, 1, [0; 4]),
+            "protocol version 4, and this side 3; upgrade",
+        ),
         (7535, b"hello".to_vec(), "does not begin with"),
         (7536, vec![0; CELL + 1], "too long a message"),
     ] {

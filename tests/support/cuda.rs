@@ -163,7 +163,8 @@ impl Segments {
 
     fn map(&self, index: u64) {
         // Device 0 may read and write.
-        let (at, access) = (self.start + index * self.each, [1_u32, 0, 3]);
+        let at = self.start + index * self.each;
+        let access = [1_u32, 0, 3];
         let handle = get("cuMemCreate", &[self.each, address(&self.properties)]);
         call("cuMemMap", &[at, self.each, 0, handle]);
         call("cuMemRelease", &[handle]);

@@ -128,6 +128,11 @@ pub fn registrar(
     Arc::new(Calling(register))
 }
 
+/// A registrar that always succeeds, with the keys 1 and 2.
+pub fn sound_nic() -> Arc<dyn Registrar> {
+    registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())))
+}
+
 /// A forked child.
 #[must_use]
 pub struct Forked(Pid);

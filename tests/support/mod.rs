@@ -3,4 +3,5 @@
 
 pub mod cuda;
 pub mod doubles;
+pub mod effort;
 pub mod kit;

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::doubles::{Doubles, Setup};
+use crate::support::doubles::{driver, gdrcopy};
 
 fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gdr-window"));
@@ -125,7 +125,7 @@ fn copybw_adds_rows_on_request_and_explains_each() {
         assert!(rows.contains(&added.into()), "{rows:?}");
     }
 
-    let output = Doubles::new(Setup::Driver(580))
+    let output = driver()
         .apply(command(&arguments).args(["-d", "0"]))
         .output()
         .unwrap();
@@ -230,7 +230,7 @@ fn the_most_threads_that_the_library_takes_are_accepted() {
 }
 
 #[test]
-fn a_full_output_stream_causes_no_panic() {
+fn a_full_output_device_causes_no_panic() {
     let full = || File::options().write(true).open("/dev/full").unwrap();
     let commands: [&[&str]; 6] = [
         &["copybw", "-s", "1M"],
@@ -257,7 +257,7 @@ fn a_full_output_stream_causes_no_panic() {
 
 /// Runs a benchmark while another process leaves it `free` bytes of BAR1.
 fn beside_a_tenant(arguments: &[&str], free: i64, status: i32) -> Value {
-    let doubles = Doubles::new(Setup::Gdrapi26).knob("tenant_bytes", (220 << 20) - free);
+    let doubles = gdrcopy().knob("tenant_bytes", (220 << 20) - free);
     let output = doubles
         .apply(command(arguments).args(["-d", "0", "--json"]))
         .output()

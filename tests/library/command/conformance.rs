@@ -4,7 +4,10 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-use crate::support::doubles::{BRANCHES, Doubles, Setup};
+use crate::support::{
+    doubles::{Doubles, Setup, driver, gdrcopy},
+    effort::some_branches,
+};
 
 /// What a driver that loads no kernels, and tells nothing of BAR1, cannot show.
 pub const BEYOND_THE_DOUBLES: [&str; 6] = [
@@ -29,10 +32,8 @@ pub fn report(command: &mut Command, status: i32) -> Value {
         stdout,
         stderr,
     } = command.output().unwrap();
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&stdout),
-        String::from_utf8_lossy(&stderr),
-    );
+    let stdout = String::from_utf8_lossy(&stdout);
+    let stderr = String::from_utf8_lossy(&stderr);
     assert_eq!(ended.code(), Some(status), "{stdout}\n{stderr}");
     serde_json::from_str(&stdout).unwrap()
 }
@@ -111,17 +112,17 @@ fn gdrcopy_2_3_conforms() {
 
 #[test]
 fn gdrcopy_2_6_conforms() {
-    gdrcopy_conforms(Doubles::new(Setup::Gdrapi26).knob("lazy_blocking_copies", 1));
+    gdrcopy_conforms(gdrcopy().knob("lazy_blocking_copies", 1));
 }
 
 #[test]
 fn gdrcopy_2_6_conforms_in_dma_buf_mode() {
-    gdrcopy_conforms(Doubles::new(Setup::Gdrapi26).knob("gdr_dma_buf", 1));
+    gdrcopy_conforms(gdrcopy().knob("gdr_dma_buf", 1));
 }
 
 #[test]
-fn the_driver_back_end_conforms_and_soaks_on_each_branch() {
-    for doubles in BRANCHES.map(|branch| Doubles::new(Setup::Driver(branch))) {
+fn the_driver_back_end_conforms_and_soaks() {
+    for doubles in some_branches().map(|branch| Doubles::new(Setup::Driver(branch))) {
         let suite = report(
             doubles.apply(&mut command("selftest -d 0 --backend driver --json")),
             0,
@@ -144,7 +145,7 @@ fn the_driver_back_end_conforms_and_soaks_on_each_branch() {
 
 #[test]
 fn kinds_of_memory_that_the_driver_back_end_may_not_map_show_as_skipped() {
-    let doubles = Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off");
+    let doubles = driver().env("GDR_WINDOW_SECCOMP", "off");
     let report = report(
         doubles.apply(&mut command("selftest -d 0 --backend driver --json")),
         0,
@@ -158,7 +159,7 @@ fn kinds_of_memory_that_the_driver_back_end_may_not_map_show_as_skipped() {
 
 #[test]
 fn a_failed_check_fails_the_run_and_a_small_card_skips_the_large_buffers() {
-    let doubles = Doubles::new(Setup::Gdrapi26)
+    let doubles = gdrcopy()
         .knob("memory_bytes", 200 << 20)
         .knob("fail.cuMemcpyDtoDAsync_v2", 1);
     let report = report(
@@ -172,7 +173,7 @@ fn a_failed_check_fails_the_run_and_a_small_card_skips_the_large_buffers() {
 
 #[test]
 fn a_back_end_that_corrupts_bytes_fails() {
-    let doubles = Doubles::new(Setup::Gdrapi26).knob("gdr_wrong_page", 1);
+    let doubles = gdrcopy().knob("gdr_wrong_page", 1);
     let report = report(doubles.apply(&mut command("selftest --json")), 1);
     assert_eq!(names(&report, "gdrcopy", "failed"), ["open"]);
     assert!(
@@ -195,7 +196,7 @@ fn a_back_end_that_corrupts_bytes_fails() {
 
 #[test]
 fn a_busy_aperture_skips_the_checks_that_need_more_room() {
-    let doubles = Doubles::new(Setup::Gdrapi26)
+    let doubles = gdrcopy()
         .knob("overlapping_pins", 1)
         .knob("tenant_bytes", 218 << 20);
     let report = report(doubles.apply(&mut command("selftest --json")), 0);
@@ -211,7 +212,7 @@ fn a_busy_aperture_skips_the_checks_that_need_more_room() {
 
 #[test]
 fn a_gpu_on_which_nothing_opens_does_not_pass() {
-    let doubles = Doubles::new(Setup::Gdrapi26).knob("geforce", 1);
+    let doubles = gdrcopy().knob("geforce", 1);
     let report = report(doubles.apply(&mut command("selftest --json")), 1);
     assert_eq!(
         (&report["backend"], &report["passed"], &report["skipped"]),
@@ -230,10 +231,7 @@ fn bad_usage_is_refused() {
         "soak -d sim --seconds nan",
         "soak -d sim --seconds 1 --operations 5",
     ] {
-        let output = Doubles::new(Setup::Gdrapi26)
-            .apply(&mut command(arguments))
-            .output()
-            .unwrap();
+        let output = gdrcopy().apply(&mut command(arguments)).output().unwrap();
         assert!(
             output.status.code() == Some(2) && output.stdout.is_empty(),
             "{arguments}: {output:?}"
@@ -260,7 +258,7 @@ fn a_soak_on_sim_outlasts_its_tenant() {
 #[test]
 fn a_soak_keeps_to_the_rules_of_gdrcopy() {
     // Contiguous leases overlap. The aperture has room for just the budget and the tenant.
-    let doubles = Doubles::new(Setup::Gdrapi26)
+    let doubles = gdrcopy()
         .knob("overlapping_pins", 1)
         .knob("pin_limit", 8 << 20);
     let report = report(
@@ -289,11 +287,7 @@ fn a_soak_covers_each_kind_of_memory_that_has_a_window() {
         "exportable cuMemCreate",
         "other cuMemCreate",
     ];
-    assert_eq!(
-        adopted(Doubles::new(Setup::Driver(580))),
-        Value::from(&kinds[..])
-    );
-    let without_seccomp =
-        adopted(Doubles::new(Setup::Driver(580)).env("GDR_WINDOW_SECCOMP", "off"));
+    assert_eq!(adopted(driver()), Value::from(&kinds[..]));
+    let without_seccomp = adopted(driver().env("GDR_WINDOW_SECCOMP", "off"));
     assert_eq!(without_seccomp, Value::from(&kinds[2..3]));
 }

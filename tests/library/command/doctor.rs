@@ -5,7 +5,7 @@ use std::{fs::File, process::Command};
 use gdr_window::{Backend, MIB, probe::Card};
 use serde_json::{Value, json};
 
-use crate::support::doubles::{self, Doubles, Setup};
+use crate::support::doubles::{self, Doubles, Setup, driver, gdrcopy};
 
 /// Runs a shell line in which `doctor` is the command.
 fn doctor(doubles: &Doubles, line: &str) -> (Option<i32>, String) {
@@ -81,9 +81,7 @@ fn with_no_gpu_it_says_why_unless_one_was_named() {
 
 #[test]
 fn every_gpu_is_listed_and_only_one_is_tried() {
-    let doubles = Doubles::new(Setup::Gdrapi26)
-        .knob("gpus", 3)
-        .env("CUDA_VISIBLE_DEVICES", "2,0");
+    let doubles = gdrcopy().knob("gpus", 3).env("CUDA_VISIBLE_DEVICES", "2,0");
     let all = report(&doubles, "doctor")["gpus"].take();
     assert_eq!(
         [&all[0]["pci"], &all[1]["pci"]],
@@ -103,7 +101,7 @@ fn every_gpu_is_listed_and_only_one_is_tried() {
 
 #[test]
 fn probing_makes_a_context_only_where_back_ends_are_tried() {
-    Doubles::new(Setup::Gdrapi26).knob("gpus", 3).run(|| {
+    gdrcopy().knob("gpus", 3).run(|| {
         let retains = || [0, 1, 2].map(|gpu| doubles::count(&format!("total_retains.{gpu}")));
         let cards = Card::all().unwrap();
         assert_eq!((cards.len(), retains()), (3, [0; 3]));
@@ -115,7 +113,7 @@ fn probing_makes_a_context_only_where_back_ends_are_tried() {
 }
 
 #[test]
-fn each_failing_back_end_and_path_has_its_reason() {
+fn each_failing_back_end_and_registration_path_has_its_reason() {
     for (knob, value, back_end, dma_buf) in [
         ("geforce", 1, "GeForce", "GeForce"),
         ("gdr_open_fails", 1, "/dev/gdrdrv", ""),
@@ -127,7 +125,7 @@ fn each_failing_back_end_and_path_has_its_reason() {
             "",
         ),
     ] {
-        let report = report(&Doubles::new(Setup::Gdrapi26).knob(knob, value), "doctor");
+        let report = report(&gdrcopy().knob(knob, value), "doctor");
         assert_fails_with(&report["gpus"][0]["backends"][0], back_end);
         assert!(
             report["gpus"][0]["rdma_paths"][0]["detail"]
@@ -137,16 +135,13 @@ fn each_failing_back_end_and_path_has_its_reason() {
         );
         assert!(advises(&report, "no-window"), "{report}");
     }
-    let report = report(
-        &Doubles::new(Setup::Gdrapi26).knob("no_dma_buf_export", 1),
-        "doctor",
-    );
+    let report = report(&gdrcopy().knob("no_dma_buf_export", 1), "doctor");
     assert_fails_with(&report["gpus"][0]["rdma_paths"][0], "open kernel module");
 }
 
 #[test]
 fn each_kind_of_memory_has_its_verdict() {
-    let doubles = Doubles::new(Setup::Driver(580));
+    let doubles = driver();
     let (_, text) = doctor(&doubles, "doctor");
     assert_eq!(
         text.matches("memory: yes, by the driver back end").count(),

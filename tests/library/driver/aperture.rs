@@ -15,7 +15,8 @@ fn the_default_budget_leaves_headroom_and_a_given_one_leaves_32_mib() {
             (Gpu::builder().budget(GIB), 32 * MIB),
         ] {
             let gpu = builder.idle_timeout(None).open().unwrap();
-            let (buffer, bar1) = (gpu.alloc(300 * MIB).unwrap(), gpu.bar1().unwrap());
+            let buffer = gpu.alloc(300 * MIB).unwrap();
+            let bar1 = gpu.bar1().unwrap();
             assert_eq!(
                 [bar1.total, bar1.free, bar1.pinnable],
                 [256 * MIB, 252 * MIB, 220 * MIB]
@@ -36,7 +37,8 @@ fn on_a_fragmented_bar1_no_map_is_refused_or_split() {
             .knob("bar1_largest_run", 3 * PAGE as i64)
             .run_cleanly(|| {
                 let gpu = Gpu::builder().budget(32 * MIB).open().unwrap();
-                let (buffer, bytes) = (gpu.alloc(48 * MIB).unwrap(), pattern(1, 8 * MIB));
+                let buffer = gpu.alloc(48 * MIB).unwrap();
+                let bytes = pattern(1, 8 * MIB);
                 round_trip(&buffer, Route::Window, 0, 48 * MIB);
                 buffer
                     .lease_contiguous(5..5 + 8 * MIB)
@@ -140,12 +142,8 @@ fn a_large_aperture_is_spent_in_2_mib_pages() {
 #[test]
 fn under_wsl2_memory_is_allocated_without_the_rdma_flag() {
     driver().knob("wsl2", 1).run_cleanly(|| {
-        round_trip(
-            &Gpu::builder().open().unwrap().alloc(MIB).unwrap(),
-            Route::Auto,
-            0,
-            MIB,
-        )
+        let gpu = Gpu::builder().open().unwrap();
+        round_trip(&gpu.alloc(MIB).unwrap(), Route::Auto, 0, MIB);
     });
 }
 
@@ -156,17 +154,8 @@ fn a_driver_that_maps_the_wrong_page_is_not_used() {
             Gpu::builder().backend(Backend::Driver).open(),
             &["different bytes"],
         );
-        round_trip(
-            &Gpu::builder()
-                .map_after(1)
-                .open()
-                .unwrap()
-                .alloc(MIB)
-                .unwrap(),
-            Route::Auto,
-            0,
-            8,
-        );
+        let gpu = Gpu::builder().map_after(1).open().unwrap();
+        round_trip(&gpu.alloc(MIB).unwrap(), Route::Auto, 0, 8);
     });
 }
 
@@ -177,17 +166,8 @@ fn the_gpu_is_found_by_its_pci_address() {
         .env("CUDA_VISIBLE_DEVICES", "3,1")
         .run_cleanly(|| {
             for device in 0..2 {
-                round_trip(
-                    &Gpu::builder()
-                        .device(device)
-                        .open()
-                        .unwrap()
-                        .alloc(MIB)
-                        .unwrap(),
-                    Route::Window,
-                    0,
-                    MIB,
-                );
+                let gpu = Gpu::builder().device(device).open().unwrap();
+                round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
             }
         });
 }

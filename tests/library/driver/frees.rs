@@ -48,7 +48,8 @@ fn an_allocation_waits_for_pending_frees_and_then_names_the_explicit_call() {
 #[test]
 fn before_driver_555_a_thread_waits_for_the_whole_context() {
     driver().knob("driver_version", 12_040).run(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().open().unwrap();
         _ = gpu.alloc(MIB).unwrap().device_ptr();
         eventually("the memory was freed", || gpu.stats().allocated == 0);
         assert_eq!(

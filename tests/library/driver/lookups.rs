@@ -1,4 +1,4 @@
-//! The ways to find the driver's object behind a pointer, and what makes each step aside.
+//! The lookups that find the driver's object behind a pointer, and what makes each step aside.
 
 use gdr_window::{Error, Gpu, MIB, Route, probe};
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -28,7 +28,8 @@ fn lookups() -> [u64; 2] {
 /// the same kind and size keeps its bytes.
 #[track_caller]
 fn assert_steps_aside(gpu: &Gpu, kind: Kind, reasons: &[&str]) {
-    let (bystander, memory) = (kind.alloc(2 * MIB), kind.alloc(2 * MIB));
+    let bystander = kind.alloc(2 * MIB);
+    let memory = kind.alloc(2 * MIB);
     upload(bystander.start, &vec![0xEE; 2 << 20]);
     let buffer = memory.adopt(gpu);
     assert!(matches!(
@@ -36,12 +37,12 @@ fn assert_steps_aside(gpu: &Gpu, kind: Kind, reasons: &[&str]) {
         Error::NoWindow { .. }
     ));
     let tried = lookups();
-    (0..300).for_each(|_| {
+    for _ in 0..300 {
         assert_eq!(
             buffer.write_via(Route::Auto, 0, &[1]).unwrap(),
             Route::Engine
-        )
-    });
+        );
+    }
     round_trip(&buffer, Route::Auto, 0, 2 * MIB);
     assert_eq!((lookups(), count("rm_objects")), (tried, 0));
     assert!(
@@ -160,9 +161,9 @@ fn only_the_opt_in_allows_the_lookup_that_shares() {
 fn a_handle_is_checked_even_after_the_proof() {
     driver().run_cleanly(|| {
         on_gpu(|gpu| {
-            [Kind::Malloc, Kind::Pool]
-                .into_iter()
-                .for_each(|kind| _ = kind.alloc(MIB).adopt(gpu).backend().unwrap());
+            for kind in [Kind::Malloc, Kind::Pool] {
+                _ = kind.alloc(MIB).adopt(gpu).backend().unwrap();
+            }
             doubles::set("share_layout", 1);
             doubles::set("export_layout", 2);
             assert_steps_aside(
@@ -187,9 +188,9 @@ fn an_export_request_that_is_in_doubt_is_not_used() {
     ] {
         driver().knob(knob, value).run_cleanly(|| {
             on_gpu(|gpu| {
-                [Kind::Pool, Kind::Private]
-                    .into_iter()
-                    .for_each(|kind| assert_steps_aside(gpu, kind, &[reason]))
+                for kind in [Kind::Pool, Kind::Private] {
+                    assert_steps_aside(gpu, kind, &[reason]);
+                }
             });
         });
     }
@@ -325,7 +326,8 @@ fn freed_memory_is_kept_under_a_lease_and_goes_with_it() {
         on_gpu(|gpu| {
             let memory = Kind::Malloc.alloc(64 * MIB);
             let buffer = memory.adopt(gpu);
-            let (lease, held) = (buffer.lease(..8).unwrap(), count("device_bytes"));
+            let lease = buffer.lease(..8).unwrap();
+            let held = count("device_bytes");
             drop(memory);
             gpu.trim();
             lease.store_u32(0, 1).unwrap();
@@ -341,7 +343,8 @@ fn freed_memory_is_kept_under_a_lease_and_goes_with_it() {
 #[test]
 fn with_no_thread_freed_memory_goes_at_the_next_call_that_meets_it() {
     driver().knob("memory_bytes", 100 << 20).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().threads(0).open().unwrap());
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().threads(0).open().unwrap();
         for call in 0..3 {
             let buffer = {
                 let memory = Kind::Malloc.alloc(64 * MIB);

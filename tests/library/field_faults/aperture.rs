@@ -19,7 +19,9 @@ use rustix::process::Resource;
 
 use crate::support::{
     doubles::{self, count, gdrcopy},
-    kit::{PAGE, limit, pattern, read, refused, registrar, round_trip, windowed},
+    kit::{
+        PAGE, eventually, limit, pattern, read, refused, registrar, round_trip, sound_nic, windowed,
+    },
 };
 
 #[test]
@@ -53,7 +55,8 @@ fn a_full_bar_reported_by_a_pin_as_enomem_or_einval() {
         (libc::ENOMEM, true),
         (libc::EINVAL, true),
     ] {
-        gdrcopy().knob("no_dma_buf_export", is_proprietary.into()).run_cleanly(|| {
+        let machine = gdrcopy().knob("no_dma_buf_export", is_proprietary.into());
+        machine.run_cleanly(|| {
             let gpu = Gpu::builder().threads(0).timeout(Duration::from_millis(20)).open().unwrap();
             let buffer = gpu.alloc(8 * MIB).unwrap();
             round_trip(&buffer, Route::Window, 0, MIB);
@@ -123,9 +126,9 @@ fn a_geforce_card_is_unsupported_and_auto_still_copies() {
             refused(buffer.lease(0..8), &["unsupported"]),
             Error::NoWindow { .. }
         ));
-        [8, 2 * MIB]
-            .into_iter()
-            .for_each(|len| round_trip(&buffer, Route::Auto, 0, len));
+        for len in [8, 2 * MIB] {
+            round_trip(&buffer, Route::Auto, 0, len);
+        }
         assert_eq!(gpu.stats().refusals, 0);
     };
     check(
@@ -141,10 +144,11 @@ fn a_geforce_card_is_unsupported_and_auto_still_copies() {
 }
 
 #[test]
-fn another_program_takes_bar1_in_mid_stream() {
+fn another_program_takes_bar1_during_a_scan() {
     let sim = Sim::builder().pinnable(8 * MIB).build().unwrap();
     let gpu = windowed(&sim).budget(8 * MIB).open().unwrap();
-    let (buffer, bytes) = (gpu.alloc(32 * MIB).unwrap(), pattern(1, 32 * MIB));
+    let buffer = gpu.alloc(32 * MIB).unwrap();
+    let bytes = pattern(1, 32 * MIB);
     for lease in buffer.leases(..) {
         let lease = lease.unwrap();
         lease
@@ -156,7 +160,7 @@ fn another_program_takes_bar1_in_mid_stream() {
     assert!(gpu.stats().refusals > 0 && gpu.stats().limit == PAGE);
 
     sim.set_tenant(0);
-    crate::support::kit::eventually("the window grew back", || {
+    eventually("the window grew back", || {
         buffer.fill(..MIB, 0).unwrap();
         gpu.stats().limit == 8 * MIB
     });
@@ -205,12 +209,7 @@ fn the_count_of_slots_is_capped() {
     let sim = Sim::builder().pinnable(1024 * MIB).build().unwrap();
     let gpu = windowed(&sim).threads(0).open().unwrap();
     let range = gpu.alloc(4096 * MIB).unwrap();
-    let range = range
-        .register(
-            ..,
-            registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ()))),
-        )
-        .unwrap();
+    let range = range.register(.., sound_nic()).unwrap();
     (0..5000).for_each(|index| drop(range.lease(2 * index * PAGE..=2 * index * PAGE).unwrap()));
     assert!(sim.counts().pins <= 4096 && gpu.stats().evictions > 0 && gpu.stats().refusals == 0);
 }

@@ -13,6 +13,7 @@ use rustix::process::Resource;
 use crate::support::{
     cuda::{Context, Plain, adopt},
     doubles::{self, Doubles, Setup, count, gdrcopy},
+    effort::scaled,
     kit::{Forked, PAGE, STAGED, limit, refused, round_trip, windowed},
 };
 
@@ -35,16 +36,8 @@ fn a_forked_child_cannot_use_its_parent_s_simulator() {
                 sim.write(buffer.device_ptr(), &[1]),
                 Err(Error::Forked)
             ));
-            round_trip(
-                &windowed(&Sim::new().unwrap())
-                    .open()
-                    .unwrap()
-                    .alloc(8)
-                    .unwrap(),
-                Route::Window,
-                0,
-                8,
-            );
+            let own = windowed(&Sim::new().unwrap()).open().unwrap();
+            round_trip(&own.alloc(8).unwrap(), Route::Window, 0, 8);
         });
         assert!(child.succeeded());
     });
@@ -64,7 +57,7 @@ fn a_child_opens_a_gpu_whatever_another_thread_was_doing_at_the_fork() {
                     use_a_gpu();
                 }
             });
-            let succeeded = (0..200).all(|_| Forked::run(use_a_gpu).succeeded());
+            let succeeded = (0..scaled(50, 200)).all(|_| Forked::run(use_a_gpu).succeeded());
             stop.store(true, Relaxed);
             assert!(succeeded);
         });
@@ -99,9 +92,9 @@ fn two_threads_in_libgdrapi_take_turns_even_on_two_gpus() {
                 round_trip(&gpu.alloc(MIB).unwrap(), Route::Window, 0, MIB);
             };
             thread::scope(|scope| {
-                [0, 1, 0, 1]
-                    .into_iter()
-                    .for_each(|device| drop(scope.spawn(move || work(device))))
+                for device in [0, 1, 0, 1] {
+                    drop(scope.spawn(move || work(device)));
+                }
             });
             assert!(count("calls.gdr_pin_buffer") > 64);
         });
@@ -229,9 +222,9 @@ fn engine_copies_while_another_thread_captures_a_graph() {
             .alloc(STAGED)
             .unwrap();
         doubles::set("global_capture", 1);
-        [8, 2 * MIB, STAGED]
-            .into_iter()
-            .for_each(|len| round_trip(&buffer, Route::Engine, 0, len));
+        for len in [8, 2 * MIB, STAGED] {
+            round_trip(&buffer, Route::Engine, 0, len);
+        }
         doubles::set("global_capture", 0);
     });
 }
@@ -240,7 +233,8 @@ fn engine_copies_while_another_thread_captures_a_graph() {
 #[test]
 fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
     gdrcopy().run_cleanly(|| {
-        let (_context, theirs) = (Context::of(0), Plain::new(STAGED));
+        let _context = Context::of(0);
+        let theirs = Plain::new(STAGED);
         doubles::set("kernel_spinning", 1);
         let gpu = Gpu::builder().budget(MIB).threads(2).open().unwrap();
         for buffer in [
@@ -248,9 +242,9 @@ fn allocating_adopting_copying_and_dropping_while_a_kernel_spins() {
             adopt(&gpu, theirs.0, STAGED).unwrap(),
         ] {
             for route in [Route::Window, Route::Engine, Route::Auto] {
-                [8, 4 * MIB, STAGED]
-                    .into_iter()
-                    .for_each(|len| round_trip(&buffer, route, 0, len));
+                for len in [8, 4 * MIB, STAGED] {
+                    round_trip(&buffer, route, 0, len);
+                }
             }
             buffer
                 .fill(.., 0)

@@ -83,7 +83,8 @@ fn maps_evictions_shrinks_and_fallbacks_are_traced_outside_our_locks() {
         let (sim, gpu) = OPEN.get_or_init(|| (sim.clone(), open(&sim)));
         be_eventful(sim, gpu);
 
-        let (lines, stats) = (LINES.lock().unwrap().clone(), gpu.stats());
+        let lines = LINES.lock().unwrap().clone();
+        let stats = gpu.stats();
         let count = |event| lines.matches(&format!(": {event}")).count() as u64;
         assert_eq!(
             ["map ", "evict ", "shrink "].map(count),

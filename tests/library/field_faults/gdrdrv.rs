@@ -2,12 +2,12 @@
 
 use std::{io::Read, time::Duration};
 
-use gdr_window::{Buffer, Error, GIB, Gpu, MIB, Route, nic::Registration};
+use gdr_window::{Buffer, Error, GIB, Gpu, MIB, Route};
 
 use crate::support::{
     cuda::{Context, Plain, adopt, download},
     doubles::{self, Doubles, Setup, count, gdrcopy},
-    kit::{PAGE, eventually, registrar, round_trip},
+    kit::{PAGE, eventually, round_trip, sound_nic},
 };
 
 /// Opens a GPU with so large a BAR1 that 16 TiB of pins take only a few thousand calls.
@@ -20,7 +20,8 @@ fn with_large_pins(
         .knob("race_micros", 0)
         .run_cleanly(|| {
             let gpu = Gpu::builder().budget(8 * GIB).threads(0).open().unwrap();
-            let (small, large) = (gpu.alloc(MIB).unwrap(), gpu.alloc(4 * GIB).unwrap());
+            let small = gpu.alloc(MIB).unwrap();
+            let large = gpu.alloc(4 * GIB).unwrap();
             body(&small, &mut || {
                 large.lease(..).map(drop).map(|()| gpu.trim())
             });
@@ -116,13 +117,12 @@ fn no_eviction_reads_a_revoked_mapping() {
 fn every_access_after_the_free_gives_freed_with_or_without_a_slot() {
     with_revocation(|| {
         for keeps_its_slot in [true, false] {
-            let (gpu, memory) = (
-                Gpu::builder().idle_timeout(None).open().unwrap(),
-                Plain::new(2 * MIB),
-            );
+            let gpu = Gpu::builder().idle_timeout(None).open().unwrap();
+            let memory = Plain::new(2 * MIB);
             let buffer = adopt(&gpu, memory.0, 2 * MIB).unwrap();
-            let nic = registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ())));
-            let (range, mut cursor) = (buffer.register(.., nic.clone()).unwrap(), buffer.cursor());
+            let nic = sound_nic();
+            let range = buffer.register(.., nic.clone()).unwrap();
+            let mut cursor = buffer.cursor();
             buffer.write_via(Route::Window, 0, &[1; 64]).unwrap();
             (0..2).for_each(|_| cursor.read_exact(&mut [0; 8]).unwrap());
             if !keeps_its_slot {
@@ -155,7 +155,8 @@ fn every_access_after_the_free_gives_freed_with_or_without_a_slot() {
 #[test]
 fn a_flush_covers_a_revocable_slot_that_was_unmapped_without_one() {
     with_revocation(|| {
-        let (gpu, memory) = (Gpu::builder().open().unwrap(), Plain::new(2 * MIB));
+        let gpu = Gpu::builder().open().unwrap();
+        let memory = Plain::new(2 * MIB);
         for (buffer, reads) in [
             (adopt(&gpu, memory.0, 2 * MIB).unwrap(), 1),
             (gpu.alloc(MIB).unwrap(), 0),

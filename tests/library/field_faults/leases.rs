@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use gdr_window::{Error, GIB, Gpu, Limit, MIB, Route, nic::Registration, sim::Sim};
+use gdr_window::{Error, GIB, Gpu, Limit, MIB, Route, sim::Sim};
 use rustix::process::Resource;
 
 use crate::support::{
     doubles::{Doubles, count, gdrcopy},
-    kit::{PAGE, limit, refused, registrar, round_trip, windowed},
+    kit::{PAGE, limit, refused, round_trip, sound_nic, windowed},
 };
 
 #[test]
@@ -115,14 +115,10 @@ fn a_full_bar_is_reported_only_when_every_idle_slot_has_gone() {
     let sim = Sim::new().unwrap();
     let gpu = windowed(&sim).open().unwrap();
     let buffer = gpu.alloc(GIB).unwrap();
-    let nic = buffer
-        .register(
-            ..,
-            registrar(|piece| Ok(Registration::new(piece.address(), 1, 2, ()))),
-        )
-        .unwrap();
+    let nic = buffer.register(.., sound_nic()).unwrap();
     (0..1000).for_each(|index| drop(nic.lease(index * PAGE..=index * PAGE).unwrap()));
-    let (slots, before) = (gpu.stats().slots, gpu.stats().refusals);
+    let slots = gpu.stats().slots;
+    let before = gpu.stats().refusals;
     sim.set_tenant(220 * MIB - 2 * PAGE);
     nic.lease(GIB - 2 * PAGE..).unwrap();
     assert!(
@@ -144,7 +140,8 @@ fn a_wait_for_leases_ends_with_figures_or_with_the_lease() {
             .alloc(MIB)
             .unwrap()
     };
-    let (hasty, patient) = (open(Duration::from_millis(20)), open(Duration::MAX));
+    let hasty = open(Duration::from_millis(20));
+    let patient = open(Duration::MAX);
     let lease = patient.lease(0..8).unwrap();
     for error in [
         hasty.lease(0..8).unwrap_err(),
@@ -186,9 +183,9 @@ fn the_largest_settings_and_offsets_overflow_nothing() {
         Err(Error::PageLock { .. })
     ));
     let buffer = gpu.alloc(1 << 42).unwrap();
-    [Route::Window, Route::Auto]
-        .into_iter()
-        .for_each(|route| round_trip(&buffer, route, (1 << 42) - MIB, MIB));
+    for route in [Route::Window, Route::Auto] {
+        round_trip(&buffer, route, (1 << 42) - MIB, MIB);
+    }
 
     let lease = buffer.lease(0..8).unwrap();
     let calls = [

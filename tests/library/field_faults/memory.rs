@@ -32,9 +32,9 @@ fn plain_memory_with_no_back_end_goes_by_the_engine() {
             let block = Plain::new(4 * MIB);
             let tensor = adopt(gpu, block.0 + 300_001, MIB).unwrap();
             refused(tensor.lease(0..1), &["gdrcopy: ", "driver: ", "Gpu::alloc"]);
-            [8, MIB]
-                .into_iter()
-                .for_each(|len| round_trip(&tensor, Route::Auto, 0, len));
+            for len in [8, MIB] {
+                round_trip(&tensor, Route::Auto, 0, len);
+            }
         });
     });
 }
@@ -62,7 +62,8 @@ fn a_buffer_dropped_while_its_slots_are_cached() {
 #[test]
 fn another_gpu_s_memory_is_refused() {
     gdrcopy().knob("gpus", 2).run_cleanly(|| {
-        let (_context, gpu) = (Context::of(1), Gpu::builder().open().unwrap());
+        let _context = Context::of(1);
+        let gpu = Gpu::builder().open().unwrap();
         refused(
             adopt(&gpu, Plain::new(64).0, 64),
             &["belongs to GPU 1, not GPU 0"],
@@ -111,17 +112,22 @@ fn a_flush_covers_another_buffer_s_revocable_slots_without_reading_them() {
         .knob("gdr_not_persistent", 1)
         .knob("free_while_pinned", 1)
         .run_cleanly(|| {
-            let (_context, gpu) = (Context::of(0), Gpu::builder().threads(0).open().unwrap());
+            let _context = Context::of(0);
+            let gpu = Gpu::builder().threads(0).open().unwrap();
             let memory = Plain::new(2 * MIB);
             let written = adopt(&gpu, memory.0, MIB).unwrap();
             let others = [0, MIB].map(|len| gpu.alloc(len).unwrap());
             written.write_via(Route::Window, 0, &[1]).unwrap();
             drop(memory);
-            others.iter().for_each(|other| other.flush().unwrap());
+            for other in &others {
+                other.flush().unwrap();
+            }
             assert_eq!(gpu.stats().engine_bytes, 2);
             // The slot goes without a flush, which one more read makes up for.
             drop(written);
-            others.iter().for_each(|other| other.flush().unwrap());
+            for other in &others {
+                other.flush().unwrap();
+            }
             assert_eq!(gpu.stats().engine_bytes, 3);
         });
 }

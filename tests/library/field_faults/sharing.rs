@@ -18,9 +18,9 @@ use crate::support::{
 fn contexts_after_using(device: u32) -> Vec<u32> {
     let gpu = Gpu::builder().device(device).threads(2).open().unwrap();
     let buffer = gpu.alloc(STAGED).unwrap();
-    [Route::Window, Route::Engine]
-        .into_iter()
-        .for_each(|route| round_trip(&buffer, route, 0, STAGED));
+    for route in [Route::Window, Route::Engine] {
+        round_trip(&buffer, route, 0, STAGED);
+    }
     drop(buffer);
     gpu.close().unwrap();
     (0..8)
@@ -52,7 +52,8 @@ fn cuda_visible_devices_is_honoured() {
 #[test]
 fn the_caller_s_context_on_another_gpu_stays_current() {
     gdrcopy().knob("gpus", 3).run_cleanly(|| {
-        let (_context, theirs) = (Context::of(0), cuda::current_context());
+        let _context = Context::of(0);
+        let theirs = cuda::current_context();
         assert_eq!(
             (contexts_after_using(1), cuda::current_context()),
             (vec![0, 1], theirs)
@@ -162,7 +163,8 @@ fn a_full_bar_error_has_our_statistics_and_names_other_processes() {
 #[test]
 fn an_out_of_memory_error_has_our_statistics_and_names_other_processes() {
     gdrcopy().run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().open().unwrap();
         let _ours = gpu.alloc(6 * GIB).unwrap();
         refused(
             gpu.alloc(11 * GIB),

@@ -88,9 +88,9 @@ fn close_returns_the_first_of_many_failures() {
     let gpu = windowed(&sim).open().unwrap();
     let buffer = gpu.alloc(MIB).unwrap();
     buffer.fill(.., 1).unwrap();
-    [Call::Unmap, Call::Unpin, Call::Free]
-        .into_iter()
-        .for_each(|call| sim.fail(call, 0, u64::MAX));
+    for call in [Call::Unmap, Call::Unpin, Call::Free] {
+        sim.fail(call, 0, u64::MAX);
+    }
     drop(buffer);
     refused(gpu.close(), &["simulated unmap"]);
     assert!(matches!(
@@ -112,7 +112,8 @@ fn memory_outlasts_queued_work_on_request() {
             .knob("driver_version", driver_version)
             .run_cleanly(|| {
                 on_gpu(|gpu| {
-                    let (buffer, stream) = (gpu.alloc(MIB).unwrap(), gpu.create_stream().unwrap());
+                    let buffer = gpu.alloc(MIB).unwrap();
+                    let stream = gpu.create_stream().unwrap();
                     cuda::call(
                         "cuMemsetD8Async",
                         &[buffer.device_ptr(), 1, MIB, cuda::address(stream.as_raw())],
@@ -127,7 +128,8 @@ fn memory_outlasts_queued_work_on_request() {
 #[test]
 fn a_drop_does_not_wait_for_the_kernel_that_its_memory_outlasts() {
     gdrcopy().run_cleanly(|| {
-        let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
+        let _context = Context::of(0);
+        let gpu = Gpu::builder().open().unwrap();
         let before = count("segments");
         doubles::set("kernel_spinning", 1);
         (0..3).for_each(|_| gpu.alloc(MIB).unwrap().free_after_kernels());

@@ -32,7 +32,8 @@ const POOL_BLOCK: u64 = 32 * MIB;
 pub fn every_kind_slides_from_an_interior_pointer_over_several_objects() {
     on_gpu(|gpu| {
         for kind in Kind::ALL {
-            let (_before, memory) = (kind.alloc(5000), kind.alloc(POOL_BLOCK + 10 * MIB));
+            let _before = kind.alloc(5000);
+            let memory = kind.alloc(POOL_BLOCK + 10 * MIB);
             fill_the_middle(gpu, memory.start, memory.len);
             assert_eq!(
                 memory.adopt(gpu).backend().unwrap(),
@@ -63,7 +64,8 @@ pub fn a_contiguous_lease_crosses_a_pool_s_blocks() {
 /// A real pool moves its blocks to other addresses, and then turns many exports down.
 pub fn every_block_of_a_fragmented_pool_has_the_right_bytes() {
     on_gpu(|gpu| {
-        let (mut live, mut state) = (Vec::new(), 1_u64);
+        let mut live = Vec::new();
+        let mut state = 1_u64;
         let mut random = |below: u64| {
             state = state
                 .wrapping_mul(6_364_136_223_846_793_005)
@@ -117,7 +119,8 @@ pub fn freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu() {
 pub fn a_pool_s_next_allocation_at_the_same_address_is_not_reached() {
     on_gpu(|gpu| {
         // The first allocation keeps the block, so only the buffer ID tells the other two apart.
-        let (_first, old) = (Kind::Pool.alloc(512), Kind::Pool.alloc(MIB));
+        let _first = Kind::Pool.alloc(512);
+        let old = Kind::Pool.alloc(MIB);
         let stale = old.adopt(gpu);
         round_trip(&stale, Route::Window, 0, 100);
         drop(old);
@@ -142,9 +145,9 @@ pub fn the_rest_of_a_range_works_after_a_segment_is_remapped() {
                 buffer.write_via(Route::Window, GRANULE - 4, &[1; 8]),
                 Err(Error::Freed { .. })
             ));
-            [0, 2 * GRANULE]
-                .into_iter()
-                .for_each(|offset| round_trip(&buffer, Route::Window, offset, GRANULE));
+            for offset in [0, 2 * GRANULE] {
+                round_trip(&buffer, Route::Window, offset, GRANULE);
+            }
         }
     });
 }
@@ -236,10 +239,11 @@ fn restrictions() -> Vec<String> {
 
 pub fn the_seccomp_filter_ends_with_its_own_thread() {
     on_gpu(|gpu| {
-        let (before, memory) = (restrictions(), Kind::ALL.map(|kind| kind.alloc(MIB)));
-        memory
-            .iter()
-            .for_each(|memory| round_trip(&memory.adopt(gpu), Route::Window, 0, MIB));
+        let before = restrictions();
+        let memory = Kind::ALL.map(|kind| kind.alloc(MIB));
+        for memory in &memory {
+            round_trip(&memory.adopt(gpu), Route::Window, 0, MIB);
+        }
         eventually("no thread had a new restriction", || {
             restrictions() == before
         });
@@ -338,7 +342,8 @@ pub fn a_filter_that_kills_costs_only_a_child_that_leaves_no_trace() {
 pub fn auto_maps_adopted_memory_only_once_that_pays() {
     on_gpu(|gpu| {
         for kind in Kind::ALL {
-            let (memory, maps) = (kind.alloc(8 * MIB), gpu.stats().maps);
+            let memory = kind.alloc(8 * MIB);
+            let maps = gpu.stats().maps;
             let buffer = memory.adopt(gpu);
             buffer.write_at(0, &pattern(1, 8 * MIB)).unwrap();
             let write = || buffer.write_via(Route::Auto, 64, &[1; 8]).unwrap();

@@ -21,7 +21,9 @@ pub fn two_small_allocations_in_one_page() {
         let blocks = [(); 4].map(|()| Plain::new(40));
         assert_eq!(blocks[2].0 - blocks[1].0, 512);
         for (first, second) in [(1, 2), (2, 1)] {
-            blocks.iter().for_each(|block| upload(block.0, &[0xEE; 40]));
+            for block in &blocks {
+                upload(block.0, &[0xEE; 40]);
+            }
             let [one, other] =
                 [first, second].map(|index| adopt(gpu, blocks[index].0, 40).unwrap());
             let route = Route::Window;
@@ -40,7 +42,7 @@ pub fn two_small_allocations_in_one_page() {
 
 /// Checks that a buffer whose first page was resident, and has been freed, reaches nothing.
 pub fn assert_stale(stale: &Buffer, fresh: &Buffer) {
-    fresh.fill(.., 9).unwrap();
+    fresh.fill(..MIB, 9).unwrap();
     for route in [Route::Window, Route::Auto, Route::Engine] {
         assert!(
             matches!(stale.write_via(route, 0, &[1; 8]), Err(Error::Freed { .. })),
@@ -88,7 +90,8 @@ pub fn a_cursor_reads_up_to_a_freed_segment() {
         let buffer = adopt(gpu, memory.start, 2 * GRANULE).unwrap();
         buffer.fill(.., 7).unwrap();
         memory.replace(1);
-        let (mut cursor, mut out) = (buffer.cursor(), [0; 8]);
+        let mut cursor = buffer.cursor();
+        let mut out = [0; 8];
         cursor.seek(SeekFrom::Start(GRANULE - 64)).unwrap();
         (0..8).for_each(|_| cursor.read_exact(&mut out).unwrap());
         assert_eq!(out, [7; 8]);
@@ -104,11 +107,13 @@ pub fn a_cursor_reads_up_to_a_freed_segment() {
 
 /// Fills the middle of a block through an adopted buffer, and checks all of the block.
 pub fn fill_the_middle(gpu: &Gpu, start: u64, size: u64) {
-    let (margin, mut expected) = (300_001, pattern(1, size));
+    let margin = 300_001;
+    let mut expected = pattern(1, size);
     upload(start, &expected);
     cuda::call("cuCtxSynchronize", &[]);
     let tensor = adopt(gpu, start + margin, size - 2 * margin).unwrap();
-    let (bytes, route) = (pattern(2, tensor.len()), Route::Window);
+    let bytes = pattern(2, tensor.len());
+    let route = Route::Window;
     tensor.write_via(route, 0, &bytes).unwrap();
     expected[margin as usize..][..bytes.len()].copy_from_slice(&bytes);
     assert!(download(start, size) == expected && read(&tensor, route, 0, tensor.len()) == bytes);
@@ -148,7 +153,8 @@ const SYNC_MEMOPS: u64 = 6;
 
 pub fn virtual_memory_refuses_sync_memops() {
     on_gpu(|gpu| {
-        let (memory, flags) = (Segments::new(1), cuda::get("cuCtxGetFlags", &[]));
+        let memory = Segments::new(1);
+        let flags = cuda::get("cuCtxGetFlags", &[]);
         assert_eq!(
             cuda::status(
                 "cuPointerSetAttribute",
@@ -182,17 +188,15 @@ pub fn a_blocking_copy_has_landed_when_it_returns() {
 
 pub fn pool_memory_goes_by_the_engine_without_seccomp() {
     on_gpu(|_| {
-        let (pooled, gpu) = (
-            Pooled::new(MIB),
-            Gpu::builder().seccomp(false).map_after(2).open().unwrap(),
-        );
+        let pooled = Pooled::new(MIB);
+        let gpu = Gpu::builder().seccomp(false).map_after(2).open().unwrap();
         let buffer = adopt(&gpu, pooled.0, MIB).unwrap();
-        (0..20).for_each(|_| {
+        for _ in 0..20 {
             assert_eq!(
                 buffer.write_via(Route::Auto, 0, &[1]).unwrap(),
                 Route::Engine
-            )
-        });
+            );
+        }
         round_trip(&buffer, Route::Auto, 0, MIB);
         assert!(matches!(
             refused(buffer.lease(0..8), &["gdrcopy: ", "driver: ", "Gpu::alloc"]),
@@ -207,10 +211,8 @@ pub fn pool_memory_goes_by_the_engine_without_seccomp() {
 
 pub fn managed_and_host_pointers_are_refused_by_name() {
     on_gpu(|gpu| {
-        let (managed, locked) = (
-            Plain(cuda::get("cuMemAllocManaged", &[MIB, 1])),
-            gpu.alloc_host(64).unwrap(),
-        );
+        let managed = Plain(cuda::get("cuMemAllocManaged", &[MIB, 1]));
+        let locked = gpu.alloc_host(64).unwrap();
         let pointers = [
             (managed.0, "managed memory"),
             (address(&*locked), "page-locked host memory"),
@@ -304,9 +306,9 @@ pub fn an_address_space_limit_of_16_gib() {
     limit(Resource::As, 16 * GIB);
     let gpu = Gpu::builder().budget(32 * MIB).threads(1).open().unwrap();
     let buffer = gpu.alloc(64 * MIB).unwrap();
-    [Route::Window, Route::Auto]
-        .into_iter()
-        .for_each(|route| round_trip(&buffer, route, 1, 40 * MIB));
+    for route in [Route::Window, Route::Auto] {
+        round_trip(&buffer, route, 1, 40 * MIB);
+    }
     let error = refused(gpu.alloc(15 * GIB), &["ulimit -v 16777216"]);
     assert!(matches!(error, Error::AddressSpace { .. }));
     drop(buffer);
@@ -317,9 +319,9 @@ pub fn threads_without_a_context_are_left_without_one() {
     let gpu = Gpu::builder().budget(8 * MIB).open().unwrap();
     let work = || {
         let buffer = gpu.alloc(16 * MIB).unwrap();
-        [Route::Window, Route::Engine]
-            .into_iter()
-            .for_each(|route| round_trip(&buffer, route, 5, 9 * MIB));
+        for route in [Route::Window, Route::Engine] {
+            round_trip(&buffer, route, 5, 9 * MIB);
+        }
         drop(buffer);
         assert_eq!(cuda::current_context(), 0);
     };
@@ -328,17 +330,20 @@ pub fn threads_without_a_context_are_left_without_one() {
     assert_eq!(cuda::current_context(), 0);
 }
 
-pub fn files_go_both_ways_after_a_swap() {
+pub fn files_are_loaded_and_saved_after_a_swap() {
     const LEN: u64 = 21 * MIB + 5;
     on_gpu(|gpu| {
-        let (buffer, stream) = (gpu.alloc(LEN + 3).unwrap(), gpu.create_stream().unwrap());
-        let (mut bytes, mut host) = (pattern(1, LEN + 7), gpu.alloc_host(MIB as usize).unwrap());
+        let buffer = gpu.alloc(LEN + 3).unwrap();
+        let stream = gpu.create_stream().unwrap();
+        let mut bytes = pattern(1, LEN + 7);
+        let mut host = gpu.alloc_host(MIB as usize).unwrap();
         buffer.copy_from_file(3.., file_of(&bytes), 7).unwrap();
         assert!(download(buffer.device_ptr() + 3, LEN) == bytes[7..]);
 
         host.fill(9);
         bytes[7..][..MIB as usize].fill(9);
-        let (swap, file) = (buffer.swap_in(3, host, &stream).unwrap(), file_of(&[]));
+        let swap = buffer.swap_in(3, host, &stream).unwrap();
+        let file = file_of(&[]);
         buffer.copy_to_file(3.., &file, 0).unwrap();
         assert!(contents(&file) == bytes[7..] && swap.is_done().unwrap());
     });
@@ -346,10 +351,8 @@ pub fn files_go_both_ways_after_a_swap() {
 
 pub fn swaps_keep_their_stream_s_order() {
     on_gpu(|gpu| {
-        let (buffer, raw) = (
-            gpu.alloc(4 * MIB).unwrap(),
-            cuda::get("cuStreamCreate", &[1]),
-        );
+        let buffer = gpu.alloc(4 * MIB).unwrap();
+        let raw = cuda::get("cuStreamCreate", &[1]);
         // SAFETY: the stream is destroyed after its last use.
         let stream = unsafe { Stream::from_raw(raw as *mut _) };
         let host = |byte| {
@@ -384,13 +387,14 @@ pub fn swaps_keep_their_stream_s_order() {
 }
 
 pub fn forgotten_leases_and_swaps_keep_what_they_use() {
-    let (_context, gpu) = (Context::of(0), Gpu::builder().open().unwrap());
-    let (leased, swapped) = (gpu.alloc(MIB).unwrap(), gpu.alloc(MIB).unwrap());
-    let (lease, mut host) = (leased.lease(0..8).unwrap(), gpu.alloc_host(8).unwrap());
-    let (mapping, pointers) = (
-        lease.views().next().unwrap().as_mut_ptr(),
-        [&leased, &swapped].map(Buffer::device_ptr),
-    );
+    let _context = Context::of(0);
+    let gpu = Gpu::builder().open().unwrap();
+    let leased = gpu.alloc(MIB).unwrap();
+    let swapped = gpu.alloc(MIB).unwrap();
+    let lease = leased.lease(0..8).unwrap();
+    let mut host = gpu.alloc_host(8).unwrap();
+    let mapping = lease.views().next().unwrap().as_mut_ptr();
+    let pointers = [&leased, &swapped].map(Buffer::device_ptr);
     host.fill(7);
     lease.publish_u32(0, 0x0606_0606).unwrap();
     mem::forget((lease, swapped.swap_in(0, host, Stream::DEFAULT).unwrap()));
@@ -409,10 +413,8 @@ pub fn forgotten_leases_and_swaps_keep_what_they_use() {
 pub fn a_cudarc_slice_is_adopted_and_given_back() {
     use gdr_window::cudarc::driver::CudaContext;
 
-    let (gpu, stream) = (
-        Gpu::builder().open().unwrap(),
-        CudaContext::new(0).unwrap().new_stream().unwrap(),
-    );
+    let gpu = Gpu::builder().open().unwrap();
+    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let mut slice = stream.clone_htod(&[7_u32; 1024]).unwrap();
     stream.memset_zeros(&mut slice.slice_mut(..1)).unwrap();
     let spare = stream.alloc_zeros::<u8>(8).unwrap();

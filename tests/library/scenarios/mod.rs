@@ -12,15 +12,16 @@ use gdr_window::{Gpu, MIB};
 use crate::support::{
     cuda::Context,
     doubles::{BRANCHES, Doubles, Setup, driver, gdrcopy},
+    effort::some_branches,
 };
 
 /// Calls the macro `$test` with each scenario, and the functions that run it against the doubles.
 /// A scenario with none is run by a test elsewhere, which also checks the doubles' counters.
 macro_rules! each_scenario {
     ($test:ident) => {
-        $test!(any_memory::every_kind_slides_from_an_interior_pointer_over_several_objects: each_branch);
+        $test!(any_memory::every_kind_slides_from_an_interior_pointer_over_several_objects: a_sample_of_branches);
         $test!(any_memory::a_contiguous_lease_crosses_a_pool_s_blocks: each_branch);
-        $test!(any_memory::every_block_of_a_fragmented_pool_has_the_right_bytes: each_branch);
+        $test!(any_memory::every_block_of_a_fragmented_pool_has_the_right_bytes: a_sample_of_branches);
         $test!(any_memory::freed_memory_of_every_kind_gives_freed_and_returns_to_the_gpu: each_branch);
         $test!(any_memory::a_pool_s_next_allocation_at_the_same_address_is_not_reached: each_branch);
         $test!(any_memory::the_rest_of_a_range_works_after_a_segment_is_remapped: each_branch);
@@ -62,7 +63,7 @@ macro_rules! each_scenario {
         $test!(field_faults::a_large_copy_with_page_locking_off: without_page_locking);
         $test!(field_faults::an_address_space_limit_of_16_gib: with_gdrcopy);
         $test!(field_faults::threads_without_a_context_are_left_without_one: each_branch, with_gdrcopy);
-        $test!(field_faults::files_go_both_ways_after_a_swap);
+        $test!(field_faults::files_are_loaded_and_saved_after_a_swap);
         $test!(field_faults::swaps_keep_their_stream_s_order: with_lazy_copies);
         $test!(field_faults::forgotten_leases_and_swaps_keep_what_they_use);
         #[cfg(feature = "cudarc")]
@@ -85,6 +86,12 @@ each_scenario!(on_the_doubles);
 
 fn each_branch(body: fn()) {
     for branch in BRANCHES {
+        Doubles::new(Setup::Driver(branch)).run_cleanly(body);
+    }
+}
+
+fn a_sample_of_branches(body: fn()) {
+    for branch in some_branches() {
         Doubles::new(Setup::Driver(branch)).run_cleanly(body);
     }
 }

@@ -44,9 +44,9 @@ pub fn the_threads_that_we_start_take_none_of_the_program_s_signals() {
     let before = signal_masks();
     let gpu = Gpu::builder().budget(8 * MIB).threads(2).open().unwrap();
     let buffer = gpu.alloc(STAGED).unwrap();
-    [Route::Window, Route::Engine]
-        .into_iter()
-        .for_each(|route| round_trip(&buffer, route, 0, STAGED));
+    for route in [Route::Window, Route::Engine] {
+        round_trip(&buffer, route, 0, STAGED);
+    }
     drop(buffer.request_lease(..8));
     let lease = buffer.lease(..8).unwrap();
     lease
@@ -88,7 +88,9 @@ pub fn a_host_array_may_run_in_and_out_of_registered_memory() {
         let first_page = memory.as_ptr().align_offset(64 * KIB as usize);
         let host = &mut memory[first_page..];
         // The first two ranges adjoin. The third is apart, and neither begins nor ends on a page.
-        let (boundary, end, apart) = (9 * MIB, 9 * MIB + 64 * KIB, 9 * MIB + 128 * KIB + 100);
+        let boundary = 9 * MIB;
+        let end = 9 * MIB + 64 * KIB;
+        let apart = 9 * MIB + 128 * KIB + 100;
         let registered = [(0, boundary), (boundary, 64 * KIB), (apart, 5000)];
         for (start, len) in registered {
             cuda::call("cuMemHostRegister_v2", &[address(host) + start, len, 0]);

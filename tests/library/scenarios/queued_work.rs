@@ -160,9 +160,9 @@ pub fn no_opening_adoption_copy_or_lease_disturbs_a_capture() {
         let gpu = Gpu::builder().open().unwrap();
         let adopted = ranges.map(|(start, len)| cuda::adopt(&gpu, start, len).unwrap());
         for buffer in adopted.iter().chain([&gpu.alloc(8 * MIB).unwrap()]) {
-            [8, 2 * MIB, 8 * MIB]
-                .into_iter()
-                .for_each(|len| round_trip(buffer, Route::Engine, 0, len));
+            for len in [8, 2 * MIB, 8 * MIB] {
+                round_trip(buffer, Route::Engine, 0, len);
+            }
             buffer
                 .lease(..8)
                 .and_then(|lease| lease.publish_u32(0, 1))
@@ -221,7 +221,8 @@ pub fn an_adopted_slice_outlasts_the_kernels_that_got_its_address() {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let buffer = gpu.adopt(stream.clone_htod(&[7_u8; 512]).unwrap()).unwrap();
         let result = gpu.alloc(512).unwrap();
-        let (kernel, pointer) = (LongKernel::launch(), buffer.device_ptr());
+        let kernel = LongKernel::launch();
+        let pointer = buffer.device_ptr();
         queue_copy(result.device_ptr(), pointer, 512);
         drop(buffer);
         let is_allocated = || cuda::adopt(gpu, pointer, 512).is_ok();
