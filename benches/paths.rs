@@ -62,10 +62,11 @@ fn main() -> Result {
     time("hit, take a lease", || buffer.lease(0..64))?;
     drop(lease);
 
+    // These pages add up to four times the budget, so each is evicted before its next turn.
     let mut offset = 0;
     for route in [Route::Window, Route::Auto] {
         time(&format!("miss, {route}"), || {
-            offset = (offset + 4 * MIB) % GIB;
+            offset = (offset + MIB) % GIB;
             buffer.write_via(route, offset, &word)
         })?;
     }
