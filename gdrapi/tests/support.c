@@ -304,11 +304,18 @@ void fill(uint8_t *bytes, size_t size, size_t seed) {
 uint8_t *new_pattern(size_t size, size_t seed) {
     uint8_t *bytes = malloc(size);
     CHECK(bytes);
-    fill(bytes, size, seed);
+    fill(bytes, size < PATTERN_PERIOD ? size : PATTERN_PERIOD, seed);
+    for (size_t done = PATTERN_PERIOD; done < size; done *= 2)
+        memcpy(bytes + done, bytes, done < size - done ? done : size - done);
     return bytes;
 }
 
 size_t wrong_bytes(const uint8_t *bytes, size_t size, size_t seed) {
+    // Bytes that repeat with the pattern's period are all right if their first period is.
+    const bool repeats =
+        size > PATTERN_PERIOD && !memcmp(bytes, bytes + PATTERN_PERIOD, size - PATTERN_PERIOD);
+    if (repeats && wrong_bytes(bytes, PATTERN_PERIOD, seed) == 0)
+        return 0;
     size_t wrong = 0;
     for (size_t i = 0; i < size; i++)
         wrong += bytes[i] != byte_at(i, seed);

@@ -96,8 +96,10 @@ CUdeviceptr device_alloc(size_t size);
 
 // Patterns. Their period is prime, so a misplaced page shows, and two seeds differ in every byte.
 
+enum { PATTERN_PERIOD = 251 };
+
 static inline uint8_t byte_at(size_t offset, size_t seed) {
-    return (uint8_t)(1 + (offset + seed) % 251);
+    return (uint8_t)(1 + (offset + seed) % PATTERN_PERIOD);
 }
 
 void fill(uint8_t *bytes, size_t size, size_t seed);
