@@ -144,10 +144,9 @@ fn a_file_and_a_pattern_arrive() {
     );
 
     fs::write(folder.join("in"), "").unwrap();
-    exchange(folder, 7523, "--output out", "--input in")
-        .iter()
-        .map(results)
-        .for_each(drop);
+    for output in exchange(folder, 7523, "--output out", "--input in") {
+        results(&output);
+    }
     assert_eq!(fs::read(folder.join("out")).unwrap(), b"");
 }
 
@@ -334,22 +333,13 @@ fn recv_keeps_serving_past_silent_and_failing_senders_until_it_is_interrupted() 
         },
     );
     assert!(String::from_utf8_lossy(&received.stderr).contains("raise --max-size"));
-    let mut saved: Vec<_> = (results(&received)
-        .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap()))
-    .inspect(|line| {
-        assert_eq!(
-            (&line["path"], &line["nic"]),
-            (&"host-ring".into(), &"rxe0".into())
-        )
-    })
-    .map(|line| {
-        (
-            fs::read(folder.join(line["file"].as_str().unwrap())).unwrap(),
-            line["verified"] == true,
-        )
-    })
-    .collect();
+    let mut saved = Vec::new();
+    for line in results(&received).lines() {
+        let line: Value = serde_json::from_str(line).unwrap();
+        assert_eq!([&line["path"], &line["nic"]], ["host-ring", "rxe0"]);
+        let file = folder.join(line["file"].as_str().unwrap());
+        saved.push((fs::read(file).unwrap(), line["verified"] == true));
+    }
     saved.sort_by_key(|(bytes, _)| bytes.len());
     assert!(
         saved

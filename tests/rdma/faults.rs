@@ -13,7 +13,7 @@ use gdr_window::{
 };
 use rustix::process::Signal;
 
-use crate::rig::{Side, TIMEOUT, address, apart, both, options, raise};
+use crate::rig::{Side, TIMEOUT, address, alone, apart, both, options, raise};
 
 const LEN: u64 = 32 * MIB;
 /// Where a side fails.
@@ -154,46 +154,48 @@ fn the_sizes_differ() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_range_is_registered_with_another_connection() {
-    let source = Side::new(MIB, 0, MIB).filled();
-    let target = Side::new(MIB, 0, MIB);
-    let address = address(7515);
-    let listener = options().listen(&target.gpu, address).unwrap();
-    let check = |error: Error| {
-        assert!(
-            error
-                .to_string()
-                .contains("this connection's `registrar()`"),
-            "{error}"
-        )
-    };
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            let [other, mut sender] =
-                [(); 2].map(|()| options().connect(&source.gpu, address).unwrap());
-            let register = |registrar| source.buffer.register(0..MIB, registrar).unwrap();
-            check(
+    alone(|| {
+        let source = Side::new(MIB, 0, MIB).filled();
+        let target = Side::new(MIB, 0, MIB);
+        let address = address(7515);
+        let listener = options().listen(&target.gpu, address).unwrap();
+        let check = |error: Error| {
+            assert!(
+                error
+                    .to_string()
+                    .contains("this connection's `registrar()`"),
+                "{error}"
+            )
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let [other, mut sender] =
+                    [(); 2].map(|()| options().connect(&source.gpu, address).unwrap());
+                let register = |registrar| source.buffer.register(0..MIB, registrar).unwrap();
+                check(
+                    sender
+                        .send_registered(&register(other.registrar()))
+                        .unwrap_err(),
+                );
                 sender
-                    .send_registered(&register(other.registrar()))
+                    .send_registered(&register(sender.registrar()))
+                    .unwrap();
+            });
+            let [other, mut receiver] = [(); 2].map(|()| listener.accept(TIMEOUT).unwrap());
+            let register = |registrar| target.buffer.register(0..MIB, registrar).unwrap();
+            check(
+                receiver
+                    .receive_registered(&register(other.registrar()))
                     .unwrap_err(),
             );
-            sender
-                .send_registered(&register(sender.registrar()))
+            receiver
+                .receive_registered(&register(receiver.registrar()))
                 .unwrap();
         });
-        let [other, mut receiver] = [(); 2].map(|()| listener.accept(TIMEOUT).unwrap());
-        let register = |registrar| target.buffer.register(0..MIB, registrar).unwrap();
-        check(
-            receiver
-                .receive_registered(&register(other.registrar()))
-                .unwrap_err(),
-        );
-        receiver
-            .receive_registered(&register(receiver.registrar()))
-            .unwrap();
+        target.check(MIB);
+        source.check_released();
+        target.check_released();
     });
-    target.check(MIB);
-    source.check_released();
-    target.check_released();
 }
 
 #[test]

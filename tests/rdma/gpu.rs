@@ -14,7 +14,7 @@ use gdr_window::{
     rdma::{Path, Ring},
 };
 
-use crate::rig::bytes;
+use crate::rig::{alone, bytes};
 
 const BUDGET: u64 = 220 * MIB;
 
@@ -78,53 +78,55 @@ fn descriptors() -> usize {
 }
 
 #[test]
-#[ignore = "needs an NVIDIA GPU with 17 GiB free, and --test-threads 1"]
+#[ignore = "needs an NVIDIA GPU with 17 GiB free"]
 fn dma_bufs_slide_over_16_gib() {
-    let gpu = open();
-    let exporter = Arc::new(Exporter::default());
-    let buffer = gpu.alloc(16 * GIB + MIB).unwrap();
-    let range = 12_345..16 * GIB + 12_345;
-    // The driver opens descriptors of its own at the first export and the first flush.
-    let first = buffer
-        .register(0..1, Arc::new(Exporter::default()))
-        .unwrap();
-    first.lease(..).and_then(|_| first.flush()).unwrap();
-    drop(first);
-    let before = descriptors();
+    alone(|| {
+        let gpu = open();
+        let exporter = Arc::new(Exporter::default());
+        let buffer = gpu.alloc(16 * GIB + MIB).unwrap();
+        let range = 12_345..16 * GIB + 12_345;
+        // The driver opens descriptors of its own at the first export and the first flush.
+        let first = buffer
+            .register(0..1, Arc::new(Exporter::default()))
+            .unwrap();
+        first.lease(..).and_then(|_| first.flush()).unwrap();
+        drop(first);
+        let before = descriptors();
 
-    let opened = buffer.register(range.clone(), exporter.clone()).unwrap();
-    let mut at = 0;
-    for lease in opened.leases(..) {
-        let lease = lease.unwrap();
-        assert_eq!(
-            (lease.offset(), lease.address()),
-            (at, buffer.device_ptr() + range.start + at)
+        let opened = buffer.register(range.clone(), exporter.clone()).unwrap();
+        let mut at = 0;
+        for lease in opened.leases(..) {
+            let lease = lease.unwrap();
+            assert_eq!(
+                (lease.offset(), lease.address()),
+                (at, buffer.device_ptr() + range.start + at)
+            );
+            opened.flush().unwrap();
+            at += lease.len();
+        }
+        assert!(descriptors() > before);
+        drop(opened);
+
+        let record = exporter.0.lock().unwrap();
+        let stats = gpu.stats();
+        println!(
+            "{} exports, at most {} bytes at once; {stats}",
+            record.pieces.len(),
+            record.peak
         );
-        opened.flush().unwrap();
-        at += lease.len();
-    }
-    assert!(descriptors() > before);
-    drop(opened);
-
-    let record = exporter.0.lock().unwrap();
-    let stats = gpu.stats();
-    println!(
-        "{} exports, at most {} bytes at once; {stats}",
-        record.pieces.len(),
-        record.peak
-    );
-    let allowed = buffer.device_ptr() + range.start..buffer.device_ptr() + range.end;
-    assert!(
-        record
-            .pieces
-            .iter()
-            .all(|piece| allowed.start <= piece.start && piece.end <= allowed.end)
-    );
-    assert!(record.peak <= BUDGET && stats.peak_mapped <= BUDGET);
-    assert_eq!(
-        (at, record.live, stats.mapped, descriptors()),
-        (16 * GIB, 0, 0, before)
-    );
+        let allowed = buffer.device_ptr() + range.start..buffer.device_ptr() + range.end;
+        assert!(
+            record
+                .pieces
+                .iter()
+                .all(|piece| allowed.start <= piece.start && piece.end <= allowed.end)
+        );
+        assert!(record.peak <= BUDGET && stats.peak_mapped <= BUDGET);
+        assert_eq!(
+            (at, record.live, stats.mapped, descriptors()),
+            (16 * GIB, 0, 0, before)
+        );
+    });
 }
 
 /// Sends 64 MiB out through a staging ring and back in. `peek` and `poke` stand for the NIC.

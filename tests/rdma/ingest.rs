@@ -16,7 +16,7 @@ use gdr_window::{
 };
 use rustix::process::Signal;
 
-use crate::rig::{Process, TIMEOUT, address, bytes, options, raise, this_test, vm_pin};
+use crate::rig::{Process, TIMEOUT, address, alone, bytes, options, raise, this_test, vm_pin};
 
 const PORT: u16 = 7541;
 const CAMERAS: u64 = 16;
@@ -83,18 +83,19 @@ impl Camera {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn no_frame_of_a_healthy_camera_is_lost() {
-    if let Ok(camera) = env::var(FAULTY) {
-        let camera = camera.parse().unwrap();
-        return play(
-            camera,
-            0,
-            Some(if KILLED.contains(&camera) {
-                Signal::KILL
-            } else {
-                Signal::STOP
-            }),
-        );
-    }
+    let Ok(camera) = env::var(FAULTY) else {
+        return alone(serve_the_cameras);
+    };
+    let camera = camera.parse().unwrap();
+    let signal = if KILLED.contains(&camera) {
+        Signal::KILL
+    } else {
+        Signal::STOP
+    };
+    play(camera, 0, Some(signal));
+}
+
+fn serve_the_cameras() {
     let sim = Sim::new().unwrap();
     let gpu = Gpu::builder().sim(&sim).budget(BUDGET).open().unwrap();
     // The frame rings add up to five times the budget, and one alone is larger than it.

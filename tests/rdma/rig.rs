@@ -17,6 +17,8 @@ use gdr_window::{
 };
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::support::doubles::Doubles;
+
 /// An emulated guest on a busy machine can stand still for many seconds.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 const MARGIN: u64 = 4096;
@@ -44,7 +46,13 @@ pub fn raise(signal: Signal) {
     signal_hook::low_level::raise(signal.as_raw()).unwrap();
 }
 
-/// What the kernel has pinned for this process's registrations, in KiB.
+/// Runs `body` in a process of its own, where no other test's pins or descriptors are counted.
+pub fn alone(body: impl FnOnce()) {
+    Doubles::none().time_limit(600).run(body);
+}
+
+/// What the kernel has pinned for this process's registrations, in KiB. Call it only under [`alone`]
+/// or [`apart`].
 pub fn vm_pin() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status

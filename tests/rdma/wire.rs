@@ -24,7 +24,7 @@ use gdr_window::{
 };
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::rig::{Side, TIMEOUT, address, bytes, options};
+use crate::rig::{Side, TIMEOUT, address, alone, bytes, options};
 
 const VERSION: u8 = 3;
 const CELL: usize = 64;
@@ -200,16 +200,18 @@ fn meet_in(
     stranger: impl FnOnce(Stranger) + Send,
     ours: impl FnOnce(&Side, Listener),
 ) {
-    let side = Side::new(MIB, 1001, 2000);
-    let listener = options()
-        .mode(mode)
-        .listen(&side.gpu, address(port))
-        .unwrap();
-    thread::scope(|scope| {
-        scope.spawn(|| stranger(Stranger::connect(port)));
-        ours(&side, listener);
+    alone(|| {
+        let side = Side::new(MIB, 1001, 2000);
+        let listener = options()
+            .mode(mode)
+            .listen(&side.gpu, address(port))
+            .unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| stranger(Stranger::connect(port)));
+            ours(&side, listener);
+        });
+        side.check_released();
     });
-    side.check_released();
 }
 
 #[test]
@@ -274,54 +276,56 @@ fn a_grant_opens_no_byte_beside_its_range() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_write_completes_in_error() {
-    let side = Side::new(MIB, 0, 2000).filled();
-    let address = address(7537);
-    let channel = EventChannel::new().unwrap();
-    let listener = channel.create_id(PortSpace::Tcp).unwrap();
-    listener.bind_addr(address).unwrap();
-    listener.listen(1).unwrap();
-    thread::scope(|scope| {
-        let sender = scope.spawn(|| {
-            options()
-                .connect(&side.gpu, address)?
-                .send(&side.buffer, 0..2000)
+    alone(|| {
+        let side = Side::new(MIB, 0, 2000).filled();
+        let address = address(7537);
+        let channel = EventChannel::new().unwrap();
+        let listener = channel.create_id(PortSpace::Tcp).unwrap();
+        listener.bind_addr(address).unwrap();
+        listener.listen(1).unwrap();
+        thread::scope(|scope| {
+            let sender = scope.spawn(|| {
+                options()
+                    .connect(&side.gpu, address)?
+                    .send(&side.buffer, 0..2000)
+            });
+            let mut peer = Stranger::accept(&channel);
+            peer.post(&message(VERSION, 1, [0; 4]), None);
+            assert_eq!(
+                peer.hear(1),
+                [u64::from_le_bytes(*b"GDRW\x03\0\x02\0"), 2000, 0, 0, 0]
+            );
+            peer.post(
+                &message(
+                    VERSION,
+                    3,
+                    [
+                        0,
+                        2000,
+                        peer.region.get_ptr() as u64,
+                        peer.region.rkey().into(),
+                    ],
+                ),
+                None,
+            );
+            let error = sender.join().unwrap().unwrap_err();
+            assert!(
+                matches!(error, Error::Transfer { delivered: 0, .. }),
+                "{error}"
+            );
+            assert!(
+                matches!(
+                    error.reason(),
+                    Error::Completion {
+                        status: REMOTE_ACCESS_ERROR,
+                        ..
+                    }
+                ),
+                "{error}"
+            );
         });
-        let mut peer = Stranger::accept(&channel);
-        peer.post(&message(VERSION, 1, [0; 4]), None);
-        assert_eq!(
-            peer.hear(1),
-            [u64::from_le_bytes(*b"GDRW\x03\0\x02\0"), 2000, 0, 0, 0]
-        );
-        peer.post(
-            &message(
-                VERSION,
-                3,
-                [
-                    0,
-                    2000,
-                    peer.region.get_ptr() as u64,
-                    peer.region.rkey().into(),
-                ],
-            ),
-            None,
-        );
-        let error = sender.join().unwrap().unwrap_err();
-        assert!(
-            matches!(error, Error::Transfer { delivered: 0, .. }),
-            "{error}"
-        );
-        assert!(
-            matches!(
-                error.reason(),
-                Error::Completion {
-                    status: REMOTE_ACCESS_ERROR,
-                    ..
-                }
-            ),
-            "{error}"
-        );
+        side.check_released();
     });
-    side.check_released();
 }
 
 #[test]

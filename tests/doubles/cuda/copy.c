@@ -25,7 +25,7 @@ static char *mapped(CUdeviceptr device, uint64_t size) {
 }
 
 /* Moves bytes between host memory and a device range, one physical memory at a time. */
-static void transfer(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
+static void copy_raw(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
     char *bytes = host, *in_file = mapped(device, size);
     if (in_file) {
         memmove(direction == TO_DEVICE ? in_file : bytes, direction == TO_DEVICE ? bytes : in_file,
@@ -63,30 +63,30 @@ static void transfer(enum direction direction, CUdeviceptr device, void *host, u
 }
 
 static void run_to_device(const struct work *work) {
-    transfer(TO_DEVICE, work->dst, (void *)work->src, work->size);
+    copy_raw(TO_DEVICE, work->dst, (void *)work->src, work->size);
 }
 
 static void run_to_host(const struct work *work) {
-    transfer(FROM_DEVICE, work->src, (void *)work->dst, work->size);
+    copy_raw(FROM_DEVICE, work->src, (void *)work->dst, work->size);
 }
 
 static void run_within_device(const struct work *work) {
     char *source = mapped(work->src, work->size);
     if (source) {
-        transfer(TO_DEVICE, work->dst, source, work->size);
+        copy_raw(TO_DEVICE, work->dst, source, work->size);
         return;
     }
     for (uint64_t done = 0; done < work->size; done += sizeof scratch) {
         uint64_t length = smaller(work->size - done, sizeof scratch);
-        transfer(FROM_DEVICE, work->src + done, scratch, length);
-        transfer(TO_DEVICE, work->dst + done, scratch, length);
+        copy_raw(FROM_DEVICE, work->src + done, scratch, length);
+        copy_raw(TO_DEVICE, work->dst + done, scratch, length);
     }
 }
 
 static void run_fill(const struct work *work) {
     memset(scratch, work->value, smaller(work->size, sizeof scratch));
     for (uint64_t done = 0; done < work->size; done += sizeof scratch)
-        transfer(TO_DEVICE, work->dst + done, scratch, smaller(work->size - done, sizeof scratch));
+        copy_raw(TO_DEVICE, work->dst + done, scratch, smaller(work->size - done, sizeof scratch));
 }
 
 static CUresult check_device(CUdeviceptr start, uint64_t size, int access) {
@@ -112,7 +112,7 @@ static CUresult to_device(const char *function, CUdeviceptr dst, const void *hos
         uint64_t staged = smaller(size, STAGING_BYTES), direct = size - staged;
         if (direct > 0) {
             wait_for_mark(function, end);
-            transfer(TO_DEVICE, dst, (void *)work.src, direct);
+            copy_raw(TO_DEVICE, dst, (void *)work.src, direct);
         }
         work.staged = memcpy(double_new(staged), (const char *)host + direct, staged);
         work.dst += direct;
