@@ -12,7 +12,8 @@ class Cuda:
     """A GPU's primary context, current on the thread that made this."""
 
     def __init__(self, index: int = 0) -> None:
-        self.index, self.library = index, ct.CDLL("libcuda.so.1")
+        self.index = index
+        self.library = ct.CDLL("libcuda.so.1")
         self.is_double = hasattr(self.library, "double_set")
         self.call("cuInit", 0)
         self.call("cuCtxPushCurrent_v2", self.get("cuDevicePrimaryCtxRetain", index))
@@ -43,7 +44,8 @@ class GpuArray:
     """Zeroed `int32` elements from `cuMemAlloc`, with a stream of their own."""
 
     def __init__(self, cuda: Cuda, count: int = 6) -> None:
-        self.cuda, self.nbytes = cuda, 4 * count
+        self.cuda = cuda
+        self.nbytes = 4 * count
         self.shape: tuple[int, ...] = (count,)
         self.strides: tuple[int, ...] | None = None  # in elements
         self.is_read_only = False

@@ -17,7 +17,8 @@ from kit import GIB, MIB, ROUTES, holding, noise
 
 class OnlyDlpack:
     def __init__(self, inner: np.ndarray) -> None:
-        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+        self.__dlpack__ = inner.__dlpack__
+        self.__dlpack_device__ = inner.__dlpack_device__
 
 
 def read_only(inner: np.ndarray) -> np.ndarray:
@@ -27,7 +28,8 @@ def read_only(inner: np.ndarray) -> np.ndarray:
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_offset_past_4_gib_lands_there(gpu: gw.Gpu, route: Any) -> None:
-    buffer, data = gpu.alloc("6G"), noise(7 * MIB + 1)
+    buffer = gpu.alloc("6G")
+    data = noise(7 * MIB + 1)
     buffer.write(GIB, bytes(len(data) + 3))
     buffer.write(np.int64(5 * GIB + 3), data, route=route)
     assert all(buffer.read(5 * GIB + 3, len(data), route=other) == data for other in ROUTES)
@@ -35,7 +37,8 @@ def test_an_offset_past_4_gib_lands_there(gpu: gw.Gpu, route: Any) -> None:
 
 
 def test_a_route_is_the_one_that_runs(gpu: gw.Gpu) -> None:
-    buffer, before = gpu.alloc(40 * MIB), gpu.stats()
+    buffer = gpu.alloc(40 * MIB)
+    before = gpu.stats()
     buffer.write(0, bytes(40 * MIB), route=" Window")
     assert gpu.stats()["engine_bytes"] == before["engine_bytes"]
     assert 0 < gpu.stats()["mapped"] <= 32 * MIB
@@ -63,7 +66,8 @@ def test_numpy_arrays_of_any_type_and_shape(dtype: Any, shape: tuple[int, ...]) 
 
 
 def test_other_host_arrays(gpu: gw.Gpu) -> None:
-    data, inner = noise(8), np.zeros(2, np.float32)
+    data = noise(8)
+    inner = np.zeros(2, np.float32)
     buffer = holding(gpu, data)
     kinds = [
         bytearray(8),
@@ -108,7 +112,8 @@ def test_unsuitable_arrays_are_refused(unsuitable: object, exception: Any, words
 
 
 def test_a_read_only_destination_is_left_alone(gpu: gw.Gpu) -> None:
-    buffer, zeros = holding(gpu, b"1234"), read_only(np.zeros(1, "i4"))
+    buffer = holding(gpu, b"1234")
+    zeros = read_only(np.zeros(1, "i4"))
     halves = read_only(np.zeros(2, ml_dtypes.bfloat16))
     for out in [bytes(4), zeros, halves, OnlyDlpack(zeros), np.int32(0)]:
         with pytest.raises(ValueError, match="destination of 4 bytes is read-only"):
@@ -126,7 +131,8 @@ def test_a_scalar_that_shows_a_temporary_copy_is_kept_and_never_written() -> Non
             weakref.finalize(copy, lambda: seen.append(buffer.read(0, 2)))
             return copy.__array_interface__ | {"__ref": copy}
 
-    buffer, seen = holding(gw.Gpu("sim"), bytes(2)), []
+    buffer = holding(gw.Gpu("sim"), bytes(2))
+    seen = []
     buffer.write(0, Scalar())
     assert seen == [b"\7\7"]
     buffer.write(0, ml_dtypes.bfloat16(1.5))
@@ -171,7 +177,8 @@ def test_a_buffer_cannot_be_pickled_or_made_directly() -> None:
 
 
 def test_threads_share_a_buffer(gpu: gw.Gpu) -> None:
-    buffer, each = gpu.alloc(48 * MIB), 8 * MIB
+    buffer = gpu.alloc(48 * MIB)
+    each = 8 * MIB
 
     def round_trip(index: int) -> bool:
         buffer.write(index * each, noise(each, index), route=ROUTES[index % 3])

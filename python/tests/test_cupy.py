@@ -84,7 +84,9 @@ def test_adopt_and_copy_wait_for_a_slow_kernel(settings: dict[str, bool]) -> Non
 
 
 def test_python_talks_to_a_persistent_kernel_and_copies_beside_it() -> None:
-    words, other, host = cupy.zeros(4, "i4"), cupy.zeros(4 * MIB, "i4"), np.ones(4 * MIB, "i4")
+    words = cupy.zeros(4, "i4")
+    other = cupy.zeros(4 * MIB, "i4")
+    host = np.ones(4 * MIB, "i4")
     buffer = gw.adopt(words, wait=False)
     launch("serve", words, 2000)
     with buffer.lease(0, 16) as flag, cupy.cuda.Stream(non_blocking=True):

@@ -15,7 +15,8 @@ from kit import MIB, holding, noise, run_script
 
 
 def test_a_file_goes_both_ways(gpu: gw.Gpu, tmp_path: Path) -> None:
-    data, path = noise(9 * MIB + 1), tmp_path / "data"
+    data = noise(9 * MIB + 1)
+    path = tmp_path / "data"
     with path.open("wb") as file:
         file.write(b"headXX")  # still in Python's own buffer
         holding(gpu, b"." + data).copy_to_file(file, 4, offset=1)
@@ -41,7 +42,9 @@ def test_a_temporary_file_reads_back_what_was_written(buffering: int) -> None:
 
 
 def test_a_short_file_says_how_much_it_had(gpu: gw.Gpu, tmp_path: Path) -> None:
-    buffer, data, path = gpu.alloc(20 * MIB), noise(5 * MIB + 3), tmp_path / "short"
+    buffer = gpu.alloc(20 * MIB)
+    data = noise(5 * MIB + 3)
+    path = tmp_path / "short"
     path.write_bytes(data)
     with path.open("rb") as file, pytest.raises(EOFError, match=f"first {len(data)} of") as raised:
         buffer.copy_from_file(file, 0)
@@ -55,7 +58,8 @@ def test_a_full_disk_is_an_os_error(gpu: gw.Gpu) -> None:
 
 
 def test_what_is_not_a_plain_file_is_refused(tmp_path: Path) -> None:
-    buffer, path = holding(gw.Gpu("sim"), b"safe"), tmp_path / "file.gz"
+    buffer = holding(gw.Gpu("sim"), b"safe")
+    path = tmp_path / "file.gz"
     path.write_bytes(gzip.compress(b"text"))
     reader, writer = os.pipe()
     with gzip.open(path) as packed, path.open() as text, path.open("ab") as appending:
@@ -78,7 +82,8 @@ def test_what_is_not_a_plain_file_is_refused(tmp_path: Path) -> None:
 
 
 def test_the_caller_s_lock_stays(tmp_path: Path) -> None:
-    buffer, path = holding(gw.Gpu("sim"), b"data"), tmp_path / "locked"
+    buffer = holding(gw.Gpu("sim"), b"data")
+    path = tmp_path / "locked"
     try_lock = f"""
         import fcntl
         try:

@@ -87,7 +87,9 @@ def test_an_array_opens_its_own_gpu(doubles: Cuda, monkeypatch: pytest.MonkeyPat
 
 def lets_others_run(call: Callable[[], object]) -> bool:
     """Say whether a thread that is waiting for the GIL gets it during some of these calls."""
-    gate, ran, interval = threading.Lock(), [], sys.getswitchinterval()
+    gate = threading.Lock()
+    ran = []
+    interval = sys.getswitchinterval()
     gate.acquire()
     thread = threading.Thread(target=lambda: ran.append(gate.acquire()))
     sys.setswitchinterval(1000)
@@ -101,7 +103,8 @@ def lets_others_run(call: Callable[[], object]) -> bool:
 
 
 def test_large_copies_release_the_gil() -> None:
-    buffer, data = gw.Gpu("sim").alloc(8 * MIB), bytearray(8 * MIB)
+    buffer = gw.Gpu("sim").alloc(8 * MIB)
+    data = bytearray(8 * MIB)
     lease = buffer.lease(0, 8 * MIB)
     assert not lets_others_run(lambda: lease.read(0, 4096))
     for owner in [buffer, lease]:
@@ -197,7 +200,8 @@ def test_the_process_exits_while_a_daemon_thread_s_call_runs_python_code(call: s
 
         sys.modules["lingering"] = Lingering()
         buffer = gw.Gpu("sim").alloc(8)
-        written, updated = tempfile.TemporaryFile("wb"), tempfile.TemporaryFile("w+b")
+        written = tempfile.TemporaryFile("wb")
+        updated = tempfile.TemporaryFile("w+b")
         updated.write(bytes(8))
 
         def keep_calling():

@@ -46,7 +46,8 @@ def test_an_array_that_holds_its_own_buffer_is_collected(cuda: Cuda) -> None:
     array: Any = InterfaceArray(cuda)
     array.buffer = gw.adopt(array)
     array.others = [gw.adopt(array.buffer), array.buffer.lease(0, 4)]
-    watched, capsule = weakref.ref(array), array.buffer.__dlpack__()
+    watched = weakref.ref(array)
+    capsule = array.buffer.__dlpack__()
     del array
     gc.collect()
     assert watched() is not None, "an export must keep the array"
@@ -57,7 +58,8 @@ def test_an_array_that_holds_its_own_buffer_is_collected(cuda: Cuda) -> None:
 
 @each_protocol
 def test_adopt_and_copy_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) -> None:
-    array, other = kind(cuda), kind(cuda)
+    array = kind(cuda)
+    other = kind(cuda)
     array.queue_fill(1)
     assert gw.adopt(array).read(0, 2) == b"\1\1"
     array.queue_fill(2)
@@ -73,7 +75,8 @@ def test_adopt_and_copy_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) ->
 
 @each_protocol
 def test_a_kept_buffer_s_copies_wait_for_the_stream(cuda: Cuda, kind: type[GpuArray]) -> None:
-    array, out = kind(cuda), bytearray(24)
+    array = kind(cuda)
+    out = bytearray(24)
     buffer = gw.adopt(array)
     with tempfile.TemporaryFile() as file:
 
@@ -145,7 +148,8 @@ def test_memory_that_its_owner_replaces_raises(cuda: Cuda) -> None:
 
 @each_protocol
 def test_an_array_that_has_moved_raises(cuda: Cuda, kind: type[GpuArray]) -> None:
-    array, other = kind(cuda), kind(cuda)
+    array = kind(cuda)
+    other = kind(cuda)
     buffer = gw.adopt(array)
     array.address = other.address
     with pytest.raises(gw.Error, match="resized or moved"):
@@ -182,7 +186,8 @@ def test_nothing_else_waits(doubles: Cuda, kind: type[GpuArray]) -> None:
 
 def test_an_old_interface_means_the_default_stream(cuda: Cuda) -> None:
     array = InterfaceArray(cuda)
-    array.stream, array.overrides = 0, {"version": 2, "stream": None}
+    array.stream = 0
+    array.overrides = {"version": 2, "stream": None}
     array.queue_fill(1)
     assert gw.adopt(array).read(0, 1) == b"\1"
 
@@ -190,10 +195,12 @@ def test_an_old_interface_means_the_default_stream(cuda: Cuda) -> None:
 @each_protocol
 def test_a_buffer_keeps_its_array_and_a_lease_its_buffer(cuda: Cuda, kind: type[GpuArray]) -> None:
     array = kind(cuda)
-    alive, buffer = weakref.ref(array), gw.adopt(array)
+    alive = weakref.ref(array)
+    buffer = gw.adopt(array)
     gw.copy(array, bytes(24))
     del array
-    lease, capsule = buffer.lease(0, 4), buffer.__dlpack__()
+    lease = buffer.lease(0, 4)
+    capsule = buffer.__dlpack__()
     del buffer
     lease.store_u32(0, 1)
     lease.close()
@@ -229,11 +236,14 @@ def test_mismatches_are_refused_with_figures(cuda: Cuda, kind: type[GpuArray]) -
     for pair in [(array, host), (np.ones((3, 2), "i4").T, kind(cuda))]:
         with pytest.raises(ValueError, match="bytes; copy into a new contiguous array, and then"):
             gw.copy(*pair)
-    array.shape, array.strides = (1, 6), (99, 1)
+    array.shape = (1, 6)
+    array.strides = (99, 1)
     assert gw.adopt(array).nbytes == 24
-    array.shape, array.strides = (0, 6), (1, 7)
+    array.shape = (0, 6)
+    array.strides = (1, 7)
     assert gw.copy(np.ones((0, 6), "i4"), array).size == 0
-    array.shape, array.strides = (1 << 30,), None
+    array.shape = (1 << 30,)
+    array.strides = None
     with pytest.raises(ValueError, match="allocation ends"):
         gw.adopt(array)
 
@@ -322,7 +332,8 @@ def test_the_interface_s_memory_outlives_close(cuda: Cuda) -> None:
 
 
 def test_exported_memory_outlasts_running_kernels(doubles: Cuda) -> None:
-    private, exported = gw.Gpu(0).alloc(MIB), gw.Gpu(0).alloc(MIB).__dlpack__()
+    private = gw.Gpu(0).alloc(MIB)
+    exported = gw.Gpu(0).alloc(MIB).__dlpack__()
     before = doubles.count("segments")
     doubles.set("kernel_spinning", 1)
     del private, exported
@@ -332,8 +343,10 @@ def test_exported_memory_outlasts_running_kernels(doubles: Cuda) -> None:
 
 
 def test_free_now_waits_for_no_kernel(doubles: Cuda) -> None:
-    free, exported = gw.Gpu(0).alloc(MIB), gw.Gpu(0).alloc(MIB)
-    before, _capsule = doubles.count("segments"), exported.__dlpack__()
+    free = gw.Gpu(0).alloc(MIB)
+    exported = gw.Gpu(0).alloc(MIB)
+    before = doubles.count("segments")
+    _capsule = exported.__dlpack__()
     doubles.set("kernel_spinning", 1)
     assert free.device_ptr
     free.free_now()
@@ -343,7 +356,8 @@ def test_free_now_waits_for_no_kernel(doubles: Cuda) -> None:
 
 
 def test_memory_from_another_process_is_copied_and_a_lease_names_its_kind(cuda: Cuda) -> None:
-    array, handle = InterfaceArray(cuda, MIB), ct.create_string_buffer(64)
+    array = InterfaceArray(cuda, MIB)
+    handle = ct.create_string_buffer(64)
     cuda.call("cuIpcGetMemHandle", ct.addressof(handle), array.address)
     output = run_script(f"""
         import ctypes as ct
@@ -352,7 +366,8 @@ def test_memory_from_another_process_is_copied_and_a_lease_names_its_kind(cuda: 
         class Handle(ct.Structure):
             _fields_ = [("bytes", ct.c_ubyte * 64)]
 
-        array, address = InterfaceArray(Cuda(), {MIB}), ct.c_uint64()
+        array = InterfaceArray(Cuda(), {MIB})
+        address = ct.c_uint64()
         handle = Handle.from_buffer_copy({handle.raw!r})
         assert array.cuda.library.cuIpcOpenMemHandle_v2(ct.byref(address), handle, 1) == 0
         array.address = address.value

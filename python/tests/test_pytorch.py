@@ -57,7 +57,8 @@ def test_tensors_of_any_type_and_shape(name: str, shape: tuple[int, ...]) -> Non
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_slice_is_reached_past_4_gib_and_its_neighbours_are_not(route: Any) -> None:
-    whole, data = torch.zeros(6 * GIB, dtype=torch.uint8, device="cuda"), noise(70 * MIB)
+    whole = torch.zeros(6 * GIB, dtype=torch.uint8, device="cuda")
+    data = noise(70 * MIB)
     buffer = gw.adopt(whole[3:])
     buffer.write(5 * GIB, data, route=route)
     assert whole[5 * GIB + 3 :][: len(data)].cpu().numpy().tobytes() == data
@@ -77,7 +78,8 @@ def test_adopt_and_copy_wait_for_a_slow_kernel(stream: Any) -> None:
 
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_new_tensor_may_still_have_its_last_owner_s_kernels(stream: Any, wait: bool) -> None:
-    old, ones = zeros(MIB), np.ones(MIB, np.int32)
+    old = zeros(MIB)
+    ones = np.ones(MIB, np.int32)
     address = old.data_ptr()
     stream.synchronize()
     queue_slow_kernel(0.5)
@@ -154,14 +156,16 @@ def test_captures_are_left_alone() -> None:
     output = run_script("""
         import gc, threading, time, torch
         from kit import eventually
-        gpu, counter = gw.Gpu(0), torch.zeros(1, device="cuda")
+        gpu = gw.Gpu(0)
+        counter = torch.zeros(1, device="cuda")
         buffer = gw.adopt(counter)
         def work(tensor, exported):
             gw.copy(tensor, b"1" * tensor.nbytes)
             print(gw.adopt(tensor).lease(0, 4).read(0, 1).decode(), end="")
             exported.pop()
         for mode in ["global", "thread_local", "relaxed"]:
-            tensor, graph = torch.zeros(8 << 20, device="cuda"), torch.cuda.CUDAGraph()
+            tensor = torch.zeros(8 << 20, device="cuda")
+            graph = torch.cuda.CUDAGraph()
             exported = [torch.from_dlpack(gpu.alloc(8)) for _ in range(2)]
             with torch.cuda.graph(graph, capture_error_mode=mode):
                 counter.add_(1)
@@ -206,7 +210,8 @@ def test_autograd_sees_every_write(tmp_path: Path) -> None:
 
 
 def test_other_streams_are_not_waited_for(stream: Any) -> None:
-    tensor, default = zeros(MIB), torch.cuda.default_stream()
+    tensor = zeros(MIB)
+    default = torch.cuda.default_stream()
     other = torch.cuda.Stream() if stream == default else default
     with torch.cuda.stream(other):
         queue_slow_kernel(1)
@@ -267,7 +272,8 @@ def test_an_array_from_a_buffer_keeps_the_adopted_storage() -> None:
 def test_storage_that_is_freed_and_comes_back_raises_or_is_reached(empties_cache: bool) -> None:
     for _ in range(12):
         tensor = zeros(64 * MIB)
-        buffer, storage = gw.adopt(tensor), tensor.untyped_storage()
+        buffer = gw.adopt(tensor)
+        storage = tensor.untyped_storage()
         lease = buffer.lease(0, 8)
         buffer.write(0, b"\1", route="window")
         storage.resize_(0)
@@ -305,7 +311,8 @@ def test_a_resized_tensor_is_refused() -> None:
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_tensors_whose_bytes_are_not_their_values_are_refused(device: str) -> None:
-    number, buffer = torch.ones(1, dtype=torch.complex64, device=device), gw.Gpu(0).alloc(8)
+    number = torch.ones(1, dtype=torch.complex64, device=device)
+    buffer = gw.Gpu(0).alloc(8)
     for tensor, exception, words in [
         (torch.ones(2, 2, dtype=torch.int16, device=device).T, ValueError, "not contiguous"),
         (torch.ones(1, device=device).expand(2), ValueError, "not contiguous"),
@@ -375,7 +382,8 @@ def test_the_tour_runs() -> None:
 
 def test_the_safetensors_example_agrees_with_safetensors(tmp_path: Path) -> None:
     reference = pytest.importorskip("safetensors.torch")
-    example, path = runpy.run_path(str(EXAMPLES / "load_safetensors.py")), tmp_path / "model"
+    example = runpy.run_path(str(EXAMPLES / "load_safetensors.py"))
+    path = tmp_path / "model"
     model = {
         f"{name} {shape}": torch.randint(0, 2, shape).to(dtype)
         for name, dtype in example["DTYPES"].items()
