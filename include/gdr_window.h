@@ -8,7 +8,6 @@
  *   parents alive. `_drop` takes null. Until then, several threads may use a handle at once,
  *   unless the comment on its type says otherwise.
  * - Structs can grow. Zero them, set what you need, and pass their `sizeof` beside them.
- *   Compile with the header of the library that you run, or with a newer one.
  * - In a forked child, calls on inherited handles fail, and ending them leaves the parent's alone.
  */
 

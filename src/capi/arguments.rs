@@ -99,21 +99,25 @@ pub(super) unsafe fn destination<'a>(start: *mut c_void, len: usize) -> Result<&
     Ok(unsafe { slice::from_raw_parts_mut(host(start, len)?, len) })
 }
 
+fn check_size(size: usize, least: usize) -> Result<()> {
+    if (least..=4096).contains(&size) {
+        return Ok(());
+    }
+    let reason = format!(
+        "{size} is not from {least} to 4096; pass `sizeof` the struct, and compile with this library's header"
+    );
+    Err(Failure::invalid("struct size", reason))
+}
+
 /// A struct that later versions may lengthen. Callers pass the size that they were compiled with.
 ///
 /// # Safety
 ///
 /// It must have no padding, and every pattern of bits must be a value of it.
 pub(super) unsafe trait Growable: Sized {
+    /// Checks the size of a struct that we are to fill. The size of a pointer is a common mistake.
     fn check_size(size: usize) -> Result<()> {
-        let least = size_of::<Self>();
-        if (least..=4096).contains(&size) {
-            return Ok(());
-        }
-        let reason = format!(
-            "{size} is not from {least} to 4096; pass `sizeof` the struct, and compile with this library's header"
-        );
-        Err(Failure::invalid("struct size", reason))
+        check_size(size, size_of::<Self>().min(16))
     }
 
     /// Reads the caller's struct. Every field is zero if it is null.
@@ -126,7 +130,7 @@ pub(super) unsafe trait Growable: Sized {
             // SAFETY: every pattern of bits is a value.
             return Ok(unsafe { mem::zeroed() });
         }
-        Self::check_size(size)?;
+        check_size(size, size_of::<Self>())?;
         // SAFETY: the caller vouches for the bytes.
         let newer = &unsafe { source(theirs.cast(), size) }?[size_of::<Self>()..];
         if newer.iter().any(|&byte| byte != 0) {
@@ -137,7 +141,7 @@ pub(super) unsafe trait Growable: Sized {
         Ok(unsafe { theirs.read_unaligned() })
     }
 
-    /// Fills the caller's struct. Fields that we lack become zero.
+    /// Fills as many fields as the caller's struct has. Those that we lack become zero.
     ///
     /// # Safety
     ///
@@ -145,10 +149,13 @@ pub(super) unsafe trait Growable: Sized {
     unsafe fn export(self, theirs: *mut Self, size: usize) -> Result<()> {
         required("out", NonNull::new(theirs))?;
         Self::check_size(size)?;
-        // SAFETY: the caller vouches for `size` bytes, which hold at least a whole struct.
+        let known = size.min(size_of::<Self>());
+        // SAFETY: the caller vouches for `size` bytes, and no more are read than `self` has.
         unsafe {
             theirs.cast::<u8>().write_bytes(0, size);
-            theirs.write_unaligned(self);
+            theirs
+                .cast::<u8>()
+                .copy_from((&raw const self).cast(), known);
         }
         Ok(())
     }

@@ -296,7 +296,10 @@ static void structs_can_grow(void) {
     } stats = {.newer = 1};
     OK(gdrw_gpu_stats(gpu, &stats.known, sizeof stats));
     CHECK(stats.known.budget == 188 * MIB && stats.newer == 0);
-    FAILS(gdrw_gpu_stats(gpu, &stats.known, sizeof stats.known - 8), INVALID, "library's header");
+    stats.known = (gdrw_stats){.pending_free = 7};
+    OK(gdrw_gpu_stats(gpu, &stats.known, offsetof(gdrw_stats, pending_free)));
+    CHECK(stats.known.budget == 188 * MIB && stats.known.pending_free == 7);
+    FAILS(gdrw_gpu_stats(gpu, &stats.known, sizeof(void *)), INVALID, "library's header");
     OK(gdrw_gpu_close(gpu));
 }
 
