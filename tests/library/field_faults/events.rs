@@ -35,6 +35,7 @@ fn subscribe(on_line: fn(&str)) {
         }
     }
     tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_max_level(Level::DEBUG)
         .with_writer(move || Lines(on_line))
         .init();
