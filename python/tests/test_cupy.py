@@ -12,17 +12,25 @@ cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.usefixtures("real_cuda")
 
 KERNELS = """
+// Returns nanoseconds. clock64() will not do: each multiprocessor has its own count, and a kernel
+// that another process preempts may resume on another.
+__device__ long long now() {
+    long long nanos;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanos));
+    return nanos;
+}
+
 extern "C" __global__ void slow_fill(int *out, int value) {
-    for (long long start = clock64(); clock64() - start < 500000000;) {}
+    for (long long start = now(); now() - start < 250000000;) {}
     *out = value;
 }
 
 // Doubles the number at words[2] in each round. It gives up after some ten seconds.
 extern "C" __global__ void serve(volatile int *words, int rounds) {
-    long long start = clock64();
+    long long start = now();
     for (int round = 1; round <= rounds; round++) {
         while (words[0] != round)
-            if (clock64() - start > 20000000000) return;
+            if (now() - start > 10000000000) return;
         __threadfence_system();
         words[3] = 2 * words[2];
         __threadfence_system();
