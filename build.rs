@@ -10,7 +10,8 @@ fn main() {
             "cargo::rustc-link-arg=-Wl,-soname,libgdr_window.so.{}",
             env!("CARGO_PKG_VERSION_MAJOR")
         );
-        // Worker threads and thread-local destructors must not outlive their code after a `dlclose`.
+        // Worker threads and thread-local destructors must not outlive their code after a
+        // `dlclose`.
         println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
     }
 }

@@ -14,7 +14,8 @@ const SIZE: u64 = 16 * GIB;
 /// Several times any CPU cache. It is written over and over along the buffer.
 const HOST: u64 = 2 * GIB;
 
-/// GB/s of writing all of a buffer through the window, or of reading its start. Nothing is mapped at first.
+/// GB/s of writing all of a buffer through the window, or of reading its start. Nothing is mapped
+/// at first.
 fn rate(gpu: &Gpu, buffer: &Buffer, host: &mut [u8], is_read: bool) -> Result<f64> {
     gpu.trim();
     let time = seconds(|| {

@@ -1,5 +1,5 @@
-//! Frames of 4 KiB beside transfers of 4 KiB, in interleaved rounds between simulated GPUs on one machine. Every
-//! option is at its default.
+//! Frames of 4 KiB beside transfers of 4 KiB, in interleaved rounds between simulated GPUs on one
+//! machine. Every option is at its default.
 //!
 //! `.ci/rdma bench` runs it on Soft-RoCE. Elsewhere, give an address of this machine's RDMA device:
 //! `cargo bench --features rdma --bench frames -- 192.0.2.1:7471`.

@@ -1,7 +1,9 @@
-//! The `auto` mode beside each fixed one, from 4 KiB to 1 GiB, in interleaved rounds. Both sides have the same mode.
+//! The `auto` mode beside each fixed one, from 4 KiB to 1 GiB, in interleaved rounds. Both sides
+//! have the same mode.
 //!
-//! `.ci/rdma bench` runs it on the doubles of libcuda and libibverbs, where each registration takes 6 ms. Elsewhere,
-//! give an address of this machine's RDMA device: `cargo bench --features rdma --bench modes -- 192.0.2.1:7471`.
+//! `.ci/rdma bench` runs it on the doubles of libcuda and libibverbs, where each registration takes
+//! 6 ms. Elsewhere, give an address of this machine's RDMA device:
+//! `cargo bench --features rdma --bench modes -- 192.0.2.1:7471`.
 
 mod common;
 
@@ -14,7 +16,8 @@ use gdr_window::{
 };
 
 const MODES: [Mode; 4] = [Mode::Auto, Mode::Direct, Mode::Staged, Mode::Host];
-/// On two shared cores a round varies by a third, so fewer rounds could not tell a ratio of 0.9 from 1.
+/// On two shared cores a round varies by a third, so fewer rounds could not tell a ratio of 0.9
+/// from 1.
 const ROUNDS: usize = 45;
 /// A round repeats its transfer for about this many seconds.
 const ROUND_SECONDS: f64 = 0.1;

@@ -1,7 +1,9 @@
-//! What each peer costs a server, as their number grows to 256. One thread plays all the senders, in turn.
+//! What each peer costs a server, as their number grows to 256. One thread plays all the senders,
+//! in turn.
 //!
-//! `.ci/rdma bench` runs it on the double of libibverbs. Elsewhere, raise `ulimit -n` to 4096 and give an address of
-//! this machine's RDMA device: `cargo bench --features rdma --bench peers -- 192.0.2.1:7471`.
+//! `.ci/rdma bench` runs it on the double of libibverbs. Elsewhere, raise `ulimit -n` to 4096 and
+//! give an address of this machine's RDMA device:
+//! `cargo bench --features rdma --bench peers -- 192.0.2.1:7471`.
 
 mod common;
 
@@ -44,11 +46,13 @@ fn send(address: SocketAddr, peers: u64) -> rdma::Result<()> {
     })
 }
 
-/// Returns the server's CPU time for each connection and for each frame, and the process's memory for each peer.
+/// Returns the server's CPU time for each connection and for each frame, and the process's memory
+/// for each peer.
 fn serve(gpu: &Gpu, address: SocketAddr, peers: u64) -> Result<[f64; 3]> {
     let buffer = gpu.alloc(peers * RING_LEN)?;
     buffer.fill(.., 0)?;
-    // SAFETY: it only gives free memory back, so that an earlier round's does not hide this round's.
+    // SAFETY: it only gives free memory back, so that an earlier round's does not hide this
+    // round's.
     unsafe { libc::malloc_trim(0) };
     let mut server = Options::new().serve(gpu, address)?;
     let before = resident_kib()?;

@@ -12,7 +12,8 @@ use common::{Result, ratio, seconds};
 use cuda::{Context, address, call};
 use gdr_window::{Buffer, GIB, MIB};
 
-/// Several times any CPU cache. Each copy has a new offset in this much host memory, and in the buffer.
+/// Several times any CPU cache. Each copy has a new offset in this much host memory, and in the
+/// buffer.
 const SIZE: u64 = GIB;
 /// How many copies one sample times.
 const COPIES: u64 = 8;

@@ -1,10 +1,12 @@
-//! How late a wait for a kernel returns, by `Lease::wait_u32` and by `cuStreamSynchronize`, which is what
-//! `cudaStreamSynchronize` calls.
+//! How late a wait for a kernel returns, by `Lease::wait_u32` and by `cuStreamSynchronize`, which
+//! is what `cudaStreamSynchronize` calls.
 //!
-//! A kernel runs for a set time, and then sets a flag and ends. A second thread polls that flag without a pause. The
-//! delay is the time from when that thread sees the flag until the wait returns.
+//! A kernel runs for a set time, and then sets a flag and ends. A second thread polls that flag
+//! without a pause. The delay is the time from when that thread sees the flag until the wait
+//! returns.
 //!
-//! It needs a real GPU: `GDR_WINDOW_DEVICE=0 cargo bench --bench waits`. Its last kernel crashes on purpose.
+//! It needs a real GPU: `GDR_WINDOW_DEVICE=0 cargo bench --bench waits`. Its last kernel crashes on
+//! purpose.
 
 mod common;
 #[path = "../tests/support/cuda.rs"]
@@ -77,7 +79,8 @@ impl Step {
     }
 }
 
-/// Polls an idle stream of its own without a pause, and returns when CUDA first reports a failure there.
+/// Polls an idle stream of its own without a pause, and returns when CUDA first reports a failure
+/// there.
 fn first_report_of_failure() -> Instant {
     // A failed context may refuse to be released, so this thread keeps it.
     std::mem::forget(Context::of(0));

@@ -1,5 +1,6 @@
-//! A whole ingest service. One thread takes frames from any number of cameras, each into a frame ring of its own in GPU
-//! memory. Another thread consumes them. Cameras and the service may come and go, and Ctrl-C ends either in good order.
+//! A whole ingest service. One thread takes frames from any number of cameras, each into a frame
+//! ring of its own in GPU memory. Another thread consumes them. Cameras and the service may come
+//! and go, and Ctrl-C ends either in good order.
 //!
 //! ```sh
 //! cargo run --features rdma --example ingest -- serve 192.0.2.1:7471      # the address of the GPU machine's NIC
@@ -39,7 +40,8 @@ fn picture(number: u64) -> Vec<u8> {
         .collect()
 }
 
-/// A camera's frame ring. It outlives the camera's connections, so the consumer need not know of them.
+/// A camera's frame ring. It outlives the camera's connections, so the consumer need not know of
+/// them.
 #[derive(Clone)]
 struct Channel {
     camera: u64,
@@ -121,7 +123,8 @@ impl Service {
                         self.server.decline(connection)?;
                     }
                 }
-                // The channel cannot grow without limit, since a full frame ring makes its camera wait.
+                // The channel cannot grow without limit, since a full frame ring makes its camera
+                // wait.
                 Ok(Some(Event::Frame {
                     connection, frame, ..
                 })) => consumer.send((self.channels[&self.cameras[&connection]].clone(), frame))?,
@@ -163,8 +166,8 @@ fn serve(options: Options, address: SocketAddr) -> Result {
     served
 }
 
-/// Sends 30 pictures a second from host memory, and connects again after any failure. Pictures that were in
-/// flight are then lost, which suits live video.
+/// Sends 30 pictures a second from host memory, and connects again after any failure. Pictures that
+/// were in flight are then lost, which suits live video.
 fn film(options: Options, address: SocketAddr, camera: u64) -> Result {
     let mut number = 0;
     let mut send = || -> rdma::Result<()> {

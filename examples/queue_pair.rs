@@ -1,4 +1,5 @@
-//! The lease iterator in a queue-pair loop of your own: 64 MiB leave a buffer through a 4 MiB window.
+//! The lease iterator in a queue-pair loop of your own: 64 MiB leave a buffer through a 4 MiB
+//! window.
 //!
 //! `cargo run --features rdma --example queue_pair -- NIC GID_INDEX GPU`, such as `mlx5_0 3 0` or
 //! `rxe0 1 sim`. The queue pair is connected to itself and writes into host memory, so it needs no

@@ -29,7 +29,8 @@ typedef struct gdrw_canceller gdrw_canceller;
 // connections: a sender that reconnects goes on behind the frames that are still held.
 typedef struct gdrw_frame_ring gdrw_frame_ring;
 
-// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one
+// thread at a time.
 typedef struct gdrw_frame_sender gdrw_frame_sender;
 
 // An open GPU.
@@ -39,11 +40,12 @@ typedef struct gdrw_gpu gdrw_gpu;
 // count from the lease's start, and every store is fenced before its call returns.
 typedef struct gdrw_lease gdrw_lease;
 
-// A lease that an event loop is waiting for. It keeps its buffer alive. Use it from one thread at a time.
+// A lease that an event loop is waiting for. It keeps its buffer alive. Use it from one thread at
+// a time.
 typedef struct gdrw_lease_request gdrw_lease_request;
 
-// An iterator over a range of any length, which maps the next pieces in the background. It keeps its
-// buffer alive. Use it from one thread at a time.
+// An iterator over a range of any length, which maps the next pieces in the background. It keeps
+// its buffer alive. Use it from one thread at a time.
 typedef struct gdrw_leases gdrw_leases;
 
 // Waits for senders. For one thread at a time.
@@ -57,8 +59,8 @@ typedef struct gdrw_nic_lease gdrw_nic_lease;
 // As `gdrw_lease_request`, for a NIC lease.
 typedef struct gdrw_nic_lease_request gdrw_nic_lease_request;
 
-// An iterator over a range of any length, which registers the next pieces in the background. It keeps
-// its range alive. Use it from one thread at a time.
+// An iterator over a range of any length, which registers the next pieces in the background. It
+// keeps its range alive. Use it from one thread at a time.
 typedef struct gdrw_nic_leases gdrw_nic_leases;
 
 // What a registrar is asked to register. It lasts until the callback returns.
@@ -76,15 +78,16 @@ typedef struct gdrw_pool gdrw_pool;
 // The receiving end of a connection. For one thread at a time.
 typedef struct gdrw_receiver gdrw_receiver;
 
-// A staging area that is registered once, so that its address and keys stay valid. It starts zeroed.
-// Flow control is between you and your peer. For one thread at a time.
+// A staging area that is registered once, so that its address and keys stay valid. It starts
+// zeroed. Flow control is between you and your peer. For one thread at a time.
 typedef struct gdrw_ring gdrw_ring;
 
 // The sending end of a connection. For one thread at a time.
 typedef struct gdrw_sender gdrw_sender;
 
-// Serves a listening address and all of its connections. It has no thread of its own, and is for one
-// thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.
+// Serves a listening address and all of its connections. It has no thread of its own, and is for
+// one thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name
+// it succeed.
 typedef struct gdrw_server gdrw_server;
 
 // `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
@@ -102,15 +105,15 @@ typedef struct {
     uint32_t device;
     // 1 opens a new simulated RTX A4000 in place of a real GPU.
     uint32_t sim;
-    // A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and together leave
-    // 32 MiB of it free. The default leaves more.
+    // A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and
+    // together leave 32 MiB of it free. The default leaves more.
     uint64_t budget;
     // Maps with this back end alone.
     gdrw_backend backend;
     // The route of copies that do not name one.
     gdrw_route route;
-    // The most worker threads that help with a large copy, up to 256; -1 starts none, and no background thread.
-    // The default is one fewer than the CPUs, at most 15.
+    // The most worker threads that help with a large copy, up to 256; -1 starts none, and no
+    // background thread. The default is one fewer than the CPUs, at most 15.
     int32_t threads;
     // How long a call waits for leases to be dropped; -1 does not wait. The default is 5,000.
     int32_t timeout_ms;
@@ -172,7 +175,8 @@ typedef struct {
 
 // A registered piece. The library makes this struct, and the registrar fills it.
 typedef struct {
-    // The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's address.
+    // The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's
+    // address.
     uint64_t address;
     // The key for local work requests.
     uint32_t lkey;
@@ -185,12 +189,13 @@ typedef struct {
 // Registers pieces of GPU memory with a NIC. The callbacks run on any thread, the library's own
 // included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 typedef struct {
-    // Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
-    // or until the staging ring is.
+    // Passed to the callbacks. It must last until the range, its iterators and its leases are
+    // dropped, or until the staging ring is.
     void *context;
-    // Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
-    // simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
-    // makes the window shrink and try again; so do `EFAULT` and `EINVAL` if BAR1 may be the cause.
+    // Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on
+    // a simulated GPU it is a host address. Returns 0, or an `errno` value of either sign.
+    // `ENOMEM` makes the window shrink and try again; so do `EFAULT` and `EINVAL` if BAR1 may be
+    // the cause.
     int (*register_piece)(void *context,
                           const gdrw_nic_piece *piece,
                           uint64_t address,
@@ -198,8 +203,8 @@ typedef struct {
                           gdrw_registration *out);
     // Deregisters after one successful `register_piece`.
     void (*deregister_piece)(void *context, void *guard);
-    // 1 if your transport has a registration cache of its own: each registration then lasts just as
-    // long as its leases.
+    // 1 if your transport has a registration cache of its own: each registration then lasts just
+    // as long as its leases.
     uint32_t uncacheable;
     // Leave it zero.
     uint32_t reserved;
@@ -232,8 +237,8 @@ typedef struct {
 typedef struct {
     // How many frames may hold space at once, up to 65,536. The default is 256.
     uint64_t max_frames;
-    // The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame ring leases those
-    // bytes and zeroes both counts, so launch the kernel afterwards.
+    // The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame
+    // ring leases those bytes and zeroes both counts, so launch the kernel afterwards.
     const gdrw_buffer *doorbell;
     // Where the doorbell starts in that buffer: a multiple of 8.
     uint64_t doorbell_offset;
@@ -262,24 +267,27 @@ typedef struct {
     uint64_t ring_len;
     // How long each step of connecting may take. The default is `timeout_ms`.
     uint32_t handshake_timeout_ms;
-    // A receiver ends a connection whose sender has sent nothing for this long. By default it never does.
+    // A receiver ends a connection whose sender has sent nothing for this long. By default it
+    // never does.
     uint32_t idle_timeout_ms;
     // How many connections a server has at most. The default is 256.
     uint32_t max_connections;
-    // The packets' traffic class, up to 255: four times the DSCP, plus the ECN bits. The default is the
-    // system's.
+    // The packets' traffic class, up to 255: four times the DSCP, plus the ECN bits. The default
+    // is the system's.
     uint32_t traffic_class;
     // 1 registers data without relaxed ordering, which some hosts need for full speed.
     uint32_t strict_ordering;
     // 1 exports dma-bufs with the PCIe mapping, which the NICs of some coherent platforms need.
     uint32_t pcie_mapping;
-    // A numeric address of ours to connect from, which chooses the NIC. By default the routing table does.
+    // A numeric address of ours to connect from, which chooses the NIC. By default the routing
+    // table does.
     const char *source;
     // What can end every wait of the handle that is made, and of its connections.
     const gdrw_canceller *canceller;
 } gdrw_rdma_options;
 
-// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
+// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_`
+// value.
 typedef uint32_t gdrw_path;
 
 // A finished transfer.
@@ -296,8 +304,8 @@ typedef struct {
 
 // What `gdrw_receiver_receive_with` does besides receiving. In every field, zero is the default.
 typedef struct {
-    // Holds a flag that a kernel polls. It is stored once all of the transfer is visible to kernels, and
-    // never after a failure.
+    // Holds a flag that a kernel polls. It is stored once all of the transfer is visible to
+    // kernels, and never after a failure.
     const gdrw_lease *flag;
     // Where the flag is in that lease.
     uint64_t flag_offset;
@@ -321,11 +329,12 @@ typedef struct {
     uint32_t rkey;
 } gdrw_ring_keys;
 
-// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that you lack.
+// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that
+// you lack.
 typedef uint32_t gdrw_event_kind;
 
-// An event. The numbers that do not apply are zero, and such strings are empty. The strings last until
-// the server's next `gdrw_server_next_event`.
+// An event. The numbers that do not apply are zero, and such strings are empty. The strings last
+// until the server's next `gdrw_server_next_event`.
 typedef struct {
     // What has happened.
     gdrw_event_kind kind;
@@ -333,12 +342,13 @@ typedef struct {
     gdrw_status status;
     // The connection's number, which the server never uses twice.
     uint64_t connection;
-    // The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
-    // from its start are known to have arrived.
+    // The length of the transfer or the frame. If a connection ended during a transfer, how many
+    // bytes from its start are known to have arrived.
     uint64_t len;
     // The number that the sender gave the transfer, the frame stream or the frame.
     uint64_t tag;
-    // How many frames the frame ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    // How many frames the frame ring had published before this one. Give it to
+    // `gdrw_frame_ring_release`.
     uint64_t number;
     // Where the frame starts in the frame ring's buffer.
     uint64_t offset;
@@ -352,8 +362,8 @@ typedef struct {
     const char *error;
 } gdrw_event;
 
-// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
-// and frame n has entry n % `max_frames`. Read both through volatile pointers.
+// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames`
+// follows it, and frame n has entry n % `max_frames`. Read both through volatile pointers.
 typedef struct {
     // How many frames have been published. The host writes it.
     uint64_t published;
@@ -440,7 +450,8 @@ typedef struct {
 // Something wrote to a piece's guards.
 #define GDRW_ERROR_OVERRUN 20
 
-// This build of the library lacks the function or the field that was set, or the driver does not offer it.
+// This build of the library lacks the function or the field that was set, or the driver does not
+// offer it.
 #define GDRW_ERROR_UNSUPPORTED 21
 
 // A bug in the library.
@@ -518,7 +529,8 @@ typedef struct {
 // The simulator.
 #define GDRW_BACKEND_SIM 3
 
-// Whichever of direct and staged costs less at each size. Bytes that cannot go directly are staged.
+// Whichever of direct and staged costs less at each size. Bytes that cannot go directly are
+// staged.
 #define GDRW_MODE_AUTO 0
 
 // Slide a window of registrations over the buffer, or fail.
@@ -527,7 +539,8 @@ typedef struct {
 // Go through a staging ring that is registered once. It suits many small transfers.
 #define GDRW_MODE_STAGED 2
 
-// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
+// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the
+// GPU.
 #define GDRW_MODE_HOST 3
 
 // Directly, with one dma-buf for each slot.
@@ -581,9 +594,10 @@ uint64_t gdrw_last_error_done(void);
 // The version of the library that is loaded, such as "0.1.0".
 const char *gdrw_version(void);
 
-// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read, host
-// memory stays bounded, and the file's own position is neither used nor moved. A file that is too short or
-// cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much was copied.
+// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
+// host memory stays bounded, and the file's own position is neither used nor moved. A file that is
+// too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
+// was copied.
 gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
                                        uint64_t offset,
                                        uint64_t len,
@@ -634,9 +648,9 @@ gdrw_status gdrw_gpu_alloc(const gdrw_gpu *gpu, uint64_t len, gdrw_buffer **out)
 // `cuMemCreate` has a window as a rule, and `GDRW_ROUTE_AUTO` copies with or without one.
 gdrw_status gdrw_gpu_adopt_raw(const gdrw_gpu *gpu, uint64_t device_ptr, uint64_t len, gdrw_buffer **out);
 
-// Adopts device memory as `gdrw_gpu_adopt_raw` does, and later calls `release(context)`. That happens once, on
-// any thread, when the buffer and all its clones, leases and NIC ranges have gone. After a failure it is
-// not called. It must not throw.
+// Adopts device memory as `gdrw_gpu_adopt_raw` does, and later calls `release(context)`. That
+// happens once, on any thread, when the buffer and all its clones, leases and NIC ranges have
+// gone. After a failure it is not called. It must not throw.
 gdrw_status gdrw_gpu_adopt_owned(const gdrw_gpu *gpu,
                                  uint64_t device_ptr,
                                  uint64_t len,
@@ -647,13 +661,14 @@ gdrw_status gdrw_gpu_adopt_owned(const gdrw_gpu *gpu,
 // Makes another handle to the same buffer. Each handle must be dropped.
 gdrw_status gdrw_buffer_clone(const gdrw_buffer *buffer, gdrw_buffer **out);
 
-// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. If its address
-// was given out, memory from `gdrw_gpu_alloc` is freed only after the work that is then queued on the GPU, as
-// with `cudaFree`. This call does not wait for that.
+// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. If
+// its address was given out, memory from `gdrw_gpu_alloc` is freed only after the work that is
+// then queued on the GPU, as with `cudaFree`. This call does not wait for that.
 void gdrw_buffer_drop(gdrw_buffer *buffer);
 
-// Drops the handle, and frees the memory at once. No kernel that is queued or running may use it. It gives
-// `GDRW_ERROR_IN_USE` if a clone, lease or NIC range lives; the memory then goes as after a drop.
+// Drops the handle, and frees the memory at once. No kernel that is queued or running may use it.
+// It gives `GDRW_ERROR_IN_USE` if a clone, lease or NIC range lives; the memory then goes as after
+// a drop.
 gdrw_status gdrw_buffer_free_now(gdrw_buffer *buffer);
 
 // Its length in bytes.
@@ -701,8 +716,8 @@ gdrw_status gdrw_buffer_lease(const gdrw_buffer *buffer, uint64_t offset, uint64
 // `gdrw_buffer_lease` that waits neither for other leases nor for BAR1.
 gdrw_status gdrw_buffer_try_lease(const gdrw_buffer *buffer, uint64_t offset, uint64_t len, gdrw_lease **out);
 
-// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives. Two
-// such leases that overlap may each count against the budget.
+// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives.
+// Two such leases that overlap may each count against the budget.
 gdrw_status gdrw_buffer_lease_contiguous(const gdrw_buffer *buffer,
                                          uint64_t offset,
                                          uint64_t len,
@@ -747,9 +762,9 @@ gdrw_status gdrw_lease_publish_u32(const gdrw_lease *lease, uint64_t offset, uin
 // Flushes, then makes one 64-bit store. A kernel that sees it sees every write that had returned.
 gdrw_status gdrw_lease_publish_u64(const gdrw_lease *lease, uint64_t offset, uint64_t value);
 
-// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
-// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then sleeps between
-// polls. The flag must keep its value until it has been seen.
+// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a
+// kernel crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then
+// sleeps between polls. The flag must keep its value until it has been seen.
 gdrw_status gdrw_lease_wait_u32(const gdrw_lease *lease,
                                 uint64_t offset,
                                 uint32_t value,
@@ -761,8 +776,9 @@ gdrw_status gdrw_lease_wait_u64(const gdrw_lease *lease,
                                 uint64_t value,
                                 uint32_t timeout_ms);
 
-// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The counter
-// may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the counter.
+// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The
+// counter may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the
+// counter.
 gdrw_status gdrw_lease_wait_at_least_u32(const gdrw_lease *lease,
                                          uint64_t offset,
                                          uint32_t value,
@@ -799,8 +815,8 @@ void gdrw_leases_drop(gdrw_leases *leases);
 // Close the descriptor once it is registered.
 gdrw_status gdrw_nic_piece_dma_buf(const gdrw_nic_piece *piece, int *out_fd, uint64_t *out_offset);
 
-// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC reaches the
-// GPU over PCIe.
+// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC
+// reaches the GPU over PCIe.
 gdrw_status gdrw_nic_piece_dma_buf_over_pcie(const gdrw_nic_piece *piece, int *out_fd, uint64_t *out_offset);
 
 // Opens a range to a NIC. Nothing is registered until it is leased, and nothing outside it ever.
@@ -857,8 +873,9 @@ gdrw_status gdrw_nic_range_leases(const gdrw_nic_range *range,
 // Leases the next piece, or gives `GDRW_OK` and null at the end. An error ends the iteration.
 gdrw_status gdrw_nic_leases_next(gdrw_nic_leases *leases, gdrw_nic_lease **out);
 
-// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
-// that would wait. Those do not end the iteration: reap a completion, drop its lease, and call again.
+// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once
+// where that would wait. Those do not end the iteration: reap a completion, drop its lease, and
+// call again.
 gdrw_status gdrw_nic_leases_try_next(gdrw_nic_leases *leases, gdrw_nic_lease **out);
 
 // Ends the iterator. The leases that it gave stay.
@@ -885,8 +902,8 @@ gdrw_status gdrw_pool_alloc_guarded(const gdrw_pool *pool, uint64_t len, gdrw_pi
 // The device address of its first byte, for kernels and CUDA calls.
 gdrw_status gdrw_piece_device_ptr(const gdrw_piece *piece, uint64_t *out);
 
-// The buffer that it shares with other pieces, for copies, ordering and NICs. The handle belongs to
-// the piece: do not drop it.
+// The buffer that it shares with other pieces, for copies, ordering and NICs. The handle belongs
+// to the piece: do not drop it.
 gdrw_status gdrw_piece_buffer(const gdrw_piece *piece, const gdrw_buffer **out);
 
 // Where it starts in that buffer.
@@ -898,26 +915,27 @@ gdrw_status gdrw_piece_lease(const gdrw_piece *piece, uint64_t offset, uint64_t 
 // Gives `GDRW_ERROR_OVERRUN` if it has guards and they are damaged. Wait for your kernels first.
 gdrw_status gdrw_piece_check(const gdrw_piece *piece);
 
-// Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of it
-// live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage. If its address was given
-// out, its range is reused only after the work that is then queued on the GPU.
+// Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of
+// it live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage. If its
+// address was given out, its range is reused only after the work that is then queued on the GPU.
 gdrw_status gdrw_piece_free(gdrw_piece *piece);
 
-// `gdrw_piece_free` that lets the range be reused at once. No kernel that is queued or running may use it.
+// `gdrw_piece_free` that lets the range be reused at once. No kernel that is queued or running may
+// use it.
 gdrw_status gdrw_piece_free_now(gdrw_piece *piece);
 
 // Makes a canceller, for `gdrw_rdma_options`.
 gdrw_status gdrw_canceller_new(gdrw_canceller **out);
 
-// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a frame
-// that is under way fails, which ends its connection. A signal handler may call this.
+// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a
+// frame that is under way fails, which ends its connection. A signal handler may call this.
 gdrw_status gdrw_canceller_cancel(const gdrw_canceller *canceller);
 
 // Ends the handle. It does not cancel.
 void gdrw_canceller_drop(gdrw_canceller *canceller);
 
-// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and its
-// length must be multiples of 256. Null `options` are all zero.
+// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and
+// its length must be multiples of 256. Null `options` are all zero.
 gdrw_status gdrw_buffer_frame_ring(const gdrw_buffer *buffer,
                                    uint64_t offset,
                                    uint64_t len,
@@ -925,18 +943,16 @@ gdrw_status gdrw_buffer_frame_ring(const gdrw_buffer *buffer,
                                    size_t options_size,
                                    gdrw_frame_ring **out);
 
-// Lets the sender use the space of the frame with this number again. Kernels must have finished with it.
-// Frames may be released in any order, but space comes back oldest first.
+// Lets the sender use the space of the frame with this number again. Kernels must have finished
+// with it. Frames may be released in any order, but space comes back oldest first.
 gdrw_status gdrw_frame_ring_release(const gdrw_frame_ring *ring, uint64_t number);
 
 // Ends the handle. A connection that is filling the frame ring keeps it.
 void gdrw_frame_ring_drop(gdrw_frame_ring *ring);
 
-// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream this is. This ends
-// `sender`, even if it fails.
-gdrw_status gdrw_sender_into_stream(gdrw_sender *sender,
-                                    uint64_t tag,
-                                    gdrw_frame_sender **out);
+// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream
+// this is. This ends `sender`, even if it fails.
+gdrw_status gdrw_sender_into_stream(gdrw_sender *sender, uint64_t tag, gdrw_frame_sender **out);
 
 // Gives the connection's addresses and its NIC.
 gdrw_status gdrw_frame_sender_info(const gdrw_frame_sender *sender,
@@ -946,8 +962,9 @@ gdrw_status gdrw_frame_sender_info(const gdrw_frame_sender *sender,
 // Gives the length of the receiver's frame ring, which is also that of the longest frame.
 gdrw_status gdrw_frame_sender_ring_len(const gdrw_frame_sender *sender, uint64_t *out);
 
-// Sends a range as one frame. It waits until the frame ring has room, and returns once the range may be changed.
-// After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
+// Sends a range as one frame. It waits until the frame ring has room, and returns once the range
+// may be changed. After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and
+// you may call again.
 gdrw_status gdrw_frame_sender_send(gdrw_frame_sender *sender,
                                    const gdrw_buffer *buffer,
                                    uint64_t offset,
@@ -960,7 +977,8 @@ gdrw_status gdrw_frame_sender_send_bytes(gdrw_frame_sender *sender,
                                          size_t len,
                                          uint64_t tag);
 
-// Waits until the receiver has published every frame so far. Only this tells that they have arrived.
+// Waits until the receiver has published every frame so far. Only this tells that they have
+// arrived.
 gdrw_status gdrw_frame_sender_flush(gdrw_frame_sender *sender);
 
 // Waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.
@@ -984,8 +1002,8 @@ void gdrw_listener_drop(gdrw_listener *listener);
 gdrw_status gdrw_receiver_info(const gdrw_receiver *receiver, gdrw_connection_info *out, size_t out_size);
 
 // Waits for the sender's next transfer, and gives its length and tag without taking it. The length
-// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
-// more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
+// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are
+// no more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
 gdrw_status gdrw_receiver_offer(gdrw_receiver *receiver, uint64_t *out_len, uint64_t *out_tag);
 
 // Waits for the sender's next transfer, and refuses it. The sender gets `GDRW_ERROR_DECLINED`. The
@@ -1014,15 +1032,16 @@ gdrw_status gdrw_receiver_receive_with(gdrw_receiver *receiver,
 // Closes the connection.
 void gdrw_receiver_drop(gdrw_receiver *receiver);
 
-// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
+// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease
+// does.
 gdrw_status gdrw_ring_in_gpu(const gdrw_gpu *gpu,
                              uint64_t len,
                              const gdrw_registrar *registrar,
                              size_t registrar_size,
                              gdrw_ring **out);
 
-// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
-// address, and a null `piece`.
+// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The
+// registrar gets a host address, and a null `piece`.
 gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
                               uint64_t len,
                               const gdrw_registrar *registrar,
@@ -1039,21 +1058,22 @@ gdrw_status gdrw_ring_load(gdrw_ring *ring,
                            uint64_t source_offset,
                            uint64_t len);
 
-// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`. Kernels see them
-// once this returns, and the NIC may fill that part of the staging ring again.
+// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`.
+// Kernels see them once this returns, and the NIC may fill that part of the staging ring again.
 gdrw_status gdrw_ring_unload(gdrw_ring *ring,
                              uint64_t ring_offset,
                              const gdrw_buffer *target,
                              uint64_t target_offset,
                              uint64_t len);
 
-// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have been stopped.
+// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have
+// been stopped.
 void gdrw_ring_drop(gdrw_ring *ring);
 
 // Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
-// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all zero.
-// In a library built without RDMA, this and the other calls on connections, frame rings and staging rings give
-// `GDRW_ERROR_UNSUPPORTED`.
+// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all
+// zero. In a library built without RDMA, this and the other calls on connections, frame rings and
+// staging rings give `GDRW_ERROR_UNSUPPORTED`.
 gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
                               const char *address,
                               const gdrw_rdma_options *options,
@@ -1103,28 +1123,28 @@ gdrw_status gdrw_rdma_serve(const gdrw_gpu *gpu,
 // `gdrw_server_next_event` with a timeout of 0 until that gives `GDRW_EVENT_NONE`.
 gdrw_status gdrw_server_fd(const gdrw_server *server, int *out);
 
-// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for ever. The
-// failure of a connection is an event, and no error.
+// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for
+// ever. The failure of a connection is an event, and no error.
 gdrw_status gdrw_server_next_event(gdrw_server *server, int32_t timeout_ms, gdrw_event *out, size_t out_size);
 
-// Takes the transfer that a connection offers, into the start of a range. After an error, such as a
-// range that is too short, the offer still stands.
+// Takes the transfer that a connection offers, into the start of a range. After an error, such as
+// a range that is too short, the offer still stands.
 gdrw_status gdrw_server_receive(gdrw_server *server,
                                 uint64_t connection,
                                 const gdrw_buffer *buffer,
                                 uint64_t offset,
                                 uint64_t len);
 
-// Gives a frame ring to a connection that has asked for one, until that connection ends. If another is filling
-// the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
-gdrw_status gdrw_server_offer_ring(gdrw_server *server,
-                                   uint64_t connection,
-                                   const gdrw_frame_ring *ring);
+// Gives a frame ring to a connection that has asked for one, until that connection ends. If
+// another is filling the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call
+// again.
+gdrw_status gdrw_server_offer_ring(gdrw_server *server, uint64_t connection, const gdrw_frame_ring *ring);
 
 // Refuses a connection's transfer or frame stream. Its sender gets `GDRW_ERROR_DECLINED`.
 gdrw_status gdrw_server_decline(gdrw_server *server, uint64_t connection);
 
-// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
+// Ends a connection. The frames that have arrived are still reported, and then its
+// `GDRW_EVENT_CLOSED`.
 gdrw_status gdrw_server_close(gdrw_server *server, uint64_t connection);
 
 // Gives a connection's addresses and its NIC.
@@ -1136,8 +1156,8 @@ gdrw_status gdrw_server_info(const gdrw_server *server,
 // Stops listening, and closes every connection.
 void gdrw_server_drop(gdrw_server *server);
 
-// `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is readable,
-// as it is at first. That descriptor belongs to the request: do not read or close it.
+// `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is
+// readable, as it is at first. That descriptor belongs to the request: do not read or close it.
 gdrw_status gdrw_buffer_request_lease(const gdrw_buffer *buffer,
                                       uint64_t offset,
                                       uint64_t len,
@@ -1151,8 +1171,9 @@ gdrw_status gdrw_buffer_request_lease_contiguous(const gdrw_buffer *buffer,
                                                  gdrw_lease_request **out,
                                                  int *out_fd);
 
-// Gives the lease, or `GDRW_OK` and null if its turn has not come. It fails as the blocking call does,
-// once `timeout_ms` has passed since the request was made. After a lease or an error, drop the request.
+// Gives the lease, or `GDRW_OK` and null if its turn has not come. It fails as the blocking call
+// does, once `timeout_ms` has passed since the request was made. After a lease or an error, drop
+// the request.
 gdrw_status gdrw_lease_request_poll(gdrw_lease_request *request, gdrw_lease **out);
 
 // Cancels the request if it still waits. Take its descriptor out of your event loop first.

@@ -270,7 +270,8 @@ pub enum Error {
         cause: String,
     },
 
-    /// A file could not be read or written. This comes as the cause of a [`Partial`](Self::Partial).
+    /// A file could not be read or written. This comes as the cause of a
+    /// [`Partial`](Self::Partial).
     #[error("cannot {operation} the file at offset {offset}: {cause}; {}", file_remedy(.cause))]
     #[non_exhaustive]
     File {
@@ -326,7 +327,8 @@ pub enum Limit {
     Budget,
     /// The space that the driver or the NIC can give, which may be less than the budget.
     Bar1,
-    /// The window's fixed cap on slots: 4,096, or 16,384 with a [copy reserve](crate::GpuBuilder::copy_reserve).
+    /// The window's fixed cap on slots: 4,096, or 16,384 with a [copy
+    /// reserve](crate::GpuBuilder::copy_reserve).
     SlotCount,
     /// `ulimit -n`. Some slots need a descriptor, so the window keeps to half as many slots.
     OpenFiles,
@@ -336,8 +338,8 @@ pub enum Limit {
     Allocation,
     /// There is room, but a request that has been waiting longer needs it.
     EarlierRequest,
-    /// The part of a small BAR1 that other processes' windows leave, or the part of `GDR_WINDOW_BUDGET` that
-    /// other copies of the library in this process leave.
+    /// The part of a small BAR1 that other processes' windows leave, or the part of
+    /// `GDR_WINDOW_BUDGET` that other copies of the library in this process leave.
     Share,
 }
 

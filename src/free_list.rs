@@ -7,7 +7,8 @@ use std::{
 
 use crate::range;
 
-/// The free ranges of some arenas, each numbered by the caller. Ranges that adjoin in one arena merge.
+/// The free ranges of some arenas, each numbered by the caller. Ranges that adjoin in one arena
+/// merge.
 pub(crate) struct FreeList {
     page: u64,
     /// From an arena and a range's start to its end.
@@ -58,8 +59,8 @@ impl FreeList {
         Some(free)
     }
 
-    /// Takes `len` bytes, which must not be zero, and returns their arena and range. They lie within
-    /// one page if they fit one.
+    /// Takes `len` bytes, which must not be zero, and returns their arena and range. They lie
+    /// within one page if they fit one.
     pub(crate) fn take(&mut self, len: u64) -> Option<(u64, Range<u64>)> {
         let candidates = if len <= self.page {
             &self.by_len_in_page

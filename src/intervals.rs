@@ -6,9 +6,9 @@ use crate::range;
 
 /// Finds the ranges that overlap a given one.
 ///
-/// Ranges are grouped by the power of two of their length and sorted by their start. Within a group,
-/// only those that start shortly before a query can reach into it, so one long range does not make
-/// queries scan all the short ones.
+/// Ranges are grouped by the power of two of their length and sorted by their start. Within a
+/// group, only those that start shortly before a query can reach into it, so one long range does
+/// not make queries scan all the short ones.
 pub(crate) struct IntervalIndex<T> {
     /// From a group, a start and a value to the range's end.
     ends: BTreeMap<(u32, u64, T), u64>,

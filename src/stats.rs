@@ -38,7 +38,8 @@ pub struct Stats {
     pub evictions: u64,
     /// Times that BAR1 or a registrar had no space for us, so that the window shrank.
     pub refusals: u64,
-    /// GPU memory from `Gpu::alloc` that buffers hold, or that waits for kernels before it is freed.
+    /// GPU memory from `Gpu::alloc` that buffers hold, or that waits for kernels before it is
+    /// freed.
     pub allocated: u64,
     /// The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
     pub pending_free: u64,
@@ -107,8 +108,9 @@ pub struct Bar1 {
     pub total: u64,
     /// What nobody has mapped.
     pub free: u64,
-    /// The part of `free` that gdrcopy or nvidia-peermem could pin. The driver caps one process's pins
-    /// of those kinds at 36 MiB less than `total`. The `driver` back end and dma-buf can take all of `free`.
+    /// The part of `free` that gdrcopy or nvidia-peermem could pin. The driver caps one process's
+    /// pins of those kinds at 36 MiB less than `total`. The `driver` back end and dma-buf can take
+    /// all of `free`.
     pub pinnable: u64,
     /// The longest run of free addresses.
     pub(crate) largest_free: u64,
@@ -120,10 +122,11 @@ impl Bar1 {
     /// What the driver maps for itself on an idle card.
     pub(crate) const DRIVER_OWN: u64 = 4 << 20;
 
-    /// What all windows together leave free, whatever their budgets, since a full BAR1 can lock up a desktop.
-    /// It is what a process leaves that pins all that gdrcopy can on an idle card.
+    /// What all windows together leave free, whatever their budgets, since a full BAR1 can lock up
+    /// a desktop. It is what a process leaves that pins all that gdrcopy can on an idle card.
     pub(crate) const LEAST_HEADROOM: u64 = Self::PIN_RESERVE - Self::DRIVER_OWN;
-    /// How much of that a window may take all the same for its copies, and again for its leases, to make progress.
+    /// How much of that a window may take all the same for its copies, and again for its leases, to
+    /// make progress.
     pub(crate) const PROGRESS: u64 = 2 << 20;
 
     /// An idle RTX A4000's aperture.
@@ -154,8 +157,8 @@ impl Bar1 {
         }
     }
 
-    /// Whether a pin of `len` bytes could fail for lack of space. The space may have changed since the
-    /// pin, and this process's other pins count against the cap, so this allows a wide margin.
+    /// Whether a pin of `len` bytes could fail for lack of space. The space may have changed since
+    /// the pin, and this process's other pins count against the cap, so this allows a wide margin.
     pub(crate) fn may_refuse(&self, len: u64) -> bool {
         self.largest_free < 2 * (len + Self::PIN_RESERVE)
     }
@@ -165,8 +168,9 @@ impl Bar1 {
         (self.total / 16).max(64 << 20)
     }
 
-    /// Returns how much windows may hold together under budgets of this kind, if they hold `held` now. Where
-    /// there is little space, default budgets leave half of it, if that is more than any budget leaves.
+    /// Returns how much windows may hold together under budgets of this kind, if they hold `held`
+    /// now. Where there is little space, default budgets leave half of it, if that is more than any
+    /// budget leaves.
     pub(crate) fn usable(&self, kind: BudgetKind, held: u64) -> u64 {
         let space = self.free + held;
         let most = space

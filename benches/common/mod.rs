@@ -69,7 +69,8 @@ pub fn spread(samples: impl Iterator<Item = f64>) -> [f64; 3] {
     [0, samples.len() / 2, samples.len() - 1].map(|rank| samples[rank])
 }
 
-/// The first argument, as the address of an RDMA device. Without one, it says that the benchmark is skipped.
+/// The first argument, as the address of an RDMA device. Without one, it says that the benchmark is
+/// skipped.
 pub fn rdma_address(benchmark: &str) -> Option<SocketAddr> {
     let address = std::env::args()
         .nth(1)

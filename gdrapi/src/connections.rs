@@ -1,7 +1,7 @@
 //! The objects behind `gdr_t`.
 //!
-//! They lie in one static array, so that a pointer can be checked without following it. A copy of one, or
-//! a pointer from elsewhere, is never taken for a connection.
+//! They lie in one static array, so that a pointer can be checked without following it. A copy of
+//! one, or a pointer from elsewhere, is never taken for a connection.
 
 use std::{
     fs::File,
@@ -17,7 +17,8 @@ use crate::failure::{Failure, Result};
 
 const MAX_CONNECTIONS: usize = 4096;
 
-/// gdrcopy's own tests read this as their private struct, which is shorter and starts with a descriptor.
+/// gdrcopy's own tests read this as their private struct, which is shorter and starts with a
+/// descriptor.
 #[repr(C, align(64))]
 pub struct Connection {
     descriptor: AtomicI32,

@@ -1,4 +1,5 @@
-//! The copy calls. A small write takes 150 ns on the bus, so the usual case is kept to a few instructions.
+//! The copy calls. A small write takes 150 ns on the bus, so the usual case is kept to a few
+//! instructions.
 #![allow(unsafe_code)]
 
 use std::{hint, slice};
@@ -21,7 +22,8 @@ fn is_plausible(host: *const u8, len: usize) -> bool {
     !host.is_null() && isize::try_from(len).is_ok()
 }
 
-/// Runs `copy` on the handle's mapping and the offset of `mapped` there, if the copy needs no special care.
+/// Runs `copy` on the handle's mapping and the offset of `mapped` there, if the copy needs no
+/// special care.
 #[inline(always)]
 fn usual_case(
     handle: usize,
@@ -38,11 +40,12 @@ fn usual_case(
     })
 }
 
-/// Checks any other copy, and runs `copy` on each part of it, with the part's offsets in the mapping and
-/// at `host`, and with a buffer of its length.
+/// Checks any other copy, and runs `copy` on each part of it, with the part's offsets in the
+/// mapping and at `host`, and with a buffer of its length.
 ///
-/// gdrcopy does not check that `mapped` is in the handle's own mapping, so any pin's serves. And `host` may be
-/// in a sliding mapping. A thread must not fault there while it holds a slot, hence the buffer.
+/// gdrcopy does not check that `mapped` is in the handle's own mapping, so any pin's serves. And
+/// `host` may be in a sliding mapping. A thread must not fault there while it holds a slot, hence
+/// the buffer.
 #[cold]
 fn unusual_case(
     handle: usize,
@@ -105,8 +108,8 @@ pub unsafe fn write(handle: usize, mapped: usize, host: *const u8, len: usize) -
 /// `host` must be null or have `len` writable bytes.
 #[inline(always)]
 pub unsafe fn read(handle: usize, mapped: usize, host: *mut u8, len: usize) -> Result<()> {
-    // SAFETY: the caller's promise. Each case has checked `host`, and keeps within `len`. The bytes there are
-    // only written.
+    // SAFETY: the caller's promise. Each case has checked `host`, and keeps within `len`. The bytes
+    // there are only written.
     unsafe {
         let read = |mapping: &Mapping, offset| {
             mapping.read_at(offset, slice::from_raw_parts_mut(host, len))

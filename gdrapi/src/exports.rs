@@ -2,7 +2,8 @@
 //!
 //! # Safety
 //!
-//! Each pointer must be null or valid for its type, except that any `gdr_t` or `gdr_mh_t` is checked.
+//! Each pointer must be null or valid for its type, except that any `gdr_t` or `gdr_mh_t` is
+//! checked.
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
 use std::{
@@ -42,7 +43,8 @@ type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 #[repr(C)]
 pub struct MemoryHandle(usize);
 
-/// `gdr_info_t` up to gdrcopy 2.3. Programs that load the symbol `gdr_get_info` have room for no more.
+/// `gdr_info_t` up to gdrcopy 2.3. Programs that load the symbol `gdr_get_info` have room for no
+/// more.
 #[repr(C)]
 pub struct Info {
     address: u64,
@@ -73,7 +75,8 @@ fn status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     copy_status(call, body)
 }
 
-/// Does that for a copy. A small one makes no system call, and the slower ones disable cancellation themselves.
+/// Does that for a copy. A small one makes no system call, and the slower ones disable cancellation
+/// themselves.
 #[inline(always)]
 fn copy_status(call: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     let failure = match catch_unwind(AssertUnwindSafe(body)) {

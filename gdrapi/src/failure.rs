@@ -60,8 +60,8 @@ impl Failure {
 
 fn errno_of(error: &Error) -> c_int {
     match error.kind() {
-        // Only when the system has refused a descriptor. If leases hold all the slots that the limit on
-        // open files allows, a mapping can still slide.
+        // Only when the system has refused a descriptor. If leases hold all the slots that the
+        // limit on open files allows, a mapping can still slide.
         _ if matches!(
             error.reason(),
             Error::BarFull {

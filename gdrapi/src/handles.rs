@@ -1,11 +1,11 @@
 //! The values of `gdr_mh_t`, and the table in which a copy call finds its mapping without a lock.
 //!
-//! gdrcopy's own tests read through a handle, so each is an address in a range that reads as zeros. Its
-//! offset there is a serial number, which comes round again only after 2^26 pins.
+//! gdrcopy's own tests read through a handle, so each is an address in a range that reads as zeros.
+//! Its offset there is a serial number, which comes round again only after 2^26 pins.
 //!
-//! An unmap must wait for the copies that still use its mapping. So each thread publishes the handle
-//! that it copies through, as a hazard pointer. A fence or a locked instruction would show in the time
-//! of a small copy, so the unmap pays for both sides, with `membarrier`.
+//! An unmap must wait for the copies that still use its mapping. So each thread publishes the
+//! handle that it copies through, as a hazard pointer. A fence or a locked instruction would show
+//! in the time of a small copy, so the unmap pays for both sides, with `membarrier`.
 #![allow(unsafe_code)]
 
 use std::{
@@ -49,7 +49,8 @@ fn first_handle() -> Result<usize> {
     static START: AtomicUsize = AtomicUsize::new(0);
     if START.load(Acquire) == 0 {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: the new mapping replaces nothing. If threads race here, the loser's is never used.
+        // SAFETY: the new mapping replaces nothing. If threads race here, the loser's is never
+        // used.
         let start = unsafe {
             libc::mmap(
                 ptr::null_mut(),
@@ -131,8 +132,9 @@ impl Drop for Handle {
     }
 }
 
-/// Runs `copy` on the mapping of a handle, without a lock. An unmap waits for it, so it must not take the
-/// lock of the pins. Returns `None` if the value is stale, foreign or not mapped, or it cannot be protected.
+/// Runs `copy` on the mapping of a handle, without a lock. An unmap waits for it, so it must not
+/// take the lock of the pins. Returns `None` if the value is stale, foreign or not mapped, or it
+/// cannot be protected.
 #[inline(always)]
 pub fn with_mapping<T>(value: usize, copy: impl FnOnce(&Mapping) -> Option<T>) -> Option<T> {
     let _protection = Protection::new(value)?;
@@ -142,7 +144,8 @@ pub fn with_mapping<T>(value: usize, copy: impl FnOnce(&Mapping) -> Option<T>) -
     if value == 0 || entry.handle.load(Acquire) != value {
         return None;
     }
-    // SAFETY: the pointer is null or this handle's own mapping, which it keeps while we have the protection.
+    // SAFETY: the pointer is null or this handle's own mapping, which it keeps while we have the
+    // protection.
     copy(unsafe { mapping.as_ref() }?)
 }
 
@@ -215,7 +218,8 @@ impl Drop for Protection {
     }
 }
 
-/// Waits for the copies that have found a handle's mapping. The caller has made sure that no more can.
+/// Waits for the copies that have found a handle's mapping. The caller has made sure that no more
+/// can.
 fn wait_for_copies(handle: usize) {
     fence(SeqCst);
     let own = OWN

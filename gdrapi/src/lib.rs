@@ -1,4 +1,5 @@
-//! A drop-in `libgdrapi.so.2`, on gdr-window's public API. `include/gdrapi.h` describes each function.
+//! A drop-in `libgdrapi.so.2`, on gdr-window's public API. `include/gdrapi.h` describes each
+//! function.
 #![deny(unsafe_code)]
 #![cfg_attr(
     not(test),

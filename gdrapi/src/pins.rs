@@ -39,7 +39,8 @@ struct Space {
 }
 
 impl Drop for Space {
-    /// Waits for a fault or a copy that still has the mapping, so that its BAR1 space is back on return.
+    /// Waits for a fault or a copy that still has the mapping, so that its BAR1 space is back on
+    /// return.
     fn drop(&mut self) {
         self.served = None;
         wait_while(|| Arc::strong_count(&self.mapping) > 1);
@@ -49,8 +50,8 @@ impl Drop for Space {
 /// Fields drop in order: copy calls lose the mapping before it is unmapped.
 pub struct Pin {
     handle: Handle,
-    /// Like gdrcopy, a pin takes its BAR1 space at once, so that it is the pin that gives ENOMEM. This is
-    /// `None` after an unmap, and for a pin that can never be mapped.
+    /// Like gdrcopy, a pin takes its BAR1 space at once, so that it is the pin that gives ENOMEM.
+    /// This is `None` after an unmap, and for a pin that can never be mapped.
     space: Option<Space>,
     memory: Retained,
     is_aligned: bool,
@@ -109,8 +110,8 @@ impl Pin {
 #[derive(Default)]
 pub struct Pins {
     by_handle: Mutex<HashMap<usize, Pin>>,
-    /// They stay open until the process ends, so that no pin pays for opening one again, and nothing is
-    /// torn down while other threads run.
+    /// They stay open until the process ends, so that no pin pays for opening one again, and
+    /// nothing is torn down while other threads run.
     gpus: Mutex<HashMap<u32, Gpu>>,
     faults: FaultServer,
 }
@@ -119,7 +120,8 @@ static PINS: AtomicPtr<Pins> = AtomicPtr::new(ptr::null_mut());
 
 impl Pins {
     pub fn get() -> &'static Self {
-        /// The parent's locks may be held by threads that the child does not have, so it starts afresh.
+        /// The parent's locks may be held by threads that the child does not have, so it starts
+        /// afresh.
         extern "C" fn in_child() {
             PINS.store(ptr::null_mut(), Release);
             sliding::forget_parent();
@@ -127,7 +129,8 @@ impl Pins {
         static IS_WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
         if PINS.load(Acquire).is_null() {
             if !IS_WATCHING_FORKS.load(Acquire) {
-                // SAFETY: the handler only stores to atomics. Threads that race here each register it.
+                // SAFETY: the handler only stores to atomics. Threads that race here each register
+                // it.
                 let code = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
                 IS_WATCHING_FORKS.store(code == 0, Release);
             }
@@ -228,8 +231,9 @@ impl Pins {
         connection.close();
     }
 
-    /// Checks that a handle is mapped. Returns a mapping that holds `len` bytes at a host address, and
-    /// their offset in it. That is the handle's own mapping if it can be, and else any other pin's.
+    /// Checks that a handle is mapped. Returns a mapping that holds `len` bytes at a host address,
+    /// and their offset in it. That is the handle's own mapping if it can be, and else any other
+    /// pin's.
     pub fn mapping_at(
         &self,
         handle: usize,

@@ -26,16 +26,18 @@ use crate::{
 
 /// A range of GPU memory, from `adopt` or `Gpu.alloc`. Offsets and lengths are in bytes.
 ///
-/// Every call works from any thread, and has ended on the GPU when it returns. A copy first waits for the
-/// current stream of the array that was adopted, or of the library that the buffer was exported to. Its `wait`
-/// overrides the one given to `adopt` or `alloc`. `lease`, `flush` and a lease's own calls never wait.
+/// Every call works from any thread, and has ended on the GPU when it returns. A copy first waits
+/// for the current stream of the array that was adopted, or of the library that the buffer was
+/// exported to. Its `wait` overrides the one given to `adopt` or `alloc`. `lease`, `flush` and a
+/// lease's own calls never wait.
 ///
-/// `from_dlpack` of PyTorch, CuPy or JAX takes a buffer as one dimension of uint8, and that array keeps the
-/// memory alive.
+/// `from_dlpack` of PyTorch, CuPy or JAX takes a buffer as one dimension of uint8, and that array
+/// keeps the memory alive.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Buffer {
     handle: Handle<Py<SharedMemory>>,
-    /// A consumer of the CUDA array interface holds only this object, so `close` must leave it the memory.
+    /// A consumer of the CUDA array interface holds only this object, so `close` must leave it the
+    /// memory.
     shown_by_interface: OnceLock<Py<SharedMemory>>,
     /// Whether a copy waits for the current stream, unless it is told otherwise.
     waits: bool,
@@ -118,8 +120,8 @@ impl Buffer {
 
     /// Copy the bytes of a contiguous host array to `offset`. Its element type does not matter.
     ///
-    /// The route "window" is CPU stores through BAR1, "engine" is the GPU's copy engine, and "auto" is
-    /// whichever is faster.
+    /// The route "window" is CPU stores through BAR1, "engine" is the GPU's copy engine, and "auto"
+    /// is whichever is faster.
     #[pyo3(signature = (offset, data, *, route="auto", wait=None))]
     fn write(
         &self,
@@ -156,7 +158,8 @@ impl Buffer {
         })
     }
 
-    /// Fill a contiguous host array with the bytes from `offset` on. The routes are those of `write`.
+    /// Fill a contiguous host array with the bytes from `offset` on. The routes are those of
+    /// `write`.
     #[pyo3(signature = (offset, out, *, route="auto", wait=None))]
     fn read_into(
         &self,
@@ -170,12 +173,12 @@ impl Buffer {
         self.fill(py, offset.0, out.bytes_mut()?, route, wait)
     }
 
-    /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and `nbytes`
-    /// choose a part of the buffer.
+    /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and
+    /// `nbytes` choose a part of the buffer.
     ///
-    /// Several threads read, and host memory stays bounded. The file's own position is neither used nor
-    /// moved. A file that is too short raises EOFError, and one that cannot be read OSError. The exception's
-    /// `done` is the number of bytes that were copied.
+    /// Several threads read, and host memory stays bounded. The file's own position is neither used
+    /// nor moved. A file that is too short raises EOFError, and one that cannot be read OSError.
+    /// The exception's `done` is the number of bytes that were copied.
     #[pyo3(
         signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
         text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"
@@ -199,8 +202,8 @@ impl Buffer {
 
     /// Write the buffer to an open binary file at `file_offset`, as `copy_from_file` reads one.
     ///
-    /// A full disk raises OSError, whose `done` is the number of bytes that are known to be written. A file that
-    /// is open for appending raises ValueError.
+    /// A full disk raises OSError, whose `done` is the number of bytes that are known to be
+    /// written. A file that is open for appending raises ValueError.
     #[pyo3(
         signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
         text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"
@@ -224,8 +227,8 @@ impl Buffer {
 
     /// Keep `nbytes` bytes at `offset` mapped until the lease is closed, for the lowest latency.
     ///
-    /// Leases may hold three quarters of the GPU's budget. If others leave no room, this waits for up to five
-    /// seconds, and then raises Error.
+    /// Leases may hold three quarters of the GPU's budget. If others leave no room, this waits for
+    /// up to five seconds, and then raises Error.
     fn lease(&self, py: Python, offset: ByteCount, nbytes: ByteCount) -> PyResult<Lease> {
         let shared = self.shared(py)?;
         let range = self.range(offset, Some(nbytes))?;
@@ -235,15 +238,17 @@ impl Buffer {
         Ok(Lease::new(lease, shared))
     }
 
-    /// Wait for the work that is queued on a stream, so that reads see it and writes cannot disturb it.
+    /// Wait for the work that is queued on a stream, so that reads see it and writes cannot disturb
+    /// it.
     ///
-    /// Pass a stream of PyTorch or CuPy, any object with `__cuda_stream__`, or the handle of a live stream.
-    /// The handle 0 is the default stream.
+    /// Pass a stream of PyTorch or CuPy, any object with `__cuda_stream__`, or the handle of a live
+    /// stream. The handle 0 is the default stream.
     fn wait_for(&self, py: Python, stream: &Bound<PyAny>) -> PyResult<()> {
         streams::wait_for(py, &self.memory()?.buffer, stream_handle(stream)?)
     }
 
-    /// Return once every finished write to this GPU, from any thread, is visible to running kernels.
+    /// Return once every finished write to this GPU, from any thread, is visible to running
+    /// kernels.
     fn flush(&self, py: Python) -> PyResult<()> {
         let memory = self.memory()?;
         let _held = memory.hold(py)?;
@@ -252,16 +257,18 @@ impl Buffer {
 
     /// Let go of the memory. Later calls raise ValueError.
     ///
-    /// Leases and exported arrays keep the memory for as long as they live. So does this object, once its CUDA
-    /// array interface has been read.
+    /// Leases and exported arrays keep the memory for as long as they live. So does this object,
+    /// once its CUDA array interface has been read.
     fn close(&self) {
         self.handle.close();
     }
 
-    /// Close the buffer, and free its memory without waiting for the kernels that are queued. None may use it.
+    /// Close the buffer, and free its memory without waiting for the kernels that are queued. None
+    /// may use it.
     ///
-    /// This is for a program with a kernel that never ends, behind which the memory would otherwise stay. If a
-    /// lease, an exported array or a call still holds the memory, this closes the buffer and raises Error.
+    /// This is for a program with a kernel that never ends, behind which the memory would otherwise
+    /// stay. If a lease, an exported array or a call still holds the memory, this closes the buffer
+    /// and raises Error.
     fn free_now(&self) -> PyResult<()> {
         let memory = self.handle.close().map(|shared| shared.get().0.clone());
         match memory.map(Arc::into_inner) {

@@ -59,7 +59,8 @@ impl<T> OrRaise<T> for gdr_window::Result<T> {
     }
 }
 
-/// The error for an adopted array that no longer has its memory. `noun` is its library's word for it.
+/// The error for an adopted array that no longer has its memory. `noun` is its library's word for
+/// it.
 pub fn moved(noun: &str, address: u64) -> PyErr {
     Error::new_err(format!(
         "the {noun} has been resized or moved, and the memory at {address:#x} is no longer its own; adopt it again"

@@ -1,12 +1,14 @@
 //! Lets the interpreter exit while a daemon thread is inside one of our calls.
 //!
-//! Up to Python 3.13, a thread that wants the GIL back during the exit is ended by `pthread_exit`. That unwinds its
-//! stack, which aborts the process at the first Rust frame. PyO3 guards the calls in which we take the GIL ourselves.
-//! But any Python code that we call may give it up too, such as a file's `flush` or a tensor's methods.
+//! Up to Python 3.13, a thread that wants the GIL back during the exit is ended by `pthread_exit`.
+//! That unwinds its stack, which aborts the process at the first Rust frame. PyO3 guards the calls
+//! in which we take the GIL ourselves. But any Python code that we call may give it up too, such as
+//! a file's `flush` or a tensor's methods.
 //!
-//! So each thread that comes here gets a cleanup handler that puts it to sleep for good instead, as Python 3.14
-//! does. glibc runs a handler once the unwinding has passed its record. A record that is not on the stack counts as
-//! passed from the start, so this one runs before any frame is unwound.
+//! So each thread that comes here gets a cleanup handler that puts it to sleep for good instead, as
+//! Python 3.14 does. glibc runs a handler once the unwinding has passed its record. A record that
+//! is not on the stack counts as passed from the start, so this one runs before any frame is
+//! unwound.
 #![allow(unsafe_code)]
 
 use std::{
@@ -48,7 +50,8 @@ impl CleanupHandler {
 
 impl Drop for CleanupHandler {
     fn drop(&mut self) {
-        // SAFETY: the thread is ending, so it has no later handler left, and nothing else uses the record.
+        // SAFETY: the thread is ending, so it has no later handler left, and nothing else uses the
+        // record.
         unsafe {
             _pthread_cleanup_pop(self.0, 0);
             drop(Box::from_raw(self.0));

@@ -46,8 +46,9 @@ fn is_locked(descriptor: RawFd) -> bool {
     asked == 0 && i32::from(whole_file.l_type) != libc::F_UNLCK
 }
 
-/// A copy uses a duplicate, so that it cannot reach another file if a thread closes this one meanwhile. But
-/// closing any descriptor of a file drops the process's `lockf` locks on it, so a locked file is not duplicated.
+/// A copy uses a duplicate, so that it cannot reach another file if a thread closes this one
+/// meanwhile. But closing any descriptor of a file drops the process's `lockf` locks on it, so a
+/// locked file is not duplicated.
 pub struct Descriptor {
     callers: RawFd,
     duplicate: Option<OwnedFd>,
@@ -77,7 +78,8 @@ impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match &self.duplicate {
             Some(duplicate) => duplicate.as_fd(),
-            // SAFETY: a query has shown the caller's descriptor to be open, and one who holds a lock keeps it so.
+            // SAFETY: a query has shown the caller's descriptor to be open, and one who holds a
+            // lock keeps it so.
             None => unsafe { BorrowedFd::borrow_raw(self.callers) },
         }
     }

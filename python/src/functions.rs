@@ -27,7 +27,8 @@ impl<'py> Operand<'py> {
         if let Ok(buffer) = object.cast::<Buffer>() {
             let memory = buffer.get().memory()?;
             let nbytes = memory.buffer.len();
-            // Only a host array's address is used, and asking for this one would count as giving it out.
+            // Only a host array's address is used, and asking for this one would count as giving it
+            // out.
             let layout = Layout {
                 address: 0,
                 nbytes,
@@ -59,14 +60,16 @@ impl<'py> Operand<'py> {
     }
 }
 
-/// Whether an object is plain bytes, as `bytes` and `Buffer` are, and not an array that has `uint8` elements.
+/// Whether an object is plain bytes, as `bytes` and `Buffer` are, and not an array that has `uint8`
+/// elements.
 fn is_untyped(object: &Bound<PyAny>, layout: &Layout) -> PyResult<bool> {
     Ok(layout.dtype == DType::BYTE
         && layout.shape.len() == 1
         && !object.hasattr(intern!(object.py(), "dtype"))?)
 }
 
-/// Refuses a copy that would change what the bytes mean. If `is_typed` is not set, only the sizes must agree.
+/// Refuses a copy that would change what the bytes mean. If `is_typed` is not set, only the sizes
+/// must agree.
 fn check_match(destination: &Layout, source: &Layout, is_typed: bool) -> PyResult<()> {
     let describe = |layout: &Layout| {
         let shape = tuple(&layout.shape);
@@ -99,12 +102,12 @@ fn check_match(destination: &Layout, source: &Layout, is_typed: bool) -> PyResul
 
 /// Return the bytes of a contiguous GPU array as a Buffer, which keeps the array alive.
 ///
-/// It takes an array of PyTorch, CuPy or JAX, or any other with DLPack or the CUDA array interface. A JAX array
-/// gives a read-only buffer.
+/// It takes an array of PyTorch, CuPy or JAX, or any other with DLPack or the CUDA array interface.
+/// A JAX array gives a read-only buffer.
 ///
-/// This waits for the array's current stream, since even a new array may be memory that queued kernels still
-/// use, and so does each of the buffer's copies. With `wait=False` neither does. Pass that if you order the
-/// work yourself, or if a kernel that never ends is on the stream.
+/// This waits for the array's current stream, since even a new array may be memory that queued
+/// kernels still use, and so does each of the buffer's copies. With `wait=False` neither does. Pass
+/// that if you order the work yourself, or if a kernel that never ends is on the stream.
 #[pyfunction]
 #[pyo3(signature = (array, *, wait=None))]
 pub fn adopt(array: &Bound<PyAny>, wait: Option<bool>) -> PyResult<Buffer> {
@@ -125,11 +128,11 @@ pub fn adopt(array: &Bound<PyAny>, wait: Option<bool>) -> PyResult<Buffer> {
 
 /// Copy `source` to `destination`, and return `destination`. One or both must be on a GPU.
 ///
-/// Both must be contiguous, and have the same shape and element type. If one is plain bytes, such as `bytes`
-/// or a Buffer, only the sizes must agree. The copy has ended when the call returns.
+/// Both must be contiguous, and have the same shape and element type. If one is plain bytes, such
+/// as `bytes` or a Buffer, only the sizes must agree. The copy has ended when the call returns.
 ///
-/// This first waits for each GPU array's current stream, unless `wait` is False. A Buffer waits as in its
-/// own copies.
+/// This first waits for each GPU array's current stream, unless `wait` is False. A Buffer waits as
+/// in its own copies.
 #[pyfunction]
 #[pyo3(signature = (destination, source, *, wait=None))]
 pub fn copy<'py>(

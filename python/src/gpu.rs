@@ -44,11 +44,12 @@ impl FromPyObject<'_, '_> for Device {
 
 /// Open a GPU by its CUDA number, or with "sim" a new simulated RTX A4000, which needs no hardware.
 ///
-/// `budget` is the most BAR1 that this process may hold on the GPU, in bytes or as text such as "220M". By
-/// default it leaves some for other programs. `threads` is the most worker threads that help with a large copy.
+/// `budget` is the most BAR1 that this process may hold on the GPU, in bytes or as text such as
+/// "220M". By default it leaves some for other programs. `threads` is the most worker threads that
+/// help with a large copy.
 ///
-/// `adopt` and `copy` open a GPU by themselves, or use the settings with which you last opened it. A real GPU
-/// stays open until the process exits, and its budget can then only be lowered.
+/// `adopt` and `copy` open a GPU by themselves, or use the settings with which you last opened it.
+/// A real GPU stays open until the process exits, and its budget can then only be lowered.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Gpu {
     gpu: gdr_window::Gpu,
@@ -105,17 +106,18 @@ impl Gpu {
     ///
     /// A real GPU rounds the memory up to 2 MiB. If it has too little, this raises MemoryError.
     ///
-    /// Once a buffer has been exported or has told its `device_ptr`, its copies wait for the current streams of
-    /// PyTorch and CuPy, unless `wait` is False. Its memory is then freed only after the kernels that are queued
-    /// when it goes; `Buffer.free_now` does not wait for those.
+    /// Once a buffer has been exported or has told its `device_ptr`, its copies wait for the
+    /// current streams of PyTorch and CuPy, unless `wait` is False. Its memory is then freed only
+    /// after the kernels that are queued when it goes; `Buffer.free_now` does not wait for those.
     #[pyo3(signature = (nbytes, *, wait=true))]
     fn alloc(&self, py: Python, nbytes: Size, wait: bool) -> PyResult<Buffer> {
         let buffer = py.detach(|| self.gpu.alloc(nbytes.0)).or_raise()?;
         Buffer::new(py, Arc::new(Memory::allocated(buffer, self.index)), wait)
     }
 
-    /// Return what this process holds and has done on the GPU. The keys are the fields of Rust's `Stats`, such as
-    /// "budget", "mapped", "peak_mapped", "leased" and "allocated", which are all in bytes.
+    /// Return what this process holds and has done on the GPU. The keys are the fields of Rust's
+    /// `Stats`, such as "budget", "mapped", "peak_mapped", "leased" and "allocated", which are all
+    /// in bytes.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = self.gpu.stats();
         macro_rules! fields {

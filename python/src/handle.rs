@@ -6,8 +6,8 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::exit;
 
-/// Calls that are under way keep the value until they return. The lock is taken only while the GIL is held,
-/// so a fork never finds it locked.
+/// Calls that are under way keep the value until they return. The lock is taken only while the GIL
+/// is held, so a fork never finds it locked.
 pub struct Handle<T>(Mutex<Option<Arc<T>>>);
 
 impl<T> Handle<T> {
@@ -33,8 +33,8 @@ impl<T> Handle<T> {
         self.lock().clone()
     }
 
-    /// Returns the value, unless it was closed already. Its drop may run Python code, so it must not come under
-    /// the lock.
+    /// Returns the value, unless it was closed already. Its drop may run Python code, so it must
+    /// not come under the lock.
     pub fn close(&self) -> Option<Arc<T>> {
         self.lock().take()
     }

@@ -47,11 +47,12 @@ impl Leased {
     }
 }
 
-/// A range of a buffer that stays mapped until the lease is closed. It comes from `Buffer.lease`, and keeps
-/// the buffer's memory alive.
+/// A range of a buffer that stays mapped until the lease is closed. It comes from `Buffer.lease`,
+/// and keeps the buffer's memory alive.
 ///
-/// Its calls check that the memory is still its array's, go straight to it, and never wait for a stream.
-/// Offsets count from the lease's start, in bytes. A word's device address must be a multiple of its size.
+/// Its calls check that the memory is still its array's, go straight to it, and never wait for a
+/// stream. Offsets count from the lease's start, in bytes. A word's device address must be a
+/// multiple of its size.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Lease {
     handle: Handle<Leased>,
@@ -119,7 +120,8 @@ impl Lease {
         .or_raise()
     }
 
-    /// Waits for one period after another, until the word is as awaited or the time is up. Returns the word.
+    /// Waits for one period after another, until the word is as awaited or the time is up. Returns
+    /// the word.
     fn wait(
         &self,
         py: Python,
@@ -159,34 +161,39 @@ impl Lease {
             .or_raise()
     }
 
-    /// Set the 32-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
+    /// Set the 32-bit word at `offset`, by one store. A value that does not fit raises
+    /// OverflowError.
     fn store_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
         let value = word32(value)?;
         self.writing(py, |lease| lease.store_u32(offset.0, value))
     }
 
-    /// Set the 64-bit word at `offset`, by one store. A value that does not fit raises OverflowError.
+    /// Set the 64-bit word at `offset`, by one store. A value that does not fit raises
+    /// OverflowError.
     fn store_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
         let value = word64(value)?;
         self.writing(py, |lease| lease.store_u64(offset.0, value))
     }
 
-    /// Flush, and then store a 32-bit flag. A kernel that sees the flag sees every write that had returned.
+    /// Flush, and then store a 32-bit flag. A kernel that sees the flag sees every write that had
+    /// returned.
     fn publish_u32(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
         let value = word32(value)?;
         self.writing(py, |lease| lease.publish_u32(offset.0, value))
     }
 
-    /// Flush, and then store a 64-bit flag. A kernel that sees the flag sees every write that had returned.
+    /// Flush, and then store a 64-bit flag. A kernel that sees the flag sees every write that had
+    /// returned.
     fn publish_u64(&self, py: Python, offset: ByteCount, value: &Bound<PyAny>) -> PyResult<()> {
         let value = word64(value)?;
         self.writing(py, |lease| lease.publish_u64(offset.0, value))
     }
 
-    /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout` seconds.
+    /// Wait until the 32-bit word at `offset` equals `value`, or raise TimeoutError after `timeout`
+    /// seconds.
     ///
-    /// Other threads run meanwhile, and Ctrl-C works. If a kernel crashes, it raises Error. The wait polls,
-    /// so the flag must keep its value until it has been seen.
+    /// Other threads run meanwhile, and Ctrl-C works. If a kernel crashes, it raises Error. The
+    /// wait polls, so the flag must keep its value until it has been seen.
     #[pyo3(signature = (offset, value, timeout=None))]
     fn wait_u32(
         &self,
@@ -212,9 +219,11 @@ impl Lease {
             .map(drop)
     }
 
-    /// Wait as `wait_u32` does, until a 32-bit counter has reached or passed `value`. Return the counter.
+    /// Wait as `wait_u32` does, until a 32-bit counter has reached or passed `value`. Return the
+    /// counter.
     ///
-    /// The counter may wrap around. It has reached `value` if it is less than 2**31 ahead, modulo 2**32.
+    /// The counter may wrap around. It has reached `value` if it is less than 2**31 ahead, modulo
+    /// 2**32.
     #[pyo3(signature = (offset, value, timeout=None))]
     fn wait_at_least_u32(
         &self,

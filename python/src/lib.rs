@@ -1,7 +1,8 @@
-//! The extension module beneath the Python package `gdr_window`. It converts arguments and errors, and
-//! uses only the public Rust API.
+//! The extension module beneath the Python package `gdr_window`. It converts arguments and errors,
+//! and uses only the public Rust API.
 //!
-//! The doc comments of what Python sees become its docstrings. `gdr_window/_native.pyi` has the types.
+//! The doc comments of what Python sees become its docstrings. `gdr_window/_native.pyi` has the
+//! types.
 #![deny(unsafe_code)]
 
 // From the bottom layer up. Each uses only those before it.

@@ -106,7 +106,8 @@ impl Memory {
         }
     }
 
-    /// Readies the memory for a copy from it. The check comes last, since other threads run during the wait.
+    /// Readies the memory for a copy from it. The check comes last, since other threads run during
+    /// the wait.
     #[inline]
     pub fn for_reading<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Held<'py>> {
         if wait {
@@ -145,15 +146,16 @@ impl Memory {
     }
 }
 
-/// The one reference to a `Memory` that all its buffers and leases share. It lets the garbage collector free an
-/// array that has its own buffer as an attribute.
+/// The one reference to a `Memory` that all its buffers and leases share. It lets the garbage
+/// collector free an array that has its own buffer as an attribute.
 #[pyclass(frozen, module = "gdr_window")]
 pub struct SharedMemory(pub Arc<Memory>);
 
 #[pymethods]
 impl SharedMemory {
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        // A call or an exported array keeps the adopted array alive, and the collector sees neither.
+        // A call or an exported array keeps the adopted array alive, and the collector sees
+        // neither.
         if Arc::strong_count(&self.0) > 1 {
             return Ok(());
         }

@@ -1,5 +1,5 @@
-//! The real GPUs that this process has opened. They stay open until it exits: closing one waits for every
-//! kernel, which must not happen in a garbage collection.
+//! The real GPUs that this process has opened. They stay open until it exits: closing one waits for
+//! every kernel, which must not happen in a garbage collection.
 
 use std::{
     collections::BTreeMap,
@@ -12,14 +12,15 @@ use pyo3::{exceptions::PyRuntimeWarning, prelude::*};
 
 use crate::errors::OrRaise;
 
-/// Locks the newest handle to each GPU, by its CUDA number. It is locked only while the GIL is held, so a fork
-/// never finds it locked.
+/// Locks the newest handle to each GPU, by its CUDA number. It is locked only while the GIL is
+/// held, so a fork never finds it locked.
 fn handles(_: Python) -> MutexGuard<'static, BTreeMap<u32, Gpu>> {
     static HANDLES: Mutex<BTreeMap<u32, Gpu>> = Mutex::new(BTreeMap::new());
     HANDLES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Opens a GPU, or opens it again with these settings. The budget of one that is open can only fall.
+/// Opens a GPU, or opens it again with these settings. The budget of one that is open can only
+/// fall.
 pub fn open(py: Python, index: u32, builder: GpuBuilder, budget: Option<u64>) -> PyResult<Gpu> {
     let is_open = handles(py).contains_key(&index);
     let builder = builder.device(index);

@@ -30,7 +30,8 @@ pub fn wait_for(py: Python, buffer: &Buffer, handle: usize) -> PyResult<()> {
     Ok(())
 }
 
-/// Returns the handle of a `torch.Stream`, which may be of any kind of device. Its ID is PyTorch's own.
+/// Returns the handle of a `torch.Stream`, which may be of any kind of device. Its ID is PyTorch's
+/// own.
 fn handle_of_torch_stream<'py>(stream: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = stream.py();
     let device = stream.getattr("device")?;

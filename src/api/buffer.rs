@@ -36,13 +36,14 @@ use crate::{
 ///
 /// # Dropping
 ///
-/// Dropping the last handle unmaps the buffer's slots and frees what it owns, once its leases and swaps have
-/// gone too. If [its address](Self::device_ptr) was given out, memory from [`Gpu::alloc`](crate::Gpu::alloc) or
-/// from a cudarc slice is freed only after all the work that is then queued on the GPU, as with `cudaFree`. The
-/// drop does not wait for that. Beside a kernel that never ends, use [`free_now`](Self::free_now).
+/// Dropping the last handle unmaps the buffer's slots and frees what it owns, once its leases and
+/// swaps have gone too. If [its address](Self::device_ptr) was given out, memory from
+/// [`Gpu::alloc`](crate::Gpu::alloc) or from a cudarc slice is freed only after all the work that
+/// is then queued on the GPU, as with `cudaFree`. The drop does not wait for that. Beside a kernel
+/// that never ends, use [`free_now`](Self::free_now).
 ///
-/// CUDA fails a graph capture if it is asked about all the queued work. So such memory also stays until the
-/// process has begun no capture for ten seconds.
+/// CUDA fails a graph capture if it is asked about all the queued work. So such memory also stays
+/// until the process has begun no capture for ten seconds.
 ///
 /// # Errors of a copy
 ///
@@ -71,8 +72,8 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// The device address of its first byte, for kernels and CUDA calls. From then on, [a drop](Self#dropping)
-    /// leaves the memory to the kernels that are still queued.
+    /// The device address of its first byte, for kernels and CUDA calls. From then on, [a
+    /// drop](Self#dropping) leaves the memory to the kernels that are still queued.
     #[doc(alias = "CUdeviceptr")]
     pub fn device_ptr(&self) -> u64 {
         *self.state.give_out_address()
@@ -83,18 +84,20 @@ impl Buffer {
         self.state.range.start
     }
 
-    /// Makes [the last drop](Self#dropping) keep the owner of adopted memory until all the work that is then
-    /// queued on the GPU has ended. This is for an owner whose own drop would not wait for your kernels.
+    /// Makes [the last drop](Self#dropping) keep the owner of adopted memory until all the work
+    /// that is then queued on the GPU has ended. This is for an owner whose own drop would not wait
+    /// for your kernels.
     pub fn free_after_kernels(&self) {
         self.state.outlasts_kernels.store(true, Relaxed);
     }
 
-    /// Drops this handle, and frees the memory at once. No kernel that is queued or running may use it.
+    /// Drops this handle, and frees the memory at once. No kernel that is queued or running may use
+    /// it.
     ///
     /// # Errors
     ///
-    /// [`Error::InUse`](crate::Error::InUse) if a clone, lease, swap or NIC range lives. The memory then goes with
-    /// the last of them, as after a drop.
+    /// [`Error::InUse`](crate::Error::InUse) if a clone, lease, swap or NIC range lives. The memory
+    /// then goes with the last of them, as after a drop.
     pub fn free_now(self) -> Result<()> {
         let state = self
             .state
@@ -103,7 +106,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// Checks that adopted memory is still what was adopted. Every copy, flush and new lease does this itself.
+    /// Checks that adopted memory is still what was adopted. Every copy, flush and new lease does
+    /// this itself.
     ///
     /// # Errors
     ///
@@ -113,13 +117,13 @@ impl Buffer {
         state.check_live_or_release(&state.range)
     }
 
-    /// The back end that maps it. For adopted memory that has had no slot yet, finding out takes about a
-    /// millisecond, and may need one page of BAR1 for a moment.
+    /// The back end that maps it. For adopted memory that has had no slot yet, finding out takes
+    /// about a millisecond, and may need one page of BAR1 for a moment.
     ///
     /// # Errors
     ///
-    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over. Any other error, such
-    /// as a full BAR1, may pass.
+    /// [`Error::NoWindow`](crate::Error::NoWindow), with why each was passed over. Any other error,
+    /// such as a full BAR1, may pass.
     pub fn backend(&self) -> Result<Backend> {
         Ok(self.state.get()?.cpu(self.state.timeout())?.backend)
     }
@@ -250,8 +254,8 @@ impl Buffer {
         )
     }
 
-    /// Returns once every finished write to this GPU, through any buffer and from any thread, is visible to
-    /// running kernels and NICs.
+    /// Returns once every finished write to this GPU, through any buffer and from any thread, is
+    /// visible to running kernels and NICs.
     ///
     /// # Errors
     ///
@@ -297,8 +301,8 @@ impl Buffer {
         self.take_lease(range, Shape::Scattered, self.state.timeout())
     }
 
-    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1. It does not take room
-    /// that a waiting request needs.
+    /// [`lease`](Self::lease) that waits neither for other leases nor for BAR1. It does not take
+    /// room that a waiting request needs.
     ///
     /// # Errors
     ///
@@ -314,8 +318,9 @@ impl Buffer {
 
     /// [`lease`](Self::lease) with one pointer for the whole range, whatever was mapped before.
     ///
-    /// Two that overlap may each count against the budget. With the `gdrcopy` back end, the later one
-    /// also counts the rest of the slots that it overlaps, since the driver keeps those mapped for it.
+    /// Two that overlap may each count against the budget. With the `gdrcopy` back end, the later
+    /// one also counts the rest of the slots that it overlaps, since the driver keeps those mapped
+    /// for it.
     ///
     /// # Errors
     ///
@@ -326,7 +331,8 @@ impl Buffer {
             .map(ContiguousLease)
     }
 
-    /// [`lease_contiguous`](Self::lease_contiguous) that waits neither for other leases nor for BAR1.
+    /// [`lease_contiguous`](Self::lease_contiguous) that waits neither for other leases nor for
+    /// BAR1.
     ///
     /// # Errors
     ///
@@ -356,9 +362,10 @@ impl Buffer {
 
     /// Fills a range of the buffer with the bytes of `file` from `file_offset` on.
     ///
-    /// Several threads read straight into the engine's staging buffers, so host memory stays bounded and
-    /// no BAR1 is used, whatever the GPU's default route. The file's own position is neither used nor
-    /// moved. With `O_DIRECT`, the file offset and the length must be multiples of the file's block size.
+    /// Several threads read straight into the engine's staging buffers, so host memory stays
+    /// bounded and no BAR1 is used, whatever the GPU's default route. The file's own position is
+    /// neither used nor moved. With `O_DIRECT`, the file offset and the length must be multiples of
+    /// the file's block size.
     ///
     /// ```
     /// # let sim = gdr_window::sim::Sim::new()?;
@@ -372,8 +379,8 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// Those [of a copy](Self#errors-of-a-copy). A file that is too short, cannot be read, or has no
-    /// offsets, such as a pipe, gives [`Error::Partial`](crate::Error::Partial) with
+    /// Those [of a copy](Self#errors-of-a-copy). A file that is too short, cannot be read, or has
+    /// no offsets, such as a pipe, gives [`Error::Partial`](crate::Error::Partial) with
     /// [`Error::File`](crate::Error::File) as its cause. All that a short file has is copied.
     #[doc(alias = "pread")]
     pub fn copy_from_file(
@@ -388,13 +395,13 @@ impl Buffer {
     }
 
     /// Writes a range of the buffer to `file` at `file_offset`, in the way that
-    /// [`copy_from_file`](Self::copy_from_file) reads. The file grows if need be, and is neither truncated
-    /// nor synced.
+    /// [`copy_from_file`](Self::copy_from_file) reads. The file grows if need be, and is neither
+    /// truncated nor synced.
     ///
     /// # Errors
     ///
-    /// As for `copy_from_file`, and the disk may be full. Parts beyond the bytes that the error counts as
-    /// done may have been written too. A file that is open for appending is refused.
+    /// As for `copy_from_file`, and the disk may be full. Parts beyond the bytes that the error
+    /// counts as done may have been written too. A file that is open for appending is refused.
     #[doc(alias = "pwrite")]
     pub fn copy_to_file(
         &self,
@@ -418,8 +425,8 @@ impl Buffer {
         stream.into().wait(&*self.state.get()?.gpu().device)
     }
 
-    /// Returns the work that is queued on `stream`, or `None` if it is idle. It never blocks. This is
-    /// [`wait_for`](Self::wait_for) for a caller that must be able to give up.
+    /// Returns the work that is queued on `stream`, or `None` if it is idle. It never blocks. This
+    /// is [`wait_for`](Self::wait_for) for a caller that must be able to give up.
     ///
     /// # Errors
     ///
@@ -435,8 +442,8 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host buffer comes back
-    /// with the error.
+    /// The range is out of bounds, the stream is capturing a graph, or CUDA refuses. The host
+    /// buffer comes back with the error.
     pub fn swap_in<'a>(
         &self,
         offset: u64,

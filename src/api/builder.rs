@@ -65,13 +65,15 @@ impl GpuBuilder {
 
     /// The most BAR1 that this process may hold on the GPU, rounded down to whole pages.
     ///
-    /// A budget is a cap, and not a promise. On a small BAR1 all processes share the space fairly, and together
-    /// leave 32 MiB of it free. So a process that is alone on an RTX A4000 can have 220 MiB.
+    /// A budget is a cap, and not a promise. On a small BAR1 all processes share the space fairly,
+    /// and together leave 32 MiB of it free. So a process that is alone on an RTX A4000 can have
+    /// 220 MiB.
     ///
-    /// The default leaves more: 64 MiB, or a sixteenth of a larger BAR1; or half of what is free, if little is.
+    /// The default leaves more: 64 MiB, or a sixteenth of a larger BAR1; or half of what is free,
+    /// if little is.
     ///
-    /// The environment variable `GDR_WINDOW_BUDGET` stands in for a budget that you do not give, and
-    /// caps one that you do. It also caps the sum of all copies of the library in the process.
+    /// The environment variable `GDR_WINDOW_BUDGET` stands in for a budget that you do not give,
+    /// and caps one that you do. It also caps the sum of all copies of the library in the process.
     pub fn budget(mut self, bytes: u64) -> Self {
         self.window.budget = Some(bytes);
         self
@@ -85,11 +87,13 @@ impl GpuBuilder {
         self
     }
 
-    /// Lets leases and the drop-in's mappings hold all of the budget but this much, in place of three
-    /// quarters. At most half of the budget is reserved. With zero, a window copy fails while they hold it all.
+    /// Lets leases and the drop-in's mappings hold all of the budget but this much, in place of
+    /// three quarters. At most half of the budget is reserved. With zero, a window copy fails while
+    /// they hold it all.
     ///
-    /// It is for programs that keep many ranges mapped, so it also raises the cap on slots to 16,384, unless
-    /// gdrcopy is in use. Like the budget, it belongs to the first handle that opens the GPU.
+    /// It is for programs that keep many ranges mapped, so it also raises the cap on slots to
+    /// 16,384, unless gdrcopy is in use. Like the budget, it belongs to the first handle that opens
+    /// the GPU.
     pub fn copy_reserve(mut self, bytes: u64) -> Self {
         self.window.copy_reserve = Some(bytes);
         self
@@ -101,12 +105,12 @@ impl GpuBuilder {
         self
     }
 
-    /// With `false`, the `driver` back end never uses seccomp, as with `GDR_WINDOW_SECCOMP=off`. It then maps
-    /// only `cuMemCreate` memory with a descriptor handle, such as [`Gpu::alloc`]'s.
+    /// With `false`, the `driver` back end never uses seccomp, as with `GDR_WINDOW_SECCOMP=off`. It
+    /// then maps only `cuMemCreate` memory with a descriptor handle, such as [`Gpu::alloc`]'s.
     ///
-    /// To find other memory in the driver, the back end reads one of libcuda's requests on a short-lived thread,
-    /// through a filter which only that thread has. If the process is under a filter already, a short-lived child
-    /// process first finds out whether that allows ours.
+    /// To find other memory in the driver, the back end reads one of libcuda's requests on a
+    /// short-lived thread, through a filter which only that thread has. If the process is under a
+    /// filter already, a short-lived child process first finds out whether that allows ours.
     pub fn seccomp(mut self, allowed: bool) -> Self {
         self.settings.lookups.seccomp = if allowed { Seccomp::On } else { Seccomp::Off };
         self
@@ -119,12 +123,13 @@ impl GpuBuilder {
     }
 
     /// The most worker threads that help a caller with a large copy: up to 256, and by default one
-    /// fewer than the CPUs that the process may use, at most 15. They start when first needed. After a copy
-    /// they poll for the next one for 200 µs, and then sleep.
+    /// fewer than the CPUs that the process may use, at most 15. They start when first needed.
+    /// After a copy they poll for the next one for 200 µs, and then sleep.
     ///
-    /// Zero starts no background thread either, so nothing is read ahead and only [`Gpu::trim`] gives idle
-    /// slots back. Threads still start to wake a [`LeaseRequest`](crate::LeaseRequest), to notice a crashed
-    /// kernel during a wait, and to free [memory that kernels may still use](crate::Buffer#dropping).
+    /// Zero starts no background thread either, so nothing is read ahead and only [`Gpu::trim`]
+    /// gives idle slots back. Threads still start to wake a [`LeaseRequest`](crate::LeaseRequest),
+    /// to notice a crashed kernel during a wait, and to free [memory that kernels may still
+    /// use](crate::Buffer#dropping).
     ///
     /// The environment variable `GDR_WINDOW_THREADS` replaces the default, and caps what you give.
     pub fn threads(mut self, workers: usize) -> Self {
@@ -132,16 +137,16 @@ impl GpuBuilder {
         self
     }
 
-    /// How long a lease or a window copy waits for other leases to be dropped, and an allocation for dropped
-    /// buffers to be freed. The default is five seconds. For a full BAR1 it waits this long too, but two seconds
-    /// at most.
+    /// How long a lease or a window copy waits for other leases to be dropped, and an allocation
+    /// for dropped buffers to be freed. The default is five seconds. For a full BAR1 it waits this
+    /// long too, but two seconds at most.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
         self
     }
 
-    /// With `false`, the engine route locks no host memory, and is as slow as `cuMemcpy`. A copy to or from
-    /// a file then uses one thread.
+    /// With `false`, the engine route locks no host memory, and is as slow as `cuMemcpy`. A copy to
+    /// or from a file then uses one thread.
     pub fn page_locking(mut self, allowed: bool) -> Self {
         self.settings.page_locking = allowed;
         self
@@ -161,8 +166,8 @@ impl GpuBuilder {
         self
     }
 
-    /// How many recent small copies to a page make [`Route::Auto`] map it; with 1, the first does. By
-    /// default it is mapped once those copies have cost as much as mapping does.
+    /// How many recent small copies to a page make [`Route::Auto`] map it; with 1, the first does.
+    /// By default it is mapped once those copies have cost as much as mapping does.
     pub fn map_after(mut self, copies: u32) -> Self {
         self.settings.map_after = Some(copies);
         self
@@ -176,8 +181,8 @@ impl GpuBuilder {
     /// # Errors
     ///
     /// There is no such GPU; the budget is under one page; the named back end does not open; the
-    /// budget, idle timeout or copy reserve differs from that of a handle that is open; or a `GDR_WINDOW_`
-    /// variable has a bad value.
+    /// budget, idle timeout or copy reserve differs from that of a handle that is open; or a
+    /// `GDR_WINDOW_` variable has a bad value.
     pub fn open(mut self) -> Result<Gpu> {
         let spare_cpus = || {
             thread::available_parallelism()

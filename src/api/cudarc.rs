@@ -32,8 +32,8 @@ impl<'a> From<&'a Arc<CudaStream>> for Stream<'a> {
     }
 }
 
-/// Passes the buffer's [device pointer](Buffer::device_ptr). cudarc does not track this use, so call
-/// [`Buffer::wait_for`] before you read what the kernel wrote.
+/// Passes the buffer's [device pointer](Buffer::device_ptr). cudarc does not track this use, so
+/// call [`Buffer::wait_for`] before you read what the kernel wrote.
 // SAFETY: the argument is a `u64` that lives in the buffer, which outlives the launch arguments.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Buffer> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b Buffer) -> &mut Self {
@@ -77,15 +77,16 @@ impl Gpu {
     /// Takes a cudarc slice, after waiting for the work that uses it and for its stream.
     /// [`Buffer::into_slice`] gives it back.
     ///
-    /// cudarc allocates from a stream-ordered pool. Only the `driver` back end maps that, with the help of
-    /// a [seccomp filter](crate::GpuBuilder::seccomp).
+    /// cudarc allocates from a stream-ordered pool. Only the `driver` back end maps that, with the
+    /// help of a [seccomp filter](crate::GpuBuilder::seccomp).
     ///
     /// # Errors
     ///
-    /// The slice is not this GPU's device memory, its work failed, or its stream is capturing a graph. The slice
-    /// comes back with the error.
+    /// The slice is not this GPU's device memory, its work failed, or its stream is capturing a
+    /// graph. The slice comes back with the error.
     ///
-    /// A buffer reads and writes any bytes, so the element type must be plain data, with no padding and no pointer:
+    /// A buffer reads and writes any bytes, so the element type must be plain data, with no padding
+    /// and no pointer:
     ///
     /// ```compile_fail,E0277
     /// # fn demo(gpu: &gdr_window::Gpu, padded: gdr_window::cudarc::driver::CudaSlice<(u8, u32)>) {

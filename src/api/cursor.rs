@@ -19,9 +19,9 @@ const LEAST_SCAN: u64 = 256 << 10;
 
 /// A position in a [`Buffer`](crate::Buffer), for `Read`, `Write` and `Seek`.
 ///
-/// Nothing is buffered, so each read sees the bytes as they are then. For many small reads, wrap it in a
-/// [`BufReader`](io::BufReader). `flush` is [`Buffer::flush`](crate::Buffer::flush), and a write at the end is
-/// an error.
+/// Nothing is buffered, so each read sees the bytes as they are then. For many small reads, wrap it
+/// in a [`BufReader`](io::BufReader). `flush` is [`Buffer::flush`](crate::Buffer::flush), and a
+/// write at the end is an error.
 pub struct Cursor<'a> {
     state: &'a ProcessLocal<Arc<BufferState>>,
     position: u64,
@@ -101,7 +101,8 @@ impl Write for Cursor<'_> {
         if bytes.is_empty() {
             return Ok(0);
         }
-        // At the end of the buffer the whole write is passed on, so that its error has the right figures.
+        // At the end of the buffer the whole write is passed on, so that its error has the right
+        // figures.
         let len = if self.left() == 0 {
             bytes.len()
         } else {

@@ -10,7 +10,8 @@ use crate::{
 
 pub(super) const MAX_THREADS: usize = 256;
 
-/// Parses a variable's value, without the spaces around it and in lower case. `expected` says what is valid.
+/// Parses a variable's value, without the spaces around it and in lower case. `expected` says what
+/// is valid.
 fn variable<T>(
     name: &'static str,
     expected: &str,

@@ -27,8 +27,8 @@ impl<O> Drop for UserOwner<O> {
 /// An open GPU. Clones are handles to the same one, and its buffers keep it open.
 ///
 /// Between open and close, nothing here waits for a kernel unless you name its stream. Closing, by
-/// [`close`](Self::close) or the last drop, frees page-locked and scratch memory, and that waits for
-/// them all.
+/// [`close`](Self::close) or the last drop, frees page-locked and scratch memory, and that waits
+/// for them all.
 #[derive(Clone)]
 pub struct Gpu {
     pub(crate) handle: ProcessLocal<Arc<GpuHandle>>,
@@ -43,8 +43,9 @@ impl Gpu {
     /// Allocates a buffer that every back end can map, with unspecified contents. A real GPU
     /// rounds the memory up to 2 MiB.
     ///
-    /// If the GPU has too little memory while dropped buffers [wait for kernels](Buffer#dropping), this waits for
-    /// them, up to the [timeout](GpuBuilder::timeout). After a graph capture it may wait ten seconds more.
+    /// If the GPU has too little memory while dropped buffers [wait for kernels](Buffer#dropping),
+    /// this waits for them, up to the [timeout](GpuBuilder::timeout). After a graph capture it may
+    /// wait ten seconds more.
     ///
     /// # Errors
     ///
@@ -81,10 +82,12 @@ impl Gpu {
     /// virtual-memory reservation.
     ///
     /// Memory from `cudaMalloc`, a stream-ordered pool or `cuMemCreate` has a window as a rule, and
-    /// [`Route::Auto`](crate::Route::Auto) copies without one too. [`Buffer::backend`] tells which case this is.
+    /// [`Route::Auto`](crate::Route::Auto) copies without one too. [`Buffer::backend`] tells which
+    /// case this is.
     ///
-    /// A buffer that has had a slot keeps its memory from returning to the GPU. If you free the memory
-    /// first, a background thread lets go of it within about 100 ms; so does [`trim`](Self::trim), at once.
+    /// A buffer that has had a slot keeps its memory from returning to the GPU. If you free the
+    /// memory first, a background thread lets go of it within about 100 ms; so does
+    /// [`trim`](Self::trim), at once.
     ///
     /// # Errors
     ///
@@ -104,9 +107,9 @@ impl Gpu {
         ))
     }
 
-    /// [`adopt_raw`](Self::adopt_raw) with an owner that keeps the memory alive, such as a framework's
-    /// tensor. The owner is dropped, on any thread, once the buffer and all its clones, leases, swaps
-    /// and NIC ranges have gone and no slot is left.
+    /// [`adopt_raw`](Self::adopt_raw) with an owner that keeps the memory alive, such as a
+    /// framework's tensor. The owner is dropped, on any thread, once the buffer and all its clones,
+    /// leases, swaps and NIC ranges have gone and no slot is left.
     ///
     /// # Errors
     ///
@@ -114,8 +117,8 @@ impl Gpu {
     ///
     /// # Safety
     ///
-    /// As for `adopt_raw`. An owner may still free or replace its memory between calls, as a tensor does when it
-    /// is resized, and later calls then fail with [`Error::Freed`].
+    /// As for `adopt_raw`. An owner may still free or replace its memory between calls, as a tensor
+    /// does when it is resized, and later calls then fail with [`Error::Freed`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_owned<O: Send + 'static>(
         &self,
@@ -169,8 +172,8 @@ impl Gpu {
 
     /// Creates a stream that does not synchronise with the default stream.
     ///
-    /// It is for libraries that do not tell their stream, but make one of yours wait for it, as DLPack's
-    /// producers do. Give them this one, and then call [`Buffer::wait_for`] with it.
+    /// It is for libraries that do not tell their stream, but make one of yours wait for it, as
+    /// DLPack's producers do. Give them this one, and then call [`Buffer::wait_for`] with it.
     ///
     /// # Errors
     ///
@@ -215,7 +218,8 @@ impl Gpu {
             .map_or_else(|_| Stats::default(), |handle| handle.gpu.stats())
     }
 
-    /// Gives every unleased slot back to the driver now, and lets go of adopted memory that has been freed.
+    /// Gives every unleased slot back to the driver now, and lets go of adopted memory that has
+    /// been freed.
     pub fn trim(&self) {
         if let Ok(handle) = self.handle.get() {
             handle.gpu.window.trim();
@@ -225,15 +229,16 @@ impl Gpu {
         }
     }
 
-    /// Lowers the process's budget on this GPU to `bytes`, rounded down to whole pages, and unmaps the slots
-    /// to get there. A budget that is lower already stays, and will not grow past `bytes`.
+    /// Lowers the process's budget on this GPU to `bytes`, rounded down to whole pages, and unmaps
+    /// the slots to get there. A budget that is lower already stays, and will not grow past
+    /// `bytes`.
     ///
     /// This is for a program that finds the GPU open already.
     ///
     /// # Errors
     ///
-    /// `bytes` is under one page. Or the budget would fall while there are leases or copies under way, which
-    /// gives [`Error::InUse`].
+    /// `bytes` is under one page. Or the budget would fall while there are leases or copies under
+    /// way, which gives [`Error::InUse`].
     pub fn lower_budget(&self, bytes: u64) -> Result<()> {
         self.handle.get()?.gpu.lower_budget(bytes)
     }

@@ -20,8 +20,9 @@ pub fn routines() -> impl Iterator<Item = &'static str> {
     Routine::available().map(|routine| routine.name)
 }
 
-/// Does the host's half of a bulk write by the engine: the same threads copy `bytes` into the same staging
-/// buffers, and nothing goes to the GPU. It works as a write of 56 MiB or more does, whatever the length.
+/// Does the host's half of a bulk write by the engine: the same threads copy `bytes` into the same
+/// staging buffers, and nothing goes to the GPU. It works as a write of 56 MiB or more does,
+/// whatever the length.
 ///
 /// # Errors
 ///
@@ -117,7 +118,8 @@ impl<'a> BareSlot<'a> {
         range::len(&self.span) as usize
     }
 
-    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr) apply.
+    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr)
+    /// apply.
     pub fn as_mut_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(
             self.slot.translation().translate(self.span.start) as usize
@@ -179,7 +181,8 @@ impl<'a> BareSlot<'a> {
     }
 }
 
-/// Having a `Drop` makes the borrow last until the slot is unmapped, so that the memory outlives it.
+/// Having a `Drop` makes the borrow last until the slot is unmapped, so that the memory outlives
+/// it.
 impl Drop for BareSlot<'_> {
     fn drop(&mut self) {}
 }

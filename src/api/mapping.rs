@@ -1,6 +1,6 @@
-//! One host pointer for a whole range of device memory, which stays valid even after CUDA has freed that
-//! memory. This is how gdrcopy's mappings behave, and the drop-in libgdrapi is built on it. Other programs
-//! want a [`Buffer`](crate::Buffer) and its leases.
+//! One host pointer for a whole range of device memory, which stays valid even after CUDA has freed
+//! that memory. This is how gdrcopy's mappings behave, and the drop-in libgdrapi is built on it.
+//! Other programs want a [`Buffer`](crate::Buffer) and its leases.
 //!
 //! Nothing here makes a CUDA call, except [`Gpu::retain`].
 //!
@@ -40,26 +40,29 @@ use crate::{
 
 /// Shorter copies are too short for a second thread to help.
 const THREADED: u64 = 64 << 10;
-/// How often `with_resident` maps its addresses in turn, in the hope of finding them all resident after.
+/// How often `with_resident` maps its addresses in turn, in the hope of finding them all resident
+/// after.
 const ROUNDS: usize = 8;
 /// How long other windows are given to release space for a mapping.
 const GIVING_WAY: Duration = Duration::from_secs(2);
 
 impl Gpu {
-    /// Takes a reference to the physical memory behind a range, widened to multiples of 64 KiB. The memory
-    /// does not return to the GPU until the result and its mappings are dropped.
+    /// Takes a reference to the physical memory behind a range, widened to multiples of 64 KiB. The
+    /// memory does not return to the GPU until the result and its mappings are dropped.
     ///
-    /// The first and last 64 KiB must each hold some allocated memory. They may also hold other allocations,
-    /// or none. A real GPU needs the `driver` back end, and the simulator does not keep freed memory.
+    /// The first and last 64 KiB must each hold some allocated memory. They may also hold other
+    /// allocations, or none. A real GPU needs the `driver` back end, and the simulator does not
+    /// keep freed memory.
     ///
     /// # Errors
     ///
-    /// The range is empty or is not this GPU's device memory, or it [has no window](Error::NoWindow).
+    /// The range is empty or is not this GPU's device memory, or it [has no
+    /// window](Error::NoWindow).
     ///
     /// # Safety
     ///
-    /// You must have the right to read and write the bytes that you reach through it. No allocation in the
-    /// widened range may be freed during this call.
+    /// You must have the right to read and write the bytes that you reach through it. No allocation
+    /// in the widened range may be freed during this call.
     #[allow(unsafe_code)]
     #[doc(hidden)]
     pub unsafe fn retain(&self, device_ptr: u64, len: u64) -> Result<Retained> {
@@ -109,7 +112,8 @@ struct RetainedState {
     handle: Arc<GpuHandle>,
 }
 
-/// Physical GPU memory that we keep, from [`Gpu::retain`]. It takes no BAR1 space until it is mapped.
+/// Physical GPU memory that we keep, from [`Gpu::retain`]. It takes no BAR1 space until it is
+/// mapped.
 pub struct Retained(ProcessLocal<Arc<RetainedState>>);
 
 impl Retained {
@@ -132,11 +136,13 @@ impl Retained {
         }))
     }
 
-    /// Maps all of it, and keeps it resident as a lease would. It waits only for other processes, or other copies of
-    /// the library, to give up space that they have not leased, and for two seconds at most.
+    /// Maps all of it, and keeps it resident as a lease would. It waits only for other processes,
+    /// or other copies of the library, to give up space that they have not leased, and for two
+    /// seconds at most.
     ///
-    /// Such mappings of the same memory have the same host addresses where they overlap, and that part counts
-    /// against the budget once. Dropping a mapping at once unmaps the slots that no other one uses.
+    /// Such mappings of the same memory have the same host addresses where they overlap, and that
+    /// part counts against the budget once. Dropping a mapping at once unmaps the slots that no
+    /// other one uses.
     ///
     /// # Errors
     ///
@@ -171,8 +177,9 @@ impl Retained {
 
     /// Reserves host addresses for all of it, whatever the budget. Slots slide beneath them.
     ///
-    /// A load or store through the pointer raises `SIGSEGV` where no slot is resident. This library handles no
-    /// signal: see [`Mapping::with_resident`]. A store that does not fault is never lost to an eviction.
+    /// A load or store through the pointer raises `SIGSEGV` where no slot is resident. This library
+    /// handles no signal: see [`Mapping::with_resident`]. A store that does not fault is never lost
+    /// to an eviction.
     ///
     /// # Errors
     ///
@@ -236,18 +243,18 @@ impl MappingState {
     }
 }
 
-/// Host addresses for all of some [`Retained`] memory, which it keeps. Offsets count from the start of that.
-/// `pthread_cancel` does not take effect within its reads and writes.
+/// Host addresses for all of some [`Retained`] memory, which it keeps. Offsets count from the start
+/// of that. `pthread_cancel` does not take effect within its reads and writes.
 ///
 /// # Errors
 ///
-/// Each access fails if it is out of bounds, or is made in a forked child. In a sliding mapping it can also
-/// fail as a copy by [`Route::Window`](crate::Route::Window) can.
+/// Each access fails if it is out of bounds, or is made in a forked child. In a sliding mapping it
+/// can also fail as a copy by [`Route::Window`](crate::Route::Window) can.
 pub struct Mapping(ProcessLocal<MappingState>);
 
 impl Mapping {
-    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr) apply.
-    /// In a forked child every access faults.
+    /// The address of its first byte. The rules of [`View::as_mut_ptr`](crate::View::as_mut_ptr)
+    /// apply. In a forked child every access faults.
     #[inline]
     pub fn as_mut_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(
@@ -269,7 +276,8 @@ impl Mapping {
         self.0.get()?.copy(offset, HostData::Write(bytes))
     }
 
-    /// Fills `out` from the GPU. Worker threads help with a large copy. See [the errors](Self#errors).
+    /// Fills `out` from the GPU. Worker threads help with a large copy. See [the
+    /// errors](Self#errors).
     #[inline(always)]
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.0.get()?.copy(offset, HostData::Read(out))
@@ -287,8 +295,9 @@ impl Mapping {
         offset < self.len() && self.0.get().is_ok_and(is_resident)
     }
 
-    /// How many slots of a sliding mapping can be resident together now. They are shared with the GPU's other
-    /// sliding mappings, so threads whose raw accesses need more than this evict each other's.
+    /// How many slots of a sliding mapping can be resident together now. They are shared with the
+    /// GPU's other sliding mappings, so threads whose raw accesses need more than this evict each
+    /// other's.
     pub fn slots_that_fit(&self) -> Result<u64> {
         let state = self.0.get()?;
         Ok(state
@@ -299,12 +308,12 @@ impl Mapping {
             .scan_slots_that_fit(&state.mirrored.mirror().region))
     }
 
-    /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs. Afterwards
-    /// their slots stay until their space is needed. If the window is too small or too busy to hold them all,
-    /// only the last is sure to be resident.
+    /// Runs `work` while the bytes at these offsets are resident, as a handler of faults needs.
+    /// Afterwards their slots stay until their space is needed. If the window is too small or too
+    /// busy to hold them all, only the last is sure to be resident.
     ///
-    /// `work` must be brief and must not call this library, since evictions may be waiting for it. See
-    /// [the errors](Self#errors).
+    /// `work` must be brief and must not call this library, since evictions may be waiting for it.
+    /// See [the errors](Self#errors).
     pub fn with_resident<T>(&self, offsets: &[u64], work: impl FnOnce() -> T) -> Result<T> {
         let MappingState {
             mirrored,

@@ -28,7 +28,8 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on it.
+    /// CUDA's legacy default stream. A simulated GPU takes this or any other, and has no work on
+    /// it.
     pub const DEFAULT: Self = Self {
         raw: 0,
         _owner: PhantomData,
@@ -46,7 +47,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Fails if the stream is capturing a graph. Its work would not run, and waiting would fail the capture.
+    /// Fails if the stream is capturing a graph. Its work would not run, and waiting would fail the
+    /// capture.
     pub(super) fn refuse_if_capturing(self, device: &dyn Device) -> Result<()> {
         // SAFETY: a `Stream` is live for its lifetime.
         if !unsafe { device.is_capturing(self.raw) }? {
@@ -91,9 +93,9 @@ pub struct StreamWork<'a> {
 }
 
 impl StreamWork<'_> {
-    /// Waits for up to `timeout`, and says whether the work has ended. Work that is queued after the first
-    /// wait has begun does not count. It polls without sleeping for 10 ms, and then sleeps between polls, for a
-    /// hundredth of the time that it has waited.
+    /// Waits for up to `timeout`, and says whether the work has ended. Work that is queued after
+    /// the first wait has begun does not count. It polls without sleeping for 10 ms, and then
+    /// sleeps between polls, for a hundredth of the time that it has waited.
     ///
     /// # Errors
     ///
@@ -116,7 +118,8 @@ impl StreamWork<'_> {
             if end.is_done()? {
                 return Ok(true);
             } else if waited >= timeout {
-                // An event on the default stream also follows the later work of streams that synchronise with it.
+                // An event on the default stream also follows the later work of streams that
+                // synchronise with it.
                 // SAFETY: a `Stream` is live for its lifetime.
                 return unsafe {
                     Ok(
@@ -141,7 +144,8 @@ impl fmt::Debug for StreamWork<'_> {
     }
 }
 
-/// A CUDA stream that is destroyed when dropped. From [`Gpu::create_stream`](crate::Gpu::create_stream).
+/// A CUDA stream that is destroyed when dropped. From
+/// [`Gpu::create_stream`](crate::Gpu::create_stream).
 pub struct OwnedStream(pub(super) ProcessLocal<device::OwnedStream>);
 
 impl OwnedStream {

@@ -144,9 +144,9 @@ impl Swap {
             state.check_live(&span)?;
             stream.refuse_if_capturing(&**device)?;
             let done = Arc::new(Event::new(device)?);
-            // SAFETY: the stream is live. The swap takes the host block and shares the device memory
-            // until `done`, and leaks both if it is forgotten. If `done` cannot be recorded, the
-            // copy is waited for here.
+            // SAFETY: the stream is live. The swap takes the host block and shares the device
+            // memory until `done`, and leaks both if it is forgotten. If `done` cannot be recorded,
+            // the copy is waited for here.
             unsafe {
                 let submit = |block: &HostBlock| {
                     device.submit(stream.raw, op(block.as_ptr()), span.start, len)

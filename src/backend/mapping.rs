@@ -21,8 +21,8 @@ use crate::{copy::VolatileSlice, error::Limit, process::fence_all_threads, range
 pub(crate) enum Placement {
     /// Writable, wherever there is room.
     Anywhere,
-    /// The driver spends real BAR1 space on read-only slots even where it keeps all memory mapped, which
-    /// lets a large-BAR card show a small one's behaviour.
+    /// The driver spends real BAR1 space on read-only slots even where it keeps all memory mapped,
+    /// which lets a large-BAR card show a small one's behaviour.
     ReadOnly,
     /// Writable, each at its own place in one range of host addresses. No two slots may overlap.
     Within(Arc<Reservation>),
@@ -143,7 +143,8 @@ pub(super) struct Mapping<P> {
 }
 
 impl<P> Mapping<P> {
-    /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in order.
+    /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in
+    /// order.
     pub(super) fn new(addresses: Range<u64>, placement: Placement) -> Self {
         let host = match &placement {
             Placement::Within(reservation) => {
@@ -242,17 +243,19 @@ impl<P: Send + 'static> Slot for Mapping<P> {
 impl<P> Drop for Mapping<P> {
     fn drop(&mut self) {
         if self.mapped > 0 {
-            // SAFETY: we own these addresses, which are mapped. A pin keeps its memory even if the owner has
-            // freed it.
+            // SAFETY: we own these addresses, which are mapped. A pin keeps its memory even if the
+            // owner has freed it.
             unsafe {
                 if self.placement.slides() {
-                    // Other threads may be storing through raw pointers. From here on their stores fault.
+                    // Other threads may be storing through raw pointers. From here on their stores
+                    // fault.
                     if libc::mprotect(self.start(), self.mapped, libc::PROT_READ) != 0 {
                         return std::mem::forget(std::mem::take(&mut self.pins));
                     }
-                    // Their last stores may still be in their CPUs' write-combining buffers, and must go ahead of
-                    // the flush. `mprotect` need not interrupt those CPUs: Linux invalidates their TLBs by
-                    // broadcast on Arm (TLBI), and from 6.15 on AMD's Zen 3 and later (INVLPGB).
+                    // Their last stores may still be in their CPUs' write-combining buffers, and
+                    // must go ahead of the flush. `mprotect` need not interrupt those CPUs: Linux
+                    // invalidates their TLBs by broadcast on Arm (TLBI), and from 6.15 on AMD's Zen
+                    // 3 and later (INVLPGB).
                     fence_all_threads();
                 }
                 flush(self.host as u64);
@@ -261,7 +264,8 @@ impl<P> Drop for Mapping<P> {
         if matches!(self.placement, Placement::Within(_)) {
             // SAFETY: we own the addresses.
             if unsafe { map_nothing(self.start(), self.len(), libc::MAP_FIXED) }.is_err() {
-                // The mapping may still be there, so its BAR1 space must never be given to other memory.
+                // The mapping may still be there, so its BAR1 space must never be given to other
+                // memory.
                 std::mem::forget(std::mem::take(&mut self.pins));
             }
         } else if self.host != 0 {

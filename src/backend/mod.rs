@@ -121,7 +121,8 @@ trait Mapper: Send + Sync {
         Some(Duration::ZERO)
     }
 
-    /// Counts the slots that were unmapped without a flush, because reading them could have faulted.
+    /// Counts the slots that were unmapped without a flush, because reading them could have
+    /// faulted.
     fn unflushed_unmaps(&self) -> u64 {
         0
     }
@@ -245,8 +246,8 @@ impl Backends {
             .filter(move |(backend, _)| only.is_none_or(|only| only == *backend))
     }
 
-    /// Offers memory to each back end in turn. The memory must not be freed meanwhile. An error means
-    /// that the question is still open.
+    /// Offers memory to each back end in turn. The memory must not be freed meanwhile. An error
+    /// means that the question is still open.
     pub(crate) fn attach(
         &self,
         memory: &Memory,

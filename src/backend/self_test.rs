@@ -66,8 +66,8 @@ unsafe fn agrees(device: &Arc<dyn Device>, scratch: &Memory, slot: Translation) 
     let answer = sent.map(|byte| !byte);
     let mut by_engine = sent;
     let mut by_window = answer;
-    // SAFETY: the caller's promise, and each engine copy has ended when `run` returns. Reading comes
-    // first, so that a mapping of the wrong memory is never written.
+    // SAFETY: the caller's promise, and each engine copy has ended when `run` returns. Reading
+    // comes first, so that a mapping of the wrong memory is never written.
     unsafe {
         let mapped = VolatileSlice::new(slot.translate(at), COMPARED as u64);
         stream.run(CopyOp::Write(sent.as_ptr()), at, COMPARED as u64)?;
@@ -88,7 +88,8 @@ pub(crate) type SlotCheck<'a> = &'a dyn Fn(Translation) -> Result<bool>;
 /// What a back end needs to prove a way of mapping once the window is in use.
 pub(crate) struct Prover<'a> {
     pub(crate) allowed: AllowedLookups,
-    /// Maps a span within one page of some memory, inside the budget, and runs a check on that slot.
+    /// Maps a span within one page of some memory, inside the budget, and runs a check on that
+    /// slot.
     #[allow(clippy::type_complexity)]
     pub(crate) with_slot:
         &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,

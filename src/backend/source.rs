@@ -158,7 +158,8 @@ pub(crate) trait CpuSource: Source<Cpu> {
             .collect()
     }
 
-    /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are unmapped.
+    /// Lets go of an allocation that its owner has freed. Slots over it keep it until they are
+    /// unmapped.
     fn release(&self, _freed: &Range<u64>) {}
 
     /// Returns a source for the same memory that places its slots otherwise, if the back end can.
@@ -169,6 +170,7 @@ pub(crate) trait CpuSource: Source<Cpu> {
 
 /// Gives device memory the addresses by which a NIC registers it.
 pub(crate) trait PeerAccess: Send + Sync {
-    /// Returns the addresses of whole pages of one allocation, which hold until the slot is dropped.
+    /// Returns the addresses of whole pages of one allocation, which hold until the slot is
+    /// dropped.
     fn expose(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError>;
 }

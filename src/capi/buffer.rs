@@ -67,9 +67,9 @@ impl Drop for Owner {
     }
 }
 
-/// Adopts device memory as `gdrw_gpu_adopt_raw` does, and later calls `release(context)`. That happens once, on
-/// any thread, when the buffer and all its clones, leases and NIC ranges have gone. After a failure it is
-/// not called. It must not throw.
+/// Adopts device memory as `gdrw_gpu_adopt_raw` does, and later calls `release(context)`. That
+/// happens once, on any thread, when the buffer and all its clones, leases and NIC ranges have
+/// gone. After a failure it is not called. It must not throw.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_gpu_adopt_owned(
     gpu: Option<&gdrw_gpu>,
@@ -104,16 +104,17 @@ pub extern "C" fn gdrw_buffer_clone(
     create(out, || Ok(gdrw_buffer(buffer_of(buffer)?.clone())))
 }
 
-/// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. If its address
-/// was given out, memory from `gdrw_gpu_alloc` is freed only after the work that is then queued on the GPU, as
-/// with `cudaFree`. This call does not wait for that.
+/// Unmaps the buffer's slots and frees what it owns, once its clones and leases have gone too. If
+/// its address was given out, memory from `gdrw_gpu_alloc` is freed only after the work that is
+/// then queued on the GPU, as with `cudaFree`. This call does not wait for that.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_drop(buffer: Option<Box<gdrw_buffer>>) {
     release(buffer);
 }
 
-/// Drops the handle, and frees the memory at once. No kernel that is queued or running may use it. It gives
-/// `GDRW_ERROR_IN_USE` if a clone, lease or NIC range lives; the memory then goes as after a drop.
+/// Drops the handle, and frees the memory at once. No kernel that is queued or running may use it.
+/// It gives `GDRW_ERROR_IN_USE` if a clone, lease or NIC range lives; the memory then goes as after
+/// a drop.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_free_now(buffer: Option<Box<gdrw_buffer>>) -> gdrw_status {
     run(|| Ok(required("buffer", buffer)?.0.free_now()?))

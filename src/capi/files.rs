@@ -22,9 +22,10 @@ unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
-/// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read, host
-/// memory stays bounded, and the file's own position is neither used nor moved. A file that is too short or
-/// cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much was copied.
+/// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
+/// host memory stays bounded, and the file's own position is neither used nor moved. A file that is
+/// too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
+/// was copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_copy_from_file(
     buffer: Option<&gdrw_buffer>,

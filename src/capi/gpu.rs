@@ -51,15 +51,15 @@ pub struct gdrw_gpu_options {
     pub device: u32,
     /// 1 opens a new simulated RTX A4000 in place of a real GPU.
     pub sim: u32,
-    /// A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and together leave
-    /// 32 MiB of it free. The default leaves more.
+    /// A cap on the BAR1 that this process may hold on the GPU. Processes share a small BAR1, and
+    /// together leave 32 MiB of it free. The default leaves more.
     pub budget: u64,
     /// Maps with this back end alone.
     pub backend: gdrw_backend,
     /// The route of copies that do not name one.
     pub route: gdrw_route,
-    /// The most worker threads that help with a large copy, up to 256; -1 starts none, and no background thread.
-    /// The default is one fewer than the CPUs, at most 15.
+    /// The most worker threads that help with a large copy, up to 256; -1 starts none, and no
+    /// background thread. The default is one fewer than the CPUs, at most 15.
     pub threads: i32,
     /// How long a call waits for leases to be dropped; -1 does not wait. The default is 5,000.
     pub timeout_ms: i32,

@@ -54,8 +54,8 @@ pub extern "C" fn gdrw_buffer_try_lease(
     })
 }
 
-/// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives. Two
-/// such leases that overlap may each count against the budget.
+/// `gdrw_buffer_lease` with one host address for the whole range, which `gdrw_lease_view` gives.
+/// Two such leases that overlap may each count against the budget.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_lease_contiguous(
     buffer: Option<&gdrw_buffer>,
@@ -197,9 +197,9 @@ pub extern "C" fn gdrw_lease_publish_u64(
     run_brief(|| Ok(lease_of(lease)?.publish_u64(offset, value)?))
 }
 
-/// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a kernel
-/// crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then sleeps between
-/// polls. The flag must keep its value until it has been seen.
+/// Waits until the 32-bit word at `offset` equals `value`, or gives `GDRW_ERROR_TIMED_OUT`. If a
+/// kernel crashes, it gives `GDRW_ERROR_CONTEXT_FAILED`. It keeps a core busy for 60 ms, and then
+/// sleeps between polls. The flag must keep its value until it has been seen.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_wait_u32(
     lease: Option<&gdrw_lease>,
@@ -225,8 +225,9 @@ pub extern "C" fn gdrw_lease_wait_u64(
     })
 }
 
-/// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The counter
-/// may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the counter.
+/// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The
+/// counter may wrap around: it has reached `value` if it is less than 2^31 ahead. `out` gets the
+/// counter.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_wait_at_least_u32(
     lease: Option<&gdrw_lease>,
@@ -296,8 +297,8 @@ pub extern "C" fn gdrw_lease_view(
     })
 }
 
-/// An iterator over a range of any length, which maps the next pieces in the background. It keeps its
-/// buffer alive. Use it from one thread at a time.
+/// An iterator over a range of any length, which maps the next pieces in the background. It keeps
+/// its buffer alive. Use it from one thread at a time.
 pub struct gdrw_leases(Leases<'static>);
 
 /// Starts an iterator. A range out of bounds is reported by the first `gdrw_leases_next`.

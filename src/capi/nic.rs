@@ -26,7 +26,8 @@ pub struct gdrw_nic_piece<'a>(&'a Piece<'a>);
 /// A registered piece. The library makes this struct, and the registrar fills it.
 #[repr(C)]
 pub struct gdrw_registration {
-    /// The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's address.
+    /// The value for `ibv_sge.addr` that names the piece's first byte. It starts as the piece's
+    /// address.
     pub address: u64,
     /// The key for local work requests.
     pub lkey: u32,
@@ -40,12 +41,13 @@ pub struct gdrw_registration {
 /// included, and on several at once. They must not throw, or call the GPU's buffers or leases.
 #[repr(C)]
 pub struct gdrw_registrar {
-    /// Passed to the callbacks. It must last until the range, its iterators and its leases are dropped,
-    /// or until the staging ring is.
+    /// Passed to the callbacks. It must last until the range, its iterators and its leases are
+    /// dropped, or until the staging ring is.
     pub context: *mut c_void,
-    /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on a
-    /// simulated GPU it is a host address. Returns 0, or an `errno` value of either sign. `ENOMEM`
-    /// makes the window shrink and try again; so do `EFAULT` and `EINVAL` if BAR1 may be the cause.
+    /// Registers exactly `len` bytes. `address` is for `ibv_reg_mr`, which needs nvidia-peermem; on
+    /// a simulated GPU it is a host address. Returns 0, or an `errno` value of either sign.
+    /// `ENOMEM` makes the window shrink and try again; so do `EFAULT` and `EINVAL` if BAR1 may be
+    /// the cause.
     pub register_piece: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -57,8 +59,8 @@ pub struct gdrw_registrar {
     >,
     /// Deregisters after one successful `register_piece`.
     pub deregister_piece: Option<unsafe extern "C" fn(context: *mut c_void, guard: *mut c_void)>,
-    /// 1 if your transport has a registration cache of its own: each registration then lasts just as
-    /// long as its leases.
+    /// 1 if your transport has a registration cache of its own: each registration then lasts just
+    /// as long as its leases.
     pub uncacheable: u32,
     /// Leave it zero.
     pub reserved: u32,
@@ -118,7 +120,8 @@ impl Callbacks {
             guard: ptr::null_mut(),
         };
         let piece = piece.as_ref().map_or(ptr::null(), ptr::from_ref);
-        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the staging ring.
+        // SAFETY: the piece and `made` outlast the call, and the context outlasts the range or the
+        // staging ring.
         match unsafe { (self.register)(self.context, piece, address, len, &mut made) } {
             0 => {
                 let guard = Guard {
@@ -194,8 +197,8 @@ pub extern "C" fn gdrw_nic_piece_dma_buf(
     })
 }
 
-/// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC reaches the
-/// GPU over PCIe.
+/// `gdrw_nic_piece_dma_buf` with CUDA's PCIe mapping flag, for a coherent platform whose NIC
+/// reaches the GPU over PCIe.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_piece_dma_buf_over_pcie(
     piece: Option<&gdrw_nic_piece>,
@@ -328,8 +331,8 @@ pub extern "C" fn gdrw_nic_lease_rkey(
     give(out, || Ok(required("lease", lease)?.0.rkey()))
 }
 
-/// An iterator over a range of any length, which registers the next pieces in the background. It keeps
-/// its range alive. Use it from one thread at a time.
+/// An iterator over a range of any length, which registers the next pieces in the background. It
+/// keeps its range alive. Use it from one thread at a time.
 pub struct gdrw_nic_leases(NicLeases<'static>);
 
 /// Starts an iterator. A range out of bounds is reported by the first `gdrw_nic_leases_next`.
@@ -365,8 +368,9 @@ pub extern "C" fn gdrw_nic_leases_next(
     })
 }
 
-/// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once where
-/// that would wait. Those do not end the iteration: reap a completion, drop its lease, and call again.
+/// Like `gdrw_nic_leases_next`, but gives `GDRW_ERROR_LEASED` or `GDRW_ERROR_BAR_FULL` at once
+/// where that would wait. Those do not end the iteration: reap a completion, drop its lease, and
+/// call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_leases_try_next(
     leases: Option<&mut gdrw_nic_leases>,

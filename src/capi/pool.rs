@@ -141,8 +141,8 @@ pub extern "C" fn gdrw_piece_device_ptr(
     give(out, || Ok(required("piece", piece)?.piece.device_ptr()))
 }
 
-/// The buffer that it shares with other pieces, for copies, ordering and NICs. The handle belongs to
-/// the piece: do not drop it.
+/// The buffer that it shares with other pieces, for copies, ordering and NICs. The handle belongs
+/// to the piece: do not drop it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_piece_buffer(
     piece: Option<&gdrw_piece>,
@@ -181,15 +181,16 @@ pub extern "C" fn gdrw_piece_check(piece: Option<&gdrw_piece>) -> gdrw_status {
     run(|| Ok(required("piece", piece)?.piece.check()?))
 }
 
-/// Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of it
-/// live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage. If its address was given
-/// out, its range is reused only after the work that is then queued on the GPU.
+/// Checks the guards and ends the handle, whatever it returns. With `GDRW_ERROR_IN_USE`, leases of
+/// it live: it is freed with the last of them, and `gdrw_gpu_close` reports any damage. If its
+/// address was given out, its range is reused only after the work that is then queued on the GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_piece_free(piece: Option<Box<gdrw_piece>>) -> gdrw_status {
     run(|| Ok(required("piece", piece)?.piece.free()?))
 }
 
-/// `gdrw_piece_free` that lets the range be reused at once. No kernel that is queued or running may use it.
+/// `gdrw_piece_free` that lets the range be reused at once. No kernel that is queued or running may
+/// use it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_piece_free_now(piece: Option<Box<gdrw_piece>>) -> gdrw_status {
     run(|| Ok(required("piece", piece)?.piece.free_now()?))

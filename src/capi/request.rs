@@ -74,11 +74,12 @@ fn converted<A, B: From<A>>(
     std::future::poll_fn(move |context| Pin::new(&mut request).poll(context).map_ok(B::from))
 }
 
-/// A lease that an event loop is waiting for. It keeps its buffer alive. Use it from one thread at a time.
+/// A lease that an event loop is waiting for. It keeps its buffer alive. Use it from one thread at
+/// a time.
 pub struct gdrw_lease_request(Request<Lease>);
 
-/// `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is readable,
-/// as it is at first. That descriptor belongs to the request: do not read or close it.
+/// `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is
+/// readable, as it is at first. That descriptor belongs to the request: do not read or close it.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_buffer_request_lease(
     buffer: Option<&gdrw_buffer>,
@@ -108,8 +109,9 @@ pub extern "C" fn gdrw_buffer_request_lease_contiguous(
     })
 }
 
-/// Gives the lease, or `GDRW_OK` and null if its turn has not come. It fails as the blocking call does,
-/// once `timeout_ms` has passed since the request was made. After a lease or an error, drop the request.
+/// Gives the lease, or `GDRW_OK` and null if its turn has not come. It fails as the blocking call
+/// does, once `timeout_ms` has passed since the request was made. After a lease or an error, drop
+/// the request.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_lease_request_poll(
     request: Option<&mut gdrw_lease_request>,

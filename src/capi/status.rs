@@ -58,7 +58,8 @@ pub const GDRW_ERROR_FORKED: gdrw_status = 18;
 pub const GDRW_ERROR_POOL_FULL: gdrw_status = 19;
 /// Something wrote to a piece's guards.
 pub const GDRW_ERROR_OVERRUN: gdrw_status = 20;
-/// This build of the library lacks the function or the field that was set, or the driver does not offer it.
+/// This build of the library lacks the function or the field that was set, or the driver does not
+/// offer it.
 pub const GDRW_ERROR_UNSUPPORTED: gdrw_status = 21;
 /// A bug in the library.
 pub const GDRW_ERROR_INTERNAL: gdrw_status = 22;
@@ -214,16 +215,16 @@ thread_local! {
     static LAST: RefCell<Failure> = RefCell::default();
 }
 
-/// Runs the body of a C function. The thread is not cancelled meanwhile, no panic gets out, and a failure becomes
-/// the thread's last.
+/// Runs the body of a C function. The thread is not cancelled meanwhile, no panic gets out, and a
+/// failure becomes the thread's last.
 #[inline]
 pub(super) fn run(body: impl FnOnce() -> Result<()>) -> gdrw_status {
     let _uncancellable = Uncancellable::begin();
     run_brief(body)
 }
 
-/// Does that for a body that makes no system call, and so has no cancellation point. Disabling cancellation would
-/// only slow it down.
+/// Does that for a body that makes no system call, and so has no cancellation point. Disabling
+/// cancellation would only slow it down.
 #[inline]
 pub(super) fn run_brief(body: impl FnOnce() -> Result<()>) -> gdrw_status {
     let failure = match catch_unwind(AssertUnwindSafe(body)) {

@@ -54,7 +54,8 @@ impl<H: HostSide> Chunks<H> {
         self.next_by(|at, rest| rest.take_chunk(at, size))
     }
 
-    /// The same, where `take` splits the chunk off what is left, which starts at the address that it gets.
+    /// The same, where `take` splits the chunk off what is left, which starts at the address that
+    /// it gets.
     pub(crate) fn next_by(&self, take: impl FnOnce(u64, &mut H) -> H) -> Option<(u64, H)> {
         let mut state = lock(&self.state);
         let at = self.span.end - state.rest.len();
@@ -73,8 +74,8 @@ impl<H: HostSide> Chunks<H> {
         }
     }
 
-    /// Records the outcome of moving the chunk at `at`, and returns how many of its `len` bytes have
-    /// moved. If that is not all of them, the copy stops there.
+    /// Records the outcome of moving the chunk at `at`, and returns how many of its `len` bytes
+    /// have moved. If that is not all of them, the copy stops there.
     pub(crate) fn record(&self, at: u64, len: u64, outcome: Result<(), Shortfall>) -> u64 {
         let Err(Shortfall { done, error }) = outcome else {
             return len;

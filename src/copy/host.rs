@@ -79,8 +79,8 @@ impl HostData<'_> {
         }
     }
 
-    /// Fills `staged` for a write, or empties it for a read, with non-temporal stores. The two have the same
-    /// length.
+    /// Fills `staged` for a write, or empties it for a read, with non-temporal stores. The two have
+    /// the same length.
     pub(crate) fn copy_staged(self, staged: &mut [u8]) {
         match self {
             Self::Read(out) => copy_non_temporal(out, staged),
@@ -112,19 +112,20 @@ impl HostData<'_> {
     }
 }
 
-/// Copies with non-temporal stores. These bypass the cache, so the destination is not read first. The two must
-/// have the same length.
+/// Copies with non-temporal stores. These bypass the cache, so the destination is not read first.
+/// The two must have the same length.
 pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
     let address = dst.as_mut_ptr().expose_provenance() as u64;
     let len = dst.len() as u64;
-    // SAFETY: `dst` is writable, and is borrowed and not otherwise used until the stores are fenced.
+    // SAFETY: `dst` is writable, and is borrowed and not otherwise used until the stores are
+    // fenced.
     unsafe { VolatileSlice::new(address, len) }.write(src);
     store_fence();
 }
 
-/// Copies with ordinary stores, and fetches both sides ahead. On memory that is not in this core's cache,
-/// that is faster than `memcpy`. The two must have the same length.
+/// Copies with ordinary stores, and fetches both sides ahead. On memory that is not in this core's
+/// cache, that is faster than `memcpy`. The two must have the same length.
 pub(crate) fn copy_cached(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
     let (dst_lines, dst_rest) = dst.as_chunks_mut::<LINE>();

@@ -136,7 +136,8 @@ impl VolatileSlice<'_> {
         }
     }
 
-    /// For `len` bytes, returns how many come before the first whole line, and how many are in whole lines.
+    /// For `len` bytes, returns how many come before the first whole line, and how many are in
+    /// whole lines.
     #[inline]
     fn lines(self, len: usize) -> (usize, usize) {
         let head = (self.address.wrapping_neg() % LINE).min(len);

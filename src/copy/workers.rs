@@ -42,12 +42,13 @@ fn poll_while(is_waiting: impl Fn() -> bool, pause: fn()) {
     }
 }
 
-/// One call's work. Workers join and leave it without a lock, since they all come at once and one that
-/// slept on a lock would be late.
+/// One call's work. Workers join and leave it without a lock, since they all come at once and one
+/// that slept on a lock would be late.
 struct Job {
     /// It is valid while the job is open or any worker is counted in `state`.
     work: *const Work<'static>,
-    /// How many workers are running, and `CLOSED`. A worker that comes to a closed job has nothing to do.
+    /// How many workers are running, and `CLOSED`. A worker that comes to a closed job has nothing
+    /// to do.
     state: AtomicUsize,
     panic: Mutex<Option<Panic>>,
     idle: Condvar,
@@ -154,8 +155,8 @@ impl Started {
 pub(crate) struct Workers(Mutex<Started>);
 
 impl Workers {
-    /// Offers a job to the `wanted` workers that have the fewest open jobs. Among equals it takes the first,
-    /// so that a run of jobs keeps the same few awake and lets the others sleep.
+    /// Offers a job to the `wanted` workers that have the fewest open jobs. Among equals it takes
+    /// the first, so that a run of jobs keeps the same few awake and lets the others sleep.
     fn offer(&self, job: &Arc<Job>, wanted: usize) {
         let mut started = lock(&self.0);
         started.grow_to(wanted);
@@ -176,8 +177,8 @@ impl Workers {
         if helpers == 0 {
             return work();
         }
-        // SAFETY: only the lifetime changes. Workers reach the closure only through the job, and below, even
-        // after a panic, the job is closed and they are waited for.
+        // SAFETY: only the lifetime changes. Workers reach the closure only through the job, and
+        // below, even after a panic, the job is closed and they are waited for.
         let erased = unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) };
         let job = Arc::new(Job {
             work: erased,
@@ -213,7 +214,8 @@ mod tests {
 
     use super::*;
 
-    /// Runs a job that needs all of its helpers, and returns the threads that had finished it on return.
+    /// Runs a job that needs all of its helpers, and returns the threads that had finished it on
+    /// return.
     fn meet(workers: &Workers, helpers: usize) -> HashSet<thread::ThreadId> {
         let all_here = Barrier::new(helpers + 1);
         let finished = Mutex::new(HashSet::new());

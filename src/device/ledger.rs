@@ -1,9 +1,9 @@
 //! A table of numbers that processes share through locks on a file, with no daemon.
 //!
 //! Each process has a *place*, and each of its numbers a *column*. Number `n` is a lock on `n + 1`
-//! bytes at an offset that the place and the column give. Nothing is written to the file, so a device
-//! node serves. No call waits for another process, and the kernel drops a dead process's locks,
-//! which its forked children do not share.
+//! bytes at an offset that the place and the column give. Nothing is written to the file, so a
+//! device node serves. No call waits for another process, and the kernel drops a dead process's
+//! locks, which its forked children do not share.
 //!
 //! Every release of the library must keep this layout, since different ones may share a GPU.
 
@@ -30,7 +30,8 @@ impl Ledger {
     /// The largest number that a column holds.
     pub(crate) const MAX: u64 = CELL as u64 - 2;
 
-    /// Takes the first free place. `file` must be open for writing, and not be used for another place.
+    /// Takes the first free place. `file` must be open for writing, and not be used for another
+    /// place.
     pub(crate) fn join(file: File, first_column: u8) -> io::Result<Self> {
         let mut ledger = Self {
             file: ParentOnlyFile::new(file),

@@ -115,8 +115,8 @@ pub(crate) struct Memory {
     /// Frees the memory when dropped. `None` if the caller keeps it alive.
     #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
     pub(crate) owner: Option<Box<dyn Any + Send + Sync>>,
-    /// Whether it is someone else's. It may then be freed or replaced between our calls, even if we hold its
-    /// owner: a tensor can be resized, and `cuMemCreate` memory can be unmapped.
+    /// Whether it is someone else's. It may then be freed or replaced between our calls, even if we
+    /// hold its owner: a tensor can be resized, and `cuMemCreate` memory can be unmapped.
     pub(crate) is_adopted: bool,
 }
 
@@ -223,7 +223,8 @@ pub(crate) trait QueuedWork: Send + Sync {
     /// Whether it has ended or failed. Where the driver cannot tell without waiting, this waits if
     /// `may_wait` is set, and else says no until a wait has ended.
     fn has_ended(&self, may_wait: bool) -> bool;
-    /// Whether the driver has been told where the work ends. Until then, it takes in what is queued later too.
+    /// Whether the driver has been told where the work ends. Until then, it takes in what is queued
+    /// later too.
     fn is_marked(&self) -> bool;
 }
 
@@ -239,17 +240,19 @@ pub(crate) trait Device: Send + Sync {
     fn alloc(self: Arc<Self>, len: u64) -> Result<Memory>;
     /// Checks that a range, not empty, is this GPU's device memory, and readies it for pinning.
     fn describe(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
-    /// Like `describe`, but the range may take in what shares its first and last [`cuda::PIN_UNIT`], and
-    /// nothing about the memory is changed.
+    /// Like `describe`, but the range may take in what shares its first and last
+    /// [`cuda::PIN_UNIT`], and nothing about the memory is changed.
     fn describe_around(&self, range: &Range<u64>) -> Result<Vec<Segment>>;
-    /// Returns the addresses that were reserved together with this one, in which more memory may be mapped.
+    /// Returns the addresses that were reserved together with this one, in which more memory may be
+    /// mapped.
     fn reserved_around(&self, address: u64) -> Option<Range<u64>>;
     fn caching(&self) -> Caching;
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;
     /// Runs `work` with our context current. The caller's comes back even if `work` changes it.
     fn with_context(&self, work: &mut dyn FnMut());
-    /// Returns the error that has ended all of the context's work for good, as a kernel's crash does.
+    /// Returns the error that has ended all of the context's work for good, as a kernel's crash
+    /// does.
     fn context_failure(&self) -> Option<String>;
 
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock>;

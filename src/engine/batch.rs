@@ -69,8 +69,8 @@ impl<'s, 'd> CopyBatch<'s, 'd> {
                 data.op()
             }
         };
-        // SAFETY: the host side is our staging buffer, or is borrowed for `'d`. `finish` or `Drop` waits for
-        // the stream before either is let go, and this type is never leaked.
+        // SAFETY: the host side is our staging buffer, or is borrowed for `'d`. `finish` or `Drop`
+        // waits for the stream before either is let go, and this type is never leaked.
         unsafe { staging_stream.stream.submit(op, at, len) }
     }
 

@@ -1,4 +1,5 @@
-//! Copies between a buffer and a file, by positioned I/O straight into and out of the staging buffers.
+//! Copies between a buffer and a file, by positioned I/O straight into and out of the staging
+//! buffers.
 
 use std::{io, os::fd::BorrowedFd};
 
@@ -18,7 +19,8 @@ use crate::{
     error::{Error, Result},
 };
 
-/// Most file systems let one thread at a time write to a file's page cache, so more would only spin.
+/// Most file systems let one thread at a time write to a file's page cache, so more would only
+/// spin.
 const CACHED_WRITERS: usize = 4;
 
 /// The direction of a file copy.

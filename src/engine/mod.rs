@@ -46,7 +46,8 @@ pub(crate) struct Engine<'a> {
 }
 
 impl Engine<'_> {
-    /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it whole.
+    /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it
+    /// whole.
     pub(crate) fn stages(&self, data: &HostData) -> bool {
         (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
             && data
@@ -86,8 +87,8 @@ impl Engine<'_> {
         done
     }
 
-    /// Whether a copy from pageable memory is split. A longer one has two full chunks for every thread,
-    /// and is faster if each feeds the engine.
+    /// Whether a copy from pageable memory is split. A longer one has two full chunks for every
+    /// thread, and is faster if each feeds the engine.
     fn splits(&self, len: u64) -> bool {
         let threads = STAGING_BUFFERS.min(self.threads);
         threads > 1
@@ -135,8 +136,8 @@ impl Engine<'_> {
         })
     }
 
-    /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One thread
-    /// takes the chunks in order.
+    /// Copies a checked range with up to `max_threads` threads, and waits until it is done. One
+    /// thread takes the chunks in order.
     pub(crate) fn copy_staged<H: Stageable>(
         &self,
         at: u64,
@@ -162,7 +163,8 @@ impl Engine<'_> {
                 stages: Stage::all_of(&taken),
                 chunks,
             };
-            // A thread that gets no staging buffer leaves the work to those that did, or to the loop below.
+            // A thread that gets no staging buffer leaves the work to those that did, or to the
+            // loop below.
             if !pipeline.stages.is_empty() {
                 // With the context current throughout, the calls need not each push it.
                 self.staging
@@ -174,7 +176,8 @@ impl Engine<'_> {
                 staging.give_back(taken);
             }
         };
-        // Other copies may hold all the staging buffers, so each chunk without one is followed by a new try.
+        // Other copies may hold all the staging buffers, so each chunk without one is followed by a
+        // new try.
         loop {
             self.workers.run(threads - 1, &copy_part);
             let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {

@@ -19,7 +19,8 @@ pub(crate) trait Stageable: HostSide {
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
-    /// Which cold staging buffers a thread asks for in this copy. If it gets none, it takes any one buffer.
+    /// Which cold staging buffers a thread asks for in this copy. If it gets none, it takes any one
+    /// buffer.
     fn rotation(&self) -> Rotation {
         Rotation::default()
     }
@@ -34,8 +35,9 @@ impl Stageable for HostData<'_> {
 
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
         match self {
-            // A full chunk is too large to stay in a core's own cache, from which the engine reads slowly.
-            // With ordinary stores it stays in the shared cache, which is faster to read than memory.
+            // A full chunk is too large to stay in a core's own cache, from which the engine reads
+            // slowly. With ordinary stores it stays in the shared cache, which is faster to read
+            // than memory.
             Self::Write(bytes) if bytes.len() >= CHUNK => copy_cached(staged, bytes),
             _ => self.reborrow().copy_staged(staged),
         }
@@ -91,7 +93,8 @@ impl<'a, H: Stageable> Stage<'a, H> {
     /// The engine must not be using the chunk, and `data` must have come from `next`.
     pub(super) unsafe fn copy(&self, chunks: &Chunks<H>, at: u64, data: &mut H) -> u64 {
         let start = self.buffer.chunk(self.half);
-        // SAFETY: `next` takes no more than a chunk holds, and this thread alone has the staging buffer.
+        // SAFETY: `next` takes no more than a chunk holds, and this thread alone has the staging
+        // buffer.
         let staged = unsafe { std::slice::from_raw_parts_mut(start, data.len() as usize) };
         chunks.record(at, data.len(), data.stage(staged))
     }
@@ -124,7 +127,8 @@ impl<'a, H: Stageable> Stage<'a, H> {
         };
         if len > 0 {
             self.in_flight = Some((at, data));
-            // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it idle.
+            // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it
+            // idle.
             unsafe { stream.submit(op, at, len) }?;
             stream.record(&self.buffer.events[self.half])?;
         }

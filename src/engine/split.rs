@@ -1,7 +1,8 @@
-//! Copies by the engine of up to 4 MiB for each thread, in which the threads split each chunk's host copy.
+//! Copies by the engine of up to 4 MiB for each thread, in which the threads split each chunk's
+//! host copy.
 //!
-//! At these sizes, threads that each fed the engine would spend their time on the driver's lock. So only
-//! the caller calls the driver, and the workers only move bytes.
+//! At these sizes, threads that each fed the engine would spend their time on the driver's lock. So
+//! only the caller calls the driver, and the workers only move bytes.
 
 use crossbeam::queue::ArrayQueue;
 
@@ -85,9 +86,10 @@ impl Stageable for SplitData<'_> {
         self.data.copy_unstaged(stream, at)
     }
 
-    /// Emptying a chunk leaves it in the threads' caches, until each has read about a buffer's worth more. So
-    /// reads take turns among one buffer for each thread. `THREADS` buffers are enough for `READ_THREADS` too,
-    /// because a read of that size uses every byte of its buffers, so more is read before each is reused.
+    /// Emptying a chunk leaves it in the threads' caches, until each has read about a buffer's
+    /// worth more. So reads take turns among one buffer for each thread. `THREADS` buffers are
+    /// enough for `READ_THREADS` too, because a read of that size uses every byte of its buffers,
+    /// so more is read before each is reused.
     fn rotation(&self) -> Rotation {
         let needed = if self.is_read() {
             (self.len() as usize).div_ceil(2 * CHUNK)

@@ -122,8 +122,8 @@ impl Staging {
         })
     }
 
-    /// Takes streams whose staging buffers are new, or else have been idle longest. The engine writes at half
-    /// its speed to memory that a core still has in its own cache.
+    /// Takes streams whose staging buffers are new, or else have been idle longest. The engine
+    /// writes at half its speed to memory that a core still has in its own cache.
     pub(super) fn take_cold(&self, rotation: Rotation) -> Vec<StagingStream> {
         let take_oldest = || lock(&self.idle).with_buffer.pop_front();
         (0..rotation.held)
@@ -131,8 +131,8 @@ impl Staging {
             .collect()
     }
 
-    /// Takes a new buffer if there are too few to take turns. Copies can do without it, so one refusal ends
-    /// these requests and shrinks no chunk.
+    /// Takes a new buffer if there are too few to take turns. Copies can do without it, so one
+    /// refusal ends these requests and shrinks no chunk.
     fn extend_rotation(&self, rotation: Rotation) -> Option<StagingStream> {
         let is_wanted = |idle: &Idle| {
             idle.buffers < rotation.buffers
@@ -182,7 +182,8 @@ impl Staging {
         Ok(StagingBuffer { block, events })
     }
 
-    /// Each failure to page-lock quarters the chunks from then on, until there is no new buffer at all.
+    /// Each failure to page-lock quarters the chunks from then on, until there is no new buffer at
+    /// all.
     fn new_buffer(&self) -> Result<Option<StagingBuffer>> {
         let mut idle = lock(&self.idle);
         loop {

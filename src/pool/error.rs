@@ -10,7 +10,8 @@ use crate::stats::size;
 pub struct Usage {
     /// Live pieces.
     pub pieces: u64,
-    /// What they take, with their guards and padding. A dropped piece counts for as long as it waits for kernels.
+    /// What they take, with their guards and padding. A dropped piece counts for as long as it
+    /// waits for kernels.
     pub used: u64,
     /// The highest that `used` has been.
     pub peak_used: u64,

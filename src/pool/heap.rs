@@ -104,7 +104,8 @@ impl Heap {
         Ok(self.last_block)
     }
 
-    /// Takes a piece's range back. If `work` may still use it, it is reused only once that has ended.
+    /// Takes a piece's range back. If `work` may still use it, it is reused only once that has
+    /// ended.
     pub(super) fn give_back(
         &mut self,
         suballocation: &Suballocation,

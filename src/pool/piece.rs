@@ -21,8 +21,8 @@ use crate::{
 
 const GUARD: usize = 512;
 
-/// Returns the bytes of the guard at an address. No byte is 0 or 0xff, and no two neighbours are equal, so
-/// that a stray fill shows.
+/// Returns the bytes of the guard at an address. No byte is 0 or 0xff, and no two neighbours are
+/// equal, so that a stray fill shows.
 fn pattern(address: u64) -> [u8; GUARD] {
     array::from_fn(|index| 1 + ((address + index as u64) % 251) as u8)
 }
@@ -141,9 +141,9 @@ impl Drop for PieceState {
 
 /// A small buffer from a [`Pool`](super::Pool). Offsets count from the piece's start.
 ///
-/// Dropping it frees it, once its leases have gone too. If its address was given out, its range is reused only
-/// after the work that is then queued on the GPU, [as with a buffer](Buffer#dropping). [`free_now`](Self::free_now)
-/// frees it at once. Damaged guards that a drop finds are counted in
+/// Dropping it frees it, once its leases have gone too. If its address was given out, its range is
+/// reused only after the work that is then queued on the GPU, [as with a buffer](Buffer#dropping).
+/// [`free_now`](Self::free_now) frees it at once. Damaged guards that a drop finds are counted in
 /// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
 pub struct Piece {
     state: ProcessLocal<Arc<PieceState>>,
@@ -261,7 +261,8 @@ impl Piece {
         self.into_state()?.check_last()
     }
 
-    /// [`free`](Self::free) that lets its range be reused at once. No kernel that is queued or running may use it.
+    /// [`free`](Self::free) that lets its range be reused at once. No kernel that is queued or
+    /// running may use it.
     ///
     /// # Errors
     ///

@@ -178,7 +178,8 @@ impl Card {
     }
 
     /// Whether the GPU and the machine have what a NIC needs to reach this GPU through a dma-buf.
-    /// Only a registration shows whether a NIC's driver and the kernel (as a rule, 5.12 on) take one.
+    /// Only a registration shows whether a NIC's driver and the kernel (as a rule, 5.12 on) take
+    /// one.
     ///
     /// # Errors
     ///

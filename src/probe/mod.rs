@@ -36,17 +36,18 @@ use crate::{
 
 /// Checks that the `driver` back end could map memory on every GPU that this process may use.
 ///
-/// Once the program has initialised CUDA, those are the GPUs that CUDA sees. Before that, they are all whose device
-/// nodes open: MIG changes CUDA's numbering, so only CUDA can tell which GPUs `CUDA_VISIBLE_DEVICES` names.
+/// Once the program has initialised CUDA, those are the GPUs that CUDA sees. Before that, they are
+/// all whose device nodes open: MIG changes CUDA's numbering, so only CUDA can tell which GPUs
+/// `CUDA_VISIBLE_DEVICES` names.
 ///
-/// It does not initialise CUDA, and leaves no thread and nothing open, so the process may fork afterwards.
-/// For the same reason it maps nothing: only [`Card::backends`] is proof.
+/// It does not initialise CUDA, and leaves no thread and nothing open, so the process may fork
+/// afterwards. For the same reason it maps nothing: only [`Card::backends`] is proof.
 ///
 /// # Errors
 ///
 /// There is no driver or no GPU, the driver is too old, MIG or confidential computing is on, or a
-/// `GDR_WINDOW_` variable has a bad value. Or `cudaMalloc` memory could be mapped only by sharing it with other
-/// processes, as under gVisor, and `GDR_WINDOW_IPC=on` does not allow that.
+/// `GDR_WINDOW_` variable has a bad value. Or `cudaMalloc` memory could be mapped only by sharing
+/// it with other processes, as under gVisor, and `GDR_WINDOW_IPC=on` does not allow that.
 pub fn check_driver() -> Result<()> {
     environment::check()?;
     let is_on_mig = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.contains("MIG-"));
@@ -59,18 +60,18 @@ pub fn check_driver() -> Result<()> {
     checked.map_err(|reason| Error::call("checking the driver", io::Error::other(reason)))
 }
 
-/// Whether the CPU may reach this machine's GPUs over a coherent link. If not, every mapping goes over PCIe. This
-/// does not initialise CUDA.
+/// Whether the CPU may reach this machine's GPUs over a coherent link. If not, every mapping goes
+/// over PCIe. This does not initialise CUDA.
 ///
-/// A GB200 has a BAR1 beside that link, and only CUDA tells which one a mapping would take. So this is true on every
-/// Arm machine.
+/// A GB200 has a BAR1 beside that link, and only CUDA tells which one a mapping would take. So this
+/// is true on every Arm machine.
 pub fn may_map_coherently() -> bool {
     cfg!(target_arch = "aarch64")
         || cuda::cuda_version().is_ok_and(|version| rm::has_coherent_link(version).unwrap_or(false))
 }
 
-/// Returns the CUDA number of the GPU that has memory at a device address, or within the same 64 KiB.
-/// It does not initialise CUDA, and needs no context.
+/// Returns the CUDA number of the GPU that has memory at a device address, or within the same
+/// 64 KiB. It does not initialise CUDA, and needs no context.
 ///
 /// # Errors
 ///

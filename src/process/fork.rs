@@ -60,8 +60,8 @@ impl ForkGeneration {
     }
 }
 
-/// An open file that a forked child does not keep open. A child's copy of a descriptor would keep the locks on
-/// it, and the driver's objects behind it, alive after the parent has died.
+/// An open file that a forked child does not keep open. A child's copy of a descriptor would keep
+/// the locks on it, and the driver's objects behind it, alive after the parent has died.
 pub(crate) struct ParentOnlyFile {
     file: File,
     /// It is `None` if the table is full, and then a child keeps the file.
@@ -83,15 +83,16 @@ impl ParentOnlyFile {
         }
     }
 
-    /// Runs in a new child. Each descriptor stays open, on the root folder, so that its `File` can still close it.
+    /// Runs in a new child. Each descriptor stays open, on the root folder, so that its `File` can
+    /// still close it.
     fn detach_all() {
         for descriptor in PARENT_ONLY
             .iter()
             .map(|place| place.load(Acquire))
             .filter(|&descriptor| descriptor >= 0)
         {
-            // SAFETY: the descriptor belongs to a `ParentOnlyFile`, and the child has no other thread. Closing it
-            // first leaves a number free, however many files are open.
+            // SAFETY: the descriptor belongs to a `ParentOnlyFile`, and the child has no other
+            // thread. Closing it first leaves a number free, however many files are open.
             unsafe {
                 libc::close(descriptor);
                 let stand_in = libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC);
@@ -148,7 +149,8 @@ impl<T> ProcessLocal<T> {
 }
 
 impl<T> ProcessLocal<Arc<T>> {
-    /// Returns the value, if this is its last handle. `operation` and `users` are for [`Error::InUse`].
+    /// Returns the value, if this is its last handle. `operation` and `users` are for
+    /// [`Error::InUse`].
     pub(crate) fn into_unshared(self, operation: &'static str, users: &'static str) -> Result<T> {
         let in_use = |shared| Error::InUse {
             operation,
@@ -216,7 +218,8 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         let process = (std::process::id(), ForkGeneration::current());
         loop {
             let seen = self.current.load(Acquire);
-            // SAFETY: the pointer is null or comes from a box below, which is never freed once shared.
+            // SAFETY: the pointer is null or comes from a box below, which is never freed once
+            // shared.
             let instance = unsafe { seen.as_ref() };
             if let Some(instance) = instance.filter(|instance| instance.process == process) {
                 return &instance.value;

@@ -1,8 +1,8 @@
 //! Mutexes under which no user code runs.
 //!
 //! A `tracing` subscriber or the drop of a memory's owner may call back into this library. If such
-//! code falls due while its thread holds a lock from [`lock`], it runs when the last one is released.
-//! A [`Deferral`] does the same for anything else that other calls wait for.
+//! code falls due while its thread holds a lock from [`lock`], it runs when the last one is
+//! released. A [`Deferral`] does the same for anything else that other calls wait for.
 
 use std::{
     cell::{Cell, RefCell},

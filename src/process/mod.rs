@@ -1,4 +1,5 @@
-//! The process: forks, locks, signals, cancellation, limits, seccomp, and failures that `Drop` cannot return.
+//! The process: forks, locks, signals, cancellation, limits, seccomp, and failures that `Drop`
+//! cannot return.
 // The loom models use a stand-in for `Deferral`.
 #![cfg_attr(all(test, gdr_loom), allow(dead_code, unused_imports))]
 

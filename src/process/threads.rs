@@ -1,4 +1,5 @@
-//! Threads in someone else's process: their signal masks, their cancellation, and a fence on all of them.
+//! Threads in someone else's process: their signal masks, their cancellation, and a fence on all of
+//! them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,8 +13,8 @@ use std::{
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-/// The signals that a thread causes by its own instructions. Blocked, they would kill the process without
-/// running the program's handler, which may be able to mend the fault.
+/// The signals that a thread causes by its own instructions. Blocked, they would kill the process
+/// without running the program's handler, which may be able to mend the fault.
 const SYNCHRONOUS: [c_int; 6] = [
     libc::SIGSEGV,
     libc::SIGBUS,
@@ -23,8 +24,8 @@ const SYNCHRONOUS: [c_int; 6] = [
     libc::SIGSYS,
 ];
 
-/// Blocks signals on this thread until it is dropped. A thread that is started meanwhile inherits the mask, and
-/// keeps it. This is async-signal-safe.
+/// Blocks signals on this thread until it is dropped. A thread that is started meanwhile inherits
+/// the mask, and keeps it. This is async-signal-safe.
 pub struct BlockedSignals {
     before: libc::sigset_t,
     _this_thread: PhantomData<*const ()>,
@@ -42,7 +43,8 @@ impl BlockedSignals {
     }
 
     fn all_but(spared: &[c_int]) -> Self {
-        // SAFETY: a signal set is plain integers, and the calls touch only the two sets and this thread's mask.
+        // SAFETY: a signal set is plain integers, and the calls touch only the two sets and this
+        // thread's mask.
         unsafe {
             let mut blocked = mem::zeroed();
             let mut before = mem::zeroed();
@@ -70,8 +72,9 @@ impl Drop for BlockedSignals {
 
 /// Starts a thread that blocks every asynchronous signal from its first instruction on.
 ///
-/// The kernel gives a signal to any thread that does not block it. A program that blocks one in all of its own
-/// threads, to read it with `sigwait` or `signalfd`, would die if a thread of ours took it.
+/// The kernel gives a signal to any thread that does not block it. A program that blocks one in all
+/// of its own threads, to read it with `sigwait` or `signalfd`, would die if a thread of ours took
+/// it.
 ///
 /// # Errors
 ///
@@ -94,10 +97,12 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
 }
 
-/// While this lives, the thread is not cancelled. A request takes effect at the next cancellation point after it.
+/// While this lives, the thread is not cancelled. A request takes effect at the next cancellation
+/// point after it.
 ///
-/// libc cancels a thread by unwinding it from a cancellation point, such as `open` or `nanosleep`. Through Rust's
-/// frames that aborts the process, or leaves behind a lock or a slot that others then wait for.
+/// libc cancels a thread by unwinding it from a cancellation point, such as `open` or `nanosleep`.
+/// Through Rust's frames that aborts the process, or leaves behind a lock or a slot that others
+/// then wait for.
 pub struct Uncancellable {
     before: c_int,
     _this_thread: PhantomData<*const ()>,
@@ -125,8 +130,9 @@ impl Drop for Uncancellable {
     }
 }
 
-/// Interrupts each CPU that is running a thread of this process, and has it run a full fence. That also drains its
-/// write-combining buffers. A thread that is not running was fenced when it left its CPU.
+/// Interrupts each CPU that is running a thread of this process, and has it run a full fence. That
+/// also drains its write-combining buffers. A thread that is not running was fenced when it left
+/// its CPU.
 pub fn fence_all_threads() {
     let fence = || membarrier(MembarrierCommand::PrivateExpedited);
     // The kernel refuses until the process has registered.

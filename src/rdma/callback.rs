@@ -19,7 +19,8 @@ impl<'a> Callback<'a> {
         Self(Some(Box::new(function)))
     }
 
-    /// Calls it, unless the range is empty. A panic is returned, so that the link can be stopped before it goes on.
+    /// Calls it, unless the range is empty. A panic is returned, so that the link can be stopped
+    /// before it goes on.
     pub(super) fn call(&mut self, range: Range<u64>) -> thread::Result<Result<()>> {
         let Some(function) = self.0.as_mut().filter(|_| !range.is_empty()) else {
             return Ok(Ok(()));

@@ -37,8 +37,8 @@ enum Phase {
     Stopped,
 }
 
-/// The link must be stopped before any memory that it was given is deregistered. So whoever holds such
-/// memory declares it after the connection, and lets go of it only after `Next::Stopped`.
+/// The link must be stopped before any memory that it was given is deregistered. So whoever holds
+/// such memory declares it after the connection, and lets go of it only after `Next::Stopped`.
 pub(super) struct Connection<M> {
     link: Box<dyn Link>,
     pub(super) machine: M,
@@ -124,7 +124,8 @@ impl<M: Machine> Connection<M> {
         }
     }
 
-    /// Begins to end the connection in good order. After a panic the peer must not think that all was sent.
+    /// Begins to end the connection in good order. After a panic the peer must not think that all
+    /// was sent.
     pub(super) fn leave(&mut self, linger: Duration) {
         let reason = if thread::panicking() {
             ByeReason::Cancelled
@@ -134,8 +135,8 @@ impl<M: Machine> Connection<M> {
         self.close(Some(reason), linger);
     }
 
-    /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the call's usual
-    /// advice would then mislead. Any other error is returned as it is.
+    /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the
+    /// call's usual advice would then mislead. Any other error is returned as it is.
     pub(super) fn explain(&mut self, error: Error) -> Error {
         let is_failed_call = matches!(
             error,

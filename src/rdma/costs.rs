@@ -6,14 +6,17 @@ use crate::KIB;
 
 /// A shorter range is always staged: copying it takes less time than any NIC needs to register it.
 const SMALL: u64 = 256 * KIB;
-/// Both modes are tried again once the cheaper one has cost at least this many times as much as the dearer. So a
-/// slow registration that has passed is found out, and the trials add at most a fiftieth.
+/// Both modes are tried again once the cheaper one has cost at least this many times as much as the
+/// dearer. So a slow registration that has passed is found out, and the trials add at most a
+/// fiftieth.
 const TRIAL_INTERVAL: f64 = 50.0;
 /// Within this factor, a side's own costs do not tell which mode is faster.
 const NEAR_TIE: f64 = 3.0;
-/// Near a tie, both modes are also tried after this many ranges, since the first transfers pay for setting up.
+/// Near a tie, both modes are also tried after this many ranges, since the first transfers pay for
+/// setting up.
 const EARLY_TRIALS: [u64; 3] = [4, 16, 64];
-/// Noise only adds time, so a lower cost is believed at once, and a higher one by steps of this factor.
+/// Noise only adds time, so a lower cost is believed at once, and a higher one by steps of this
+/// factor.
 const STEP: f64 = 1.25;
 
 /// Whether one part is registered or staged.
@@ -43,12 +46,13 @@ struct SizeClass {
     is_trial: bool,
 }
 
-/// A side's own time decides where it can, since the waits are noisy. Near a tie the whole time decides: the two
-/// sides register at the same time, so a transfer that one registers and the other stages can be the slowest of all.
+/// A side's own time decides where it can, since the waits are noisy. Near a tie the whole time
+/// decides: the two sides register at the same time, so a transfer that one registers and the other
+/// stages can be the slowest of all.
 pub(super) struct Costs {
     classes: Vec<SizeClass>,
-    /// Whether a slow transfer can change this side's mode between trials. Only one side's may, or two sides that
-    /// disagree would swap their modes.
+    /// Whether a slow transfer can change this side's mode between trials. Only one side's may, or
+    /// two sides that disagree would swap their modes.
     follows_peer: bool,
 }
 
@@ -155,8 +159,9 @@ mod tests {
         assert_eq!(run(&mut costs, 1024 * MIB, 100, 6000, 100_000), 99);
     }
 
-    /// Registering takes 6 ms on each side at once. The sender copies more slowly than the receiver, so at some sizes
-    /// their own costs disagree. The first staged transfer makes the rings. Each side is held up in every seventh.
+    /// Registering takes 6 ms on each side at once. The sender copies more slowly than the
+    /// receiver, so at some sizes their own costs disagree. The first staged transfer makes the
+    /// rings. Each side is held up in every seventh.
     #[test]
     fn two_sides_settle_on_the_faster_way_together() {
         for mib in 1..=128 {

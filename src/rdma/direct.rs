@@ -11,8 +11,8 @@ use crate::{
     nic::{NicLease, NicLeases, NicRange},
 };
 
-/// The sender reports the end of each part, which shows that it is still there. So a range that is registered
-/// whole is given out in parts as long as the longest slots.
+/// The sender reports the end of each part, which shows that it is still there. So a range that is
+/// registered whole is given out in parts as long as the longest slots.
 const MAX_PART_LEN: u64 = 32 * MIB;
 
 /// What to do when other leases or a full BAR1 leave no room for a slot.
@@ -97,7 +97,8 @@ impl Direct {
                 }
                 Err(_) if when_full == WhenFull::Defer => return Poll::Pending,
                 Err(_) => {
-                    // One page is the least that lets the work go on, however far the window has shrunk.
+                    // One page is the least that lets the work go on, however far the window has
+                    // shrunk.
                     let page = self.registered.rest_of_page(offset);
                     self.request = Some((self.registered.request_lease(page), offset));
                 }
@@ -106,7 +107,8 @@ impl Direct {
         Poll::Ready(Ok(()))
     }
 
-    /// Returns the part that is ready at `offset`, with the lease that must be kept while it is in use.
+    /// Returns the part that is ready at `offset`, with the lease that must be kept while it is in
+    /// use.
     pub(super) fn take(&mut self, offset: u64) -> Option<(Part, Option<NicLease>)> {
         let next = self.next.take();
         let lease = next.as_ref().or(self.whole.as_ref())?;

@@ -149,7 +149,8 @@ pub enum Error {
     #[error("only the first {delivered} of {len} bytes are known to be delivered: {cause}")]
     #[non_exhaustive]
     Transfer {
-        /// This many bytes from the start are in the receiver's buffer. Later ones may or may not be.
+        /// This many bytes from the start are in the receiver's buffer. Later ones may or may not
+        /// be.
         delivered: u64,
         /// The length of the transfer.
         len: u64,
@@ -190,7 +191,8 @@ impl Error {
         crate::Error::invalid(what, reason).into()
     }
 
-    /// Restates a failure as that of a `len`-byte transfer, of which the first bytes were `delivered`.
+    /// Restates a failure as that of a `len`-byte transfer, of which the first bytes were
+    /// `delivered`.
     pub(super) fn during_transfer(self, delivered: u64, len: u64) -> Self {
         Self::Transfer {
             delivered,

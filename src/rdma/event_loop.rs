@@ -289,8 +289,8 @@ impl EventLoop {
         })
     }
 
-    /// Runs a command on a connection, and gives that a turn. If the connection is ending, it does nothing:
-    /// the caller cannot know that before it has taken the `Closed`.
+    /// Runs a command on a connection, and gives that a turn. If the connection is ending, it does
+    /// nothing: the caller cannot know that before it has taken the `Closed`.
     pub(super) fn command(
         &mut self,
         connection: ConnectionId,
@@ -316,7 +316,8 @@ impl EventLoop {
         })
     }
 
-    /// Stops the connection that fills `ring`, if it is only waiting for its last message to arrive.
+    /// Stops the connection that fills `ring`, if it is only waiting for its last message to
+    /// arrive.
     pub(super) fn reclaim(&mut self, ring: &FrameRing) {
         let is_leaving = |inbound: &Inbound| inbound.fills(ring) && !inbound.connection.is_open();
         if let Some((&token, _)) = self

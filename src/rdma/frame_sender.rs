@@ -10,12 +10,14 @@ use super::{
 };
 use crate::{Buffer, process::ProcessLocal, range};
 
-/// Fills a receiver's [`FrameRing`](super::FrameRing). From [`Sender::into_stream`](super::Sender::into_stream).
+/// Fills a receiver's [`FrameRing`](super::FrameRing). From
+/// [`Sender::into_stream`](super::Sender::into_stream).
 ///
-/// Up to 32 frames are in flight. Each arrives whole and in order, or not at all, and none arrives after one that was
-/// lost. Only [`flush`](Self::flush) tells that they have arrived.
+/// Up to 32 frames are in flight. Each arrives whole and in order, or not at all, and none arrives
+/// after one that was lost. Only [`flush`](Self::flush) tells that they have arrived.
 ///
-/// Dropping it waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.
+/// Dropping it waits for up to the timeout until the receiver's NIC has every frame, and closes the
+/// connection.
 ///
 /// ```no_run
 /// # fn demo(frames: &[Vec<u8>]) -> Result<(), Box<dyn std::error::Error>> {
@@ -61,16 +63,17 @@ impl FrameSender {
         Outbound::open(&mut self.outbound)
     }
 
-    /// Sends a range as one frame, with any number as its `tag`, and tells how it travelled on this side. It waits
-    /// until the ring has room, and returns once the range may be changed.
+    /// Sends a range as one frame, with any number as its `tag`, and tells how it travelled on this
+    /// side. It waits until the ring has room, and returns once the range may be changed.
     ///
     /// Your kernels must have finished writing the range: see [`Buffer::wait_for`].
     ///
     /// # Errors
     ///
-    /// After these, nothing of the frame was sent and the stream goes on: the range is out of bounds, longer than the
-    /// ring, or out of the NIC's reach; or the consumer made no room within the timeout ([`Error::TimedOut`]).
-    /// Other failures end the connection, and then the next call says so.
+    /// After these, nothing of the frame was sent and the stream goes on: the range is out of
+    /// bounds, longer than the ring, or out of the NIC's reach; or the consumer made no room within
+    /// the timeout ([`Error::TimedOut`]). Other failures end the connection, and then the next call
+    /// says so.
     pub fn send(
         &mut self,
         buffer: &Buffer,
@@ -95,7 +98,8 @@ impl FrameSender {
             .map(drop)
     }
 
-    /// Waits until the receiver has published every frame so far. It does not wait for the consumer.
+    /// Waits until the receiver has published every frame so far. It does not wait for the
+    /// consumer.
     ///
     /// # Errors
     ///

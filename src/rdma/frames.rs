@@ -1,4 +1,5 @@
-//! A ring of frames in a buffer: which frames hold space, and the doorbell through which a kernel hears of them.
+//! A ring of frames in a buffer: which frames hold space, and the doorbell through which a kernel
+//! hears of them.
 
 use std::{
     collections::VecDeque,
@@ -18,7 +19,8 @@ use crate::{
     range,
 };
 
-/// The offsets in a doorbell. The two counts are in different cache lines, since each side writes one.
+/// The offsets in a doorbell. The two counts are in different cache lines, since each side writes
+/// one.
 const PUBLISHED: u64 = 0;
 const RELEASED: u64 = 64;
 const ENTRIES: u64 = 128;
@@ -32,7 +34,8 @@ const MAX_FRAMES: u64 = 1 << 16;
 pub struct Frame {
     /// How many frames its ring had published before it, from any sender.
     pub number: u64,
-    /// Where it starts in the ring's buffer. Its device address is a multiple of 256, and it never wraps round.
+    /// Where it starts in the ring's buffer. Its device address is a multiple of 256, and it never
+    /// wraps round.
     pub offset: u64,
     /// Its length in bytes.
     pub len: u64,
@@ -59,7 +62,8 @@ impl FrameRingBuilder {
     }
 
     /// Publishes each frame to a kernel through `lease`, and lets the kernel release frames there.
-    /// The lease needs [`FrameRing::doorbell_len`] bytes, outside every ring. All its fields are `u64`:
+    /// The lease needs [`FrameRing::doorbell_len`] bytes, outside every ring. All its fields are
+    /// `u64`:
     ///
     /// | Offset | Written by | Holds |
     /// |---|---|---|
@@ -147,7 +151,8 @@ struct State {
     head: u64,
     /// How many frames no longer hold space.
     freed: u64,
-    /// The later frames, oldest first: each one's offset in the ring, and whether it has been released.
+    /// The later frames, oldest first: each one's offset in the ring, and whether it has been
+    /// released.
     held: VecDeque<(u64, bool)>,
     /// What wakes the connection that is filling the ring, if one is.
     producer: Option<Waker>,
@@ -174,8 +179,8 @@ impl State {
 /// A range of a buffer that one sender at a time fills with frames, lap after lap. Give it to
 /// [`Server::offer_ring`](super::Server::offer_ring). Clones are handles to the same ring.
 ///
-/// It outlives its connections. A sender that reconnects goes on behind the frames that are still held, and
-/// the frames' numbers go on too, so a kernel need not know of it.
+/// It outlives its connections. A sender that reconnects goes on behind the frames that are still
+/// held, and the frames' numbers go on too, so a kernel need not know of it.
 #[derive(Clone)]
 pub struct FrameRing(ProcessLocal<Arc<Shared>>);
 
@@ -191,13 +196,15 @@ impl FrameRing {
         }
     }
 
-    /// Returns how long the [doorbell](FrameRingBuilder::doorbell) of a ring of `max_frames` frames is.
+    /// Returns how long the [doorbell](FrameRingBuilder::doorbell) of a ring of `max_frames` frames
+    /// is.
     pub const fn doorbell_len(max_frames: u64) -> u64 {
         ENTRY_LEN.saturating_mul(max_frames).saturating_add(ENTRIES)
     }
 
-    /// Lets the sender use the space of the frame with this [number](Frame::number) again. Kernels must have
-    /// finished with it. Any thread may release frames, in any order, but space comes back oldest first.
+    /// Lets the sender use the space of the frame with this [number](Frame::number) again. Kernels
+    /// must have finished with it. Any thread may release frames, in any order, but space comes
+    /// back oldest first.
     ///
     /// # Errors
     ///

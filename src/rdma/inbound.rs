@@ -1,5 +1,5 @@
-//! The receiving end of a connection, driven one step at a time. Nothing here waits for the peer, so both
-//! the event loop and the blocking receiver are built on it.
+//! The receiving end of a connection, driven one step at a time. Nothing here waits for the peer,
+//! so both the event loop and the blocking receiver are built on it.
 
 use std::{
     ops::Range,
@@ -21,7 +21,8 @@ use crate::Gpu;
 
 /// How many messages one step takes at most, so that a busy sender cannot keep the others waiting.
 const MAX_BATCH: usize = 64;
-/// The shortest and the longest pause between two looks at a kernel's count, while a sender waits for it.
+/// The shortest and the longest pause between two looks at a kernel's count, while a sender waits
+/// for it.
 const DOORBELL_PAUSES: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 
 pub(super) enum InboundEvent {
@@ -57,7 +58,8 @@ struct Batch {
     has_messages: bool,
 }
 
-/// Fields drop in order: the link stops, the memory is deregistered, and only then is the ring free.
+/// Fields drop in order: the link stops, the memory is deregistered, and only then is the ring
+/// free.
 pub(super) struct Inbound {
     pub(super) connection: Connection<ReceiveMachine>,
     pub(super) parts: Parts,
@@ -110,8 +112,8 @@ impl Inbound {
         matches!(&self.work, Work::Stream { producer, .. } if producer.fills(ring))
     }
 
-    /// Tells the sender of the bytes that have arrived. If they were the transfer's last, it revokes the grants
-    /// and runs `publish` first, and returns the report.
+    /// Tells the sender of the bytes that have arrived. If they were the transfer's last, it
+    /// revokes the grants and runs `publish` first, and returns the report.
     pub(super) fn confirm(
         &mut self,
         publish: impl FnOnce() -> crate::Result<()>,
@@ -168,7 +170,8 @@ impl Inbound {
         self.work = Work::None;
     }
 
-    /// Does what can be done now. `waker` is called when room for a slot, or in the ring, has come free.
+    /// Does what can be done now. `waker` is called when room for a slot, or in the ring, has come
+    /// free.
     pub(super) fn step(&mut self, waker: &Waker, events: &mut Vec<InboundEvent>) -> Next {
         if self.connection.is_open() {
             match self.step_open(waker, events) {
@@ -203,7 +206,8 @@ impl Inbound {
             if matches!(self.work, Work::Stream { .. }) {
                 self.answer(waker)?;
             }
-            // The link may have held our greeting back until now, and the driver may not come again soon.
+            // The link may have held our greeting back until now, and the driver may not come again
+            // soon.
             self.connection.transmit();
             return Ok(Next::Again);
         }
@@ -251,7 +255,8 @@ impl Inbound {
                 }) => {
                     match batch.written.last_mut() {
                         _ if written.is_empty() => {}
-                        // Only the earlier frame's own padding lies between, so one copy or flush serves both.
+                        // Only the earlier frame's own padding lies between, so one copy or flush
+                        // serves both.
                         Some(last) if written.start - last.end < FRAME_ALIGNMENT => {
                             last.end = written.end
                         }

@@ -28,19 +28,21 @@ pub(super) enum LinkEvent {
     Written,
 }
 
-/// A reliable connection, on which messages and writes arrive in the order in which they were posted.
+/// A reliable connection, on which messages and writes arrive in the order in which they were
+/// posted.
 pub(super) trait Link: Send {
-    /// Posts as much from the front of `outbox` as it has room for. A write's source must stay registered
-    /// until its `Written`, or `stop`.
+    /// Posts as much from the front of `outbox` as it has room for. A write's source must stay
+    /// registered until its `Written`, or `stop`.
     ///
-    /// It returns no error. `next` gives that after the events that came before, since one of those may
-    /// be the peer's account of what went wrong.
+    /// It returns no error. `next` gives that after the events that came before, since one of those
+    /// may be the peer's account of what went wrong.
     fn post(&mut self, outbox: &mut VecDeque<Transmit>);
 
     /// Returns the next event, if it knows of one.
     fn next(&mut self) -> Result<Option<LinkEvent>>;
 
-    /// Makes the next change show on a descriptor. It returns `false` if there has been one already.
+    /// Makes the next change show on a descriptor. It returns `false` if there has been one
+    /// already.
     fn prepare_to_sleep(&mut self) -> bool;
 
     /// Returns the descriptors to wait for. They stay open until the link is dropped.
@@ -49,12 +51,14 @@ pub(super) trait Link: Send {
     /// Whether all that was posted has completed. Except on iWARP, the peer's NIC then has it.
     fn is_drained(&self) -> bool;
 
-    /// Whether stopping a link that is drained can still lose its last messages. The peer should then end it.
+    /// Whether stopping a link that is drained can still lose its last messages. The peer should
+    /// then end it.
     fn needs_peer_to_close(&self) -> bool {
         false
     }
 
-    /// Whether the NIC has been removed. A registration can fail because of that before `next` says so.
+    /// Whether the NIC has been removed. A registration can fail because of that before `next` says
+    /// so.
     fn has_lost_nic(&mut self) -> bool {
         false
     }
@@ -73,8 +77,8 @@ pub(super) struct NewLink {
 
 /// A listening address.
 pub(super) trait Port: Send {
-    /// Answers the oldest request, if one has come, and returns the peer's address with the outcome.
-    /// With a `refusal`, that is the outcome. An outer error means that no more can come.
+    /// Answers the oldest request, if one has come, and returns the peer's address with the
+    /// outcome. With a `refusal`, that is the outcome. An outer error means that no more can come.
     fn next(&mut self, refusal: Option<Error>) -> Result<Option<(SocketAddr, Result<NewLink>)>>;
 
     /// Returns the descriptor that can be read while a request is waiting.

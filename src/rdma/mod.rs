@@ -22,8 +22,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`Server`] takes many senders on one thread. Besides transfers it takes streams of frames, which each
-//! [`FrameSender`] writes into a [`FrameRing`] of its own.
+//! A [`Server`] takes many senders on one thread. Besides transfers it takes streams of frames,
+//! which each [`FrameSender`] writes into a [`FrameRing`] of its own.
 //!
 //! For a queue pair of your own, use [`Verbs`] with [`Buffer::register`](crate::Buffer::register),
 //! or a [`Ring`].

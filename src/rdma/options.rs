@@ -58,11 +58,13 @@ impl Options {
         })
     }
 
-    /// Makes a receiver end a connection whose sender has offered no transfer, and has finished no frame, for this
-    /// long. The time in which a sender waits for the consumer does not count, and that of a frame's first 32 MiB on
-    /// the wire may. By default a connection may be idle for ever.
+    /// Makes a receiver end a connection whose sender has offered no transfer, and has finished no
+    /// frame, for this long. The time in which a sender waits for the consumer does not count, and
+    /// that of a frame's first 32 MiB on the wire may. By default a connection may be idle for
+    /// ever.
     ///
-    /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power or its link.
+    /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power
+    /// or its link.
     pub fn idle_timeout(self, timeout: Duration) -> Self {
         Self(Settings {
             idle_timeout: Some(timeout),
@@ -70,8 +72,10 @@ impl Options {
         })
     }
 
-    /// How many connections a [`Server`] has at most; or a [`Listener`], before they are accepted. The default is
-    /// 256. Each takes two descriptors. At the limit, a new sender replaces the oldest peer that has not
+    /// How many connections a [`Server`] has at most; or a [`Listener`], before they are accepted.
+    /// The default is
+    /// 256. Each takes two descriptors. At the limit, a new sender replaces the oldest peer that
+    ///      has not
     /// finished its handshake, or else is turned away.
     pub fn max_connections(self, limit: usize) -> Self {
         Self(Settings {
@@ -88,8 +92,8 @@ impl Options {
         })
     }
 
-    /// Connects from this address of ours, which chooses the NIC. By default the routing table chooses.
-    /// A receiver's NIC is that of the address on which it listens.
+    /// Connects from this address of ours, which chooses the NIC. By default the routing table
+    /// chooses. A receiver's NIC is that of the address on which it listens.
     pub fn source(self, address: IpAddr) -> Self {
         Self(Settings {
             source: Some(address),
@@ -97,8 +101,9 @@ impl Options {
         })
     }
 
-    /// The traffic class of the connection's packets, by which RoCE switches choose a lossless queue. It is the
-    /// whole byte: four times the DSCP, plus the ECN bits, such as 106. The default is the system's.
+    /// The traffic class of the connection's packets, by which RoCE switches choose a lossless
+    /// queue. It is the whole byte: four times the DSCP, plus the ECN bits, such as 106. The
+    /// default is the system's.
     ///
     /// On RoCE and InfiniBand the sender's class holds in both directions.
     #[doc(alias = "tos", alias = "NCCL_IB_TC")]
@@ -109,8 +114,8 @@ impl Options {
         })
     }
 
-    /// Whether data is registered with [relaxed ordering](super::Verbs::relaxed_ordering), which some hosts need
-    /// for full speed. The default is `true`. The protocol is correct either way.
+    /// Whether data is registered with [relaxed ordering](super::Verbs::relaxed_ordering), which
+    /// some hosts need for full speed. The default is `true`. The protocol is correct either way.
     pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
         Self(Settings {
             relaxed_ordering: is_allowed,
@@ -118,7 +123,8 @@ impl Options {
         })
     }
 
-    /// Whether dma-bufs are exported with the [PCIe mapping](super::Verbs::pcie_mapping). The default is `false`.
+    /// Whether dma-bufs are exported with the [PCIe mapping](super::Verbs::pcie_mapping). The
+    /// default is `false`.
     pub fn pcie_mapping(self, is_wanted: bool) -> Self {
         Self(Settings {
             pcie_mapping: is_wanted,
@@ -158,7 +164,8 @@ impl Options {
         Ok(settings)
     }
 
-    /// Connects to a [`Listener`] or a [`Server`], to send from buffers of `gpu` or from host memory.
+    /// Connects to a [`Listener`] or a [`Server`], to send from buffers of `gpu` or from host
+    /// memory.
     ///
     /// # Errors
     ///
@@ -169,7 +176,8 @@ impl Options {
         self.connect_with(Some(gpu), address)
     }
 
-    /// [`connect`](Self::connect) for a machine with no GPU, to [send host bytes](Sender::send_bytes).
+    /// [`connect`](Self::connect) for a machine with no GPU, to [send host
+    /// bytes](Sender::send_bytes).
     ///
     /// # Errors
     ///

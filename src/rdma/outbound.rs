@@ -1,4 +1,5 @@
-//! The sending end of a connection: a blocking driver that feeds parts to the sender's state machine.
+//! The sending end of a connection: a blocking driver that feeds parts to the sender's state
+//! machine.
 
 use std::{
     io,
@@ -107,7 +108,8 @@ impl Outbound {
         self.parts.clear();
     }
 
-    /// Readies the source's first part. The peer is not involved, so a failure leaves the connection open.
+    /// Readies the source's first part. The peer is not involved, so a failure leaves the
+    /// connection open.
     fn prepare<'a>(&mut self, source: Source<'a>) -> Result<Remaining<'a>> {
         self.sleeper.check_cancelled()?;
         let payload = match source {
@@ -231,8 +233,8 @@ impl Outbound {
             work(this, &mut delivered).map_err(|cause: Error| cause.during_transfer(delivered, len))
         })?;
         let path = self.parts.path();
-        // The last completions can come after the receiver's answer. The bytes are there, so a link that fails now
-        // fails only the next transfer.
+        // The last completions can come after the receiver's answer. The bytes are there, so a link
+        // that fails now fails only the next transfer.
         _ = self
             .or_end(|this| this.run_until(|this| !this.connection.machine.has_writes_in_flight()));
         self.parts.finish(was_taken);
@@ -250,7 +252,8 @@ impl Outbound {
         self.connection.machine.ring_len().ok_or(Error::Declined)
     }
 
-    /// Waits until `is_ready`, which depends on the consumer. Running out of time leaves the connection open.
+    /// Waits until `is_ready`, which depends on the consumer. Running out of time leaves the
+    /// connection open.
     fn await_consumer(
         &mut self,
         awaited: &'static str,
@@ -311,7 +314,8 @@ impl Outbound {
 }
 
 impl Drop for Outbound {
-    /// Frames may still be on their way, so a stream's BYE gets the whole timeout to arrive behind them.
+    /// Frames may still be on their way, so a stream's BYE gets the whole timeout to arrive behind
+    /// them.
     fn drop(&mut self) {
         let is_patient = !self.connection.machine.has_delivered_frames()
             && self.sleeper.check_cancelled().is_ok();

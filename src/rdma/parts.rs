@@ -1,5 +1,5 @@
-//! Gives a connection the registered memory for its bytes, a few parts at a time. Each part is a slot
-//! of the buffer itself or a piece of a staging ring, and one payload may have both kinds.
+//! Gives a connection the registered memory for its bytes, a few parts at a time. Each part is a
+//! slot of the buffer itself or a piece of a staging ring, and one payload may have both kinds.
 
 use std::{
     collections::VecDeque,
@@ -105,8 +105,8 @@ impl Parts {
         self.leases().next().is_some()
     }
 
-    /// Checks that the payload's first part can be had. The peer is not involved, and may keep us waiting
-    /// for long, so a slot stays only in the window's cache.
+    /// Checks that the payload's first part can be had. The peer is not involved, and may keep us
+    /// waiting for long, so a slot stays only in the window's cache.
     pub(super) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let Some(payload) = self.payload.as_mut().filter(|payload| payload.len > 0) else {
             return Poll::Ready(Ok(()));
@@ -116,7 +116,8 @@ impl Parts {
         })
     }
 
-    /// Returns the part at `position`; or `None` until one has been retired, or the waker is called.
+    /// Returns the part at `position`; or `None` until one has been retired, or the waker is
+    /// called.
     ///
     /// It waits for room only while it holds no slot. So it never waits for itself, however far the
     /// window has shrunk.
@@ -162,7 +163,8 @@ impl Parts {
         }))
     }
 
-    /// Returns a part that is filled with up to `len` bytes of `reader`, or `None` until one has been retired.
+    /// Returns a part that is filled with up to `len` bytes of `reader`, or `None` until one has
+    /// been retired.
     pub(super) fn take_from(
         &mut self,
         reader: &mut dyn io::Read,

@@ -17,7 +17,8 @@ use super::{
 };
 use crate::{Buffer, ErrorKind, Gpu, nic::NicRange, process::report, range};
 
-/// A path that has failed is tried again after a pause, which doubles from the first of these to the second.
+/// A path that has failed is tried again after a pause, which doubles from the first of these to
+/// the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 
 /// When a path that has failed is next tried.
@@ -144,8 +145,8 @@ impl Paths {
         })
     }
 
-    /// Describes a range that the caller has registered. Another protection domain's keys could name
-    /// other memory in this one, so such a range is refused.
+    /// Describes a range that the caller has registered. Another protection domain's keys could
+    /// name other memory in this one, so such a range is refused.
     pub(super) fn registered(&self, registered: &NicRange) -> Result<Payload> {
         if !registered.is_open_to(&*self.nic) {
             return Err(Error::invalid(
@@ -212,7 +213,8 @@ impl Paths {
                     Poll::Pending => return Poll::Pending,
                     Poll::Ready(Ok(())) => break PartMode::Direct,
                     Poll::Ready(Err(error)) if payload.may_stage && can_be_staged_after(&error) => {
-                        // Room comes and goes with other peers, so its lack never lengthens the pause.
+                        // Room comes and goes with other peers, so its lack never lengthens the
+                        // pause.
                         self.direct_retry
                             .0
                             .take_if(|_| error.kind() == ErrorKind::NoRoom);

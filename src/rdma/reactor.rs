@@ -1,7 +1,9 @@
-//! One descriptor that stands for many descriptors, timers and wakers, each of which belongs to a token.
+//! One descriptor that stands for many descriptors, timers and wakers, each of which belongs to a
+//! token.
 //!
-//! It uses epoll directly, since its descriptor must become readable at a deadline while another program's loop
-//! waits on it. `mio` has no timers, and `polling` runs its timer only inside its own wait.
+//! It uses epoll directly, since its descriptor must become readable at a deadline while another
+//! program's loop waits on it. `mio` has no timers, and `polling` runs its timer only inside its
+//! own wait.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -34,7 +36,8 @@ pub(super) struct Reactor {
     epoll: OwnedFd,
     notifier: Arc<Notifier>,
     timer: OwnedFd,
-    /// When the timer will fire. It is moved only to an earlier time, since firing early does no harm.
+    /// When the timer will fire. It is moved only to an earlier time, since firing early does no
+    /// harm.
     armed_for: Option<Instant>,
     deadlines: HashMap<u64, Instant>,
     by_time: BTreeSet<(Instant, u64)>,
@@ -132,7 +135,8 @@ impl Reactor {
         }
     }
 
-    /// Returns the tokens that have been woken, have a readable descriptor, or have reached their deadline.
+    /// Returns the tokens that have been woken, have a readable descriptor, or have reached their
+    /// deadline.
     pub(super) fn take_due(&mut self) -> BTreeSet<u64> {
         let mut due = self.notifier.take();
         let now = Instant::now();

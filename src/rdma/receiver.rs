@@ -76,7 +76,8 @@ impl<'a> Incoming<'a> {
         }
     }
 
-    /// Also takes a transfer that is shorter than the range, into the range's start. The report tells its length.
+    /// Also takes a transfer that is shorter than the range, into the range's start. The report
+    /// tells its length.
     pub fn allow_shorter(self) -> Self {
         Self {
             allows_shorter: true,
@@ -113,7 +114,8 @@ impl fmt::Debug for Incoming<'_> {
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
 ///
-/// It takes single transfers, and declines streams of frames. Those need a [`Server`](super::Server).
+/// It takes single transfers, and declines streams of frames. Those need a
+/// [`Server`](super::Server).
 pub struct Receiver(ProcessLocal<Blocking>);
 
 impl Receiver {
@@ -138,8 +140,8 @@ impl Receiver {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], after which you may call again unless it was the
-    /// [idle timeout](super::Options::idle_timeout); [`Error::Cancelled`]; or the connection has failed.
+    /// [`Error::TimedOut`], after which you may call again unless it was the [idle
+    /// timeout](super::Options::idle_timeout); [`Error::Cancelled`]; or the connection has failed.
     pub fn offer(&mut self) -> Result<Option<Offer>> {
         match self.open().and_then(Blocking::await_offer) {
             Err(Error::Closed) => Ok(None),
@@ -147,8 +149,8 @@ impl Receiver {
         }
     }
 
-    /// Waits for the sender's next transfer as [`offer`](Self::offer) does, and refuses it. The sender gets
-    /// [`Error::Declined`]. The connection stays open.
+    /// Waits for the sender's next transfer as [`offer`](Self::offer) does, and refuses it. The
+    /// sender gets [`Error::Declined`]. The connection stays open.
     ///
     /// # Errors
     ///
@@ -168,7 +170,8 @@ impl Receiver {
     ///
     /// The range is out of bounds, or the NIC cannot reach it; no transfer is offered in time
     /// ([`Error::TimedOut`], after which you may call again); the sender has left
-    /// ([`Error::Closed`]); or [the transfer fails](super#failures), as it does if the lengths differ.
+    /// ([`Error::Closed`]); or [the transfer fails](super#failures), as it does if the lengths
+    /// differ.
     pub fn receive(&mut self, buffer: &Buffer, range: impl RangeBounds<u64>) -> Result<Report> {
         self.receive_with(buffer, range, Incoming::new())
     }
@@ -247,7 +250,8 @@ impl Blocking {
         self.inbound.connection.machine.session().timeouts.transfer
     }
 
-    /// Takes one step, or sleeps if there is none to take. It returns the offsets of a transfer that have arrived.
+    /// Takes one step, or sleeps if there is none to take. It returns the offsets of a transfer
+    /// that have arrived.
     fn step(
         &mut self,
         is_done: fn(&mut Inbound) -> bool,
@@ -290,7 +294,8 @@ impl Blocking {
         }
     }
 
-    /// Waits until the sender's NIC has our answer, since the caller may now exit. A failure is left for the next call.
+    /// Waits until the sender's NIC has our answer, since the caller may now exit. A failure is
+    /// left for the next call.
     fn drain(&mut self) {
         let is_done: fn(&mut Inbound) -> bool =
             |inbound| !inbound.connection.is_open() || inbound.connection.is_drained();
@@ -303,7 +308,8 @@ impl Blocking {
         }
     }
 
-    /// Readies the first part, and waits for the offer. So the first slots are registered while the sender gets ready.
+    /// Readies the first part, and waits for the offer. So the first slots are registered while the
+    /// sender gets ready.
     fn prepare(&mut self) -> Result<Offer> {
         loop {
             let readiness = self.inbound.parts.poll_ready(&self.sleeper.waker);

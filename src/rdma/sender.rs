@@ -59,7 +59,8 @@ impl fmt::Debug for Outgoing<'_> {
 }
 
 /// Sends ranges of device buffers, or host bytes, to a [`Receiver`](super::Receiver) or a
-/// [`Server`](super::Server). From [`Options::connect`](super::Options::connect). Dropping it closes the connection.
+/// [`Server`](super::Server). From [`Options::connect`](super::Options::connect). Dropping it
+/// closes the connection.
 pub struct Sender(ProcessLocal<Outbound>);
 
 impl Sender {
@@ -111,8 +112,9 @@ impl Sender {
         self.send_from(bytes, bytes.len() as u64, Outgoing::new())
     }
 
-    /// Sends the next `len` bytes of `reader`, such as a file, which needs no GPU. They are read straight into
-    /// a [ring](super::Options::ring_len) in host memory. The callback's ranges count from the first of them.
+    /// Sends the next `len` bytes of `reader`, such as a file, which needs no GPU. They are read
+    /// straight into a [ring](super::Options::ring_len) in host memory. The callback's ranges count
+    /// from the first of them.
     ///
     /// # Errors
     ///
@@ -131,13 +133,13 @@ impl Sender {
         )
     }
 
-    /// Asks the receiver, which must be a [`Server`](super::Server), for a ring. The connection then carries frames
-    /// until it ends. `tag` tells the receiver which stream this is.
+    /// Asks the receiver, which must be a [`Server`](super::Server), for a ring. The connection
+    /// then carries frames until it ends. `tag` tells the receiver which stream this is.
     ///
     /// # Errors
     ///
-    /// The receiver [declines](super::Error::Declined), or does not answer within the timeout. The connection is
-    /// then closed.
+    /// The receiver [declines](super::Error::Declined), or does not answer within the timeout. The
+    /// connection is then closed.
     pub fn into_stream(mut self, tag: u64) -> Result<FrameSender> {
         let ring_len = Outbound::open(&mut self.0)?.open_stream(tag)?;
         Ok(FrameSender::new(self.0, ring_len))

@@ -25,14 +25,15 @@ use crate::{
 /// Serves a listening address and all of its connections from one thread. From
 /// [`Options::serve`](super::Options::serve). Dropping it closes them all.
 ///
-/// It has no thread of its own: its work is done inside [`next_event`](Self::next_event), which never waits for any
-/// one peer. So call that often, and leave slow work to other threads.
+/// It has no thread of its own: its work is done inside [`next_event`](Self::next_event), which
+/// never waits for any one peer. So call that often, and leave slow work to other threads.
 ///
-/// Its [descriptor](AsFd) never changes, can be read while there is work, and suits `poll`, `epoll` and tokio's
-/// `AsyncFd`. When it is readable, call `next_event(Duration::ZERO)` until that gives `None`.
+/// Its [descriptor](AsFd) never changes, can be read while there is work, and suits `poll`, `epoll`
+/// and tokio's `AsyncFd`. When it is readable, call `next_event(Duration::ZERO)` until that gives
+/// `None`.
 ///
-/// A connection can fail at any moment. Until you have taken its [`Event::Closed`], calls that name it do nothing
-/// and succeed. Afterwards they fail.
+/// A connection can fail at any moment. Until you have taken its [`Event::Closed`], calls that name
+/// it do nothing and succeed. Afterwards they fail.
 ///
 /// ```no_run
 /// use std::{collections::HashMap, time::Duration};
@@ -71,12 +72,13 @@ impl Server {
         Ok(&mut self.0)
     }
 
-    /// Works until there is an event, for up to `max_wait`. `None` means that there was none in that time.
+    /// Works until there is an event, for up to `max_wait`. `None` means that there was none in
+    /// that time.
     ///
     /// # Errors
     ///
-    /// [`Error::Cancelled`]; or the listening address has been lost with its NIC, and no connection is left. The
-    /// failure of a connection is an event, and no error.
+    /// [`Error::Cancelled`]; or the listening address has been lost with its NIC, and no connection
+    /// is left. The failure of a connection is an event, and no error.
     pub fn next_event(&mut self, max_wait: Duration) -> Result<Option<Event>> {
         let event_loop = self.event_loop()?;
         let deadline = Instant::now().checked_add(max_wait);
@@ -89,8 +91,9 @@ impl Server {
         }
     }
 
-    /// Takes the transfer that a connection has [offered](Event::Offered), into the start of `range`. The sender
-    /// can write to those bytes alone, until [`Event::Received`] or [`Event::Closed`].
+    /// Takes the transfer that a connection has [offered](Event::Offered), into the start of
+    /// `range`. The sender can write to those bytes alone, until [`Event::Received`] or
+    /// [`Event::Closed`].
     ///
     /// # Errors
     ///
@@ -125,12 +128,14 @@ impl Server {
             })
     }
 
-    /// Gives `ring` to a connection that has [asked for one](Event::StreamRequested), until that connection ends.
+    /// Gives `ring` to a connection that has [asked for one](Event::StreamRequested), until that
+    /// connection ends.
     ///
     /// # Errors
     ///
     /// No ring was asked for. Or another connection is filling this ring, which gives
-    /// [`InUse`](crate::Error::InUse); [`close`](Self::close) that one first. The request then still stands.
+    /// [`InUse`](crate::Error::InUse); [`close`](Self::close) that one first. The request then
+    /// still stands.
     pub fn offer_ring(&mut self, connection: ConnectionId, ring: &FrameRing) -> Result<()> {
         let event_loop = self.event_loop()?;
         let offer = |Entry { inbound, waker }: &mut Entry| {
@@ -148,7 +153,8 @@ impl Server {
         }
     }
 
-    /// Refuses a connection's transfer or stream. Its sender gets [`Error::Declined`]. The connection stays open.
+    /// Refuses a connection's transfer or stream. Its sender gets [`Error::Declined`]. The
+    /// connection stays open.
     ///
     /// # Errors
     ///
@@ -165,7 +171,8 @@ impl Server {
             })
     }
 
-    /// Ends a connection. The frames that have arrived are still reported, and then its [`Event::Closed`].
+    /// Ends a connection. The frames that have arrived are still reported, and then its
+    /// [`Event::Closed`].
     ///
     /// # Errors
     ///
@@ -208,7 +215,8 @@ impl fmt::Debug for Server {
     }
 }
 
-/// Waits for senders. From [`Options::listen`](super::Options::listen). Its receivers may outlive it.
+/// Waits for senders. From [`Options::listen`](super::Options::listen). Its receivers may outlive
+/// it.
 ///
 /// Each receiver has a protection domain of its own, so one sender's keys are no use to another.
 pub struct Listener {
@@ -229,12 +237,13 @@ impl Listener {
         })
     }
 
-    /// Waits up to `max_wait` for a sender to connect. A handshake that takes longer goes on in the next call.
+    /// Waits up to `max_wait` for a sender to connect. A handshake that takes longer goes on in the
+    /// next call.
     ///
     /// # Errors
     ///
-    /// None came; or one came, and left, stayed silent or spoke another protocol or version. The listener can
-    /// be used again after any of these.
+    /// None came; or one came, and left, stayed silent or spoke another protocol or version. The
+    /// listener can be used again after any of these.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, max_wait: Duration) -> Result<Receiver> {
         let event_loop = self.event_loop.get()?;

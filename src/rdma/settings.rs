@@ -10,17 +10,17 @@ use crate::MIB;
 #[non_exhaustive]
 pub enum Mode {
     /// Whichever of `Direct` and `Staged` has cost this connection less at each size, and `Staged`
-    /// under 256 KiB. A ring of frames is `Direct`. While a slot cannot be registered, or there is no
-    /// room for one, the bytes are staged.
+    /// under 256 KiB. A ring of frames is `Direct`. While a slot cannot be registered, or there is
+    /// no room for one, the bytes are staged.
     #[default]
     Auto,
     /// Slide a window of registrations over the buffer, or fail.
     Direct,
-    /// Go through a [`Ring`](super::Ring) that is registered once: in GPU memory if the NIC takes that
-    /// and the budget has room, and else in host memory.
+    /// Go through a [`Ring`](super::Ring) that is registered once: in GPU memory if the NIC takes
+    /// that and the budget has room, and else in host memory.
     Staged,
-    /// Go through a ring in host memory, so that the NIC never touches the GPU. This is for machines on
-    /// which PCIe ACS or an IOMMU blocks that traffic.
+    /// Go through a ring in host memory, so that the NIC never touches the GPU. This is for
+    /// machines on which PCIe ACS or an IOMMU blocks that traffic.
     Host,
 }
 

@@ -1,4 +1,5 @@
-//! The rings through which a connection stages its bytes, and the order in which their space is used.
+//! The rings through which a connection stages its bytes, and the order in which their space is
+//! used.
 
 use std::{io, sync::Arc};
 
@@ -38,8 +39,9 @@ impl Space {
         self.used == 0
     }
 
-    /// Takes room for up to `len` bytes, and returns it with its offset in the ring. A part is at most
-    /// a third of the ring, so that one can be filled and one emptied while another is on the wire.
+    /// Takes room for up to `len` bytes, and returns it with its offset in the ring. A part is at
+    /// most a third of the ring, so that one can be filled and one emptied while another is on the
+    /// wire.
     pub(super) fn take(&mut self, len: u64) -> Option<(u64, Part)> {
         let start = if self.is_unused() { 0 } else { self.head };
         let len = len.min(self.whole.len / 3).min(self.whole.len - start);

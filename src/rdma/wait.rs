@@ -148,7 +148,8 @@ pub(super) fn has_passed(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 
-/// Sleeps until a descriptor can be read or `deadline` has passed. A signal only makes the sleep short.
+/// Sleeps until a descriptor can be read or `deadline` has passed. A signal only makes the sleep
+/// short.
 pub(super) fn sleep<'a>(
     descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
     deadline: Option<Instant>,

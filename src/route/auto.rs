@@ -152,8 +152,8 @@ fn slide_if_worthwhile(
     }
 }
 
-/// Returns the buffer's region. A buffer that has not needed one yet gets it only once its own small
-/// engine copies have cost as much as that will, and this one's page is worth a slot.
+/// Returns the buffer's region. A buffer that has not needed one yet gets it only once its own
+/// small engine copies have cost as much as that will, and this one's page is worth a slot.
 #[inline]
 pub(super) fn region_if_worthwhile<'a>(
     buffer: &'a BufferState,
@@ -187,8 +187,8 @@ fn attach_if_worthwhile(buffer: &BufferState, span: &Range<u64>) {
     }
 }
 
-/// Records a copy that found no slot. Says whether the recent ones to its page have cost as much as a
-/// slot would.
+/// Records a copy that found no slot. Says whether the recent ones to its page have cost as much as
+/// a slot would.
 fn miss_pays_for_slot(buffer: &BufferState, span: &Range<u64>) -> bool {
     let GpuState { window, costs, .. } = buffer.gpu();
     let memory = window

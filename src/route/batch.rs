@@ -138,7 +138,8 @@ pub(crate) fn copy_batch<'d>(
         let span = range::locate(data.verb(), &buffer.range, offset, data.len())?;
         written = (!data.is_read()).then_some(span.start);
         let in_order = batch.queued.is_empty();
-        // A failed range's partial progress counts only if every range before it is known to be done.
+        // A failed range's partial progress counts only if every range before it is known to be
+        // done.
         batch.copy(&span, data).map_err(|error| {
             if in_order {
                 error

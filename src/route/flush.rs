@@ -25,8 +25,8 @@ pub(super) fn last_write() -> u64 {
     LAST_WRITE.get()
 }
 
-/// Returns once every finished write, to any buffer, has reached the GPU, or fails if any of the memory has
-/// been freed.
+/// Returns once every finished write, to any buffer, has reached the GPU, or fails if any of the
+/// memory has been freed.
 #[inline]
 pub(crate) fn flush(buffer: &BufferState) -> Result<()> {
     buffer.check_live(&buffer.range)?;
@@ -85,7 +85,8 @@ fn read_back_by_any_slot(buffer: &BufferState, live: &Range<u64>) -> Result<()> 
     // A slot is flushed when it is unmapped, unless its memory is revocable.
     let unflushed = gpu.backends.unflushed_unmaps();
     if has_slots || gpu.flushed_unmaps.load(Relaxed) < unflushed {
-        // The command that starts the engine cannot pass the writes either. An empty buffer has no byte for it.
+        // The command that starts the engine cannot pass the writes either. An empty buffer has no
+        // byte for it.
         let scratch = live
             .is_empty()
             .then(|| gpu.device.clone().alloc(1))

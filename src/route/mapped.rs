@@ -28,7 +28,8 @@ pub(super) fn guarded<'a>(guard: &'a SlotGuard, within: &Range<u64>) -> Volatile
     unsafe { slice(guard.info(), within) }
 }
 
-/// Returns the parts of `within`, a checked range of the buffer, that a lease's slots map, in order.
+/// Returns the parts of `within`, a checked range of the buffer, that a lease's slots map, in
+/// order.
 #[inline]
 pub(crate) fn leased(
     lease: &LeasedSlots<Cpu>,

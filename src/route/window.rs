@@ -12,16 +12,17 @@ use crate::{
     window::{MIN_SCAN_SLOT, Region, Window},
 };
 
-/// The least and the most bytes in a chunk, which one thread takes at a time. Below the least, waking a thread
-/// costs more than it saves; reads are some twenty times slower than writes, so theirs are smaller.
+/// The least and the most bytes in a chunk, which one thread takes at a time. Below the least,
+/// waking a thread costs more than it saves; reads are some twenty times slower than writes, so
+/// theirs are smaller.
 const WRITE_CHUNK: Range<u64> = 256 << 10..MIN_SCAN_SLOT;
 const READ_CHUNK: Range<u64> = 32 << 10..256 << 10;
-/// Threads that write to one fresh slot slow each other down. So where a write is long enough for the largest
-/// chunks, each thread takes a whole slot instead. Slots larger than this are shared, because a small window
-/// holds too few of them.
+/// Threads that write to one fresh slot slow each other down. So where a write is long enough for
+/// the largest chunks, each thread takes a whole slot instead. Slots larger than this are shared,
+/// because a small window holds too few of them.
 const LARGEST_UNSHARED_SLOT: u64 = 2 * MIN_SCAN_SLOT;
-/// This many writers fill the link even on fresh slots and slow cores. More only slow the background
-/// threads down.
+/// This many writers fill the link even on fresh slots and slow cores. More only slow the
+/// background threads down.
 const WRITERS: usize = 14;
 /// Chunks for each thread, so that they finish together.
 const CHUNKS_PER_THREAD: u64 = 4;

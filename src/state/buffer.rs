@@ -1,7 +1,8 @@
 //! What all handles and leases of one buffer share, and the checks that come before each access.
 //!
-//! Finding adopted memory in the driver can take as long as a hundred engine copies. So such a buffer
-//! gets its window only when a lease or the window route asks for it, or the auto route would gain.
+//! Finding adopted memory in the driver can take as long as a hundred engine copies. So such a
+//! buffer gets its window only when a lease or the window route asks for it, or the auto route
+//! would gain.
 
 use std::{
     ops::Range,
@@ -90,7 +91,8 @@ impl BufferState {
             handle,
         };
         if allocated_here {
-            // This is cheap compared with the allocation. A failure shows when the window is needed.
+            // This is cheap compared with the allocation. A failure shows when the window is
+            // needed.
             _ = state.cpu(Duration::ZERO);
         }
         state
@@ -101,8 +103,8 @@ impl BufferState {
         &self.handle.gpu
     }
 
-    /// Returns the device address for code whose kernels we do not see. Unless the caller frees the memory, it
-    /// then outlasts them.
+    /// Returns the device address for code whose kernels we do not see. Unless the caller frees the
+    /// memory, it then outlasts them.
     pub(crate) fn give_out_address(&self) -> &u64 {
         if self.origin != Origin::Caller && !self.outlasts_kernels.load(Relaxed) {
             self.outlasts_kernels.store(true, Relaxed);
@@ -129,7 +131,8 @@ impl BufferState {
         }
     }
 
-    /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot guard.
+    /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot
+    /// guard.
     #[inline]
     pub(crate) fn check_live_or_release(&self, span: &Range<u64>) -> Result<()> {
         self.check_live(span)
@@ -143,8 +146,8 @@ impl BufferState {
         self.swaps.wait_for(span)
     }
 
-    /// Returns the buffer's window, or the reasons that it has none. The first call may have to wait for
-    /// a page of BAR1, up to `timeout`.
+    /// Returns the buffer's window, or the reasons that it has none. The first call may have to
+    /// wait for a page of BAR1, up to `timeout`.
     #[inline]
     pub(crate) fn cpu(&self, timeout: Duration) -> Result<&CpuAccess> {
         let attached = match self.cpu.get() {
@@ -190,8 +193,8 @@ impl BufferState {
         Ok(attached)
     }
 
-    /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the memory.
-    /// Until then they keep it from being returned.
+    /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the
+    /// memory. Until then they keep it from being returned.
     pub(crate) fn watch_for_frees<K>(
         &self,
         region: &Region<K>,

@@ -1,8 +1,8 @@
 //! Tells a wait for a flag that the GPU's context has failed, so that no kernel will set the flag.
 //!
-//! Only a CUDA call can tell, and the thread that waits must not make one. Another thread's `cuMemFree` holds up
-//! every call until the running kernels have ended, and a kernel may need that very thread's answer to end. So a
-//! thread of our own asks, and only while something waits.
+//! Only a CUDA call can tell, and the thread that waits must not make one. Another thread's
+//! `cuMemFree` holds up every call until the running kernels have ended, and a kernel may need that
+//! very thread's answer to end. So a thread of our own asks, and only while something waits.
 
 use std::{
     sync::{

@@ -1,4 +1,5 @@
-//! What copies have cost on this GPU, and which pages they went to. The auto route decides by these.
+//! What copies have cost on this GPU, and which pages they went to. The auto route decides by
+//! these.
 
 use std::{
     ops::Range,

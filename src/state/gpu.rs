@@ -93,7 +93,8 @@ pub(crate) struct GpuState {
     pub(crate) flushed_unmaps: AtomicU64,
     idle_timeout: Option<Duration>,
     copy_reserve: Option<u64>,
-    /// The background threads, and last the one that wakes lease requests. Each starts when first needed.
+    /// The background threads, and last the one that wakes lease requests. Each starts when first
+    /// needed.
     threads: Mutex<[Option<JoinHandle<()>>; BACKGROUND_THREADS + 1]>,
 }
 
@@ -200,7 +201,8 @@ impl GpuState {
         } else {
             BudgetKind::Explicit
         };
-        // A large BAR1 has room for every process, so only a cap on this one needs the ledger there.
+        // A large BAR1 has room for every process, so only a cap on this one needs the ledger
+        // there.
         let needs_ledger = bar1.is_some() && (is_small || settings.budget_cap.is_some());
         let ledger = needs_ledger.then(|| device.ledger()).flatten();
         let peers = ledger.map(|ledger| Peers::new(ledger, settings.budget_cap));
@@ -319,7 +321,8 @@ impl GpuState {
 impl Drop for GpuState {
     fn drop(&mut self) {
         self.window.stop();
-        // One of these threads comes here itself if a registrar's guard or a waker owned the last handle.
+        // One of these threads comes here itself if a registrar's guard or a waker owned the last
+        // handle.
         let threads = std::mem::take(&mut *lock(&self.threads));
         for other in threads.into_iter().flatten() {
             if other.thread().id() != thread::current().id() {
@@ -336,7 +339,8 @@ pub(crate) struct GpuHandle {
 }
 
 impl GpuHandle {
-    /// Offers memory to the back ends, or to one. A proof may wait up to `timeout` for a page of BAR1.
+    /// Offers memory to the back ends, or to one. A proof may wait up to `timeout` for a page of
+    /// BAR1.
     pub(crate) fn attach(
         &self,
         memory: &Memory,

@@ -1,8 +1,9 @@
-//! Host addresses that mirror a range of device addresses, so that a mapping is one pointer over many slots.
+//! Host addresses that mirror a range of device addresses, so that a mapping is one pointer over
+//! many slots.
 //!
-//! A sliding mapping has a mirror to itself. Fixed mappings of the same memory share one and lease its slots, so
-//! what they have in common takes BAR1 space once. The driver lets a piece of BAR1 be mapped only whole, so they
-//! have those host addresses in common too.
+//! A sliding mapping has a mirror to itself. Fixed mappings of the same memory share one and lease
+//! its slots, so what they have in common takes BAR1 space once. The driver lets a piece of BAR1 be
+//! mapped only whole, so they have those host addresses in common too.
 
 use std::{
     cmp::Reverse,
@@ -26,8 +27,8 @@ use crate::{
     window::{Layout, LeasedSlots, MIN_SCAN_SLOT, Region, Shape},
 };
 
-/// A fixed mapping of the whole budget has up to this many slots. A slot stays whole until the last mapping of it
-/// has gone, so this bounds what a small mapping keeps of a large one.
+/// A fixed mapping of the whole budget has up to this many slots. A slot stays whole until the last
+/// mapping of it has gone, so this bounds what a small mapping keeps of a large one.
 const SLOTS_IN_BUDGET: u64 = 64;
 
 /// Physical memory that can be mapped.
@@ -180,7 +181,8 @@ struct Newcomer {
     backings: KeptBackings,
 }
 
-/// The source of a shared mirror's slots. Each is mapped for a newcomer, and all of those agree on the memory.
+/// The source of a shared mirror's slots. Each is mapped for a newcomer, and all of those agree on
+/// the memory.
 #[derive(Default)]
 struct Newcomers(Mutex<Vec<Arc<Newcomer>>>);
 
@@ -214,8 +216,9 @@ impl Slot for SharedSlot {
     }
 }
 
-/// The physical memory that a mirror's slots and newcomers have, by its first address. A mapping outlives the free
-/// of its memory, so equal addresses do not mean equal memory. The live entries do not overlap.
+/// The physical memory that a mirror's slots and newcomers have, by its first address. A mapping
+/// outlives the free of its memory, so equal addresses do not mean equal memory. The live entries
+/// do not overlap.
 #[derive(Default)]
 struct KnownBackings(BTreeMap<u64, Weak<Backing>>);
 
@@ -231,7 +234,8 @@ impl KnownBackings {
         }
     }
 
-    /// Counts how many of these are known. Returns `None` if other memory is at the addresses of any.
+    /// Counts how many of these are known. Returns `None` if other memory is at the addresses of
+    /// any.
     fn count_known(&mut self, backings: &[Backing]) -> Option<usize> {
         backings
             .iter()
@@ -289,8 +293,8 @@ impl SharedMirror {
         Ok(shared)
     }
 
-    /// Finds the mirror that knows the most of this memory and has no other in its place, or else makes one. The
-    /// memory has its place there for as long as the returned backings live.
+    /// Finds the mirror that knows the most of this memory and has no other in its place, or else
+    /// makes one. The memory has its place there for as long as the returned backings live.
     fn join(gpu: &Arc<GpuState>, memory: &Mappable) -> Result<(Arc<Self>, KeptBackings)> {
         // These outlive the lock, since the last drop of a mirror takes it.
         let mut nearby: Vec<Arc<Self>> = Vec::new();

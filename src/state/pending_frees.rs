@@ -38,8 +38,8 @@ struct State {
 pub(crate) struct PendingFrees(Arc<Mutex<State>>);
 
 impl PendingFrees {
-    /// Keeps the memory until the work that is queued now has ended. Returns that work, unless it has ended
-    /// already. `allocated` is how much of the memory counts as allocated by us.
+    /// Keeps the memory until the work that is queued now has ended. Returns that work, unless it
+    /// has ended already. `allocated` is how much of the memory counts as allocated by us.
     pub(crate) fn keep(
         &self,
         device: &Arc<dyn Device>,
@@ -88,7 +88,8 @@ impl PendingFrees {
         lock(&self.0).allocated
     }
 
-    /// Frees the memory whose work has ended. That happens under the lock, so no such memory is left on return.
+    /// Frees the memory whose work has ended. That happens under the lock, so no such memory is
+    /// left on return.
     pub(crate) fn release_finished(&self) {
         let mut state = lock(&self.0);
         while state
@@ -100,8 +101,9 @@ impl PendingFrees {
         }
     }
 
-    /// Makes an `attempt` that has just failed for lack of room again as memory is freed, until it no longer
-    /// `lacks_room`. It gives up after `timeout`, which starts later if the frees are waiting for a capture.
+    /// Makes an `attempt` that has just failed for lack of room again as memory is freed, until it
+    /// no longer `lacks_room`. It gives up after `timeout`, which starts later if the frees are
+    /// waiting for a capture.
     pub(crate) fn retry<T>(
         &self,
         timeout: Duration,

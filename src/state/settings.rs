@@ -73,13 +73,14 @@ impl WindowSettings {
         }
         match self.budget.into_iter().chain(self.budget_cap).min() {
             Some(budget) if budget < page => Err(Error::BudgetTooSmall { budget, page }),
-            // No aperture comes near this bound, which keeps sums of addresses and sizes from overflowing.
+            // No aperture comes near this bound, which keeps sums of addresses and sizes from
+            // overflowing.
             budget => Ok(budget.map(|budget| floor(budget.min(1 << 56), page))),
         }
     }
 
-    /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An aperture
-    /// that cannot be read is taken to be an A4000's.
+    /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An
+    /// aperture that cannot be read is taken to be an A4000's.
     pub(crate) fn budget(
         &self,
         info: &DeviceInfo,

@@ -14,12 +14,12 @@ use std::{
 
 use crate::{device::Event, error::Result, intervals::IntervalIndex, process::lock};
 
-/// How many unfinished copies one call asks CUDA about. Asking about all of them in every call would
-/// make a long queue of copies quadratic.
+/// How many unfinished copies one call asks CUDA about. Asking about all of them in every call
+/// would make a long queue of copies quadratic.
 pub(super) const QUERIES_PER_CALL: usize = 8;
 
-/// Removes and returns finished items. It stops after `queries` unfinished ones, which go to the back
-/// so that the next call looks at others.
+/// Removes and returns finished items. It stops after `queries` unfinished ones, which go to the
+/// back so that the next call looks at others.
 pub(super) fn take_finished<T>(
     queue: &mut VecDeque<T>,
     mut queries: usize,

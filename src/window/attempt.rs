@@ -1,4 +1,5 @@
-//! The progress of one request for slots: its place in the queue, and its answer to the driver's refusals.
+//! The progress of one request for slots: its place in the queue, and its answer to the driver's
+//! refusals.
 
 use std::time::{Duration, Instant};
 
@@ -59,8 +60,8 @@ impl Attempt {
         self.timeout.saturating_sub(self.started.elapsed())
     }
 
-    /// Shrinks the window and the request after a refusal. Returns how long to pause before the next
-    /// try, or the error if trying again cannot help.
+    /// Shrinks the window and the request after a refusal. Returns how long to pause before the
+    /// next try, or the error if trying again cannot help.
     pub(super) fn back_off<'a>(
         &mut self,
         window: &'a Window,
@@ -124,8 +125,8 @@ impl Attempt {
         }
     }
 
-    /// Takes a request out of the wait queue, if it is there. Returns its wake-up, for the caller to drop outside
-    /// the lock.
+    /// Takes a request out of the wait queue, if it is there. Returns its wake-up, for the caller
+    /// to drop outside the lock.
     pub(super) fn leave_queue(&mut self, window: &Window, table: &mut Table) -> Option<Wakeup> {
         let ticket = self.ticket.take()?;
         // If many threads time out together, each must not wake all of the others.

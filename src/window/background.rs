@@ -39,7 +39,8 @@ pub(crate) fn run_background(window: &Window, sweeps: bool) {
         } else if is_due(next_watch) {
             drop(table);
             let started = Instant::now();
-            // With very many buffers it looks less often, so that looking takes a hundredth of a CPU.
+            // With very many buffers it looks less often, so that looking takes a hundredth of a
+            // CPU.
             let looking = if window.release_freed() {
                 Duration::ZERO
             } else {
@@ -64,7 +65,8 @@ pub(crate) fn run_background(window: &Window, sweeps: bool) {
     }
 }
 
-/// Reads this process's share, and evicts down to it. A window whose copies all hit would not otherwise.
+/// Reads this process's share, and evicts down to it. A window whose copies all hit would not
+/// otherwise.
 fn keep_to_share<'a>(window: &'a Window, table: TableGuard<'a>) -> TableGuard<'a> {
     let mut table = window.regrow_if_due(table);
     if table.budget.mapped > table.budget.limit

@@ -1,7 +1,8 @@
 //! The budget's arithmetic: what is mapped, what leases may take, shrinking and growing back.
 //!
 //! The *budget* is never exceeded. The *limit* is the part of it that the driver seems able to
-//! give: the window evicts to stay under it, but still asks the driver when nothing is left to evict.
+//! give: the window evicts to stay under it, but still asks the driver when nothing is left to
+//! evict.
 
 use std::{
     ops::{AddAssign, Index, IndexMut, SubAssign},
@@ -11,7 +12,8 @@ use std::{
 use super::{space::Reading, sync};
 use crate::{backend::User, error::Limit, range::floor};
 
-/// How long a shrunken window, or one that shares BAR1 with other processes, waits before it reads the free space again.
+/// How long a shrunken window, or one that shares BAR1 with other processes, waits before it reads
+/// the free space again.
 const REGROW_AFTER: Duration = sync::period(200);
 
 /// Past this size a scan's slots get no cheaper for each byte.
@@ -58,7 +60,8 @@ fn lease_shares(whole: u64) -> (u64, u64) {
 }
 
 impl Limits {
-    /// Of a window of `bytes`, returns how many pages the leases of one user, and of both, may hold.
+    /// Of a window of `bytes`, returns how many pages the leases of one user, and of both, may
+    /// hold.
     pub(super) fn lease_pages(&self, bytes: u64) -> (u64, u64) {
         let pages = bytes / self.page;
         let Some(reserve) = self.copy_reserve else {
@@ -225,8 +228,9 @@ impl Budget {
         self.limit.saturating_sub(self.leased_bytes())
     }
 
-    /// The largest slot for a sliding mapping. Raw accesses guard no slot, so the threads that make them need many
-    /// slots to keep from evicting each other's, however little the leases have left.
+    /// The largest slot for a sliding mapping. Raw accesses guard no slot, so the threads that make
+    /// them need many slots to keep from evicting each other's, however little the leases have
+    /// left.
     pub(super) fn max_sliding_slot(&self) -> u64 {
         self.whole_pages(self.unleased() / 16)
             .max(self.min_copy_slot())
@@ -313,8 +317,8 @@ impl Budget {
     }
 
     /// Lowers the limit after the driver has refused `refused` bytes, for the `nth` time in one
-    /// request. The first refusals show how much there is. Later ones, of the `least` that would do,
-    /// give back half each, so that they end soon.
+    /// request. The first refusals show how much there is. Later ones, of the `least` that would
+    /// do, give back half each, so that they end soon.
     pub(super) fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
         let keep = if nth > 2 && least {
             self.mapped / 2
@@ -325,7 +329,8 @@ impl Budget {
         if nth > 1 {
             self.largest = self.largest.min(self.whole_pages(refused / 2));
         }
-        // A reading also tells other processes what we need, so refusals must not keep putting it off.
+        // A reading also tells other processes what we need, so refusals must not keep putting it
+        // off.
         if !self.is_shared {
             self.regrow_at = now + REGROW_AFTER;
         }

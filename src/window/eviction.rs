@@ -1,8 +1,8 @@
 //! Which slot to evict: a segmented LRU. No driver, no lock, no clock.
 //!
-//! A new slot joins the *probation* queue. If it has been reused by the time it reaches the front, it
-//! moves to the *protected* queue, which gives up slots only while it holds more than its share or
-//! nothing else is left. A scan reuses nothing, so it recycles its own slots.
+//! A new slot joins the *probation* queue. If it has been reused by the time it reaches the front,
+//! it moves to the *protected* queue, which gives up slots only while it holds more than its share
+//! or nothing else is left. A scan reuses nothing, so it recycles its own slots.
 
 use std::collections::BTreeMap;
 
@@ -131,8 +131,8 @@ impl EvictionOrder {
             .or_else(|| self.oldest_protected(usage))
     }
 
-    /// Returns the oldest slot on probation that nothing is about to use. It promotes the reused ones
-    /// that it passes.
+    /// Returns the oldest slot on probation that nothing is about to use. It promotes the reused
+    /// ones that it passes.
     fn oldest_unwanted(&mut self, usage: &impl Usage) -> Option<usize> {
         let mut from = 0;
         while let Some((&sequence, &slot)) = self.probation.range(from..).next() {

@@ -39,7 +39,8 @@ struct Header {
     end: AtomicU64,
     address_offset: AtomicU64,
     keys: AtomicU64,
-    /// The end of the furthest access. An access below it counts as reuse, which a scan never makes.
+    /// The end of the furthest access. An access below it counts as reuse, which a scan never
+    /// makes.
     furthest: AtomicU64,
     reused: AtomicBool,
     /// Mapped ahead of a scan that has not arrived yet.
@@ -108,7 +109,8 @@ impl FastPath {
             .any(|shard| shard.guards[id].load(SeqCst) > 0)
     }
 
-    /// Adds a guard, and says whether the header is open for `region`. `leave` must follow either way.
+    /// Adds a guard, and says whether the header is open for `region`. `leave` must follow either
+    /// way.
     #[inline]
     pub(super) fn enter(&self, id: SlotId, shard: usize, region: u64) -> bool {
         self.shards[shard].guards[id].fetch_add(1, SeqCst);
@@ -124,7 +126,8 @@ impl FastPath {
         self.headers[id].owner.load(SeqCst) == CLOSED
     }
 
-    /// The result is valid under a guard that found the slot open, under a lease, or under the lock.
+    /// The result is valid under a guard that found the slot open, under a lease, or under the
+    /// lock.
     #[inline]
     pub(super) fn info(&self, id: SlotId) -> SlotInfo {
         let header = &self.headers[id];

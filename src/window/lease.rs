@@ -1,4 +1,5 @@
-//! Grants leases. A lease gets all of its slots or none, so two waiting leases never block each other.
+//! Grants leases. A lease gets all of its slots or none, so two waiting leases never block each
+//! other.
 
 use std::{
     marker::PhantomData,
@@ -23,7 +24,8 @@ use crate::{
     range::{self, cover},
 };
 
-/// After a lease has cleared room this often, only for copies to refill it, copies wait for the lease.
+/// After a lease has cleared room this often, only for copies to refill it, copies wait for the
+/// lease.
 const ROUNDS_BEFORE_URGENT: u32 = 3;
 
 /// One slot of a lease.
@@ -98,8 +100,8 @@ impl LeaseAttempt {
             drop(window.regrow_if_due(window.lock()));
         }
         let fits = cover(span, window.page()).start + window.lease_cap() - span.start;
-        // As a rule, whether a lease is too long does not depend on where it starts. A program that sets the
-        // reserve counts on every page.
+        // As a rule, whether a lease is too long does not depend on where it starts. A program that
+        // sets the reserve counts on every page.
         let longest = if window.config.limits.copy_reserve.is_some() {
             fits
         } else {

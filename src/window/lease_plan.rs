@@ -180,7 +180,8 @@ impl<'a> Planner<'a> {
         self.goal == Goal::FewMaps && is_within_bounds && !self.table.is_covered(entry)
     }
 
-    /// Whether the lease should reach `pages` through a nested slot rather than share this leased one.
+    /// Whether the lease should reach `pages` through a nested slot rather than share this leased
+    /// one.
     fn should_nest(&self, entry: &Entry, pages: &Range<u64>) -> bool {
         let budget = &self.table.budget;
         let mut nested = self.plan.nested;
@@ -202,7 +203,8 @@ impl<'a> Planner<'a> {
         slots
     }
 
-    /// Picks the slot that reaches furthest. Among equals it prefers the smallest, then a leased one.
+    /// Picks the slot that reaches furthest. Among equals it prefers the smallest, then a leased
+    /// one.
     fn best(
         &self,
         slots: impl Iterator<Item = (SlotId, &'a Entry)>,

@@ -1,12 +1,12 @@
 //! The window: one budget, shared by the slots of every buffer on a GPU.
 //!
 //! It knows a slot only as a [`Slot`](crate::backend::Slot) that a [`Source`] has mapped, so CPU
-//! mappings and NIC registrations are managed alike. One mutex guards the [`Table`]. No driver call,
-//! user code or copy runs under it, and a copy that finds its slot resident does not take it.
+//! mappings and NIC registrations are managed alike. One mutex guards the [`Table`]. No driver
+//! call, user code or copy runs under it, and a copy that finds its slot resident does not take it.
 //!
 //! A slot can be in use in two ways. A [`SlotGuard`] lasts for one bounded copy, so an evictor may
-//! close a guarded slot and wait for the copy. A [`LeasedSlots`] lasts as long as the user likes, so
-//! whoever waits for one does so in a fair queue and with a deadline.
+//! close a guarded slot and wait for the copy. A [`LeasedSlots`] lasts as long as the user likes,
+//! so whoever waits for one does so in a fair queue and with a deadline.
 #![forbid(unsafe_code)]
 
 mod attempt;
@@ -89,7 +89,8 @@ pub(crate) struct Config {
 }
 
 /// Other threads wait for a slot that is being mapped or unmapped as they would for a lock. So
-/// whoever calls `map` or `unmap` holds a [`Deferral`], and the events reach a subscriber only afterwards.
+/// whoever calls `map` or `unmap` holds a [`Deferral`], and the events reach a subscriber only
+/// afterwards.
 pub(crate) struct Window {
     config: Config,
     /// A copy of the table's budget, for reading without the lock.
@@ -141,7 +142,8 @@ impl Window {
         self.lock()
     }
 
-    /// Waits until a queued request should look again. That may take long, so deferred code runs first.
+    /// Waits until a queued request should look again. That may take long, so deferred code runs
+    /// first.
     fn wait_in_queue<'a>(
         &'a self,
         table: TableGuard<'a>,
@@ -297,7 +299,8 @@ impl Window {
         (open && guard.info().range.contains(&at)).then_some(guard)
     }
 
-    /// Guards the slot that holds `at`, for a copy over `span`, if it is resident. It takes no lock.
+    /// Guards the slot that holds `at`, for a copy over `span`, if it is resident. It takes no
+    /// lock.
     #[inline]
     pub(crate) fn hit(
         &self,
@@ -335,8 +338,9 @@ impl Window {
         }
     }
 
-    /// Finds a CPU slot through which one read flushes every write so far. Of the slots whose memory can be
-    /// revoked, only those of `own` are safe to read, since no other buffer's owner is held off by this call.
+    /// Finds a CPU slot through which one read flushes every write so far. Of the slots whose
+    /// memory can be revoked, only those of `own` are safe to read, since no other buffer's owner
+    /// is held off by this call.
     pub(crate) fn slot_to_flush(&self, own: Option<&Region<Cpu>>) -> FlushSlot<'_> {
         let is_own = |region: &RawRegion| own.is_some_and(|own| own.raw.id == region.id);
         let mut table = self.lock();
@@ -380,7 +384,8 @@ impl Window {
         (self.lease_cap() - self.page()).max(self.page())
     }
 
-    /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1 space.
+    /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1
+    /// space.
     pub(crate) fn lease<K>(
         self: &Arc<Self>,
         region: &Region<K>,
@@ -391,7 +396,8 @@ impl Window {
         LeaseAttempt::new(self, region, span, shape, timeout)?.finish(self)
     }
 
-    /// Asks for the slots from `from` onward, of a scan over `span`, to be mapped in the background.
+    /// Asks for the slots from `from` onward, of a scan over `span`, to be mapped in the
+    /// background.
     pub(crate) fn read_ahead<K>(&self, region: &Region<K>, from: u64, span: &Range<u64>) {
         self.request_read_ahead(&region.raw, from, span);
     }
@@ -471,7 +477,8 @@ impl Window {
         table.watched.insert(region.raw.id, Arc::new(watch));
     }
 
-    /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is such memory.
+    /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is
+    /// such memory.
     pub(crate) fn release_freed(&self) -> bool {
         let _deferral = Deferral::new();
         let mut any = false;
@@ -490,7 +497,8 @@ impl Window {
                 let is_all_gone =
                     range::contains(&range::cover(&freed, self.page()), &region.range);
                 if is_all_gone && table.overlapping(region, &region.range).next().is_none() {
-                    // The watch stays listed until it has ended, so that the region's removal waits for that.
+                    // The watch stays listed until it has ended, so that the region's removal waits
+                    // for that.
                     drop(table);
                     watch.end();
                     self.lock().watched.remove(&region.id);
@@ -500,7 +508,8 @@ impl Window {
         any
     }
 
-    /// Maps a reserved slot, with the lock released meanwhile. On failure the reservation is removed.
+    /// Maps a reserved slot, with the lock released meanwhile. On failure the reservation is
+    /// removed.
     fn map<'a>(
         &'a self,
         table: TableGuard<'a>,
@@ -560,8 +569,8 @@ impl Window {
         }
     }
 
-    /// Waits for the copies through closed slots to end, and unmaps the slots with the lock released.
-    /// The caller has the lock again before anyone else can take the space.
+    /// Waits for the copies through closed slots to end, and unmaps the slots with the lock
+    /// released. The caller has the lock again before anyone else can take the space.
     fn unmap<'a>(&'a self, mut table: TableGuard<'a>, closed: Vec<ClosedSlot>) -> TableGuard<'a> {
         if closed.is_empty() {
             return table;

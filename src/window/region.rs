@@ -105,7 +105,8 @@ pub(super) struct RawRegion {
 }
 
 impl RawRegion {
-    /// Whether it is a sliding mapping's: its slots have fixed host addresses, and need no lease to stay.
+    /// Whether it is a sliding mapping's: its slots have fixed host addresses, and need no lease to
+    /// stay.
     pub(super) fn slides(&self) -> bool {
         self.overlap == Overlap::Forbidden && self.cached
     }

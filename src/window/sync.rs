@@ -13,8 +13,8 @@ pub(super) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
 #[cfg(not(all(test, gdr_loom)))]
 pub(super) use crate::process::Deferral;
 
-/// A model's threads share one set of thread-local variables, so a real deferral on one thread would
-/// hold back the wakers of another. This one defers nothing.
+/// A model's threads share one set of thread-local variables, so a real deferral on one thread
+/// would hold back the wakers of another. This one defers nothing.
 #[cfg(all(test, gdr_loom))]
 pub(super) struct Deferral;
 

@@ -1,8 +1,8 @@
 //! The slot table: everything that the window's lock guards.
 //!
 //! A *nested* slot lets a small lease outlive a larger one without keeping the larger one's slot.
-//! While a larger leased slot covers it, it is charged to an allowance of its own. So a lease inside
-//! another takes nothing from the leases' share.
+//! While a larger leased slot covers it, it is charged to an allowance of its own. So a lease
+//! inside another takes nothing from the leases' share.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -35,7 +35,8 @@ pub(super) struct Entry {
     pub(super) leases: u64,
     /// How many of the leases count as long-lived.
     pub(super) long_leases: u64,
-    /// Whether it is leased and lies within a larger leased slot, which alone counts against the share.
+    /// Whether it is leased and lies within a larger leased slot, which alone counts against the
+    /// share.
     pub(super) is_nested: bool,
     /// The boundaries between the driver's BAR1 extents within the slot. There are some only if the
     /// slot was mapped over others whose extents it shares.
@@ -134,7 +135,8 @@ pub(super) struct Table {
     shortages_seen: u64,
     /// How many slots are being mapped or unmapped.
     pub(super) in_flight: usize,
-    /// How many leases keep losing the room that they clear. While there are any, copies map nothing.
+    /// How many leases keep losing the room that they clear. While there are any, copies map
+    /// nothing.
     pub(super) urgent_leases: usize,
     /// Leases taken before the present epoch count as long-lived.
     pub(super) lease_epoch: u64,
@@ -330,7 +332,8 @@ impl Table {
         Some(id)
     }
 
-    /// Makes a reserved slot resident. Pages that another slot covers already keep leading to that one.
+    /// Makes a reserved slot resident. Pages that another slot covers already keep leading to that
+    /// one.
     pub(super) fn install(
         &mut self,
         fast_path: &FastPath,

@@ -10,11 +10,12 @@ use super::{region::RawRegion, sync::Mutex};
 /// Returns the parts of a region that their owner has freed.
 pub(crate) type FindFreed = Box<dyn Fn() -> Vec<Range<u64>> + Send>;
 
-/// One watched region. A thread that checks many regions may still have this after the region's removal.
+/// One watched region. A thread that checks many regions may still have this after the region's
+/// removal.
 pub(super) struct Watch {
     pub(super) region: Arc<RawRegion>,
-    /// It holds the driver's reference to the memory, so it is dropped when the watch ends and no later.
-    /// This lock is never held together with the window's.
+    /// It holds the driver's reference to the memory, so it is dropped when the watch ends and no
+    /// later. This lock is never held together with the window's.
     find_freed: Mutex<Option<FindFreed>>,
 }
 

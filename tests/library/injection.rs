@@ -114,8 +114,8 @@ impl Run {
     }
 
     fn work(&mut self, gpu: &Gpu, nic: &Arc<dyn Registrar>) {
-        // Only this page-lock has no fallback, so only its failure is reported. It comes first so that
-        // it is always the same call: the number of staging buffers varies with threads.
+        // Only this page-lock has no fallback, so only its failure is reported. It comes first so
+        // that it is always the same call: the number of staging buffers varies with threads.
         self.persist(|| gpu.alloc_host(LEN as usize)).unwrap();
         let buffer = self.persist(|| gpu.alloc(STAGED_LEN)).unwrap();
         self.write(&buffer, Route::Engine, 3);
@@ -158,7 +158,8 @@ impl Run {
     }
 }
 
-/// Runs the job. Each error must name a `cause`. Returns how many steps failed, and what `close` said.
+/// Runs the job. Each error must name a `cause`. Returns how many steps failed, and what `close`
+/// said.
 fn job(gpu: GpuBuilder, nic: &Arc<dyn Registrar>, cause: &[&str]) -> (usize, Result<()>) {
     let before = holdings();
     let mut run = Run {
@@ -232,7 +233,8 @@ fn each_call_of_the_simulator_fails_in_turn() {
                 assert_eq!(closed.is_err(), matches!(call, Free | Unmap | Unpin));
                 seen += errors + usize::from(closed.is_err());
             }
-            // A fallback hides some failures, but each kind of call is also made where there is none.
+            // A fallback hides some failures, but each kind of call is also made where there is
+            // none.
             assert!(
                 seen > 0,
                 "no failure of {call:?} was reported with {threads} threads"
@@ -241,8 +243,8 @@ fn each_call_of_the_simulator_fails_in_turn() {
     }
 }
 
-/// Runs `work` once to count its calls of the doubles, and then once for each, which is made to fail. Each run
-/// is a child, since a failed teardown step leaves its object in the double.
+/// Runs `work` once to count its calls of the doubles, and then once for each, which is made to
+/// fail. Each run is a child, since a failed teardown step leaves its object in the double.
 ///
 /// `stride` and `seed` choose the [`sample`] of the calls.
 fn fail_each_call(least_calls: i64, stride: usize, seed: u32, prepare: impl Fn(), work: impl Fn()) {

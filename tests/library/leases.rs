@@ -400,7 +400,8 @@ fn a_wait_ends_with_the_flag_or_with_the_last_value_seen() {
 fn a_wait_for_a_counter_ends_at_or_past_its_value_across_the_wrap() {
     let (_sim, _, buffer) = sixteen_pages(Duration::ZERO);
     let lease = buffer.lease(..8).unwrap();
-    // Each row has the awaited value, how far the counter is ahead of it, and whether that ends the wait.
+    // Each row has the awaited value, how far the counter is ahead of it, and whether that ends the
+    // wait.
     let rows = [
         (5, 0, true),
         (5, 3, true),

@@ -28,7 +28,8 @@ fn retain_all(gpu: &Gpu, buffer: &Buffer) -> Retained {
     retain(gpu, buffer.device_ptr(), buffer.len()).unwrap()
 }
 
-/// Whether the kernel can read the byte at an offset, which tells without a fault whether it is resident.
+/// Whether the kernel can read the byte at an offset, which tells without a fault whether it is
+/// resident.
 fn is_resident(mapping: &Mapping, offset: u64) -> bool {
     let file = tempfile::tempfile().unwrap();
     let byte = mapping.as_mut_ptr().wrapping_add(offset as usize);
@@ -182,7 +183,8 @@ fn every_kind_of_retained_memory_outlives_its_free_and_needs_no_cuda_call() {
     });
 }
 
-/// Each byte of a segment holds the number of the allocation that it is, so a mapping shows whose memory it reaches.
+/// Each byte of a segment holds the number of the allocation that it is, so a mapping shows whose
+/// memory it reaches.
 #[test]
 fn overlapping_mappings_reach_their_own_memory_while_segments_are_replaced() {
     const SEGMENTS: u64 = 4;

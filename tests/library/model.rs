@@ -286,7 +286,8 @@ impl Mirrored {
     }
 }
 
-/// The budget in pages, the threads, the buffers' sizes, and each step with its buffer, offset and length.
+/// The budget in pages, the threads, the buffers' sizes, and each step with its buffer, offset and
+/// length.
 type Case = (u64, usize, [u64; 3], Vec<(Op, usize, u64, u64)>);
 
 fn run_case(rig: &impl Rig, (pages, threads, sizes, steps): Case) -> TestCaseResult {

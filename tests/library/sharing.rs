@@ -1,7 +1,7 @@
 //! Budgets on one small BAR1, and the administrator's settings.
 //!
-//! Each simulator on a shared aperture stands for a process: it has its own window, and meets the others
-//! only through locks on the file.
+//! Each simulator on a shared aperture stands for a process: it has its own window, and meets the
+//! others only through locks on the file.
 
 use std::{
     fs,
@@ -127,7 +127,8 @@ fn eight_busy_processes_each_get_a_share_and_the_last_one_grows_back() {
 fn a_process_whose_copies_all_hit_gives_way_to_a_lease() {
     let aperture = NamedTempFile::new().unwrap();
     let first = Process::new(&aperture);
-    // These leases fill the budget. A scan may leave less mapped, since its slots grow where mapping is slow.
+    // These leases fill the budget. A scan may leave less mapped, since its slots grow where
+    // mapping is slow.
     for start in (0..DEFAULT).step_by(4 << 20) {
         drop(first.buffer.lease(start..start + 4 * MIB).unwrap());
     }
@@ -332,7 +333,8 @@ fn a_process_that_shares_no_ledger_keeps_the_headroom_too() {
     }
 }
 
-/// Here the simulators stand for two copies of the library in one process, such as the wheel and the drop-in.
+/// Here the simulators stand for two copies of the library in one process, such as the wheel and
+/// the drop-in.
 #[test]
 fn the_administrator_s_budget_caps_the_process_and_not_each_copy_of_the_library() {
     for pinnable in [MOST, 64 * GIB] {

@@ -1,4 +1,5 @@
-//! An application outside the checkout, which chooses its own cudarc version. `.ci/package` runs it.
+//! An application outside the checkout, which chooses its own cudarc version. `.ci/package` runs
+//! it.
 
 use cudarc::driver::{CudaFunction, CudaSlice, CudaStream, PushKernelArg, sys};
 use gdr_window::{Buffer, GIB, Gpu, sim::Sim};

@@ -164,7 +164,8 @@ fn a_staging_ring_in_gpu_memory_moves_the_right_bytes() {
     let exporter = Arc::new(Exporter::default());
     let ring = Ring::in_gpu(&gpu, 8 * MIB, exporter.clone()).unwrap();
     assert_eq!(ring.path(), Path::GpuRing);
-    // SAFETY: the exporter's addresses are device addresses, and this is last used while the staging ring lives.
+    // SAFETY: the exporter's addresses are device addresses, and this is last used while the
+    // staging ring lives.
     let alias = unsafe { gpu.adopt_raw(ring.address(), ring.len()) }.unwrap();
     // Like a NIC, this goes through BAR1 where a back end can map the staging ring.
     let route = if alias.backend().is_ok() {

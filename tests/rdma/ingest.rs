@@ -24,7 +24,8 @@ const FRAMES: u64 = 120;
 const BUDGET: u64 = 16 * MIB;
 /// Holds the number of a camera that plays in a process of its own.
 const FAULTY: &str = "GDR_TEST_FAULTY_CAMERA";
-/// The cameras that are killed, and those that stall, after some frames. The first of each comes back.
+/// The cameras that are killed, and those that stall, after some frames. The first of each comes
+/// back.
 const KILLED: [u64; 2] = [0, 1];
 const STALLED: [u64; 2] = [2, 3];
 
@@ -36,7 +37,8 @@ fn frame_bytes(camera: u64, index: u64) -> Vec<u8> {
     bytes(8 * seed..8 * seed + len)
 }
 
-/// Sends a camera's frames from `first` on. With a signal, it gives itself that right after a long frame.
+/// Sends a camera's frames from `first` on. With a signal, it gives itself that right after a long
+/// frame.
 fn play(camera: u64, first: u64, signal: Option<Signal>) {
     let mut frame_stream = options()
         .connect_from_host(address(PORT))
@@ -59,7 +61,8 @@ struct Camera {
     ring: FrameRing,
     connection: Option<ConnectionId>,
     received: u64,
-    /// The newest frame, which is checked only when the next has come, so that overwriting it would show.
+    /// The newest frame, which is checked only when the next has come, so that overwriting it would
+    /// show.
     held: Option<Frame>,
 }
 
@@ -185,7 +188,8 @@ fn serve_the_cameras() {
                         .take_if(|current| *current == connection);
                 }
                 Some(other) => panic!("{other:?}"),
-                // A camera comes back once its old connection has ended, or has fallen silent behind its last frame.
+                // A camera comes back once its old connection has ended, or has fallen silent
+                // behind its last frame.
                 None => returning.retain(|&camera| {
                     let Camera {
                         received,

@@ -237,7 +237,8 @@ fn a_removal_is_named_when_a_registration_is_the_first_call_to_fail() {
         machine().run_cleanly(|| {
             let mut pair = Pair::alike(mode);
             doubles::set("nic_removed", 1);
-            // The second round checks that the removal is still known after its event has been taken.
+            // The second round checks that the removal is still known after its event has been
+            // taken.
             for _ in 0..2 {
                 assert_removed(&pair.sender.send(&pair.source, ..).unwrap_err());
                 assert_removed(&pair.sender.send_bytes(b"bytes").unwrap_err());
@@ -448,7 +449,8 @@ fn connecting_can_be_cancelled() {
     });
 }
 
-/// Whichever call fails, both sides either move the right bytes or give an error, and nothing is left.
+/// Whichever call fails, both sides either move the right bytes or give an error, and nothing is
+/// left.
 #[test]
 fn each_call_fails_in_turn() {
     let calls = [

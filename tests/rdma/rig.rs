@@ -40,8 +40,9 @@ pub fn options() -> Options {
     Options::new().timeout(TIMEOUT)
 }
 
-/// Signals this process through the calling thread, so that the thread goes no further. With `kill`, the
-/// kernel may give `SIGSTOP` to another thread, and this one runs on until that one is scheduled.
+/// Signals this process through the calling thread, so that the thread goes no further. With
+/// `kill`, the kernel may give `SIGSTOP` to another thread, and this one runs on until that one is
+/// scheduled.
 pub fn raise(signal: Signal) {
     signal_hook::low_level::raise(signal.as_raw()).unwrap();
 }
@@ -51,8 +52,8 @@ pub fn alone(body: impl FnOnce()) {
     Doubles::none().time_limit(600).run(body);
 }
 
-/// What the kernel has pinned for this process's registrations, in KiB. Call it only under [`alone`]
-/// or [`apart`].
+/// What the kernel has pinned for this process's registrations, in KiB. Call it only under
+/// [`alone`] or [`apart`].
 pub fn vm_pin() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status

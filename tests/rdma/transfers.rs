@@ -162,7 +162,8 @@ fn one_connection_carries_frames_with_flags() {
                 .receive_with(&side.buffer, frame(&side, offer.tag), how)
                 .unwrap();
             assert_eq!(doorbell.load_u64(0).unwrap(), count);
-            // After the last one, the sender's BYE may have been read too, which frees the message buffers.
+            // After the last one, the sender's BYE may have been read too, which frees the message
+            // buffers.
             assert!(
                 vm_pin() == idle || (count, vm_pin()) == (FRAMES, 0),
                 "{} KiB are pinned",

@@ -217,7 +217,8 @@ fn meet_in(
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/rdma"]
 fn a_grant_works_until_its_transfer_ends() {
-    // A staging ring stays registered, so there a late write succeeds, but it does not reach the buffer.
+    // A staging ring stays registered, so there a late write succeeds, but it does not reach the
+    // buffer.
     for (mode, port, late_status) in [
         (Mode::Direct, 7531, REMOTE_ACCESS_ERROR),
         (Mode::Auto, 7539, 0),

@@ -221,7 +221,8 @@ pub enum Kind {
 impl Kind {
     pub const ALL: [Self; 4] = [Self::Malloc, Self::Pool, Self::Exportable, Self::Private];
 
-    /// Allocates `len` bytes. Those from `cuMemCreate` are two allocations, if that is not too many.
+    /// Allocates `len` bytes. Those from `cuMemCreate` are two allocations, if that is not too
+    /// many.
     pub fn alloc(self, len: u64) -> Allocation {
         let count = if len > GRANULE { 2 } else { 1 };
         let segments = |types, flags| {

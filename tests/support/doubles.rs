@@ -174,8 +174,8 @@ impl Doubles {
         );
     }
 
-    /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held, nothing shared with other
-    /// processes and no rule broken.
+    /// Runs `body` like [`Self::run`]. It must leave the doubles with nothing held, nothing shared
+    /// with other processes and no rule broken.
     #[track_caller]
     pub fn run_cleanly(&self, body: impl FnOnce()) {
         self.run(|| {
@@ -332,7 +332,8 @@ pub fn left() -> Vec<(String, u64)> {
 /// Panics if anything is [`left`].
 #[track_caller]
 pub fn assert_clean() {
-    // Memory that waited for queued work is freed by a thread, which may hold the context a little longer.
+    // Memory that waited for queued work is freed by a thread, which may hold the context a little
+    // longer.
     for _ in (0..5000).take_while(|_| !left().is_empty()) {
         thread::sleep(std::time::Duration::from_millis(1));
     }

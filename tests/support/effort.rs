@@ -1,5 +1,5 @@
-//! How much work the long tests do. By default they run a fixed sample, so that every run is the same.
-//! `GDR_TEST_EXHAUSTIVE=1` restores their full counts and sizes.
+//! How much work the long tests do. By default they run a fixed sample, so that every run is the
+//! same. `GDR_TEST_EXHAUSTIVE=1` restores their full counts and sizes.
 
 use std::env;
 
@@ -13,8 +13,8 @@ pub fn scaled<T>(quick: T, full: T) -> T {
     }
 }
 
-/// Returns all of `items` in an exhaustive run. Otherwise it takes one in every `stride`, and `seed`
-/// chooses which. A prime stride does not fall in step with a loop in the code under test.
+/// Returns all of `items` in an exhaustive run. Otherwise it takes one in every `stride`, and
+/// `seed` chooses which. A prime stride does not fall in step with a loop in the code under test.
 pub fn sample<T>(
     items: impl IntoIterator<Item = T>,
     stride: usize,

@@ -1,8 +1,9 @@
 //! The `SIGSEGV` handler. All that runs in it is async-signal-safe.
 //!
-//! The program may replace our handler with one that passes faults on to ours, and then we install ours again on top
-//! of that. Each installation has an entry point of its own, which knows the action beneath it. So a fault goes down
-//! through the program's handlers once, whether they call the handler that they replaced or put it back.
+//! The program may replace our handler with one that passes faults on to ours, and then we install
+//! ours again on top of that. Each installation has an entry point of its own, which knows the
+//! action beneath it. So a fault goes down through the program's handlers once, whether they call
+//! the handler that they replaced or put it back.
 #![allow(unsafe_code)]
 
 use std::{
@@ -57,8 +58,8 @@ pub(super) fn install() -> io::Result<()> {
     REPLACED[entry].store(ptr::from_ref(replaced).cast_mut(), SeqCst);
     LATEST.store(entry, SeqCst);
 
-    // SAFETY: an action is plain integers. The entry point has the type that the flags name, and what it passes
-    // faults to has been set.
+    // SAFETY: an action is plain integers. The entry point has the type that the flags name, and
+    // what it passes faults to has been set.
     let is_installed = unsafe {
         let mut ours: sigaction = mem::zeroed();
         ours.sa_sigaction = ENTRY_POINTS[entry] as usize;
@@ -136,12 +137,14 @@ fn current_action() -> io::Result<sigaction> {
     }
 }
 
-/// An action for `SIGSEGV` that ours has replaced, to which it passes the faults that are not its own.
+/// An action for `SIGSEGV` that ours has replaced, to which it passes the faults that are not its
+/// own.
 struct Replaced {
     action: sigaction,
     /// Whether the action was for one signal only, and has had it.
     is_spent: AtomicBool,
-    /// Whether the program has installed the same function again since. A fault that comes here has been there.
+    /// Whether the program has installed the same function again since. A fault that comes here has
+    /// been there.
     is_superseded: AtomicBool,
     /// The action that we replaced before this one.
     earlier: Option<&'static Replaced>,
@@ -177,8 +180,8 @@ impl Replaced {
         self.action.sa_flags & flag != 0
     }
 
-    /// Does with a signal what would have been done without the installation of ours that replaced `first`. It is
-    /// async-signal-safe.
+    /// Does with a signal what would have been done without the installation of ours that replaced
+    /// `first`. It is async-signal-safe.
     ///
     /// # Safety
     ///
@@ -189,7 +192,8 @@ impl Replaced {
         info: *mut siginfo_t,
         context: *mut c_void,
     ) {
-        // The program may have put a handler on top again since we last looked. It has had this signal too.
+        // The program may have put a handler on top again since we last looked. It has had this
+        // signal too.
         let on_top = current_action().map(|action| action.sa_sigaction).ok();
         let next = Self::chain(first).find(|replaced| {
             !replaced.is_superseded() && Some(replaced.action.sa_sigaction) != on_top
@@ -202,7 +206,8 @@ impl Replaced {
             match next.map(|next| (next, next.action.sa_sigaction)) {
                 Some((_, libc::SIG_IGN)) if !is_fault => {}
                 None | Some((_, libc::SIG_IGN | libc::SIG_DFL)) => {
-                    // A fault comes again when we return, and then ends the process with its true address.
+                    // A fault comes again when we return, and then ends the process with its true
+                    // address.
                     libc::signal(SIGSEGV, libc::SIG_DFL);
                     if !is_fault {
                         libc::raise(SIGSEGV);
@@ -213,7 +218,8 @@ impl Replaced {
         }
     }
 
-    /// Calls the action's function, with the signals blocked that the kernel would have blocked for it.
+    /// Calls the action's function, with the signals blocked that the kernel would have blocked for
+    /// it.
     ///
     /// # Safety
     ///

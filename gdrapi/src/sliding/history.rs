@@ -1,7 +1,7 @@
 //! Sees when a thread keeps faulting without getting anywhere, and says what will get it further.
 //!
-//! A slot can be evicted again before the thread that faulted has run, and one instruction can need several
-//! slots at once. Both show as faults with the same registers.
+//! A slot can be evicted again before the thread that faulted has run, and one instruction can need
+//! several slots at once. Both show as faults with the same registers.
 
 use std::{
     collections::HashMap,
@@ -30,8 +30,8 @@ struct Instruction {
 pub(super) struct History(HashMap<i32, Instruction>);
 
 impl History {
-    /// Records a fault. Returns the addresses to make resident, this one last, and for how long to hold them
-    /// once the thread has been woken.
+    /// Records a fault. Returns the addresses to make resident, this one last, and for how long to
+    /// hold them once the thread has been woken.
     pub(super) fn record(
         &mut self,
         thread: i32,

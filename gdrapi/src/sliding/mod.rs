@@ -1,7 +1,8 @@
 //! Serves raw loads and stores in sliding mappings.
 //!
-//! An access to an absent page raises `SIGSEGV`. Mapping a slot takes locks and allocates, which a signal
-//! handler must not do. So the handler only queues the fault and sleeps, and a server thread maps the slot.
+//! An access to an absent page raises `SIGSEGV`. Mapping a slot takes locks and allocates, which a
+//! signal handler must not do. So the handler only queues the fault and sleeps, and a server thread
+//! maps the slot.
 
 mod handler;
 mod history;
@@ -70,13 +71,13 @@ impl Drop for Served {
 }
 
 impl FaultServer {
-    /// Serves a mapping's faults. The first call starts the threads. Each installs the handler, unless it is in
-    /// place.
+    /// Serves a mapping's faults. The first call starts the threads. Each installs the handler,
+    /// unless it is in place.
     pub fn serve(&'static self, mapping: Arc<Mapping>) -> Result<Served> {
         let mut threads = lock(&self.threads);
         while *threads < THREADS {
-            // These threads must take none of the program's signals. A handler that ran on one and touched a mapping
-            // could wait for that very thread.
+            // These threads must take none of the program's signals. A handler that ran on one and
+            // touched a mapping could wait for that very thread.
             spawn_thread("gdr-fault", 1 << 20, || self.run()).map_err(|error| {
                 Failure::new(
                     libc::ENOMEM,
@@ -99,7 +100,8 @@ impl FaultServer {
 
     fn run(&self) {
         loop {
-            // A fault that is dropped counts as a real one. That may end the process, so the reason comes first.
+            // A fault that is dropped counts as a real one. That may end the process, so the reason
+            // comes first.
             let mut fault = self.queue.next(|address| self.is_resident(address));
             if let Err(failure) = self.resolve(&mut fault) {
                 failure
@@ -133,11 +135,13 @@ impl FaultServer {
                 .collect::<Vec<_>>()
         };
         loop {
-            // Mappings are looked up for each try, since an unmap waits for us to let go of its own.
+            // Mappings are looked up for each try, since an unmap waits for us to let go of its
+            // own.
             let Some((own, _)) = self.mapping_at(fault.address) else {
                 return Ok(());
             };
-            // One instruction may need slots of two mappings. Those of the other are mapped first, but not held.
+            // One instruction may need slots of two mappings. Those of the other are mapped first,
+            // but not held.
             let elsewhere = addresses
                 .iter()
                 .filter(|&&at| offset_in(&own, at).is_none());

@@ -64,8 +64,8 @@ fn wake_one(word: *const AtomicU32) {
 ///
 /// `registers` is a hash of the thread's registers at the fault.
 pub(super) fn submit_and_wait(address: usize, registers: u64) -> bool {
-    // Another handler must not interrupt the wait: it could touch a mapping, or jump out. Ours is installed with
-    // this mask, but the program's may have called it.
+    // Another handler must not interrupt the wait: it could touch a mapping, or jump out. Ours is
+    // installed with this mask, but the program's may have called it.
     let _blocked = BlockedSignals::all();
     // SAFETY: the call takes no argument.
     let thread = unsafe { libc::syscall(libc::SYS_gettid) } as i32;
@@ -92,7 +92,8 @@ pub(super) fn clear() {
     LATEST.store(ptr::null_mut(), SeqCst);
 }
 
-/// A request whose thread is waiting. Dropping it unanswered tells the thread that its fault is a real one.
+/// A request whose thread is waiting. Dropping it unanswered tells the thread that its fault is a
+/// real one.
 pub(super) struct Fault {
     pub(super) address: usize,
     pub(super) thread: i32,
@@ -112,7 +113,8 @@ impl Fault {
 
     fn answer_with(&mut self, answer: u32) {
         if let Some(word) = self.answer.take() {
-            // SAFETY: the thread stays in `submit_and_wait`, with every signal blocked, until this store.
+            // SAFETY: the thread stays in `submit_and_wait`, with every signal blocked, until this
+            // store.
             unsafe { word.as_ref() }.store(answer, SeqCst);
             // The request may be gone by now. Waking a word that nobody sleeps on does nothing.
             wake_one(word.as_ptr());
@@ -130,7 +132,8 @@ impl Drop for Fault {
 fn take_arrivals() -> impl Iterator<Item = Fault> {
     let mut faults = Vec::new();
     let mut latest = LATEST.swap(ptr::null_mut(), SeqCst);
-    // SAFETY: a request's thread stays in `submit_and_wait`, with every signal blocked, until we answer.
+    // SAFETY: a request's thread stays in `submit_and_wait`, with every signal blocked, until we
+    // answer.
     while let Some(request) = unsafe { latest.as_ref() } {
         latest = request.earlier.load(SeqCst);
         faults.push(Fault {

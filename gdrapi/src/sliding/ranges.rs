@@ -1,7 +1,7 @@
 //! The host addresses of the sliding mappings, in a form that a signal handler can search.
 //!
-//! It is a table with one bit for each page. So a search takes the same few loads however many mappings there are or
-//! were, and its answer is one atomic load, which cannot be torn.
+//! It is a table with one bit for each page. So a search takes the same few loads however many
+//! mappings there are or were, and its answer is one atomic load, which cannot be torn.
 #![allow(unsafe_code)]
 
 use std::{

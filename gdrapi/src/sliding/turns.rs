@@ -1,19 +1,22 @@
 //! Admits only as many faulting threads as the window can serve.
 //!
-//! A raw access guards no slot. If more threads want slots than there are, each one's is evicted before it has used
-//! it. So a thread that keeps faulting is served only during its turn. The others sleep in their handlers meanwhile,
-//! and get their turns in the order in which they came.
+//! A raw access guards no slot. If more threads want slots than there are, each one's is evicted
+//! before it has used it. So a thread that keeps faulting is served only during its turn. The
+//! others sleep in their handlers meanwhile, and get their turns in the order in which they came.
 
 use std::{
     collections::{HashMap, VecDeque},
     time::{Duration, Instant},
 };
 
-/// How long a turn lasts. It must far outlast mapping a thread's slots again, which each turn may start with.
+/// How long a turn lasts. It must far outlast mapping a thread's slots again, which each turn may
+/// start with.
 const TURN: Duration = Duration::from_millis(5);
-/// A copy needs two slots at once. The third lets it move on without evicting a slot that is in use.
+/// A copy needs two slots at once. The third lets it move on without evicting a slot that is in
+/// use.
 const SLOTS_PER_THREAD: u64 = 3;
-/// A thread that has not been served for this long needs no turn for its next fault, which may be its only one.
+/// A thread that has not been served for this long needs no turn for its next fault, which may be
+/// its only one.
 const QUIET: Duration = Duration::from_millis(50);
 
 struct Turn {
@@ -61,8 +64,8 @@ impl<F> Turns<F> {
         });
     }
 
-    /// Takes the oldest fault that may be served now. One whose slot another thread has brought in meanwhile evicts
-    /// nothing, and so needs no turn.
+    /// Takes the oldest fault that may be served now. One whose slot another thread has brought in
+    /// meanwhile evicts nothing, and so needs no turn.
     pub(super) fn pop(&mut self, now: Instant, is_resident: impl Fn(&F) -> bool) -> Option<F> {
         self.running.retain(|turn| turn.ends > now);
         let has_room = (self.running.len() as u64) < (self.slots / SLOTS_PER_THREAD).max(1);
@@ -101,8 +104,8 @@ impl<F> Turns<F> {
             .filter(|_| self.has_waiting())
     }
 
-    /// Records that a thread's fault has been served, and how many slots the window can hold. A turn counts from its
-    /// first, however long that took to map.
+    /// Records that a thread's fault has been served, and how many slots the window can hold. A
+    /// turn counts from its first, however long that took to map.
     pub(super) fn record_served(&mut self, thread: i32, slots: u64, now: Instant) {
         self.slots = slots;
         self.last_served.insert(thread, now);

@@ -46,8 +46,8 @@ pub struct Adopted {
     pub producer: Producer,
 }
 
-/// Exports an array by DLPack. The producer makes a new stream of ours wait for its own. Naming the default
-/// stream for that would also wait for unrelated kernels, which may never end.
+/// Exports an array by DLPack. The producer makes a new stream of ours wait for its own. Naming the
+/// default stream for that would also wait for unrelated kernels, which may never end.
 fn export_with_stream<'py>(
     array: &Bound<'py, PyAny>,
     index: u32,
@@ -64,13 +64,15 @@ fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>
 }
 
 impl Adopted {
-    /// `owner` is the array or its capsule. If another thread drops it, PyO3 puts that off until it has the GIL.
+    /// `owner` is the array or its capsule. If another thread drops it, PyO3 puts that off until it
+    /// has the GIL.
     fn new(index: u32, layout: Layout, owner: &Bound<PyAny>, producer: Producer) -> PyResult<Self> {
         let py = owner.py();
         let owner = Arc::new(owner.clone().unbind());
         let gpu = open_gpus::get(py, index)?;
-        // SAFETY: the array's protocol promises that the memory stays for as long as the owner lives. PyTorch
-        // can break that promise, so each use checks the tensor, and holds its storage.
+        // SAFETY: the array's protocol promises that the memory stays for as long as the owner
+        // lives. PyTorch can break that promise, so each use checks the tensor, and holds its
+        // storage.
         let adopt = || unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) };
         let buffer = py
             .detach(adopt)
@@ -122,7 +124,8 @@ impl DeviceArray<'_> {
             Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, role),
             Self::Interface(array) => {
                 let (layout, owner) = interface::read(&array, &cuda_interface(&array)?, role)?;
-                // An empty array is on no GPU. For any other that CUDA does not know, adopting gives the cause.
+                // An empty array is on no GPU. For any other that CUDA does not know, adopting
+                // gives the cause.
                 let index = probe::device_of(layout.address).unwrap_or(0);
                 Adopted::new(index, layout, &owner, Producer::Interface(array.unbind()))
             }
@@ -174,8 +177,9 @@ impl Producer {
     }
 }
 
-/// Waits for the streams on which a library that was given a buffer's address would queue work from this thread.
-/// No protocol tells who has taken it, so these are the current streams of PyTorch and CuPy, or else the default.
+/// Waits for the streams on which a library that was given a buffer's address would queue work from
+/// this thread. No protocol tells who has taken it, so these are the current streams of PyTorch and
+/// CuPy, or else the default.
 pub fn wait_for_consumers(py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
     let torch = torch::uses_cuda(py)?
         .then(|| torch::current_stream(py, index))

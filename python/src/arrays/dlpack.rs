@@ -1,7 +1,7 @@
 //! Takes arrays by DLPack.
 //!
-//! A capsule is read but not consumed. It then keeps the array until Python drops it, and the producer's
-//! deleter always runs with the GIL.
+//! A capsule is read but not consumed. It then keeps the array until Python drops it, and the
+//! producer's deleter always runs with the GIL.
 #![allow(unsafe_code)]
 
 use dlpark::{
@@ -57,7 +57,8 @@ pub(super) struct Exported<'py> {
     pub(super) capsule: Bound<'py, PyAny>,
 }
 
-/// Returns the type and its size in bytes. Those that NumPy lacks get the names of the `ml_dtypes` package.
+/// Returns the type and its size in bytes. Those that NumPy lacks get the names of the `ml_dtypes`
+/// package.
 fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64)> {
     let total_bits = u64::from(bits) * u64::from(lanes);
     if total_bits % 8 != 0 {
@@ -120,7 +121,8 @@ impl<'py> Exported<'py> {
                 "the array has exported a copy in place of its own memory",
             ));
         }
-        // SAFETY: DLPack promises that the shape, and any strides, have one number for each dimension.
+        // SAFETY: DLPack promises that the shape, and any strides, have one number for each
+        // dimension.
         let view = unsafe { TensorRef::from_raw(tensor) }
             .map_err(|error| PyBufferError::new_err(error.to_string()))?;
         let (dtype, item_size) = element(tensor.dtype)?;

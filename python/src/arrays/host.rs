@@ -12,13 +12,14 @@ use super::{
     torch::Tensor,
 };
 
-/// An export by the buffer protocol. It is boxed since it may point into itself. PyO3's own type for
-/// it refuses scalars and ctypes arrays.
+/// An export by the buffer protocol. It is boxed since it may point into itself. PyO3's own type
+/// for it refuses scalars and ctypes arrays.
 struct View<'py>(Box<ffi::Py_buffer>, Python<'py>);
 
 impl Drop for View<'_> {
     fn drop(&mut self) {
-        // SAFETY: the export succeeded, this is its one release, and the token shows that we hold the GIL.
+        // SAFETY: the export succeeded, this is its one release, and the token shows that we hold
+        // the GIL.
         unsafe { ffi::PyBuffer_Release(&mut *self.0) }
     }
 }
@@ -32,7 +33,8 @@ enum Owner<'py> {
     Torch(Tensor, Bound<'py, PyAny>),
 }
 
-/// As with `os.write`, a thread that changes the array during a copy makes the copied bytes unspecified.
+/// As with `os.write`, a thread that changes the array during a copy makes the copied bytes
+/// unspecified.
 pub struct HostArray<'py> {
     pub layout: Layout,
     owner: Owner<'py>,
@@ -126,7 +128,8 @@ impl<'py> HostArray<'py> {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the array's protocol promises this many bytes there, for as long as the owner lives.
+        // SAFETY: the array's protocol promises this many bytes there, for as long as the owner
+        // lives.
         unsafe { slice::from_raw_parts(self.start(), self.layout.nbytes as usize) }
     }
 
@@ -161,7 +164,8 @@ pub fn new_bytes<'py>(
         .get_type::<PyBytes>()
         .call1((len,))?
         .cast_into::<PyBytes>()?;
-    // SAFETY: the object is new and has `len` bytes. Python lets its creator fill it until it is shared.
+    // SAFETY: the object is new and has `len` bytes. Python lets its creator fill it until it is
+    // shared.
     let out = unsafe {
         slice::from_raw_parts_mut(ffi::PyBytes_AsString(bytes.as_ptr()).cast(), len as usize)
     };

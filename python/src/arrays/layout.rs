@@ -29,7 +29,8 @@ pub enum DType {
 impl DType {
     pub const BYTE: Self = Self::Number("uint", 1);
 
-    /// For a type that its protocol cannot name, such as NumPy's bfloat16. `code` is what the protocol says.
+    /// For a type that its protocol cannot name, such as NumPy's bfloat16. `code` is what the
+    /// protocol says.
     pub fn ask(array: &Bound<PyAny>, code: &str) -> PyResult<Self> {
         let Some(dtype) = array.getattr_opt("dtype")? else {
             return Ok(Self::Named(code.into()));
@@ -83,8 +84,8 @@ pub enum Role {
 }
 
 impl Role {
-    /// Says what to do about an array that `converter` would mend. That returns a copy, so it serves only for a
-    /// source: bytes written to the copy would never reach the array.
+    /// Says what to do about an array that `converter` would mend. That returns a copy, so it
+    /// serves only for a source: bytes written to the copy would never reach the array.
     pub fn advice(self, converter: &str) -> String {
         match self {
             Self::Source => format!("use {converter}"),

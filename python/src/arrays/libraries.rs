@@ -1,4 +1,5 @@
-//! What the protocols do not tell of the best-known libraries' arrays. No library is ever imported here.
+//! What the protocols do not tell of the best-known libraries' arrays. No library is ever imported
+//! here.
 
 use pyo3::{
     intern,
@@ -38,7 +39,8 @@ macro_rules! is_instance {
     }};
 }
 
-/// JAX's arrays are immutable: it shares and caches their values. Its DLPack capsules are too old to say so.
+/// JAX's arrays are immutable: it shares and caches their values. Its DLPack capsules are too old
+/// to say so.
 pub(super) fn is_jax_array(array: &Bound<PyAny>) -> PyResult<bool> {
     is_instance!(array, "jax", "Array")
 }
@@ -47,13 +49,14 @@ pub(super) fn is_masked_array(array: &Bound<PyAny>) -> PyResult<bool> {
     is_instance!(array, "numpy.ma", "MaskedArray")
 }
 
-/// Both of CuPy's protocols give the stream of the current GPU, which may not be the array's, and its DLPack
-/// rounds strides down to whole elements.
+/// Both of CuPy's protocols give the stream of the current GPU, which may not be the array's, and
+/// its DLPack rounds strides down to whole elements.
 pub(super) fn is_cupy_array(array: &Bound<PyAny>) -> PyResult<bool> {
     is_instance!(array, "cupy", "ndarray")
 }
 
-/// Returns the `CUstream` that this thread's CuPy work on a GPU goes to, if the program has imported CuPy.
+/// Returns the `CUstream` that this thread's CuPy work on a GPU goes to, if the program has
+/// imported CuPy.
 pub(super) fn cupy_stream(py: Python, index: u32) -> PyResult<Option<usize>> {
     let Some(cuda) = imported(intern!(py, "cupy.cuda"))? else {
         return Ok(None);

@@ -32,7 +32,8 @@ impl<'py> Array<'py> {
         if libraries::is_masked_array(object)? {
             return Err(layout::has_a_mask());
         }
-        // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface has.
+        // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface
+        // has.
         let refusal = match HostArray::of_buffer_protocol(object, role) {
             Ok(Some(array)) => return Ok(Self::Host(array)),
             other => other.err(),

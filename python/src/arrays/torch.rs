@@ -1,5 +1,6 @@
-//! PyTorch's tensors. Their own `__dlpack__` refuses parameters and every GPU but the current one, and ignores a
-//! pending negation. No protocol tells of a tensor's version, or that its memory has been replaced.
+//! PyTorch's tensors. Their own `__dlpack__` refuses parameters and every GPU but the current one,
+//! and ignores a pending negation. No protocol tells of a tensor's version, or that its memory has
+//! been replaced.
 
 use pyo3::{exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock, types::PyTuple};
 
@@ -10,7 +11,8 @@ use super::{
 };
 use crate::errors::moved;
 
-/// Returns the `CUstream` that this thread's work on a GPU goes to. PyTorch's public call takes 5 µs.
+/// Returns the `CUstream` that this thread's work on a GPU goes to. PyTorch's public call takes
+/// 5 µs.
 pub(super) fn current_stream(py: Python, index: u32) -> PyResult<usize> {
     static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     GETTER
@@ -28,8 +30,8 @@ pub(super) fn uses_cuda(py: Python) -> PyResult<bool> {
         .map_or(Ok(false), |test| test.call0()?.is_truthy())
 }
 
-/// A tensor, and where its bytes were when it was exported. It does not keep the tensor's storage, so that
-/// `model.cpu()` frees that.
+/// A tensor, and where its bytes were when it was exported. It does not keep the tensor's storage,
+/// so that `model.cpu()` frees that.
 pub struct Tensor {
     tensor: Py<PyAny>,
     /// Where its storage started, and where its own bytes started and ended.
@@ -41,7 +43,8 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Returns `None` for an object that is no tensor. The export keeps the storage for as long as it lives.
+    /// Returns `None` for an object that is no tensor. The export keeps the storage for as long as
+    /// it lives.
     pub(super) fn export<'py>(
         tensor: &Bound<'py, PyAny>,
         role: Role,
@@ -118,13 +121,15 @@ impl Tensor {
         Err(moved("tensor", self.start))
     }
 
-    /// Tells autograd of a change in place, so that `backward` refuses a saved tensor that has changed.
+    /// Tells autograd of a change in place, so that `backward` refuses a saved tensor that has
+    /// changed.
     #[inline]
     pub fn raise_version(&self, py: Python) -> PyResult<()> {
         /// The function, and whether it takes a tuple of tensors.
         static INCREMENT: PyOnceLock<(Py<PyAny>, bool)> = PyOnceLock::new();
         let (increment, takes_tuple) = INCREMENT.get_or_try_init(py, || {
-            // This is three times as fast as the public function. Older releases give it a single tensor.
+            // This is three times as fast as the public function. Older releases give it a single
+            // tensor.
             let increment = py.import("torch._C")?.getattr("_increment_version")?;
             let takes_tuple = increment.call1((PyTuple::empty(py),)).is_ok();
             PyResult::Ok((increment.unbind(), takes_tuple))

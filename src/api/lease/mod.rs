@@ -62,8 +62,9 @@ impl Lease {
         &self.core.span
     }
 
-    /// Checks that the adopted memory under the lease is still what was adopted, by one CUDA call of about 50 ns.
-    /// This is for memory whose owner may replace it behind your back, as a framework can.
+    /// Checks that the adopted memory under the lease is still what was adopted, by one CUDA call
+    /// of about 50 ns. This is for memory whose owner may replace it behind your back, as a
+    /// framework can.
     ///
     /// # Errors
     ///
@@ -145,14 +146,16 @@ impl Lease {
     /// Waits until the 32-bit word at `offset` equals `value`, as set by a kernel. Later reads see
     /// what that kernel wrote before a system-scope fence and the flag.
     ///
-    /// For its first 60 ms the wait keeps a core busy, and answers within microseconds. After that it sleeps
-    /// between polls, for a hundredth of the time waited so far and at most 10 ms. The flag must keep its value
-    /// until it has been seen; for a counter, use [`wait_at_least_u32`](Self::wait_at_least_u32).
+    /// For its first 60 ms the wait keeps a core busy, and answers within microseconds. After that
+    /// it sleeps between polls, for a hundredth of the time waited so far and at most 10 ms. The
+    /// flag must keep its value until it has been seen; for a counter, use
+    /// [`wait_at_least_u32`](Self::wait_at_least_u32).
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`](crate::Error::TimedOut), with the last value read. [`Error::ContextFailed`](crate::Error::ContextFailed), once CUDA has found that a
-    /// kernel has crashed in the GPU's primary context. Or those [of any access](Self#errors).
+    /// [`Error::TimedOut`](crate::Error::TimedOut), with the last value read.
+    /// [`Error::ContextFailed`](crate::Error::ContextFailed), once CUDA has found that a kernel has
+    /// crashed in the GPU's primary context. Or those [of any access](Self#errors).
     pub fn wait_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<()> {
         self.wait_since(offset, Awaited::U32(value), Instant::now(), timeout)
             .map(drop)
@@ -164,24 +167,28 @@ impl Lease {
             .map(drop)
     }
 
-    /// Waits as [`wait_u32`](Self::wait_u32) does, until a 32-bit counter has reached or passed `value`. Returns
-    /// the counter.
+    /// Waits as [`wait_u32`](Self::wait_u32) does, until a 32-bit counter has reached or passed
+    /// `value`. Returns the counter.
     ///
-    /// The counter may wrap around. It has reached `value` if it is less than 2^31 ahead of it, modulo 2^32.
+    /// The counter may wrap around. It has reached `value` if it is less than 2^31 ahead of it,
+    /// modulo 2^32.
     pub fn wait_at_least_u32(&self, offset: u64, value: u32, timeout: Duration) -> Result<u32> {
         self.wait_since(offset, Awaited::AtLeastU32(value), Instant::now(), timeout)
             .map(|found| found as u32)
     }
 
-    /// [`wait_at_least_u32`](Self::wait_at_least_u32) for a 64-bit counter, which may be less than 2^63 ahead.
+    /// [`wait_at_least_u32`](Self::wait_at_least_u32) for a 64-bit counter, which may be less than
+    /// 2^63 ahead.
     pub fn wait_at_least_u64(&self, offset: u64, value: u64, timeout: Duration) -> Result<u64> {
         self.wait_since(offset, Awaited::AtLeastU64(value), Instant::now(), timeout)
     }
 
-    /// Goes on with a wait that began at `started`, from which `timeout` counts too. Returns the word.
+    /// Goes on with a wait that began at `started`, from which `timeout` counts too. Returns the
+    /// word.
     ///
-    /// This is for a caller that waits in steps, to look for Ctrl-C between them. If each step were a new wait, it
-    /// would keep a core busy all the time. See [`wait_u32`](Self::wait_u32) for the pauses and the errors.
+    /// This is for a caller that waits in steps, to look for Ctrl-C between them. If each step were
+    /// a new wait, it would keep a core busy all the time. See [`wait_u32`](Self::wait_u32) for the
+    /// pauses and the errors.
     pub fn wait_since(
         &self,
         offset: u64,
@@ -214,8 +221,8 @@ impl Lease {
     }
 
     /// The lease in pieces that are each contiguous in host memory, in order; none in a forked
-    /// child. A lease within one GPU page is one piece, and so is a [`ContiguousLease`] and each lease
-    /// from [`Buffer::leases`](crate::Buffer::leases).
+    /// child. A lease within one GPU page is one piece, and so is a [`ContiguousLease`] and each
+    /// lease from [`Buffer::leases`](crate::Buffer::leases).
     ///
     /// A view cannot outlive its lease:
     ///

@@ -14,11 +14,12 @@ use crate::{
 
 type PollFn<L> = Box<dyn FnMut(&Waker) -> Poll<Result<L>> + Send + Sync>;
 
-/// A lease that is waited for without blocking. It is a [`Future`] that needs no particular runtime.
+/// A lease that is waited for without blocking. It is a [`Future`] that needs no particular
+/// runtime.
 ///
-/// It joins the same fair queue as the blocking calls when it is first polled, and fails as they do,
-/// with [`Error::Leased`] once the [timeout](crate::GpuBuilder::timeout) has passed since its creation.
-/// Dropping it cancels it. It keeps its buffer alive until then, or until it is ready.
+/// It joins the same fair queue as the blocking calls when it is first polled, and fails as they
+/// do, with [`Error::Leased`] once the [timeout](crate::GpuBuilder::timeout) has passed since its
+/// creation. Dropping it cancels it. It keeps its buffer alive until then, or until it is ready.
 ///
 /// A poll never waits for another lease, a swap or BAR1 space. It may unmap and map slots, which
 /// takes tens of microseconds with the `driver` back end and as long as your registrar takes for a

@@ -10,12 +10,13 @@ use crate::{
     state::ContextWatch,
 };
 
-/// How long a wait polls without a pause. Even the shortest sleep takes 50 µs, so this covers a step of 50 ms and
-/// its launch.
+/// How long a wait polls without a pause. Even the shortest sleep takes 50 µs, so this covers a
+/// step of 50 ms and its launch.
 const SPIN: Duration = Duration::from_millis(60);
 /// The longest pause between two polls. A crash is seen at most two pauses after CUDA knows of it.
 const MAX_PAUSE: Duration = Duration::from_millis(10);
-/// How often a wait asks whether the context has failed. A shorter wait asks only if its time runs out.
+/// How often a wait asks whether the context has failed. A shorter wait asks only if its time runs
+/// out.
 const CONTEXT_PERIOD: Duration = Duration::from_millis(2);
 
 /// What [`Lease::wait_since`](crate::Lease::wait_since) waits for.
@@ -72,7 +73,8 @@ pub(super) fn poll(
     let (width, expected) = awaited.width_and_value();
     let mut refresh_at = CONTEXT_PERIOD;
     loop {
-        // The load comes last, so that a flag which was set before the deadline or the crash counts.
+        // The load comes last, so that a flag which was set before the deadline or the crash
+        // counts.
         let waited = started.elapsed();
         let health = context.check();
         let found = load(width)?;

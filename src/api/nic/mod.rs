@@ -1,8 +1,8 @@
 //! NIC registrations that slide, under the same budget as CPU mappings.
 //!
 //! Implement [`Registrar`] over your protection domain (verbs, UCX, libfabric), open a range of a
-//! buffer to it with [`Buffer::register`](crate::Buffer::register), and post work with the address and keys of each
-//! [`NicLease`].
+//! buffer to it with [`Buffer::register`](crate::Buffer::register), and post work with the address
+//! and keys of each [`NicLease`].
 //!
 //! ```
 //! use std::{io, sync::Arc};

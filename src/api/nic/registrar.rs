@@ -35,8 +35,9 @@ pub trait Registrar: Send + Sync + 'static {
     /// # Errors
     ///
     /// Pass the system's error on. `ENOMEM` means that there is no room, so the window shrinks and
-    /// tries again. So do `EFAULT` and `EINVAL`, if BAR1 is short or fragmented, or this range has been
-    /// registered before. Any other error fails the lease. The system's error may be the `source` of yours.
+    /// tries again. So do `EFAULT` and `EINVAL`, if BAR1 is short or fragmented, or this range has
+    /// been registered before. Any other error fails the lease. The system's error may be the
+    /// `source` of yours.
     fn register(&self, piece: &Piece) -> io::Result<Registration>;
 
     /// Whether a registration may stay after its last lease, and be made ahead of its first. Say
@@ -76,8 +77,8 @@ impl Piece<'_> {
         self.export(DmaBufMapping::Default)
     }
 
-    /// [`dma_buf`](Self::dma_buf) with CUDA's PCIe mapping flag. This is for a coherent platform, such as
-    /// Grace Blackwell, whose NIC reaches the GPU over PCIe and not through the CPU.
+    /// [`dma_buf`](Self::dma_buf) with CUDA's PCIe mapping flag. This is for a coherent platform,
+    /// such as Grace Blackwell, whose NIC reaches the GPU over PCIe and not through the CPU.
     ///
     /// # Errors
     ///
@@ -193,7 +194,8 @@ impl NicSource {
     /// Tells a lack of room for `len` bytes from a lasting failure.
     fn classify(&self, cause: io::Error, len: u64) -> MapError {
         const CALL: &str = "registering with the NIC";
-        // A pin needs one free run. Its alignment can waste part of that, unless it is a single page.
+        // A pin needs one free run. Its alignment can waste part of that, unless it is a single
+        // page.
         let run = if len > self.page { 2 * len } else { len };
         let bar1_is_short = || {
             self.device

@@ -13,10 +13,9 @@ pub(crate) use self::lookup::{AllowedLookups, Seccomp};
 use self::{lookup::Lookups, source::DriverSource};
 use super::{AttachError, CpuSource, MapError, Mapper, Prover, Shortage};
 use crate::{
-    device::cuda::pointer,
     device::{
         Device, Memory, Segment,
-        cuda::{Block, Cuda},
+        cuda::{Block, Cuda, pointer},
         rm::Rm,
     },
     error::Limit,
@@ -29,8 +28,9 @@ struct Driver {
     cuda: Arc<Cuda>,
     /// Held from reading BAR1's free space to taking some of it.
     pinning: Mutex<()>,
-    /// A raw access to a sliding mapping cannot return an error, so one descriptor is set aside for its slots.
-    /// Whoever has a node open holds this lock, so that no other thread of ours takes the spare's place.
+    /// A raw access to a sliding mapping cannot return an error, so one descriptor is set aside for
+    /// its slots. Whoever has a node open holds this lock, so that no other thread of ours takes
+    /// the spare's place.
     spare_descriptor: RwLock<Option<File>>,
 }
 
@@ -66,8 +66,8 @@ impl Driver {
         *spare = spare.take().or_else(open_spare);
     }
 
-    /// Runs `map` on a new descriptor of the GPU's node. A mapping keeps the node open by itself, so a slot holds no
-    /// descriptor, and evicting one would free none.
+    /// Runs `map` on a new descriptor of the GPU's node. A mapping keeps the node open by itself,
+    /// so a slot holds no descriptor, and evicting one would free none.
     fn with_node<T>(&self, map: impl FnOnce(&File) -> Result<T, MapError>) -> Result<T, MapError> {
         let open = || {
             let failed =
@@ -92,7 +92,8 @@ impl Driver {
         mapped
     }
 
-    /// Returns the blocks under some memory in order of address, without those that have been freed.
+    /// Returns the blocks under some memory in order of address, without those that have been
+    /// freed.
     fn blocks(&self, memory: &Memory) -> Result<Vec<Block>, Unavailable> {
         let is_live = |segment: &&Segment| !memory.is_adopted || !segment.is_freed(&*self.cuda);
         let mut blocks: Vec<Block> = Vec::new();
@@ -113,9 +114,10 @@ impl Driver {
                 let block = block.ok_or_else(|| {
                     Unavailable::Doubt("CUDA gives no usable extent for the memory".into())
                 })?;
-                // A graph's allocation keeps its address and its buffer ID when a launch gives it other memory. It has
-                // no context. Memory from another process's IPC handle has one, but on branch 580 CUDA refuses to
-                // share or export it before it asks the driver, so no lookup learns its object.
+                // A graph's allocation keeps its address and its buffer ID when a launch gives it
+                // other memory. It has no context. Memory from another process's IPC handle has
+                // one, but on branch 580 CUDA refuses to share or export it before it asks the
+                // driver, so no lookup learns its object.
                 if !(block.is_exportable
                     || block.has_ipc_handle
                     || block.is_pooled

@@ -69,11 +69,12 @@ impl DriverSource {
         &self.blocks[self.blocks.partition_point(|block| block.range.end <= at)..]
     }
 
-    /// Returns the most that the next piece of a slot may take, with `rest` of its `whole` bytes to go.
+    /// Returns the most that the next piece of a slot may take, with `rest` of its `whole` bytes to
+    /// go.
     ///
-    /// Up to branch 560 the driver refuses a mapping that fits no free run of BAR1, and logs an error.
-    /// Later branches split it over several runs, and x86 then maps it without write-combining. So on a
-    /// small BAR1 we ask only for what fits one run.
+    /// Up to branch 560 the driver refuses a mapping that fits no free run of BAR1, and logs an
+    /// error. Later branches split it over several runs, and x86 then maps it without
+    /// write-combining. So on a small BAR1 we ask only for what fits one run.
     fn longest_piece(&self, rest: u64, whole: u64) -> Result<u64, MapError> {
         let cuda = &self.driver.cuda;
         let page = self.driver.cuda.info().page;
@@ -99,7 +100,8 @@ impl DriverSource {
         self.driver.cuda.info().aperture == Aperture::Small
     }
 
-    /// Maps the first piece of `rest`, which is the end of a slot of `whole` bytes. Returns its length.
+    /// Maps the first piece of `rest`, which is the end of a slot of `whole` bytes. Returns its
+    /// length.
     fn add_piece(
         &self,
         mapping: &mut Mapping<Bar1Mapping>,

@@ -2,7 +2,8 @@
 //!
 //! gdrdrv numbers the pins of one `gdr_open` by a running count of their host pages. libgdrapi 2.3
 //! to 2.6 keeps only 32 bits of that number, and the module answers a number that it does not know
-//! with its oldest live pin. So after 16 TiB of pins, a connection maps and unpins the wrong memory.
+//! with its oldest live pin. So after 16 TiB of pins, a connection maps and unpins the wrong
+//! memory.
 
 use std::{
     fs::File,

@@ -23,10 +23,9 @@ use super::{
     mapping::flush,
 };
 use crate::{
-    device::cuda::pointer,
     device::{
         Device, Memory, Segment,
-        cuda::{Attribute, Cuda},
+        cuda::{Attribute, Cuda, pointer},
     },
     error::{Error, Limit},
     range,
@@ -39,7 +38,8 @@ struct Gdrcopy {
     unflushed_unmaps: Arc<AtomicU64>,
 }
 
-/// Loads libgdrapi, unless that is our own drop-in. Going through it would only add a second window.
+/// Loads libgdrapi, unless that is our own drop-in. Going through it would only add a second
+/// window.
 pub(crate) fn load() -> Result<Gdrapi, Unavailable> {
     let api = gdrcopy_sys::load()?;
     // SAFETY: the library is loaded already, and the symbol is only looked for.
@@ -114,8 +114,8 @@ impl Mapper for Gdrcopy {
 impl GdrcopySource {
     /// Classifies a failed pin of `len` bytes in `segment`.
     ///
-    /// `EINVAL` is the driver's answer to a bad range. The open kernel modules report a full BAR1 as
-    /// `ENOMEM`, but a proprietary one has been seen to say `EINVAL` for that too.
+    /// `EINVAL` is the driver's answer to a bad range. The open kernel modules report a full BAR1
+    /// as `ENOMEM`, but a proprietary one has been seen to say `EINVAL` for that too.
     fn pin_error(&self, error: io::Error, segment: &Segment, len: u64) -> MapError {
         const CALL: &str = "gdr_pin_buffer";
         if error.raw_os_error() != Some(libc::EINVAL) {
@@ -240,8 +240,9 @@ impl Drop for GdrcopySlot {
     fn drop(&mut self) {
         match &self.unflushed_unmaps {
             // The owner may free this memory at any moment. gdrdrv then revokes the mapping, and a
-            // read raises SIGBUS; its callback flag can change just after it is checked. So the slot
-            // is not read. Its writes were fenced, so they reach the GPU ahead of the driver's unpin.
+            // read raises SIGBUS; its callback flag can change just after it is checked. So the
+            // slot is not read. Its writes were fenced, so they reach the GPU ahead of the driver's
+            // unpin.
             Some(count) => _ = count.fetch_add(1, Relaxed),
             // SAFETY: the mapping is live, and so is the memory.
             None => unsafe { flush(self.host as u64) },

@@ -67,8 +67,8 @@ pub struct CudaMemory {
 pub struct Adopted<'a>(Buffer, PhantomData<&'a ()>);
 
 impl<'a> Adopted<'a> {
-    /// Adopts part of a buffer's memory, in any handle of its GPU. No lease or swap of the result may
-    /// outlive it.
+    /// Adopts part of a buffer's memory, in any handle of its GPU. No lease or swap of the result
+    /// may outlive it.
     pub fn part_of(gpu: &Gpu, buffer: &'a Buffer, offset: u64, len: u64) -> Result<Self> {
         let address = address(buffer, offset, len as usize)?;
         // SAFETY: the range is in the buffer, and the borrow keeps that from being freed.
@@ -159,8 +159,8 @@ impl CudaMemory {
         }
     }
 
-    /// Allocations side by side in one reservation, each of `granules[n]` granules. `exportable` ones have
-    /// a descriptor handle and the RDMA flag, and the others have neither.
+    /// Allocations side by side in one reservation, each of `granules[n]` granules. `exportable`
+    /// ones have a descriptor handle and the RDMA flag, and the others have neither.
     pub fn virtual_memory(
         context: &CudaContext,
         granules: &[usize],
@@ -173,9 +173,9 @@ impl CudaMemory {
         )?;
         let rdma = context
             .attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
-        // SAFETY: all zeroes are valid properties. A location is a kind (1 is a device) and a number
-        // in every CUDA version, though the field's name differs. Each call uses what an earlier one
-        // made, and each cleanup runs once, in reverse order.
+        // SAFETY: all zeroes are valid properties. A location is a kind (1 is a device) and a
+        // number in every CUDA version, though the field's name differs. Each call uses what an
+        // earlier one made, and each cleanup runs once, in reverse order.
         unsafe {
             let location = mem::transmute::<[i32; 2], sys::CUmemLocation>([1, context.cu_device()]);
             let mut properties: sys::CUmemAllocationProp = mem::zeroed();

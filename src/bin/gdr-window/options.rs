@@ -93,7 +93,8 @@ impl GpuOptions {
         self.open_with(Gpu::builder())
     }
 
-    /// Opens the GPU for a check of the machine, which must not pass on the simulator unless that was asked for.
+    /// Opens the GPU for a check of the machine, which must not pass on the simulator unless that
+    /// was asked for.
     pub fn open_without_fallback(&self) -> Result<Opened> {
         let device = self
             .device
@@ -158,7 +159,8 @@ impl GpuOptions {
         Ok(Opened { gpu, sim, index })
     }
 
-    /// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of it.
+    /// Refuses a given budget that could fill a real BAR1, since the caller is going to use all of
+    /// it.
     pub fn check_headroom(&self, opened: &Opened) -> Result<()> {
         if self.window.is_some() && opened.sim.is_none() {
             let most = Card::of(opened.index)?.default_budget;

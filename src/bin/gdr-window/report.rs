@@ -33,7 +33,8 @@ pub fn print(mut out: impl Write, result: &(impl Serialize + Display), json: boo
     Ok(())
 }
 
-/// Once this is set no more bars are drawn, since those of several threads would overwrite each other.
+/// Once this is set no more bars are drawn, since those of several threads would overwrite each
+/// other.
 pub static HIDES_PROGRESS: AtomicBool = AtomicBool::new(false);
 
 /// A bar of `steps`, drawn only on a terminal and cleared when dropped.

@@ -1,4 +1,5 @@
-//! Copies to and from device memory that share nothing with the library's: `cuMemcpy`, or the simulator's.
+//! Copies to and from device memory that share nothing with the library's: `cuMemcpy`, or the
+//! simulator's.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;

@@ -17,8 +17,8 @@ const DEFAULT_MAX_FRAMES: u64 = 256;
 /// connections: a sender that reconnects goes on behind the frames that are still held.
 pub struct gdrw_frame_ring(#[cfg(feature = "rdma")] pub(super) FrameRing);
 
-/// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames` follows it,
-/// and frame n has entry n % `max_frames`. Read both through volatile pointers.
+/// How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames`
+/// follows it, and frame n has entry n % `max_frames`. Read both through volatile pointers.
 #[repr(C)]
 pub struct gdrw_doorbell {
     /// How many frames have been published. The host writes it.
@@ -55,8 +55,8 @@ const _: () = assert!(
 pub struct gdrw_frame_ring_options {
     /// How many frames may hold space at once, up to 65,536. The default is 256.
     pub max_frames: u64,
-    /// The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame ring leases those
-    /// bytes and zeroes both counts, so launch the kernel afterwards.
+    /// The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame
+    /// ring leases those bytes and zeroes both counts, so launch the kernel afterwards.
     pub doorbell: *const gdrw_buffer,
     /// Where the doorbell starts in that buffer: a multiple of 8.
     pub doorbell_offset: u64,
@@ -65,8 +65,8 @@ pub struct gdrw_frame_ring_options {
 // SAFETY: it is integers and a raw pointer of one size.
 unsafe impl Growable for gdrw_frame_ring_options {}
 
-/// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and its
-/// length must be multiples of 256. Null `options` are all zero.
+/// Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and
+/// its length must be multiples of 256. Null `options` are all zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_frame_ring(
     buffer: Option<&gdrw_buffer>,
@@ -99,8 +99,8 @@ pub unsafe extern "C" fn gdrw_buffer_frame_ring(
     )
 }
 
-/// Lets the sender use the space of the frame with this number again. Kernels must have finished with it.
-/// Frames may be released in any order, but space comes back oldest first.
+/// Lets the sender use the space of the frame with this number again. Kernels must have finished
+/// with it. Frames may be released in any order, but space comes back oldest first.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_ring_release(
     ring: Option<&gdrw_frame_ring>,
@@ -115,11 +115,12 @@ pub extern "C" fn gdrw_frame_ring_drop(ring: Option<Box<gdrw_frame_ring>>) {
     release(ring);
 }
 
-/// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one thread at a time.
+/// Fills a receiver's frame ring. Each frame arrives whole and in order, or not at all. For one
+/// thread at a time.
 pub struct gdrw_frame_sender(#[cfg(feature = "rdma")] FrameSender);
 
-/// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream this is. This ends
-/// `sender`, even if it fails.
+/// Asks the receiver, which must be a server, for a frame ring. `tag` tells it which frame stream
+/// this is. This ends `sender`, even if it fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_sender_into_stream(
     sender: Option<Box<gdrw_sender>>,
@@ -160,8 +161,9 @@ pub extern "C" fn gdrw_frame_sender_ring_len(
     )
 }
 
-/// Sends a range as one frame. It waits until the frame ring has room, and returns once the range may be changed.
-/// After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and you may call again.
+/// Sends a range as one frame. It waits until the frame ring has room, and returns once the range
+/// may be changed. After `GDRW_ERROR_TIMED_OUT` for lack of room, nothing of the frame was sent and
+/// you may call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_sender_send(
     sender: Option<&mut gdrw_frame_sender>,
@@ -193,7 +195,8 @@ pub unsafe extern "C" fn gdrw_frame_sender_send_bytes(
     }))
 }
 
-/// Waits until the receiver has published every frame so far. Only this tells that they have arrived.
+/// Waits until the receiver has published every frame so far. Only this tells that they have
+/// arrived.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_frame_sender_flush(sender: Option<&mut gdrw_frame_sender>) -> gdrw_status {
     run(with_rdma!(Ok(required("sender", sender)?.0.flush()?)))

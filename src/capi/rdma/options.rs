@@ -18,13 +18,15 @@ use crate::rdma::{Canceller, Mode, Options};
 
 /// How one side lets its NIC reach its buffers: a `GDRW_MODE_` value. The sides need not agree.
 pub type gdrw_mode = u32;
-/// Whichever of direct and staged costs less at each size. Bytes that cannot go directly are staged.
+/// Whichever of direct and staged costs less at each size. Bytes that cannot go directly are
+/// staged.
 pub const GDRW_MODE_AUTO: gdrw_mode = 0;
 /// Slide a window of registrations over the buffer, or fail.
 pub const GDRW_MODE_DIRECT: gdrw_mode = 1;
 /// Go through a staging ring that is registered once. It suits many small transfers.
 pub const GDRW_MODE_STAGED: gdrw_mode = 2;
-/// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the GPU.
+/// Go through a staging ring in host memory, where PCIe ACS or an IOMMU blocks the NIC from the
+/// GPU.
 pub const GDRW_MODE_HOST: gdrw_mode = 3;
 
 /// Ends waits from another thread, or from a signal handler.
@@ -41,18 +43,20 @@ pub struct gdrw_rdma_options {
     pub ring_len: u64,
     /// How long each step of connecting may take. The default is `timeout_ms`.
     pub handshake_timeout_ms: u32,
-    /// A receiver ends a connection whose sender has sent nothing for this long. By default it never does.
+    /// A receiver ends a connection whose sender has sent nothing for this long. By default it
+    /// never does.
     pub idle_timeout_ms: u32,
     /// How many connections a server has at most. The default is 256.
     pub max_connections: u32,
-    /// The packets' traffic class, up to 255: four times the DSCP, plus the ECN bits. The default is the
-    /// system's.
+    /// The packets' traffic class, up to 255: four times the DSCP, plus the ECN bits. The default
+    /// is the system's.
     pub traffic_class: u32,
     /// 1 registers data without relaxed ordering, which some hosts need for full speed.
     pub strict_ordering: u32,
     /// 1 exports dma-bufs with the PCIe mapping, which the NICs of some coherent platforms need.
     pub pcie_mapping: u32,
-    /// A numeric address of ours to connect from, which chooses the NIC. By default the routing table does.
+    /// A numeric address of ours to connect from, which chooses the NIC. By default the routing
+    /// table does.
     pub source: *const c_char,
     /// What can end every wait of the handle that is made, and of its connections.
     pub canceller: *const gdrw_canceller,
@@ -83,8 +87,8 @@ unsafe fn parse<T: FromStr>(
 
 /// # Safety
 ///
-/// Unless null, `address` must end with a zero byte, and `options` must point to `size` bytes whose pointers
-/// are valid or null.
+/// Unless null, `address` must end with a zero byte, and `options` must point to `size` bytes whose
+/// pointers are valid or null.
 #[cfg(feature = "rdma")]
 pub(super) unsafe fn settings(
     address: *const c_char,
@@ -158,8 +162,8 @@ pub extern "C" fn gdrw_canceller_new(
     create(out, with_rdma!(Ok(gdrw_canceller(Canceller::new()?))))
 }
 
-/// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a frame
-/// that is under way fails, which ends its connection. A signal handler may call this.
+/// Makes each call that would wait, now or later, give `GDRW_ERROR_CANCELLED`. A transfer or a
+/// frame that is under way fails, which ends its connection. A signal handler may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_canceller_cancel(canceller: Option<&gdrw_canceller>) -> gdrw_status {
     run(with_rdma!(

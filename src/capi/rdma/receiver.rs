@@ -27,8 +27,8 @@ pub struct gdrw_receiver(#[cfg(feature = "rdma")] Receiver);
 /// What `gdrw_receiver_receive_with` does besides receiving. In every field, zero is the default.
 #[repr(C)]
 pub struct gdrw_incoming {
-    /// Holds a flag that a kernel polls. It is stored once all of the transfer is visible to kernels, and
-    /// never after a failure.
+    /// Holds a flag that a kernel polls. It is stored once all of the transfer is visible to
+    /// kernels, and never after a failure.
     pub flag: *const gdrw_lease,
     /// Where the flag is in that lease.
     pub flag_offset: u64,
@@ -127,8 +127,8 @@ pub unsafe extern "C" fn gdrw_receiver_info(
 }
 
 /// Waits for the sender's next transfer, and gives its length and tag without taking it. The length
-/// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are no
-/// more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
+/// comes from the peer, so check it before you allocate. `GDRW_ERROR_CLOSED` means that there are
+/// no more, and after `GDRW_ERROR_TIMED_OUT` you may call again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_receiver_offer(
     receiver: Option<&mut gdrw_receiver>,

@@ -6,7 +6,8 @@ use crate::capi::{arguments::Growable, status::Result};
 #[cfg(feature = "rdma")]
 use crate::rdma::{ConnectionInfo, Path, Report};
 
-/// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_` value.
+/// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_`
+/// value.
 pub type gdrw_path = u32;
 /// Directly, with one dma-buf for each slot.
 pub const GDRW_PATH_DMA_BUF: gdrw_path = 1;

@@ -12,8 +12,8 @@ use crate::capi::{
 #[cfg(feature = "rdma")]
 use crate::rdma::Ring;
 
-/// A staging area that is registered once, so that its address and keys stay valid. It starts zeroed.
-/// Flow control is between you and your peer. For one thread at a time.
+/// A staging area that is registered once, so that its address and keys stay valid. It starts
+/// zeroed. Flow control is between you and your peer. For one thread at a time.
 pub struct gdrw_ring {
     #[cfg(feature = "rdma")]
     ring: Ring,
@@ -37,7 +37,8 @@ pub struct gdrw_ring_keys {
 // SAFETY: it is integers, with no padding.
 unsafe impl Growable for gdrw_ring_keys {}
 
-/// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease does.
+/// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease
+/// does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_ring_in_gpu(
     gpu: Option<&gdrw_gpu>,
@@ -60,8 +61,8 @@ pub unsafe extern "C" fn gdrw_ring_in_gpu(
     )
 }
 
-/// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The registrar gets a host
-/// address, and a null `piece`.
+/// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The
+/// registrar gets a host address, and a null `piece`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_ring_in_host(
     gpu: Option<&gdrw_gpu>,
@@ -122,8 +123,8 @@ pub extern "C" fn gdrw_ring_load(
     )?)))
 }
 
-/// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`. Kernels see them
-/// once this returns, and the NIC may fill that part of the staging ring again.
+/// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`.
+/// Kernels see them once this returns, and the NIC may fill that part of the staging ring again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_ring_unload(
     ring: Option<&mut gdrw_ring>,
@@ -139,7 +140,8 @@ pub extern "C" fn gdrw_ring_unload(
     )?)))
 }
 
-/// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have been stopped.
+/// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have
+/// been stopped.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_ring_drop(ring: Option<Box<gdrw_ring>>) {
     release(ring);

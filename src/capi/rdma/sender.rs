@@ -24,9 +24,9 @@ use crate::rdma::{Outgoing, Sender};
 pub struct gdrw_sender(#[cfg(feature = "rdma")] pub(super) Sender);
 
 /// Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
-/// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all zero.
-/// In a library built without RDMA, this and the other calls on connections, frame rings and staging rings give
-/// `GDRW_ERROR_UNSUPPORTED`.
+/// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all
+/// zero. In a library built without RDMA, this and the other calls on connections, frame rings and
+/// staging rings give `GDRW_ERROR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_rdma_connect(
     gpu: Option<&gdrw_gpu>,

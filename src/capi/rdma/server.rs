@@ -24,7 +24,8 @@ use crate::capi::{
 #[cfg(feature = "rdma")]
 use crate::rdma::{ConnectionId, Event, Server};
 
-/// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that you lack.
+/// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that
+/// you lack.
 pub type gdrw_event_kind = u32;
 /// Nothing happened in time.
 pub const GDRW_EVENT_NONE: gdrw_event_kind = 0;
@@ -43,8 +44,8 @@ pub const GDRW_EVENT_CLOSED: gdrw_event_kind = 6;
 /// A peer tried to connect, and no connection came about. The server goes on.
 pub const GDRW_EVENT_HANDSHAKE_FAILED: gdrw_event_kind = 7;
 
-/// An event. The numbers that do not apply are zero, and such strings are empty. The strings last until
-/// the server's next `gdrw_server_next_event`.
+/// An event. The numbers that do not apply are zero, and such strings are empty. The strings last
+/// until the server's next `gdrw_server_next_event`.
 #[repr(C)]
 pub struct gdrw_event {
     /// What has happened.
@@ -53,12 +54,13 @@ pub struct gdrw_event {
     pub status: gdrw_status,
     /// The connection's number, which the server never uses twice.
     pub connection: u64,
-    /// The length of the transfer or the frame. If a connection ended during a transfer, how many bytes
-    /// from its start are known to have arrived.
+    /// The length of the transfer or the frame. If a connection ended during a transfer, how many
+    /// bytes from its start are known to have arrived.
     pub len: u64,
     /// The number that the sender gave the transfer, the frame stream or the frame.
     pub tag: u64,
-    /// How many frames the frame ring had published before this one. Give it to `gdrw_frame_ring_release`.
+    /// How many frames the frame ring had published before this one. Give it to
+    /// `gdrw_frame_ring_release`.
     pub number: u64,
     /// Where the frame starts in the frame ring's buffer.
     pub offset: u64,
@@ -75,8 +77,9 @@ pub struct gdrw_event {
 // SAFETY: it is integers and raw pointers, with no padding.
 unsafe impl Growable for gdrw_event {}
 
-/// Serves a listening address and all of its connections. It has no thread of its own, and is for one
-/// thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.
+/// Serves a listening address and all of its connections. It has no thread of its own, and is for
+/// one thread at a time. Until a connection's `GDRW_EVENT_CLOSED` has been taken, calls that name
+/// it succeed.
 pub struct gdrw_server {
     #[cfg(feature = "rdma")]
     server: Server,
@@ -188,8 +191,8 @@ pub extern "C" fn gdrw_server_fd(
     )
 }
 
-/// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for ever. The
-/// failure of a connection is an event, and no error.
+/// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for
+/// ever. The failure of a connection is an event, and no error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_server_next_event(
     server: Option<&mut gdrw_server>,
@@ -211,8 +214,8 @@ pub unsafe extern "C" fn gdrw_server_next_event(
     }))
 }
 
-/// Takes the transfer that a connection offers, into the start of a range. After an error, such as a
-/// range that is too short, the offer still stands.
+/// Takes the transfer that a connection offers, into the start of a range. After an error, such as
+/// a range that is too short, the offer still stands.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_server_receive(
     server: Option<&mut gdrw_server>,
@@ -228,8 +231,9 @@ pub extern "C" fn gdrw_server_receive(
     )?)))
 }
 
-/// Gives a frame ring to a connection that has asked for one, until that connection ends. If another is filling
-/// the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call again.
+/// Gives a frame ring to a connection that has asked for one, until that connection ends. If
+/// another is filling the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call
+/// again.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_server_offer_ring(
     server: Option<&mut gdrw_server>,
@@ -255,7 +259,8 @@ pub extern "C" fn gdrw_server_decline(
         .decline(ConnectionId(connection))?)))
 }
 
-/// Ends a connection. The frames that have arrived are still reported, and then its `GDRW_EVENT_CLOSED`.
+/// Ends a connection. The frames that have arrived are still reported, and then its
+/// `GDRW_EVENT_CLOSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_server_close(
     server: Option<&mut gdrw_server>,

@@ -59,7 +59,8 @@ pub(super) struct Access {
     pub(super) flags: u32,
 }
 
-/// `CUipcMemHandle`. NVIDIA documents it as 64 opaque bytes; these are the fields seen on branch 580.
+/// `CUipcMemHandle`. NVIDIA documents it as 64 opaque bytes; these are the fields seen on branch
+/// 580.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct IpcHandle {
@@ -88,8 +89,8 @@ pub(super) struct CudaError {
 }
 
 impl CudaError {
-    /// Whether the context runs no more work after this error, and gives it for every later call. Those are the
-    /// errors of uncorrectable memory and links, and the faults of kernels.
+    /// Whether the context runs no more work after this error, and gives it for every later call.
+    /// Those are the errors of uncorrectable memory and links, and the faults of kernels.
     pub(super) fn is_sticky(self) -> bool {
         matches!(
             self.code,
@@ -135,7 +136,8 @@ macro_rules! api {
         impl Api {
             fn resolve(library: &'static Library) -> Result<Self, &'static str> {
                 Ok(Self { $($name: {
-                    // SAFETY: each type is that of the function in CUDA 12, and the library stays loaded.
+                    // SAFETY: each type is that of the function in CUDA 12, and the library stays
+                    // loaded.
                     let function = unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }.ok();
                     if function.is_none() && stringify!($($optional)?).is_empty() {
                         return Err(stringify!($name));

@@ -1,9 +1,10 @@
 //! Tells whether any thread may be capturing a CUDA graph.
 //!
-//! Asking about all of a context's work fails every capture that is under way, in any capture mode. CUDA tells
-//! whether one stream is capturing, but not whether any is. However, it numbers a process's graphs in
-//! sequence, and each capture begins by making one. So a gap between the numbers of two empty graphs of ours
-//! shows that a capture may have begun. Nothing shows its end, so it is taken to last for [`LONGEST_CAPTURE`].
+//! Asking about all of a context's work fails every capture that is under way, in any capture mode.
+//! CUDA tells whether one stream is capturing, but not whether any is. However, it numbers a
+//! process's graphs in sequence, and each capture begins by making one. So a gap between the
+//! numbers of two empty graphs of ours shows that a capture may have begun. Nothing shows its end,
+//! so it is taken to last for [`LONGEST_CAPTURE`].
 
 use std::{
     ffi::CString,
@@ -43,7 +44,8 @@ fn is_within(period: Duration, time: Option<Instant>) -> bool {
     time.is_some_and(|time| time.elapsed() < period)
 }
 
-/// Makes an empty graph, and returns its number. Before CUDA 13.1, only the graph's drawing tells that.
+/// Makes an empty graph, and returns its number. Before CUDA 13.1, only the graph's drawing tells
+/// that.
 fn next_graph_number(cuda: &Cuda) -> Option<u64> {
     let drawing = File::from(memfd_create("gdr-window-graph", MemfdFlags::CLOEXEC).ok()?);
     let path = CString::new(format!("/proc/self/fd/{}", drawing.as_raw_fd())).ok()?;
@@ -60,8 +62,8 @@ fn next_graph_number(cuda: &Cuda) -> Option<u64> {
     label.split('"').next()?.parse().ok()
 }
 
-/// Whether a capture may be under way. Where the graphs' numbers cannot be read, the first such failure
-/// counts as a gap.
+/// Whether a capture may be under way. Where the graphs' numbers cannot be read, the first such
+/// failure counts as a gap.
 pub(super) fn may_be_capturing(cuda: &Cuda) -> bool {
     let mut graphs = lock(GRAPHS.get());
     if is_within(LONGEST_CAPTURE, graphs.gap_at) && is_within(READING_PERIOD, graphs.read_at) {
@@ -77,6 +79,7 @@ pub(super) fn may_be_capturing(cuda: &Cuda) -> bool {
     if has_gap {
         graphs.gap_at = graphs.read_at;
     }
-    // SAFETY: the default stream is always live. It shows a capture of any stream that synchronises with it.
+    // SAFETY: the default stream is always live. It shows a capture of any stream that synchronises
+    // with it.
     is_within(LONGEST_CAPTURE, graphs.gap_at) || unsafe { cuda.is_capturing(0) }.unwrap_or(false)
 }

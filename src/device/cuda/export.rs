@@ -1,6 +1,7 @@
 //! The calls by which CUDA shares memory with other processes and devices.
 //!
-//! The memory must not be freed meanwhile: libcuda can crash if another thread unmaps it during an export.
+//! The memory must not be freed meanwhile: libcuda can crash if another thread unmaps it during an
+//! export.
 
 use std::{
     io,
@@ -16,7 +17,8 @@ use crate::{device::DmaBufMapping, error::Result, range};
 
 const DMA_BUF: u32 = 1;
 
-/// Returns a descriptor through which the kernel driver can find the exportable allocation at `address`.
+/// Returns a descriptor through which the kernel driver can find the exportable allocation at
+/// `address`.
 pub(crate) fn export_allocation(cuda: &Cuda, address: u64) -> Result<OwnedFd> {
     let mut fd = -1;
     cuda.with_handle(address, |handle| {

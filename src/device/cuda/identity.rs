@@ -49,7 +49,8 @@ pub(crate) fn cuda_version() -> Result<u32> {
     Ok(version as u32)
 }
 
-/// Returns the PCI addresses of the visible GPUs, or `None` if the program has not initialised CUDA. This does not.
+/// Returns the PCI addresses of the visible GPUs, or `None` if the program has not initialised
+/// CUDA. This does not.
 pub(crate) fn visible_gpus() -> Result<Option<Vec<String>>> {
     let mut count = 0;
     // SAFETY: the call only stores the count, or fails for want of initialisation.

@@ -7,8 +7,7 @@ use super::{
     api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY, POSIX_FD},
 };
 use crate::{
-    device::cuda::pointer,
-    device::{Device, Memory},
+    device::{Device, Memory, cuda::pointer},
     error::{Error, Result},
     process::{address_space_error, report},
     stats::size,
@@ -28,7 +27,8 @@ struct PlainAllocation {
 impl Drop for PlainAllocation {
     fn drop(&mut self) {
         let Self { cuda, address, id } = self;
-        // If the program has reset the context, the memory has gone, and the address may be its own by now.
+        // If the program has reset the context, the memory has gone, and the address may be its own
+        // by now.
         if cuda.allocation_id(*address) == *id {
             // SAFETY: we own the allocation.
             cuda.tear_down(|api| unsafe { api.cuMemFree_v2(*address) });

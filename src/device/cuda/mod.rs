@@ -47,7 +47,8 @@ pub(crate) struct Cuda {
     pub(crate) rm: Result<Arc<Rm>, Unavailable>,
     info: DeviceInfo,
     context: usize,
-    /// A stream with no work, through which the context's state is asked for. It is created on first use.
+    /// A stream with no work, through which the context's state is asked for. It is created on
+    /// first use.
     idle_stream: Mutex<Option<RawStream>>,
     teardown: Arc<TeardownErrors>,
 }
@@ -89,7 +90,8 @@ impl Cuda {
         Ok(result)
     }
 
-    /// Makes CUDA calls with our context current and in relaxed capture mode, and leaves the thread as it was.
+    /// Makes CUDA calls with our context current and in relaxed capture mode, and leaves the thread
+    /// as it was.
     #[inline]
     fn call(&self, calls: impl FnOnce(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         let api = self.identity.api;
@@ -104,14 +106,15 @@ impl Cuda {
         }
     }
 
-    /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go of
-    /// their memory, so it is made once more. Failing twice means that the context's work is dead.
+    /// Waits for copies. A wait that fails may not have waited, and the caller is about to let go
+    /// of their memory, so it is made once more. Failing twice means that the context's work is
+    /// dead.
     fn wait_or_retry(&self, wait: impl Fn(&Api) -> Result<(), CudaError>) -> Result<(), CudaError> {
         self.call(&wait).inspect_err(|_| _ = self.call(&wait))
     }
 
-    /// Runs calls that have nothing to do with any graph. Otherwise CUDA would fail them while a thread
-    /// is capturing one, and spoil that capture.
+    /// Runs calls that have nothing to do with any graph. Otherwise CUDA would fail them while a
+    /// thread is capturing one, and spoil that capture.
     #[inline]
     fn with_relaxed_capture_mode<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut mode = RELAXED_CAPTURE;
@@ -383,7 +386,8 @@ impl Device for Cuda {
             let Err(error) = submit(rest) else {
                 return Ok(());
             };
-            // CUDA refuses a copy that begins in page-locked memory and runs out of that allocation.
+            // CUDA refuses a copy that begins in page-locked memory and runs out of that
+            // allocation.
             let host = op.skip(done).host().filter(|_| error.code == INVALID_VALUE);
             let part = host
                 .and_then(|host| pointer::page_locked_len(self, host, rest))

@@ -17,8 +17,8 @@ const HOST_MEMORY: u64 = 1;
 const DEVICE_MEMORY: u64 = 2;
 const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has been freed";
 
-/// The device addresses that one of the kernel driver's memory objects backs. Small allocations share
-/// a block, and one from a stream-ordered pool may span many.
+/// The device addresses that one of the kernel driver's memory objects backs. Small allocations
+/// share a block, and one from a stream-ordered pool may span many.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Block {
     pub(crate) range: Range<u64>,
@@ -59,8 +59,8 @@ fn allocated_near(api: &Api, address: u64) -> Option<u64> {
         .find(|&at| api.pointer(Pointer::BufferId, at).is_some())
 }
 
-/// Returns the number of the GPU that has memory in the pin unit around `address`. This does not initialise
-/// CUDA.
+/// Returns the number of the GPU that has memory in the pin unit around `address`. This does not
+/// initialise CUDA.
 pub(crate) fn device_of(address: u64) -> Result<u32> {
     let api = Api::load()?;
     let ordinal = allocated_near(api, address).and_then(|at| api.pointer(Pointer::Ordinal, at));
@@ -72,8 +72,8 @@ pub(crate) fn device_of(address: u64) -> Result<u32> {
     ordinal.map(|ordinal| ordinal as u32).ok_or_else(unknown)
 }
 
-/// Returns allocations whose blocks together hold a range. Its first and last pin units must each have
-/// an allocation, and the rest of it may be other allocations or gaps in those blocks.
+/// Returns allocations whose blocks together hold a range. Its first and last pin units must each
+/// have an allocation, and the rest of it may be other allocations or gaps in those blocks.
 pub(super) fn segments_around(cuda: &Cuda, range: &Range<u64>) -> Result<Vec<Segment>> {
     let refuse = |reason: String| Error::NotDeviceMemory {
         address: range.start,
@@ -161,8 +161,8 @@ pub(super) fn segments(cuda: &Cuda, range: &Range<u64>) -> Result<Vec<Segment>> 
     Ok(segments)
 }
 
-/// Returns how many of `len` bytes of host memory lie in the page-locked allocation at their start, if there
-/// is one.
+/// Returns how many of `len` bytes of host memory lie in the page-locked allocation at their start,
+/// if there is one.
 pub(super) fn page_locked_len(cuda: &Cuda, start: u64, len: u64) -> Option<u64> {
     if cuda.pointer(Pointer::MemoryType, start)? != HOST_MEMORY {
         return None;
@@ -172,7 +172,8 @@ pub(super) fn page_locked_len(cuda: &Cuda, start: u64, len: u64) -> Option<u64> 
     if holds(len) {
         return Some(len);
     }
-    // CUDA gives the extent of registered memory only in device addresses, which may differ from the host's.
+    // CUDA gives the extent of registered memory only in device addresses, which may differ from
+    // the host's.
     let mut inside = 1;
     let mut outside = len;
     while outside - inside > 1 {

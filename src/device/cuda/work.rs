@@ -5,8 +5,8 @@
 //! | `cuCtxRecordEvent`, `cuCtxSynchronize` | Yes | No |
 //! | `cuMemFree` | No | Yes, which beside a persistent kernel is for ever |
 //!
-//! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a program that
-//! never stops making graphs.
+//! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a
+//! program that never stops making graphs.
 
 use std::{
     sync::{Arc, Mutex},
@@ -18,8 +18,10 @@ use super::{
     api::{CAPTURE_UNSUPPORTED, CudaError},
 };
 use crate::{
-    device::cuda::{capture, memory},
-    device::{Device, Event, QueuedWork},
+    device::{
+        Device, Event, QueuedWork,
+        cuda::{capture, memory},
+    },
     process::lock,
 };
 
@@ -62,8 +64,8 @@ impl ContextWork {
         recorded.is_ok().then_some(event)
     }
 
-    /// Waits for the work, and says whether it has ended. Any error but that of a capture means that the
-    /// context runs no more work.
+    /// Waits for the work, and says whether it has ended. Any error but that of a capture means
+    /// that the context runs no more work.
     fn wait(&self, may_be_capturing: bool) -> bool {
         if may_be_capturing {
             return memory::allocate_plain(&self.cuda, 1).map(drop).is_ok();

@@ -22,7 +22,8 @@ pub(super) const SURFACE_SIZE_IN_4_KIB: u32 = 7;
 pub(super) const SURFACE_ADDRESS_SPACE: u32 = 9;
 pub(super) const VIDEO_MEMORY: u32 = 2;
 
-/// An index of [`GpuInfo`]. It gives one of the two values while the GPU is split into MIG instances.
+/// An index of [`GpuInfo`]. It gives one of the two values while the GPU is split into MIG
+/// instances.
 pub(super) const MIG_MODE: u32 = 0x2A;
 pub(super) const MIG_ON: [u32; 2] = [1, 4];
 

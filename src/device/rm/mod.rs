@@ -280,7 +280,8 @@ impl Rm {
             size: size.min(size_of::<T>()) as u32,
             ..Default::default()
         };
-        // SAFETY: RM touches `size` bytes there, and any bytes are a `T`. The caller vouches for pointers.
+        // SAFETY: RM touches `size` bytes there, and any bytes are a `T`. The caller vouches for
+        // pointers.
         unsafe { escape(&self.control, T::NAME, request, |reply| reply.status) }?;
         Ok(values)
     }
@@ -297,8 +298,8 @@ impl Rm {
         self.teardown.record(freed.map(drop).map_err(Error::from));
     }
 
-    /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches over
-    /// a coherent link, as in Grace Hopper, reports a size of zero.
+    /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches
+    /// over a coherent link, as in Grace Hopper, reports a size of zero.
     pub(crate) fn bar1(&self) -> Option<Bar1> {
         const INDICES: [u32; 3] = [
             abi::BAR1_KIB,
@@ -338,7 +339,8 @@ impl Rm {
 }
 
 impl Drop for Rm {
-    /// Closing the control file would free the client too, but a child that is being spawned may have a copy.
+    /// Closing the control file would free the client too, but a child that is being spawned may
+    /// have a copy.
     fn drop(&mut self) {
         if self.client != 0 {
             self.free(0, self.client);

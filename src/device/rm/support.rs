@@ -53,8 +53,9 @@ fn open(card: &abi::Card, cuda_version: u32) -> Result<Rm, Unavailable> {
     Rm::open_card(open_control()?, card, cuda_version, Arc::default())
 }
 
-/// Succeeds if this process may use a GPU, and the driver would map the memory of every one that it may use.
-/// `visible` has the PCI addresses of those that CUDA sees, if that is known. It leaves nothing open.
+/// Succeeds if this process may use a GPU, and the driver would map the memory of every one that it
+/// may use. `visible` has the PCI addresses of those that CUDA sees, if that is known. It leaves
+/// nothing open.
 pub(crate) fn check_gpus_map(
     cuda_version: u32,
     visible: Option<&[String]>,

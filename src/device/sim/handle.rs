@@ -85,11 +85,11 @@ impl SimBuilder {
         }
     }
 
-    /// Whether pins are capped at 36 MiB less than BAR1, as those of gdrcopy and nvidia-peermem are. With
-    /// `false` they can take BAR1 to zero, as the `driver` back end and dma-buf can.
+    /// Whether pins are capped at 36 MiB less than BAR1, as those of gdrcopy and nvidia-peermem
+    /// are. With `false` they can take BAR1 to zero, as the `driver` back end and dma-buf can.
     ///
-    /// The default is `true`. It is stricter than a real driver, whose cap is for each process: here a
-    /// tenant and the other simulators on a shared aperture count against it too.
+    /// The default is `true`. It is stricter than a real driver, whose cap is for each process:
+    /// here a tenant and the other simulators on a shared aperture count against it too.
     pub fn pin_cap(self, capped: bool) -> Self {
         Self {
             pin_cap: capped,

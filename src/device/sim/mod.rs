@@ -142,8 +142,8 @@ impl Simulator {
         })
     }
 
-    /// Returns the simulator as a newly opened device. It outlives its openings, and an earlier one's
-    /// teardown failure is not the new one's.
+    /// Returns the simulator as a newly opened device. It outlives its openings, and an earlier
+    /// one's teardown failure is not the new one's.
     pub(crate) fn open(self: &Arc<Self>) -> Result<Arc<dyn Device>> {
         self.generation.check()?;
         _ = self.teardown.take();

@@ -1,7 +1,7 @@
 //! Reads, and may refuse, the ioctls that a short-lived thread of our own makes to NVIDIA's driver.
 //!
-//! That thread alone gets a seccomp filter, which reports those ioctls to the thread that started it and
-//! allows every other call. The filter ends with its thread.
+//! That thread alone gets a seccomp filter, which reports those ioctls to the thread that started
+//! it and allows every other call. The filter ends with its thread.
 #![allow(unsafe_code)]
 
 mod trial;
@@ -67,8 +67,8 @@ fn install_filter() -> io::Result<OwnedFd> {
         len: steps.len() as u16,
         filter: steps.as_mut_ptr(),
     };
-    // SAFETY: each call changes only this thread, and reads no more than the program that it is given. The
-    // last one returns a new descriptor.
+    // SAFETY: each call changes only this thread, and reads no more than the program that it is
+    // given. The last one returns a new descriptor.
     unsafe {
         check(libc::prctl(
             libc::PR_SET_NO_NEW_PRIVS,
@@ -91,8 +91,8 @@ fn install_filter() -> io::Result<OwnedFd> {
 
 /// Shows one waiting ioctl to `on_ioctl`, and answers it with the verdict.
 fn answer(listener: &OwnedFd, on_ioctl: &mut impl FnMut(u8, &[u8]) -> Verdict) -> io::Result<()> {
-    // SAFETY: the two seccomp requests take these structs of plain integers. The ioctl's number gives
-    // the size of its parameters, and its caller keeps them valid until we answer.
+    // SAFETY: the two seccomp requests take these structs of plain integers. The ioctl's number
+    // gives the size of its parameters, and its caller keeps them valid until we answer.
     unsafe {
         let mut call: libc::seccomp_notif = mem::zeroed();
         check(libc::ioctl(
@@ -150,8 +150,8 @@ fn supervise(
     }
 }
 
-/// Runs `work` on a new thread. For each of its ioctls to the driver, `on_ioctl` gets the number and the
-/// parameters on this thread, and gives the verdict.
+/// Runs `work` on a new thread. For each of its ioctls to the driver, `on_ioctl` gets the number
+/// and the parameters on this thread, and gives the verdict.
 ///
 /// Ask [`check_allowed`] first.
 pub(crate) fn watch_ioctls<T: Send>(
@@ -168,7 +168,8 @@ pub(crate) fn watch_ioctls<T: Send>(
             .spawn_scoped(scope, move || {
                 _ = send_listener.send(install_filter()?);
                 let result = work();
-                // A child that was forked meanwhile has the pipe too, so closing it would not be enough.
+                // A child that was forked meanwhile has the pipe too, so closing it would not be
+                // enough.
                 _ = io::Write::write(&mut &working, &[0]);
                 Ok(result)
             })?;

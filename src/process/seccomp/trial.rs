@@ -1,7 +1,8 @@
 //! Finds out whether a thread may install our filter, at no risk to the process.
 //!
-//! A filter that the thread is under already may kill for any call that it does not expect, and nothing
-//! tells what it would do. So a short-lived child process, which inherits that filter, makes the calls first.
+//! A filter that the thread is under already may kill for any call that it does not expect, and
+//! nothing tells what it would do. So a short-lived child process, which inherits that filter,
+//! makes the calls first.
 
 use std::{
     cell::Cell,
@@ -22,8 +23,8 @@ use crate::process::{BlockedSignals, spawn_thread};
 
 /// From this version of Linux, a core dump spares the other processes that share the memory.
 const DUMPS_ONE_PROCESS: (u32, u32) = (5, 16);
-/// From this version, a fork leaves the parent every page that a device has pinned. From 5.9, that is so
-/// for all but hugetlb pages.
+/// From this version, a fork leaves the parent every page that a device has pinned. From 5.9, that
+/// is so for all but hugetlb pages.
 const FORK_KEEPS_PINNED_PAGES: (u32, u32) = (5, 12);
 const TRIAL_STACK: usize = 256 << 10;
 
@@ -115,8 +116,8 @@ struct Child {
 
 impl Child {
     fn run(&self) -> io::Result<()> {
-        // SAFETY: both calls change only this process, and the first reads only the limit. Being dumpable is
-        // a property of the memory, so it is changed only in a copy.
+        // SAFETY: both calls change only this process, and the first reads only the limit. Being
+        // dumpable is a property of the memory, so it is changed only in a copy.
         unsafe {
             let limit = &raw const self.core_limit;
             let old = ptr::null_mut::<libc::rlimit64>();
@@ -148,18 +149,20 @@ impl Child {
     }
 }
 
-/// Runs the trial in a child process. The child has no exit signal, so the program gets no `SIGCHLD`, and its
-/// own `wait` does not see the child.
+/// Runs the trial in a child process. The child has no exit signal, so the program gets no
+/// `SIGCHLD`, and its own `wait` does not see the child.
 fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
     let version = linux_version();
-    // A limit of one byte stops a dump to a file, and also one to a program, which a limit of zero does not.
+    // A limit of one byte stops a dump to a file, and also one to a program, which a limit of zero
+    // does not.
     let hard_limit = getrlimit(Resource::Core).maximum.unwrap_or(u64::MAX);
     let core_limit = libc::rlimit64 {
         rlim_cur: hard_limit.min(1),
         rlim_max: hard_limit,
     };
     let shares_memory = version >= DUMPS_ONE_PROCESS && hard_limit > 0;
-    // In an older fork, the parent's next store to a pinned page would move it away from the device.
+    // In an older fork, the parent's next store to a pinned page would move it away from the
+    // device.
     let may_copy = version >= FORK_KEEPS_PINNED_PAGES
         || (status.filters.is_some() && status.hugetlb_kib == Some(0));
     if !shares_memory && !may_copy {
@@ -172,8 +175,9 @@ fn try_in_child(status: &Status) -> io::Result<Result<(), Refusal>> {
     };
     let mut stack = MmapOptions::new().len(TRIAL_STACK).stack().map_anon()?;
     let flags = libc::CLONE_VFORK | if shares_memory { libc::CLONE_VM } else { 0 };
-    // SAFETY: the child has a stack of its own, and makes only system calls. It runs none of the program's
-    // signal handlers, since it inherits the mask. This thread is suspended until the child has ended.
+    // SAFETY: the child has a stack of its own, and makes only system calls. It runs none of the
+    // program's signal handlers, since it inherits the mask. This thread is suspended until the
+    // child has ended.
     let started = unsafe {
         let _blocked = BlockedSignals::all();
         let top = stack.as_mut_ptr_range().end;
@@ -201,11 +205,13 @@ fn try_on_thread() -> io::Result<()> {
         .unwrap_or_else(|_| Err(io::Error::other("the filtered thread panicked")))
 }
 
-/// Says whether threads that this one starts may install our filter. With `trusts_filter`, a filter that
-/// the thread is under is taken not to kill. An error is a shortage, and leaves the question open.
+/// Says whether threads that this one starts may install our filter. With `trusts_filter`, a filter
+/// that the thread is under is taken not to kill. An error is a shortage, and leaves the question
+/// open.
 pub(crate) fn check_allowed(trusts_filter: bool) -> io::Result<Result<(), Refusal>> {
     thread_local! {
-        /// How many filters the thread had at its last trial, and the outcome. Filters are only ever added.
+        /// How many filters the thread had at its last trial, and the outcome. Filters are only
+        /// ever added.
         static LAST_TRIAL: Cell<Option<(u64, Result<(), Refusal>)>> = const { Cell::new(None) };
     }
     let status = Status::read()?;

@@ -4,8 +4,8 @@
 //!
 //! A transfer and a stream of frames move their bytes in the same way. Each byte has a *position*.
 //! The receiver *grants* ranges of positions, which tells the sender where to write them. In a
-//! transfer a position is an offset. In a stream positions only grow, and one that is divided by the
-//! ring's length leaves its offset in the ring; each such length is a *lap*.
+//! transfer a position is an offset. In a stream positions only grow, and one that is divided by
+//! the ring's length leaves its offset in the ring; each such length is a *lap*.
 
 mod receive;
 mod send;
@@ -77,7 +77,8 @@ pub(super) struct Session {
     pub(super) timeouts: Timeouts,
     pub(super) is_greeted: bool,
     pub(super) outbox: VecDeque<Transmit>,
-    /// When the present wait began. It is `None` if something has happened since the time was last given.
+    /// When the present wait began. It is `None` if something has happened since the time was last
+    /// given.
     waiting_since: Option<Instant>,
 }
 
@@ -137,7 +138,8 @@ pub(super) trait Machine {
     }
 
     /// Takes the time, and returns when it must be given again. The driver calls this whenever it
-    /// has nothing else to give, so the time that the driver itself takes never counts against the peer.
+    /// has nothing else to give, so the time that the driver itself takes never counts against the
+    /// peer.
     fn handle_time(&mut self, now: Instant) -> Result<Option<Instant>> {
         let awaited = self.awaited();
         let session = self.session();

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::rdma::error::{Error, Result};
 
-/// How many grants are open at most: fewer than the window registers ahead. Completions come in bursts,
-/// and a deeper burst would outrun those.
+/// How many grants are open at most: fewer than the window registers ahead. Completions come in
+/// bursts, and a deeper burst would outrun those.
 const DEPTH: usize = 3;
 
 /// A transfer that a sender is waiting to begin.
@@ -38,7 +38,8 @@ pub(crate) enum ReceiveEvent {
     StreamRequested {
         tag: u64,
     },
-    /// The sender has written the positions in `written`, and has finished with all before `passed`.
+    /// The sender has written the positions in `written`, and has finished with all before
+    /// `passed`.
     Progress {
         written: Range<u64>,
         passed: u64,
@@ -169,7 +170,8 @@ impl ReceiveMachine {
 
     /// Answers the request for a ring.
     pub(crate) fn offer_ring(&mut self, ring: &RingState) {
-        // The stream starts in its second lap, so that an earlier sender's frames have positions too.
+        // The stream starts in its second lap, so that an earlier sender's frames have positions
+        // too.
         let head = ring.len + ring.head;
         let position = |&offset: &u64| {
             if offset < ring.head {
@@ -221,8 +223,8 @@ impl ReceiveMachine {
         }
     }
 
-    /// Returns the position for which it wants the next part. That part must end within the transfer,
-    /// or within the ring.
+    /// Returns the position for which it wants the next part. That part must end within the
+    /// transfer, or within the ring.
     pub(crate) fn wants_part(&self) -> Option<u64> {
         let has_more = match self.state {
             State::Transfer { len } => self.granted < len,

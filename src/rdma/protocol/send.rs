@@ -129,8 +129,8 @@ impl SendMachine {
             .is_none_or(|stream| stream.delivered == stream.sent)
     }
 
-    /// Begins a frame that is no longer than the ring, if there is room for all of it, and says whether
-    /// it has. So a frame that has begun never waits for the consumer.
+    /// Begins a frame that is no longer than the ring, if there is room for all of it, and says
+    /// whether it has. So a frame that has begun never waits for the consumer.
     pub(crate) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
         let State::Stream(stream) = &mut self.state else {
             return false;

@@ -41,8 +41,8 @@ enum Action {
     Wait(Duration),
 }
 
-/// Both ends, their drivers and their memory. The source of a payload's byte is its offset, and a byte of the
-/// receiver's memory holds that offset with the payload's number.
+/// Both ends, their drivers and their memory. The source of a payload's byte is its offset, and a
+/// byte of the receiver's memory holds that offset with the payload's number.
 struct World {
     sender: SendMachine,
     receiver: ReceiveMachine,
@@ -334,7 +334,8 @@ fn honest_action() -> impl Strategy<Value = Action> {
     ]
 }
 
-/// Words are mostly such as the protocol uses, so that many forged messages get past the first checks.
+/// Words are mostly such as the protocol uses, so that many forged messages get past the first
+/// checks.
 fn any_action() -> impl Strategy<Value = Action> {
     let word = prop_oneof![
         0..4u64,
@@ -392,7 +393,8 @@ proptest! {
         prop_assert!(matches!(idle, Err(Error::TimedOut { awaited: "the sender to send anything", .. })), "{idle:?}");
     }
 
-    /// A message that is refused would end the connection. Here the machines go on, to meet more of them.
+    /// A message that is refused would end the connection. Here the machines go on, to meet more of
+    /// them.
     #[test]
     fn no_message_or_clock_breaks_a_machine((ring, shares) in worlds(), actions in prop::collection::vec(any_action(), 0..600)) {
         let mut world = World::new(ring, &shares);

@@ -40,7 +40,8 @@ impl Grant {
 pub(crate) struct Room {
     /// How many frames it may have sent in all.
     pub(crate) frames: u64,
-    /// The position of the oldest frame that has not been released; or of the next frame, if all have.
+    /// The position of the oldest frame that has not been released; or of the next frame, if all
+    /// have.
     pub(crate) tail: u64,
 }
 

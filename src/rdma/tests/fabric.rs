@@ -51,8 +51,8 @@ struct Shared {
     silent: Arc<Notifier>,
 }
 
-/// One end of a connection. A write waits until one side has nothing else to read, so a part that is let go or
-/// refilled before its completion shows.
+/// One end of a connection. A write waits until one side has nothing else to read, so a part that
+/// is let go or refilled before its completion shows.
 pub(super) struct Cable {
     shared: Arc<Shared>,
     side: usize,
@@ -132,7 +132,8 @@ impl Cable {
         }
     }
 
-    /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's process does.
+    /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's
+    /// process does.
     pub(super) fn plug_to_pull(&self) -> Self {
         Self {
             shared: self.shared.clone(),

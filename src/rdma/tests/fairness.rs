@@ -6,7 +6,8 @@ use crate::{
     rdma::{Canceller, Event, Path},
 };
 
-/// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB, whose path it returns.
+/// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB,
+/// whose path it returns.
 fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
     let buffer = service.gpu.alloc(hung as u64 * len + MIB).unwrap();
     let network = service.network.clone();

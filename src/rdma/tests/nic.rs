@@ -22,7 +22,8 @@ pub(super) struct State {
     regions: HashMap<u32, Range<u64>>,
     /// How many registrations there have been.
     pub(super) last_key: u32,
-    /// The keys that a running link has posted or granted and has not seen the end of, each with its end.
+    /// The keys that a running link has posted or granted and has not seen the end of, each with
+    /// its end.
     pub(super) in_use: VecDeque<(u32, u64)>,
     deregistered_in_use: u64,
     /// Like `RLIMIT_MEMLOCK`.
@@ -118,7 +119,8 @@ impl FakeNic {
             Some(gpu) => {
                 // The copy may evict a registration, which takes the lock.
                 drop(state);
-                // SAFETY: the memory is registered, and the cable's lock keeps its link from stopping meanwhile.
+                // SAFETY: the memory is registered, and the cable's lock keeps its link from
+                // stopping meanwhile.
                 let target = unsafe { gpu.adopt_raw(address, bytes.len() as u64) }.unwrap();
                 target.write_via(Route::Window, 0, bytes).unwrap();
             }

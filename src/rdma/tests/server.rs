@@ -263,7 +263,8 @@ fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
     assert!(!is_readable(&service, 0));
 }
 
-/// A loop such as tokio's hears only of edges, so any work that is left without a new one would stay undone.
+/// A loop such as tokio's hears only of edges, so any work that is left without a new one would
+/// stay undone.
 #[test]
 fn edges_alone_drive_the_server_through_frames_releases_and_timeouts() {
     const SENDERS: u64 = 8;

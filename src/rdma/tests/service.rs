@@ -26,7 +26,8 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Asks to connect, and returns the sender's end, with the count of the server's polls of its own.
+    /// Asks to connect, and returns the sender's end, with the count of the server's polls of its
+    /// own.
     pub(super) fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
         let nic = Arc::<FakeNic>::default();
         nic.state().real_gpu = self.real_gpu.clone();
@@ -146,7 +147,8 @@ impl Service {
         })
     }
 
-    /// Checks that none of the server's connections has anything registered, or ever let go of it too soon.
+    /// Checks that none of the server's connections has anything registered, or ever let go of it
+    /// too soon.
     #[track_caller]
     pub(super) fn check_released(&self) {
         for nic in self.network.nics.lock().unwrap().iter() {

@@ -336,7 +336,8 @@ fn a_stream_that_once_could_not_be_staged_is_staged_later() {
     );
 }
 
-/// The sender reports the end of each grant, so a long frame keeps its connection from seeming idle.
+/// The sender reports the end of each grant, so a long frame keeps its connection from seeming
+/// idle.
 #[test]
 fn a_ring_that_is_registered_once_is_still_granted_in_parts() {
     let mut service = Service::new(128 * MIB, &settings(Mode::Auto));

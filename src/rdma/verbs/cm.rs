@@ -31,7 +31,8 @@ use crate::rdma::{
 const MAX_RESOLVE: Duration = Duration::from_secs(60);
 /// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings lack.
 const TRAFFIC_CLASS: (c_int, c_int) = (0, 0);
-/// The most retries that can be asked for. For a peer that has no receive posted, it means for ever.
+/// The most retries that can be asked for. For a peer that has no receive posted, it means for
+/// ever.
 const RETRIES: u8 = 7;
 
 struct Channel(NonNull<rdma_event_channel>);
@@ -65,7 +66,8 @@ impl RawId {
         self.0.as_ptr()
     }
 
-    /// Returns the local address and the peer's. One that is not known yet is the unspecified address.
+    /// Returns the local address and the peer's. One that is not known yet is the unspecified
+    /// address.
     pub(super) fn addresses(&self) -> [SocketAddr; 2] {
         // SAFETY: the identifier lives, and begins its route with two `sockaddr_storage`s.
         let both = unsafe {
@@ -81,7 +83,8 @@ impl RawId {
         })
     }
 
-    /// Turns a request away. Destroying the identifier does so too, but not on every transport at once.
+    /// Turns a request away. Destroying the identifier does so too, but not on every transport at
+    /// once.
     pub(super) fn reject(self) {
         // SAFETY: the identifier lives, and there is no private data.
         unsafe { rdma_reject(self.as_ptr(), ptr::null(), 0) };
@@ -109,8 +112,8 @@ pub(super) struct CmId {
     channel: Channel,
 }
 
-// SAFETY: librdmacm ties no object to a thread. Only the one link or port that an identifier belongs to calls it;
-// other owners merely keep it alive.
+// SAFETY: librdmacm ties no object to a thread. Only the one link or port that an identifier
+// belongs to calls it; other owners merely keep it alive.
 unsafe impl Send for CmId {}
 // SAFETY: as above.
 unsafe impl Sync for CmId {}
@@ -162,7 +165,8 @@ impl CmId {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             outcome => outcome.map_err(failed("rdma_get_cm_event"))?,
         }
-        // SAFETY: the event is ours until it is acknowledged, and a request's identifier is ours to destroy.
+        // SAFETY: the event is ours until it is acknowledged, and a request's identifier is ours to
+        // destroy.
         unsafe {
             let kind = (*event).event;
             let status = (*event).status;
@@ -178,7 +182,8 @@ impl CmId {
         }
     }
 
-    /// Returns the device that the identifier is bound to. It stays open for as long as the identifier lives.
+    /// Returns the device that the identifier is bound to. It stays open for as long as the
+    /// identifier lives.
     pub(super) fn context(&self) -> Result<NonNull<ibv_context>> {
         // SAFETY: the identifier lives.
         let context = NonNull::new(unsafe { (*self.raw.as_ptr()).verbs });
@@ -255,7 +260,8 @@ impl CmId {
         checked(unsafe { rdma_resolve_route(self.raw.as_ptr(), millis(timeout)) })
     }
 
-    /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was found.
+    /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was
+    /// found.
     pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
         // SAFETY: the struct is integers.
         let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };

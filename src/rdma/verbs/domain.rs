@@ -29,7 +29,8 @@ const DATA_DIRECT: c_int = 1;
 pub(super) type DmaBufRange<'a> = (&'a OwnedFd, u64, u64);
 
 enum Owner {
-    /// The domain is ours. librdmacm closes a removed device with its last identifier, so this keeps it open.
+    /// The domain is ours. librdmacm closes a removed device with its last identifier, so this
+    /// keeps it open.
     Connection {
         _id: Arc<CmId>,
     },
@@ -122,7 +123,8 @@ impl Domain {
         address: u64,
         access: ibv_access_flags,
     ) -> io::Result<Region> {
-        // SAFETY: the domain lives, the descriptor is open, and the kernel keeps its own reference to the pages.
+        // SAFETY: the domain lives, the descriptor is open, and the kernel keeps its own reference
+        // to the pages.
         self.region(unsafe {
             ibv_reg_dmabuf_mr(
                 self.as_ptr(),
@@ -135,7 +137,8 @@ impl Domain {
         })
     }
 
-    /// `register_dma_buf` through an mlx5 NIC's data-direct port. It gives `None` if libmlx5 lacks that call.
+    /// `register_dma_buf` through an mlx5 NIC's data-direct port. It gives `None` if libmlx5 lacks
+    /// that call.
     pub(super) fn register_data_direct(
         self: &Arc<Self>,
         (file, offset, len): DmaBufRange,
@@ -143,8 +146,8 @@ impl Domain {
         access: ibv_access_flags,
     ) -> Option<io::Result<Region>> {
         static MLX5: PerProcess<OnceLock<Option<(RegisterMlx5, Library)>>> = PerProcess::new();
-        // SAFETY: rdma-core's initialisers have no preconditions, the symbol has this type, and the library is
-        // never unloaded.
+        // SAFETY: rdma-core's initialisers have no preconditions, the symbol has this type, and the
+        // library is never unloaded.
         let load = || unsafe {
             let library = Library::new("libmlx5.so.1").ok()?;
             Some((
@@ -173,7 +176,8 @@ impl Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         if let Owner::Connection { .. } = self.owner {
-            // SAFETY: we own it, and whatever was made in it has kept it alive. It fails only on a removed NIC.
+            // SAFETY: we own it, and whatever was made in it has kept it alive. It fails only on a
+            // removed NIC.
             unsafe { ibv_dealloc_pd(self.as_ptr()) };
         }
     }
@@ -192,7 +196,8 @@ unsafe impl Send for Region {}
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: we own it. This fails only on a removed NIC, whose regions the kernel has released already.
+        // SAFETY: we own it. This fails only on a removed NIC, whose regions the kernel has
+        // released already.
         unsafe { ibv_dereg_mr(self.raw.as_ptr()) };
     }
 }

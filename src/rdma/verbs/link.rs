@@ -60,7 +60,8 @@ struct Progress {
 impl Progress {
     fn record(&mut self, outcome: Result<()>) {
         let Err(error) = outcome else { return };
-        // A flush is only an effect, so its cause replaces it. On iWARP any end of the connection flushes.
+        // A flush is only an effect, so its cause replaces it. On iWARP any end of the connection
+        // flushes.
         let is_flush = |error: &Error| {
             matches!(
                 error,
@@ -102,7 +103,8 @@ impl Progress {
                     .extend((wr_id == WRITE).then_some(Completed::Written));
             }
             (ibv_wc_status::IBV_WC_SUCCESS, buffer) => {
-                // A write with immediate data also takes a receive, and leaves its buffer as it was.
+                // A write with immediate data also takes a receive, and leaves its buffer as it
+                // was.
                 let len = if opcode == ibv_wc_opcode::IBV_WC_RECV {
                     MAX_LEN.min(byte_len as usize)
                 } else {
@@ -123,7 +125,8 @@ impl Progress {
     }
 }
 
-/// Fields drop in order, so the queue pair goes before the memory that it uses, and before its channel.
+/// Fields drop in order, so the queue pair goes before the memory that it uses, and before its
+/// channel.
 pub(super) struct VerbsLink {
     /// `None` once stopped.
     running: Option<(QueuePair, MessageBuffers)>,
@@ -185,7 +188,8 @@ impl VerbsLink {
             length: MAX_LEN as u32,
             lkey: messages.lkey(),
         };
-        // SAFETY: the buffer stays registered until the queue pair has gone, and no reference to it is ever made.
+        // SAFETY: the buffer stays registered until the queue pair has gone, and no reference to it
+        // is ever made.
         unsafe { pair.post_receive(buffer as u64, target) }
     }
 
@@ -268,8 +272,9 @@ impl Link for VerbsLink {
             })
             .collect();
         self.progress.in_flight += requests.len();
-        // SAFETY: `Link::post` has its caller keep each write's source registered. A message's buffer stays registered
-        // until the queue pair has gone, and with at most `BUFFERS` requests in flight it is not reused too soon.
+        // SAFETY: `Link::post` has its caller keep each write's source registered. A message's
+        // buffer stays registered until the queue pair has gone, and with at most `BUFFERS`
+        // requests in flight it is not reused too soon.
         let posted = unsafe { pair.post_sends(&mut requests) };
         self.progress.record(posted);
     }
@@ -289,7 +294,8 @@ impl Link for VerbsLink {
                 Ok(Some(LinkEvent::Message { bytes, len }))
             }
             None if self.progress.failure.is_some() => {
-                // The connection manager's event may name the cause, such as a NIC that is being removed.
+                // The connection manager's event may name the cause, such as a NIC that is being
+                // removed.
                 self.record_events();
                 Err(self
                     .progress
@@ -304,7 +310,8 @@ impl Link for VerbsLink {
     fn prepare_to_sleep(&mut self) -> bool {
         let before = (self.progress.in_flight, self.progress.gate);
         self.record_events();
-        // The completions are drained afterwards too, since the peer's BYE may precede the disconnect.
+        // The completions are drained afterwards too, since the peer's BYE may precede the
+        // disconnect.
         self.reap();
         let after = &self.progress;
         after.completed.is_empty()
@@ -320,7 +327,8 @@ impl Link for VerbsLink {
         self.progress.in_flight == 0
     }
 
-    /// An iWARP request completes once TCP has taken it, and a queue pair that is stopped resets its connection.
+    /// An iWARP request completes once TCP has taken it, and a queue pair that is stopped resets
+    /// its connection.
     fn needs_peer_to_close(&self) -> bool {
         self.progress.is_iwarp
     }

@@ -1,6 +1,7 @@
 //! A reliable queue pair with its completion queue, and the channel that wakes its owner.
 //!
-//! Destroying any of them fails only on a NIC that has been removed. The kernel has then stopped and freed it.
+//! Destroying any of them fails only on a NIC that has been removed. The kernel has then stopped
+//! and freed it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -77,8 +78,8 @@ impl CompletionChannel {
 
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        // SAFETY: we own it. If its queue could not be destroyed the call refuses, and leaves the channel and its
-        // descriptor as they were. Nothing will use that descriptor again.
+        // SAFETY: we own it. If its queue could not be destroyed the call refuses, and leaves the
+        // channel and its descriptor as they were. Nothing will use that descriptor again.
         unsafe {
             if ibv_destroy_comp_channel(self.raw.as_ptr()) != 0 {
                 libc::close(self.raw.as_ref().fd);
@@ -91,7 +92,8 @@ struct CompletionQueue(NonNull<ibv_cq>);
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: we own it, its queue pair has gone, and each event was acknowledged when it was taken.
+        // SAFETY: we own it, its queue pair has gone, and each event was acknowledged when it was
+        // taken.
         unsafe { ibv_destroy_cq(self.0.as_ptr()) };
     }
 }
@@ -185,7 +187,8 @@ impl QueuePair {
 
     /// # Safety
     ///
-    /// `target` must be registered, and free for the NIC to change, until the request completes or this is dropped.
+    /// `target` must be registered, and free for the NIC to change, until the request completes or
+    /// this is dropped.
     pub(super) unsafe fn post_receive(&mut self, id: u64, mut target: ibv_sge) -> Result<()> {
         let mut request = ibv_recv_wr {
             wr_id: id,
@@ -221,8 +224,8 @@ impl QueuePair {
             })
             .collect();
         let first = chain.as_mut_ptr();
-        // SAFETY: each link is to the next element of the vector, which does not move meanwhile. The queue pair
-        // lives, and the caller vouches for the memory.
+        // SAFETY: each link is to the next element of the vector, which does not move meanwhile.
+        // The queue pair lives, and the caller vouches for the memory.
         let code = unsafe {
             (1..chain.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
             if chain.is_empty() {
@@ -266,8 +269,8 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // SAFETY: the struct is integers, and we own the queue pair. The error state stops the traffic even if
-        // destroying should fail.
+        // SAFETY: the struct is integers, and we own the queue pair. The error state stops the
+        // traffic even if destroying should fail.
         unsafe {
             let mut stopped = ibv_qp_attr {
                 qp_state: ibv_qp_state::IBV_QPS_ERR,

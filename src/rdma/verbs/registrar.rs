@@ -92,8 +92,9 @@ impl Verbs {
         }
     }
 
-    /// Lets the NIC's PCIe writes land in any order, which some hosts need for full speed. A completion still
-    /// means that all earlier writes have landed, but a byte that has landed says nothing of the others.
+    /// Lets the NIC's PCIe writes land in any order, which some hosts need for full speed. A
+    /// completion still means that all earlier writes have landed, but a byte that has landed says
+    /// nothing of the others.
     ///
     /// It is off by default here, since your own protocol may poll memory. Connections have it on.
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
@@ -105,8 +106,8 @@ impl Verbs {
         }
     }
 
-    /// Exports each dma-buf [over PCIe](Piece::dma_buf_over_pcie), and registers it through an mlx5 NIC's
-    /// data-direct port where the plain call refuses it. It is off by default.
+    /// Exports each dma-buf [over PCIe](Piece::dma_buf_over_pcie), and registers it through an mlx5
+    /// NIC's data-direct port where the plain call refuses it. It is off by default.
     #[must_use]
     pub fn pcie_mapping(self, is_wanted: bool) -> Self {
         Self {

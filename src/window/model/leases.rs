@@ -110,7 +110,8 @@ impl Model {
     }
 }
 
-/// Leases a page while a large request waits: either the one that is free, or the one that is leased.
+/// Leases a page while a large request waits: either the one that is free, or the one that is
+/// leased.
 fn a_small_lease_comes_after_a_large_request(model: &Model, small: Range<u64>) {
     let in_the_way = model.take(0..1, Shape::Scattered);
     let granted = Arc::new(AtomicU64::new(0));

@@ -32,8 +32,8 @@ fn span(pages: Range<u64>) -> Range<u64> {
     start..(start + 1).max(pages.end * PAGE - 1)
 }
 
-/// What the driver has given out. Relaxed read-modify-writes see the latest value, and add no ordering that
-/// could hide a lack of it in the window.
+/// What the driver has given out. Relaxed read-modify-writes see the latest value, and add no
+/// ordering that could hide a lack of it in the window.
 struct Driver {
     budget: u64,
     /// What it will give, which may be less.
@@ -265,7 +265,8 @@ impl Model {
 /// Explores a scenario up to a number of preemptions, and checks that it leaves nothing behind.
 fn check(setup: Setup, preemptions: usize, scenario: fn(&Model)) {
     let mut model = loom::model::Builder::new();
-    // The count of schedules grows steeply with each preemption, so the default run leaves out the rarest.
+    // The count of schedules grows steeply with each preemption, so the default run leaves out the
+    // rarest.
     let is_exhaustive = std::env::var_os("GDR_TEST_EXHAUSTIVE")
         .is_some_and(|value| !value.is_empty() && value != "0");
     model.preemption_bound = Some(if is_exhaustive {

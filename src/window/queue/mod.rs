@@ -1,12 +1,12 @@
 //! The order in which waiting requests are served. No driver, no lock, and no clock of its own.
 //!
 //! Requests are served first come, first served: a later lease may take only room that no earlier
-//! waiter needs. Alone, that rule would stop every lease behind a request that cannot be served, and
-//! would deadlock a thread that holds one lease while it asks for another. So a waiter holds others
-//! back only for a *grace period*. The leases that outlast it count as *long-lived*, and the waiter
-//! steps aside while those alone leave it no room. When enough of them have ended it holds the queue
-//! again. Grace periods double each time that one runs out, until the oldest waiter has been served,
-//! so leases of any bounded duration cannot starve it.
+//! waiter needs. Alone, that rule would stop every lease behind a request that cannot be served,
+//! and would deadlock a thread that holds one lease while it asks for another. So a waiter holds
+//! others back only for a *grace period*. The leases that outlast it count as *long-lived*, and the
+//! waiter steps aside while those alone leave it no room. When enough of them have ended it holds
+//! the queue again. Grace periods double each time that one runs out, until the oldest waiter has
+//! been served, so leases of any bounded duration cannot starve it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -52,7 +52,8 @@ pub(super) struct Wakeup {
 struct Waiter {
     need: Need,
     wakeup: Option<Wakeup>,
-    /// When its time is up. A polled request may stay in the queue after that, but holds nobody back.
+    /// When its time is up. A polled request may stay in the queue after that, but holds nobody
+    /// back.
     expires: Option<Instant>,
     grace: Duration,
     /// When the running grace period ends, and whether the waiter had room when it began.
@@ -82,8 +83,8 @@ impl Waiter {
 #[derive(Default)]
 pub(super) struct WaitQueue {
     waiters: BTreeMap<Ticket, Waiter>,
-    /// The waiters that may hold others back. A walk drops those that it finds to need nothing, so that each is
-    /// passed over only once, however many have run out of time.
+    /// The waiters that may hold others back. A walk drops those that it finds to need nothing, so
+    /// that each is passed over only once, however many have run out of time.
     contenders: BTreeSet<Ticket>,
     /// The wake-ups that have a time, in order of that time.
     timers: BTreeSet<(Instant, Ticket)>,
@@ -105,8 +106,8 @@ impl WaitQueue {
         self.len() == 0
     }
 
-    /// Records what a request needs. It keeps its place if it has a ticket, and joins the end if not.
-    /// Returns whether it needed something else before, which may let those behind it go.
+    /// Records what a request needs. It keeps its place if it has a ticket, and joins the end if
+    /// not. Returns whether it needed something else before, which may let those behind it go.
     pub(super) fn join(
         &mut self,
         ticket: &mut Option<Ticket>,
@@ -207,7 +208,8 @@ impl WaitQueue {
         }
     }
 
-    /// Works out what the waiters ahead of a user's request leave for it. One with no ticket is behind all.
+    /// Works out what the waiters ahead of a user's request leave for it. One with no ticket is
+    /// behind all.
     pub(super) fn ahead_of(
         &mut self,
         ticket: Option<Ticket>,
@@ -221,8 +223,8 @@ impl WaitQueue {
         self.walk(budget, now, is_ahead)
     }
 
-    /// Moves the wakers of the polled requests whose turn or time has come to `due`. Returns when the
-    /// next one falls due if nothing changes. `cost` tells what a request would cost now.
+    /// Moves the wakers of the polled requests whose turn or time has come to `due`. Returns when
+    /// the next one falls due if nothing changes. `cost` tells what a request would cost now.
     pub(super) fn take_due_wakers(
         &mut self,
         budget: &Budget,
@@ -252,9 +254,9 @@ impl WaitQueue {
         walked.map(|ahead| earlier(ahead.changes_at, self.next_timer()))
     }
 
-    /// Adds up the waiters in order, while `visit` accepts the next one. It passes over those at the
-    /// front that have stepped aside and those at the back that cannot be served yet, so that a long
-    /// queue costs little more than a short one.
+    /// Adds up the waiters in order, while `visit` accepts the next one. It passes over those at
+    /// the front that have stepped aside and those at the back that cannot be served yet, so that a
+    /// long queue costs little more than a short one.
     fn walk(
         &mut self,
         budget: &Budget,

@@ -10,7 +10,8 @@ pub(super) enum Peer {
 }
 
 impl Peer {
-    /// What it takes if every window may have `level`, and leases have the room that `room_for` gives them.
+    /// What it takes if every window may have `level`, and leases have the room that `room_for`
+    /// gives them.
     fn takes(self, level: u64, room_for: fn(u64) -> u64) -> u64 {
         match self {
             Self::Active { needed, wanted } => level.min(wanted).max(room_for(needed)),
@@ -26,9 +27,9 @@ fn window_for(leases: u64) -> u64 {
 
 /// Returns our part of `usable`, if our leases need `needed`.
 ///
-/// Each window gets the same, except that none gets more than it would use, and one with large leases gets
-/// the room for them. Only the leases themselves, if they can all be had, push another window below half of
-/// an equal share.
+/// Each window gets the same, except that none gets more than it would use, and one with large
+/// leases gets the room for them. Only the leases themselves, if they can all be had, push another
+/// window below half of an equal share.
 pub(super) fn fair_share(usable: u64, needed: u64, peers: &[Peer]) -> u64 {
     let highest_level = |room_for: fn(u64) -> u64| {
         let others = |level| {

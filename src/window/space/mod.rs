@@ -45,8 +45,8 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    /// Whether the window needs the slot to make any progress. Copies can always have a little, however much
-    /// the window's leases hold.
+    /// Whether the window needs the slot to make any progress. Copies can always have a little,
+    /// however much the window's leases hold.
     fn is_for_progress(self) -> bool {
         let counted = if self.is_leased {
             self.leased
@@ -84,7 +84,8 @@ impl Space {
         }
     }
 
-    /// Whether the window must keep taking readings while it is in use, since others may want a share.
+    /// Whether the window must keep taking readings while it is in use, since others may want a
+    /// share.
     pub(super) fn is_shared(&self) -> bool {
         self.peers.is_some()
     }
@@ -133,8 +134,8 @@ impl Space {
         })
     }
 
-    /// Refuses a slot if taking `more` bytes would leave less than the least headroom. This holds back the
-    /// windows that share no ledger too.
+    /// Refuses a slot if taking `more` bytes would leave less than the least headroom. This holds
+    /// back the windows that share no ledger too.
     fn check_headroom(&self, claim: Claim, more: u64) -> Result<(), MapError> {
         let Some(bar1) = self.is_small.then(&self.read_bar1).flatten() else {
             return Ok(());

@@ -1,11 +1,12 @@
 //! Shares a small BAR1 with the windows of other processes, through a [`Ledger`].
 //!
-//! Before it maps a slot, a window adds the bytes to its *claim* and then reads the others' claims. Of
-//! two that race, at least one sees the other, so together they keep the headroom. Besides that, each
-//! window in use regularly tells what it needs, and lowers its limit to its max-min fair share.
+//! Before it maps a slot, a window adds the bytes to its *claim* and then reads the others' claims.
+//! Of two that race, at least one sees the other, so together they keep the headroom. Besides that,
+//! each window in use regularly tells what it needs, and lowers its limit to its max-min fair
+//! share.
 //!
-//! Copies of the library within one process, such as the wheel and the drop-in, have a window each. They divide
-//! the administrator's cap on the process in the same way.
+//! Copies of the library within one process, such as the wheel and the drop-in, have a window each.
+//! They divide the administrator's cap on the process in the same way.
 
 use std::{
     collections::HashMap,
@@ -41,20 +42,21 @@ enum Column {
     Wanted = 3,
     /// When it last took a reading, in milliseconds of the Unix epoch.
     Updated = 4,
-    /// What the window lets all the windows hold together. Default budgets allow less than explicit ones.
+    /// What the window lets all the windows hold together. Default budgets allow less than explicit
+    /// ones.
     Usable = 5,
     /// The window's process, as [`process_number`] gives it.
     Process = 6,
 }
 
 /// A window that has told nothing for this long is idle or stopped. It keeps what it holds, and no
-/// room is set aside for it. What it holds without a lease counts like any other program's, so that it
-/// cannot leave the rest with next to nothing.
+/// room is set aside for it. What it holds without a lease counts like any other program's, so that
+/// it cannot leave the rest with next to nothing.
 const STALE_AFTER: Duration = Duration::from_millis(1500);
 /// How long a [`RecentPeak`] remembers, at the least.
 const PEAK_PERIOD: Duration = Duration::from_millis(600);
-/// How far the windows may go into the headroom together, so that eight can start at once on an aperture that
-/// others have filled. Each takes a little, until the others have given way.
+/// How far the windows may go into the headroom together, so that eight can start at once on an
+/// aperture that others have filled. Each takes a little, until the others have given way.
 const OVERDRAFT: u64 = 8 * Bar1::PROGRESS;
 
 /// The highest of the recent values of a figure.
@@ -114,8 +116,8 @@ fn unix_millis() -> u64 {
         .map_or(0, |time| time.as_millis() as u64)
 }
 
-/// Returns a number for this process. Containers that share a ledger may use the same process IDs, so it has a
-/// part for the namespace too.
+/// Returns a number for this process. Containers that share a ledger may use the same process IDs,
+/// so it has a part for the namespace too.
 fn process_number() -> u64 {
     const ID_BITS: u32 = 22;
     let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
@@ -201,8 +203,8 @@ impl Peers {
         others
     }
 
-    /// Tells the others of our demand, and returns our share. `resident_before` is from just before `bar1`
-    /// was read.
+    /// Tells the others of our demand, and returns our share. `resident_before` is from just before
+    /// `bar1` was read.
     pub(super) fn share(
         &self,
         bar1: Bar1,
@@ -350,7 +352,8 @@ impl Drop for Entry {
     }
 }
 
-/// Fields drop in order, so it counts as resident until just before the unmap, and as claimed until after.
+/// Fields drop in order, so it counts as resident until just before the unmap, and as claimed until
+/// after.
 struct ClaimedSlot {
     _resident: Entry,
     slot: Box<dyn Slot>,

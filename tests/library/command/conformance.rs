@@ -38,7 +38,8 @@ pub fn report(command: &mut Command, status: i32) -> Value {
     serde_json::from_str(&stdout).unwrap()
 }
 
-/// The names of a back end's rows that have a status. Checks the counts, and that each row says why.
+/// The names of a back end's rows that have a status. Checks the counts, and that each row says
+/// why.
 pub fn names<'a>(report: &'a Value, backend: &str, status: &str) -> Vec<&'a str> {
     let rows = report["results"]
         .as_array()

@@ -24,8 +24,8 @@ fn lookups() -> [u64; 2] {
     .map(count)
 }
 
-/// Checks that a kind of memory has no window for these reasons, that auto copies, and that a bystander of
-/// the same kind and size keeps its bytes.
+/// Checks that a kind of memory has no window for these reasons, that auto copies, and that a
+/// bystander of the same kind and size keeps its bytes.
 #[track_caller]
 fn assert_steps_aside(gpu: &Gpu, kind: Kind, reasons: &[&str]) {
     let bystander = kind.alloc(2 * MIB);
@@ -126,7 +126,8 @@ fn a_share_request_that_is_in_doubt_gives_way_to_the_export_request() {
     ] {
         driver().knob(knob, value).run(|| {
             on_gpu(|gpu| {
-                // A wrong handle may name this one, which is as large as the scratch memory's block.
+                // A wrong handle may name this one, which is as large as the scratch memory's
+                // block.
                 let other = Kind::Malloc.alloc(2 * MIB);
                 round_trip(&other.adopt(gpu), Route::Window, 0, 2 * MIB);
                 doubles::set("export_layout", 3);

@@ -46,7 +46,8 @@ fn leases_that_run_out_of_slots_blame_the_limit_that_caps_them() {
     }
 }
 
-/// With gdrcopy, a pin keeps all of every earlier pin that it overlaps, even after that one has gone.
+/// With gdrcopy, a pin keeps all of every earlier pin that it overlaps, even after that one has
+/// gone.
 #[test]
 fn a_chain_of_overlapping_contiguous_leases_keeps_to_the_budget() {
     gdrcopy().knob("overlapping_pins", 1).run_cleanly(|| {

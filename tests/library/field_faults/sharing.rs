@@ -66,9 +66,9 @@ fn the_caller_s_context_on_another_gpu_stays_current() {
 fn two_processes_on_one_aperture_both_finish() {
     Doubles::none().run(|| {
         let ledger = tempfile::NamedTempFile::new().unwrap();
-        // The first leases half the aperture, and stays until the second has finished. Both open before
-        // that, so the second has to shrink. It learns that from a refusal or from reading the free space,
-        // whichever comes first.
+        // The first leases half the aperture, and stays until the second has finished. Both open
+        // before that, so the second has to shrink. It learns that from a refusal or from reading
+        // the free space, whichever comes first.
         let work = |mut peer: &UnixStream, first: bool| {
             let sim = Sim::builder()
                 .pinnable(4 * MIB)

@@ -169,7 +169,8 @@ pub fn memory_that_its_owner_replaces_gives_freed_and_returns_to_the_gpu() {
     on_gpu(|gpu| {
         for handle_types in [POSIX_FD, 0] {
             let owner = Arc::new(Segments::with(1, LEN, handle_types, 0));
-            // SAFETY: the memory is replaced only between calls, and no access goes through the lease afterwards.
+            // SAFETY: the memory is replaced only between calls, and no access goes through the
+            // lease afterwards.
             let stale = unsafe { gpu.adopt_owned(owner.start, LEN, owner.clone()) }.unwrap();
             round_trip(&stale, Route::Window, 0, 100);
             let lease = stale.lease(..8).unwrap();
@@ -189,7 +190,8 @@ pub fn memory_that_its_owner_replaces_gives_freed_and_returns_to_the_gpu() {
     });
 }
 
-/// Whether libcuda has shared the block at `pointer`. If it has not, it needs an ioctl for an IPC handle.
+/// Whether libcuda has shared the block at `pointer`. If it has not, it needs an ioctl for an IPC
+/// handle.
 fn is_shared(pointer: u64) -> bool {
     let ask = || {
         let _context = cuda::Context::of(0);

@@ -1,4 +1,5 @@
-//! Living in the application's process: its signals, its page-locked memory and its crashed kernels.
+//! Living in the application's process: its signals, its page-locked memory and its crashed
+//! kernels.
 
 use std::{collections::BTreeMap, fs, path::PathBuf, thread, time::Duration};
 

@@ -5,8 +5,11 @@ use std::time::Duration;
 use super::{AllowedLookups, Driver, Lookup, fail_on_shortage};
 use crate::{
     backend::AttachError,
-    device::cuda::export,
-    device::{Memory, cuda::Block, rm::MemoryObject},
+    device::{
+        Memory,
+        cuda::{Block, export},
+        rm::MemoryObject,
+    },
     error::Result,
     unavailable::Unavailable,
 };

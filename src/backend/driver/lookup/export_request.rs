@@ -1,15 +1,14 @@
-//! Finds any device memory through the request that libcuda sends to the kernel driver when we export
-//! it as a dma-buf. A seccomp filter on a short-lived thread shows us that request.
+//! Finds any device memory through the request that libcuda sends to the kernel driver when we
+//! export it as a dma-buf. A seccomp filter on a short-lived thread shows us that request.
 
 use std::{ops::Range, sync::Mutex, time::Duration};
 
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
-    device::cuda::memory,
     device::{
         Device, Memory,
-        cuda::{Attribute, Block},
+        cuda::{Attribute, Block, memory},
         rm::{DmaBufExport, EXPORT_DMA_BUF, Handles, MemoryObject},
     },
     error::Result,
@@ -62,8 +61,9 @@ impl Request {
     }
 }
 
-/// The ranges of a block to export, in turn. In a pool that has been fragmented, CUDA turns some down
-/// before it asks the driver. It may also fail one afterwards, though its request named the right object.
+/// The ranges of a block to export, in turn. In a pool that has been fragmented, CUDA turns some
+/// down before it asks the driver. It may also fail one afterwards, though its request named the
+/// right object.
 fn ranges_to_try(block: &Block) -> [Range<u64>; 4] {
     let page = rustix::param::page_size() as u64;
     let Range { start, end } = block.range.clone();

@@ -7,10 +7,9 @@ use std::{process, time::Duration};
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt};
 use crate::{
     backend::AttachError,
-    device::cuda::{export, memory},
     device::{
         Memory,
-        cuda::{self, Block},
+        cuda::{self, Block, export, memory},
         rm::{Handles, MemoryObject},
     },
     error::Result,

@@ -1,10 +1,11 @@
 //! Lookups: the ways to find the kernel driver's memory object behind a block of device addresses.
 //!
-//! They rest on what NVIDIA does not promise, so none is trusted. Each must first find scratch memory
-//! whose bytes then agree with the copy engine's, and each object that it finds is checked against what
-//! CUDA says in public. On any doubt it steps aside for the next.
+//! They rest on what NVIDIA does not promise, so none is trusted. Each must first find scratch
+//! memory whose bytes then agree with the copy engine's, and each object that it finds is checked
+//! against what CUDA says in public. On any doubt it steps aside for the next.
 //!
-//! No lookup lets another process reach the memory, except the IPC handle, for which the user must opt in.
+//! No lookup lets another process reach the memory, except the IPC handle, for which the user must
+//! opt in.
 //!
 //! A lookup runs only inside a call on the buffer, during which its owner may not free it.
 
@@ -26,10 +27,9 @@ use self::{
 use super::{Driver, DriverSource};
 use crate::{
     backend::{AttachError, Prover, self_test},
-    device::cuda::pointer,
     device::{
         Device, Memory,
-        cuda::Block,
+        cuda::{Block, pointer},
         rm::{Handles, MemoryObject},
     },
     error::{Error, Result},
@@ -41,7 +41,8 @@ use crate::{
     unavailable::{IPC_OPT_IN, Unavailable},
 };
 
-/// The size of a lookup's scratch memory. It is a whole block, so a proof involves none of the program's memory.
+/// The size of a lookup's scratch memory. It is a whole block, so a proof involves none of the
+/// program's memory.
 const SCRATCH: u64 = 2 << 20;
 
 /// When the lookups that need a seccomp filter may be used.
@@ -101,7 +102,8 @@ trait Lookup: Send + Sync {
     /// Fails if it may not or cannot run here. It has no side effect.
     fn check_usable(&self, driver: &Driver, allowed: AllowedLookups) -> Result<(), AttachError>;
 
-    /// Allocates memory of its kind to prove it on. `None` if the back end's own self-test does that.
+    /// Allocates memory of its kind to prove it on. `None` if the back end's own self-test does
+    /// that.
     fn scratch(&self, driver: &Driver) -> Option<Result<Memory>>;
 
     /// Takes a reference to the object of each block.
@@ -112,7 +114,8 @@ fn doubt<T>(text: impl Into<String>) -> Result<T, AttachError> {
     Err(Unavailable::Doubt(text.into()).into())
 }
 
-/// Fails if `cause` is a lack of descriptors, threads or memory, which may pass. Otherwise it gives it back.
+/// Fails if `cause` is a lack of descriptors, threads or memory, which may pass. Otherwise it gives
+/// it back.
 fn fail_on_shortage(call: &'static str, cause: io::Error) -> Result<io::Error, AttachError> {
     if !seccomp::is_shortage(&cause) {
         return Ok(cause);
@@ -148,8 +151,8 @@ impl KnownClient {
         self.0.get().is_some()
     }
 
-    /// Runs `read_handles` for each block on a short-lived thread, while `on_ioctl` judges that thread's calls to
-    /// the kernel driver. Then takes a reference to each object.
+    /// Runs `read_handles` for each block on a short-lived thread, while `on_ioctl` judges that
+    /// thread's calls to the kernel driver. Then takes a reference to each object.
     fn find_by_watching(
         &self,
         driver: &Driver,
@@ -170,8 +173,8 @@ impl KnownClient {
             .collect()
     }
 
-    /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that other
-    /// processes have shared, and a misread handle must never lead there.
+    /// Takes a reference to an object, if it is in that client. RM also lets us reach objects that
+    /// other processes have shared, and a misread handle must never lead there.
     fn duplicate(&self, driver: &Driver, handles: Handles) -> Result<MemoryObject, AttachError> {
         if *self.0.get_or_init(|| handles.client) != handles.client {
             return doubt("it names another client of the driver than it did for scratch memory");
@@ -240,8 +243,8 @@ impl Candidate {
         doubt("on scratch memory, the window and the copy engine saw different bytes")
     }
 
-    /// Proves the lookup, unless that has been done. Threads that come together each run a proof, so
-    /// that none waits for another's turn at BAR1.
+    /// Proves the lookup, unless that has been done. Threads that come together each run a proof,
+    /// so that none waits for another's turn at BAR1.
     fn prove(&self, driver: &Arc<Driver>, prover: &Prover) -> Result<(), AttachError> {
         if let Some(proof) = self.proof.get() {
             return Ok(proof.clone()?);
@@ -293,8 +296,8 @@ impl Lookups {
         serving.map_or(Duration::ZERO, |candidate| candidate.lookup.time(blocks))
     }
 
-    /// Takes a reference to each block's object, by the first lookup that can. With no `prover`, as in
-    /// the back end's self-test, only the first lookup is tried.
+    /// Takes a reference to each block's object, by the first lookup that can. With no `prover`, as
+    /// in the back end's self-test, only the first lookup is tried.
     pub(super) fn find(
         &self,
         driver: &Arc<Driver>,

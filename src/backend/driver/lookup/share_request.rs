@@ -1,17 +1,17 @@
-//! Finds `cuMemAlloc` memory through the request by which libcuda would share its block for an IPC handle.
+//! Finds `cuMemAlloc` memory through the request by which libcuda would share its block for an IPC
+//! handle.
 //!
-//! A seccomp filter on a short-lived thread shows us that request, and we refuse it, so nothing is shared.
-//! libcuda asks again when the program itself wants an IPC handle.
+//! A seccomp filter on a short-lived thread shows us that request, and we refuse it, so nothing is
+//! shared. libcuda asks again when the program itself wants an IPC handle.
 
 use std::{sync::Mutex, time::Duration};
 
 use super::{AllowedLookups, Driver, KnownClient, Lookup, SCRATCH, doubt, ipc_handle};
 use crate::{
     backend::AttachError,
-    device::cuda::{export, memory},
     device::{
         Memory,
-        cuda::Block,
+        cuda::{Block, export, memory},
         rm::{Handles, MemoryObject, SHARE, Share},
     },
     error::Result,
@@ -62,8 +62,8 @@ impl Lookup for ShareRequest {
             let requests = std::mem::take(&mut *lock(&requests));
             match (requests.as_slice(), handle) {
                 ([Some(handles)], Err(_)) => Ok(*handles),
-                // libcuda asks only once for a block, so the program has shared this one itself. That cannot be
-                // so for scratch memory, which comes first.
+                // libcuda asks only once for a block, so the program has shared this one itself.
+                // That cannot be so for scratch memory, which comes first.
                 ([], Ok(handle)) if self.0.is_known() => ipc_handle::parse(&handle, block),
                 ([], Err(error)) => Err(Unavailable::declined(error).into()),
                 _ => doubt("this driver shares memory in an unknown way"),

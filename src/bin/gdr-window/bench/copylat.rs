@@ -136,7 +136,8 @@ impl Bench<'_> {
             }
             host.fill(0);
         }
-        // Every method gets the same untimed copy, so that none pays for the state of the host's caches.
+        // Every method gets the same untimed copy, so that none pays for the state of the host's
+        // caches.
         method.copy(target, direction, offsets[0], host)?;
         let offsets = &offsets[1..];
         let started = Instant::now();

@@ -134,7 +134,8 @@ impl Target {
         Ok(())
     }
 
-    /// Passes on the result of measuring some rows. If `is_excused` accepts their error, they are only left out.
+    /// Passes on the result of measuring some rows. If `is_excused` accepts their error, they are
+    /// only left out.
     fn skip_if<T>(
         &self,
         name: &str,

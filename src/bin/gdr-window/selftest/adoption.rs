@@ -29,8 +29,8 @@ fn explicit_route(buffer: &Buffer) -> Route {
 #[derive(Clone, Copy, PartialEq)]
 enum Window {
     Required,
-    /// The `driver` back end maps it unless a setting or the machine stands in the way. The check is then
-    /// skipped, with the reason.
+    /// The `driver` back end maps it unless a setting or the machine stands in the way. The check
+    /// is then skipped, with the reason.
     Expected,
 }
 
@@ -245,7 +245,8 @@ pub fn managed(harness: &Harness) -> Result<String> {
     Ok("a managed pointer is refused by name".into())
 }
 
-/// Frees one kind of memory under a buffer that has a slot, and checks the allocation that follows it.
+/// Frees one kind of memory under a buffer that has a slot, and checks the allocation that follows
+/// it.
 fn freed_kind(harness: &Harness, kind: Kind) -> Result<()> {
     let memory = kind.alloc(harness.cuda()?, MIB)?;
     let address = memory.adopt(&harness.gpu)?.device_ptr();

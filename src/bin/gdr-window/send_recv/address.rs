@@ -45,8 +45,8 @@ pub fn parse_destination(text: &str) -> Result<Destination, &'static str> {
 }
 
 impl Destination {
-    /// Returns the addresses to try, of which there is at least one. Of a name's, it keeps those that
-    /// `source` can reach.
+    /// Returns the addresses to try, of which there is at least one. Of a name's, it keeps those
+    /// that `source` can reach.
     #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     pub fn resolve(&self, source: Option<IpAddr>) -> Result<Vec<SocketAddr>> {
         let (name, port) = match self {

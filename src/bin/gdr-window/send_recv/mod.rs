@@ -75,7 +75,8 @@ struct SideOptions {
     /// How long the peer may be silent during the transfer
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     timeout: Duration,
-    /// The traffic class by which RoCE switches choose a lossless queue, such as 106 [default: the system's]
+    /// The traffic class by which RoCE switches choose a lossless queue, such as 106 [default: the
+    /// system's]
     #[arg(long, visible_alias = "tos", value_name = "0-255", value_parser = parse_traffic_class)]
     traffic_class: Option<u8>,
     /// Register memory without relaxed ordering. This lowers the speed on some hosts
@@ -128,11 +129,12 @@ pub struct RecvOptions {
     /// The one address to listen on: that of an RDMA device [default port: 7471]
     #[arg(value_name = "IP[:PORT]", value_parser = parse_address)]
     address: SocketAddr,
-    /// Save the bytes here. An existing file is replaced only by a whole, checked transfer. With /dev/stdout,
-    /// the summary goes to standard error
+    /// Save the bytes here. An existing file is replaced only by a whole, checked transfer. With
+    /// /dev/stdout, the summary goes to standard error
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Take transfers from many senders until Ctrl-C, and print a line for each. To save them, give --output-dir
+    /// Take transfers from many senders until Ctrl-C, and print a line for each. To save them, give
+    /// --output-dir
     #[arg(short, long, conflicts_with = "output")]
     keep_serving: bool,
     /// Save each transfer in this folder, under the next free number
@@ -149,7 +151,8 @@ pub struct RecvOptions {
     /// Without --size, the most that a sender can make us allocate
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = parse_size, conflicts_with = "size")]
     max_size: u64,
-    /// How long to wait for a sender to connect and begin. With --keep-serving, how long one may be idle
+    /// How long to wait for a sender to connect and begin. With --keep-serving, how long one may be
+    /// idle
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_seconds)]
     wait: Duration,
     #[command(flatten)]
@@ -161,7 +164,8 @@ pub struct SendOptions {
     /// The address that `recv` listens on, or a name for it [default port: 7471]
     #[arg(value_name = "HOST[:PORT]", value_parser = parse_destination)]
     address: Destination,
-    /// Connect from this address of ours, which chooses the NIC [default: the routing table's choice]
+    /// Connect from this address of ours, which chooses the NIC [default: the routing table's
+    /// choice]
     #[arg(long, value_name = "IP", value_parser = parse_ip)]
     source: Option<IpAddr>,
     /// Send from host memory, as is the default on a machine with no GPU

@@ -50,15 +50,16 @@ fn descriptor_named(path: &Path) -> Option<RawFd> {
     None
 }
 
-/// Duplicates the descriptor that a path stands for, if any. Whoever opened it chose its position and
-/// whether it appends, and must find the bytes in that very file.
+/// Duplicates the descriptor that a path stands for, if any. Whoever opened it chose its position
+/// and whether it appends, and must find the bytes in that very file.
 #[allow(unsafe_code)]
 fn inherited(path: &Path) -> Result<Option<File>> {
     let Some(number) = descriptor_named(path).or_else(|| leads_to(path, io::stdout()).then_some(1))
     else {
         return Ok(None);
     };
-    // SAFETY: the descriptor is open, since the path leads through it, and we close none that we inherit.
+    // SAFETY: the descriptor is open, since the path leads through it, and we close none that we
+    // inherit.
     let file = File::from(unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?);
     ensure!(
         fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR),
@@ -145,7 +146,8 @@ impl Output {
         ))
     }
 
-    /// Saves `range` of a buffer as the whole content, and checks that what was written has this CRC-32.
+    /// Saves `range` of a buffer as the whole content, and checks that what was written has this
+    /// CRC-32.
     pub fn save(path: &Path, buffer: &Buffer, range: &Range<u64>, crc: u32) -> Result<()> {
         let saved = Self::open(path).and_then(|output| match output {
             Self::InPlace(file) => write_in_order(&file, buffer, range, crc),
@@ -180,7 +182,8 @@ impl Folder {
         })
     }
 
-    /// Gives a partial file the next free number. Unlike a rename, a link fails if the name is taken.
+    /// Gives a partial file the next free number. Unlike a rename, a link fails if the name is
+    /// taken.
     fn link(&self, partial: &Path) -> io::Result<PathBuf> {
         loop {
             let path = self

@@ -18,7 +18,8 @@ use rustix::{
 use signal_hook::{iterator::Signals, low_level::emulate_default_handler};
 use tempfile::NamedTempFile;
 
-/// The paths of the partial files. They are made and removed under this lock, so a signal misses none.
+/// The paths of the partial files. They are made and removed under this lock, so a signal misses
+/// none.
 fn partial_paths() -> MutexGuard<'static, Vec<PathBuf>> {
     static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     PATHS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -50,8 +51,8 @@ pub fn remove_partial_files_on(signals: &[i32]) -> Result<()> {
     Ok(())
 }
 
-/// Gives `new` the owner and the permissions of `old`. Setuid and setgid were meant for the old content, so
-/// they are dropped.
+/// Gives `new` the owner and the permissions of `old`. Setuid and setgid were meant for the old
+/// content, so they are dropped.
 fn copy_access(old: &File, new: &File) -> Result<()> {
     const ACL: &str = "system.posix_acl_access";
     let metadata = old.metadata()?;
@@ -75,7 +76,8 @@ pub struct PartialFile {
 }
 
 impl PartialFile {
-    /// Starts a file in `folder`. If it is to replace one, it gets that one's owner and permissions.
+    /// Starts a file in `folder`. If it is to replace one, it gets that one's owner and
+    /// permissions.
     pub fn new(folder: &Path, replaced: Option<&File>) -> Result<Self> {
         let mode = if replaced.is_some() { 0o600 } else { 0o666 };
         let mut builder = tempfile::Builder::new();

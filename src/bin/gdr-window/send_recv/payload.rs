@@ -57,9 +57,11 @@ pub fn checksum(
     Ok(hasher.finalize())
 }
 
-/// Copies between a file and `range` of a buffer. `copy` gets each piece, and its offset in the file.
+/// Copies between a file and `range` of a buffer. `copy` gets each piece, and its offset in the
+/// file.
 ///
-/// Returns the CRC-32 of the file, which is read without the library, so that the check covers its copies too.
+/// Returns the CRC-32 of the file, which is read without the library, so that the check covers its
+/// copies too.
 pub fn copy_file(
     file: &File,
     range: &Range<u64>,

@@ -124,7 +124,8 @@ impl Command<'_> {
         Ok(listener)
     }
 
-    /// Receives a transfer that has been offered. `known` is the buffer for `--size`, if that has been allocated.
+    /// Receives a transfer that has been offered. `known` is the buffer for `--size`, if that has
+    /// been allocated.
     fn receive(
         &self,
         receiver: &mut Receiver,
@@ -237,7 +238,8 @@ impl Command<'_> {
         }
     }
 
-    /// Checking and saving take long, so each sender has a thread. After a signal, what has arrived is still saved.
+    /// Checking and saving take long, so each sender has a thread. After a signal, what has arrived
+    /// is still saved.
     fn keep_serving(&self) -> Result<()> {
         HIDES_PROGRESS.store(true, Relaxed);
         let canceller = Canceller::new()?;

@@ -63,8 +63,8 @@ fn check_end(file: &File, len: u64) -> Result<()> {
     Ok(())
 }
 
-/// Reads all of a file into `range` of a buffer, which is as long as the file was when it was opened.
-/// Returns the file's CRC-32.
+/// Reads all of a file into `range` of a buffer, which is as long as the file was when it was
+/// opened. Returns the file's CRC-32.
 fn load(buffer: &Buffer, range: &Range<u64>, file: &File) -> Result<u32> {
     let crc = copy_file(file, range, "loading", |piece, at| {
         buffer.copy_from_file(piece, file, at)
@@ -91,7 +91,8 @@ fn is_from_host(SendOptions { side, no_gpu, .. }: &SendOptions) -> Result<bool> 
     Ok(*no_gpu)
 }
 
-/// Connects to the first of a host's addresses that answers. If none does, it gives each one's failure.
+/// Connects to the first of a host's addresses that answers. If none does, it gives each one's
+/// failure.
 fn connect(
     options: &SendOptions,
     addresses: &[SocketAddr],
@@ -169,7 +170,8 @@ impl io::Read for HostBytes<'_> {
     }
 }
 
-/// The checksum goes ahead of the bytes, so they are read twice. If they change in between, the receiver finds that.
+/// The checksum goes ahead of the bytes, so they are read twice. If they change in between, the
+/// receiver finds that.
 fn from_host(
     options: &SendOptions,
     addresses: &[SocketAddr],

@@ -39,8 +39,8 @@ impl Rng {
         [Route::Window, Route::Window, Route::Auto, Route::Engine][self.below(4) as usize]
     }
 
-    /// An offset in a partition, and a length: mostly short, often in the busy first pages, and now and
-    /// then in bulk.
+    /// An offset in a partition, and a length: mostly short, often in the busy first pages, and now
+    /// and then in bulk.
     fn range(&mut self) -> (u64, u64) {
         let len = match self.below(256) {
             0 => MIB + self.below(PARTITION - MIB),
@@ -126,7 +126,8 @@ impl<'a> Worker<'a> {
         })
     }
 
-    /// Does one operation. What it read is compared with the model, and then the verifier's bytes are.
+    /// Does one operation. What it read is compared with the model, and then the verifier's bytes
+    /// are.
     pub fn step(&mut self) -> Result<()> {
         let operation = Operation::choose(&mut self.rng);
         let (offset, len) = self.rng.range();

@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 
 const THREADS: usize = 8;
 
-/// The body of that process. It ends when its standard input closes, so it cannot outlive the benchmark.
+/// The body of that process. It ends when its standard input closes, so it cannot outlive the
+/// benchmark.
 pub fn keep_busy() -> Result<()> {
     for _ in 0..THREADS {
         thread::Builder::new()

@@ -36,8 +36,8 @@ const LIMITED_HOST: u64 = 258 * MIB;
 const SLOW_READ: u64 = 220 * MIB;
 /// The most page-locked memory used.
 const PINNED: u64 = 256 * MIB;
-/// A part of it that stays in the CPU's shared cache, as the staging buffers can. On a host with slow
-/// memory, the engine copies this part faster than the whole.
+/// A part of it that stays in the CPU's shared cache, as the staging buffers can. On a host with
+/// slow memory, the engine copies this part faster than the whole.
 const CACHED_PINNED: usize = 16 << 20;
 
 #[derive(Args)]
@@ -247,8 +247,9 @@ impl Bench<'_> {
         })
     }
 
-    /// Times `cuMemcpy` on all of `pinned` and on a part that fits the cache, and frees it. It returns its
-    /// rows in place of adding them to the report, so that the caller can keep the fastest.
+    /// Times `cuMemcpy` on all of `pinned` and on a part that fits the cache, and frees it. It
+    /// returns its rows in place of adding them to the report, so that the caller can keep the
+    /// fastest.
     fn cuda_pinned(&mut self, mut pinned: HostBuffer, bytes: u64) -> Result<Vec<Row>> {
         let first_row = self.rows.len();
         for len in [pinned.len(), pinned.len().min(CACHED_PINNED)] {
@@ -258,7 +259,8 @@ impl Bench<'_> {
         Ok(self.rows.split_off(first_row))
     }
 
-    /// The rows that `--all` adds. The last row must have written all of `host` to the start of the range.
+    /// The rows that `--all` adds. The last row must have written all of `host` to the start of the
+    /// range.
     fn optional_rows(&mut self, host: &mut [u8]) -> Result<()> {
         let target = self.target;
         let buffer = &target.buffer;
@@ -294,7 +296,8 @@ impl Bench<'_> {
         })
     }
 
-    /// The number of threads belongs to a handle, so this adopts the buffer's memory in a second one.
+    /// The number of threads belongs to a handle, so this adopts the buffer's memory in a second
+    /// one.
     fn four_threads(&mut self, host: &mut [u8]) -> Result<()> {
         let Target {
             verifier, buffer, ..
@@ -336,9 +339,10 @@ pub fn run(options: &Options) -> Result<()> {
     let real = target.verifier.context().is_some();
     let runs = if real { 5 } else { 3 };
     let is_limited = getrlimit(Resource::As).current.is_some();
-    // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would flatter the
-    // other rows. It is therefore measured both first and last. Under `ulimit -v` it is measured only
-    // last, once the pageable memory is freed, because the address space may not hold both.
+    // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would
+    // flatter the other rows. It is therefore measured both first and last. Under `ulimit -v` it is
+    // measured only last, once the pageable memory is freed, because the address space may not hold
+    // both.
     let measures_pinned_twice = real && !is_limited;
     let steps = match (real, options.all) {
         (false, false) => 10,
