@@ -12,8 +12,7 @@ cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.usefixtures("real_cuda")
 
 KERNELS = """
-// Returns nanoseconds. clock64() will not do: each multiprocessor has its own count, and a kernel
-// that another process preempts may resume on another.
+// Returns nanoseconds. clock64() will not do, since a kernel that crashes in any process resets it.
 __device__ long long now() {
     long long nanos;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanos));
