@@ -1,6 +1,6 @@
 //! The library's errors.
 
-use std::{fmt, io, time::Duration};
+use std::{io, time::Duration};
 
 use crate::stats::{Bar1, Stats, size};
 
@@ -544,27 +544,16 @@ fn pin_remedy(requested: u64, limit: Limit, bar1: &Option<Bar1>, stats: &Stats) 
 }
 
 /// An error from a call that took a value, together with that value, so that nothing is lost.
+#[derive(derive_more::Debug, thiserror::Error)]
 #[non_exhaustive]
+#[debug("{error:?}")]
+#[error("{error}")]
 pub struct Rejected<T> {
     /// Why the call failed.
     pub error: Error,
     /// What it was given.
     pub value: T,
 }
-
-impl<T> fmt::Debug for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<T> fmt::Display for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.error)
-    }
-}
-
-impl<T> std::error::Error for Rejected<T> {}
 
 impl<T> From<Rejected<T>> for Error {
     fn from(rejected: Rejected<T>) -> Self {

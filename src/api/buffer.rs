@@ -1,7 +1,6 @@
 //! A range of GPU memory, and the copies to and from it.
 
 use std::{
-    fmt,
     ops::RangeBounds,
     os::fd::AsFd,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -50,7 +49,8 @@ use crate::{
 /// A range out of bounds is refused before any byte moves, and an empty one succeeds. A copy that
 /// fails midway gives [`Error::Partial`](crate::Error::Partial). Only [`Route::Window`] can fail
 /// for lack of a window, of BAR1 or of budget.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Buffer({:#x?})", state.range)]
 pub struct Buffer {
     pub(crate) state: ProcessLocal<Arc<BufferState>>,
 }
@@ -484,15 +484,5 @@ impl Buffer {
         registrar: Arc<dyn Registrar>,
     ) -> Result<NicRange> {
         NicRange::new(self.state.get()?.clone(), range, registrar)
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = format_args!("{:#x}", self.state.range.start);
-        f.debug_struct("Buffer")
-            .field("device_ptr", &address)
-            .field("len", &self.len())
-            .finish()
     }
 }

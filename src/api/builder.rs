@@ -1,6 +1,6 @@
 //! The settings that a program opens a GPU with.
 
-use std::{fmt, sync::Arc, thread, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use super::{
     environment::{self, MAX_THREADS},
@@ -18,8 +18,9 @@ use crate::{
 const DEFAULT_THREADS: usize = 15;
 
 /// Sets up a [`Gpu`]. Every setting is optional.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 #[must_use]
+#[debug("GpuBuilder({window:?}, {settings:?})")]
 pub struct GpuBuilder {
     hardware: Hardware,
     window: WindowSettings,
@@ -227,14 +228,5 @@ impl GpuBuilder {
                 settings: self.settings,
             })),
         })
-    }
-}
-
-impl fmt::Debug for GpuBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GpuBuilder")
-            .field("window", &self.window)
-            .field("settings", &self.settings)
-            .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,6 @@
 //! `std::io` over a buffer.
 
 use std::{
-    fmt,
     io::{self, Read, Seek, SeekFrom, Write},
     sync::Arc,
 };
@@ -22,6 +21,8 @@ const LEAST_SCAN: u64 = 256 << 10;
 /// Nothing is buffered, so each read sees the bytes as they are then. For many small reads, wrap it
 /// in a [`BufReader`](io::BufReader). `flush` is [`Buffer::flush`](crate::Buffer::flush), and a
 /// write at the end is an error.
+#[derive(derive_more::Debug)]
+#[debug("Cursor(at {position})")]
 pub struct Cursor<'a> {
     state: &'a ProcessLocal<Arc<BufferState>>,
     position: u64,
@@ -142,13 +143,5 @@ impl Seek for Cursor<'_> {
 
     fn stream_position(&mut self) -> io::Result<u64> {
         Ok(self.position)
-    }
-}
-
-impl fmt::Debug for Cursor<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cursor")
-            .field("position", &self.position)
-            .finish_non_exhaustive()
     }
 }

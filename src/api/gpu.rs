@@ -1,9 +1,6 @@
 //! An open GPU, from which buffers come.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use super::{buffer::Buffer, builder::GpuBuilder, stream::OwnedStream, swap::HostBuffer};
 use crate::{
@@ -29,7 +26,8 @@ impl<O> Drop for UserOwner<O> {
 /// Between open and close, nothing here waits for a kernel unless you name its stream. Closing, by
 /// [`close`](Self::close) or the last drop, frees page-locked and scratch memory, and that waits
 /// for them all.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Gpu({})", self.name())]
 pub struct Gpu {
     pub(crate) handle: ProcessLocal<Arc<GpuHandle>>,
 }
@@ -276,13 +274,5 @@ impl Gpu {
     /// How many bytes of the budget the leases of NICs hold.
     pub(crate) fn leased_by_nics(&self) -> u64 {
         self.handle.gpu.window.leased_by_nics()
-    }
-}
-
-impl fmt::Debug for Gpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gpu")
-            .field("name", &self.name())
-            .finish_non_exhaustive()
     }
 }

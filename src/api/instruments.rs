@@ -2,7 +2,7 @@
 //! baselines with these. Other programs want [`Buffer`] and its leases.
 #![allow(unsafe_code)]
 
-use std::{any::Any, fmt, io, marker::PhantomData, ops::Range};
+use std::{any::Any, io, marker::PhantomData, ops::Range};
 
 use gdrcopy_sys::{Gdrapi, gdr_mh_t};
 
@@ -50,6 +50,8 @@ pub fn empty_staging(gpu: &Gpu, out: &mut [u8]) -> Result<()> {
 /// # Errors
 ///
 /// Each copy starts at the slot's first byte. It fails if it does not fit, or in a forked child.
+#[derive(derive_more::Debug)]
+#[debug("BareSlot({span:#x?})")]
 pub struct BareSlot<'a> {
     slot: ProcessLocal<Box<dyn Slot>>,
     span: Range<u64>,
@@ -185,14 +187,6 @@ impl<'a> BareSlot<'a> {
 /// it.
 impl Drop for BareSlot<'_> {
     fn drop(&mut self) {}
-}
-
-impl fmt::Debug for BareSlot<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BareSlot")
-            .field("size", &self.size())
-            .finish_non_exhaustive()
-    }
 }
 
 /// Reads through read-only slots that slide within the budget, and unmaps them afterwards.

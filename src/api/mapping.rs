@@ -24,7 +24,7 @@
 //! # Ok::<(), gdr_window::Error>(())
 //! ```
 
-use std::{fmt, ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::gpu::Gpu;
 pub use crate::device::Caching;
@@ -114,6 +114,8 @@ struct RetainedState {
 
 /// Physical GPU memory that we keep, from [`Gpu::retain`]. It takes no BAR1 space until it is
 /// mapped.
+#[derive(derive_more::Debug)]
+#[debug("Retained({:#x?})", self.range())]
 pub struct Retained(ProcessLocal<Arc<RetainedState>>);
 
 impl Retained {
@@ -190,14 +192,6 @@ impl Retained {
     }
 }
 
-impl fmt::Debug for Retained {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Retained")
-            .field(&format_args!("{:#x?}", self.range()))
-            .finish()
-    }
-}
-
 /// Fields drop in order: the slots, and then the memory.
 struct MappingState {
     mirrored: Mirrored,
@@ -250,6 +244,8 @@ impl MappingState {
 ///
 /// Each access fails if it is out of bounds, or is made in a forked child. In a sliding mapping it
 /// can also fail as a copy by [`Route::Window`](crate::Route::Window) can.
+#[derive(derive_more::Debug)]
+#[debug("Mapping({} bytes, slides: {})", self.len(), self.0.slides())]
 pub struct Mapping(ProcessLocal<MappingState>);
 
 impl Mapping {
@@ -351,14 +347,5 @@ impl Mapping {
                 return Ok(work());
             }
         }
-    }
-}
-
-impl fmt::Debug for Mapping {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mapping")
-            .field("len", &self.len())
-            .field("slides", &self.0.slides())
-            .finish()
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{
     ffi::c_void,
-    fmt, io,
+    io,
     marker::PhantomData,
     sync::Arc,
     thread,
@@ -85,6 +85,8 @@ impl<'a> Stream<'a> {
 }
 
 /// Work on a stream that has not ended yet. From [`Buffer::work_on`](crate::Buffer::work_on).
+#[derive(derive_more::Debug)]
+#[debug("StreamWork({stream:?})")]
 pub struct StreamWork<'a> {
     stream: Stream<'a>,
     /// It follows the work, and is recorded by the first wait.
@@ -136,16 +138,10 @@ impl StreamWork<'_> {
     }
 }
 
-impl fmt::Debug for StreamWork<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StreamWork")
-            .field("stream", &self.stream)
-            .finish_non_exhaustive()
-    }
-}
-
 /// A CUDA stream that is destroyed when dropped. From
 /// [`Gpu::create_stream`](crate::Gpu::create_stream).
+#[derive(derive_more::Debug)]
+#[debug("OwnedStream({:?})", self.as_raw())]
 pub struct OwnedStream(pub(super) ProcessLocal<device::OwnedStream>);
 
 impl OwnedStream {
@@ -161,11 +157,5 @@ impl<'a> From<&'a OwnedStream> for Stream<'a> {
             raw: stream.0.raw(),
             _owner: PhantomData,
         }
-    }
-}
-
-impl fmt::Debug for OwnedStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("OwnedStream").field(&self.as_raw()).finish()
     }
 }

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
@@ -39,6 +38,8 @@ impl Drop for HostBufferState {
 /// buffer that keeps growing locks at most four times its last size in all.
 ///
 /// In a forked child it is empty.
+#[derive(derive_more::Debug)]
+#[debug("HostBuffer({} bytes)", self.len())]
 pub struct HostBuffer {
     locked: ProcessLocal<HostBufferState>,
 }
@@ -91,14 +92,6 @@ impl DerefMut for HostBuffer {
     }
 }
 
-impl fmt::Debug for HostBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HostBuffer")
-            .field("len", &self.len())
-            .finish()
-    }
-}
-
 struct SwapState {
     /// Its ID among its buffer's pending swaps.
     id: u64,
@@ -122,7 +115,9 @@ impl Drop for SwapState {
 
 /// A copy that is queued on a stream. It owns the host buffer, and keeps the device memory alive,
 /// until the copy has ended. Dropping it neither waits nor cancels the copy.
+#[derive(derive_more::Debug)]
 #[must_use = "wait for the swap to get its host buffer back"]
+#[debug("Swap")]
 pub struct Swap {
     swapping: ProcessLocal<SwapState>,
 }
@@ -203,11 +198,5 @@ impl Swap {
                 handle: handle.clone(),
             }),
         })
-    }
-}
-
-impl fmt::Debug for Swap {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Swap").finish_non_exhaustive()
     }
 }

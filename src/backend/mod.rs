@@ -78,16 +78,11 @@ impl FromStr for Backend {
 }
 
 /// Why a back end did not take some memory.
+#[derive(derive_more::From)]
 enum AttachError {
     Never(Unavailable),
     /// Something was lacking, such as BAR1 space for a proof. A later try may work.
     NotNow(Error),
-}
-
-impl From<Unavailable> for AttachError {
-    fn from(reason: Unavailable) -> Self {
-        Self::Never(reason)
-    }
 }
 
 impl From<RmError> for AttachError {
@@ -97,12 +92,6 @@ impl From<RmError> for AttachError {
         } else {
             Self::Never(error.into())
         }
-    }
-}
-
-impl From<Error> for AttachError {
-    fn from(error: Error) -> Self {
-        Self::NotNow(error)
     }
 }
 

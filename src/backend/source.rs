@@ -75,6 +75,7 @@ pub(crate) struct Shortage {
 }
 
 /// Why a slot was not mapped.
+#[derive(derive_more::From)]
 pub(crate) enum MapError {
     /// BAR1 or another resource has run out, so the window evicts and tries a smaller slot.
     Refused(Shortage),
@@ -96,12 +97,6 @@ impl MapError {
             limit,
             cause: format!("{call} gave {error}"),
         })
-    }
-}
-
-impl From<Error> for MapError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
     }
 }
 

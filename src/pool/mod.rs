@@ -21,10 +21,7 @@ mod error;
 mod heap;
 mod piece;
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use self::heap::Heap;
 pub use self::{
@@ -105,7 +102,8 @@ impl PoolBuilder {
 ///
 /// It grows by 2 MiB at a time, or by what a longer piece needs. Of the buffers that fall empty it
 /// keeps one of 2 MiB, and frees the rest at once.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Pool")]
 pub struct Pool {
     heap: ProcessLocal<Arc<Mutex<Heap>>>,
 }
@@ -137,11 +135,5 @@ impl Pool {
         };
         heap.reclaim_retired();
         heap.usage
-    }
-}
-
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pool").field(&self.usage()).finish()
     }
 }

@@ -1,13 +1,15 @@
 //! One small buffer of a pool, and its guards.
 
 use std::{
-    array, fmt, io,
-    ops::{Deref, Range, RangeBounds},
+    array, io,
+    ops::{Range, RangeBounds},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
+
+use derive_more::Deref;
 
 use super::{
     Error,
@@ -145,6 +147,8 @@ impl Drop for PieceState {
 /// reused only after the work that is then queued on the GPU, [as with a buffer](Buffer#dropping).
 /// [`free_now`](Self::free_now) frees it at once. Damaged guards that a drop finds are counted in
 /// [`Usage::overruns`](super::Usage::overruns), and reported by [`Gpu::close`](crate::Gpu::close).
+#[derive(derive_more::Debug)]
+#[debug("Piece({} bytes at {:#x})", self.len(), self.buffer().address() + self.offset())]
 pub struct Piece {
     state: ProcessLocal<Arc<PieceState>>,
 }
@@ -287,34 +291,12 @@ impl Piece {
     }
 }
 
-impl fmt::Debug for Piece {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = self.buffer().address() + self.offset();
-        f.debug_struct("Piece")
-            .field("device_ptr", &format_args!("{address:#x}"))
-            .field("len", &self.len())
-            .finish()
-    }
-}
-
 /// A [`Lease`] that also keeps its [`Piece`] from being handed out again. Its
 /// [`offset`](Lease::offset) counts from the start of [`Piece::buffer`].
+#[derive(derive_more::Debug, Deref)]
+#[debug("{lease:?}")]
 pub struct PieceLease {
+    #[deref]
     lease: Lease,
     _piece: ProcessLocal<Arc<PieceState>>,
-}
-
-impl Deref for PieceLease {
-    type Target = Lease;
-
-    #[inline]
-    fn deref(&self) -> &Lease {
-        &self.lease
-    }
-}
-
-impl fmt::Debug for PieceLease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.lease.fmt(f)
-    }
 }

@@ -1,6 +1,6 @@
 //! One GPU, as CUDA, the kernel driver and sysfs tell of it.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use super::{Host, read_line};
 use crate::{
@@ -18,8 +18,9 @@ use crate::{
 };
 
 /// What was found about one GPU. Sizes are in bytes.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 #[non_exhaustive]
+#[debug("Card({index:?}, {name}, {bar1:?})")]
 pub struct Card {
     /// Its CUDA number, which follows `CUDA_VISIBLE_DEVICES`. A simulated GPU has none.
     pub index: Option<u32>,
@@ -216,16 +217,6 @@ impl Card {
             ),
             Some(_) => Ok(()),
         }
-    }
-}
-
-impl fmt::Debug for Card {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut card = f.debug_struct("Card");
-        card.field("index", &self.index)
-            .field("name", &self.name)
-            .field("bar1", &self.bar1);
-        card.finish_non_exhaustive()
     }
 }
 

@@ -8,7 +8,6 @@ use std::{
     fs::File,
     marker::PhantomData,
     mem::ManuallyDrop,
-    ops::{Deref, DerefMut},
     os::fd::AsRawFd,
     ptr,
     sync::{
@@ -19,6 +18,8 @@ use std::{
         },
     },
 };
+
+use derive_more::{Deref, DerefMut};
 
 use crate::error::{Error, Result};
 
@@ -62,7 +63,9 @@ impl ForkGeneration {
 
 /// An open file that a forked child does not keep open. A child's copy of a descriptor would keep
 /// the locks on it, and the driver's objects behind it, alive after the parent has died.
+#[derive(Deref)]
 pub(crate) struct ParentOnlyFile {
+    #[deref]
     file: File,
     /// It is `None` if the table is full, and then a child keeps the file.
     place: Option<&'static AtomicI32>,
@@ -105,14 +108,6 @@ impl ParentOnlyFile {
     }
 }
 
-impl Deref for ParentOnlyFile {
-    type Target = File;
-
-    fn deref(&self) -> &File {
-        &self.file
-    }
-}
-
 impl Drop for ParentOnlyFile {
     fn drop(&mut self) {
         self.place.inspect(|place| place.store(-1, Release));
@@ -121,7 +116,10 @@ impl Drop for ParentOnlyFile {
 
 /// A value that a forked child must neither use nor drop: its mappings, threads and driver
 /// objects are the parent's. Every public handle keeps its state in one.
+#[derive(Deref, DerefMut, Clone)]
 pub(crate) struct ProcessLocal<T> {
+    #[deref(forward)]
+    #[deref_mut(forward)]
     value: ManuallyDrop<T>,
     generation: ForkGeneration,
 }
@@ -158,29 +156,6 @@ impl<T> ProcessLocal<Arc<T>> {
             users,
         };
         Arc::try_unwrap(self.into_inner()?).map_err(in_use)
-    }
-}
-
-impl<T: Clone> Clone for ProcessLocal<T> {
-    fn clone(&self) -> Self {
-        Self {
-            value: self.value.clone(),
-            generation: self.generation,
-        }
-    }
-}
-
-impl<T> Deref for ProcessLocal<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T> DerefMut for ProcessLocal<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.value
     }
 }
 

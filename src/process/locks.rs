@@ -7,10 +7,11 @@
 use std::{
     cell::{Cell, RefCell},
     marker::PhantomData,
-    ops::{Deref, DerefMut},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Mutex, MutexGuard, PoisonError},
 };
+
+use derive_more::{Deref, DerefMut};
 
 thread_local! {
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
@@ -54,23 +55,12 @@ impl Drop for Deferral {
 }
 
 /// Fields drop in order, so the mutex is released before deferred code runs.
+#[derive(Deref, DerefMut)]
 pub(crate) struct Guard<'a, T> {
+    #[deref(forward)]
+    #[deref_mut(forward)]
     guard: MutexGuard<'a, T>,
     _deferral: Deferral,
-}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.guard
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.guard
-    }
 }
 
 /// Locks a mutex. No user code runs under it, so poison says nothing about its data.

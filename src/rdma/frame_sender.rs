@@ -1,6 +1,6 @@
 //! The public sender of a stream of frames.
 
-use std::{fmt, ops::RangeBounds};
+use std::ops::RangeBounds;
 
 use super::{
     error::{Error, Result},
@@ -31,6 +31,8 @@ use crate::{Buffer, process::ProcessLocal, range};
 /// stream.flush()?;
 /// # Ok(()) }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("FrameSender(open: {}, ring_len: {ring_len})", outbound.is_open())]
 pub struct FrameSender {
     outbound: ProcessLocal<Outbound>,
     ring_len: u64,
@@ -106,15 +108,5 @@ impl FrameSender {
     /// [`Error::TimedOut`], after which you may call again; or the connection has failed.
     pub fn flush(&mut self) -> Result<()> {
         Outbound::open(&mut self.outbound)?.flush_frames()
-    }
-}
-
-impl fmt::Debug for FrameSender {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_open = self.outbound.is_open();
-        f.debug_struct("FrameSender")
-            .field("open", &is_open)
-            .field("ring_len", &self.ring_len)
-            .finish_non_exhaustive()
     }
 }

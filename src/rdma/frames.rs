@@ -3,7 +3,6 @@
 
 use std::{
     collections::VecDeque,
-    fmt,
     ops::{Range, RangeBounds},
     sync::{Arc, Mutex},
     task::Waker,
@@ -181,7 +180,8 @@ impl State {
 ///
 /// It outlives its connections. A sender that reconnects goes on behind the frames that are still
 /// held, and the frames' numbers go on too, so a kernel need not know of it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("FrameRing({:?}, max_frames: {})", self.0.range, self.0.max_frames)]
 pub struct FrameRing(ProcessLocal<Arc<Shared>>);
 
 impl FrameRing {
@@ -264,15 +264,6 @@ impl FrameRing {
             freed: state.freed,
         };
         Ok((producer, found))
-    }
-}
-
-impl fmt::Debug for FrameRing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FrameRing")
-            .field("range", &self.0.range)
-            .field("max_frames", &self.0.max_frames)
-            .finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The receiving end of a connection, which grants the sender access to its slots.
 
 use std::{
-    fmt, io,
+    io,
     ops::{Range, RangeBounds},
     panic::resume_unwind,
     sync::Arc,
@@ -51,8 +51,9 @@ impl Flag<'_> {
 }
 
 /// What [`Receiver::receive_with`] does besides receiving.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
 #[must_use]
+#[debug("Incoming(flag: {flag:?})")]
 pub struct Incoming<'a> {
     callback: Callback<'a>,
     flag: Option<Flag<'a>>,
@@ -103,19 +104,13 @@ impl<'a> Incoming<'a> {
     }
 }
 
-impl fmt::Debug for Incoming<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Incoming")
-            .field("flag", &self.flag)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
 ///
 /// It takes single transfers, and declines streams of frames. Those need a
 /// [`Server`](super::Server).
+#[derive(derive_more::Debug)]
+#[debug("Receiver(open: {})", self.0.inbound.connection.is_open())]
 pub struct Receiver(ProcessLocal<Blocking>);
 
 impl Receiver {
@@ -216,14 +211,6 @@ impl Receiver {
         let blocking = self.open()?;
         let payload = blocking.inbound.parts.paths.registered(registered)?;
         blocking.receive(payload, 0, Incoming::new())
-    }
-}
-
-impl fmt::Debug for Receiver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receiver")
-            .field("open", &self.0.inbound.connection.is_open())
-            .finish_non_exhaustive()
     }
 }
 

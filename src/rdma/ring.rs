@@ -1,7 +1,7 @@
 //! A little memory that stays registered, with the copy engine between it and any buffer.
 #![allow(unsafe_code)]
 
-use std::{fmt, io, ops::RangeBounds, ptr, sync::Arc};
+use std::{io, ops::RangeBounds, ptr, sync::Arc};
 
 use super::nic::{Nic, Path, all_failed};
 use crate::{
@@ -47,6 +47,8 @@ enum Memory {
 /// ring.unload(0..MIB, frames, 0)?;
 /// # Ok(()) }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Ring({len} bytes, {})", self.path())]
 pub struct Ring {
     memory: ProcessLocal<Memory>,
     address: u64,
@@ -255,14 +257,5 @@ pub(super) fn retry_with_half<T>(mut len: u64, make: impl Fn(u64) -> Result<T>) 
             Err(error) if is_short(&error) && len / 2 >= MIN_LEN => len /= 2,
             made => return made,
         }
-    }
-}
-
-impl fmt::Debug for Ring {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ring")
-            .field("path", &self.path())
-            .field("len", &self.len)
-            .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! The public sender of single transfers.
 
 use std::{
-    fmt, io,
+    io,
     ops::{Range, RangeBounds},
     sync::Arc,
 };
@@ -22,8 +22,9 @@ use crate::{
 };
 
 /// What [`Sender::send_with`] does besides sending.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
 #[must_use]
+#[debug("Outgoing(tag: {tag})")]
 pub struct Outgoing<'a> {
     tag: u64,
     callback: Callback<'a>,
@@ -50,17 +51,11 @@ impl<'a> Outgoing<'a> {
     }
 }
 
-impl fmt::Debug for Outgoing<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outgoing")
-            .field("tag", &self.tag)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Sends ranges of device buffers, or host bytes, to a [`Receiver`](super::Receiver) or a
 /// [`Server`](super::Server). From [`Options::connect`](super::Options::connect). Dropping it
 /// closes the connection.
+#[derive(derive_more::Debug)]
+#[debug("Sender(open: {})", self.0.is_open())]
 pub struct Sender(ProcessLocal<Outbound>);
 
 impl Sender {
@@ -160,13 +155,5 @@ impl Sender {
         let outbound = Outbound::open(&mut self.0)?;
         let source = Source::Device(outbound.parts.paths.registered(registered)?);
         outbound.transfer(source, 0, 0, Callback::default())
-    }
-}
-
-impl fmt::Debug for Sender {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender")
-            .field("open", &self.0.is_open())
-            .finish_non_exhaustive()
     }
 }

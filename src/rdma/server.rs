@@ -1,7 +1,6 @@
 //! The two ways to take senders: all on one thread, or each with a blocking receiver of its own.
 
 use std::{
-    fmt,
     ops::RangeBounds,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
     sync::Mutex,
@@ -60,6 +59,8 @@ use crate::{
 /// }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Server({:?})", self.0.settings)]
 pub struct Server(ProcessLocal<EventLoop>);
 
 impl Server {
@@ -207,18 +208,12 @@ impl AsRawFd for Server {
     }
 }
 
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server")
-            .field("settings", &self.0.settings)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Waits for senders. From [`Options::listen`](super::Options::listen). Its receivers may outlive
 /// it.
 ///
 /// Each receiver has a protection domain of its own, so one sender's keys are no use to another.
+#[derive(derive_more::Debug)]
+#[debug("Listener")]
 pub struct Listener {
     event_loop: ProcessLocal<Mutex<EventLoop>>,
     /// A copy of the loop's descriptor, on which threads sleep without the lock.
@@ -269,11 +264,5 @@ impl Listener {
             }
             wait::sleep([self.descriptor.as_fd()], deadline);
         }
-    }
-}
-
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").finish_non_exhaustive()
     }
 }

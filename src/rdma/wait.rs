@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fmt, io, mem,
+    io, mem,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc, Mutex,
@@ -43,7 +43,8 @@ fn signal(eventfd: &OwnedFd) {
 ///
 /// Once it is cancelled it stays so: each call that would wait, now or later, gives
 /// [`Error::Cancelled`]. A transfer or a frame that is under way fails, which ends its connection.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Canceller(cancelled: {})", self.is_cancelled())]
 pub struct Canceller(ProcessLocal<Arc<(AtomicBool, OwnedFd)>>);
 
 impl Canceller {
@@ -81,14 +82,6 @@ impl Canceller {
         } else {
             Ok(())
         }
-    }
-}
-
-impl fmt::Debug for Canceller {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Canceller")
-            .field("cancelled", &self.is_cancelled())
-            .finish()
     }
 }
 

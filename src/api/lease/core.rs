@@ -2,7 +2,6 @@
 
 use std::{
     borrow::Cow,
-    fmt,
     ops::{Range, RangeBounds},
     sync::Arc,
     task::{Poll, Waker},
@@ -174,6 +173,8 @@ impl<P: Leasable> Request<P> {
 }
 
 /// Leases a range slot by slot, and ends at its first error.
+#[derive(derive_more::Debug)]
+#[debug("{} bytes left", span.end - at)]
 pub(crate) struct LeaseIter<'a, P> {
     parent: Cow<'a, Parent<P>>,
     span: Range<u64>,
@@ -248,13 +249,5 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
         let span = at..end.min(self.span.end);
         buffer.prepare(&span)?;
         LeaseCore::new(parent, span, slots)
-    }
-}
-
-impl<P> fmt::Debug for LeaseIter<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Leases")
-            .field("bytes_left", &(self.span.end - self.at))
-            .finish_non_exhaustive()
     }
 }

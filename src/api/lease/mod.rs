@@ -4,15 +4,15 @@ pub(crate) mod core;
 mod request;
 mod wait;
 
+pub use self::{request::LeaseRequest, wait::Awaited};
 use std::{
-    fmt,
     iter::FusedIterator,
-    ops::Deref,
     time::{Duration, Instant},
 };
 
+use derive_more::Deref;
+
 use self::core::{LeaseCore, LeaseIter};
-pub use self::{request::LeaseRequest, wait::Awaited};
 use crate::{
     copy::{HostData, VolatileSlice, full_fence, store_fence},
     error::Result,
@@ -30,6 +30,8 @@ use crate::{
 ///
 /// Each access fails if it is out of bounds, or is made in a forked child. A word's device address
 /// must be a multiple of its size.
+#[derive(derive_more::Debug)]
+#[debug("Lease({} bytes at offset {})", self.len(), self.offset())]
 pub struct Lease {
     core: ProcessLocal<LeaseCore<BufferState>>,
 }
@@ -244,18 +246,9 @@ impl Lease {
     }
 }
 
-impl fmt::Debug for Lease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease")
-            .field("offset", &self.offset())
-            .field("len", &self.len())
-            .finish()
-    }
-}
-
 /// A [`Lease`] that is contiguous in host memory. From
 /// [`Buffer::lease_contiguous`](crate::Buffer::lease_contiguous).
-#[derive(Debug)]
+#[derive(Debug, Deref)]
 pub struct ContiguousLease(pub(super) Lease);
 
 impl ContiguousLease {
@@ -268,15 +261,6 @@ impl ContiguousLease {
     }
 }
 
-impl Deref for ContiguousLease {
-    type Target = Lease;
-
-    #[inline]
-    fn deref(&self) -> &Lease {
-        &self.0
-    }
-}
-
 impl From<ContiguousLease> for Lease {
     fn from(lease: ContiguousLease) -> Self {
         lease.0
@@ -285,7 +269,8 @@ impl From<ContiguousLease> for Lease {
 
 /// A piece of a [`Lease`] that is contiguous in host memory. The GPU may change it at any time,
 /// so it is no slice: bytes are copied in and out.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
+#[debug("View({} bytes)", self.len())]
 pub struct View<'a> {
     memory: VolatileSlice<'a>,
     generation: ForkGeneration,
@@ -323,15 +308,8 @@ impl View<'_> {
     }
 }
 
-impl fmt::Debug for View<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("View")
-            .field("len", &self.len())
-            .finish_non_exhaustive()
-    }
-}
-
 /// The pieces of a range, each leased in turn. From [`Buffer::leases`](crate::Buffer::leases).
+#[derive(Debug)]
 #[must_use = "nothing is leased until the iterator is used"]
 pub struct Leases<'a>(pub(super) LeaseIter<'a, BufferState>);
 
@@ -351,9 +329,3 @@ impl Iterator for Leases<'_> {
 }
 
 impl FusedIterator for Leases<'_> {}
-
-impl fmt::Debug for Leases<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}

@@ -1,7 +1,6 @@
 //! Waiting for a lease without blocking a thread.
 
 use std::{
-    fmt,
     pin::Pin,
     task::{Context, Poll, Waker, ready},
 };
@@ -34,7 +33,9 @@ type PollFn<L> = Box<dyn FnMut(&Waker) -> Poll<Result<L>> + Send + Sync>;
 ///
 /// For an event loop of your own, make a [`Waker`] that writes to an eventfd or a pipe, and poll
 /// again when that can be read.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is leased until the request is polled"]
+#[debug("LeaseRequest(pending: {})", poll.is_some())]
 pub struct LeaseRequest<L> {
     /// `None` once it has been ready.
     poll: ProcessLocal<Option<PollFn<L>>>,
@@ -71,13 +72,5 @@ impl<L> Future for LeaseRequest<L> {
         let lease = ready!(self.poll.as_mut().ok_or_else(finished)?(context.waker()));
         *self.poll = None;
         Poll::Ready(lease)
-    }
-}
-
-impl<L> fmt::Debug for LeaseRequest<L> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LeaseRequest")
-            .field("pending", &self.poll.is_some())
-            .finish()
     }
 }

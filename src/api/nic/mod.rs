@@ -47,7 +47,6 @@
 mod registrar;
 
 use std::{
-    fmt,
     iter::FusedIterator,
     ops::{Range, RangeBounds},
     sync::Arc,
@@ -112,7 +111,8 @@ impl Drop for RangeState {
 ///
 /// It keeps the buffer alive, and clones are handles to the same range. Once they and their leases
 /// are dropped, nothing of it is registered.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("NicRange({} bytes)", self.len())]
 pub struct NicRange {
     state: Parent<RangeState>,
 }
@@ -254,18 +254,12 @@ impl NicRange {
     }
 }
 
-impl fmt::Debug for NicRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NicRange")
-            .field("len", &self.len())
-            .finish_non_exhaustive()
-    }
-}
-
 /// Keeps a range registered until it is dropped. Mind [the contract](self#safety-of-posted-work).
 ///
 /// CPU writes made before it was taken are visible to the NIC. For later ones, call
 /// [`Buffer::flush`](crate::Buffer::flush) before you post.
+#[derive(derive_more::Debug)]
+#[debug("NicLease({} bytes at offset {})", self.len(), self.offset())]
 pub struct NicLease {
     core: ProcessLocal<LeaseCore<RangeState>>,
 }
@@ -309,16 +303,8 @@ impl NicLease {
     }
 }
 
-impl fmt::Debug for NicLease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NicLease")
-            .field("offset", &self.offset())
-            .field("len", &self.len())
-            .finish_non_exhaustive()
-    }
-}
-
 /// The pieces of a range, each leased in turn. From [`NicRange::leases`].
+#[derive(Debug)]
 #[must_use = "nothing is leased until the iterator is used"]
 pub struct NicLeases<'a>(LeaseIter<'a, RangeState>);
 
@@ -345,9 +331,3 @@ impl Iterator for NicLeases<'_> {
 }
 
 impl FusedIterator for NicLeases<'_> {}
-
-impl fmt::Debug for NicLeases<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}

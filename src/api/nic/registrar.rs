@@ -1,7 +1,7 @@
 //! The user's [`Registrar`], and the source of NIC slots that calls it.
 
 use std::{
-    error, fmt, io, iter,
+    error, io, iter,
     ops::Range,
     os::fd::OwnedFd,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -48,6 +48,8 @@ pub trait Registrar: Send + Sync + 'static {
 }
 
 /// What a [`Registrar`] is asked to register: bytes within one allocation.
+#[derive(derive_more::Debug)]
+#[debug("Piece({} bytes at {address:#x})", self.len())]
 pub struct Piece<'a> {
     device: &'a dyn Device,
     span: Range<u64>,
@@ -97,16 +99,9 @@ impl Piece<'_> {
     }
 }
 
-impl fmt::Debug for Piece<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Piece")
-            .field("address", &self.address)
-            .field("len", &self.len())
-            .finish()
-    }
-}
-
 /// A registered [`Piece`].
+#[derive(derive_more::Debug)]
+#[debug("Registration(at {address:#x})")]
 pub struct Registration {
     address: u64,
     keys: u64,
@@ -122,14 +117,6 @@ impl Registration {
             keys: u64::from(rkey) << 32 | u64::from(lkey),
             _guard: Box::new(guard),
         }
-    }
-}
-
-impl fmt::Debug for Registration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Registration")
-            .field("address", &self.address)
-            .finish_non_exhaustive()
     }
 }
 

@@ -1,13 +1,14 @@
 //! Memory made with CUDA's own calls, as another library would make it.
 #![allow(unsafe_code)]
 
-use std::{marker::PhantomData, mem, ops::Deref, sync::Arc};
+use std::{marker::PhantomData, mem, sync::Arc};
 
 use anyhow::{Result, ensure};
 use cudarc::driver::{
     CudaContext, CudaStream, DriverError, result,
     sys::{self, CUdevice_attribute as Attribute},
 };
+use derive_more::Deref;
 use gdr_window::{Buffer, Error, Gpu, MIB};
 
 use crate::{
@@ -64,7 +65,8 @@ pub struct CudaMemory {
 }
 
 /// A buffer that cannot outlive the memory under it.
-pub struct Adopted<'a>(Buffer, PhantomData<&'a ()>);
+#[derive(Deref)]
+pub struct Adopted<'a>(#[deref] Buffer, PhantomData<&'a ()>);
 
 impl<'a> Adopted<'a> {
     /// Adopts part of a buffer's memory, in any handle of its GPU. No lease or swap of the result
@@ -73,14 +75,6 @@ impl<'a> Adopted<'a> {
         let address = address(buffer, offset, len as usize)?;
         // SAFETY: the range is in the buffer, and the borrow keeps that from being freed.
         Ok(Self(unsafe { gpu.adopt_raw(address, len) }?, PhantomData))
-    }
-}
-
-impl Deref for Adopted<'_> {
-    type Target = Buffer;
-
-    fn deref(&self) -> &Buffer {
-        &self.0
     }
 }
 

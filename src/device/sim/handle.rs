@@ -1,6 +1,6 @@
 //! The public handle to the simulator.
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use super::{Simulator, join_ledger};
 use crate::{
@@ -173,7 +173,8 @@ impl SimBuilder {
 /// assert!(sim.counts().peak_pinned <= 1 << 20);
 /// # Ok::<(), gdr_window::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Sim({:?})", self.0.settings)]
 pub struct Sim(pub(crate) Arc<Simulator>);
 
 impl Sim {
@@ -259,11 +260,5 @@ impl Sim {
             .generation
             .check()
             .and_then(|()| self.0.write(address, bytes))
-    }
-}
-
-impl fmt::Debug for Sim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Sim").field(&self.0.settings).finish()
     }
 }

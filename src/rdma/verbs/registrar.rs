@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt, io,
+    io,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -65,6 +65,8 @@ struct BothFailed {
 
 /// A [`Registrar`] on libibverbs. It tries one dma-buf for each slot, and then the slot's pointer,
 /// which needs nvidia-peermem. Either way, work requests use the slot's own address.
+#[derive(derive_more::Debug)]
+#[debug("Verbs({access:?})")]
 pub struct Verbs {
     domain: ProcessLocal<Arc<Domain>>,
     access: Access,
@@ -230,14 +232,5 @@ impl Ring {
     /// `len` is zero, or the NIC can register neither kind of memory.
     pub fn new(gpu: &Gpu, len: u64, verbs: Arc<Verbs>) -> crate::Result<Self> {
         Self::best_available(gpu, len, verbs)
-    }
-}
-
-impl fmt::Debug for Verbs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Verbs")
-            .field("access", &self.access)
-            .field("path", &self.path())
-            .finish()
     }
 }
