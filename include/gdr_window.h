@@ -254,6 +254,18 @@ typedef struct {
     char nic[64];
 } gdrw_connection_info;
 
+// What work requests need to know of a staging ring.
+typedef struct {
+    // The address to use in `ibv_sge.addr`, or as a peer's remote address.
+    uint64_t address;
+    // The staging ring's length in bytes.
+    uint64_t len;
+    // The key for local work requests.
+    uint32_t lkey;
+    // The key for a peer. It opens the staging ring and nothing else.
+    uint32_t rkey;
+} gdrw_ring_keys;
+
 // How one side lets its NIC reach its buffers: a `GDRW_MODE_` value. The sides need not agree.
 typedef uint32_t gdrw_mode;
 
@@ -286,52 +298,13 @@ typedef struct {
     const gdrw_canceller *canceller;
 } gdrw_rdma_options;
 
-// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_`
-// value.
-typedef uint32_t gdrw_path;
-
-// A finished transfer.
-typedef struct {
-    // Its length in bytes.
-    uint64_t len;
-    // The sender's tag.
-    uint64_t tag;
-    // How the bytes travelled on this side.
-    gdrw_path path;
-    // Zero.
-    uint32_t reserved;
-} gdrw_report;
-
-// What `gdrw_receiver_receive_with` does besides receiving. In every field, zero is the default.
-typedef struct {
-    // Holds a flag that a kernel polls. It is stored once all of the transfer is visible to
-    // kernels, and never after a failure.
-    const gdrw_lease *flag;
-    // Where the flag is in that lease.
-    uint64_t flag_offset;
-    // What is stored there.
-    uint64_t flag_value;
-    // The flag's length in bytes: 4 or 8.
-    uint32_t flag_len;
-    // 1 also takes a transfer that is shorter than the range, into the range's start.
-    uint32_t allow_shorter;
-} gdrw_incoming;
-
-// What work requests need to know of a staging ring.
-typedef struct {
-    // The address to use in `ibv_sge.addr`, or as a peer's remote address.
-    uint64_t address;
-    // The staging ring's length in bytes.
-    uint64_t len;
-    // The key for local work requests.
-    uint32_t lkey;
-    // The key for a peer. It opens the staging ring and nothing else.
-    uint32_t rkey;
-} gdrw_ring_keys;
-
 // What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that
 // you lack.
 typedef uint32_t gdrw_event_kind;
+
+// The registration path by which the bytes travelled between the NIC and a buffer: a `GDRW_PATH_`
+// value.
+typedef uint32_t gdrw_path;
 
 // An event. The numbers that do not apply are zero, and such strings are empty. The strings last
 // until the server's next `gdrw_server_next_event`.
@@ -361,6 +334,33 @@ typedef struct {
     // The text that goes with `status`.
     const char *error;
 } gdrw_event;
+
+// A finished transfer.
+typedef struct {
+    // Its length in bytes.
+    uint64_t len;
+    // The sender's tag.
+    uint64_t tag;
+    // How the bytes travelled on this side.
+    gdrw_path path;
+    // Zero.
+    uint32_t reserved;
+} gdrw_report;
+
+// What `gdrw_receiver_receive_with` does besides receiving. In every field, zero is the default.
+typedef struct {
+    // Holds a flag that a kernel polls. It is stored once all of the transfer is visible to
+    // kernels, and never after a failure.
+    const gdrw_lease *flag;
+    // Where the flag is in that lease.
+    uint64_t flag_offset;
+    // What is stored there.
+    uint64_t flag_value;
+    // The flag's length in bytes: 4 or 8.
+    uint32_t flag_len;
+    // 1 also takes a transfer that is shorter than the range, into the range's start.
+    uint32_t allow_shorter;
+} gdrw_incoming;
 
 // How a kernel sees a frame ring's doorbell. One `gdrw_doorbell_entry` for each of `max_frames`
 // follows it, and frame n has entry n % `max_frames`. Read both through volatile pointers.
@@ -594,24 +594,6 @@ uint64_t gdrw_last_error_done(void);
 // The version of the library that is loaded, such as "0.1.0".
 const char *gdrw_version(void);
 
-// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
-// host memory stays bounded, and the file's own position is neither used nor moved. A file that is
-// too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
-// was copied.
-gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
-                                       uint64_t offset,
-                                       uint64_t len,
-                                       int fd,
-                                       uint64_t file_offset);
-
-// Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
-// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
-gdrw_status gdrw_buffer_copy_to_file(const gdrw_buffer *buffer,
-                                     uint64_t offset,
-                                     uint64_t len,
-                                     int fd,
-                                     uint64_t file_offset);
-
 // Opens a GPU. Null `options` are all zero. Handles to one GPU in a process share its budget and
 // idle timeout, so a later open must give the same ones, or none.
 gdrw_status gdrw_gpu_open(const gdrw_gpu_options *options, size_t options_size, gdrw_gpu **out);
@@ -709,6 +691,24 @@ gdrw_status gdrw_buffer_flush(const gdrw_buffer *buffer);
 // Waits for the work queued so far on a `CUstream` or `cudaStream_t`; null is the default stream.
 // After it, reads, leases and NICs see what that work wrote, and writes cannot disturb it.
 gdrw_status gdrw_buffer_wait_for(const gdrw_buffer *buffer, void *stream);
+
+// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
+// host memory stays bounded, and the file's own position is neither used nor moved. A file that is
+// too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
+// was copied.
+gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
+                                       uint64_t offset,
+                                       uint64_t len,
+                                       int fd,
+                                       uint64_t file_offset);
+
+// Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
+// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
+gdrw_status gdrw_buffer_copy_to_file(const gdrw_buffer *buffer,
+                                     uint64_t offset,
+                                     uint64_t len,
+                                     int fd,
+                                     uint64_t file_offset);
 
 // Keeps a range resident. If other leases leave no room, it waits its turn for up to `timeout_ms`.
 gdrw_status gdrw_buffer_lease(const gdrw_buffer *buffer, uint64_t offset, uint64_t len, gdrw_lease **out);
@@ -984,6 +984,130 @@ gdrw_status gdrw_frame_sender_flush(gdrw_frame_sender *sender);
 // Waits for up to the timeout until the receiver's NIC has every frame, and closes the connection.
 void gdrw_frame_sender_drop(gdrw_frame_sender *sender);
 
+// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease
+// does.
+gdrw_status gdrw_ring_in_gpu(const gdrw_gpu *gpu,
+                             uint64_t len,
+                             const gdrw_registrar *registrar,
+                             size_t registrar_size,
+                             gdrw_ring **out);
+
+// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The
+// registrar gets a host address, and a null `piece`.
+gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
+                              uint64_t len,
+                              const gdrw_registrar *registrar,
+                              size_t registrar_size,
+                              gdrw_ring **out);
+
+// Gives the staging ring's address, length and keys.
+gdrw_status gdrw_ring_get_keys(const gdrw_ring *ring, gdrw_ring_keys *out, size_t out_size);
+
+// Copies `len` bytes of `source` into the staging ring. The NIC sees them once this returns.
+gdrw_status gdrw_ring_load(gdrw_ring *ring,
+                           uint64_t ring_offset,
+                           const gdrw_buffer *source,
+                           uint64_t source_offset,
+                           uint64_t len);
+
+// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`.
+// Kernels see them once this returns, and the NIC may fill that part of the staging ring again.
+gdrw_status gdrw_ring_unload(gdrw_ring *ring,
+                             uint64_t ring_offset,
+                             const gdrw_buffer *target,
+                             uint64_t target_offset,
+                             uint64_t len);
+
+// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have
+// been stopped.
+void gdrw_ring_drop(gdrw_ring *ring);
+
+// `gdrw_rdma_listen` for one thread that serves many senders, or for frame streams.
+gdrw_status gdrw_rdma_serve(const gdrw_gpu *gpu,
+                            const char *address,
+                            const gdrw_rdma_options *options,
+                            size_t options_size,
+                            gdrw_server **out);
+
+// Gives a descriptor for `poll` or `epoll`, which the server owns. When it is readable, call
+// `gdrw_server_next_event` with a timeout of 0 until that gives `GDRW_EVENT_NONE`.
+gdrw_status gdrw_server_fd(const gdrw_server *server, int *out);
+
+// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for
+// ever. The failure of a connection is an event, and no error.
+gdrw_status gdrw_server_next_event(gdrw_server *server, int32_t timeout_ms, gdrw_event *out, size_t out_size);
+
+// Takes the transfer that a connection offers, into the start of a range. After an error, such as
+// a range that is too short, the offer still stands.
+gdrw_status gdrw_server_receive(gdrw_server *server,
+                                uint64_t connection,
+                                const gdrw_buffer *buffer,
+                                uint64_t offset,
+                                uint64_t len);
+
+// Gives a frame ring to a connection that has asked for one, until that connection ends. If
+// another is filling the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call
+// again.
+gdrw_status gdrw_server_offer_ring(gdrw_server *server, uint64_t connection, const gdrw_frame_ring *ring);
+
+// Refuses a connection's transfer or frame stream. Its sender gets `GDRW_ERROR_DECLINED`.
+gdrw_status gdrw_server_decline(gdrw_server *server, uint64_t connection);
+
+// Ends a connection. The frames that have arrived are still reported, and then its
+// `GDRW_EVENT_CLOSED`.
+gdrw_status gdrw_server_close(gdrw_server *server, uint64_t connection);
+
+// Gives a connection's addresses and its NIC.
+gdrw_status gdrw_server_info(const gdrw_server *server,
+                             uint64_t connection,
+                             gdrw_connection_info *out,
+                             size_t out_size);
+
+// Stops listening, and closes every connection.
+void gdrw_server_drop(gdrw_server *server);
+
+// Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
+// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all
+// zero. In a library built without RDMA, this and the other calls on connections, frame rings and
+// staging rings give `GDRW_ERROR_UNSUPPORTED`.
+gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
+                              const char *address,
+                              const gdrw_rdma_options *options,
+                              size_t options_size,
+                              gdrw_sender **out);
+
+// `gdrw_rdma_connect` for a machine with no GPU, to send bytes of host memory.
+gdrw_status gdrw_rdma_connect_from_host(const char *address,
+                                        const gdrw_rdma_options *options,
+                                        size_t options_size,
+                                        gdrw_sender **out);
+
+// Gives the connection's addresses and its NIC.
+gdrw_status gdrw_sender_info(const gdrw_sender *sender, gdrw_connection_info *out, size_t out_size);
+
+// Sends a range of any length, and returns once the receiver's kernels can see all of it. Yours
+// must have finished writing it: see `gdrw_buffer_wait_for`. `tag` is any number for the receiver,
+// and `out` may be null. A transfer that fails once it has begun ends the connection, but
+// `GDRW_ERROR_DECLINED` does not.
+gdrw_status gdrw_sender_send(gdrw_sender *sender,
+                             const gdrw_buffer *buffer,
+                             uint64_t offset,
+                             uint64_t len,
+                             uint64_t tag,
+                             gdrw_report *out,
+                             size_t out_size);
+
+// `gdrw_sender_send` for bytes of host memory.
+gdrw_status gdrw_sender_send_bytes(gdrw_sender *sender,
+                                   const void *bytes,
+                                   size_t len,
+                                   uint64_t tag,
+                                   gdrw_report *out,
+                                   size_t out_size);
+
+// Closes the connection.
+void gdrw_sender_drop(gdrw_sender *sender);
+
 // Listens on an address of one of this machine's RDMA devices, to receive into buffers of `gpu`.
 // Peers are not authenticated. The arguments are as for `gdrw_rdma_connect`.
 gdrw_status gdrw_rdma_listen(const gdrw_gpu *gpu,
@@ -1031,130 +1155,6 @@ gdrw_status gdrw_receiver_receive_with(gdrw_receiver *receiver,
 
 // Closes the connection.
 void gdrw_receiver_drop(gdrw_receiver *receiver);
-
-// Makes a staging ring of `len` bytes in GPU memory. It counts against the budget, as a NIC lease
-// does.
-gdrw_status gdrw_ring_in_gpu(const gdrw_gpu *gpu,
-                             uint64_t len,
-                             const gdrw_registrar *registrar,
-                             size_t registrar_size,
-                             gdrw_ring **out);
-
-// Makes a staging ring of `len` bytes in page-locked host memory, which takes no BAR1. The
-// registrar gets a host address, and a null `piece`.
-gdrw_status gdrw_ring_in_host(const gdrw_gpu *gpu,
-                              uint64_t len,
-                              const gdrw_registrar *registrar,
-                              size_t registrar_size,
-                              gdrw_ring **out);
-
-// Gives the staging ring's address, length and keys.
-gdrw_status gdrw_ring_get_keys(const gdrw_ring *ring, gdrw_ring_keys *out, size_t out_size);
-
-// Copies `len` bytes of `source` into the staging ring. The NIC sees them once this returns.
-gdrw_status gdrw_ring_load(gdrw_ring *ring,
-                           uint64_t ring_offset,
-                           const gdrw_buffer *source,
-                           uint64_t source_offset,
-                           uint64_t len);
-
-// Copies `len` bytes of the staging ring, in which a NIC's writes have completed, to `target`.
-// Kernels see them once this returns, and the NIC may fill that part of the staging ring again.
-gdrw_status gdrw_ring_unload(gdrw_ring *ring,
-                             uint64_t ring_offset,
-                             const gdrw_buffer *target,
-                             uint64_t target_offset,
-                             uint64_t len);
-
-// Deregisters and frees the staging ring. Its work must have completed, or its queue pair have
-// been stopped.
-void gdrw_ring_drop(gdrw_ring *ring);
-
-// Connects to a listener or a server at a numeric address, such as "192.0.2.1:7471" or
-// "[2001:db8::1]:7471", to send from buffers of `gpu` or from host memory. Null `options` are all
-// zero. In a library built without RDMA, this and the other calls on connections, frame rings and
-// staging rings give `GDRW_ERROR_UNSUPPORTED`.
-gdrw_status gdrw_rdma_connect(const gdrw_gpu *gpu,
-                              const char *address,
-                              const gdrw_rdma_options *options,
-                              size_t options_size,
-                              gdrw_sender **out);
-
-// `gdrw_rdma_connect` for a machine with no GPU, to send bytes of host memory.
-gdrw_status gdrw_rdma_connect_from_host(const char *address,
-                                        const gdrw_rdma_options *options,
-                                        size_t options_size,
-                                        gdrw_sender **out);
-
-// Gives the connection's addresses and its NIC.
-gdrw_status gdrw_sender_info(const gdrw_sender *sender, gdrw_connection_info *out, size_t out_size);
-
-// Sends a range of any length, and returns once the receiver's kernels can see all of it. Yours
-// must have finished writing it: see `gdrw_buffer_wait_for`. `tag` is any number for the receiver,
-// and `out` may be null. A transfer that fails once it has begun ends the connection, but
-// `GDRW_ERROR_DECLINED` does not.
-gdrw_status gdrw_sender_send(gdrw_sender *sender,
-                             const gdrw_buffer *buffer,
-                             uint64_t offset,
-                             uint64_t len,
-                             uint64_t tag,
-                             gdrw_report *out,
-                             size_t out_size);
-
-// `gdrw_sender_send` for bytes of host memory.
-gdrw_status gdrw_sender_send_bytes(gdrw_sender *sender,
-                                   const void *bytes,
-                                   size_t len,
-                                   uint64_t tag,
-                                   gdrw_report *out,
-                                   size_t out_size);
-
-// Closes the connection.
-void gdrw_sender_drop(gdrw_sender *sender);
-
-// `gdrw_rdma_listen` for one thread that serves many senders, or for frame streams.
-gdrw_status gdrw_rdma_serve(const gdrw_gpu *gpu,
-                            const char *address,
-                            const gdrw_rdma_options *options,
-                            size_t options_size,
-                            gdrw_server **out);
-
-// Gives a descriptor for `poll` or `epoll`, which the server owns. When it is readable, call
-// `gdrw_server_next_event` with a timeout of 0 until that gives `GDRW_EVENT_NONE`.
-gdrw_status gdrw_server_fd(const gdrw_server *server, int *out);
-
-// Does the server's work until there is an event, for up to `timeout_ms`; a negative one is for
-// ever. The failure of a connection is an event, and no error.
-gdrw_status gdrw_server_next_event(gdrw_server *server, int32_t timeout_ms, gdrw_event *out, size_t out_size);
-
-// Takes the transfer that a connection offers, into the start of a range. After an error, such as
-// a range that is too short, the offer still stands.
-gdrw_status gdrw_server_receive(gdrw_server *server,
-                                uint64_t connection,
-                                const gdrw_buffer *buffer,
-                                uint64_t offset,
-                                uint64_t len);
-
-// Gives a frame ring to a connection that has asked for one, until that connection ends. If
-// another is filling the frame ring, this gives `GDRW_ERROR_IN_USE`: close that one, and call
-// again.
-gdrw_status gdrw_server_offer_ring(gdrw_server *server, uint64_t connection, const gdrw_frame_ring *ring);
-
-// Refuses a connection's transfer or frame stream. Its sender gets `GDRW_ERROR_DECLINED`.
-gdrw_status gdrw_server_decline(gdrw_server *server, uint64_t connection);
-
-// Ends a connection. The frames that have arrived are still reported, and then its
-// `GDRW_EVENT_CLOSED`.
-gdrw_status gdrw_server_close(gdrw_server *server, uint64_t connection);
-
-// Gives a connection's addresses and its NIC.
-gdrw_status gdrw_server_info(const gdrw_server *server,
-                             uint64_t connection,
-                             gdrw_connection_info *out,
-                             size_t out_size);
-
-// Stops listening, and closes every connection.
-void gdrw_server_drop(gdrw_server *server);
 
 // `gdrw_buffer_lease` that does not block. Call `gdrw_lease_request_poll` whenever `out_fd` is
 // readable, as it is at first. That descriptor belongs to the request: do not read or close it.

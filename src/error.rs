@@ -420,11 +420,10 @@ impl Error {
     }
 
     pub(crate) fn call(call: &'static str, cause: impl Into<io::Error>) -> Self {
-        let remedy = "run `gdr-window doctor` to check the machine";
         Self::Call {
             call,
             cause: cause.into(),
-            remedy,
+            remedy: "run `gdr-window doctor` to check the machine",
         }
     }
 

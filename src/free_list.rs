@@ -9,6 +9,7 @@ use crate::range;
 
 /// The free ranges of some arenas, each numbered by the caller. Ranges that adjoin in one arena
 /// merge.
+#[derive(Default)]
 pub(crate) struct FreeList {
     page: u64,
     /// From an arena and a range's start to its end.
@@ -23,9 +24,7 @@ impl FreeList {
     pub(crate) fn new(page: u64) -> Self {
         Self {
             page,
-            ends: BTreeMap::new(),
-            by_len: BTreeSet::new(),
-            by_len_in_page: BTreeSet::new(),
+            ..Self::default()
         }
     }
 
@@ -101,10 +100,7 @@ impl FreeList {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{
-        prelude::*,
-        test_runner::{Config, RngSeed},
-    };
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -112,7 +108,7 @@ mod tests {
     const ARENA: u64 = 100;
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(crate::seeded(9))]
 
         #[test]
         fn it_takes_only_free_bytes_and_fails_only_where_none_fit(steps in prop::collection::vec((1..40_u64, 0..12_usize), 60)) {

@@ -59,10 +59,7 @@ impl<T: Copy + Default + Ord> IntervalIndex<T> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{
-        prelude::*,
-        test_runner::{Config, RngSeed},
-    };
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -71,7 +68,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(crate::seeded(9))]
 
         #[test]
         fn a_query_finds_what_a_scan_finds(ranges in prop::collection::vec(any_range(), 0..40), query in any_range()) {

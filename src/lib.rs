@@ -131,6 +131,17 @@ pub const MIB: u64 = 1 << 20;
 /// 1,024 MiB.
 pub const GIB: u64 = 1 << 30;
 
+/// The settings of a property test that tries the same cases in every run.
+#[cfg(test)]
+fn seeded(seed: u64) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        rng_seed: RngSeed::Fixed(seed),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
 /// Has the README's example compiled as a test.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

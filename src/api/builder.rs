@@ -30,25 +30,24 @@ pub struct GpuBuilder {
 
 impl GpuBuilder {
     pub(super) fn new() -> Self {
-        let settings = Settings {
-            route: Route::Auto,
-            backend: None,
-            lookups: AllowedLookups {
-                ipc: false,
-                seccomp: Seccomp::On,
-            },
-            threads: 0,
-            timeout: Duration::from_secs(5),
-            page_locking: true,
-            write_crossover: None,
-            read_crossover: None,
-            map_after: None,
-        };
         Self {
             hardware: Hardware::Real(0),
             window: WindowSettings::default(),
             threads: None,
-            settings,
+            settings: Settings {
+                route: Route::Auto,
+                backend: None,
+                lookups: AllowedLookups {
+                    ipc: false,
+                    seccomp: Seccomp::On,
+                },
+                threads: 0,
+                timeout: Duration::from_secs(5),
+                page_locking: true,
+                write_crossover: None,
+                read_crossover: None,
+                map_after: None,
+            },
         }
     }
 

@@ -104,10 +104,9 @@ impl Write for Cursor<'_> {
         }
         // At the end of the buffer the whole write is passed on, so that its error has the right
         // figures.
-        let len = if self.left() == 0 {
-            bytes.len()
-        } else {
-            self.left().min(bytes.len() as u64) as usize
+        let len = match self.left() {
+            0 => bytes.len(),
+            left => bytes.len().min(left as usize),
         };
         let written = self.copy(HostData::Write(&bytes[..len]))?;
         self.position += written as u64;

@@ -22,8 +22,7 @@ fn variable<T>(
     if value.trim().is_empty() {
         return Ok(None);
     }
-    let parsed = parse(&value.trim().to_ascii_lowercase());
-    parsed
+    parse(&value.trim().to_ascii_lowercase())
         .map(Some)
         .ok_or_else(|| Error::invalid(name, format!("{value:?} is not {expected}")))
 }

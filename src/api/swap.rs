@@ -151,8 +151,7 @@ impl Swap {
                     .inspect_err(|_| _ = device.wait_stream(stream.raw))?;
             }
             state.gpu().staging.count_bytes(len);
-            let id = state.swaps.add(span, done.clone());
-            Ok((id, done))
+            Ok((state.swaps.add(span, done.clone()), done))
         };
         match queue() {
             Ok((id, done)) => Ok(Swap {

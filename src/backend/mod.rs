@@ -64,8 +64,7 @@ impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let known = [Self::Gdrcopy, Self::Driver, Self::Sim];
-        let found = known
+        let found = [Self::Gdrcopy, Self::Driver, Self::Sim]
             .into_iter()
             .find(|backend| backend.to_string().eq_ignore_ascii_case(name.trim()));
         found.ok_or_else(|| {

@@ -6,6 +6,7 @@ use std::{
     ops::Range,
     ptr::{self, NonNull},
     slice,
+    time::Duration,
 };
 
 use super::status::{Failure, GDRW_ERROR_UNSUPPORTED, Result, gdrw_status, run};
@@ -54,6 +55,10 @@ pub(super) fn release<T>(handle: Option<Box<T>>) {
         drop(handle);
         Ok(())
     });
+}
+
+pub(super) fn millis(count: u32) -> Duration {
+    Duration::from_millis(count.into())
 }
 
 pub(super) fn span(offset: u64, len: u64) -> Result<Range<u64>> {

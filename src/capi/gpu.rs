@@ -3,11 +3,10 @@
 use std::{
     ffi::{CString, c_char},
     mem::MaybeUninit,
-    time::Duration,
 };
 
 use super::{
-    arguments::{Growable, create, give, required},
+    arguments::{Growable, create, give, millis, required},
     status::{Failure, GDRW_ERROR_UNSUPPORTED, Result, gdrw_status, run},
 };
 use crate::{Backend, Gpu, GpuBuilder, Route, Stats, sim::Sim};
@@ -91,7 +90,6 @@ fn count(what: &'static str, value: i32) -> Result<Option<u32>> {
 
 impl gdrw_gpu_options {
     fn builder(&self) -> Result<GpuBuilder> {
-        let millis = |ms: u32| Duration::from_millis(ms.into());
         let mut builder = Gpu::builder()
             .device(self.device)
             .route(route(self.route)?)

@@ -1,9 +1,9 @@
 //! Ranges that stay resident for the CPU.
 
-use std::{ffi::c_void, mem::MaybeUninit, time::Duration};
+use std::{ffi::c_void, mem::MaybeUninit};
 
 use super::{
-    arguments::{create, create_some, destination, give, release, required, source, span},
+    arguments::{create, create_some, destination, give, millis, release, required, source, span},
     buffer::{buffer_of, gdrw_buffer},
     status::{Failure, Result, gdrw_status, run, run_brief},
 };
@@ -207,9 +207,7 @@ pub extern "C" fn gdrw_lease_wait_u32(
     value: u32,
     timeout_ms: u32,
 ) -> gdrw_status {
-    run(|| {
-        Ok(lease_of(lease)?.wait_u32(offset, value, Duration::from_millis(timeout_ms.into()))?)
-    })
+    run(|| Ok(lease_of(lease)?.wait_u32(offset, value, millis(timeout_ms))?))
 }
 
 /// `gdrw_lease_wait_u32` for a 64-bit flag.
@@ -220,9 +218,7 @@ pub extern "C" fn gdrw_lease_wait_u64(
     value: u64,
     timeout_ms: u32,
 ) -> gdrw_status {
-    run(|| {
-        Ok(lease_of(lease)?.wait_u64(offset, value, Duration::from_millis(timeout_ms.into()))?)
-    })
+    run(|| Ok(lease_of(lease)?.wait_u64(offset, value, millis(timeout_ms))?))
 }
 
 /// Waits as `gdrw_lease_wait_u32` does, until a 32-bit counter has reached or passed `value`. The
@@ -236,9 +232,8 @@ pub extern "C" fn gdrw_lease_wait_at_least_u32(
     timeout_ms: u32,
     out: Option<&mut MaybeUninit<u32>>,
 ) -> gdrw_status {
-    let timeout = Duration::from_millis(timeout_ms.into());
     give(out, || {
-        Ok(lease_of(lease)?.wait_at_least_u32(offset, value, timeout)?)
+        Ok(lease_of(lease)?.wait_at_least_u32(offset, value, millis(timeout_ms))?)
     })
 }
 
@@ -251,9 +246,8 @@ pub extern "C" fn gdrw_lease_wait_at_least_u64(
     timeout_ms: u32,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> gdrw_status {
-    let timeout = Duration::from_millis(timeout_ms.into());
     give(out, || {
-        Ok(lease_of(lease)?.wait_at_least_u64(offset, value, timeout)?)
+        Ok(lease_of(lease)?.wait_at_least_u64(offset, value, millis(timeout_ms))?)
     })
 }
 

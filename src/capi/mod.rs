@@ -7,7 +7,6 @@
 mod arguments;
 mod status;
 
-mod files;
 mod gpu;
 
 mod buffer;

@@ -124,15 +124,9 @@ impl Drop for PieceState {
             cause: io::Error::other(error),
             remedy: "free pieces with `Piece::free` to learn of this at once",
         });
-        self.suballocation
-            .buffer
-            .state
-            .gpu()
-            .device
-            .teardown()
-            .record(checked);
         let state = &self.suballocation.buffer.state;
         let gpu = state.gpu();
+        gpu.device.teardown().record(checked);
         let keep = || gpu.pending_frees.keep(&gpu.device, &state.memory, 0);
         let is_given_out =
             self.outlasts_kernels.load(Relaxed) || state.outlasts_kernels.load(Relaxed);
@@ -167,12 +161,12 @@ impl Piece {
                     .pending_frees
                     .retry(handle.settings.timeout, take, lacks_room);
         }
-        let outlasts_kernels = AtomicBool::new(false);
+
         let mut state = PieceState {
             suballocation: suballocation?,
             len,
             guarded: false,
-            outlasts_kernels,
+            outlasts_kernels: false.into(),
             is_freed_now: false,
             heap: heap.clone(),
         };

@@ -31,8 +31,9 @@ pub(crate) fn address_space_error(operation: String) -> Option<Error> {
 pub(crate) struct TeardownErrors(Mutex<Option<Error>>);
 
 impl TeardownErrors {
-    pub(crate) fn record(&self, result: Result<()>) {
+    pub(crate) fn record<T>(&self, result: Result<T, impl Into<Error>>) {
         if let Err(error) = result {
+            let error = error.into();
             let text = error.to_string();
             report(move || tracing::warn!(error = %text, "teardown step failed"));
             lock(&self.0).get_or_insert(error);

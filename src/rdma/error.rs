@@ -162,7 +162,7 @@ pub enum Error {
     #[error("the wait was cancelled")]
     Cancelled,
 
-    /// The receiver does not want this transfer or stream.
+    /// The receiver does not want this transfer or frame stream.
     #[error("the receiver has declined; see its messages")]
     Declined,
 

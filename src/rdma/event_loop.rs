@@ -67,7 +67,7 @@ pub enum Event {
     StreamRequested {
         /// The sender's connection.
         connection: ConnectionId,
-        /// The number that the sender gave its stream, such as a camera's.
+        /// The number that the sender gave its frame stream, such as a camera's.
         tag: u64,
     },
     /// A frame has been published.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    nic::Path,
+    link::Path,
     protocol::{ArrivedFrame, RingState, footprint, wire::FRAME_ALIGNMENT},
 };
 use crate::{
@@ -40,7 +40,7 @@ pub struct Frame {
     pub len: u64,
     /// The number that its sender gave it.
     pub tag: u64,
-    /// How the latest bytes of its stream travelled on this side.
+    /// How the latest bytes of its frame stream travelled on this side.
     pub path: Path,
 }
 
@@ -56,8 +56,9 @@ pub struct FrameRingBuilder {
 
 impl FrameRingBuilder {
     /// How many frames may hold space at once: from 1 to 65,536, and 256 by default.
-    pub fn max_frames(self, max_frames: u64) -> Self {
-        Self { max_frames, ..self }
+    pub fn max_frames(mut self, max_frames: u64) -> Self {
+        self.max_frames = max_frames;
+        self
     }
 
     /// Publishes each frame to a kernel through `lease`, and lets the kernel release frames there.
@@ -71,11 +72,9 @@ impl FrameRingBuilder {
     /// | 128 + 32 × (*n* mod `max_frames`) | The host | Frame *n*: its device address, its length, its tag, and *n* |
     ///
     /// [`build`](Self::build) sets both counts to zero, so launch the kernel afterwards.
-    pub fn doorbell(self, lease: Lease) -> Self {
-        Self {
-            doorbell: Some(lease),
-            ..self
-        }
+    pub fn doorbell(mut self, lease: Lease) -> Self {
+        self.doorbell = Some(lease);
+        self
     }
 
     /// Makes the ring. Nothing is registered until it is offered to a sender.

@@ -88,13 +88,13 @@ impl Inbound {
         };
     }
 
-    /// Refuses the transfer or the stream that is waiting for an answer.
+    /// Refuses the transfer or the frame stream that is waiting for an answer.
     pub(super) fn decline(&mut self) {
         self.connection.machine.decline();
         self.connection.transmit();
     }
 
-    /// Answers the request for a stream. After an error the request still stands.
+    /// Answers the request for a frame stream. After an error the request still stands.
     pub(super) fn offer_ring(&mut self, ring: &FrameRing, waker: &Waker) -> Result<()> {
         let (buffer, range) = ring.buffer_range()?;
         let payload = self.parts.paths.ring(buffer, range)?;

@@ -1,4 +1,4 @@
-//! Streams device buffers of any size over RDMA, with only a few slots registered at a time.
+//! Sends device buffers of any size over RDMA, with only a few slots registered at a time.
 //!
 //! A [`Receiver`] grants registered slots of its buffer, and a [`Sender`] writes into them from
 //! slots of its own. Each side slides within its own budget. One connection carries any number of
@@ -22,7 +22,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`Server`] takes many senders on one thread. Besides transfers it takes streams of frames,
+//! A [`Server`] takes many senders on one thread. Besides transfers it takes frame streams,
 //! which each [`FrameSender`] writes into a [`FrameRing`] of its own.
 //!
 //! For a queue pair of your own, use [`Verbs`] with [`Buffer::register`](crate::Buffer::register),
@@ -43,7 +43,6 @@ mod protocol;
 
 mod callback;
 mod link;
-mod nic;
 mod wait;
 
 mod costs;
@@ -64,7 +63,6 @@ mod inbound;
 mod outbound;
 
 mod event_loop;
-mod frame_sender;
 mod receiver;
 mod sender;
 
@@ -81,15 +79,13 @@ pub use sideway;
 pub use self::{
     error::{Error, Result},
     event_loop::{ConnectionId, Event},
-    frame_sender::FrameSender,
     frames::{Frame, FrameRing, FrameRingBuilder},
-    link::ConnectionInfo,
-    nic::Path,
+    link::{ConnectionInfo, Path},
     options::Options,
     protocol::Offer,
     receiver::{Incoming, Receiver},
     ring::Ring,
-    sender::{Outgoing, Sender},
+    sender::{FrameSender, Outgoing, Sender},
     server::{Listener, Server},
     settings::{Mode, Report},
     verbs::{Access, Verbs},

@@ -30,32 +30,30 @@ impl Options {
     }
 
     /// How the NIC reaches this side's buffers. The default is [`Mode::Auto`].
-    pub fn mode(self, mode: Mode) -> Self {
-        Self(Settings { mode, ..self.0 })
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.0.mode = mode;
+        self
     }
 
     /// The most that the staged mode's ring may take: from 16 KiB to 1 GiB, and 8 MiB by default.
     /// It is made at the first staged transfer, and is smaller where room is short.
-    pub fn ring_len(self, bytes: u64) -> Self {
-        Self(Settings {
-            ring_len: bytes,
-            ..self.0
-        })
+    pub fn ring_len(mut self, bytes: u64) -> Self {
+        self.0.ring_len = bytes;
+        self
     }
 
     /// How long the peer may be silent while this side waits for it. The default is 30 seconds.
     /// A transfer that keeps moving may take any time.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self(Settings { timeout, ..self.0 })
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout = timeout;
+        self
     }
 
     /// How long each step of connecting may take, up to the peer's greeting. The default is the
     /// [`timeout`](Self::timeout).
-    pub fn handshake_timeout(self, timeout: Duration) -> Self {
-        Self(Settings {
-            handshake_timeout: Some(timeout),
-            ..self.0
-        })
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.0.handshake_timeout = Some(timeout);
+        self
     }
 
     /// Makes a receiver end a connection whose sender has offered no transfer, and has finished no
@@ -65,40 +63,30 @@ impl Options {
     ///
     /// RDMA has no keep-alive, so only this finds an idle sender whose machine has lost its power
     /// or its link.
-    pub fn idle_timeout(self, timeout: Duration) -> Self {
-        Self(Settings {
-            idle_timeout: Some(timeout),
-            ..self.0
-        })
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.0.idle_timeout = Some(timeout);
+        self
     }
 
     /// How many connections a [`Server`] has at most; or a [`Listener`], before they are accepted.
-    /// The default is
-    /// 256. Each takes two descriptors. At the limit, a new sender replaces the oldest peer that
-    ///      has not
-    /// finished its handshake, or else is turned away.
-    pub fn max_connections(self, limit: usize) -> Self {
-        Self(Settings {
-            max_connections: limit,
-            ..self.0
-        })
+    /// The default is 256. Each takes two descriptors. At the limit, a new sender replaces the
+    /// oldest peer that has not finished its handshake, or else is turned away.
+    pub fn max_connections(mut self, limit: usize) -> Self {
+        self.0.max_connections = limit;
+        self
     }
 
     /// Lets `canceller` end every wait of what is made with these options.
-    pub fn canceller(self, canceller: &Canceller) -> Self {
-        Self(Settings {
-            canceller: Some(canceller.clone()),
-            ..self.0
-        })
+    pub fn canceller(mut self, canceller: &Canceller) -> Self {
+        self.0.canceller = Some(canceller.clone());
+        self
     }
 
     /// Connects from this address of ours, which chooses the NIC. By default the routing table
     /// chooses. A receiver's NIC is that of the address on which it listens.
-    pub fn source(self, address: IpAddr) -> Self {
-        Self(Settings {
-            source: Some(address),
-            ..self.0
-        })
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.0.source = Some(address);
+        self
     }
 
     /// The traffic class of the connection's packets, by which RoCE switches choose a lossless
@@ -107,29 +95,23 @@ impl Options {
     ///
     /// On RoCE and InfiniBand the sender's class holds in both directions.
     #[doc(alias = "tos", alias = "NCCL_IB_TC")]
-    pub fn traffic_class(self, class: u8) -> Self {
-        Self(Settings {
-            traffic_class: Some(class),
-            ..self.0
-        })
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.0.traffic_class = Some(class);
+        self
     }
 
     /// Whether data is registered with [relaxed ordering](super::Verbs::relaxed_ordering), which
     /// some hosts need for full speed. The default is `true`. The protocol is correct either way.
-    pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
-        Self(Settings {
-            relaxed_ordering: is_allowed,
-            ..self.0
-        })
+    pub fn relaxed_ordering(mut self, is_allowed: bool) -> Self {
+        self.0.relaxed_ordering = is_allowed;
+        self
     }
 
     /// Whether dma-bufs are exported with the [PCIe mapping](super::Verbs::pcie_mapping). The
     /// default is `false`.
-    pub fn pcie_mapping(self, is_wanted: bool) -> Self {
-        Self(Settings {
-            pcie_mapping: is_wanted,
-            ..self.0
-        })
+    pub fn pcie_mapping(mut self, is_wanted: bool) -> Self {
+        self.0.pcie_mapping = is_wanted;
+        self
     }
 
     fn check(&self, gpu: Option<&Gpu>, address: SocketAddr) -> crate::Result<&Settings> {
@@ -211,7 +193,7 @@ impl Options {
         Listener::new(self.event_loop(gpu, address)?)
     }
 
-    /// [`listen`](Self::listen) for one thread that serves many senders, or for streams of frames.
+    /// [`listen`](Self::listen) for one thread that serves many senders, or for frame streams.
     ///
     /// # Errors
     ///

@@ -12,8 +12,7 @@ use super::{
     callback::Callback,
     connection::{Connection, LINGER, Next},
     error::{Error, Result},
-    link::{ConnectionInfo, NewLink},
-    nic::Path,
+    link::{NewLink, Path},
     parts::{Parts, Role},
     paths::Payload,
     protocol::{Machine, SendEvent, SendMachine},
@@ -42,7 +41,7 @@ struct Remaining<'a> {
 
 /// Fields drop in order, so the link stops before the memory is deregistered.
 pub(super) struct Outbound {
-    connection: Connection<SendMachine>,
+    pub(super) connection: Connection<SendMachine>,
     pub(super) parts: Parts,
     sleeper: Sleeper,
     timeout: Duration,
@@ -72,14 +71,6 @@ impl Outbound {
     pub(super) fn open(handle: &mut ProcessLocal<Self>) -> Result<&mut Self> {
         handle.get()?.connection.check_open()?;
         Ok(handle)
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.connection.is_open()
-    }
-
-    pub(super) fn info(&self) -> &ConnectionInfo {
-        &self.connection.info
     }
 
     /// Describes a checked range.
@@ -314,8 +305,8 @@ impl Outbound {
 }
 
 impl Drop for Outbound {
-    /// Frames may still be on their way, so a stream's BYE gets the whole timeout to arrive behind
-    /// them.
+    /// Frames may still be on their way, so a frame stream's BYE gets the whole timeout to arrive
+    /// behind them.
     fn drop(&mut self) {
         let is_patient = !self.connection.machine.has_delivered_frames()
             && self.sleeper.check_cancelled().is_ok();

@@ -13,7 +13,7 @@ use std::{
 use super::{
     costs::{Costs, PartMode},
     error::{Error, Result},
-    nic::{Nic, Path},
+    link::{Nic, Path},
     paths::{Paths, Payload},
     protocol::Part,
     settings::Settings,

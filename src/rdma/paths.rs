@@ -11,7 +11,8 @@ use super::{
     costs::{Costs, PartMode},
     direct::{Direct, WhenFull},
     error::{Error, Result},
-    nic::{Nic, Path, all_failed},
+    link::{Nic, Path},
+    ring::all_failed,
     settings::{Mode, Settings},
     staging::{HostStaging, Staging, spare_room},
 };

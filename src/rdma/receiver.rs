@@ -70,44 +70,36 @@ impl<'a> Incoming<'a> {
     /// in order. An error stops the transfer.
     ///
     /// No more is granted while it runs, so it must return within the sender's timeout.
-    pub fn on_delivery(self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
-        Self {
-            callback: Callback::new(callback),
-            ..self
-        }
+    pub fn on_delivery(mut self, callback: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
+        self.callback = Callback::new(callback);
+        self
     }
 
     /// Also takes a transfer that is shorter than the range, into the range's start. The report
     /// tells its length.
-    pub fn allow_shorter(self) -> Self {
-        Self {
-            allows_shorter: true,
-            ..self
-        }
+    pub fn allow_shorter(mut self) -> Self {
+        self.allows_shorter = true;
+        self
     }
 
     /// Stores `value` at `offset` in `lease`, once, after the whole transfer is visible to kernels
     /// and its grants are revoked. A failed transfer stores nothing. This replaces any other flag.
-    pub fn publish_u32(self, lease: &'a Lease, offset: u64, value: u32) -> Self {
-        Self {
-            flag: Some(Flag::U32(lease, offset, value)),
-            ..self
-        }
+    pub fn publish_u32(mut self, lease: &'a Lease, offset: u64, value: u32) -> Self {
+        self.flag = Some(Flag::U32(lease, offset, value));
+        self
     }
 
     /// [`publish_u32`](Self::publish_u32) for a 64-bit flag.
-    pub fn publish_u64(self, lease: &'a Lease, offset: u64, value: u64) -> Self {
-        Self {
-            flag: Some(Flag::U64(lease, offset, value)),
-            ..self
-        }
+    pub fn publish_u64(mut self, lease: &'a Lease, offset: u64, value: u64) -> Self {
+        self.flag = Some(Flag::U64(lease, offset, value));
+        self
     }
 }
 
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
 ///
-/// It takes single transfers, and declines streams of frames. Those need a
+/// It takes single transfers, and declines frame streams. Those need a
 /// [`Server`](super::Server).
 #[derive(derive_more::Debug)]
 #[debug("Receiver(open: {})", self.0.inbound.connection.is_open())]

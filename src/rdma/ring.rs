@@ -3,7 +3,10 @@
 
 use std::{io, ops::RangeBounds, ptr, sync::Arc};
 
-use super::nic::{Nic, Path, all_failed};
+use super::{
+    link::{Nic, Path},
+    protocol::Part,
+};
 use crate::{
     Buffer, Error, ErrorKind, Gpu, HostBuffer, KIB, Result,
     device::CopyOp,
@@ -48,13 +51,10 @@ enum Memory {
 /// # Ok(()) }
 /// ```
 #[derive(derive_more::Debug)]
-#[debug("Ring({len} bytes, {})", self.path())]
+#[debug("Ring({} bytes, {})", whole.len, self.path())]
 pub struct Ring {
     memory: ProcessLocal<Memory>,
-    address: u64,
-    len: u64,
-    lkey: u32,
-    rkey: u32,
+    pub(super) whole: Part,
 }
 
 impl Ring {
@@ -84,10 +84,12 @@ impl Ring {
         buffer.fill(.., 0)?;
         let lease = registered.try_lease(..)?;
         Ok(Self {
-            address: lease.address(),
-            len,
-            lkey: lease.lkey(),
-            rkey: lease.rkey(),
+            whole: Part {
+                len,
+                address: lease.address(),
+                lkey: lease.lkey(),
+                rkey: lease.rkey(),
+            },
             memory: ProcessLocal::new(Memory::Gpu {
                 _lease: lease,
                 registered,
@@ -118,32 +120,34 @@ impl Ring {
         });
         Ok(Self {
             memory,
-            address,
-            len,
-            lkey,
-            rkey,
+            whole: Part {
+                len,
+                address,
+                lkey,
+                rkey,
+            },
         })
     }
 
     /// Returns the address to use in `ibv_sge.addr`, or as a peer's remote address.
     pub fn address(&self) -> u64 {
-        self.address
+        self.whole.address
     }
 
     /// Its length in bytes, which is never zero.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
-        self.len
+        self.whole.len
     }
 
     /// The key for local work requests.
     pub fn lkey(&self) -> u32 {
-        self.lkey
+        self.whole.lkey
     }
 
     /// The key for a peer. It opens the ring and nothing else.
     pub fn rkey(&self) -> u32 {
-        self.rkey
+        self.whole.rkey
     }
 
     /// [`Path::GpuRing`] or [`Path::HostRing`].
@@ -166,7 +170,7 @@ impl Ring {
         range: impl RangeBounds<u64>,
     ) -> Result<()> {
         let from = range::resolve("copy", &(0..source.len()), range)?;
-        let part = range::locate("copy", &(0..self.len), offset, range::len(&from))?;
+        let part = range::locate("copy", &(0..self.whole.len), offset, range::len(&from))?;
         match self.memory.get()? {
             Memory::Gpu { buffer, .. } => buffer.copy_from(offset, source, from),
             Memory::Host { .. } => {
@@ -189,7 +193,7 @@ impl Ring {
         target: &Buffer,
         offset: u64,
     ) -> Result<()> {
-        let part = range::resolve("copy", &(0..self.len), range)?;
+        let part = range::resolve("copy", &(0..self.whole.len), range)?;
         match self.memory.get()? {
             Memory::Gpu {
                 registered, buffer, ..
@@ -207,7 +211,7 @@ impl Ring {
     /// Points into a ring in host memory. A peer can write to that memory at any time, so no
     /// reference to it is ever made, and only the copy engine reads or writes it.
     fn host_pointer(&self, offset: u64) -> *mut u8 {
-        ptr::with_exposed_provenance_mut((self.address + offset) as usize)
+        ptr::with_exposed_provenance_mut((self.whole.address + offset) as usize)
     }
 }
 
@@ -231,6 +235,35 @@ pub(super) fn host_registration_failed(cause: io::Error) -> Error {
         call: "registering the ring's host memory with the NIC",
         cause,
         remedy,
+    }
+}
+
+/// The causes for which each of several paths has failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.iter().map(|(path, cause)| format!("[{path}] {cause}")).collect::<Vec<_>>().join(". "))]
+struct Causes(Vec<(&'static str, Error)>);
+
+/// Joins the failures of two paths into one error that names each path with its own cause.
+pub(super) fn all_failed(failures: [(&'static str, Error); 2]) -> Error {
+    let mut causes = Vec::new();
+    for (path, error) in failures {
+        match error {
+            Error::Call { cause, .. }
+                if cause.get_ref().is_some_and(|inner| inner.is::<Causes>()) =>
+            {
+                if let Ok(Causes(inner)) = cause.downcast() {
+                    causes.extend(inner);
+                }
+            }
+            // These are the same on every path, and callers match on them.
+            error @ (Error::Forked | Error::Freed { .. }) => return error,
+            error => causes.push((path, error)),
+        }
+    }
+    Error::Call {
+        call: "every path to the NIC",
+        cause: io::Error::other(Causes(causes)),
+        remedy: "mend any one of them",
     }
 }
 

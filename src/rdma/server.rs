@@ -154,7 +154,7 @@ impl Server {
         }
     }
 
-    /// Refuses a connection's transfer or stream. Its sender gets [`Error::Declined`]. The
+    /// Refuses a connection's transfer or frame stream. Its sender gets [`Error::Declined`]. The
     /// connection stays open.
     ///
     /// # Errors

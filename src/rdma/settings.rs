@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::{nic::Path, protocol::Timeouts, wait::Canceller};
+use super::{link::Path, protocol::Timeouts, wait::Canceller};
 use crate::MIB;
 
 /// How one side lets its NIC reach its buffers. The two sides of a connection need not agree.
@@ -72,9 +72,8 @@ impl Default for Settings {
 
 impl Settings {
     pub(super) fn timeouts(&self) -> Timeouts {
-        let handshake = self.handshake_timeout.unwrap_or(self.timeout);
         Timeouts {
-            handshake,
+            handshake: self.handshake_timeout.unwrap_or(self.timeout),
             idle: self.idle_timeout,
             transfer: self.timeout,
         }

@@ -6,7 +6,7 @@ use std::{io, sync::Arc};
 use memmap2::{Advice, MmapMut};
 
 use super::{
-    nic::Nic,
+    link::Nic,
     protocol::Part,
     ring::{self, Ring},
 };
@@ -80,15 +80,9 @@ pub(super) struct Staging {
 
 impl Staging {
     fn new(ring: Ring) -> Self {
-        let whole = Part {
-            len: ring.len(),
-            address: ring.address(),
-            lkey: ring.lkey(),
-            rkey: ring.rkey(),
-        };
         Self {
+            space: Space::new(ring.whole),
             ring,
-            space: Space::new(whole),
         }
     }
 

@@ -72,13 +72,11 @@ pub(crate) struct BufferState {
 
 impl BufferState {
     pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
-        let allocated_here = origin == Origin::Allocated;
         handle
             .gpu
             .allocated
             .fetch_add(origin.allocated(&memory.range), Relaxed);
-        let range = memory.range.clone();
-        let memory = Arc::new(memory);
+
         let state = Self {
             cpu: OnceLock::new(),
             attach_time: OnceLock::new(),
@@ -86,11 +84,11 @@ impl BufferState {
             swaps: PendingSwaps::default(),
             outlasts_kernels: AtomicBool::new(false),
             origin,
-            range,
-            memory,
+            range: memory.range.clone(),
+            memory: Arc::new(memory),
             handle,
         };
-        if allocated_here {
+        if origin == Origin::Allocated {
             // This is cheap compared with the allocation. A failure shows when the window is
             // needed.
             _ = state.cpu(Duration::ZERO);

@@ -50,13 +50,12 @@ pub(crate) struct ContextWatch {
 
 impl ContextWatch {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        let shared = Shared {
-            device,
-            failure: OnceLock::new(),
-            is_stopping: AtomicBool::new(false),
-        };
         Self {
-            shared: Arc::new(shared),
+            shared: Arc::new(Shared {
+                device,
+                failure: OnceLock::new(),
+                is_stopping: AtomicBool::new(false),
+            }),
             thread: Mutex::new(None),
         }
     }

@@ -54,6 +54,7 @@ struct PageUses {
 }
 
 /// Recent small copies that found no slot.
+#[derive(Default)]
 struct RecentMisses {
     pages: Vec<PageUses>,
     clock: u64,
@@ -77,9 +78,7 @@ impl Costs {
         let prior = |value: u64| RunningMedian(value.into());
         let misses = RecentMisses {
             pages: vec![PageUses::default(); TRACKED],
-            clock: 0,
-            next: 0,
-            streak: 0,
+            ..RecentMisses::default()
         };
         Self {
             engine_nanos: prior(7000),

@@ -5,9 +5,11 @@
 //! evict.
 
 use std::{
-    ops::{AddAssign, Index, IndexMut, SubAssign},
+    ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
+
+use derive_more::{Add, AddAssign, SubAssign};
 
 use super::{space::Reading, sync};
 use crate::{backend::User, error::Limit, range::floor};
@@ -82,7 +84,7 @@ impl Limits {
 }
 
 /// An amount of the two resources that slots use up.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Add, AddAssign, SubAssign)]
 pub(super) struct Amount {
     pub(super) bytes: u64,
     pub(super) slots: u64,
@@ -105,29 +107,13 @@ impl Amount {
     }
 }
 
-impl AddAssign for Amount {
-    fn add_assign(&mut self, other: Self) {
-        self.bytes = self.bytes + other.bytes;
-        self.slots = self.slots + other.slots;
-    }
-}
-
-impl SubAssign for Amount {
-    fn sub_assign(&mut self, other: Self) {
-        self.bytes = self.bytes - other.bytes;
-        self.slots = self.slots - other.slots;
-    }
-}
-
 /// What the leases of each user hold.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Leased([Amount; 2]);
 
 impl Leased {
     pub(super) fn total(&self) -> Amount {
-        let mut total = self.0[0];
-        total += self.0[1];
-        total
+        self.0[0] + self.0[1]
     }
 }
 

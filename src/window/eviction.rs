@@ -27,6 +27,7 @@ struct Position {
 }
 
 /// The resident slots that no lease holds, in the order in which they would go.
+#[derive(Default)]
 pub(super) struct EvictionOrder {
     probation: BTreeMap<u64, usize>,
     protected: BTreeMap<u64, usize>,
@@ -38,11 +39,8 @@ pub(super) struct EvictionOrder {
 impl EvictionOrder {
     pub(super) fn new(slots: usize) -> Self {
         Self {
-            probation: BTreeMap::new(),
-            protected: BTreeMap::new(),
-            protected_bytes: 0,
             positions: vec![None; slots],
-            sequence: 0,
+            ..Self::default()
         }
     }
 

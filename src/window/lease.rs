@@ -260,8 +260,7 @@ impl LeaseAttempt {
         ahead: &Ahead,
     ) -> Progress {
         let user = self.wanted.region.user;
-        let is_scan = self.wanted.shape.is_scan();
-        let requested = if is_scan {
+        let requested = if self.wanted.shape.is_scan() {
             window.page()
         } else {
             range::len(&cover(&self.wanted.span, window.page()))

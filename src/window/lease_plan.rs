@@ -184,8 +184,7 @@ impl<'a> Planner<'a> {
     /// one.
     fn should_nest(&self, entry: &Entry, pages: &Range<u64>) -> bool {
         let budget = &self.table.budget;
-        let mut nested = self.plan.nested;
-        nested += Amount::one_slot(range::len(pages));
+        let nested = self.plan.nested + Amount::one_slot(range::len(pages));
         self.may_nest
             && !entry.is_nested
             && !contains(&self.pages, &entry.range)

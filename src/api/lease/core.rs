@@ -199,17 +199,11 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
     }
 
     pub(crate) fn into_owned(self) -> LeaseIter<'static, P> {
-        let Self {
-            parent,
-            span,
-            at,
-            error,
-        } = self;
         LeaseIter {
-            parent: Cow::Owned(parent.into_owned()),
-            span,
-            at,
-            error,
+            parent: Cow::Owned(self.parent.into_owned()),
+            span: self.span,
+            at: self.at,
+            error: self.error,
         }
     }
 

@@ -140,7 +140,7 @@ impl NicRange {
             registrar,
             buffer,
         };
-        Ok(NicRange {
+        Ok(Self {
             state: ProcessLocal::new(Arc::new(state)),
         })
     }

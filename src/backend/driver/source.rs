@@ -77,7 +77,7 @@ impl DriverSource {
     /// write-combining. So on a small BAR1 we ask only for what fits one run.
     fn longest_piece(&self, rest: u64, whole: u64) -> Result<u64, MapError> {
         let cuda = &self.driver.cuda;
-        let page = self.driver.cuda.info().page;
+        let page = cuda.info().page;
         let Some(bar1) = self.has_small_bar1().then(|| cuda.bar1()).flatten() else {
             return Ok(rest);
         };

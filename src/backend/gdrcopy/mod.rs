@@ -90,10 +90,9 @@ impl Mapper for Gdrcopy {
         {
             return Err(Unavailable::Compressed.into());
         }
-        let segments = memory.segments.clone();
         Ok(Arc::new(GdrcopySource {
             backend: self,
-            segments,
+            segments: memory.segments.clone(),
             is_revocable: memory.is_adopted,
         }))
     }

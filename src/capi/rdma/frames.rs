@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, mem::MaybeUninit};
 
-use super::{reports::gdrw_connection_info, sender::gdrw_sender};
+use super::{reports::gdrw_connection_info, transfers::gdrw_sender};
 use crate::capi::{
     arguments::{Growable, create, give, release, required, source, span},
     buffer::{buffer_of, gdrw_buffer},

@@ -27,7 +27,6 @@ mod options;
 mod reports;
 
 mod frames;
-mod receiver;
 mod ring;
-mod sender;
 mod server;
+mod transfers;

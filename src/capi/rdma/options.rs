@@ -5,11 +5,10 @@ use std::{
     mem::MaybeUninit,
     net::SocketAddr,
     str::FromStr,
-    time::Duration,
 };
 
 use crate::capi::{
-    arguments::{Growable, create, release, required},
+    arguments::{Growable, create, millis, release, required},
     gpu::flag,
     status::{Failure, Result, gdrw_status, run},
 };
@@ -125,15 +124,15 @@ pub(super) unsafe fn settings(
         .mode(mode)
         .relaxed_ordering(!flag("strict_ordering", given.strict_ordering)?)
         .pcie_mapping(flag("pcie_mapping", given.pcie_mapping)?);
-    let duration = |millis: u32| Duration::from_millis(millis.into());
+
     if given.timeout_ms != 0 {
-        options = options.timeout(duration(given.timeout_ms));
+        options = options.timeout(millis(given.timeout_ms));
     }
     if given.handshake_timeout_ms != 0 {
-        options = options.handshake_timeout(duration(given.handshake_timeout_ms));
+        options = options.handshake_timeout(millis(given.handshake_timeout_ms));
     }
     if given.idle_timeout_ms != 0 {
-        options = options.idle_timeout(duration(given.idle_timeout_ms));
+        options = options.idle_timeout(millis(given.idle_timeout_ms));
     }
     if given.ring_len != 0 {
         options = options.ring_len(given.ring_len);

@@ -265,13 +265,8 @@ impl Api {
             Err(error) if matches!(error.code, NO_DEVICE | STUB_LIBRARY) => Err(Error::NoGpu {
                 reason: error.cause(),
             }),
-            Err(
-                error @ CudaError {
-                    code: NOT_INITIALIZED,
-                    call,
-                },
-            ) => Err(Error::Call {
-                call,
+            Err(error) if error.code == NOT_INITIALIZED => Err(Error::Call {
+                call: error.call,
                 cause: io::Error::other(error.cause()),
                 remedy: "CUDA does not work in a process that was forked after its parent had started it; \
                          if this is not one, run `gdr-window doctor`",

@@ -4,7 +4,7 @@ use std::{io, ops::Range, sync::Arc};
 
 use super::{
     Attribute, Cuda,
-    api::{Access, AllocationProperties, CudaError, Location, OUT_OF_MEMORY, POSIX_FD},
+    api::{Access, AllocationProperties, Location, OUT_OF_MEMORY, POSIX_FD},
 };
 use crate::{
     device::{Device, Memory, cuda::pointer},
@@ -104,10 +104,8 @@ fn create(cuda: &Arc<Cuda>, len: u64, handle_types: u32, rdma_capable: bool) -> 
         kind: PINNED_ALLOCATION,
         handle_types,
         location,
-        win32_metadata: 0,
-        compression: 0,
         rdma_capable: rdma_capable.into(),
-        reserved: [0; 6],
+        ..Default::default()
     };
     let mut allocation = Allocation {
         cuda: cuda.clone(),
@@ -148,19 +146,13 @@ fn create(cuda: &Arc<Cuda>, len: u64, handle_types: u32, rdma_capable: bool) -> 
             report(move || tracing::warn!(code, "fallback: allocating without the RDMA flag"));
             create(cuda, len, handle_types, false)
         }
-        Err(CudaError {
-            code: OUT_OF_MEMORY,
-            ..
-        }) if allocation.handle.is_none() => Err(out_of_memory(cuda, len)),
-        Err(
-            error @ CudaError {
-                code: OUT_OF_MEMORY,
-                ..
-            },
-        ) => Err(
-            address_space_error(format!("reserve addresses for {}", size(len)))
-                .unwrap_or_else(|| error.into()),
-        ),
+        Err(error) if error.code == OUT_OF_MEMORY && allocation.handle.is_none() => {
+            Err(out_of_memory(cuda, len))
+        }
+        Err(error) if error.code == OUT_OF_MEMORY => {
+            let operation = format!("reserve addresses for {}", size(len));
+            Err(address_space_error(operation).unwrap_or_else(|| error.into()))
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -193,10 +185,7 @@ pub(crate) fn allocate_plain(cuda: &Arc<Cuda>, len: u64) -> Result<Memory> {
             };
             owned(cuda, address..address + len, allocation)
         }
-        Err(CudaError {
-            code: OUT_OF_MEMORY,
-            ..
-        }) => Err(out_of_memory(cuda, len)),
+        Err(error) if error.code == OUT_OF_MEMORY => Err(out_of_memory(cuda, len)),
         Err(error) => Err(error.into()),
     }
 }

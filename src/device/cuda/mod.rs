@@ -86,7 +86,7 @@ impl Cuda {
         let result = work();
         // SAFETY: this undoes the push.
         self.teardown
-            .record(unsafe { api.cuCtxPopCurrent_v2(&mut 0) }.map_err(Error::from));
+            .record(unsafe { api.cuCtxPopCurrent_v2(&mut 0) });
         Ok(result)
     }
 
@@ -127,7 +127,7 @@ impl Cuda {
         let is_relaxed = exchange().is_ok();
         let result = work();
         if is_relaxed {
-            self.teardown.record(exchange().map_err(Error::from));
+            self.teardown.record(exchange());
         }
         result
     }
@@ -158,7 +158,7 @@ impl Cuda {
 
     /// Runs a teardown step and records its failure, which must not stop the next step.
     fn tear_down(&self, step: impl FnOnce(&Api) -> Result<(), CudaError>) {
-        self.teardown.record(self.call(step).map_err(Error::from));
+        self.teardown.record(self.call(step));
     }
 
     #[inline]
@@ -178,8 +178,7 @@ impl Cuda {
             unsafe { api.cuMemRetainAllocationHandle(&mut handle, address) }?;
             let done = work(handle);
             // SAFETY: this is the reference just taken, and its use is over.
-            self.teardown
-                .record(unsafe { api.cuMemRelease(handle) }.map_err(Error::from));
+            self.teardown.record(unsafe { api.cuMemRelease(handle) });
             done
         })
     }
@@ -197,7 +196,7 @@ impl Drop for Cuda {
                 .api
                 .cuDevicePrimaryCtxRelease_v2(self.identity.handle)
         };
-        self.teardown.record(released.map_err(Error::from));
+        self.teardown.record(released);
     }
 }
 
@@ -205,9 +204,7 @@ impl Drop for Cuda {
 fn is_ready(answer: Result<(), CudaError>) -> Result<bool> {
     match answer {
         Ok(()) => Ok(true),
-        Err(CudaError {
-            code: NOT_READY, ..
-        }) => Ok(false),
+        Err(error) if error.code == NOT_READY => Ok(false),
         Err(error) => Err(error.into()),
     }
 }
@@ -413,10 +410,7 @@ impl Device for Cuda {
         // SAFETY: the caller's promise, and the call only stores the status.
         match self.call(|api| unsafe { api.cuStreamIsCapturing(stream, &mut status) }) {
             Ok(()) => Ok(status != 0),
-            Err(CudaError {
-                code: CAPTURE_IMPLICIT,
-                ..
-            }) => Ok(true),
+            Err(error) if error.code == CAPTURE_IMPLICIT => Ok(true),
             Err(error) => Err(error.into()),
         }
     }
@@ -433,17 +427,12 @@ impl Device for Cuda {
 
     unsafe fn poll_event(&self, event: RawEvent, wait: bool) -> Result<bool> {
         // SAFETY: the caller's promise.
-        let poll = |api: &Api| unsafe {
+        is_ready(unsafe {
             if wait {
-                api.cuEventSynchronize(event)
+                self.wait_or_retry(|api| api.cuEventSynchronize(event))
             } else {
-                api.cuEventQuery(event)
+                self.call(|api| api.cuEventQuery(event))
             }
-        };
-        is_ready(if wait {
-            self.wait_or_retry(poll)
-        } else {
-            self.call(poll)
         })
     }
 

@@ -13,10 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    Cuda,
-    api::{CAPTURE_UNSUPPORTED, CudaError},
-};
+use super::{Cuda, api::CAPTURE_UNSUPPORTED};
 use crate::{
     device::{
         Device, Event, QueuedWork,
@@ -72,13 +69,7 @@ impl ContextWork {
         }
         // SAFETY: the call takes no argument.
         let waited = self.cuda.call(|api| unsafe { api.cuCtxSynchronize() });
-        !matches!(
-            waited,
-            Err(CudaError {
-                code: CAPTURE_UNSUPPORTED,
-                ..
-            })
-        )
+        !waited.is_err_and(|error| error.code == CAPTURE_UNSUPPORTED)
     }
 }
 

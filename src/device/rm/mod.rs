@@ -2,20 +2,21 @@
 
 mod abi;
 mod object;
-mod support;
 
 use std::{
     ffi::CStr,
     fs::File,
     io, ptr,
-    sync::{Arc, OnceLock, atomic::AtomicU32},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use self::abi::ControlParameters;
 pub(crate) use self::{
     abi::{DmaBufExport, EXPORT_DMA_BUF, SHARE, Share},
     object::{Bar1Mapping, Handles, MemoryObject},
-    support::{check_gpus_map, has_coherent_link},
 };
 use crate::{
     error::Error,
@@ -295,7 +296,7 @@ impl Rm {
         };
         // SAFETY: there is no pointer.
         let freed = unsafe { escape(&self.control, "RM_FREE", request, |reply| reply.status) };
-        self.teardown.record(freed.map(drop).map_err(Error::from));
+        self.teardown.record(freed);
     }
 
     /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches
@@ -332,6 +333,52 @@ impl Rm {
         })
     }
 
+    /// Opens a card for a few questions.
+    fn open_alone(card: &abi::Card, cuda_version: u32) -> Result<Self, Unavailable> {
+        Self::open_card(open_control()?, card, cuda_version, Arc::default())
+    }
+
+    // Where a question fails, the driver is too old for the feature, or the GPU does not have it.
+    fn is_split_by_mig(&self) -> bool {
+        let mut entry = abi::InfoEntry {
+            index: abi::MIG_MODE,
+            value: 0,
+        };
+        let entries = (&raw mut entry).expose_provenance() as u64;
+        // SAFETY: RM reads and writes one entry there.
+        let asked = unsafe {
+            self.control(
+                SUBDEVICE,
+                abi::GpuInfo {
+                    count: 1,
+                    entries,
+                    ..abi::GpuInfo::zeroed()
+                },
+            )
+        };
+        asked.is_ok() && abi::MIG_ON.contains(&entry.value)
+    }
+
+    fn is_confidential(&self) -> bool {
+        let handle = self.next_handle.fetch_add(1, Relaxed);
+        let parameters = abi::DeviceParameters::default();
+        let size = size_of::<abi::ConfidentialInfo>();
+        // SAFETY: there is no pointer.
+        let ask =
+            |size| unsafe { self.control_with_size(handle, abi::ConfidentialInfo::zeroed(), size) };
+        // The object goes with our client.
+        self.alloc(
+            self.client,
+            handle,
+            abi::CONFIDENTIAL_COMPUTING,
+            Some(parameters),
+        )
+        .is_ok()
+            && ask(size)
+                .or_else(|_| ask(size - 1))
+                .is_ok_and(|info| info.is_on != 0)
+    }
+
     /// A new descriptor of the GPU's node. RM allows only one map call on each.
     pub(crate) fn open_node(&self) -> io::Result<File> {
         open(&self.node_path)
@@ -346,6 +393,42 @@ impl Drop for Rm {
             self.free(0, self.client);
         }
     }
+}
+
+/// Succeeds if this process may use a GPU, and the driver would map the memory of every one that it
+/// may use. `visible` has the PCI addresses of those that CUDA sees, if that is known. It leaves
+/// nothing open.
+pub(crate) fn check_gpus_map(
+    cuda_version: u32,
+    visible: Option<&[String]>,
+) -> Result<(), Unavailable> {
+    let is_visible =
+        |card: &abi::Card| visible.is_none_or(|all| all.iter().any(|pci| is_at(card, pci)));
+    let mut outcome = Err(Unavailable::UnlistedGpu("any address".into()));
+    for card in cards(&open_control()?)?.filter(is_visible) {
+        match Rm::open_alone(&card, cuda_version) {
+            Ok(rm) if rm.is_confidential() => {
+                return Err(Unavailable::Isolated("confidential computing is on"));
+            }
+            Ok(rm) if rm.is_split_by_mig() => {
+                return Err(Unavailable::Isolated(
+                    "a GPU that this process may use is split into MIG instances",
+                ));
+            }
+            Ok(_) => outcome = Ok(()),
+            // CUDA cannot use this one either. A container's hidden GPUs are like this.
+            Err(reason) => outcome = outcome.or(Err(reason)),
+        }
+    }
+    outcome
+}
+
+/// Whether the first GPU that opens has no BAR1, because the CPU reaches it over a coherent link.
+pub(crate) fn has_coherent_link(cuda_version: u32) -> Result<bool, Unavailable> {
+    let first = cards(&open_control()?)?.find_map(|card| Rm::open_alone(&card, cuda_version).ok());
+    Ok(first
+        .and_then(|rm| rm.bar1())
+        .is_some_and(|bar1| bar1.total == 0))
 }
 
 #[cfg(test)]

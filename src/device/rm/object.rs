@@ -12,7 +12,7 @@ use super::{
     abi::{self, ControlParameters},
     escape,
 };
-use crate::{error::Error, range, unavailable::Unavailable};
+use crate::{range, unavailable::Unavailable};
 
 /// The first branch with today's layout of [`abi::ExportInfo`].
 const NEW_EXPORT_INFO: u32 = 545;
@@ -203,6 +203,6 @@ impl Drop for Bar1Mapping {
                 reply.status
             })
         };
-        rm.teardown.record(unmapped.map(drop).map_err(Error::from));
+        rm.teardown.record(unmapped);
     }
 }

@@ -69,20 +69,16 @@ impl SimBuilder {
     const MAX: u64 = 1 << 42;
 
     /// Device memory: 16 GiB by default, and at most 4 TiB. Only what is used takes host memory.
-    pub fn memory(self, bytes: u64) -> Self {
-        Self {
-            memory: bytes,
-            ..self
-        }
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = bytes;
+        self
     }
 
     /// How much can be pinned under the [cap](Self::pin_cap): 220 MiB by default. BAR1 is 36 MiB
     /// larger, and the driver maps 4 MiB of it for itself.
-    pub fn pinnable(self, bytes: u64) -> Self {
-        Self {
-            pinnable: bytes,
-            ..self
-        }
+    pub fn pinnable(mut self, bytes: u64) -> Self {
+        self.pinnable = bytes;
+        self
     }
 
     /// Whether pins are capped at 36 MiB less than BAR1, as those of gdrcopy and nvidia-peermem
@@ -90,33 +86,28 @@ impl SimBuilder {
     ///
     /// The default is `true`. It is stricter than a real driver, whose cap is for each process:
     /// here a tenant and the other simulators on a shared aperture count against it too.
-    pub fn pin_cap(self, capped: bool) -> Self {
-        Self {
-            pin_cap: capped,
-            ..self
-        }
+    pub fn pin_cap(mut self, capped: bool) -> Self {
+        self.pin_cap = capped;
+        self
     }
 
     /// The GPU's page size: a power of two from 64 KiB, the default, to 2 MiB.
-    pub fn page_size(self, bytes: u64) -> Self {
-        Self {
-            page: bytes,
-            ..self
-        }
+    pub fn page_size(mut self, bytes: u64) -> Self {
+        self.page = bytes;
+        self
     }
 
     /// With `false`, the GPU cannot pin at all, like a GeForce card.
-    pub fn can_pin(self, can_pin: bool) -> Self {
-        Self { can_pin, ..self }
+    pub fn can_pin(mut self, can_pin: bool) -> Self {
+        self.can_pin = can_pin;
+        self
     }
 
     /// Shares the aperture with up to 255 other simulators, in any process, that name this file.
     /// The file is created if need be, and nothing is written to it.
-    pub fn shared_aperture(self, path: impl Into<PathBuf>) -> Self {
-        Self {
-            shared: Some(path.into()),
-            ..self
-        }
+    pub fn shared_aperture(mut self, path: impl Into<PathBuf>) -> Self {
+        self.shared = Some(path.into());
+        self
     }
 
     /// Makes the simulated GPU.
@@ -244,10 +235,8 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn read(&self, address: u64, out: &mut [u8]) -> Result<()> {
-        self.0
-            .generation
-            .check()
-            .and_then(|()| self.0.read(address, out))
+        self.0.generation.check()?;
+        self.0.read(address, out)
     }
 
     /// Writes device memory as a kernel would, past any window.
@@ -256,9 +245,7 @@ impl Sim {
     ///
     /// The range is not inside one allocation.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.0
-            .generation
-            .check()
-            .and_then(|()| self.0.write(address, bytes))
+        self.0.generation.check()?;
+        self.0.write(address, bytes)
     }
 }

@@ -59,6 +59,7 @@ struct CallState {
     delay: (Duration, Duration),
 }
 
+#[derive(Default)]
 struct State {
     counts: Counts,
     addresses: FreeList,
@@ -111,17 +112,11 @@ impl Simulator {
             "simulated GPU"
         }
         .into();
-        let mut free = FreeList::new(settings.page);
-        free.free(0, BASE..BASE + addresses);
-        let state = State {
-            counts: Counts::default(),
-            addresses: free,
-            allocations: BTreeMap::new(),
-            last_id: 0,
-            tenant: 0,
-            largest_pin: None,
-            calls: HashMap::new(),
+        let mut state = State {
+            addresses: FreeList::new(settings.page),
+            ..State::default()
         };
+        state.addresses.free(0, BASE..BASE + addresses);
         let aperture = Aperture::of(Some(settings.bar1_size()), settings.memory);
         let info = DeviceInfo {
             name,
@@ -137,7 +132,7 @@ impl Simulator {
             file,
             shared,
             state: Mutex::new(state),
-            driver: Mutex::new(()),
+            driver: Mutex::default(),
             teardown: Arc::default(),
         })
     }
@@ -459,7 +454,7 @@ impl Device for Simulator {
             .map_err(|error| Error::call("the simulated allocation", error))?;
         let mut state = lock(&self.state);
         let total = self.info.memory;
-        let free = self.info.memory - state.counts.allocated;
+        let free = total - state.counts.allocated;
         let pages = len
             .checked_next_multiple_of(self.info.page)
             .filter(|&pages| pages <= free);

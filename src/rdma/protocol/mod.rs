@@ -2,10 +2,10 @@
 //! memory and read no clock: a driver gives them messages, registered parts and the time, and posts
 //! what they queue.
 //!
-//! A transfer and a stream of frames move their bytes in the same way. Each byte has a *position*.
-//! The receiver *grants* ranges of positions, which tells the sender where to write them. In a
-//! transfer a position is an offset. In a stream positions only grow, and one that is divided by
-//! the ring's length leaves its offset in the ring; each such length is a *lap*.
+//! A transfer and a frame stream move their bytes in the same way. Each byte has a *position*. The
+//! receiver *grants* ranges of positions, which tells the sender where to write them. In a transfer
+//! a position is an offset. In a frame stream positions only grow, and one that is divided by the
+//! ring's length leaves its offset in the ring; each such length is a *lap*.
 
 mod receive;
 mod send;

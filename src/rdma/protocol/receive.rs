@@ -170,8 +170,8 @@ impl ReceiveMachine {
 
     /// Answers the request for a ring.
     pub(crate) fn offer_ring(&mut self, ring: &RingState) {
-        // The stream starts in its second lap, so that an earlier sender's frames have positions
-        // too.
+        // The frame stream starts in its second lap, so that an earlier sender's frames have
+        // positions too.
         let head = ring.len + ring.head;
         let position = |&offset: &u64| {
             if offset < ring.head {

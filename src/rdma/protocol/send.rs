@@ -25,7 +25,7 @@ pub(crate) enum SendEvent {
     PartWritten,
     /// The transfer's bytes up to this offset are in the receiver's buffer.
     Delivered(u64),
-    /// The receiver does not want the transfer or the stream.
+    /// The receiver does not want the transfer or the frame stream.
     Declined,
 }
 
@@ -81,7 +81,7 @@ impl SendMachine {
         }
     }
 
-    /// Whether no transfer or stream is under way.
+    /// Whether no transfer or frame stream is under way.
     pub(crate) fn is_idle(&self) -> bool {
         matches!(self.state, State::Idle)
     }

@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
 
 use super::*;
 use crate::range;
@@ -374,9 +371,7 @@ fn worlds() -> impl Strategy<Value = (Option<(u64, u64)>, Vec<f64>)> {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: 400, rng_seed: RngSeed::Fixed(13), failure_persistence: None, ..Config::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 400, ..crate::seeded(13) })]
 
     #[test]
     fn every_schedule_delivers_every_byte((ring, shares) in worlds(), actions in prop::collection::vec(honest_action(), 0..1000)) {

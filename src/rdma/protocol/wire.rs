@@ -17,10 +17,12 @@ pub(super) const MAX_FRAMES_IN_FLIGHT: u64 = 32;
 pub(super) const MAX_CREDITS: u64 = 16;
 /// Every frame starts at a multiple of this, and takes at least as much of its ring.
 pub(crate) const FRAME_ALIGNMENT: u64 = 256;
-/// No position in a stream is past this, so sums of a few positions and lengths cannot overflow.
+/// No position in a frame stream is past this, so sums of a few positions and lengths cannot
+/// overflow.
 pub(super) const MAX_POSITION: u64 = 1 << 61;
 
-/// Registered bytes of the receiver, for `offset..offset + len` of the transfer or the stream.
+/// Registered bytes of the receiver, for `offset..offset + len` of the transfer or the frame
+/// stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Grant {
     pub(crate) offset: u64,
@@ -35,7 +37,7 @@ impl Grant {
     }
 }
 
-/// What a stream's sender may use.
+/// What a frame stream's sender may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Room {
     /// How many frames it may have sent in all.

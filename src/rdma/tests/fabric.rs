@@ -61,6 +61,10 @@ pub(super) struct Cable {
 }
 
 impl Shared {
+    fn wake_both(&self) {
+        self.notifiers.iter().for_each(|notifier| notifier.wake(0));
+    }
+
     /// Carries out the messages at the front of one side's queue, after one write if `may_write`.
     fn advance(&self, ends: &mut [End; 2], side: usize, mut may_write: bool) {
         while !ends[side].has_failed && !ends[side].is_stopped && !ends[side].is_stalled {
@@ -87,7 +91,7 @@ impl Shared {
                 _ => return,
             }
             ends[side].posted.pop_front();
-            self.notifiers.iter().for_each(|notifier| notifier.wake(0));
+            self.wake_both();
         }
     }
 }
@@ -127,7 +131,6 @@ impl Cable {
         NewLink {
             nic: self.nic().clone(),
             info,
-
             link: Box::new(self),
         }
     }
@@ -255,10 +258,7 @@ impl Link for Cable {
     fn stop(&mut self) {
         if !std::mem::replace(&mut lock(&self.shared.ends)[self.side].is_stopped, true) {
             self.nic().state().in_use.clear();
-            self.shared
-                .notifiers
-                .iter()
-                .for_each(|notifier| notifier.wake(0));
+            self.shared.wake_both();
         }
     }
 }

@@ -1,10 +1,7 @@
 //! Peers that hang or stay idle must not take the BAR1 that a healthy one needs.
 
 use super::{service::*, *};
-use crate::{
-    GIB, MIB,
-    rdma::{Canceller, Event, Path},
-};
+use crate::GIB;
 
 /// Lets scripted peers begin transfers of `len` bytes and hang. Then a healthy sender sends 1 MiB,
 /// whose path it returns.
@@ -37,9 +34,7 @@ fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
             report.path
         },
     );
-    let mut found = vec![0; MIB as usize];
-    buffer.read_at(0, &mut found).unwrap();
-    assert!(found == pattern(MIB));
+    assert!(read(&buffer, 0, MIB) == pattern(MIB));
     drop((peers, sender));
     for _ in 0..=hung {
         expect_event!(service, Event::Closed { .. });
@@ -48,8 +43,9 @@ fn healthy_after_hung(mut service: Service, hung: usize, len: u64) -> Path {
     path
 }
 
-fn a4000(mode: Mode) -> Service {
-    let gpu = Gpu::builder().sim(&Sim::new().unwrap()).open().unwrap();
+/// A server with the default settings, on an RTX A4000.
+fn a4000(mode: Mode, builder: GpuBuilder) -> Service {
+    let gpu = builder.sim(&Sim::new().unwrap()).open().unwrap();
     Service::on(
         gpu,
         &Settings {
@@ -62,7 +58,8 @@ fn a4000(mode: Mode) -> Service {
 #[test]
 fn two_hung_senders_leave_room_for_a_direct_transfer() {
     for mode in [Mode::Direct, Mode::Auto] {
-        assert_eq!(healthy_after_hung(a4000(mode), 2, GIB), Path::Pointer);
+        let service = a4000(mode, Gpu::builder());
+        assert_eq!(healthy_after_hung(service, 2, GIB), Path::Pointer);
     }
 }
 
@@ -74,23 +71,10 @@ fn when_hung_senders_hold_all_the_room_a_transfer_goes_through_the_host() {
 
 #[test]
 fn staging_rings_leave_room_and_then_move_to_the_host() {
-    let with = |mode| {
-        Service::new(
-            32 * MIB,
-            &Settings {
-                mode,
-                ..Settings::default()
-            },
-        )
-    };
-    assert_eq!(
-        healthy_after_hung(with(Mode::Auto), 3, 4 * KIB),
-        Path::Pointer
-    );
-    assert_eq!(
-        healthy_after_hung(with(Mode::Staged), 3, 4 * KIB),
-        Path::HostRing
-    );
+    for (mode, path) in [(Mode::Auto, Path::Pointer), (Mode::Staged, Path::HostRing)] {
+        let service = a4000(mode, Gpu::builder().budget(32 * MIB));
+        assert_eq!(healthy_after_hung(service, 3, 4 * KIB), path);
+    }
 }
 
 #[test]

@@ -1,13 +1,7 @@
 //! One end, and a script that breaks the protocol.
 
 use super::*;
-use crate::{
-    MIB,
-    rdma::{
-        Error,
-        protocol::wire::{ByeReason, Grant, MAX_GRANTS},
-    },
-};
+use crate::rdma::protocol::wire::{ByeReason, Grant, MAX_GRANTS};
 
 const BRIEF: Duration = Duration::from_millis(30);
 const OFFER: Message = Message::Offer { len: MIB, tag: 0 };
@@ -37,13 +31,12 @@ fn check(
     words: &str,
     reason: Option<ByeReason>,
 ) {
-    let error = outcome.unwrap_err();
-    assert!(error.to_string().contains(words), "{error}");
+    check_error(outcome, words);
     let said = match peer.heard().pop() {
         Some(Message::Bye(said)) => Some(said),
         _ => None,
     };
-    assert_eq!(said, reason, "{error}");
+    assert_eq!(said, reason, "{words}");
     host.check_released();
 }
 
@@ -165,7 +158,7 @@ fn a_greeting_must_come_and_be_of_this_version() {
     ];
     for (greeting, words, reason) in greetings {
         let host = host(Mode::Auto);
-        let (ours, mut peer) = Cable::pair(&host.nic, &Arc::default());
+        let (ours, mut peer) = host.cable();
         greeting.inspect(|bytes| peer.say(bytes));
         let error = host.receiver(ours).err().unwrap().to_string();
         assert!(
@@ -215,7 +208,7 @@ fn a_receiver_can_wait_again_and_grants_only_its_range_and_only_meanwhile() {
         Message::Wrote { end: 5000 },
     ]);
     let mut key = 0;
-    let how = crate::rdma::Incoming::new().on_delivery(|_| {
+    let how = Incoming::new().on_delivery(|_| {
         let [
             Message::Grant(Grant {
                 offset: 0,

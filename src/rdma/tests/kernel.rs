@@ -7,10 +7,6 @@ use cudarc::{
 };
 
 use super::{service::*, *};
-use crate::{
-    MIB,
-    rdma::{Event, FrameRing, Path},
-};
 
 const FRAMES: u64 = 3000;
 const MAX_FRAMES: u64 = 48;
@@ -86,7 +82,7 @@ fn a_persistent_kernel_consumes_frames() {
         let network = service.network.clone();
         for tags in [0..1000, 1000..2000, 2000..FRAMES] {
             let send = || {
-                let mut frames = network.sender().into_stream(0).unwrap();
+                let mut frames = network.frame_sender(0);
                 tags.for_each(|tag| {
                     frames
                         .send_bytes(&frame_bytes(tag, frame_len(tag)), tag)
@@ -106,9 +102,7 @@ fn a_persistent_kernel_consumes_frames() {
         }
         stream.synchronize().unwrap();
 
-        let mut found = vec![0; 8 * FRAMES as usize];
-        sums.read_via(crate::Route::Engine, 0, &mut found).unwrap();
-        let wrong = found
+        let wrong = read(&sums, 0, 8 * FRAMES)
             .as_chunks()
             .0
             .iter()

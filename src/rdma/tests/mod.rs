@@ -3,26 +3,26 @@
 mod fabric;
 mod fairness;
 mod faults;
+mod frames;
 #[cfg(feature = "cli")]
 mod kernel;
 mod nic;
-mod reactor;
 mod server;
 mod service;
-mod streams;
+
 mod transfers;
 
-use std::{ops::Range, sync::Arc, thread, time::Duration};
+use std::{fmt::Display, ops::Range, sync::Arc, thread, time::Duration};
 
 use self::{
     fabric::{Cable, Switch},
     nic::FakeNic,
 };
 use super::{
-    Listener, Mode, Receiver, Report, Result, Sender, event_loop::EventLoop, link::Link,
-    outbound::Outbound, protocol::wire::Message, settings::Settings, wait::Sleeper,
+    event_loop::EventLoop, link::Link, outbound::Outbound, protocol::wire::Message,
+    settings::Settings, wait::Sleeper, *,
 };
-use crate::{Buffer, Gpu, GpuBuilder, KIB, sim::Sim};
+use crate::{Buffer, Gpu, GpuBuilder, KIB, MIB, Route, sim::Sim};
 
 const PAGE: u64 = 64 * KIB;
 const PATIENT: Duration = Duration::from_secs(60);
@@ -46,6 +46,20 @@ fn settings(mode: Mode) -> Settings {
         timeout: PATIENT,
         ..Settings::default()
     }
+}
+
+/// Returns `len` bytes of a buffer.
+fn read(buffer: &Buffer, offset: u64, len: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    buffer.read_via(Route::Engine, offset, &mut bytes).unwrap();
+    bytes
+}
+
+/// Checks that a call has failed with these words.
+#[track_caller]
+fn check_error<T>(outcome: Result<T, impl Display>, words: &str) {
+    let error = outcome.err().expect("the call fails").to_string();
+    assert!(error.contains(words), "{error}");
 }
 
 /// One machine: a GPU, a NIC, and a marked buffer with a range in it.
@@ -135,15 +149,25 @@ impl Host {
         sender(cable, Some(&self.gpu), &self.settings)
     }
 
+    fn listen(&self, switch: Switch) -> Listener {
+        let event_loop = EventLoop::new(Box::new(switch), &self.gpu, &self.settings);
+        event_loop.and_then(Listener::new).unwrap()
+    }
+
     fn receiver(&self, cable: Cable) -> Result<Receiver> {
         let switch = Switch::new();
         switch.plug(cable);
-        Listener::new(EventLoop::new(Box::new(switch), &self.gpu, &self.settings)?)?.accept(PATIENT)
+        self.listen(switch).accept(PATIENT)
+    }
+
+    /// Returns this host's end of a new cable, and the other.
+    fn cable(&self) -> (Cable, Cable) {
+        Cable::pair(&self.nic, &Arc::default())
     }
 
     /// One end, and the other end of its cable for the test to speak into.
     fn scripted<T>(&self, end: fn(&Self, Cable) -> Result<T>) -> (T, Cable) {
-        let (ours, mut theirs) = Cable::pair(&self.nic, &Arc::default());
+        let (ours, mut theirs) = self.cable();
         theirs.send(&[Message::Hello]);
         (end(self, ours).unwrap(), theirs)
     }

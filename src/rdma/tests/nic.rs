@@ -14,7 +14,7 @@ use crate::{
     nic::{Piece, Registrar, Registration},
     process::lock,
     range,
-    rdma::{Path, nic::Nic},
+    rdma::{Path, link::Nic},
 };
 
 #[derive(Default)]

@@ -1,17 +1,19 @@
 //! The event loop: handshakes, timeouts, commands, its descriptor, and many peers.
 
-use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed};
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
+    time::Duration,
+};
 
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
+    event::{PollFd, PollFlags, Timespec, epoll, poll},
     process::{Resource, getrlimit, setrlimit},
 };
 
-use super::{reactor::Edges, service::*, *};
-use crate::{
-    MIB,
-    rdma::{ConnectionId, Error, Event, FrameRing, Outgoing, protocol::wire::ByeReason},
-};
+use super::{service::*, *};
+use crate::rdma::{protocol::wire::ByeReason, reactor::Reactor, wait::Notifier};
 
 const BRIEF: Duration = Duration::from_millis(50);
 
@@ -30,10 +32,8 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
 
     let switch = Switch::new();
     let host = Host::new(Mode::Auto, 8, 0, 0);
-    let listener =
-        Listener::new(EventLoop::new(Box::new(switch.clone()), &host.gpu, &host.settings).unwrap())
-            .unwrap();
-    let (ours, mut slow) = Cable::pair(&host.nic, &Arc::default());
+    let listener = host.listen(switch.clone());
+    let (ours, mut slow) = host.cable();
     switch.plug(ours);
     assert!(matches!(
         listener.accept(BRIEF),
@@ -49,34 +49,16 @@ fn a_silent_peer_holds_up_neither_the_server_nor_a_listener() {
 #[test]
 fn each_timeout_ends_only_its_own_kind_of_wait() {
     let offer = Message::Offer { len: 1, tag: 0 };
-    let patient = Settings {
-        handshake_timeout: Some(PATIENT),
-        ..settings(Mode::Auto)
-    };
-    for (settings, awaited) in [
-        (
-            Settings {
-                handshake_timeout: Some(BRIEF),
-                ..patient.clone()
-            },
-            "the peer's greeting",
-        ),
-        (
-            Settings {
-                idle_timeout: Some(BRIEF),
-                ..patient.clone()
-            },
-            "the sender to send anything",
-        ),
-        (
-            Settings {
-                timeout: BRIEF,
-                ..patient
-            },
-            "the sender's data",
-        ),
+    for (handshake, idle, timeout, awaited) in [
+        (BRIEF, None, PATIENT, "the peer's greeting"),
+        (PATIENT, Some(BRIEF), PATIENT, "the sender to send anything"),
+        (PATIENT, None, BRIEF, "the sender's data"),
     ] {
-        let mut service = Service::new(MIB, &settings);
+        let mut service = Service::small_with(|settings| {
+            settings.handshake_timeout = Some(handshake);
+            settings.idle_timeout = idle;
+            settings.timeout = timeout;
+        });
         let buffer = service.gpu.alloc(1).unwrap();
         let _peers = [
             service.network.dial(),
@@ -116,13 +98,7 @@ fn each_timeout_ends_only_its_own_kind_of_wait() {
 
 #[test]
 fn at_the_limit_a_silent_peer_gives_way_and_a_greeted_one_does_not() {
-    let mut service = Service::new(
-        MIB,
-        &Settings {
-            max_connections: 1,
-            ..settings(Mode::Auto)
-        },
-    );
+    let mut service = Service::small_with(|settings| settings.max_connections = 1);
     let _silent = service.network.dial();
     service.expect_quiet();
     let _first = service.network.script(&[]);
@@ -195,9 +171,7 @@ fn a_bad_answer_leaves_the_offer_standing() {
         expect_event!(service, Event::Closed { error: None, .. });
         assert!(service.server.close(connection).is_err());
     });
-    let mut found = vec![0; MIB as usize];
-    buffer.read_at(3, &mut found).unwrap();
-    assert!(found == pattern(MIB));
+    assert!(read(&buffer, 3, MIB) == pattern(MIB));
     service.check_released();
 }
 
@@ -229,13 +203,7 @@ fn answering_a_connection_that_has_just_failed_is_no_error() {
 
 #[test]
 fn the_descriptor_is_readable_while_there_is_work_and_only_then() {
-    let mut service = Service::new(
-        MIB,
-        &Settings {
-            idle_timeout: Some(4 * BRIEF),
-            ..settings(Mode::Auto)
-        },
-    );
+    let mut service = Service::small_with(|settings| settings.idle_timeout = Some(4 * BRIEF));
     let is_readable = |service: &Service, tv_sec| {
         let mut watched = [PollFd::from_borrowed_fd(
             service.server.as_fd(),
@@ -273,18 +241,12 @@ fn edges_alone_drive_the_server_through_frames_releases_and_timeouts() {
         mut server,
         gpu,
         network,
-    } = Service::new(
-        MIB,
-        &Settings {
-            handshake_timeout: Some(20 * BRIEF),
-            ..settings(Mode::Auto)
-        },
-    );
+    } = Service::small_with(|settings| settings.handshake_timeout = Some(20 * BRIEF));
     let buffers = [(); SENDERS as usize].map(|()| gpu.alloc(4096).unwrap());
     let rings = buffers
         .each_ref()
         .map(|buffer| FrameRing::builder(buffer, ..).build().unwrap());
-    let (to_consumer, published) = std::sync::mpsc::channel::<crate::rdma::Frame>();
+    let (to_consumer, published) = std::sync::mpsc::channel::<Frame>();
     let _silent = network.dial();
     let network = &network;
     let buffers = &buffers;
@@ -292,10 +254,8 @@ fn edges_alone_drive_the_server_through_frames_releases_and_timeouts() {
     thread::scope(move |scope| {
         for camera in 0..SENDERS {
             scope.spawn(move || {
-                let mut stream = network.sender().into_stream(camera).unwrap();
-                let mut tags = camera * FRAMES..(camera + 1) * FRAMES;
-                tags.try_for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag))
-                    .unwrap();
+                let tags = camera * FRAMES..(camera + 1) * FRAMES;
+                send_frames(&mut network.frame_sender(camera), tags, 1000);
             });
         }
         scope.spawn(move || {
@@ -337,8 +297,9 @@ fn idle_peers_cost_a_busy_one_nothing() {
     setrlimit(Resource::Nofile, limit).unwrap();
     let mut service = Service::small();
     let mut idle: Vec<_> = (0..255).map(|_| service.network.dial_counted()).collect();
-    idle.iter_mut()
-        .for_each(|(peer, _)| peer.send(&[Message::Hello]));
+    for (peer, _) in &mut idle {
+        peer.send(&[Message::Hello]);
+    }
     for _ in &idle {
         expect_event!(service, Event::Connected { .. });
     }
@@ -363,4 +324,44 @@ fn idle_peers_cost_a_busy_one_nothing() {
         "{before}, then {}",
         polls()
     );
+}
+
+/// Watches a descriptor as tokio does, so it hears of each change only once.
+struct Edges(OwnedFd);
+
+impl Edges {
+    fn of(descriptor: BorrowedFd) -> Self {
+        let outer = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&outer, descriptor, epoll::EventData::new_u64(0), flags).unwrap();
+        Self(outer)
+    }
+
+    /// Returns whether an edge has come within `timeout`.
+    fn wait(&self, timeout: Duration) -> bool {
+        let mut room = [MaybeUninit::uninit()];
+        let timeout = timeout.try_into().unwrap();
+        let has_edge = || Ok(epoll::wait(&self.0, &mut room, Some(&timeout))?.0.len() == 1);
+        rustix::io::retry_on_intr(has_edge).unwrap()
+    }
+}
+
+#[test]
+fn each_round_that_leaves_ready_descriptors_gives_a_new_edge() {
+    let mut reactor = Reactor::new().unwrap();
+    let edges = Edges::of(reactor.descriptor());
+    let notifiers: Vec<_> = (0..300).map(|_| Notifier::new().unwrap()).collect();
+    for (token, notifier) in (0..).zip(&notifiers) {
+        reactor.watch(token, [notifier.descriptor()]).unwrap();
+        notifier.wake(0);
+    }
+    let mut served = 0;
+    while edges.wait(Duration::ZERO) {
+        served += reactor
+            .take_due()
+            .iter()
+            .map(|&token| notifiers[token as usize].take().len())
+            .sum::<usize>();
+    }
+    assert_eq!(served, notifiers.len());
 }

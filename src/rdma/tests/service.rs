@@ -3,7 +3,6 @@
 use std::sync::Mutex;
 
 use super::*;
-use crate::rdma::{ConnectionId, Event, Frame, FrameRing, FrameSender, Server};
 
 /// Asserts that the server's next event has a pattern, and binds the pattern's names.
 macro_rules! expect_event {
@@ -47,6 +46,10 @@ impl Network {
         sender(self.dial(), None, &settings(Mode::Auto)).unwrap()
     }
 
+    pub(super) fn frame_sender(&self, tag: u64) -> FrameSender {
+        self.sender().into_stream(tag).unwrap()
+    }
+
     /// Returns a peer that has said these things, and then hangs.
     pub(super) fn script(&self, messages: &[Message]) -> Cable {
         let mut peer = self.dial();
@@ -74,7 +77,14 @@ impl Service {
 
     /// A server in the default mode, with a budget of 1 MiB.
     pub(super) fn small() -> Self {
-        Self::new(crate::MIB, &settings(Mode::Auto))
+        Self::small_with(|_| {})
+    }
+
+    /// The same with other settings.
+    pub(super) fn small_with(change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = settings(Mode::Auto);
+        change(&mut settings);
+        Self::new(MIB, &settings)
     }
 
     /// Returns a new buffer, and a frame ring over all of it.
@@ -157,12 +167,16 @@ impl Service {
     }
 }
 
+/// Sends a frame of `len` bytes for each tag.
+pub(super) fn send_frames(sender: &mut FrameSender, tags: Range<u64>, len: u64) {
+    for tag in tags {
+        sender.send_bytes(&frame_bytes(tag, len), tag).unwrap();
+    }
+}
+
 #[track_caller]
 pub(super) fn check_frame(buffer: &Buffer, frame: &Frame) {
-    let mut bytes = vec![0; frame.len as usize];
-    buffer
-        .read_via(crate::Route::Engine, frame.offset, &mut bytes)
-        .unwrap();
+    let bytes = read(buffer, frame.offset, frame.len);
     assert!(
         bytes == frame_bytes(frame.tag, frame.len),
         "{frame:?} is damaged"

@@ -2,16 +2,9 @@
 
 use std::{io, panic::AssertUnwindSafe};
 
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
 
 use super::*;
-use crate::{
-    MIB,
-    rdma::{Error, Incoming, Outgoing, Path, Ring},
-};
 
 fn transfer(source: &Host, target: &Host) -> (Report, Report) {
     let (mut sender, mut receiver) = connect(source, target);
@@ -37,9 +30,7 @@ fn side() -> impl Strategy<Value = (Mode, u64, u64, Option<u64>)> {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: 96, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 96, ..crate::seeded(4) })]
 
     #[test]
     fn any_two_sides_agree(sides in [side(), side()], len in prop_oneof![1 => 0..3u64, 8 => 0..3 * MIB]) {
@@ -94,12 +85,9 @@ fn an_error_before_the_transfer_leaves_the_connection_usable() {
         Err(Error::Gpu(crate::Error::Misaligned { .. }))
     ));
     source.nic.state().is_blind = true;
-    let error = sender.send(&source.buffer, ..).unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .contains("dma-buf support or nvidia-peermem"),
-        "{error}"
+    check_error(
+        sender.send(&source.buffer, ..),
+        "dma-buf support or nvidia-peermem",
     );
     source.nic.state().is_blind = false;
 
@@ -225,19 +213,12 @@ fn a_registration_that_fails_midway_is_told_to_the_peer() {
 
 #[test]
 fn a_ring_serves_a_sender_that_knows_only_its_address_and_key() {
-    for is_blind in [false, true] {
+    for (is_blind, path) in [(false, Path::GpuRing), (true, Path::HostRing)] {
         let sensor = Host::new(Mode::Direct, 16, 0, 1000).filled();
         let target = Host::new(Mode::Staged, 16, 3, 1000);
         target.nic.state().is_blind = is_blind;
         let mut ring = Ring::best_available(&target.gpu, 2000, target.nic.clone()).unwrap();
-        assert_eq!(
-            ring.path(),
-            if is_blind {
-                Path::HostRing
-            } else {
-                Path::GpuRing
-            }
-        );
+        assert_eq!(ring.path(), path);
         assert_eq!(
             target.nic.reach(ring.rkey()),
             Some(ring.address()..ring.address() + 2000)
@@ -354,7 +335,7 @@ fn host_bytes_can_be_declined_and_then_taken_into_a_longer_range() {
 fn every_wait_can_be_cancelled() {
     let cancelled = |wait: &(dyn Fn(&mut Sender, &mut Receiver, &Host) -> Error + Sync)| {
         let mut host = Host::new(Mode::Direct, 8, 0, MIB);
-        let canceller = crate::rdma::Canceller::new().unwrap();
+        let canceller = Canceller::new().unwrap();
         host.settings.canceller = Some(canceller.clone());
         let (mut sender, mut receiver) = connect(&host, &host);
         let cancel = || {
@@ -371,16 +352,9 @@ fn every_wait_can_be_cancelled() {
         let _all_the_room = [0, 3 * PAGE].map(|at| registered.lease(at..at + 3 * PAGE).unwrap());
         receiver.receive(&host.buffer, ..).unwrap_err()
     });
+    cancelled(&|_, _, host| host.listen(Switch::new()).accept(PATIENT).unwrap_err());
     cancelled(&|_, _, host| {
-        let event_loop =
-            EventLoop::new(Box::new(Switch::new()), &host.gpu, &host.settings).unwrap();
-        Listener::new(event_loop)
-            .unwrap()
-            .accept(PATIENT)
-            .unwrap_err()
-    });
-    cancelled(&|_, _, host| {
-        let (ours, _silent) = Cable::pair(&host.nic, &Arc::default());
+        let (ours, _silent) = host.cable();
         host.sender(ours).unwrap_err()
     });
 }

@@ -101,7 +101,6 @@ impl Drop for RawId {
 pub(super) struct CmEvent {
     pub(super) kind: rdma_cm_event_type::Type,
     pub(super) status: i32,
-
     /// The new identifier of a request to connect.
     pub(super) request: Option<RawId>,
 }

@@ -1,17 +1,19 @@
-//! A queue pair and its identifier as a [`Link`].
+//! A queue pair, its identifier and the memory for its control messages as a [`Link`].
 #![allow(unsafe_code)]
 
 use std::{collections::VecDeque, os::fd::BorrowedFd, sync::Arc};
 
+use memmap2::{Advice, MmapMut, MmapRaw};
 use rdma_mummy_sys::{
+    ibv_access_flags,
     ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS},
     ibv_sge, ibv_wc, ibv_wc_opcode, ibv_wc_status, rdma_cm_event_type as cm, rdma_t,
 };
 
 use super::{
     cm::CmId,
-    domain::Domain,
-    messages::{BUFFERS, MessageBuffers},
+    domain::{Domain, Region},
+    failed,
     queue_pair::{CompletionChannel, QueuePair, SendRequest},
 };
 use crate::rdma::{
@@ -183,14 +185,10 @@ impl VerbsLink {
 
     fn post_receive(&mut self, buffer: usize) -> Result<()> {
         let (pair, messages) = self.running()?;
-        let target = ibv_sge {
-            addr: messages.address(buffer),
-            length: MAX_LEN as u32,
-            lkey: messages.lkey(),
-        };
+
         // SAFETY: the buffer stays registered until the queue pair has gone, and no reference to it
         // is ever made.
-        unsafe { pair.post_receive(buffer as u64, target) }
+        unsafe { pair.post_receive(buffer as u64, messages.entry(buffer, MAX_LEN)) }
     }
 
     fn reap(&mut self) {
@@ -258,14 +256,10 @@ impl Link for VerbsLink {
                     let bytes = message.encode();
                     messages.write(buffer, &bytes);
                     self.sent += 1;
-                    let source = ibv_sge {
-                        addr: messages.address(buffer),
-                        length: bytes.len() as u32,
-                        lkey: messages.lkey(),
-                    };
+
                     SendRequest {
                         id: SEND,
-                        source,
+                        source: messages.entry(buffer, bytes.len()),
                         target: None,
                     }
                 }
@@ -376,5 +370,63 @@ fn status_meaning(status: u32, request: u64) -> &'static str {
             "the peer's NIC could not write registered memory, as when PCIe ACS or an IOMMU keeps it from the GPU; turn those off, or use the host mode (`--mode host`) on the receiver"
         }
         _ => "see `ibv_wc_status` in verbs.h, and the kernel's log",
+    }
+}
+
+/// How many messages fit each way. A peer that keeps to the protocol needs fewer.
+const BUFFERS: usize = 128;
+
+type MessageBuffer = [u8; MAX_LEN];
+
+/// `BUFFERS` receive buffers, followed by as many send buffers. No peer has a key to them.
+struct MessageBuffers {
+    /// Fields drop in order, so this is deregistered before the memory is unmapped.
+    region: Region,
+    memory: MmapRaw,
+}
+
+impl MessageBuffers {
+    fn new(domain: &Arc<Domain>) -> Result<Self> {
+        let memory =
+            MmapRaw::from(MmapMut::map_anon(2 * BUFFERS * MAX_LEN).map_err(failed("mmap"))?);
+        // Before Linux 5.12, a fork would leave the NIC with the child's copy of these pages.
+        memory.advise(Advice::DontFork).map_err(failed("madvise"))?;
+        // Never relaxed ordering: a message must not overtake the writes that it announces.
+        let address = memory.as_ptr().addr() as u64;
+        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        // SAFETY: the mapping outlives the region, and no reference to it is ever made.
+        let region = unsafe { domain.register(address, memory.len() as u64, access) };
+        Ok(Self {
+            region: region.map_err(failed("registering the control messages"))?,
+            memory,
+        })
+    }
+
+    fn buffer(&self, index: usize) -> *mut MessageBuffer {
+        self.memory
+            .as_mut_ptr()
+            .cast::<MessageBuffer>()
+            .wrapping_add(index % (2 * BUFFERS))
+    }
+
+    /// Describes the first `len` bytes of a buffer for a work request.
+    fn entry(&self, index: usize, len: usize) -> ibv_sge {
+        ibv_sge {
+            addr: self.buffer(index).addr() as u64,
+            length: len as u32,
+            lkey: self.region.lkey,
+        }
+    }
+
+    fn read(&self, index: usize) -> MessageBuffer {
+        // SAFETY: the buffer is inside the mapping, and any bytes are a `MessageBuffer`.
+        unsafe { self.buffer(index).read_volatile() }
+    }
+
+    fn write(&mut self, index: usize, message: &[u8]) {
+        let mut buffer = [0; MAX_LEN];
+        buffer[..message.len()].copy_from_slice(message);
+        // SAFETY: the buffer is inside the mapping, and `&mut self` keeps other threads out.
+        unsafe { self.buffer(index).write_volatile(buffer) }
     }
 }

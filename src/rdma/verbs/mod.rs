@@ -4,7 +4,6 @@
 mod cm;
 mod domain;
 mod link;
-mod messages;
 mod queue_pair;
 mod registrar;
 mod setup;

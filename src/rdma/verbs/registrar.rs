@@ -18,7 +18,7 @@ use crate::{
     nic::{Piece, Registrar, Registration},
     process::{ProcessLocal, lock, report},
     rdma::{
-        nic::{Nic, Path},
+        link::{Nic, Path},
         ring::Ring,
     },
 };
@@ -101,21 +101,17 @@ impl Verbs {
     /// It is off by default here, since your own protocol may poll memory. Connections have it on.
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     #[must_use]
-    pub fn relaxed_ordering(self, is_allowed: bool) -> Self {
-        Self {
-            relaxed_ordering: is_allowed,
-            ..self
-        }
+    pub fn relaxed_ordering(mut self, is_allowed: bool) -> Self {
+        self.relaxed_ordering = is_allowed;
+        self
     }
 
     /// Exports each dma-buf [over PCIe](Piece::dma_buf_over_pcie), and registers it through an mlx5
     /// NIC's data-direct port where the plain call refuses it. It is off by default.
     #[must_use]
-    pub fn pcie_mapping(self, is_wanted: bool) -> Self {
-        Self {
-            pcie_mapping: is_wanted,
-            ..self
-        }
+    pub fn pcie_mapping(mut self, is_wanted: bool) -> Self {
+        self.pcie_mapping = is_wanted;
+        self
     }
 
     fn flags(&self) -> ibv_access_flags {

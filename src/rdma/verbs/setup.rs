@@ -54,11 +54,10 @@ struct Dialler<'a> {
 
 impl Dialler<'_> {
     fn refused(&self, reason: impl Into<String>) -> Error {
-        let remedy = "start the receiver first, and give an address of its RDMA device";
         Error::Connect {
             address: self.address,
             reason: reason.into(),
-            remedy,
+            remedy: "start the receiver first, and give an address of its RDMA device",
         }
     }
 

@@ -35,12 +35,7 @@ fn span(pages: Range<u64>) -> Range<u64> {
 /// What the driver has given out. Relaxed read-modify-writes see the latest value, and add no
 /// ordering that could hide a lack of it in the window.
 struct Driver {
-    budget: u64,
-    /// What it will give, which may be less.
-    capacity: u64,
-    /// How many calls fail at first.
-    failures: u64,
-    overlap: Overlap,
+    setup: Setup,
     calls: AtomicU64,
     pinned: AtomicU64,
     /// One bit for each live slot.
@@ -55,18 +50,18 @@ struct Pin {
 
 impl<K: Kind> Source<K> for Arc<Driver> {
     fn overlap(&self) -> Overlap {
-        self.overlap
+        self.setup.overlap
     }
 
     fn map(&self, pages: Range<u64>) -> Result<Box<dyn Slot>, MapError> {
         let call = self.calls.fetch_add(1, Relaxed);
         let len = range::len(&pages) / PAGE;
-        if call < self.failures {
+        if call < self.setup.failures {
             return Err(Error::invalid("call", "it was made to fail").into());
         }
         let pinned = self.pinned.fetch_add(len, Relaxed) + len;
-        assert!(pinned <= self.budget, "the budget was exceeded");
-        if pinned > self.capacity {
+        assert!(pinned <= self.setup.budget, "the budget was exceeded");
+        if pinned > self.setup.capacity {
             self.pinned.fetch_sub(len, Relaxed);
             return Err(MapError::refused(
                 "pin",
@@ -112,7 +107,9 @@ struct Model {
 #[derive(Clone, Copy)]
 struct Setup {
     budget: u64,
+    /// What the driver will give, which may be less.
     capacity: u64,
+    /// How many calls fail at first.
     failures: u64,
     cached: bool,
     overlap: Overlap,
@@ -142,28 +139,17 @@ fn add_region<K: Kind>(window: &Window, driver: &Arc<Driver>, cached: bool) -> A
 
 impl Model {
     fn new(setup: Setup) -> Self {
-        let Setup {
-            budget,
-            capacity,
-            failures,
-            cached,
-            overlap,
-            idle_timeout,
-        } = setup;
         let [calls, pinned, live] = [0; 3].map(AtomicU64::new);
         let driver = Arc::new(Driver {
-            budget,
-            capacity,
-            failures,
-            overlap,
+            setup,
             calls,
             pinned,
             live,
         });
         let limits = Limits {
             page: PAGE,
-            budget: budget * PAGE,
-            max_budget: budget * PAGE,
+            budget: setup.budget * PAGE,
+            max_budget: setup.budget * PAGE,
             copy_reserve: None,
             max_slots: 64,
             slot_limit: Limit::SlotCount,
@@ -171,7 +157,7 @@ impl Model {
         };
         let config = Config {
             limits,
-            idle_timeout,
+            idle_timeout: setup.idle_timeout,
             space: super::Space::new(
                 || None,
                 false,
@@ -182,7 +168,7 @@ impl Model {
         };
         let window = Arc::new(Window::new(config));
         Self {
-            region: add_region(&window, &driver, cached),
+            region: add_region(&window, &driver, setup.cached),
             window,
             driver,
         }

@@ -190,7 +190,6 @@ pub fn run(options: &BenchOptions) -> Result<()> {
     let mut host = host_memory(largest)?;
     let mut bench = Bench {
         target: &target,
-
         scattered: 0,
     };
     let progress = report::progress((2 * sizes.len() * ROUNDS) as u64);

@@ -139,7 +139,7 @@ pub fn driver_count(harness: &Harness) -> Result<String> {
 
 pub fn trim(harness: &Harness) -> Result<String> {
     let gpu = &harness.gpu;
-    let buffer = harness.gpu.alloc(2 * harness.page)?;
+    let buffer = gpu.alloc(2 * harness.page)?;
     let mut model = harness.model(&buffer)?;
     model.round_trip(Route::Window, 0, buffer.len())?;
     let stats = gpu.stats();

@@ -35,7 +35,7 @@ pub fn odd_ranges(harness: &Harness) -> Result<String> {
 
 pub fn page_edges(harness: &Harness) -> Result<String> {
     let page = harness.page;
-    let buffer = harness.gpu.alloc(3 * harness.page + 1)?;
+    let buffer = harness.gpu.alloc(3 * page + 1)?;
     let mut model = harness.model(&buffer)?;
     let ranges = [
         (page - 1, 2),

@@ -159,7 +159,7 @@ pub fn only_view(lease: &ContiguousLease) -> Result<View<'_>> {
 
 pub fn contiguous(harness: &Harness) -> Result<String> {
     let page = harness.page;
-    let buffer = harness.gpu.alloc(2 * harness.page)?;
+    let buffer = harness.gpu.alloc(2 * page)?;
     let mut model = harness.model(&buffer)?;
     for mapped_before in [&[][..], &[0], &[page], &[page, 0]] {
         harness.gpu.trim();
@@ -179,7 +179,7 @@ pub fn contiguous(harness: &Harness) -> Result<String> {
 pub fn overlap(harness: &Harness) -> Result<String> {
     const ROUNDS: u64 = 2000;
     let page = harness.page;
-    let buffer = harness.gpu.alloc(3 * harness.page)?;
+    let buffer = harness.gpu.alloc(3 * page)?;
     if harness.budget < 8 * page {
         return skip("overlapping leases need a budget of eight pages");
     }
@@ -210,12 +210,12 @@ pub fn overlap(harness: &Harness) -> Result<String> {
 
 pub fn small(harness: &Harness) -> Result<String> {
     let buffer = harness.large_buffer(harness.budget / 2)?;
-    let gpu = &harness.gpu;
+
     let mut model = harness.model(&buffer)?;
     let offset = harness.page + 8;
     model.round_trip(Route::Window, 0, buffer.len())?;
     let lease = buffer.lease(offset..offset + 8)?;
-    let stats = gpu.stats();
+    let stats = harness.gpu.stats();
     ensure!(
         stats.leased == harness.page,
         "8 bytes hold more than their page: {stats}"

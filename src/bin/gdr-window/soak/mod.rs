@@ -299,10 +299,10 @@ fn soak(options: &Options, opened: &Opened) -> Result<()> {
     let workers =
         (0..THREADS).map(|number| Worker::new(gpu, &buffers, &verifier, options.seed, number));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
-    let rng = Rng::new(options.seed);
+
     let mut tenant = Tenant {
         opened,
-        rng,
+        rng: Rng::new(options.seed),
         memory: &memory,
         slot: None,
         present: false,

@@ -196,15 +196,16 @@ impl Bench<'_> {
         Ok(last)
     }
 
+    /// Empties the window, and returns how much of `host` then fits in it.
+    fn make_room_for(&self, host: &[u8]) -> usize {
+        let len = self.target.max_mappable().min(host.len() as u64);
+        self.target.gpu.trim();
+        len as usize
+    }
+
     fn resident(&mut self, host: &mut [u8]) -> Result<()> {
-        let Target {
-            buffer,
-            gpu,
-            offset,
-            ..
-        } = self.target;
-        let len = self.target.max_mappable().min(host.len() as u64) as usize;
-        gpu.trim();
+        let Target { buffer, offset, .. } = self.target;
+        let len = self.make_room_for(host);
         let last = self.overwrite("resident", host, len, |bytes| {
             buffer.write_via(Route::Window, *offset, bytes)?;
             Ok(buffer.flush()?)
@@ -216,14 +217,8 @@ impl Bench<'_> {
 
     /// Times one thread's writes to one bare slot, with our routine and with the baseline's.
     fn one_thread(&mut self, host: &mut [u8]) -> Result<()> {
-        let Target {
-            buffer,
-            gpu,
-            offset,
-            ..
-        } = self.target;
-        let len = self.target.max_mappable().min(host.len() as u64) as usize;
-        gpu.trim();
+        let Target { buffer, offset, .. } = self.target;
+        let len = self.make_room_for(host);
         let slot = BareSlot::new(buffer, *offset, len as u64)?;
         let ours: fn(&BareSlot, &[u8]) -> Result<()> = |slot, bytes| Ok(slot.write(bytes)?);
         for (name, write) in [("resident-1", ours), ("plain-1", baseline::write)] {

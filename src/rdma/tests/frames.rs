@@ -2,26 +2,17 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
 
 use super::{service::*, *};
-use crate::{
-    MIB,
-    nic::NicLease,
-    rdma::{Canceller, Error, Event, FrameRing, FrameSender, Path},
-};
+use crate::nic::NicLease;
 
 fn mode() -> impl Strategy<Value = Mode> {
     prop::sample::select(vec![Mode::Auto, Mode::Direct, Mode::Staged, Mode::Host])
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: 64, rng_seed: RngSeed::Fixed(13), failure_persistence: None, ..Config::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 64, ..crate::seeded(13) })]
 
     /// The consumer holds frames for as long as it can, and checks each only when it lets go.
     #[test]
@@ -74,8 +65,7 @@ proptest! {
             seen
         });
         prop_assert_eq!(seen, lens);
-        let mut margins = [[0; 512]; 2];
-        buffer.read_at(0, &mut margins[0]).and_then(|()| buffer.read_at(512 + ring_len, &mut margins[1])).unwrap();
+        let margins = [0, 512 + ring_len].map(|offset| read(&buffer, offset, 512));
         prop_assert_eq!(margins, [[MARK; 512]; 2]);
         service.check_released();
     }
@@ -88,9 +78,7 @@ fn a_ring_that_fits_is_registered_once_and_a_larger_one_slides() {
         let (buffer, ring) = service.ring(ring_len);
         let mut stream = service.open_stream(&ring);
         together(
-            move || {
-                (0..40).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300_000), tag).unwrap())
-            },
+            move || send_frames(&mut stream, 0..40, 300_000),
             || {
                 while let Event::Frame { frame, .. } = service.next() {
                     check_frame(&buffer, &frame);
@@ -136,14 +124,8 @@ fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_release
             .unwrap()
             .into_stream(0)
             .unwrap();
-        assert!(
-            stream
-                .send_bytes(&[0; 1025], 0)
-                .unwrap_err()
-                .to_string()
-                .contains("ring has only 1024")
-        );
-        (10..12).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 300), tag).unwrap());
+        check_error(stream.send_bytes(&[0; 1025], 0), "ring has only 1024");
+        send_frames(&mut stream, 10..12, 300);
         for _ in 0..2 {
             assert!(matches!(
                 stream.send_bytes(b"", 0),
@@ -153,10 +135,8 @@ fn a_slow_consumer_makes_the_sender_wait_past_every_timeout_and_a_kernel_release
         let words = [0, 160, 168, 176, 184].map(|offset| kernel.load_u64(offset).unwrap());
         assert_eq!(words, [2, buffer.device_ptr() + 512, 300, 11, 1]);
         kernel.store_u64(64, 1).unwrap();
-        stream
-            .send_bytes(&frame_bytes(12, 300), 12)
-            .and_then(|()| stream.flush())
-            .unwrap();
+        send_frames(&mut stream, 12..13, 300);
+        stream.flush().unwrap();
         assert_eq!(
             [0, 144].map(|offset| kernel.load_u64(offset).unwrap()),
             [3, 12]
@@ -201,10 +181,7 @@ fn a_sender_that_reconnects_goes_on_behind_the_frames_that_are_held() {
             frames.push(frame);
         }
         let network = service.network.clone();
-        let second = || {
-            let mut stream = network.sender().into_stream(0).unwrap();
-            (3..5).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 1000), tag).unwrap());
-        };
+        let second = || send_frames(&mut network.frame_sender(0), 3..5, 1000);
         together(second, || {
             expect_event!(service, Event::Connected { .. });
             expect_event!(service, Event::StreamRequested { connection, .. });
@@ -254,8 +231,7 @@ fn a_ring_and_its_doorbell_are_checked() {
         (ring(0..256).doorbell(lease(248..9000)), "overlaps"),
         (ring(0..256).doorbell(lease(260..9000)), "multiple of 8"),
     ] {
-        let error = builder.build().unwrap_err().to_string();
-        assert!(error.contains(words), "{error}");
+        check_error(builder.build(), words);
     }
 }
 
@@ -275,8 +251,7 @@ fn send_lap(
 ) -> Path {
     let count = buffer.len() / (16 * KIB);
     let mut path = Path::DmaBuf;
-    let send =
-        || (0..count).for_each(|tag| stream.send_bytes(&frame_bytes(tag, 16 * KIB), tag).unwrap());
+    let send = || send_frames(stream, 0..count, 16 * KIB);
     together(send, || {
         for _ in 0..count {
             expect_event!(service, Event::Frame { frame, .. });
