@@ -21,7 +21,7 @@ pub(crate) struct FreeList {
 }
 
 impl FreeList {
-    pub(crate) fn new(page: u64) -> Self {
+    pub fn new(page: u64) -> Self {
         Self {
             page,
             ..Self::default()
@@ -50,7 +50,7 @@ impl FreeList {
     }
 
     /// Removes the free range that begins at `start`, if there is one.
-    pub(crate) fn remove(&mut self, arena: u64, start: u64) -> Option<Range<u64>> {
+    pub fn remove(&mut self, arena: u64, start: u64) -> Option<Range<u64>> {
         let free = start..self.ends.remove(&(arena, start))?;
         let [len, len_in_page] = self.keys(arena, &free);
         self.by_len.remove(&len);
@@ -60,7 +60,7 @@ impl FreeList {
 
     /// Takes `len` bytes, which must not be zero, and returns their arena and range. They lie
     /// within one page if they fit one.
-    pub(crate) fn take(&mut self, len: u64) -> Option<(u64, Range<u64>)> {
+    pub fn take(&mut self, len: u64) -> Option<(u64, Range<u64>)> {
         let candidates = if len <= self.page {
             &self.by_len_in_page
         } else {
@@ -79,7 +79,7 @@ impl FreeList {
     }
 
     /// Frees a range, and returns the free range that it has become part of.
-    pub(crate) fn free(&mut self, arena: u64, freed: Range<u64>) -> Range<u64> {
+    pub fn free(&mut self, arena: u64, freed: Range<u64>) -> Range<u64> {
         let before = self
             .ends
             .range((arena, 0)..(arena, freed.start))

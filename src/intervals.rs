@@ -28,16 +28,16 @@ impl<T: Copy + Default + Ord> IntervalIndex<T> {
         (range::len(range).max(1).ilog2(), range.start, value)
     }
 
-    pub(crate) fn insert(&mut self, range: &Range<u64>, value: T) {
+    pub fn insert(&mut self, range: &Range<u64>, value: T) {
         self.ends.insert(Self::key(range, value), range.end);
     }
 
-    pub(crate) fn remove(&mut self, range: &Range<u64>, value: T) {
+    pub fn remove(&mut self, range: &Range<u64>, value: T) {
         self.ends.remove(&Self::key(range, value));
     }
 
     /// Returns the values whose ranges share a byte with `query`, in no particular order.
-    pub(crate) fn overlapping(&self, query: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
+    pub fn overlapping(&self, query: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
         let Range { start, end } = *query;
         let group_from = |least| {
             self.ends

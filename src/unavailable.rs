@@ -74,7 +74,7 @@ pub(crate) enum Unavailable {
 }
 
 impl Unavailable {
-    pub(crate) fn declined(error: impl Into<Error>) -> Self {
+    pub fn declined(error: impl Into<Error>) -> Self {
         Self::Declined(Arc::new(error.into()))
     }
 }
@@ -90,7 +90,7 @@ pub(crate) struct NodeError {
 }
 
 impl NodeError {
-    pub(crate) fn new(path: impl Into<PathBuf>, module: &'static str, cause: io::Error) -> Self {
+    pub fn new(path: impl Into<PathBuf>, module: &'static str, cause: io::Error) -> Self {
         Self {
             path: path.into(),
             module,

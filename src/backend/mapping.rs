@@ -62,13 +62,13 @@ unsafe fn map_nothing(at: *mut c_void, len: usize, flags: i32) -> io::Result<usi
 /// Host addresses for whole pages of device memory. They fault wherever no slot is mapped.
 pub(crate) struct Reservation {
     host: usize,
-    pub(crate) pages: Range<u64>,
+    pub pages: Range<u64>,
     /// Whether slots come and go beneath the program's raw loads and stores.
-    pub(crate) slides: bool,
+    pub slides: bool,
 }
 
 impl Reservation {
-    pub(crate) fn new(pages: Range<u64>, slides: bool) -> io::Result<Self> {
+    pub fn new(pages: Range<u64>, slides: bool) -> io::Result<Self> {
         // SAFETY: the new mapping replaces nothing.
         let host = unsafe { map_nothing(ptr::null_mut(), range::len(&pages) as usize, 0) }?;
         Ok(Self {
@@ -78,7 +78,7 @@ impl Reservation {
         })
     }
 
-    pub(crate) fn translation(&self) -> Translation {
+    pub fn translation(&self) -> Translation {
         Translation::new(self.pages.start, self.host as u64)
     }
 }
@@ -145,7 +145,7 @@ pub(super) struct Mapping<P> {
 impl<P> Mapping<P> {
     /// Starts a mapping of device addresses. The caller must [`add`](Self::add) all of them, in
     /// order.
-    pub(super) fn new(addresses: Range<u64>, placement: Placement) -> Self {
+    pub fn new(addresses: Range<u64>, placement: Placement) -> Self {
         let host = match &placement {
             Placement::Within(reservation) => {
                 reservation.translation().translate(addresses.start) as usize
@@ -170,7 +170,7 @@ impl<P> Mapping<P> {
     }
 
     /// Maps the next `part` of the addresses, which `pin` has put at `offset` in `file`.
-    pub(super) fn add(
+    pub fn add(
         &mut self,
         part: &Range<u64>,
         pin: P,

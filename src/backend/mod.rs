@@ -167,11 +167,11 @@ pub(crate) struct Backends {
     peer_access: Result<Arc<dyn PeerAccess>, PassedOver>,
     device_name: String,
     /// Whether the driver's cap on pins applies to the preferred back end.
-    pub(crate) has_pin_cap: bool,
+    pub has_pin_cap: bool,
 }
 
 impl Backends {
-    pub(crate) fn real(cuda: &Arc<Cuda>) -> Self {
+    pub fn real(cuda: &Arc<Cuda>) -> Self {
         let device: Arc<dyn Device> = cuda.clone();
         let opened = [
             (Backend::Gdrcopy, gdrcopy::open(cuda)),
@@ -188,7 +188,7 @@ impl Backends {
         }
     }
 
-    pub(crate) fn simulated(sim: &Arc<Simulator>) -> Self {
+    pub fn simulated(sim: &Arc<Simulator>) -> Self {
         let opened = sim::open(sim);
         let peer_access = opened
             .clone()
@@ -202,14 +202,14 @@ impl Backends {
     }
 
     /// Each back end, with the reason if it did not open.
-    pub(crate) fn status(&self) -> impl Iterator<Item = (Backend, Result<(), Unavailable>)> {
+    pub fn status(&self) -> impl Iterator<Item = (Backend, Result<(), Unavailable>)> {
         self.mappers
             .iter()
             .map(|(backend, mapper)| (*backend, mapper.clone().map(drop)))
     }
 
     /// Fails unless a back end that the caller has named is open.
-    pub(crate) fn require(&self, wanted: Backend) -> Result<()> {
+    pub fn require(&self, wanted: Backend) -> Result<()> {
         let found = self
             .status()
             .find_map(|(backend, status)| (backend == wanted).then_some(status));
@@ -236,7 +236,7 @@ impl Backends {
 
     /// Offers memory to each back end in turn. The memory must not be freed meanwhile. An error
     /// means that the question is still open.
-    pub(crate) fn attach(
+    pub fn attach(
         &self,
         memory: &Memory,
         only: Option<Backend>,
@@ -261,7 +261,7 @@ impl Backends {
     }
 
     /// About how long `attach` would take.
-    pub(crate) fn attach_time(&self, memory: &Memory, only: Option<Backend>) -> Duration {
+    pub fn attach_time(&self, memory: &Memory, only: Option<Backend>) -> Duration {
         let time = self
             .candidates(only)
             .find_map(|(_, mapper)| mapper.as_ref().ok()?.attach_time(memory));
@@ -269,7 +269,7 @@ impl Backends {
     }
 
     /// Counts the slots of all back ends that were unmapped without a flush.
-    pub(crate) fn unflushed_unmaps(&self) -> u64 {
+    pub fn unflushed_unmaps(&self) -> u64 {
         self.mappers
             .iter()
             .flat_map(|(_, mapper)| mapper)
@@ -278,7 +278,7 @@ impl Backends {
     }
 
     /// Returns the way in which a NIC addresses this GPU's memory.
-    pub(crate) fn peer_access(&self) -> Result<Arc<dyn PeerAccess>> {
+    pub fn peer_access(&self) -> Result<Arc<dyn PeerAccess>> {
         Ok(self.peer_access.as_ref()?.clone())
     }
 }

@@ -87,12 +87,11 @@ pub(crate) type SlotCheck<'a> = &'a dyn Fn(Translation) -> Result<bool>;
 
 /// What a back end needs to prove a way of mapping once the window is in use.
 pub(crate) struct Prover<'a> {
-    pub(crate) allowed: AllowedLookups,
+    pub allowed: AllowedLookups,
     /// Maps a span within one page of some memory, inside the budget, and runs a check on that
     /// slot.
     #[allow(clippy::type_complexity)]
-    pub(crate) with_slot:
-        &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,
+    pub with_slot: &'a dyn Fn(&Memory, Arc<dyn CpuSource>, &Range<u64>, SlotCheck) -> Result<bool>,
 }
 
 /// Says whether a source's slots reach the bytes of `scratch` that the copy engine does.

@@ -39,14 +39,14 @@ impl Kind for Nic {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Translation {
     /// Added, wrapping, to a device address to give the CPU's or the NIC's address.
-    pub(crate) address_offset: u64,
+    pub address_offset: u64,
     /// A NIC's lkey in the low half, and its rkey in the high half.
-    pub(crate) keys: u64,
+    pub keys: u64,
 }
 
 impl Translation {
     /// Describes a slot in which the device address `device` appears at `mapped`.
-    pub(crate) fn new(device: u64, mapped: u64) -> Self {
+    pub fn new(device: u64, mapped: u64) -> Self {
         Self {
             address_offset: mapped.wrapping_sub(device),
             keys: 0,
@@ -55,7 +55,7 @@ impl Translation {
 
     /// Returns the CPU's or the NIC's address for a device address in the slot.
     #[inline]
-    pub(crate) fn translate(self, device: u64) -> u64 {
+    pub fn translate(self, device: u64) -> u64 {
         device.wrapping_add(self.address_offset)
     }
 }
@@ -69,9 +69,9 @@ pub(crate) trait Slot: Any + Send {
 #[derive(Clone)]
 pub(crate) struct Shortage {
     /// What ran out.
-    pub(crate) limit: Limit,
+    pub limit: Limit,
     /// The call and its error, for messages.
-    pub(crate) cause: String,
+    pub cause: String,
 }
 
 /// Why a slot was not mapped.
@@ -84,7 +84,7 @@ pub(crate) enum MapError {
 
 impl MapError {
     /// Classifies a failed call. `ENOMEM` means that `memory` ran out.
-    pub(crate) fn classify(call: &'static str, error: io::Error, memory: Limit) -> Self {
+    pub fn classify(call: &'static str, error: io::Error, memory: Limit) -> Self {
         match error.raw_os_error() {
             Some(libc::ENOMEM) => Self::refused(call, &error, memory),
             Some(libc::EMFILE | libc::ENFILE) => Self::refused(call, &error, Limit::OpenFiles),
@@ -92,7 +92,7 @@ impl MapError {
         }
     }
 
-    pub(crate) fn refused(call: &str, error: &io::Error, limit: Limit) -> Self {
+    pub fn refused(call: &str, error: &io::Error, limit: Limit) -> Self {
         Self::Refused(Shortage {
             limit,
             cause: format!("{call} gave {error}"),
@@ -134,9 +134,9 @@ pub(crate) trait Source<K: Kind>: Send + Sync {
 /// One piece of physical memory, and the device addresses that it has.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Backing {
-    pub(crate) range: Range<u64>,
+    pub range: Range<u64>,
     /// It differs from that of any other memory that has had these addresses.
-    pub(crate) id: u64,
+    pub id: u64,
 }
 
 /// A back end's source of slots for the CPU.

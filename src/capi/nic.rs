@@ -106,7 +106,7 @@ impl Drop for Guard {
 
 impl Callbacks {
     /// Registers `len` bytes at `address`, which are host memory if there is no piece.
-    pub(super) fn call(
+    pub fn call(
         &self,
         piece: Option<&Piece>,
         address: u64,

@@ -101,15 +101,15 @@ pub const GDRW_ERROR_CONTEXT_FAILED: gdrw_status = 39;
 /// An error as C sees it.
 #[derive(Default)]
 pub(super) struct Failure {
-    pub(super) status: gdrw_status,
-    pub(super) text: CString,
-    pub(super) done: u64,
+    pub status: gdrw_status,
+    pub text: CString,
+    pub done: u64,
 }
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
-    pub(super) fn new(status: gdrw_status, text: impl Display) -> Self {
+    pub fn new(status: gdrw_status, text: impl Display) -> Self {
         Self {
             status,
             text: CString::new(text.to_string().replace('\0', "\\0")).unwrap_or_default(),
@@ -117,7 +117,7 @@ impl Failure {
         }
     }
 
-    pub(super) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+    pub fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Error::invalid(what, reason).into()
     }
 }

@@ -25,14 +25,14 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// The first column of the windows' ledger, and of the simulator's. Both may be on one file.
-    pub(crate) const WINDOWS: u8 = 1;
+    pub const WINDOWS: u8 = 1;
     pub(super) const SIMULATORS: u8 = 32;
     /// The largest number that a column holds.
-    pub(crate) const MAX: u64 = CELL as u64 - 2;
+    pub const MAX: u64 = CELL as u64 - 2;
 
     /// Takes the first free place. `file` must be open for writing, and not be used for another
     /// place.
-    pub(crate) fn join(file: File, first_column: u8) -> io::Result<Self> {
+    pub fn join(file: File, first_column: u8) -> io::Result<Self> {
         let mut ledger = Self {
             file: ParentOnlyFile::new(file),
             first_column,
@@ -80,7 +80,7 @@ impl Ledger {
     }
 
     /// Changes one of our numbers from `old`, which is zero at first, to `new`.
-    pub(crate) fn set(&self, column: u8, old: u64, new: u64) -> io::Result<()> {
+    pub fn set(&self, column: u8, old: u64, new: u64) -> io::Result<()> {
         let cell = self.cell(column);
         let end = cell + 1 + new.min(Self::MAX) as i64;
         let (kind, offsets) = if new < old {
@@ -92,7 +92,7 @@ impl Ledger {
     }
 
     /// Returns the place and the number of every other process that has set a column.
-    pub(crate) fn others(&self, column: u8) -> Vec<(u8, u64)> {
+    pub fn others(&self, column: u8) -> Vec<(u8, u64)> {
         let start = self.column_start(column);
         let mut found = Vec::new();
         // The kernel tells of any one lock in a range, so both sides of it are searched in turn.
@@ -124,7 +124,7 @@ impl Ledger {
     }
 
     /// Returns the sum of the other processes' numbers in a column.
-    pub(crate) fn sum_of_others(&self, column: u8) -> u64 {
+    pub fn sum_of_others(&self, column: u8) -> u64 {
         self.others(column).iter().map(|(_, number)| number).sum()
     }
 

@@ -16,12 +16,12 @@ use crate::{error::Result, process::TeardownErrors, stats::Bar1};
 
 /// What does not change about a GPU.
 pub(crate) struct DeviceInfo {
-    pub(crate) name: String,
-    pub(crate) memory: u64,
+    pub name: String,
+    pub memory: u64,
     /// The unit in which it spends BAR1.
-    pub(crate) page: u64,
-    pub(crate) aperture: Aperture,
-    pub(crate) simulated: bool,
+    pub page: u64,
+    pub aperture: Aperture,
+    pub simulated: bool,
 }
 
 /// How the CPU treats its loads and stores to mapped GPU memory.
@@ -59,7 +59,7 @@ impl Aperture {
 
 impl DeviceInfo {
     /// Describes a real GPU, with its BAR1 as the kernel driver reports it.
-    pub(crate) fn real(identity: &Identity, bar1: Option<Bar1>) -> Self {
+    pub fn real(identity: &Identity, bar1: Option<Bar1>) -> Self {
         let size = bar1.map(|bar1| bar1.total);
         let memory = identity.memory;
         // The driver uses 64 KiB pages only in an aperture of up to 256 MiB. In a larger one, the
@@ -83,23 +83,23 @@ impl DeviceInfo {
 #[derive(Clone)]
 pub(crate) struct Segment {
     /// The whole allocation, which may reach beyond the range.
-    pub(crate) range: Range<u64>,
+    pub range: Range<u64>,
     /// Differs from that of any allocation made later at the same address.
-    pub(crate) id: u64,
+    pub id: u64,
     /// Whether the driver says that it can be pinned for a peer device.
-    pub(crate) pinnable: bool,
+    pub pinnable: bool,
 }
 
 impl Segment {
     /// Whether its address now holds another allocation, or none.
     #[inline]
-    pub(crate) fn is_freed(&self, device: &dyn Device) -> bool {
+    pub fn is_freed(&self, device: &dyn Device) -> bool {
         device.allocation_id(self.range.start) != Some(self.id)
     }
 
     /// Returns the indices of the segments that a range of device addresses touches.
     #[inline]
-    pub(crate) fn touched(segments: &[Self], range: &Range<u64>) -> Range<usize> {
+    pub fn touched(segments: &[Self], range: &Range<u64>) -> Range<usize> {
         let first = segments.partition_point(|segment| segment.range.end <= range.start);
         first
             ..segments
@@ -110,18 +110,18 @@ impl Segment {
 
 /// A range of device memory.
 pub(crate) struct Memory {
-    pub(crate) range: Range<u64>,
-    pub(crate) segments: Vec<Segment>,
+    pub range: Range<u64>,
+    pub segments: Vec<Segment>,
     /// Frees the memory when dropped. `None` if the caller keeps it alive.
     #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
-    pub(crate) owner: Option<Box<dyn Any + Send + Sync>>,
+    pub owner: Option<Box<dyn Any + Send + Sync>>,
     /// Whether it is someone else's. It may then be freed or replaced between our calls, even if we
     /// hold its owner: a tensor can be resized, and `cuMemCreate` memory can be unmapped.
-    pub(crate) is_adopted: bool,
+    pub is_adopted: bool,
 }
 
 impl Memory {
-    pub(crate) fn empty() -> Self {
+    pub fn empty() -> Self {
         Self {
             range: 0..0,
             segments: Vec::new(),
@@ -131,7 +131,7 @@ impl Memory {
     }
 
     /// The device addresses at which one allocation ends and the next begins.
-    pub(crate) fn allocation_boundaries(&self) -> Vec<u64> {
+    pub fn allocation_boundaries(&self) -> Vec<u64> {
         self.segments
             .iter()
             .skip(1)
@@ -154,21 +154,21 @@ unsafe impl Send for HostBlock {}
 unsafe impl Sync for HostBlock {}
 
 impl HostBlock {
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.len
     }
 
-    pub(crate) fn as_ptr(&self) -> *mut u8 {
+    pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps `len` initialised bytes there. Whoever gives the pointer to the
         // copy engine promises not to come here until that copy has ended.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
     }
 
-    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`, and `&mut self` makes the access exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
     }

@@ -11,7 +11,7 @@ pub(crate) enum Unfit {
 
 impl Unfit {
     /// Returns the cause and its remedy.
-    pub(crate) fn advice(self) -> &'static str {
+    pub fn advice(self) -> &'static str {
         match self {
             Self::NoIpoib => {
                 "an InfiniBand device here has no IPoIB interface, which connections need for their addresses; load ib_ipoib, and give the interface an address"

@@ -12,21 +12,21 @@ pub(crate) struct OwnedStream {
 }
 
 impl OwnedStream {
-    pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
+    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
         Ok(Self {
             raw: device.create_stream()?,
             device: device.clone(),
         })
     }
 
-    pub(crate) fn raw(&self) -> RawStream {
+    pub fn raw(&self) -> RawStream {
         self.raw
     }
 
     /// # Safety
     ///
     /// As for [`Device::submit`], apart from the stream.
-    pub(crate) unsafe fn submit(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
+    pub unsafe fn submit(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
         // SAFETY: we own the stream, and the caller answers for the memory.
         unsafe { self.device.submit(self.raw, op, address, len) }
     }
@@ -36,17 +36,17 @@ impl OwnedStream {
     /// # Safety
     ///
     /// Both sides of the copy must be valid for the length of the call.
-    pub(crate) unsafe fn run(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
+    pub unsafe fn run(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
         // SAFETY: the copy has ended on return, since the wait happens whatever `submit` said.
         unsafe { self.submit(op, address, len) }.and(self.wait())
     }
 
-    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+    pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: we own the stream.
         unsafe { event.record(self.raw) }
     }
 
-    pub(crate) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         // SAFETY: we own the stream.
         unsafe { self.device.wait_stream(self.raw) }
     }
@@ -68,7 +68,7 @@ pub(crate) struct Event {
 }
 
 impl Event {
-    pub(crate) fn new(device: &Arc<dyn Device>) -> Result<Self> {
+    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
         Ok(Self {
             raw: device.create_event()?,
             device: device.clone(),
@@ -82,17 +82,17 @@ impl Event {
     /// # Safety
     ///
     /// The stream must be live.
-    pub(crate) unsafe fn record(&self, stream: RawStream) -> Result<()> {
+    pub unsafe fn record(&self, stream: RawStream) -> Result<()> {
         // SAFETY: we own the event, and the caller answers for the stream.
         unsafe { self.device.record(self.raw, stream) }
     }
 
-    pub(crate) fn is_done(&self) -> Result<bool> {
+    pub fn is_done(&self) -> Result<bool> {
         // SAFETY: we own the event.
         unsafe { self.device.poll_event(self.raw, false) }
     }
 
-    pub(crate) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         // SAFETY: we own the event.
         unsafe { self.device.poll_event(self.raw, true) }.map(drop)
     }

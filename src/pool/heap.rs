@@ -15,9 +15,9 @@ const BLOCK: u64 = 2 * MIB;
 /// A taken range of one of the pool's buffers.
 #[derive(Clone)]
 pub(super) struct Suballocation {
-    pub(super) buffer: Buffer,
+    pub buffer: Buffer,
     /// Where the piece starts in the buffer.
-    pub(super) offset: u64,
+    pub offset: u64,
     block: u64,
     /// The piece with its guards and padding.
     taken: Range<u64>,
@@ -35,12 +35,12 @@ pub(super) struct Heap {
     retired: VecDeque<(Suballocation, Arc<dyn QueuedWork>)>,
     alignment: u64,
     cap: Option<u64>,
-    pub(super) usage: Usage,
-    pub(super) gpu: Gpu,
+    pub usage: Usage,
+    pub gpu: Gpu,
 }
 
 impl Heap {
-    pub(super) fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
+    pub fn new(gpu: Gpu, alignment: u64, cap: Option<u64>) -> Self {
         Self {
             blocks: HashMap::new(),
             last_block: 0,
@@ -56,7 +56,7 @@ impl Heap {
 
     /// Finds room for `len` bytes with `margin` on each side. They lie within one page if they fit
     /// one, so that their lease costs one.
-    pub(super) fn take(&mut self, len: u64, margin: u64) -> Result<Suballocation, Error> {
+    pub fn take(&mut self, len: u64, margin: u64) -> Result<Suballocation, Error> {
         self.reclaim_retired();
         let lead = margin.next_multiple_of(self.alignment);
         let needed = round_up(len.saturating_add(lead + margin).max(1), self.alignment);
@@ -106,11 +106,7 @@ impl Heap {
 
     /// Takes a piece's range back. If `work` may still use it, it is reused only once that has
     /// ended.
-    pub(super) fn give_back(
-        &mut self,
-        suballocation: &Suballocation,
-        work: Option<Arc<dyn QueuedWork>>,
-    ) {
+    pub fn give_back(&mut self, suballocation: &Suballocation, work: Option<Arc<dyn QueuedWork>>) {
         self.usage.pieces -= 1;
         match work {
             Some(work) => self.retired.push_back((suballocation.clone(), work)),
@@ -119,11 +115,11 @@ impl Heap {
         self.reclaim_retired();
     }
 
-    pub(super) fn has_retired(&self) -> bool {
+    pub fn has_retired(&self) -> bool {
         !self.retired.is_empty()
     }
 
-    pub(super) fn reclaim_retired(&mut self) {
+    pub fn reclaim_retired(&mut self) {
         while self
             .retired
             .front()

@@ -34,7 +34,7 @@ static PARENT_ONLY: [AtomicI32; 1024] = [const { AtomicI32::new(-1) }; 1024];
 pub(crate) struct ForkGeneration(u32);
 
 impl ForkGeneration {
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);
             ParentOnlyFile::detach_all();
@@ -52,7 +52,7 @@ impl ForkGeneration {
     }
 
     #[inline]
-    pub(crate) fn check(self) -> Result<()> {
+    pub fn check(self) -> Result<()> {
         if self.0 == GENERATION.load(Relaxed) {
             Ok(())
         } else {
@@ -72,7 +72,7 @@ pub(crate) struct ParentOnlyFile {
 }
 
 impl ParentOnlyFile {
-    pub(crate) fn new(file: File) -> Self {
+    pub fn new(file: File) -> Self {
         // This registers the handler.
         ForkGeneration::current();
         let take = |place: &&AtomicI32| {
@@ -125,7 +125,7 @@ pub(crate) struct ProcessLocal<T> {
 }
 
 impl<T> ProcessLocal<T> {
-    pub(crate) fn new(value: T) -> Self {
+    pub fn new(value: T) -> Self {
         Self {
             value: ManuallyDrop::new(value),
             generation: ForkGeneration::current(),
@@ -134,11 +134,11 @@ impl<T> ProcessLocal<T> {
 
     /// The value, unless this is a forked child. `Deref` is for reading plain figures.
     #[inline]
-    pub(crate) fn get(&self) -> Result<&T> {
+    pub fn get(&self) -> Result<&T> {
         self.generation.check().map(|()| &*self.value)
     }
 
-    pub(crate) fn into_inner(self) -> Result<T> {
+    pub fn into_inner(self) -> Result<T> {
         self.generation.check()?;
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped or used again, so the value is taken once.
@@ -149,7 +149,7 @@ impl<T> ProcessLocal<T> {
 impl<T> ProcessLocal<Arc<T>> {
     /// Returns the value, if this is its last handle. `operation` and `users` are for
     /// [`Error::InUse`].
-    pub(crate) fn into_unshared(self, operation: &'static str, users: &'static str) -> Result<T> {
+    pub fn into_unshared(self, operation: &'static str, users: &'static str) -> Result<T> {
         let in_use = |shared| Error::InUse {
             operation,
             count: Arc::strong_count(&shared) - 1,
@@ -182,14 +182,14 @@ struct Instance<T> {
 }
 
 impl<T: Default + Send + Sync> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    pub const fn new() -> Self {
         Self {
             current: AtomicPtr::new(ptr::null_mut()),
             _shared: PhantomData,
         }
     }
 
-    pub(crate) fn get(&self) -> &T {
+    pub fn get(&self) -> &T {
         let process = (std::process::id(), ForkGeneration::current());
         loop {
             let seen = self.current.load(Acquire);

@@ -23,18 +23,18 @@ thread_local! {
 pub(crate) struct Deferral(PhantomData<*const ()>);
 
 impl Deferral {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         LOCKS_HELD.set(LOCKS_HELD.get() + 1);
         Self(PhantomData)
     }
 
     /// Whether user code is waiting for this deferral alone.
-    pub(crate) fn is_due(&self) -> bool {
+    pub fn is_due(&self) -> bool {
         LOCKS_HELD.get() == 1 && HAS_DEFERRED.get()
     }
 
     /// Runs the user code that is waiting for this deferral alone.
-    pub(crate) fn run_due(&self) {
+    pub fn run_due(&self) {
         LOCKS_HELD.set(LOCKS_HELD.get() - 1);
         if LOCKS_HELD.get() == 0 && HAS_DEFERRED.replace(false) {
             DEFERRED

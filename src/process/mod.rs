@@ -31,7 +31,7 @@ pub(crate) fn address_space_error(operation: String) -> Option<Error> {
 pub(crate) struct TeardownErrors(Mutex<Option<Error>>);
 
 impl TeardownErrors {
-    pub(crate) fn record<T>(&self, result: Result<T, impl Into<Error>>) {
+    pub fn record<T>(&self, result: Result<T, impl Into<Error>>) {
         if let Err(error) = result {
             let error = error.into();
             let text = error.to_string();
@@ -40,7 +40,7 @@ impl TeardownErrors {
         }
     }
 
-    pub(crate) fn take(&self) -> Result<()> {
+    pub fn take(&self) -> Result<()> {
         lock(&self.0).take().map_or(Ok(()), Err)
     }
 }

@@ -15,13 +15,13 @@ type Function<'a> = Box<dyn FnMut(Range<u64>) -> io::Result<()> + 'a>;
 pub(super) struct Callback<'a>(Option<Function<'a>>);
 
 impl<'a> Callback<'a> {
-    pub(super) fn new(function: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
+    pub fn new(function: impl FnMut(Range<u64>) -> io::Result<()> + 'a) -> Self {
         Self(Some(Box::new(function)))
     }
 
     /// Calls it, unless the range is empty. A panic is returned, so that the link can be stopped
     /// before it goes on.
-    pub(super) fn call(&mut self, range: Range<u64>) -> thread::Result<Result<()>> {
+    pub fn call(&mut self, range: Range<u64>) -> thread::Result<Result<()>> {
         let Some(function) = self.0.as_mut().filter(|_| !range.is_empty()) else {
             return Ok(Ok(()));
         };

@@ -41,15 +41,15 @@ enum Phase {
 /// such memory declares it after the connection, and lets go of it only after `Next::Stopped`.
 pub(super) struct Connection<M> {
     link: Box<dyn Link>,
-    pub(super) machine: M,
-    pub(super) info: ConnectionInfo,
+    pub machine: M,
+    pub info: ConnectionInfo,
     phase: Phase,
     /// Whether it was the peer that ended the connection, and in good order.
     was_closed_by_peer: bool,
 }
 
 impl<M: Machine> Connection<M> {
-    pub(super) fn new(link: Box<dyn Link>, machine: M, info: ConnectionInfo) -> Self {
+    pub fn new(link: Box<dyn Link>, machine: M, info: ConnectionInfo) -> Self {
         Self {
             link,
             machine,
@@ -59,11 +59,11 @@ impl<M: Machine> Connection<M> {
         }
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open)
     }
 
-    pub(super) fn check_open(&self) -> Result<()> {
+    pub fn check_open(&self) -> Result<()> {
         match self.phase {
             Phase::Open => Ok(()),
             _ if self.was_closed_by_peer => Err(Error::Closed),
@@ -71,12 +71,12 @@ impl<M: Machine> Connection<M> {
         }
     }
 
-    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         self.link.descriptors()
     }
 
     /// Gives the machine the link's next event. The outer `None` means that there was none.
-    pub(super) fn receive(&mut self) -> Result<Option<Option<M::Event>>> {
+    pub fn receive(&mut self) -> Result<Option<Option<M::Event>>> {
         match self.link.next()? {
             Some(LinkEvent::Message { bytes, len }) => {
                 self.machine.handle_message(&bytes[..len]).map(Some)
@@ -87,21 +87,21 @@ impl<M: Machine> Connection<M> {
     }
 
     /// Posts what the machine has queued, as far as the link has room.
-    pub(super) fn transmit(&mut self) {
+    pub fn transmit(&mut self) {
         self.link.post(&mut self.machine.session().outbox);
     }
 
-    pub(super) fn has_posted_all(&mut self) -> bool {
+    pub fn has_posted_all(&mut self) -> bool {
         self.machine.session().outbox.is_empty()
     }
 
     /// Whether the peer's NIC has all that the machine has queued.
-    pub(super) fn is_drained(&mut self) -> bool {
+    pub fn is_drained(&mut self) -> bool {
         self.has_posted_all() && self.link.is_drained()
     }
 
     /// Says what follows when `receive` has found nothing. It fails if the peer's time is up.
-    pub(super) fn rest(&mut self) -> Result<Next> {
+    pub fn rest(&mut self) -> Result<Next> {
         if !self.link.prepare_to_sleep() {
             return Ok(Next::Again);
         }
@@ -126,7 +126,7 @@ impl<M: Machine> Connection<M> {
 
     /// Begins to end the connection in good order. After a panic the peer must not think that all
     /// was sent.
-    pub(super) fn leave(&mut self, linger: Duration) {
+    pub fn leave(&mut self, linger: Duration) {
         let reason = if thread::panicking() {
             ByeReason::Cancelled
         } else {
@@ -137,7 +137,7 @@ impl<M: Machine> Connection<M> {
 
     /// Replaces the error of a failed call with `NoDevice` if the NIC has been removed, since the
     /// call's usual advice would then mislead. Any other error is returned as it is.
-    pub(super) fn explain(&mut self, error: Error) -> Error {
+    pub fn explain(&mut self, error: Error) -> Error {
         let is_failed_call = matches!(
             error,
             Error::Call { .. } | Error::Gpu(crate::Error::Call { .. })
@@ -150,18 +150,18 @@ impl<M: Machine> Connection<M> {
     }
 
     /// Begins to end the connection because of `error`.
-    pub(super) fn fail(&mut self, error: &Error) {
+    pub fn fail(&mut self, error: &Error) {
         self.was_closed_by_peer |= self.is_open() && matches!(error, Error::Closed);
         self.close(ByeReason::after(error), LINGER);
     }
 
-    pub(super) fn stop(&mut self) {
+    pub fn stop(&mut self) {
         self.link.stop();
         self.phase = Phase::Stopped;
     }
 
     /// Takes a connection that is no longer open a step further.
-    pub(super) fn step_closing(&mut self) -> Next {
+    pub fn step_closing(&mut self) -> Next {
         let Phase::Closing(deadline) = self.phase else {
             return Next::Stopped;
         };
@@ -188,7 +188,7 @@ impl<M: Machine> Connection<M> {
     }
 
     /// Blocks until a connection that is no longer open has stopped.
-    pub(super) fn finish_closing(&mut self) {
+    pub fn finish_closing(&mut self) {
         loop {
             match self.step_closing() {
                 Next::Again => {}

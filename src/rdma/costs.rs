@@ -57,7 +57,7 @@ pub(super) struct Costs {
 }
 
 impl Costs {
-    pub(super) fn new(follows_peer: bool) -> Self {
+    pub fn new(follows_peer: bool) -> Self {
         Self {
             classes: Vec::new(),
             follows_peer,
@@ -71,7 +71,7 @@ impl Costs {
         self.classes.get_mut(index)
     }
 
-    pub(super) fn choose(&mut self, len: u64) -> PartMode {
+    pub fn choose(&mut self, len: u64) -> PartMode {
         let Some(class) = self.class(len) else {
             return PartMode::Staged;
         };
@@ -102,7 +102,7 @@ impl Costs {
         }
     }
 
-    pub(super) fn record(&mut self, mode: PartMode, len: u64, own: Duration, whole: Duration) {
+    pub fn record(&mut self, mode: PartMode, len: u64, own: Duration, whole: Duration) {
         let follows_peer = self.follows_peer;
         let Some(class) = self.class(len) else { return };
         let whole_step = if follows_peer || class.is_trial {

@@ -34,11 +34,11 @@ pub(super) struct Direct {
     pieces: Option<(NicLeases<'static>, u64)>,
     /// The page that is being waited for, and its offset.
     request: Option<(LeaseRequest<NicLease>, u64)>,
-    pub(super) registered: NicRange,
+    pub registered: NicRange,
 }
 
 impl Direct {
-    pub(super) fn new(registered: NicRange) -> Self {
+    pub fn new(registered: NicRange) -> Self {
         Self {
             whole: None,
             next: None,
@@ -48,12 +48,12 @@ impl Direct {
         }
     }
 
-    pub(super) fn is_whole(&self) -> bool {
+    pub fn is_whole(&self) -> bool {
         self.whole.is_some()
     }
 
     /// Registers the whole range, if there is room for that now. Otherwise it will slide.
-    pub(super) fn try_whole(&mut self) -> Result<()> {
+    pub fn try_whole(&mut self) -> Result<()> {
         match self.registered.try_lease(..) {
             Ok(whole) => self.whole = Some(whole),
             Err(error) if matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong) => {}
@@ -63,7 +63,7 @@ impl Direct {
     }
 
     /// Has the slot at `offset` registered, so that `take` can give it.
-    pub(super) fn poll_ready(
+    pub fn poll_ready(
         &mut self,
         offset: u64,
         when_full: WhenFull,
@@ -109,7 +109,7 @@ impl Direct {
 
     /// Returns the part that is ready at `offset`, with the lease that must be kept while it is in
     /// use.
-    pub(super) fn take(&mut self, offset: u64) -> Option<(Part, Option<NicLease>)> {
+    pub fn take(&mut self, offset: u64) -> Option<(Part, Option<NicLease>)> {
         let next = self.next.take();
         let lease = next.as_ref().or(self.whole.as_ref())?;
         let skipped = offset - lease.offset();

@@ -97,8 +97,8 @@ pub enum Event {
 }
 
 pub(super) struct Entry {
-    pub(super) inbound: Inbound,
-    pub(super) waker: Waker,
+    pub inbound: Inbound,
+    pub waker: Waker,
 }
 
 pub(super) struct EventLoop {
@@ -113,12 +113,12 @@ pub(super) struct EventLoop {
     /// Why there is no port, until that has been reported.
     port_failure: Option<Error>,
     reactor: Reactor,
-    pub(super) gpu: Gpu,
-    pub(super) settings: Settings,
+    pub gpu: Gpu,
+    pub settings: Settings,
 }
 
 impl EventLoop {
-    pub(super) fn new(port: Box<dyn Port>, gpu: &Gpu, settings: &Settings) -> Result<Self> {
+    pub fn new(port: Box<dyn Port>, gpu: &Gpu, settings: &Settings) -> Result<Self> {
         let reactor = Reactor::new()?;
         reactor.watch(PORT, [port.descriptor()])?;
         reactor.watch(NOBODY, settings.canceller.iter().map(Canceller::descriptor))?;
@@ -137,12 +137,12 @@ impl EventLoop {
     }
 
     /// Returns the descriptor that can be read while `poll` has something to do.
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.reactor.descriptor()
     }
 
     /// Returns the oldest event, after one round of work if there is none.
-    pub(super) fn poll(&mut self) -> Result<Option<Event>> {
+    pub fn poll(&mut self) -> Result<Option<Event>> {
         if self.events.is_empty() {
             Canceller::check(self.settings.canceller.as_ref())?;
             for token in self.reactor.take_due() {
@@ -267,13 +267,13 @@ impl EventLoop {
     }
 
     /// Takes a connection out of the loop.
-    pub(super) fn detach(&mut self, ConnectionId(token): ConnectionId) -> Option<Inbound> {
+    pub fn detach(&mut self, ConnectionId(token): ConnectionId) -> Option<Inbound> {
         let Entry { inbound, .. } = self.connections.remove(&token)?;
         self.reactor.forget(token, inbound.connection.descriptors());
         Some(inbound)
     }
 
-    pub(super) fn info(&self, ConnectionId(token): ConnectionId) -> Result<&ConnectionInfo> {
+    pub fn info(&self, ConnectionId(token): ConnectionId) -> Result<&ConnectionInfo> {
         let live = self
             .connections
             .get(&token)
@@ -291,7 +291,7 @@ impl EventLoop {
 
     /// Runs a command on a connection, and gives that a turn. If the connection is ending, it does
     /// nothing: the caller cannot know that before it has taken the `Closed`.
-    pub(super) fn command(
+    pub fn command(
         &mut self,
         connection: ConnectionId,
         run: impl FnOnce(&mut Entry) -> Result<()>,
@@ -307,7 +307,7 @@ impl EventLoop {
     }
 
     /// Takes what the sender has sent so far, and then begins to close its connection.
-    pub(super) fn close(&mut self, connection: ConnectionId) -> Result<()> {
+    pub fn close(&mut self, connection: ConnectionId) -> Result<()> {
         self.info(connection)?;
         (0..FINAL_STEPS).for_each(|_| self.step(connection.0));
         self.command(connection, |entry| {
@@ -318,7 +318,7 @@ impl EventLoop {
 
     /// Stops the connection that fills `ring`, if it is only waiting for its last message to
     /// arrive.
-    pub(super) fn reclaim(&mut self, ring: &FrameRing) {
+    pub fn reclaim(&mut self, ring: &FrameRing) {
         let is_leaving = |inbound: &Inbound| inbound.fills(ring) && !inbound.connection.is_open();
         if let Some((&token, _)) = self
             .connections

@@ -274,16 +274,16 @@ pub(super) struct Producer {
 }
 
 impl Producer {
-    pub(super) fn fills(&self, ring: &FrameRing) -> bool {
+    pub fn fills(&self, ring: &FrameRing) -> bool {
         Arc::ptr_eq(&self.shared, &ring.0)
     }
 
-    pub(super) fn has_doorbell(&self) -> bool {
+    pub fn has_doorbell(&self) -> bool {
         self.shared.doorbell.is_some()
     }
 
     /// Hands frames that are visible to kernels over to the consumer.
-    pub(super) fn publish(&self, arrived: &[ArrivedFrame], path: Path) -> Result<Vec<Frame>> {
+    pub fn publish(&self, arrived: &[ArrivedFrame], path: Path) -> Result<Vec<Frame>> {
         let Shared {
             buffer,
             range,
@@ -318,7 +318,7 @@ impl Producer {
     }
 
     /// Returns how many frames the host and the kernel have freed since the last call.
-    pub(super) fn take_freed(&mut self) -> Result<usize> {
+    pub fn take_freed(&mut self) -> Result<usize> {
         let mut state = lock(&self.shared.state);
         if let Some(doorbell) = &self.shared.doorbell
             && !state.held.is_empty()

@@ -61,15 +61,15 @@ struct Batch {
 /// Fields drop in order: the link stops, the memory is deregistered, and only then is the ring
 /// free.
 pub(super) struct Inbound {
-    pub(super) connection: Connection<ReceiveMachine>,
-    pub(super) parts: Parts,
+    pub connection: Connection<ReceiveMachine>,
+    pub parts: Parts,
     work: Work,
     /// Why the connection has ended, until the driver takes it.
-    pub(super) failure: Option<Error>,
+    pub failure: Option<Error>,
 }
 
 impl Inbound {
-    pub(super) fn new(new: NewLink, gpu: &Gpu, settings: &Settings) -> Self {
+    pub fn new(new: NewLink, gpu: &Gpu, settings: &Settings) -> Self {
         let machine = ReceiveMachine::new(settings.timeouts());
         Self {
             connection: Connection::new(new.link, machine, new.info),
@@ -80,7 +80,7 @@ impl Inbound {
     }
 
     /// Takes the transfer that is offered. `parts` must have begun a payload of its length.
-    pub(super) fn accept(&mut self, offer: Offer) {
+    pub fn accept(&mut self, offer: Offer) {
         self.connection.machine.accept();
         self.work = Work::Transfer {
             offer,
@@ -89,13 +89,13 @@ impl Inbound {
     }
 
     /// Refuses the transfer or the frame stream that is waiting for an answer.
-    pub(super) fn decline(&mut self) {
+    pub fn decline(&mut self) {
         self.connection.machine.decline();
         self.connection.transmit();
     }
 
     /// Answers the request for a frame stream. After an error the request still stands.
-    pub(super) fn offer_ring(&mut self, ring: &FrameRing, waker: &Waker) -> Result<()> {
+    pub fn offer_ring(&mut self, ring: &FrameRing, waker: &Waker) -> Result<()> {
         let (buffer, range) = ring.buffer_range()?;
         let payload = self.parts.paths.ring(buffer, range)?;
         let (producer, found) = ring.attach(waker)?;
@@ -108,16 +108,13 @@ impl Inbound {
         Ok(())
     }
 
-    pub(super) fn fills(&self, ring: &FrameRing) -> bool {
+    pub fn fills(&self, ring: &FrameRing) -> bool {
         matches!(&self.work, Work::Stream { producer, .. } if producer.fills(ring))
     }
 
     /// Tells the sender of the bytes that have arrived. If they were the transfer's last, it
     /// revokes the grants and runs `publish` first, and returns the report.
-    pub(super) fn confirm(
-        &mut self,
-        publish: impl FnOnce() -> crate::Result<()>,
-    ) -> Option<Report> {
+    pub fn confirm(&mut self, publish: impl FnOnce() -> crate::Result<()>) -> Option<Report> {
         let Work::Transfer {
             offer: Offer { len, tag },
             delivered,
@@ -141,7 +138,7 @@ impl Inbound {
     }
 
     /// Begins to end the connection because of `error`.
-    pub(super) fn fail(&mut self, error: Error) {
+    pub fn fail(&mut self, error: Error) {
         if self.connection.is_open() {
             let error = self.connection.explain(error);
             let error = match self.work {
@@ -156,7 +153,7 @@ impl Inbound {
     }
 
     /// Begins to end the connection, in good order unless a transfer is under way.
-    pub(super) fn close(&mut self) {
+    pub fn close(&mut self) {
         match self.work {
             Work::Transfer { .. } => self.fail(Error::Cancelled),
             _ => self.connection.leave(LINGER),
@@ -164,7 +161,7 @@ impl Inbound {
     }
 
     /// Stops the link now, and lets go of all memory.
-    pub(super) fn stop(&mut self) {
+    pub fn stop(&mut self) {
         self.connection.stop();
         self.parts.clear();
         self.work = Work::None;
@@ -172,7 +169,7 @@ impl Inbound {
 
     /// Does what can be done now. `waker` is called when room for a slot, or in the ring, has come
     /// free.
-    pub(super) fn step(&mut self, waker: &Waker, events: &mut Vec<InboundEvent>) -> Next {
+    pub fn step(&mut self, waker: &Waker, events: &mut Vec<InboundEvent>) -> Next {
         if self.connection.is_open() {
             match self.step_open(waker, events) {
                 Ok(next) => return next,

@@ -69,10 +69,10 @@ pub(super) trait Link: Send {
 
 /// A link on which nothing has been said yet.
 pub(super) struct NewLink {
-    pub(super) link: Box<dyn Link>,
+    pub link: Box<dyn Link>,
     /// Its protection domain, which no other link shares.
-    pub(super) nic: Arc<dyn Nic>,
-    pub(super) info: ConnectionInfo,
+    pub nic: Arc<dyn Nic>,
+    pub info: ConnectionInfo,
 }
 
 /// A listening address.

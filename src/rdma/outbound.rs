@@ -41,15 +41,15 @@ struct Remaining<'a> {
 
 /// Fields drop in order, so the link stops before the memory is deregistered.
 pub(super) struct Outbound {
-    pub(super) connection: Connection<SendMachine>,
-    pub(super) parts: Parts,
+    pub connection: Connection<SendMachine>,
+    pub parts: Parts,
     sleeper: Sleeper,
     timeout: Duration,
 }
 
 impl Outbound {
     /// Exchanges greetings on a new link.
-    pub(super) fn greet(
+    pub fn greet(
         new: NewLink,
         gpu: Option<&Gpu>,
         settings: &Settings,
@@ -68,17 +68,13 @@ impl Outbound {
     }
 
     /// Returns a public handle's connection, if it is open.
-    pub(super) fn open(handle: &mut ProcessLocal<Self>) -> Result<&mut Self> {
+    pub fn open(handle: &mut ProcessLocal<Self>) -> Result<&mut Self> {
         handle.get()?.connection.check_open()?;
         Ok(handle)
     }
 
     /// Describes a checked range.
-    pub(super) fn device_source(
-        &mut self,
-        buffer: &Buffer,
-        range: Range<u64>,
-    ) -> Result<Source<'static>> {
+    pub fn device_source(&mut self, buffer: &Buffer, range: Range<u64>) -> Result<Source<'static>> {
         self.parts.paths.transfer(buffer, range).map(Source::Device)
     }
 
@@ -195,7 +191,7 @@ impl Outbound {
     }
 
     /// Sends a transfer whose bytes start at offset `start` for the callback.
-    pub(super) fn transfer(
+    pub fn transfer(
         &mut self,
         source: Source,
         start: u64,
@@ -237,7 +233,7 @@ impl Outbound {
     }
 
     /// Asks for a ring, and returns its length.
-    pub(super) fn open_stream(&mut self, tag: u64) -> Result<u64> {
+    pub fn open_stream(&mut self, tag: u64) -> Result<u64> {
         self.connection.machine.open_stream(tag);
         self.or_end(|this| this.run_until(|this| this.connection.machine.ring_len().is_some()))?;
         self.connection.machine.ring_len().ok_or(Error::Declined)
@@ -273,7 +269,7 @@ impl Outbound {
     }
 
     /// Sends a frame that fits the ring, and returns once its source is no longer needed.
-    pub(super) fn frame(&mut self, source: Source, tag: u64) -> Result<Path> {
+    pub fn frame(&mut self, source: Source, tag: u64) -> Result<Path> {
         let mut remaining = self.prepare(source)?;
         let len = remaining.offsets.end;
         self.await_consumer("room in the receiver's ring", |machine| {
@@ -291,7 +287,7 @@ impl Outbound {
         Ok(path)
     }
 
-    pub(super) fn flush_frames(&mut self) -> Result<()> {
+    pub fn flush_frames(&mut self) -> Result<()> {
         let waited = self.await_consumer("the receiver to publish our frames", |machine| {
             machine.has_delivered_frames()
         });

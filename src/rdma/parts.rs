@@ -50,16 +50,11 @@ pub(super) struct Parts {
     role: Role,
     held: VecDeque<Held>,
     payload: Option<Payload>,
-    pub(super) paths: Paths,
+    pub paths: Paths,
 }
 
 impl Parts {
-    pub(super) fn new(
-        role: Role,
-        nic: Arc<dyn Nic>,
-        gpu: Option<Gpu>,
-        settings: &Settings,
-    ) -> Self {
+    pub fn new(role: Role, nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings) -> Self {
         Self {
             role,
             held: VecDeque::new(),
@@ -69,25 +64,25 @@ impl Parts {
     }
 
     /// Sets what the next parts come from.
-    pub(super) fn begin(&mut self, payload: Payload) {
+    pub fn begin(&mut self, payload: Payload) {
         self.payload = Some(payload);
     }
 
     /// Returns how the payload's latest part travelled.
-    pub(super) fn path(&self) -> Path {
+    pub fn path(&self) -> Path {
         self.paths.path_of(self.payload.as_ref())
     }
 
     /// Ends the payload, none of whose own slots the NIC may still use, and deregisters it.
     /// Only one that `was_moved` says anything about the costs.
-    pub(super) fn finish(&mut self, was_moved: bool) {
+    pub fn finish(&mut self, was_moved: bool) {
         if let Some(payload) = self.payload.take() {
             self.paths.finish(payload, was_moved);
         }
     }
 
     /// Lets go of everything. The link must have been stopped.
-    pub(super) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.held.clear();
         self.payload = None;
         self.paths.drop_rings();
@@ -101,13 +96,13 @@ impl Parts {
     }
 
     /// Whether the NIC may be using the payload's own memory.
-    pub(super) fn holds_slots(&self) -> bool {
+    pub fn holds_slots(&self) -> bool {
         self.leases().next().is_some()
     }
 
     /// Checks that the payload's first part can be had. The peer is not involved, and may keep us
     /// waiting for long, so a slot stays only in the window's cache.
-    pub(super) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
+    pub fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let Some(payload) = self.payload.as_mut().filter(|payload| payload.len > 0) else {
             return Poll::Ready(Ok(()));
         };
@@ -121,7 +116,7 @@ impl Parts {
     ///
     /// It waits for room only while it holds no slot. So it never waits for itself, however far the
     /// window has shrunk.
-    pub(super) fn take(&mut self, position: u64, waker: &Waker) -> Result<Option<Part>> {
+    pub fn take(&mut self, position: u64, waker: &Waker) -> Result<Option<Part>> {
         if self.role == Role::Send && self.leases().count() >= SEND_DEPTH {
             return Ok(None);
         }
@@ -165,11 +160,7 @@ impl Parts {
 
     /// Returns a part that is filled with up to `len` bytes of `reader`, or `None` until one has
     /// been retired.
-    pub(super) fn take_from(
-        &mut self,
-        reader: &mut dyn io::Read,
-        len: u64,
-    ) -> Result<Option<Part>> {
+    pub fn take_from(&mut self, reader: &mut dyn io::Read, len: u64) -> Result<Option<Part>> {
         let staging = self.paths.host_staging()?;
         let Some((ring_offset, part)) = staging.space.take(len) else {
             return Ok(None);
@@ -185,7 +176,7 @@ impl Parts {
     }
 
     /// Makes positions that the NIC has written visible to kernels, in the payload's buffer.
-    pub(super) fn settle(&mut self, written: &Range<u64>) -> Result<()> {
+    pub fn settle(&mut self, written: &Range<u64>) -> Result<()> {
         let Some(payload) = &mut self.payload else {
             return Ok(());
         };
@@ -214,7 +205,7 @@ impl Parts {
     }
 
     /// Lets go of the oldest part, which the NIC has finished with.
-    pub(super) fn retire(&mut self) {
+    pub fn retire(&mut self) {
         let Some(Held { positions, backing }) = self.held.pop_front() else {
             return;
         };
@@ -227,7 +218,7 @@ impl Parts {
     }
 
     /// Lets go of the parts that end at or before `position`.
-    pub(super) fn retire_to(&mut self, position: u64) {
+    pub fn retire_to(&mut self, position: u64) {
         while self
             .held
             .front()

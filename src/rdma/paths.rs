@@ -40,12 +40,12 @@ impl Retry {
 
 /// A range that is being sent or received: a transfer, a frame that is sent, or a ring of frames.
 pub(super) struct Payload {
-    pub(super) len: u64,
+    pub len: u64,
     /// The buffer and where the range starts in it, unless the caller has registered the range.
-    pub(super) buffer: Option<(Buffer, u64)>,
-    pub(super) direct: Option<Direct>,
+    pub buffer: Option<(Buffer, u64)>,
+    pub direct: Option<Direct>,
     /// The time that its registrations and copies have taken.
-    pub(super) spent: Duration,
+    pub spent: Duration,
     begun: Instant,
     is_ring: bool,
     /// When a ring that slides next tries to be registered whole.
@@ -79,9 +79,9 @@ impl Payload {
 }
 
 pub(super) struct Paths {
-    pub(super) staging: Option<Staging>,
-    pub(super) host: Option<HostStaging>,
-    pub(super) nic: Arc<dyn Nic>,
+    pub staging: Option<Staging>,
+    pub host: Option<HostStaging>,
+    pub nic: Arc<dyn Nic>,
     /// The GPU on which the staging ring is made.
     gpu: Option<Gpu>,
     mode: Mode,
@@ -92,12 +92,7 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    pub(super) fn new(
-        nic: Arc<dyn Nic>,
-        gpu: Option<Gpu>,
-        settings: &Settings,
-        costs: Costs,
-    ) -> Self {
+    pub fn new(nic: Arc<dyn Nic>, gpu: Option<Gpu>, settings: &Settings, costs: Costs) -> Self {
         Self {
             staging: None,
             host: None,
@@ -133,13 +128,13 @@ impl Paths {
     }
 
     /// Describes a checked range that is moved once.
-    pub(super) fn transfer(&mut self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
+    pub fn transfer(&mut self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
         let cheaper = self.costs.choose(range::len(&range));
         self.describe(buffer, range, cheaper)
     }
 
     /// Describes a checked range that is filled lap after lap.
-    pub(super) fn ring(&self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
+    pub fn ring(&self, buffer: &Buffer, range: Range<u64>) -> Result<Payload> {
         Ok(Payload {
             is_ring: true,
             ..self.describe(buffer, range, PartMode::Direct)?
@@ -148,7 +143,7 @@ impl Paths {
 
     /// Describes a range that the caller has registered. Another protection domain's keys could
     /// name other memory in this one, so such a range is refused.
-    pub(super) fn registered(&self, registered: &NicRange) -> Result<Payload> {
+    pub fn registered(&self, registered: &NicRange) -> Result<Payload> {
         if !registered.is_open_to(&*self.nic) {
             return Err(Error::invalid(
                 "NIC range",
@@ -162,7 +157,7 @@ impl Paths {
     }
 
     /// Returns how a payload's latest part travelled. Host bytes have no payload.
-    pub(super) fn path_of(&self, payload: Option<&Payload>) -> Path {
+    pub fn path_of(&self, payload: Option<&Payload>) -> Path {
         match (payload.map(|payload| payload.latest), &self.staging) {
             (None, _) => Path::HostRing,
             (Some(PartMode::Staged), Some(staging)) => staging.ring.path(),
@@ -171,7 +166,7 @@ impl Paths {
     }
 
     /// Deregisters a payload, and learns what it has cost.
-    pub(super) fn finish(&mut self, mut payload: Payload, was_moved: bool) {
+    pub fn finish(&mut self, mut payload: Payload, was_moved: bool) {
         let started = Instant::now();
         payload.direct = None;
         if was_moved && payload.may_stage && !payload.has_fallen_back {
@@ -181,12 +176,12 @@ impl Paths {
         }
     }
 
-    pub(super) fn drop_rings(&mut self) {
+    pub fn drop_rings(&mut self) {
         self.staging = None;
         self.host = None;
     }
 
-    pub(super) fn host_staging(&mut self) -> Result<&mut HostStaging> {
+    pub fn host_staging(&mut self) -> Result<&mut HostStaging> {
         let made = self
             .host
             .take()
@@ -196,7 +191,7 @@ impl Paths {
 
     /// Readies the part at `offset`, and returns its mode. `held` is the length of the newest slot
     /// that the connection holds.
-    pub(super) fn poll_mode(
+    pub fn poll_mode(
         &mut self,
         payload: &mut Payload,
         offset: u64,

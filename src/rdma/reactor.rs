@@ -44,7 +44,7 @@ pub(super) struct Reactor {
 }
 
 impl Reactor {
-    pub(super) fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system("epoll_create"))?;
         let timer = timerfd_create(
             TimerfdClockId::Monotonic,
@@ -67,11 +67,11 @@ impl Reactor {
     }
 
     /// Returns the descriptor that can be read while any token is due.
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
-    pub(super) fn watch<'a>(
+    pub fn watch<'a>(
         &self,
         token: u64,
         descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
@@ -85,7 +85,7 @@ impl Reactor {
     }
 
     /// Closing the descriptors is not enough for this, since a forked child may have copies.
-    pub(super) fn forget<'a>(
+    pub fn forget<'a>(
         &mut self,
         token: u64,
         descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
@@ -96,16 +96,16 @@ impl Reactor {
         self.set_deadline(token, None);
     }
 
-    pub(super) fn waker(&self, token: u64) -> Waker {
+    pub fn waker(&self, token: u64) -> Waker {
         self.notifier.waker(token)
     }
 
-    pub(super) fn wake(&self, token: u64) {
+    pub fn wake(&self, token: u64) {
         self.notifier.wake(token);
     }
 
     /// Replaces a token's deadline.
-    pub(super) fn set_deadline(&mut self, token: u64, deadline: Option<Instant>) {
+    pub fn set_deadline(&mut self, token: u64, deadline: Option<Instant>) {
         if let Some(old) = self.deadlines.remove(&token) {
             self.by_time.remove(&(old, token));
         }
@@ -137,7 +137,7 @@ impl Reactor {
 
     /// Returns the tokens that have been woken, have a readable descriptor, or have reached their
     /// deadline.
-    pub(super) fn take_due(&mut self) -> BTreeSet<u64> {
+    pub fn take_due(&mut self) -> BTreeSet<u64> {
         let mut due = self.notifier.take();
         let now = Instant::now();
         let mut room = [MaybeUninit::uninit(); MAX_READY];

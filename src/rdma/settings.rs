@@ -39,17 +39,17 @@ pub struct Report {
 /// The methods of `Options` describe each of these.
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
-    pub(super) mode: Mode,
-    pub(super) ring_len: u64,
-    pub(super) timeout: Duration,
-    pub(super) handshake_timeout: Option<Duration>,
-    pub(super) idle_timeout: Option<Duration>,
-    pub(super) max_connections: usize,
-    pub(super) canceller: Option<Canceller>,
-    pub(super) source: Option<IpAddr>,
-    pub(super) traffic_class: Option<u8>,
-    pub(super) relaxed_ordering: bool,
-    pub(super) pcie_mapping: bool,
+    pub mode: Mode,
+    pub ring_len: u64,
+    pub timeout: Duration,
+    pub handshake_timeout: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
+    pub max_connections: usize,
+    pub canceller: Option<Canceller>,
+    pub source: Option<IpAddr>,
+    pub traffic_class: Option<u8>,
+    pub relaxed_ordering: bool,
+    pub pcie_mapping: bool,
 }
 
 impl Default for Settings {
@@ -71,7 +71,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(super) fn timeouts(&self) -> Timeouts {
+    pub fn timeouts(&self) -> Timeouts {
         Timeouts {
             handshake: self.handshake_timeout.unwrap_or(self.timeout),
             idle: self.idle_timeout,

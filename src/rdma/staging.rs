@@ -35,14 +35,14 @@ impl Space {
         }
     }
 
-    pub(super) fn is_unused(&self) -> bool {
+    pub fn is_unused(&self) -> bool {
         self.used == 0
     }
 
     /// Takes room for up to `len` bytes, and returns it with its offset in the ring. A part is at
     /// most a third of the ring, so that one can be filled and one emptied while another is on the
     /// wire.
-    pub(super) fn take(&mut self, len: u64) -> Option<(u64, Part)> {
+    pub fn take(&mut self, len: u64) -> Option<(u64, Part)> {
         let start = if self.is_unused() { 0 } else { self.head };
         let len = len.min(self.whole.len / 3).min(self.whole.len - start);
         let taken = len.next_multiple_of(ALIGNMENT);
@@ -60,7 +60,7 @@ impl Space {
     }
 
     /// Takes back the oldest part, which has `len` bytes.
-    pub(super) fn give_back(&mut self, len: u64) {
+    pub fn give_back(&mut self, len: u64) {
         self.used -= len.next_multiple_of(ALIGNMENT);
     }
 }
@@ -74,8 +74,8 @@ pub(super) fn spare_room(gpu: &Gpu) -> u64 {
 
 /// A ring between the NIC and the copy engine.
 pub(super) struct Staging {
-    pub(super) ring: Ring,
-    pub(super) space: Space,
+    pub ring: Ring,
+    pub space: Space,
 }
 
 impl Staging {
@@ -87,7 +87,7 @@ impl Staging {
     }
 
     /// A ring of at most `len` bytes in GPU memory.
-    pub(super) fn in_gpu(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
+    pub fn in_gpu(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
         let wanted = len.min(gpu.max_lease_len() / 2);
         let spare = spare_room(gpu);
         if spare < wanted / 2 {
@@ -99,12 +99,12 @@ impl Staging {
     }
 
     /// A ring of at most `len` bytes in page-locked host memory.
-    pub(super) fn in_host(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
+    pub fn in_host(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
         Ring::in_host_memory_of(gpu, len, &**nic).map(Self::new)
     }
 
     /// The one in GPU memory if it can be had, and else the one in host memory.
-    pub(super) fn best_available(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
+    pub fn best_available(gpu: &Gpu, len: u64, nic: &Arc<dyn Nic>) -> Result<Self> {
         ring::or_in_host(Self::in_gpu(gpu, len, nic), || Self::in_host(gpu, len, nic))
     }
 }
@@ -115,12 +115,12 @@ impl Staging {
 pub(super) struct HostStaging {
     _registration: Box<dyn Send>,
     memory: MmapMut,
-    pub(super) space: Space,
+    pub space: Space,
 }
 
 impl HostStaging {
     /// A ring of at most `len` bytes. The NIC must be one that only reads.
-    pub(super) fn new(len: u64, nic: &dyn Nic) -> Result<Self> {
+    pub fn new(len: u64, nic: &dyn Nic) -> Result<Self> {
         ring::retry_with_half(len, |len| {
             Self::exactly(len, nic).map_err(ring::host_registration_failed)
         })
@@ -147,12 +147,7 @@ impl HostStaging {
     }
 
     /// Fills a part that was taken at `start`.
-    pub(super) fn fill(
-        &mut self,
-        start: u64,
-        len: u64,
-        reader: &mut dyn io::Read,
-    ) -> io::Result<()> {
+    pub fn fill(&mut self, start: u64, len: u64, reader: &mut dyn io::Read) -> io::Result<()> {
         reader.read_exact(&mut self.memory[start as usize..][..len as usize])
     }
 }

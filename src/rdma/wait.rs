@@ -100,18 +100,18 @@ impl Wake for TokenWaker {
 }
 
 impl Notifier {
-    pub(super) fn new() -> Result<Arc<Self>> {
+    pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             eventfd: new_eventfd()?,
             woken: Mutex::default(),
         }))
     }
 
-    pub(super) fn waker(self: &Arc<Self>, token: u64) -> Waker {
+    pub fn waker(self: &Arc<Self>, token: u64) -> Waker {
         Arc::new(TokenWaker(self.clone(), token)).into()
     }
 
-    pub(super) fn wake(&self, token: u64) {
+    pub fn wake(&self, token: u64) {
         let mut woken = lock(&self.woken);
         if woken.is_empty() {
             signal(&self.eventfd);
@@ -119,7 +119,7 @@ impl Notifier {
         woken.insert(token);
     }
 
-    pub(super) fn take(&self) -> BTreeSet<u64> {
+    pub fn take(&self) -> BTreeSet<u64> {
         let mut woken = lock(&self.woken);
         if !woken.is_empty() {
             _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
@@ -127,7 +127,7 @@ impl Notifier {
         mem::take(&mut *woken)
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.eventfd.as_fd()
     }
 }
@@ -159,12 +159,12 @@ pub(super) fn sleep<'a>(
 /// What a thread needs to block on one connection.
 pub(super) struct Sleeper {
     notifier: Arc<Notifier>,
-    pub(super) waker: Waker,
+    pub waker: Waker,
     canceller: Option<Canceller>,
 }
 
 impl Sleeper {
-    pub(super) fn new(canceller: Option<Canceller>) -> Result<Self> {
+    pub fn new(canceller: Option<Canceller>) -> Result<Self> {
         let notifier = Notifier::new()?;
         Ok(Self {
             waker: notifier.waker(0),
@@ -173,12 +173,12 @@ impl Sleeper {
         })
     }
 
-    pub(super) fn check_cancelled(&self) -> Result<()> {
+    pub fn check_cancelled(&self) -> Result<()> {
         Canceller::check(self.canceller.as_ref())
     }
 
     /// [`sleep`] that its waker or its canceller ends too.
-    pub(super) fn sleep(&self, descriptors: &[BorrowedFd<'_>], deadline: Option<Instant>) {
+    pub fn sleep(&self, descriptors: &[BorrowedFd<'_>], deadline: Option<Instant>) {
         let own = self
             .canceller
             .iter()

@@ -6,14 +6,15 @@ mod flush;
 pub(crate) mod mapped;
 mod window;
 
-use std::{ops::Range, os::fd::BorrowedFd};
-
 pub(crate) use self::{
     auto::suits_scan,
     batch::{check_batch, copy_batch},
     flush::{flush, read_back},
     window::slide,
 };
+
+use std::{ops::Range, os::fd::BorrowedFd};
+
 use self::{
     auto::{copy_auto, suits_window},
     flush::record_write,

@@ -48,30 +48,30 @@ impl Origin {
 
 /// How the CPU reaches a buffer.
 pub(crate) struct CpuAccess {
-    pub(crate) backend: Backend,
-    pub(crate) region: Region<Cpu>,
-    pub(crate) source: Arc<dyn CpuSource>,
+    pub backend: Backend,
+    pub region: Region<Cpu>,
+    pub source: Arc<dyn CpuSource>,
 }
 
 /// Fields drop in order, after the slots: the back end's hold on the memory, the memory, the GPU.
 pub(crate) struct BufferState {
     /// It is set once the back ends have been asked for a window.
-    pub(crate) cpu: OnceLock<Result<CpuAccess, PassedOver>>,
+    pub cpu: OnceLock<Result<CpuAccess, PassedOver>>,
     /// About how long that takes. It is set when the auto route first needs it.
-    pub(crate) attach_time: OnceLock<Duration>,
+    pub attach_time: OnceLock<Duration>,
     /// How many copies the auto route has sent by the engine for want of that.
-    pub(crate) copies_before_attach: AtomicU64,
-    pub(crate) swaps: PendingSwaps,
+    pub copies_before_attach: AtomicU64,
+    pub swaps: PendingSwaps,
     /// Whether the memory must outlast the work that is queued when the buffer goes.
-    pub(crate) outlasts_kernels: AtomicBool,
+    pub outlasts_kernels: AtomicBool,
     origin: Origin,
-    pub(crate) range: Range<u64>,
-    pub(crate) memory: Arc<Memory>,
-    pub(crate) handle: Arc<GpuHandle>,
+    pub range: Range<u64>,
+    pub memory: Arc<Memory>,
+    pub handle: Arc<GpuHandle>,
 }
 
 impl BufferState {
-    pub(crate) fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
+    pub fn new(handle: Arc<GpuHandle>, memory: Memory, origin: Origin) -> Self {
         handle
             .gpu
             .allocated
@@ -97,13 +97,13 @@ impl BufferState {
     }
 
     #[inline]
-    pub(crate) fn gpu(&self) -> &GpuState {
+    pub fn gpu(&self) -> &GpuState {
         &self.handle.gpu
     }
 
     /// Returns the device address for code whose kernels we do not see. Unless the caller frees the
     /// memory, it then outlasts them.
-    pub(crate) fn give_out_address(&self) -> &u64 {
+    pub fn give_out_address(&self) -> &u64 {
         if self.origin != Origin::Caller && !self.outlasts_kernels.load(Relaxed) {
             self.outlasts_kernels.store(true, Relaxed);
         }
@@ -112,7 +112,7 @@ impl BufferState {
 
     /// Checks that the adopted memory under `span` is still what was adopted.
     #[inline]
-    pub(crate) fn check_live(&self, span: &Range<u64>) -> Result<()> {
+    pub fn check_live(&self, span: &Range<u64>) -> Result<()> {
         if !self.memory.is_adopted {
             return Ok(());
         }
@@ -132,14 +132,14 @@ impl BufferState {
     /// Does that check, and lets go of the old memory if it fails. The caller must hold no slot
     /// guard.
     #[inline]
-    pub(crate) fn check_live_or_release(&self, span: &Range<u64>) -> Result<()> {
+    pub fn check_live_or_release(&self, span: &Range<u64>) -> Result<()> {
         self.check_live(span)
             .inspect_err(|_| _ = self.gpu().window.release_freed())
     }
 
     /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
     #[inline]
-    pub(crate) fn prepare(&self, span: &Range<u64>) -> Result<()> {
+    pub fn prepare(&self, span: &Range<u64>) -> Result<()> {
         self.check_live_or_release(span)?;
         self.swaps.wait_for(span)
     }
@@ -147,7 +147,7 @@ impl BufferState {
     /// Returns the buffer's window, or the reasons that it has none. The first call may have to
     /// wait for a page of BAR1, up to `timeout`.
     #[inline]
-    pub(crate) fn cpu(&self, timeout: Duration) -> Result<&CpuAccess> {
+    pub fn cpu(&self, timeout: Duration) -> Result<&CpuAccess> {
         let attached = match self.cpu.get() {
             Some(attached) => attached,
             None => self.attach(timeout)?,
@@ -157,7 +157,7 @@ impl BufferState {
 
     /// Returns the buffer's region, if it has a window already. Otherwise it has no slot.
     #[inline]
-    pub(crate) fn region(&self) -> Option<&Region<Cpu>> {
+    pub fn region(&self) -> Option<&Region<Cpu>> {
         Some(&self.cpu.get()?.as_ref().ok()?.region)
     }
 
@@ -193,11 +193,7 @@ impl BufferState {
 
     /// Has the window unmap a region's slots, and a CPU source let go, where the owner frees the
     /// memory. Until then they keep it from being returned.
-    pub(crate) fn watch_for_frees<K>(
-        &self,
-        region: &Region<K>,
-        source: Option<Arc<dyn CpuSource>>,
-    ) {
+    pub fn watch_for_frees<K>(&self, region: &Region<K>, source: Option<Arc<dyn CpuSource>>) {
         if !self.memory.is_adopted {
             return;
         }

@@ -61,7 +61,7 @@ impl ContextWatch {
     }
 
     /// Has CUDA asked soon, and does not wait for its answer.
-    pub(crate) fn refresh(&self) {
+    pub fn refresh(&self) {
         let mut thread = lock(&self.thread);
         if let Some(thread) = &*thread {
             return thread.thread().unpark();
@@ -77,7 +77,7 @@ impl ContextWatch {
 
     /// Fails if the context is known to have failed.
     #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.shared.failure.get().map_or(Ok(()), |cause| {
             Err(Error::ContextFailed {
                 cause: cause.clone(),

@@ -74,7 +74,7 @@ pub(crate) struct Costs {
 
 impl Costs {
     /// Starts from an H100's figures.
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         let prior = |value: u64| RunningMedian(value.into());
         let misses = RecentMisses {
             pages: vec![PageUses::default(); TRACKED],
@@ -89,7 +89,7 @@ impl Costs {
         }
     }
 
-    pub(crate) fn record_engine_copy(&self, bytes: u64, time: Duration) {
+    pub fn record_engine_copy(&self, bytes: u64, time: Duration) {
         if bytes <= LATENCY_BOUND {
             self.engine_nanos.sample(time.as_nanos() as u64);
         } else if (16 * LATENCY_BOUND..=WRITE_CROSSOVER.end).contains(&bytes) {
@@ -98,7 +98,7 @@ impl Costs {
         }
     }
 
-    pub(crate) fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
+    pub fn record_window_copy(&self, read: bool, bytes: u64, time: Duration) {
         let rate = if read {
             &self.read_rate
         } else {
@@ -108,7 +108,7 @@ impl Costs {
     }
 
     /// The size up to which a resident slot beats the engine.
-    pub(crate) fn crossover(&self, read: bool) -> u64 {
+    pub fn crossover(&self, read: bool) -> u64 {
         let (rate, bounds) = if read {
             (&self.read_rate, READ_CROSSOVER)
         } else {
@@ -119,12 +119,12 @@ impl Costs {
     }
 
     /// How many small engine copies take this long together.
-    pub(crate) fn engine_copies_in(&self, time: Duration) -> u64 {
+    pub fn engine_copies_in(&self, time: Duration) -> u64 {
         time.as_nanos() as u64 / self.engine_nanos.get()
     }
 
     /// After how many engine copies a slot that costs `slot` would have paid for itself.
-    pub(crate) fn break_even(&self, slot: Duration) -> u64 {
+    pub fn break_even(&self, slot: Duration) -> u64 {
         if slot.is_zero() {
             8
         } else {
@@ -135,7 +135,7 @@ impl Costs {
     /// Records a small copy that found no slot. Returns how often its page has been used lately,
     /// or how long its sequential run is. A page that is not used again within `memory` pages
     /// of such copies starts afresh, since its slot would have been evicted too.
-    pub(crate) fn record_miss(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
+    pub fn record_miss(&self, span: &Range<u64>, page: u64, memory: u64) -> u64 {
         let misses = &mut *lock(&self.misses);
         let len = span.end - span.start;
         misses.clock += len.div_ceil(page);
@@ -157,7 +157,7 @@ impl Costs {
     }
 
     /// Forgets a page's uses, once mapping it has been tried.
-    pub(crate) fn forget_misses(&self, at: u64, page: u64) {
+    pub fn forget_misses(&self, at: u64, page: u64) {
         let mut misses = lock(&self.misses);
         misses.streak = 0;
         misses.pages[(at / page) as usize % TRACKED].uses = 0;

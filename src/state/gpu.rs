@@ -78,19 +78,19 @@ pub(super) fn cpu_layout(memory: &Memory, page: u64) -> Layout {
 
 /// Fields drop in order: threads and staging, then back ends, then the device.
 pub(crate) struct GpuState {
-    pub(crate) workers: Workers,
-    pub(crate) context_watch: ContextWatch,
-    pub(crate) staging: Staging,
-    pub(crate) host_memory: HostMemory,
-    pub(crate) pending_frees: PendingFrees,
+    pub workers: Workers,
+    pub context_watch: ContextWatch,
+    pub staging: Staging,
+    pub host_memory: HostMemory,
+    pub pending_frees: PendingFrees,
     pub(super) mirrors: Mutex<SharedMirrors>,
-    pub(crate) window: Arc<Window>,
-    pub(crate) backends: Backends,
-    pub(crate) device: Arc<dyn Device>,
-    pub(crate) costs: Costs,
+    pub window: Arc<Window>,
+    pub backends: Backends,
+    pub device: Arc<dyn Device>,
+    pub costs: Costs,
     pub(super) allocated: AtomicU64,
     /// How many of the back ends' unflushed unmaps a later flush has covered.
-    pub(crate) flushed_unmaps: AtomicU64,
+    pub flushed_unmaps: AtomicU64,
     idle_timeout: Option<Duration>,
     copy_reserve: Option<u64>,
     /// The background threads, and last the one that wakes lease requests. Each starts when first
@@ -104,7 +104,7 @@ static OPEN: PerProcess<Mutex<OpenGpus>> = PerProcess::new();
 
 impl GpuState {
     /// Opens a GPU, or returns it if it is open already, so that the process has one budget there.
-    pub(crate) fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
+    pub fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
         let key = match hardware {
             Hardware::Real(index) => (false, *index as usize),
             Hardware::Simulated(sim) => (true, Arc::as_ptr(sim).addr()),
@@ -125,7 +125,7 @@ impl GpuState {
     }
 
     /// Lowers the budget to `bytes` in whole pages, unless it is lower already.
-    pub(crate) fn lower_budget(&self, bytes: u64) -> Result<()> {
+    pub fn lower_budget(&self, bytes: u64) -> Result<()> {
         let settings = WindowSettings {
             budget: Some(bytes),
             ..WindowSettings::default()
@@ -256,7 +256,7 @@ impl GpuState {
     }
 
     /// Starts the threads that read ahead and give idle slots back, unless they run already.
-    pub(crate) fn start_background_threads(&self) {
+    pub fn start_background_threads(&self) {
         let start = |index| {
             self.start_thread(index, "gdr-background", move |window| {
                 window::run_background(window, index == 0)
@@ -268,7 +268,7 @@ impl GpuState {
     }
 
     /// Starts the thread that wakes lease requests, unless it runs already.
-    pub(crate) fn start_waking_thread(&self) -> Result<()> {
+    pub fn start_waking_thread(&self) -> Result<()> {
         let started = self.start_thread(BACKGROUND_THREADS, "gdr-wake", window::wake_requests);
         started.map_err(|cause| Error::Call {
             call: "starting a thread",
@@ -277,7 +277,7 @@ impl GpuState {
         })
     }
 
-    pub(crate) fn stats(&self) -> Stats {
+    pub fn stats(&self) -> Stats {
         let mut stats = self.window.stats();
         stats.pending_free = self.pending_frees.allocated();
         stats.allocated = self.allocated.load(Relaxed) + stats.pending_free;
@@ -287,7 +287,7 @@ impl GpuState {
 
     /// Completes the statistics in an error from a layer that knows only some of them.
     #[cold]
-    pub(crate) fn with_stats(&self, mut error: Error) -> Error {
+    pub fn with_stats(&self, mut error: Error) -> Error {
         let inner = if let Error::Partial { cause, .. } = &mut error {
             cause
         } else {
@@ -303,7 +303,7 @@ impl GpuState {
     }
 
     /// Runs `work` on a region over `memory` that lasts only as long.
-    pub(crate) fn with_region<T>(
+    pub fn with_region<T>(
         &self,
         memory: &Memory,
         source: Arc<dyn Source<Cpu>>,
@@ -334,14 +334,14 @@ impl Drop for GpuState {
 
 /// The result of one `GpuBuilder::open`: the GPU, and that call's own settings.
 pub(crate) struct GpuHandle {
-    pub(crate) gpu: Arc<GpuState>,
-    pub(crate) settings: Settings,
+    pub gpu: Arc<GpuState>,
+    pub settings: Settings,
 }
 
 impl GpuHandle {
     /// Offers memory to the back ends, or to one. A proof may wait up to `timeout` for a page of
     /// BAR1.
-    pub(crate) fn attach(
+    pub fn attach(
         &self,
         memory: &Memory,
         only: Option<Backend>,
@@ -365,7 +365,7 @@ impl GpuHandle {
     }
 
     /// Returns the copy engine, under this handle's settings.
-    pub(crate) fn engine(&self) -> Engine<'_> {
+    pub fn engine(&self) -> Engine<'_> {
         Engine {
             staging: &self.gpu.staging,
             workers: &self.gpu.workers,

@@ -17,9 +17,9 @@ use crate::{
 
 /// A copy on a caller's stream whose handle was dropped. It owns both sides until it ends.
 pub(crate) struct PendingCopy {
-    pub(crate) done: Arc<Event>,
-    pub(crate) host: HostBlock,
-    pub(crate) _memory: Arc<Memory>,
+    pub done: Arc<Event>,
+    pub host: HostBlock,
+    pub _memory: Arc<Memory>,
 }
 
 pub(crate) struct HostMemory {
@@ -43,7 +43,7 @@ impl HostMemory {
     /// A request that has outgrown a spare block gets one of twice that block's length, as a `Vec`
     /// would. So the spare blocks of a growing buffer form a geometric series, whatever the number
     /// of calls, and a buffer of a steady size wastes nothing.
-    pub(crate) fn take(&self, len: usize) -> Result<HostBlock> {
+    pub fn take(&self, len: usize) -> Result<HostBlock> {
         self.release_some_finished();
         let mut spare = lock(&self.spare);
         let fitting = spare
@@ -66,22 +66,22 @@ impl HostMemory {
         }
     }
 
-    pub(crate) fn give_back(&self, block: HostBlock) {
+    pub fn give_back(&self, block: HostBlock) {
         lock(&self.spare).insert((block.len(), block.as_ptr().addr()), block);
     }
 
     /// Keeps both sides of a copy until it has ended.
-    pub(crate) fn keep_until_done(&self, copy: PendingCopy) {
+    pub fn keep_until_done(&self, copy: PendingCopy) {
         lock(&self.pending).push_back(copy);
         self.release_some_finished();
     }
 
     /// Releases what finished copies own, in bounded time.
-    pub(crate) fn release_some_finished(&self) {
+    pub fn release_some_finished(&self) {
         self.release(QUERIES_PER_CALL);
     }
 
-    pub(crate) fn release_all_finished(&self) {
+    pub fn release_all_finished(&self) {
         self.release(usize::MAX);
     }
 

@@ -33,7 +33,7 @@ const SLOTS_IN_BUDGET: u64 = 64;
 
 /// Physical memory that can be mapped.
 pub(crate) struct Mappable {
-    pub(crate) range: Range<u64>,
+    pub range: Range<u64>,
     /// The range, and the addresses around it that an overlapping mapping may want.
     surroundings: Range<u64>,
     backings: Vec<Backing>,
@@ -42,7 +42,7 @@ pub(crate) struct Mappable {
 
 impl Mappable {
     /// Asks CUDA about the memory, which its mappings then need not do.
-    pub(crate) fn new(device: &dyn Device, memory: &Memory, source: Arc<dyn CpuSource>) -> Self {
+    pub fn new(device: &dyn Device, memory: &Memory, source: Arc<dyn CpuSource>) -> Self {
         let range = memory.range.clone();
         let backings = source.backings(memory);
         let ends = [memory.segments.first(), memory.segments.last()]
@@ -86,8 +86,8 @@ fn reserve(gpu: &GpuState, range: &Range<u64>, slides: bool) -> Result<Arc<Reser
 
 /// A range of host addresses, and the region whose slots lie in it.
 pub(crate) struct Mirror {
-    pub(crate) region: Region<Cpu>,
-    pub(crate) reservation: Arc<Reservation>,
+    pub region: Region<Cpu>,
+    pub reservation: Arc<Reservation>,
     gpu: Arc<GpuState>,
 }
 
@@ -130,7 +130,7 @@ pub(crate) enum Mirrored {
 }
 
 impl Mirrored {
-    pub(crate) fn sliding(gpu: &Arc<GpuState>, memory: &Mappable) -> Result<Self> {
+    pub fn sliding(gpu: &Arc<GpuState>, memory: &Mappable) -> Result<Self> {
         let reservation = reserve(gpu, &memory.range, true)?;
         let source = memory.source_within(&reservation)?;
         Ok(Self::Sliding(Mirror::new(
@@ -142,7 +142,7 @@ impl Mirrored {
     }
 
     /// Leases all of the memory, and waits up to `timeout` for room.
-    pub(crate) fn fixed(gpu: &Arc<GpuState>, memory: &Mappable, timeout: Duration) -> Result<Self> {
+    pub fn fixed(gpu: &Arc<GpuState>, memory: &Mappable, timeout: Duration) -> Result<Self> {
         let (shared, backings) = SharedMirror::join(gpu, memory)?;
         let newcomer = Arc::new(Newcomer {
             pages: range::cover(&memory.range, gpu.window.page()),
@@ -163,7 +163,7 @@ impl Mirrored {
         })
     }
 
-    pub(crate) fn mirror(&self) -> &Mirror {
+    pub fn mirror(&self) -> &Mirror {
         match self {
             Self::Sliding(mirror) => mirror,
             Self::Fixed { shared, .. } => &shared.mirror,

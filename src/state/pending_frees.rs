@@ -40,7 +40,7 @@ pub(crate) struct PendingFrees(Arc<Mutex<State>>);
 impl PendingFrees {
     /// Keeps the memory until the work that is queued now has ended. Returns that work, unless it
     /// has ended already. `allocated` is how much of the memory counts as allocated by us.
-    pub(crate) fn keep(
+    pub fn keep(
         &self,
         device: &Arc<dyn Device>,
         memory: &Arc<Memory>,
@@ -90,7 +90,7 @@ impl PendingFrees {
 
     /// Frees the memory whose work has ended. That happens under the lock, so no such memory is
     /// left on return.
-    pub(crate) fn release_finished(&self) {
+    pub fn release_finished(&self) {
         let mut state = lock(&self.0);
         while state
             .queue
@@ -104,7 +104,7 @@ impl PendingFrees {
     /// Makes an `attempt` that has just failed for lack of room again as memory is freed, until it
     /// no longer `lacks_room`. It gives up after `timeout`, which starts later if the frees are
     /// waiting for a capture.
-    pub(crate) fn retry<T>(
+    pub fn retry<T>(
         &self,
         timeout: Duration,
         mut attempt: impl FnMut() -> T,

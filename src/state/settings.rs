@@ -39,26 +39,26 @@ impl fmt::Display for Route {
 /// The settings that each handle to a GPU has for itself.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) route: Route,
-    pub(crate) backend: Option<Backend>,
-    pub(crate) lookups: AllowedLookups,
+    pub route: Route,
+    pub backend: Option<Backend>,
+    pub lookups: AllowedLookups,
     /// Worker threads, beside the caller's.
-    pub(crate) threads: usize,
-    pub(crate) timeout: Duration,
-    pub(crate) page_locking: bool,
-    pub(crate) write_crossover: Option<u64>,
-    pub(crate) read_crossover: Option<u64>,
-    pub(crate) map_after: Option<u32>,
+    pub threads: usize,
+    pub timeout: Duration,
+    pub page_locking: bool,
+    pub write_crossover: Option<u64>,
+    pub read_crossover: Option<u64>,
+    pub map_after: Option<u32>,
 }
 
 /// The settings that belong to the window, and so to the first handle that opens a GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WindowSettings {
-    pub(crate) budget: Option<u64>,
+    pub budget: Option<u64>,
     /// The administrator's default budget, which also caps the one above.
-    pub(crate) budget_cap: Option<u64>,
-    pub(crate) idle_timeout: Option<Option<Duration>>,
-    pub(crate) copy_reserve: Option<u64>,
+    pub budget_cap: Option<u64>,
+    pub idle_timeout: Option<Option<Duration>>,
+    pub copy_reserve: Option<u64>,
 }
 
 impl WindowSettings {
@@ -81,12 +81,7 @@ impl WindowSettings {
 
     /// The budget in whole pages, for a process that is alone beside what `bar1` shows in use. An
     /// aperture that cannot be read is taken to be an A4000's.
-    pub(crate) fn budget(
-        &self,
-        info: &DeviceInfo,
-        bar1: Option<Bar1>,
-        has_pin_cap: bool,
-    ) -> Result<u64> {
+    pub fn budget(&self, info: &DeviceInfo, bar1: Option<Bar1>, has_pin_cap: bool) -> Result<u64> {
         let bar1 = bar1.unwrap_or(Bar1::A4000);
         let default = match info.aperture {
             // Nothing need slide, even with all of the memory leased to both the CPU and a NIC.

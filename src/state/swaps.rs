@@ -65,7 +65,7 @@ impl PendingSwaps {
     }
 
     /// Remembers a swap until `done`, and returns its ID.
-    pub(crate) fn add(&self, span: Range<u64>, done: Arc<Event>) -> u64 {
+    pub fn add(&self, span: Range<u64>, done: Arc<Event>) -> u64 {
         self.forget([]);
         let mut state = lock(&self.state);
         state.last_id += 1;
@@ -78,7 +78,7 @@ impl PendingSwaps {
     }
 
     /// Forgets these swaps, which have ended, and some others that turn out to have ended too.
-    pub(crate) fn forget(&self, ended: impl IntoIterator<Item = u64>) {
+    pub fn forget(&self, ended: impl IntoIterator<Item = u64>) {
         let State {
             swaps,
             by_range,
@@ -112,7 +112,7 @@ impl PendingSwaps {
     }
 
     /// Whether the swaps that touch `span` have ended. It does not wait.
-    pub(crate) fn have_ended(&self, span: &Range<u64>) -> Result<bool> {
+    pub fn have_ended(&self, span: &Range<u64>) -> Result<bool> {
         if self.is_empty() {
             Ok(true)
         } else {

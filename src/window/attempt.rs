@@ -27,19 +27,19 @@ pub(super) struct Attempt {
     started: Instant,
     timeout: Duration,
     /// Its place in the wait queue, once it has had to wait.
-    pub(super) ticket: Option<Ticket>,
+    pub ticket: Option<Ticket>,
     /// The largest slot to ask the driver for. Each refusal halves it.
-    pub(super) max_slot: u64,
+    pub max_slot: u64,
     /// Whether a lease may get nested slots. It shares instead once the driver has refused one.
-    pub(super) may_nest: bool,
+    pub may_nest: bool,
     refusals: u32,
     full_bar_retries: u32,
     /// Whether it has had to map or wait.
-    pub(super) missed: bool,
+    pub missed: bool,
 }
 
 impl Attempt {
-    pub(super) fn new(window: &Window, timeout: Duration) -> Self {
+    pub fn new(window: &Window, timeout: Duration) -> Self {
         Self {
             started: Instant::now(),
             timeout,
@@ -62,7 +62,7 @@ impl Attempt {
 
     /// Shrinks the window and the request after a refusal. Returns how long to pause before the
     /// next try, or the error if trying again cannot help.
-    pub(super) fn back_off<'a>(
+    pub fn back_off<'a>(
         &mut self,
         window: &'a Window,
         table: TableGuard<'a>,
@@ -98,7 +98,7 @@ impl Attempt {
 
     /// For a request that leases block, returns when it must look again if nothing wakes it. It
     /// fails if the request's time is up.
-    pub(super) fn next_look(
+    pub fn next_look(
         &self,
         window: &Window,
         table: &Table,
@@ -118,7 +118,7 @@ impl Attempt {
     }
 
     /// Puts a request in the wait queue, or records what it needs now.
-    pub(super) fn join_queue(&mut self, window: &Window, table: &mut Table, need: Need) {
+    pub fn join_queue(&mut self, window: &Window, table: &mut Table, need: Need) {
         let expires = self.expires();
         if table.queue.join(&mut self.ticket, need, expires) {
             window.notify_queue(table);
@@ -127,7 +127,7 @@ impl Attempt {
 
     /// Takes a request out of the wait queue, if it is there. Returns its wake-up, for the caller
     /// to drop outside the lock.
-    pub(super) fn leave_queue(&mut self, window: &Window, table: &mut Table) -> Option<Wakeup> {
+    pub fn leave_queue(&mut self, window: &Window, table: &mut Table) -> Option<Wakeup> {
         let ticket = self.ticket.take()?;
         // If many threads time out together, each must not wake all of the others.
         if !table.queue.has_expired(ticket, Instant::now()) {
@@ -137,7 +137,7 @@ impl Attempt {
     }
 
     /// Counts a request that has its slots as a hit or a miss.
-    pub(super) fn count_request(&self, window: &Window, table: &mut Table) {
+    pub fn count_request(&self, window: &Window, table: &mut Table) {
         if self.missed {
             table.counts.misses += 1;
         } else {
@@ -148,16 +148,16 @@ impl Attempt {
 
 /// A slot that the driver had no room for.
 pub(super) struct Refusal {
-    pub(super) bytes: u64,
+    pub bytes: u64,
     /// The smallest slot that would serve the request.
-    pub(super) least: u64,
-    pub(super) shortage: Shortage,
+    pub least: u64,
+    pub shortage: Shortage,
     /// Whether the window had no other slot that it could give up.
-    pub(super) nothing_to_evict: bool,
+    pub nothing_to_evict: bool,
 }
 
 impl Refusal {
-    pub(super) fn new(table: &Table, bytes: u64, least: u64, shortage: Shortage) -> Self {
+    pub fn new(table: &Table, bytes: u64, least: u64, shortage: Shortage) -> Self {
         Self {
             bytes,
             least,

@@ -36,19 +36,19 @@ pub(super) fn amortising_slot_size(map_time: Duration) -> u64 {
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     /// A power of two.
-    pub(crate) page: u64,
+    pub page: u64,
     /// A multiple of `page`, and not zero. It falls only while no lease is held or waited for.
-    pub(crate) budget: u64,
+    pub budget: u64,
     /// What `budget` may grow to, as other programs give BAR1 back.
-    pub(crate) max_budget: u64,
+    pub max_budget: u64,
     /// The bytes that leases leave to copies, in place of their usual shares.
-    pub(crate) copy_reserve: Option<u64>,
+    pub copy_reserve: Option<u64>,
     /// From 1 to 65,535.
-    pub(crate) max_slots: u64,
+    pub max_slots: u64,
     /// What sets `max_slots`.
-    pub(crate) slot_limit: Limit,
+    pub slot_limit: Limit,
     /// The size of the GPU's memory.
-    pub(crate) memory: u64,
+    pub memory: u64,
 }
 
 /// Of `whole` pages or slots, returns how many the leases of one user, and of both, may hold. The
@@ -86,20 +86,20 @@ impl Limits {
 /// An amount of the two resources that slots use up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Add, AddAssign, SubAssign)]
 pub(super) struct Amount {
-    pub(super) bytes: u64,
-    pub(super) slots: u64,
+    pub bytes: u64,
+    pub slots: u64,
 }
 
 impl Amount {
-    pub(super) fn one_slot(bytes: u64) -> Self {
+    pub fn one_slot(bytes: u64) -> Self {
         Self { bytes, slots: 1 }
     }
 
-    pub(super) fn fits(self, room: Self) -> bool {
+    pub fn fits(self, room: Self) -> bool {
         self.bytes <= room.bytes && self.slots <= room.slots
     }
 
-    pub(super) fn max(self, other: Self) -> Self {
+    pub fn max(self, other: Self) -> Self {
         Self {
             bytes: self.bytes.max(other.bytes),
             slots: self.slots.max(other.slots),
@@ -112,7 +112,7 @@ impl Amount {
 pub(super) struct Leased([Amount; 2]);
 
 impl Leased {
-    pub(super) fn total(&self) -> Amount {
+    pub fn total(&self) -> Amount {
         self.0[0] + self.0[1]
     }
 }
@@ -132,18 +132,18 @@ impl IndexMut<User> for Leased {
 }
 
 pub(super) struct Budget {
-    pub(super) limits: Limits,
-    pub(super) limit: u64,
+    pub limits: Limits,
+    pub limit: u64,
     /// The bytes of every slot, including those being mapped or unmapped.
-    pub(super) mapped: u64,
+    pub mapped: u64,
     /// The size of all regions together.
-    pub(super) region_bytes: u64,
+    pub region_bytes: u64,
     /// The leased slots that lie within larger leased ones.
-    pub(super) nested: Amount,
+    pub nested: Amount,
     /// The other slots that have at least one lease.
-    pub(super) leased: Leased,
+    pub leased: Leased,
     /// The part of `leased` that is under leases which have outlasted a waiter's grace period.
-    pub(super) long_leased: Leased,
+    pub long_leased: Leased,
     /// The largest slot that the driver seems able to give.
     largest: u64,
     /// Whether other processes may come to want a part of the limit.
@@ -152,7 +152,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn new(limits: Limits, is_shared: bool) -> Self {
+    pub fn new(limits: Limits, is_shared: bool) -> Self {
         Self {
             limits,
             limit: limits.budget,
@@ -168,12 +168,12 @@ impl Budget {
     }
 
     /// The bytes of all slots that have a lease.
-    pub(super) fn leased_bytes(&self) -> u64 {
+    pub fn leased_bytes(&self) -> u64 {
         self.leased.total().bytes + self.nested.bytes
     }
 
     /// How many slots can exist at once.
-    pub(super) fn slot_ids(&self) -> usize {
+    pub fn slot_ids(&self) -> usize {
         self.limits
             .max_slots
             .min(self.limits.max_budget / self.limits.page) as usize
@@ -185,13 +185,13 @@ impl Budget {
     }
 
     /// Whether every region fits at once, so that nothing need ever be evicted.
-    pub(super) fn everything_fits(&self) -> bool {
+    pub fn everything_fits(&self) -> bool {
         self.region_bytes <= self.limit
     }
 
     /// The smallest slot for a copy. Where everything fits, it is large enough that the number
     /// of slots does not force an eviction either.
-    pub(super) fn min_copy_slot(&self) -> u64 {
+    pub fn min_copy_slot(&self) -> u64 {
         let share = if self.everything_fits() {
             self.region_bytes * 2 / self.limits.max_slots
         } else {
@@ -203,21 +203,21 @@ impl Budget {
     }
 
     /// The largest slot for a scan: eight of them fit beside the protected slots.
-    pub(super) fn max_scan_slot(&self, protected: u64) -> u64 {
+    pub fn max_scan_slot(&self, protected: u64) -> u64 {
         let space = self.limit.saturating_sub(protected).max(self.limit / 4);
         self.whole_pages((space / 8).min(MAX_SCAN_SLOT).min(self.largest))
             .max(self.min_copy_slot())
     }
 
     /// The part of the limit that no lease holds.
-    pub(super) fn unleased(&self) -> u64 {
+    pub fn unleased(&self) -> u64 {
         self.limit.saturating_sub(self.leased_bytes())
     }
 
     /// The largest slot for a sliding mapping. Raw accesses guard no slot, so the threads that make
     /// them need many slots to keep from evicting each other's, however little the leases have
     /// left.
-    pub(super) fn max_sliding_slot(&self) -> u64 {
+    pub fn max_sliding_slot(&self) -> u64 {
         self.whole_pages(self.unleased() / 16)
             .max(self.min_copy_slot())
     }
@@ -240,7 +240,7 @@ impl Budget {
 
     /// Returns how much more a user's leases may hold beside `leased`. A lone lease is measured
     /// against the budget, so that the driver decides and not a stale limit.
-    pub(super) fn lease_room(&self, leased: &Leased, user: User) -> Amount {
+    pub fn lease_room(&self, leased: &Leased, user: User) -> Amount {
         let whole = if leased.total().slots == 0 {
             self.limits.budget
         } else {
@@ -251,7 +251,7 @@ impl Budget {
 
     /// Returns how much more nested slots may hold. They have a sixteenth of the window, which is
     /// half of what leases leave to copies, and they never take the other half.
-    pub(super) fn nested_room(&self) -> Amount {
+    pub fn nested_room(&self) -> Amount {
         let page = self.limits.page;
         let leased = self.leased.total();
         let room = |whole: u64, leased: u64, nested: u64| {
@@ -270,7 +270,7 @@ impl Budget {
     }
 
     /// Returns the limit that keeps a lease of this cost from being granted now.
-    pub(super) fn limit_on_lease(&self, user: User, cost: Amount) -> Limit {
+    pub fn limit_on_lease(&self, user: User, cost: Amount) -> Limit {
         let in_budget = self.room_within(self.limits.budget, &self.leased, user);
         if cost.fits(self.lease_room(&self.leased, user)) {
             Limit::EarlierRequest
@@ -284,7 +284,7 @@ impl Budget {
     }
 
     /// Returns the limit that leaves a copy not one page beside `leased`, if there is one.
-    pub(super) fn limit_on_copy(&self, leased: &Leased) -> Option<Limit> {
+    pub fn limit_on_copy(&self, leased: &Leased) -> Option<Limit> {
         let Amount { bytes, slots } = leased.total();
         if bytes >= self.limits.budget {
             return Some(Limit::Budget);
@@ -294,7 +294,7 @@ impl Budget {
 
     /// Whether a lease may hold a resident slot that reaches beyond its own pages. That is so where
     /// nobody can come to need the room, and where leases are about to run out of slots instead.
-    pub(super) fn lease_may_hold_excess(&self, user: User) -> bool {
+    pub fn lease_may_hold_excess(&self, user: User) -> bool {
         let Limits {
             memory, max_slots, ..
         } = self.limits;
@@ -305,7 +305,7 @@ impl Budget {
     /// Lowers the limit after the driver has refused `refused` bytes, for the `nth` time in one
     /// request. The first refusals show how much there is. Later ones, of the `least` that would
     /// do, give back half each, so that they end soon.
-    pub(super) fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
+    pub fn shrink(&mut self, refused: u64, least: bool, nth: u32, now: Instant) {
         let keep = if nth > 2 && least {
             self.mapped / 2
         } else {
@@ -323,7 +323,7 @@ impl Budget {
     }
 
     /// Keeps the budget at or below `bytes` from now on.
-    pub(super) fn cap(&mut self, bytes: u64) {
+    pub fn cap(&mut self, bytes: u64) {
         let Limits {
             budget, max_budget, ..
         } = &mut self.limits;
@@ -333,18 +333,18 @@ impl Budget {
     }
 
     /// When the window is to read the free space again. `None` if nothing could come of that.
-    pub(super) fn regrow_at(&self) -> Option<Instant> {
+    pub fn regrow_at(&self) -> Option<Instant> {
         (self.is_shared || self.limit.min(self.largest) < self.limits.max_budget)
             .then_some(self.regrow_at)
     }
 
     /// Makes the next reading due at `now`.
-    pub(super) fn hasten_regrow(&mut self, now: Instant) {
+    pub fn hasten_regrow(&mut self, now: Instant) {
         self.regrow_at = now;
     }
 
     /// Whether the caller should read the free space and call `regrow`. It says so once a period.
-    pub(super) fn take_regrow_turn(&mut self, now: Instant) -> bool {
+    pub fn take_regrow_turn(&mut self, now: Instant) -> bool {
         let due = self.regrow_at().is_some_and(|at| now >= at);
         if due {
             self.regrow_at = now + REGROW_AFTER;
@@ -353,7 +353,7 @@ impl Budget {
     }
 
     /// Sets the limit from a reading of BAR1, if the driver gave one.
-    pub(super) fn regrow(&mut self, reading: Option<Reading>) {
+    pub fn regrow(&mut self, reading: Option<Reading>) {
         let Limits {
             budget, max_budget, ..
         } = self.limits;

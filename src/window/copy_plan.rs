@@ -17,18 +17,18 @@ use crate::{
 
 /// A page that is to become resident.
 pub(super) struct Miss<'a> {
-    pub(super) region: &'a Arc<RawRegion>,
+    pub region: &'a Arc<RawRegion>,
     /// A device address in that page.
-    pub(super) at: u64,
+    pub at: u64,
     /// The whole copy, which a new slot covers as far as it can.
-    pub(super) span: &'a Range<u64>,
+    pub span: &'a Range<u64>,
     /// Read-ahead takes nothing that is in use.
-    pub(super) is_read_ahead: bool,
-    pub(super) max_slot: u64,
+    pub is_read_ahead: bool,
+    pub max_slot: u64,
 }
 
 impl Miss<'_> {
-    pub(super) fn plan(&self, table: &mut Table, fast_path: &FastPath) -> Step {
+    pub fn plan(&self, table: &mut Table, fast_path: &FastPath) -> Step {
         let page = table.budget.limits.page;
         let at = floor(self.at, page);
         if let Some(id) = self.region.lookup(at) {

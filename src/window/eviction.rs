@@ -37,29 +37,29 @@ pub(super) struct EvictionOrder {
 }
 
 impl EvictionOrder {
-    pub(super) fn new(slots: usize) -> Self {
+    pub fn new(slots: usize) -> Self {
         Self {
             positions: vec![None; slots],
             ..Self::default()
         }
     }
 
-    pub(super) fn protected_bytes(&self) -> u64 {
+    pub fn protected_bytes(&self) -> u64 {
         self.protected_bytes
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.probation.is_empty() && self.protected.is_empty()
     }
 
-    pub(super) fn slots(&self) -> impl Iterator<Item = usize> {
+    pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.probation
             .values()
             .chain(self.protected.values())
             .copied()
     }
 
-    pub(super) fn push(&mut self, slot: usize, bytes: u64) {
+    pub fn push(&mut self, slot: usize, bytes: u64) {
         self.enqueue(slot, bytes, false);
     }
 
@@ -79,7 +79,7 @@ impl EvictionOrder {
     }
 
     /// Takes a slot out, if it is queued, and returns its size.
-    pub(super) fn remove(&mut self, slot: usize) -> Option<u64> {
+    pub fn remove(&mut self, slot: usize) -> Option<u64> {
         let position = self.positions[slot].take()?;
         if position.protected {
             self.protected_bytes -= position.bytes;
@@ -97,12 +97,7 @@ impl EvictionOrder {
 
     /// The next slot to go from a window of `limit` bytes. Only an `urgent` need takes one that
     /// is prefetched, busy, or within the protected share.
-    pub(super) fn next_victim(
-        &mut self,
-        usage: &impl Usage,
-        limit: u64,
-        urgent: bool,
-    ) -> Option<usize> {
+    pub fn next_victim(&mut self, usage: &impl Usage, limit: u64, urgent: bool) -> Option<usize> {
         if let Some(slot) = self.oldest_unwanted(usage) {
             return Some(slot);
         }

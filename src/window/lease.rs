@@ -32,7 +32,7 @@ const ROUNDS_BEFORE_URGENT: u32 = 3;
 pub(crate) struct LeasedSlot {
     id: SlotId,
     /// The part of the slot that the lease uses.
-    pub(crate) info: SlotInfo,
+    pub info: SlotInfo,
 }
 
 /// Keeps slots of one kind resident until it is dropped. Their region must outlive it.
@@ -45,7 +45,7 @@ pub(crate) struct LeasedSlots<K> {
 impl<K> LeasedSlots<K> {
     /// The slots in order of address. Their ranges adjoin, and do not overlap.
     #[inline]
-    pub(crate) fn slots(&self) -> &[LeasedSlot] {
+    pub fn slots(&self) -> &[LeasedSlot] {
         &self.grant.slots
     }
 }
@@ -80,13 +80,13 @@ pub(super) enum Progress {
 
 /// One request for a lease, on its way to a grant.
 pub(super) struct LeaseAttempt {
-    pub(super) wanted: Wanted,
-    pub(super) attempt: Attempt,
+    pub wanted: Wanted,
+    pub attempt: Attempt,
 }
 
 impl LeaseAttempt {
     /// Describes a lease, or refuses one that could never be granted.
-    pub(super) fn new<K>(
+    pub fn new<K>(
         window: &Window,
         region: &Region<K>,
         span: &Range<u64>,
@@ -133,7 +133,7 @@ impl LeaseAttempt {
     }
 
     /// Blocks until the lease is granted or has failed.
-    pub(super) fn finish<K>(mut self, window: &Arc<Window>) -> Result<LeasedSlots<K>> {
+    pub fn finish<K>(mut self, window: &Arc<Window>) -> Result<LeasedSlots<K>> {
         let deferral = Deferral::new();
         let mut table = window.lock();
         loop {
@@ -151,7 +151,7 @@ impl LeaseAttempt {
     }
 
     /// Makes the owned lease. A scan's next slots are then mapped in the background.
-    pub(super) fn hand_out<K>(&self, window: &Arc<Window>, grant: Grant) -> LeasedSlots<K> {
+    pub fn hand_out<K>(&self, window: &Arc<Window>, grant: Grant) -> LeasedSlots<K> {
         for LeasedSlot { id, info } in &grant.slots {
             let at = info.range.start.max(self.wanted.span.start);
             window.record_use(
@@ -173,7 +173,7 @@ impl LeaseAttempt {
 
     /// Takes a request as far as it can go without waiting for a lease or for BAR1 space. It may
     /// call the driver, and wait for other threads' driver calls and copies.
-    pub(super) fn advance<'a>(
+    pub fn advance<'a>(
         &mut self,
         window: &'a Window,
         table: TableGuard<'a>,

@@ -39,16 +39,16 @@ impl Shape {
 /// What a lease asks for.
 #[derive(Clone)]
 pub(super) struct Wanted {
-    pub(super) region: Arc<RawRegion>,
+    pub region: Arc<RawRegion>,
     /// Device addresses within the region.
-    pub(super) span: Range<u64>,
-    pub(super) shape: Shape,
+    pub span: Range<u64>,
+    pub shape: Shape,
 }
 
 impl Wanted {
     /// Returns a plan that costs no more than `room`. If there is none, it returns the least that
     /// the lease could cost. New slots are at most `max_slot` long, where the shape allows that.
-    pub(super) fn plan(
+    pub fn plan(
         &self,
         table: &Table,
         room: Option<Amount>,
@@ -76,7 +76,7 @@ impl Wanted {
     }
 
     /// Returns the least that a lease could cost now.
-    pub(super) fn least_cost(&self, table: &Table) -> Amount {
+    pub fn least_cost(&self, table: &Table) -> Amount {
         self.cost_to_wait_for(
             table,
             &self.plan_for(table, Goal::LowCost, table.budget.limits.budget, false),
@@ -121,29 +121,29 @@ impl Wanted {
 /// One slot of a planned lease.
 pub(super) struct Part {
     /// The pages that the lease reaches through it. For a new slot, these are the slot's pages.
-    pub(super) pages: Range<u64>,
+    pub pages: Range<u64>,
     /// A resident slot, or `None` for a new one.
-    pub(super) slot: Option<SlotId>,
+    pub slot: Option<SlotId>,
     /// As in [`Entry`], for a new slot.
-    pub(super) inner_extent_edges: Vec<u64>,
+    pub inner_extent_edges: Vec<u64>,
     /// Whether it becomes a nested slot.
-    pub(super) is_nested: bool,
+    pub is_nested: bool,
 }
 
 #[derive(Default)]
 pub(super) struct LeasePlan {
     /// In order of address.
-    pub(super) parts: Vec<Part>,
+    pub parts: Vec<Part>,
     /// What is newly charged to the leases' share.
-    pub(super) cost: Amount,
+    pub cost: Amount,
     /// What is newly charged to the allowance for nested slots.
-    pub(super) nested: Amount,
+    pub nested: Amount,
     /// What is to be mapped.
-    pub(super) new: Amount,
+    pub new: Amount,
     /// Unleased slots that must be unmapped first.
-    pub(super) displaced: Vec<SlotId>,
+    pub displaced: Vec<SlotId>,
     /// Whether another thread is mapping or unmapping a slot in the way.
-    pub(super) must_wait: bool,
+    pub must_wait: bool,
 }
 
 /// What a plan tries to save.

@@ -82,10 +82,10 @@ type TableGuard<'a> = MutexGuard<'a, Table>;
 
 /// How a window is set up.
 pub(crate) struct Config {
-    pub(crate) limits: Limits,
+    pub limits: Limits,
     /// How long an unleased slot may go unused.
-    pub(crate) idle_timeout: Option<Duration>,
-    pub(crate) space: Space,
+    pub idle_timeout: Option<Duration>,
+    pub space: Space,
 }
 
 /// Other threads wait for a slot that is being mapped or unmapped as they would for a lock. So
@@ -108,7 +108,7 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(crate) fn new(config: Config) -> Self {
+    pub fn new(config: Config) -> Self {
         let mut budget = Budget::new(config.limits, config.space.is_shared());
         budget.regrow(config.space.read(Demand {
             max_budget: config.limits.max_budget,
@@ -163,17 +163,17 @@ impl Window {
     }
 
     #[inline]
-    pub(crate) fn page(&self) -> u64 {
+    pub fn page(&self) -> u64 {
         self.config.limits.page
     }
 
     #[inline]
-    pub(crate) fn budget(&self) -> u64 {
+    pub fn budget(&self) -> u64 {
         self.budget.load(Relaxed)
     }
 
     /// Keeps the budget at or below `bytes`, which are whole pages.
-    pub(crate) fn lower_budget(&self, bytes: u64) -> Result<()> {
+    pub fn lower_budget(&self, bytes: u64) -> Result<()> {
         if bytes < self.budget() {
             self.trim();
         }
@@ -195,32 +195,32 @@ impl Window {
     }
 
     /// The aperture now, if the driver tells.
-    pub(crate) fn bar1(&self) -> Option<Bar1> {
+    pub fn bar1(&self) -> Option<Bar1> {
         let mapped = self.lock().budget.mapped;
         self.config.space.bar1(mapped)
     }
 
     /// Whether other windows hold space that they would give up for a lease.
-    pub(crate) fn others_can_give_way(&self) -> bool {
+    pub fn others_can_give_way(&self) -> bool {
         self.config.space.others_can_give_way()
     }
 
-    pub(crate) fn stats(&self) -> Stats {
+    pub fn stats(&self) -> Stats {
         self.lock().stats(&self.fast_path)
     }
 
     #[cfg(feature = "rdma")]
-    pub(crate) fn leased_by_nics(&self) -> u64 {
+    pub fn leased_by_nics(&self) -> u64 {
         self.lock().budget.leased[User::Nic].bytes
     }
 
     /// What mapping and unmapping a one-page slot has cost lately. Zero until one has been mapped.
-    pub(crate) fn slot_cost(&self) -> Duration {
+    pub fn slot_cost(&self) -> Duration {
         Duration::from_nanos(self.slot_cost.load(Relaxed))
     }
 
     /// How many one-page slots can be resident together, or `None` if every region fits.
-    pub(crate) fn capacity(&self) -> Option<u64> {
+    pub fn capacity(&self) -> Option<u64> {
         let table = self.regrow_if_due(self.lock());
         // A share grows only once it is in use.
         let bytes = if self.config.space.is_shared() {
@@ -232,11 +232,7 @@ impl Window {
         (!table.budget.everything_fits()).then_some(slots)
     }
 
-    pub(crate) fn add_region<K: Kind>(
-        &self,
-        layout: Layout,
-        source: Arc<dyn Source<K>>,
-    ) -> Region<K> {
+    pub fn add_region<K: Kind>(&self, layout: Layout, source: Arc<dyn Source<K>>) -> Region<K> {
         let mut table = self.lock();
         table.last_region += 1;
         let region = Region::new(table.last_region, layout, &*source, self.page());
@@ -249,7 +245,7 @@ impl Window {
     }
 
     /// Unmaps every slot of a region, and then drops its source. No lease or request may be left.
-    pub(crate) fn remove_region<K>(&self, region: &Region<K>) {
+    pub fn remove_region<K>(&self, region: &Region<K>) {
         let region = &*region.raw;
         let _deferral = Deferral::new();
         let mut table = self.lock();
@@ -294,7 +290,7 @@ impl Window {
 
     /// Guards the slot that holds `at` if it is resident, without counting that as a use.
     #[inline]
-    pub(crate) fn peek(&self, region: &Region<Cpu>, at: u64) -> Option<SlotGuard<'_>> {
+    pub fn peek(&self, region: &Region<Cpu>, at: u64) -> Option<SlotGuard<'_>> {
         let (guard, open) = self.enter(&region.raw, region.raw.lookup(at)?);
         (open && guard.info().range.contains(&at)).then_some(guard)
     }
@@ -302,12 +298,7 @@ impl Window {
     /// Guards the slot that holds `at`, for a copy over `span`, if it is resident. It takes no
     /// lock.
     #[inline]
-    pub(crate) fn hit(
-        &self,
-        region: &Region<Cpu>,
-        at: u64,
-        span: &Range<u64>,
-    ) -> Option<SlotGuard<'_>> {
+    pub fn hit(&self, region: &Region<Cpu>, at: u64, span: &Range<u64>) -> Option<SlotGuard<'_>> {
         let guard = self.peek(region, at)?;
         self.fast_path.count_hit(guard.shard);
         self.record_use(guard.id, &guard.info().range, at, span);
@@ -325,7 +316,7 @@ impl Window {
     /// Guards the slot that holds `at`, and maps it if need be. It waits up to `timeout` for leases
     /// to end or for BAR1 space.
     #[inline]
-    pub(crate) fn acquire(
+    pub fn acquire(
         &self,
         region: &Region<Cpu>,
         at: u64,
@@ -341,7 +332,7 @@ impl Window {
     /// Finds a CPU slot through which one read flushes every write so far. Of the slots whose
     /// memory can be revoked, only those of `own` are safe to read, since no other buffer's owner
     /// is held off by this call.
-    pub(crate) fn slot_to_flush(&self, own: Option<&Region<Cpu>>) -> FlushSlot<'_> {
+    pub fn slot_to_flush(&self, own: Option<&Region<Cpu>>) -> FlushSlot<'_> {
         let is_own = |region: &RawRegion| own.is_some_and(|own| own.raw.id == region.id);
         let mut table = self.lock();
         loop {
@@ -380,13 +371,13 @@ impl Window {
     }
 
     /// The longest lease that fits wherever it starts; or one page, if a lease may hold only one.
-    pub(crate) fn max_lease_len(&self) -> u64 {
+    pub fn max_lease_len(&self) -> u64 {
         (self.lease_cap() - self.page()).max(self.page())
     }
 
     /// Leases a range of device addresses. It waits up to `timeout` for its turn and for BAR1
     /// space.
-    pub(crate) fn lease<K>(
+    pub fn lease<K>(
         self: &Arc<Self>,
         region: &Region<K>,
         span: &Range<u64>,
@@ -398,17 +389,17 @@ impl Window {
 
     /// Asks for the slots from `from` onward, of a scan over `span`, to be mapped in the
     /// background.
-    pub(crate) fn read_ahead<K>(&self, region: &Region<K>, from: u64, span: &Range<u64>) {
+    pub fn read_ahead<K>(&self, region: &Region<K>, from: u64, span: &Range<u64>) {
         self.request_read_ahead(&region.raw, from, span);
     }
 
     /// Where the slot that a scan would now get for `at` ends.
-    pub(crate) fn scan_slot_end<K>(&self, region: &Region<K>, at: u64) -> u64 {
+    pub fn scan_slot_end<K>(&self, region: &Region<K>, at: u64) -> u64 {
         self.lock().scan_slot_at(&region.raw, at).end
     }
 
     /// How many of a scan's slots can be resident together, beside the leases.
-    pub(crate) fn scan_slots_that_fit<K>(&self, region: &Region<K>) -> u64 {
+    pub fn scan_slots_that_fit<K>(&self, region: &Region<K>) -> u64 {
         let table = self.lock();
         table.budget.unleased() / table.scan_slot_size(&region.raw)
     }
@@ -446,7 +437,7 @@ impl Window {
     }
 
     /// Unmaps every slot that has no lease.
-    pub(crate) fn trim(&self) {
+    pub fn trim(&self) {
         let _deferral = Deferral::new();
         let mut table = self.lock();
         table.read_ahead.clear();
@@ -461,14 +452,14 @@ impl Window {
     }
 
     /// Ends `run_background` and `wake_requests`.
-    pub(crate) fn stop(&self) {
+    pub fn stop(&self) {
         self.lock().stopping = true;
         self.background_work.notify_all();
         self.queue_changed.notify_all();
     }
 
     /// Has a region's unleased slots unmapped soon after `find_freed` reports their memory.
-    pub(crate) fn watch<K>(&self, region: &Region<K>, find_freed: FindFreed) {
+    pub fn watch<K>(&self, region: &Region<K>, find_freed: FindFreed) {
         let watch = Watch::new(region.raw.clone(), find_freed);
         let mut table = self.lock();
         if table.watched.is_empty() {
@@ -479,7 +470,7 @@ impl Window {
 
     /// Unmaps the unleased slots over watched memory that has been freed. Says whether there is
     /// such memory.
-    pub(crate) fn release_freed(&self) -> bool {
+    pub fn release_freed(&self) -> bool {
         let _deferral = Deferral::new();
         let mut any = false;
         let watched: Vec<_> = self.lock().watched.values().cloned().collect();
@@ -623,7 +614,7 @@ impl Window {
     }
 
     /// Reads the free space at once, for a caller that cannot wait for the limit to grow back.
-    pub(crate) fn regrow_now(&self) {
+    pub fn regrow_now(&self) {
         let mut table = self.lock();
         table.budget.hasten_regrow(Instant::now());
         drop(self.regrow_if_due(table));

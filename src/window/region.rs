@@ -24,13 +24,13 @@ const LEAF: usize = if cfg!(all(test, gdr_loom)) { 8 } else { 1024 };
 /// What the window needs to know about a new region.
 pub(crate) struct Layout {
     /// The device addresses to be reached.
-    pub(crate) range: Range<u64>,
+    pub range: Range<u64>,
     /// The page-aligned addresses at which one allocation ends and the next begins, in order.
-    pub(crate) allocation_boundaries: Vec<u64>,
+    pub allocation_boundaries: Vec<u64>,
     /// Further page-aligned addresses that only the slot of a contiguous lease may cross.
-    pub(crate) cuts: Vec<u64>,
+    pub cuts: Vec<u64>,
     /// Whether a slot stays resident once its last lease is dropped.
-    pub(crate) cached: bool,
+    pub cached: bool,
 }
 
 /// One buffer as the CPU or one NIC reaches it.
@@ -79,23 +79,23 @@ impl<K: Kind> Region<K> {
     }
 
     /// Whether `at` was resident a moment ago.
-    pub(crate) fn is_resident(&self, at: u64) -> bool {
+    pub fn is_resident(&self, at: u64) -> bool {
         self.raw.lookup(at).is_some()
     }
 }
 
 /// A region without its kind, as the table stores it.
 pub(super) struct RawRegion {
-    pub(super) id: u64,
-    pub(super) user: User,
-    pub(super) cached: bool,
-    pub(super) overlap: Overlap,
+    pub id: u64,
+    pub user: User,
+    pub cached: bool,
+    pub overlap: Overlap,
     /// Whether an access to a slot faults once the memory's owner has freed it.
-    pub(super) is_revocable: bool,
+    pub is_revocable: bool,
     /// A slot need not map the part of its first page that lies before this.
-    pub(super) first_byte: u64,
+    pub first_byte: u64,
     /// The whole pages of the region.
-    pub(super) range: Range<u64>,
+    pub range: Range<u64>,
     /// The addresses that ordinary slots do not cross, and those that no slot can cross.
     cuts: Vec<u64>,
     hard_cuts: Vec<u64>,
@@ -107,7 +107,7 @@ pub(super) struct RawRegion {
 impl RawRegion {
     /// Whether it is a sliding mapping's: its slots have fixed host addresses, and need no lease to
     /// stay.
-    pub(super) fn slides(&self) -> bool {
+    pub fn slides(&self) -> bool {
         self.overlap == Overlap::Forbidden && self.cached
     }
 
@@ -121,12 +121,12 @@ impl RawRegion {
     }
 
     /// The widest range around `at` that an ordinary slot may cover.
-    pub(super) fn slot_bounds(&self, at: u64) -> Range<u64> {
+    pub fn slot_bounds(&self, at: u64) -> Range<u64> {
         self.between(&self.cuts, at)
     }
 
     /// The widest range around `at` that the source can map as one slot.
-    pub(super) fn contiguous_bounds(&self, at: u64) -> Range<u64> {
+    pub fn contiguous_bounds(&self, at: u64) -> Range<u64> {
         self.between(&self.hard_cuts, at)
     }
 
@@ -137,13 +137,13 @@ impl RawRegion {
 
     /// A slot that covered `at` a moment ago.
     #[inline]
-    pub(super) fn lookup(&self, at: u64) -> Option<SlotId> {
+    pub fn lookup(&self, at: u64) -> Option<SlotId> {
         let page = self.page(at);
         usize::from(self.table.get(page / LEAF)?.get()?[page % LEAF].load(Acquire)).checked_sub(1)
     }
 
     /// Points the pages of `range` that lead to `old` at `new`. The caller holds the window's lock.
-    pub(super) fn replace(&self, range: &Range<u64>, old: Option<SlotId>, new: Option<SlotId>) {
+    pub fn replace(&self, range: &Range<u64>, old: Option<SlotId>, new: Option<SlotId>) {
         let [old, new] = [old, new].map(|id| id.map_or(0, |id| id as u16 + 1));
         for page in self.page(range.start)..self.page(range.end) {
             let leaf = self.table[page / LEAF]

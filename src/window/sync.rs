@@ -20,15 +20,15 @@ pub(super) struct Deferral;
 
 #[cfg(all(test, gdr_loom))]
 impl Deferral {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         Self
     }
 
-    pub(super) fn is_due(&self) -> bool {
+    pub fn is_due(&self) -> bool {
         false
     }
 
-    pub(super) fn run_due(&self) {}
+    pub fn run_due(&self) {}
 }
 
 /// How many copies of each guard counter there are, so that threads do not share cache lines.

@@ -30,27 +30,27 @@ use crate::{
 
 /// A slot, in any phase of its life.
 pub(super) struct Entry {
-    pub(super) region: Arc<RawRegion>,
-    pub(super) range: Range<u64>,
-    pub(super) leases: u64,
+    pub region: Arc<RawRegion>,
+    pub range: Range<u64>,
+    pub leases: u64,
     /// How many of the leases count as long-lived.
-    pub(super) long_leases: u64,
+    pub long_leases: u64,
     /// Whether it is leased and lies within a larger leased slot, which alone counts against the
     /// share.
-    pub(super) is_nested: bool,
+    pub is_nested: bool,
     /// The boundaries between the driver's BAR1 extents within the slot. There are some only if the
     /// slot was mapped over others whose extents it shares.
-    pub(super) inner_extent_edges: Vec<u64>,
+    pub inner_extent_edges: Vec<u64>,
     /// `None` while a thread is mapping or unmapping it outside the lock.
     slot: Option<Box<dyn Slot>>,
 }
 
 impl Entry {
-    pub(super) fn is_resident(&self) -> bool {
+    pub fn is_resident(&self) -> bool {
         self.slot.is_some()
     }
 
-    pub(super) fn size(&self) -> Amount {
+    pub fn size(&self) -> Amount {
         Amount::one_slot(range::len(&self.range))
     }
 
@@ -79,24 +79,24 @@ impl Entry {
 
 /// A slot that takes no new users. It counts against the budget until it is removed.
 pub(super) struct ClosedSlot {
-    pub(super) id: SlotId,
-    pub(super) slot: Box<dyn Slot>,
+    pub id: SlotId,
+    pub slot: Box<dyn Slot>,
 }
 
 /// A region's source, without its kind.
 pub(super) type MapFn = Arc<dyn Fn(Range<u64>) -> Result<Box<dyn Slot>, MapError> + Send + Sync>;
 
 pub(super) struct RegionState {
-    pub(super) map: MapFn,
+    pub map: MapFn,
     slots: IntervalIndex<SlotId>,
     /// The last slot mapped, by which a run of small accesses is seen to be sequential.
-    pub(super) last_mapped: Range<u64>,
+    pub last_mapped: Range<u64>,
     /// How long its slots take to map. It follows a fall at once, and a rise by doubling.
     map_time: Duration,
 }
 
 impl RegionState {
-    pub(super) fn new(map: MapFn) -> Self {
+    pub fn new(map: MapFn) -> Self {
         Self {
             map,
             slots: IntervalIndex::default(),
@@ -108,9 +108,9 @@ impl RegionState {
 
 /// A request to map `wanted` in the background, ahead of a scan over `span`.
 pub(super) struct ReadAhead {
-    pub(super) region: Arc<RawRegion>,
-    pub(super) wanted: Range<u64>,
-    pub(super) span: Range<u64>,
+    pub region: Arc<RawRegion>,
+    pub wanted: Range<u64>,
+    pub span: Range<u64>,
 }
 
 /// The outcome of looking for room for new slots.
@@ -123,34 +123,34 @@ pub(super) enum Room {
 }
 
 pub(super) struct Table {
-    pub(super) budget: Budget,
-    pub(super) evictable: EvictionOrder,
-    pub(super) queue: WaitQueue,
-    pub(super) regions: HashMap<u64, RegionState>,
+    pub budget: Budget,
+    pub evictable: EvictionOrder,
+    pub queue: WaitQueue,
+    pub regions: HashMap<u64, RegionState>,
     /// The regions whose memory may be freed while they are open, by ID.
-    pub(super) watched: HashMap<u64, Arc<Watch>>,
+    pub watched: HashMap<u64, Arc<Watch>>,
     /// The most that leases have held or waited for together, since BAR1 was last read.
     peak_leases: u64,
     /// The count of evictions and refusals at that reading.
     shortages_seen: u64,
     /// How many slots are being mapped or unmapped.
-    pub(super) in_flight: usize,
+    pub in_flight: usize,
     /// How many leases keep losing the room that they clear. While there are any, copies map
     /// nothing.
-    pub(super) urgent_leases: usize,
+    pub urgent_leases: usize,
     /// Leases taken before the present epoch count as long-lived.
-    pub(super) lease_epoch: u64,
+    pub lease_epoch: u64,
     /// The event counters. The other figures are filled in when they are asked for.
-    pub(super) counts: Stats,
-    pub(super) read_ahead: VecDeque<ReadAhead>,
-    pub(super) stopping: bool,
-    pub(super) last_region: u64,
-    pub(super) entries: BTreeMap<SlotId, Entry>,
+    pub counts: Stats,
+    pub read_ahead: VecDeque<ReadAhead>,
+    pub stopping: bool,
+    pub last_region: u64,
+    pub entries: BTreeMap<SlotId, Entry>,
     free_ids: Vec<SlotId>,
 }
 
 impl Table {
-    pub(super) fn new(budget: Budget) -> Self {
+    pub fn new(budget: Budget) -> Self {
         Self {
             evictable: EvictionOrder::new(budget.slot_ids()),
             queue: WaitQueue::default(),
@@ -171,7 +171,7 @@ impl Table {
         }
     }
 
-    pub(super) fn stats(&self, fast_path: &FastPath) -> Stats {
+    pub fn stats(&self, fast_path: &FastPath) -> Stats {
         Stats {
             budget: self.budget.limits.budget,
             limit: self.budget.limit,
@@ -184,12 +184,12 @@ impl Table {
     }
 
     /// Records that leases want `more` bytes than they hold.
-    pub(super) fn record_lease_demand(&mut self, more: u64) {
+    pub fn record_lease_demand(&mut self, more: u64) {
         self.peak_leases = self.peak_leases.max(self.budget.leased_bytes() + more);
     }
 
     /// Returns the demand since the last call.
-    pub(super) fn take_demand(&mut self) -> Demand {
+    pub fn take_demand(&mut self) -> Demand {
         let leased = self.budget.leased_bytes();
         let shortages = self.counts.evictions + self.counts.refusals;
         Demand {
@@ -202,7 +202,7 @@ impl Table {
     }
 
     /// The size of the slots of a scan over `region`.
-    pub(super) fn scan_slot_size(&self, region: &RawRegion) -> u64 {
+    pub fn scan_slot_size(&self, region: &RawRegion) -> u64 {
         let mut most = self.budget.max_scan_slot(self.evictable.protected_bytes());
         if region.slides() {
             most = most.min(self.budget.max_sliding_slot());
@@ -217,14 +217,14 @@ impl Table {
     }
 
     /// The scan slot that holds `at`. Scans cut on a grid, so that threads and read-ahead agree.
-    pub(super) fn scan_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
+    pub fn scan_slot_at(&self, region: &RawRegion, at: u64) -> Range<u64> {
         let size = self.scan_slot_size(region);
         let start =
             at - (at - range::floor(region.range.start, self.budget.min_copy_slot())) % size;
         start..start + size
     }
 
-    pub(super) fn record_map_time(&mut self, region: &RawRegion, took: Duration) {
+    pub fn record_map_time(&mut self, region: &RawRegion, took: Duration) {
         if let Some(state) = self.regions.get_mut(&region.id) {
             state.map_time = if state.map_time.is_zero() {
                 took
@@ -235,7 +235,7 @@ impl Table {
     }
 
     /// The region's slots that share a byte with `range`, in no particular order.
-    pub(super) fn overlapping<'a>(
+    pub fn overlapping<'a>(
         &'a self,
         region: &RawRegion,
         range: &Range<u64>,
@@ -251,7 +251,7 @@ impl Table {
 
     /// Cuts `wanted`, which holds `at`, back from the region's cuts and from slots that lie wholly
     /// before or after `at`.
-    pub(super) fn clip(&self, region: &RawRegion, at: u64, wanted: &Range<u64>) -> Range<u64> {
+    pub fn clip(&self, region: &RawRegion, at: u64, wanted: &Range<u64>) -> Range<u64> {
         let wanted = range::intersect(wanted, &region.slot_bounds(at));
         let mut free = wanted.clone();
         for (_, Entry { range: slot, .. }) in self.overlapping(region, &wanted) {
@@ -266,7 +266,7 @@ impl Table {
 
     /// Chooses and closes slots, other than those in `keep`, so that `needed` fits under the limit.
     /// Only an `urgent` need takes slots that are still of use.
-    pub(super) fn make_room(
+    pub fn make_room(
         &mut self,
         fast_path: &FastPath,
         needed: Amount,
@@ -304,7 +304,7 @@ impl Table {
 
     /// Sets an ID and budget aside for a slot that the caller will now map. It returns `None` if
     /// that would exceed the budget or the count of slots.
-    pub(super) fn reserve(
+    pub fn reserve(
         &mut self,
         region: &Arc<RawRegion>,
         range: Range<u64>,
@@ -334,13 +334,7 @@ impl Table {
 
     /// Makes a reserved slot resident. Pages that another slot covers already keep leading to that
     /// one.
-    pub(super) fn install(
-        &mut self,
-        fast_path: &FastPath,
-        id: SlotId,
-        slot: Box<dyn Slot>,
-        ahead: bool,
-    ) {
+    pub fn install(&mut self, fast_path: &FastPath, id: SlotId, slot: Box<dyn Slot>, ahead: bool) {
         let Some(entry) = self.entries.get_mut(&id) else {
             return;
         };
@@ -364,7 +358,7 @@ impl Table {
     }
 
     /// Closes a slot to new users, if it is resident and has no lease.
-    pub(super) fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
+    pub fn close(&mut self, fast_path: &FastPath, id: SlotId) -> Option<ClosedSlot> {
         let entry = self
             .entries
             .get_mut(&id)
@@ -389,14 +383,14 @@ impl Table {
         Some(ClosedSlot { id, slot })
     }
 
-    pub(super) fn close_all(&mut self, fast_path: &FastPath, ids: Vec<SlotId>) -> Vec<ClosedSlot> {
+    pub fn close_all(&mut self, fast_path: &FastPath, ids: Vec<SlotId>) -> Vec<ClosedSlot> {
         ids.into_iter()
             .filter_map(|id| self.close(fast_path, id))
             .collect()
     }
 
     /// Returns the ID and budget of a slot that was unmapped, or that could not be mapped.
-    pub(super) fn remove(&mut self, id: SlotId) {
+    pub fn remove(&mut self, id: SlotId) {
         let Some(entry) = self.entries.remove(&id) else {
             return;
         };
@@ -419,7 +413,7 @@ impl Table {
     }
 
     /// Whether a larger slot that is charged to the leases' share holds all of this one.
-    pub(super) fn is_covered(&self, entry: &Entry) -> bool {
+    pub fn is_covered(&self, entry: &Entry) -> bool {
         self.overlapping(&entry.region, &entry.range)
             .any(|(_, other)| {
                 let is_larger = other.range != entry.range && contains(&other.range, &entry.range);
@@ -427,7 +421,7 @@ impl Table {
             })
     }
 
-    pub(super) fn add_lease(&mut self, id: SlotId, is_nested: bool) {
+    pub fn add_lease(&mut self, id: SlotId, is_nested: bool) {
         self.evictable.remove(id);
         self.recount(id, |entry| {
             entry.leases += 1;
@@ -436,7 +430,7 @@ impl Table {
     }
 
     /// Drops a lease that was taken in `epoch`. Returns the slot if it is to be unmapped at once.
-    pub(super) fn drop_lease(
+    pub fn drop_lease(
         &mut self,
         fast_path: &FastPath,
         id: SlotId,
@@ -467,7 +461,7 @@ impl Table {
     }
 
     /// Counts every lease that is alive now as long-lived.
-    pub(super) fn start_lease_epoch(&mut self) {
+    pub fn start_lease_epoch(&mut self) {
         self.lease_epoch += 1;
         self.budget.long_leased = self.budget.leased;
         for entry in self.entries.values_mut() {
@@ -477,7 +471,7 @@ impl Table {
     }
 
     /// Works out what the waiters ahead of a request leave for it.
-    pub(super) fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
+    pub fn ahead_of(&mut self, ticket: Option<Ticket>, user: User) -> Ahead {
         while !self.queue.is_empty() {
             match self
                 .queue

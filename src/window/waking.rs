@@ -30,7 +30,7 @@ pub(crate) struct QueuedLease<K> {
 }
 
 impl<K> QueuedLease<K> {
-    pub(crate) fn new(
+    pub fn new(
         window: &Arc<Window>,
         region: &Region<K>,
         span: &Range<u64>,
@@ -46,7 +46,7 @@ impl<K> QueuedLease<K> {
     }
 
     /// Has `waker` woken after `time`. The request holds nobody back meanwhile.
-    pub(crate) fn wake_after(&mut self, time: Duration, waker: &Waker) {
+    pub fn wake_after(&mut self, time: Duration, waker: &Waker) {
         let window = self.window.clone();
         let waker = waker.clone();
         let mut table = window.lock();
@@ -81,7 +81,7 @@ impl<K> QueuedLease<K> {
     }
 
     /// Returns the lease or its error. If it is too early for either, `waker` is woken later.
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<LeasedSlots<K>>> {
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<LeasedSlots<K>>> {
         let window = self.window.clone();
         let own_waker = waker.clone();
         loop {

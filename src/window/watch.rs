@@ -13,21 +13,21 @@ pub(crate) type FindFreed = Box<dyn Fn() -> Vec<Range<u64>> + Send>;
 /// One watched region. A thread that checks many regions may still have this after the region's
 /// removal.
 pub(super) struct Watch {
-    pub(super) region: Arc<RawRegion>,
+    pub region: Arc<RawRegion>,
     /// It holds the driver's reference to the memory, so it is dropped when the watch ends and no
     /// later. This lock is never held together with the window's.
     find_freed: Mutex<Option<FindFreed>>,
 }
 
 impl Watch {
-    pub(super) fn new(region: Arc<RawRegion>, find_freed: FindFreed) -> Self {
+    pub fn new(region: Arc<RawRegion>, find_freed: FindFreed) -> Self {
         Self {
             region,
             find_freed: Mutex::new(Some(find_freed)),
         }
     }
 
-    pub(super) fn find_freed(&self) -> Vec<Range<u64>> {
+    pub fn find_freed(&self) -> Vec<Range<u64>> {
         let find_freed = self
             .find_freed
             .lock()
@@ -38,7 +38,7 @@ impl Watch {
     }
 
     /// Waits for a check that is under way, and drops all that the checks use.
-    pub(super) fn end(&self) {
+    pub fn end(&self) {
         *self
             .find_freed
             .lock()

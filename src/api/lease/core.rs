@@ -64,10 +64,10 @@ pub(crate) type Parent<P> = ProcessLocal<Arc<P>>;
 
 /// Fields drop in order, so the slots are released while their region is open.
 pub(crate) struct LeaseCore<P: Leasable> {
-    pub(crate) slots: LeasedSlots<P::Kind>,
+    pub slots: LeasedSlots<P::Kind>,
     /// The leased device addresses.
-    pub(crate) span: Range<u64>,
-    pub(crate) parent: Arc<P>,
+    pub span: Range<u64>,
+    pub parent: Arc<P>,
 }
 
 impl<P: Leasable> LeaseCore<P> {
@@ -82,7 +82,7 @@ impl<P: Leasable> LeaseCore<P> {
     }
 
     /// Leases a checked range of device addresses, and waits up to `timeout` for room.
-    pub(crate) fn take(
+    pub fn take(
         parent: &Parent<P>,
         span: Range<u64>,
         shape: Shape,
@@ -98,7 +98,7 @@ impl<P: Leasable> LeaseCore<P> {
     }
 
     /// Where it starts in its parent.
-    pub(crate) fn offset(&self) -> u64 {
+    pub fn offset(&self) -> u64 {
         self.span.start - self.parent.span().start
     }
 }
@@ -147,7 +147,7 @@ pub(crate) struct Request<P: Leasable> {
 }
 
 impl<P: Leasable> Request<P> {
-    pub(crate) fn new(parent: &Parent<P>, span: Range<u64>, shape: Shape) -> Result<Self> {
+    pub fn new(parent: &Parent<P>, span: Range<u64>, shape: Shape) -> Result<Self> {
         let region = parent.get()?.region(Duration::ZERO)?;
         let gpu = parent.buffer().gpu();
         let queued = QueuedLease::new(&gpu.window, region, &span, shape, parent.timeout())?;
@@ -159,7 +159,7 @@ impl<P: Leasable> Request<P> {
         })
     }
 
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<LeaseCore<P>>> {
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<LeaseCore<P>>> {
         let buffer = self.parent.buffer();
         buffer.check_live(&self.span)?;
         if !buffer.swaps.have_ended(&self.span)? {
@@ -185,7 +185,7 @@ pub(crate) struct LeaseIter<'a, P> {
 }
 
 impl<'a, P: Leasable> LeaseIter<'a, P> {
-    pub(crate) fn new(parent: &'a Parent<P>, range: impl RangeBounds<u64>) -> Self {
+    pub fn new(parent: &'a Parent<P>, range: impl RangeBounds<u64>) -> Self {
         let (span, error) = match range::resolve("lease", parent.span(), range) {
             Ok(span) => (span, None),
             Err(error) => (0..0, Some(error)),
@@ -198,7 +198,7 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
         }
     }
 
-    pub(crate) fn into_owned(self) -> LeaseIter<'static, P> {
+    pub fn into_owned(self) -> LeaseIter<'static, P> {
         LeaseIter {
             parent: Cow::Owned(self.parent.into_owned()),
             span: self.span,
@@ -208,7 +208,7 @@ impl<'a, P: Leasable> LeaseIter<'a, P> {
     }
 
     /// Leases the next piece. Without `wait`, a lack of room does not end the iteration.
-    pub(crate) fn next(&mut self, wait: bool) -> Option<Result<LeaseCore<P>>> {
+    pub fn next(&mut self, wait: bool) -> Option<Result<LeaseCore<P>>> {
         if self.at == self.span.end {
             return self.error.take().map(Err);
         }

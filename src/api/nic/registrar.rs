@@ -163,11 +163,7 @@ pub(super) struct NicSource {
 }
 
 impl NicSource {
-    pub(super) fn new(
-        gpu: &GpuState,
-        span: Range<u64>,
-        registrar: Arc<dyn Registrar>,
-    ) -> Result<Self> {
+    pub fn new(gpu: &GpuState, span: Range<u64>, registrar: Arc<dyn Registrar>) -> Result<Self> {
         Ok(Self {
             registrar,
             device: gpu.device.clone(),

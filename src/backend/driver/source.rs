@@ -44,7 +44,7 @@ pub(super) struct DriverSource {
 }
 
 impl DriverSource {
-    pub(super) fn new(
+    pub fn new(
         driver: Arc<Driver>,
         memory: &Memory,
         objects: impl Iterator<Item = (Block, MemoryObject)>,

@@ -38,10 +38,10 @@ const CUDA_NOT_SUPPORTED: i32 = 801;
 
 /// One `gdr_open`. Every pin holds an `Arc` of it, so it closes after the last.
 pub(super) struct Connection {
-    pub(super) api: Arc<Gdrapi>,
-    pub(super) handle: gdr_t,
+    pub api: Arc<Gdrapi>,
+    pub handle: gdr_t,
     /// Whether it maps dma-bufs, with no kernel module behind it.
-    pub(super) dma_buf: bool,
+    pub dma_buf: bool,
     teardown: Arc<TeardownErrors>,
 }
 
@@ -81,7 +81,7 @@ impl Connection {
     }
 
     /// Makes one call under the process-wide lock, and converts its code.
-    pub(super) fn call(&self, call: impl FnOnce(&Gdrapi) -> i32) -> io::Result<()> {
+    pub fn call(&self, call: impl FnOnce(&Gdrapi) -> i32) -> io::Result<()> {
         let _guard = lock(CALLS.get());
         match call(&self.api) {
             0 => Ok(()),
@@ -102,7 +102,7 @@ impl Connection {
     }
 
     /// Makes a call from a drop, and records its failure for `Gpu::close`.
-    pub(super) fn tear_down(&self, name: &'static str, call: impl FnOnce(&Gdrapi) -> i32) {
+    pub fn tear_down(&self, name: &'static str, call: impl FnOnce(&Gdrapi) -> i32) {
         self.teardown
             .record(self.call(call).map_err(|error| Error::call(name, error)));
     }
@@ -119,7 +119,7 @@ impl Drop for Connection {
 pub(super) struct CurrentConnection(Mutex<(Arc<Connection>, u64)>);
 
 impl CurrentConnection {
-    pub(super) fn open(api: Gdrapi, teardown: Arc<TeardownErrors>) -> Result<Self, Unavailable> {
+    pub fn open(api: Gdrapi, teardown: Arc<TeardownErrors>) -> Result<Self, Unavailable> {
         Ok(Self(Mutex::new((
             Connection::open(Arc::new(api), teardown)?,
             0,
@@ -128,7 +128,7 @@ impl CurrentConnection {
 
     /// Returns a connection whose handles do not wrap during a pin of `len` bytes. If no new
     /// connection opens, the old one serves for as long as that is safe.
-    pub(super) fn for_pin(&self, len: u64) -> Result<Arc<Connection>> {
+    pub fn for_pin(&self, len: u64) -> Result<Arc<Connection>> {
         let pages = len.div_ceil(rustix::param::page_size() as u64);
         let (connection, pinned) = &mut *lock(&self.0);
         if *pinned + pages > REPLACE_PAGES {

@@ -224,7 +224,7 @@ pub(crate) struct GdrcopySlot {
 
 impl GdrcopySlot {
     /// The library, and the handle that its copy routines take.
-    pub(crate) fn handle(&self) -> (&Gdrapi, gdr_mh_t) {
+    pub fn handle(&self) -> (&Gdrapi, gdr_mh_t) {
         (&self.pin.connection.api, self.pin.handle)
     }
 }

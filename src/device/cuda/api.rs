@@ -35,28 +35,28 @@ pub(super) const POSIX_FD: u32 = 1;
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Location {
-    pub(super) kind: u32,
-    pub(super) id: i32,
+    pub kind: u32,
+    pub id: i32,
 }
 
 /// `CUmemAllocationProp`.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct AllocationProperties {
-    pub(super) kind: u32,
-    pub(super) handle_types: u32,
-    pub(super) location: Location,
-    pub(super) win32_metadata: usize,
-    pub(super) compression: u8,
-    pub(super) rdma_capable: u8,
-    pub(super) reserved: [u8; 6],
+    pub kind: u32,
+    pub handle_types: u32,
+    pub location: Location,
+    pub win32_metadata: usize,
+    pub compression: u8,
+    pub rdma_capable: u8,
+    pub reserved: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
 pub(super) struct Access {
-    pub(super) location: Location,
-    pub(super) flags: u32,
+    pub location: Location,
+    pub flags: u32,
 }
 
 /// `CUipcMemHandle`. NVIDIA documents it as 64 opaque bytes; these are the fields seen on branch
@@ -65,18 +65,18 @@ pub(super) struct Access {
 #[repr(C)]
 pub(crate) struct IpcHandle {
     _start: u64,
-    pub(crate) process: u32,
+    pub process: u32,
     _after_process: u32,
     /// The allocation's length.
-    pub(crate) len: u64,
+    pub len: u64,
     _after_len: u32,
     /// Where the allocation starts in its block.
-    pub(crate) offset: u32,
+    pub offset: u32,
     _after_offset: u64,
-    pub(crate) block_id: u32,
+    pub block_id: u32,
     _after_block_id: u32,
-    pub(crate) client: u32,
-    pub(crate) object: u32,
+    pub client: u32,
+    pub object: u32,
     _end: u64,
 }
 const _: () = assert!(size_of::<IpcHandle>() == 64);
@@ -84,21 +84,21 @@ const _: () = assert!(size_of::<IpcHandle>() == 64);
 /// A call that did not return success.
 #[derive(Clone, Copy)]
 pub(super) struct CudaError {
-    pub(super) call: &'static str,
-    pub(super) code: i32,
+    pub call: &'static str,
+    pub code: i32,
 }
 
 impl CudaError {
     /// Whether the context runs no more work after this error, and gives it for every later call.
     /// Those are the errors of uncorrectable memory and links, and the faults of kernels.
-    pub(super) fn is_sticky(self) -> bool {
+    pub fn is_sticky(self) -> bool {
         matches!(
             self.code,
             214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721
         )
     }
 
-    pub(super) fn cause(self) -> String {
+    pub fn cause(self) -> String {
         let mut name = std::ptr::null();
         if let Some(Ok(api)) = API.get().get() {
             // SAFETY: the call stores a pointer to a static string, or a null one.

@@ -23,13 +23,13 @@ pub(crate) struct Identity {
     pub(super) api: &'static Api,
     pub(super) handle: i32,
     /// Its number under `CUDA_VISIBLE_DEVICES`.
-    pub(crate) index: u32,
-    pub(crate) name: String,
+    pub index: u32,
+    pub name: String,
     /// Its PCI address, such as `0000:3B:00.0`, by which the kernel driver knows it.
-    pub(crate) pci: String,
-    pub(crate) memory: u64,
+    pub pci: String,
+    pub memory: u64,
     /// The newest CUDA that the driver serves, such as 12040.
-    pub(crate) cuda_version: u32,
+    pub cuda_version: u32,
 }
 
 fn text(fill: impl FnOnce(*mut u8, i32) -> Result<(), CudaError>) -> Result<String> {
@@ -67,7 +67,7 @@ pub(crate) fn visible_gpus() -> Result<Option<Vec<String>>> {
 
 impl Identity {
     /// How many GPUs are visible; never zero.
-    pub(crate) fn count() -> Result<u32> {
+    pub fn count() -> Result<u32> {
         let mut count = 0;
         // SAFETY: CUDA is initialised, and the call only stores the count.
         unsafe { Api::get()?.cuDeviceGetCount(&mut count) }?;
@@ -80,7 +80,7 @@ impl Identity {
         }
     }
 
-    pub(crate) fn of(index: u32) -> Result<Self> {
+    pub fn of(index: u32) -> Result<Self> {
         let api = Api::get()?;
         let count = Self::count()?;
         if index >= count {
@@ -107,7 +107,7 @@ impl Identity {
     }
 
     /// An attribute's value, or zero if the driver does not know it.
-    pub(crate) fn attribute(&self, attribute: Attribute) -> i32 {
+    pub fn attribute(&self, attribute: Attribute) -> i32 {
         let mut value = 0;
         // SAFETY: the call only stores the value.
         unsafe {

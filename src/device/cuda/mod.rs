@@ -42,9 +42,9 @@ const TO_OWNER: i32 = 100;
 const HOST_CAN_FLUSH: i32 = 1;
 
 pub(crate) struct Cuda {
-    pub(crate) identity: Identity,
+    pub identity: Identity,
     /// The kernel driver, or why it cannot be reached.
-    pub(crate) rm: Result<Arc<Rm>, Unavailable>,
+    pub rm: Result<Arc<Rm>, Unavailable>,
     info: DeviceInfo,
     context: usize,
     /// A stream with no work, through which the context's state is asked for. It is created on
@@ -54,7 +54,7 @@ pub(crate) struct Cuda {
 }
 
 impl Cuda {
-    pub(crate) fn open(identity: Identity) -> Result<Arc<Self>> {
+    pub fn open(identity: Identity) -> Result<Arc<Self>> {
         let mut context = 0;
         // A new context starts a thread, which inherits the mask.
         let blocked = BlockedSignals::asynchronous();

@@ -21,21 +21,21 @@ const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has bee
 /// share a block, and one from a stream-ordered pool may span many.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Block {
-    pub(crate) range: Range<u64>,
-    pub(crate) id: u64,
+    pub range: Range<u64>,
+    pub id: u64,
     /// The whole allocation through which we came to it.
-    pub(crate) allocation: Range<u64>,
+    pub allocation: Range<u64>,
     /// Whether it is from `cuMemCreate`, with a handle that can be exported as a descriptor.
-    pub(crate) is_exportable: bool,
+    pub is_exportable: bool,
     /// Whether it is from `cuMemAlloc`, for which CUDA gives IPC handles.
-    pub(crate) has_ipc_handle: bool,
+    pub has_ipc_handle: bool,
     /// Whether it is from a stream-ordered pool.
-    pub(crate) is_pooled: bool,
+    pub is_pooled: bool,
 }
 
 impl Block {
     /// The first address that is both in the block and in its allocation.
-    pub(crate) fn address(&self) -> u64 {
+    pub fn address(&self) -> u64 {
         self.range.start.max(self.allocation.start)
     }
 }

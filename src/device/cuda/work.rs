@@ -42,7 +42,7 @@ pub(super) struct ContextWork {
 }
 
 impl ContextWork {
-    pub(super) fn new(cuda: Arc<Cuda>) -> Self {
+    pub fn new(cuda: Arc<Cuda>) -> Self {
         Self {
             cuda,
             since: Instant::now(),

@@ -115,8 +115,8 @@ control!(
 /// One question, and RM's answer.
 #[repr(C)]
 pub(super) struct InfoEntry {
-    pub(super) index: u32,
-    pub(super) value: u32,
+    pub index: u32,
+    pub value: u32,
 }
 
 /// The number of the ioctl by which libcuda lets other processes take an object. We never make it.
@@ -126,8 +126,8 @@ pub(crate) const SHARE: u8 = 0x35;
 #[derive(Clone, Copy, bytemuck::AnyBitPattern)]
 #[repr(C)]
 pub(crate) struct Share {
-    pub(crate) client: u32,
-    pub(crate) object: u32,
+    pub client: u32,
+    pub object: u32,
     _policy: [u32; 3],
     _status: u32,
 }
@@ -139,15 +139,15 @@ pub(crate) const EXPORT_DMA_BUF: u8 = 217;
 #[repr(C)]
 pub(crate) struct DmaBufExport<const OPTIONS: usize> {
     /// It is -1 for a new dma-buf.
-    pub(crate) fd: i32,
-    pub(crate) client: u32,
-    pub(crate) total_objects: u32,
-    pub(crate) objects: u32,
-    pub(crate) first_index: u32,
-    pub(crate) total_size: u64,
+    pub fd: i32,
+    pub client: u32,
+    pub total_objects: u32,
+    pub objects: u32,
+    pub first_index: u32,
+    pub total_size: u64,
     _options: [u8; OPTIONS],
-    pub(crate) handles: [u32; 128],
-    pub(crate) offsets: [u64; 128],
+    pub handles: [u32; 128],
+    pub offsets: [u64; 128],
     _sizes: [u64; 128],
     _status: u32,
 }
@@ -157,23 +157,23 @@ const _: () = assert!(size_of::<DmaBufExport<0>>() == 2600 && size_of::<DmaBufEx
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct DeviceParameters {
-    pub(super) instance: u32,
-    pub(super) shared_client: u32,
-    pub(super) _rest: [u64; 6],
+    pub instance: u32,
+    pub shared_client: u32,
+    pub _rest: [u64; 6],
 }
 
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Card {
-    pub(super) valid: u8,
+    pub valid: u8,
     _pad: [u8; 3],
-    pub(super) domain: u32,
-    pub(super) bus: u8,
-    pub(super) slot: u8,
+    pub domain: u32,
+    pub bus: u8,
+    pub slot: u8,
     _ids: [u8; 6],
-    pub(super) gpu_id: u32,
+    pub gpu_id: u32,
     _apertures: [u32; 9],
-    pub(super) minor: u32,
+    pub minor: u32,
     _name: [u8; 12],
 }
 

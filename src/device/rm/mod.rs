@@ -35,7 +35,7 @@ const SUBDEVICE: u32 = 2;
 
 /// A failed call.
 pub(crate) struct RmError {
-    pub(crate) call: &'static str,
+    pub call: &'static str,
     cause: RmCause,
 }
 
@@ -48,14 +48,14 @@ enum RmCause {
 
 impl RmError {
     /// Whether RM lacked memory or, for a map, BAR1 space.
-    pub(crate) fn is_out_of_space(&self) -> bool {
+    pub fn is_out_of_space(&self) -> bool {
         matches!(
             self.cause,
             RmCause::Status(abi::NO_MEMORY | abi::INSUFFICIENT_RESOURCES)
         )
     }
 
-    pub(crate) fn into_cause(self) -> io::Error {
+    pub fn into_cause(self) -> io::Error {
         match self.cause {
             RmCause::System(error) => error,
             RmCause::Status(status) => {
@@ -171,7 +171,7 @@ pub(crate) struct Rm {
 
 impl Rm {
     /// Finds the GPU by PCI address: its CUDA number, minor number and RM instance all differ.
-    pub(crate) fn open(
+    pub fn open(
         pci: &str,
         cuda_version: u32,
         teardown: Arc<TeardownErrors>,
@@ -301,7 +301,7 @@ impl Rm {
 
     /// The aperture over all processes, or `None` if RM does not tell. A GPU that the CPU reaches
     /// over a coherent link, as in Grace Hopper, reports a size of zero.
-    pub(crate) fn bar1(&self) -> Option<Bar1> {
+    pub fn bar1(&self) -> Option<Bar1> {
         const INDICES: [u32; 3] = [
             abi::BAR1_KIB,
             abi::BAR1_FREE_KIB,
@@ -380,7 +380,7 @@ impl Rm {
     }
 
     /// A new descriptor of the GPU's node. RM allows only one map call on each.
-    pub(crate) fn open_node(&self) -> io::Result<File> {
+    pub fn open_node(&self) -> io::Result<File> {
         open(&self.node_path)
     }
 }

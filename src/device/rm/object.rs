@@ -20,15 +20,15 @@ const NEW_EXPORT_INFO: u32 = 545;
 /// How RM names a memory object in libcuda's client. libcuda reuses the handles of freed memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Handles {
-    pub(crate) client: u32,
-    pub(crate) object: u32,
+    pub client: u32,
+    pub object: u32,
 }
 
 /// What RM says about a memory object.
 pub(crate) struct Surface {
-    pub(crate) size: u64,
-    pub(crate) is_video_memory: bool,
-    pub(crate) is_compressed: bool,
+    pub size: u64,
+    pub is_video_memory: bool,
+    pub is_compressed: bool,
 }
 
 /// Our reference to one memory object. It keeps the memory from being returned, even once CUDA has
@@ -64,7 +64,7 @@ impl MemoryObject {
     }
 
     /// Takes a reference to the memory that CUDA exported as `fd`.
-    pub(crate) fn import(rm: &Arc<Rm>, fd: &OwnedFd) -> Result<Self, Unavailable> {
+    pub fn import(rm: &Arc<Rm>, fd: &OwnedFd) -> Result<Self, Unavailable> {
         let fd = fd.as_raw_fd();
         // SAFETY: there is no pointer.
         let objects = unsafe {
@@ -107,7 +107,7 @@ impl MemoryObject {
     }
 
     /// Takes a reference to an object of another client in this process.
-    pub(crate) fn duplicate(rm: &Arc<Rm>, source: Handles) -> Result<Self, RmError> {
+    pub fn duplicate(rm: &Arc<Rm>, source: Handles) -> Result<Self, RmError> {
         Self::new(rm, |parent, object| {
             let request = abi::Duplicate {
                 client: rm.client,
@@ -122,7 +122,7 @@ impl MemoryObject {
         })
     }
 
-    pub(crate) fn surface(&self) -> Result<Surface, RmError> {
+    pub fn surface(&self) -> Result<Surface, RmError> {
         let mut entries = [
             abi::SURFACE_ATTRIBUTES,
             abi::SURFACE_SIZE_IN_4_KIB,
@@ -145,7 +145,7 @@ impl MemoryObject {
     }
 
     /// Takes BAR1 space for `offsets`, after which `node` can be mapped at file offset 0.
-    pub(crate) fn pin(
+    pub fn pin(
         self: &Arc<Self>,
         offsets: &Range<u64>,
         node: &File,

@@ -139,7 +139,7 @@ impl Simulator {
 
     /// Returns the simulator as a newly opened device. It outlives its openings, and an earlier
     /// one's teardown failure is not the new one's.
-    pub(crate) fn open(self: &Arc<Self>) -> Result<Arc<dyn Device>> {
+    pub fn open(self: &Arc<Self>) -> Result<Arc<dyn Device>> {
         self.generation.check()?;
         _ = self.teardown.take();
         Ok(self.clone())
@@ -154,16 +154,16 @@ impl Simulator {
             .map(|()| work(&mut lock(&self.state)))
     }
 
-    pub(crate) fn can_pin(&self) -> bool {
+    pub fn can_pin(&self) -> bool {
         self.settings.can_pin
     }
 
-    pub(crate) fn has_pin_cap(&self) -> bool {
+    pub fn has_pin_cap(&self) -> bool {
         self.settings.pin_cap
     }
 
     /// The file and offset that hold a device address.
-    pub(crate) fn backing(&self, address: u64) -> (&File, u64) {
+    pub fn backing(&self, address: u64) -> (&File, u64) {
         (&self.file, address - BASE)
     }
 
@@ -282,7 +282,7 @@ impl Simulator {
     }
 
     /// Takes aperture space for whole pages of one allocation. A full aperture gives `ENOMEM`.
-    pub(crate) fn pin(self: &Arc<Self>, range: Range<u64>) -> io::Result<Pin> {
+    pub fn pin(self: &Arc<Self>, range: Range<u64>) -> io::Result<Pin> {
         let len = range::len(&range);
         self.begin_call(Call::Pin, len)?;
         if range::cover(&range, self.info.page) != range
@@ -375,7 +375,7 @@ pub(crate) struct Pin {
 
 impl Pin {
     /// Accounts for a CPU mapping of this pin.
-    pub(crate) fn count_mapping(self) -> io::Result<MappedPin> {
+    pub fn count_mapping(self) -> io::Result<MappedPin> {
         self.sim.begin_call(Call::Map, range::len(&self.range))?;
         lock(&self.sim.state).counts.mappings += 1;
         Ok(MappedPin(self))

@@ -32,20 +32,20 @@ const MAX_OUTBOX: usize = 256;
 /// Registered bytes on this side.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Part {
-    pub(super) len: u64,
-    pub(super) address: u64,
-    pub(super) lkey: u32,
-    pub(super) rkey: u32,
+    pub len: u64,
+    pub address: u64,
+    pub lkey: u32,
+    pub rkey: u32,
 }
 
 /// One RDMA write.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Write {
-    pub(super) from: u64,
-    pub(super) lkey: u32,
-    pub(super) to: u64,
-    pub(super) rkey: u32,
-    pub(super) len: u32,
+    pub from: u64,
+    pub lkey: u32,
+    pub to: u64,
+    pub rkey: u32,
+    pub len: u32,
 }
 
 /// Work for the link, which must arrive in the order in which it was queued.
@@ -57,9 +57,9 @@ pub(super) enum Transmit {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timeouts {
-    pub(super) handshake: Duration,
-    pub(super) idle: Option<Duration>,
-    pub(super) transfer: Duration,
+    pub handshake: Duration,
+    pub idle: Option<Duration>,
+    pub transfer: Duration,
 }
 
 /// What a machine that has been greeted is waiting for.
@@ -74,9 +74,9 @@ pub(super) enum Awaited {
 
 /// What both machines keep: the greeting, the queue for the link, and the timer.
 pub(super) struct Session {
-    pub(super) timeouts: Timeouts,
-    pub(super) is_greeted: bool,
-    pub(super) outbox: VecDeque<Transmit>,
+    pub timeouts: Timeouts,
+    pub is_greeted: bool,
+    pub outbox: VecDeque<Transmit>,
     /// When the present wait began. It is `None` if something has happened since the time was last
     /// given.
     waiting_since: Option<Instant>,
@@ -96,7 +96,7 @@ impl Session {
         self.waiting_since = None;
     }
 
-    pub(super) fn send(&mut self, message: Message) {
+    pub fn send(&mut self, message: Message) {
         self.outbox.push_back(Transmit::Message(message));
         self.restart_timer();
     }

@@ -26,9 +26,9 @@ pub struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ArrivedFrame {
     /// Where it starts in its ring.
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    pub(crate) tag: u64,
+    pub offset: u64,
+    pub len: u64,
+    pub tag: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,12 +49,12 @@ pub(crate) enum ReceiveEvent {
 
 /// A ring as a new sender finds it.
 pub(crate) struct RingState {
-    pub(crate) len: u64,
-    pub(crate) max_frames: u64,
+    pub len: u64,
+    pub max_frames: u64,
     /// The offset that follows the newest frame.
-    pub(crate) head: u64,
+    pub head: u64,
     /// The offsets of the frames that hold space, oldest first.
-    pub(crate) held: Vec<u64>,
+    pub held: Vec<u64>,
 }
 
 enum State {
@@ -116,7 +116,7 @@ pub(crate) struct ReceiveMachine {
 }
 
 impl ReceiveMachine {
-    pub(crate) fn new(timeouts: Timeouts) -> Self {
+    pub fn new(timeouts: Timeouts) -> Self {
         Self {
             session: Session::new(timeouts),
             state: State::Idle,
@@ -127,7 +127,7 @@ impl ReceiveMachine {
     }
 
     /// Returns the transfer that is waiting for an answer.
-    pub(crate) fn offer(&self) -> Option<Offer> {
+    pub fn offer(&self) -> Option<Offer> {
         if let State::Offered(offer) = self.state {
             Some(offer)
         } else {
@@ -136,23 +136,23 @@ impl ReceiveMachine {
     }
 
     /// Whether a request for a ring is waiting for an answer.
-    pub(crate) fn is_stream_requested(&self) -> bool {
+    pub fn is_stream_requested(&self) -> bool {
         matches!(self.state, State::Requested)
     }
 
     /// Whether the sender is waiting for the consumer.
-    pub(crate) fn is_sender_waiting(&self) -> bool {
+    pub fn is_sender_waiting(&self) -> bool {
         matches!(&self.state, State::Stream(stream) if stream.is_sender_waiting && !stream.held.is_empty())
     }
 
     /// Refuses the offer or the request.
-    pub(crate) fn decline(&mut self) {
+    pub fn decline(&mut self) {
         self.state = State::Idle;
         self.session.send(Message::Decline);
     }
 
     /// Takes the transfer that is offered.
-    pub(crate) fn accept(&mut self) {
+    pub fn accept(&mut self) {
         if let State::Offered(Offer { len, .. }) = self.state {
             self.state = State::Transfer { len };
             self.granted = 0;
@@ -161,7 +161,7 @@ impl ReceiveMachine {
     }
 
     /// Tells the sender that all that it has written of the transfer is in the buffer.
-    pub(crate) fn confirm(&mut self) {
+    pub fn confirm(&mut self) {
         self.session.send(Message::Delivered { end: self.passed });
         if matches!(self.state, State::Transfer { len } if len == self.passed) {
             self.state = State::Idle;
@@ -169,7 +169,7 @@ impl ReceiveMachine {
     }
 
     /// Answers the request for a ring.
-    pub(crate) fn offer_ring(&mut self, ring: &RingState) {
+    pub fn offer_ring(&mut self, ring: &RingState) {
         // The frame stream starts in its second lap, so that an earlier sender's frames have
         // positions too.
         let head = ring.len + ring.head;
@@ -198,7 +198,7 @@ impl ReceiveMachine {
     }
 
     /// Frees the space of the `count` oldest frames.
-    pub(crate) fn release(&mut self, count: usize) {
+    pub fn release(&mut self, count: usize) {
         if let State::Stream(stream) = &mut self.state
             && count > 0
         {
@@ -209,7 +209,7 @@ impl ReceiveMachine {
     }
 
     /// Tells the sender of the room that there is, and that every frame so far has been published.
-    pub(crate) fn send_credit(&mut self) {
+    pub fn send_credit(&mut self) {
         if let State::Stream(stream) = &mut self.state
             && stream.owes_credit
             && stream.credits - stream.acknowledged < MAX_CREDITS
@@ -225,7 +225,7 @@ impl ReceiveMachine {
 
     /// Returns the position for which it wants the next part. That part must end within the
     /// transfer, or within the ring.
-    pub(crate) fn wants_part(&self) -> Option<u64> {
+    pub fn wants_part(&self) -> Option<u64> {
         let has_more = match self.state {
             State::Transfer { len } => self.granted < len,
             State::Stream(_) => true,
@@ -235,7 +235,7 @@ impl ReceiveMachine {
     }
 
     /// Grants the part that it wants.
-    pub(crate) fn supply(&mut self, part: Part) {
+    pub fn supply(&mut self, part: Part) {
         self.session.send(Message::Grant(Grant {
             offset: self.granted,
             len: part.len,

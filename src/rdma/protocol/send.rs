@@ -68,7 +68,7 @@ pub(crate) struct SendMachine {
 }
 
 impl SendMachine {
-    pub(crate) fn new(timeouts: Timeouts) -> Self {
+    pub fn new(timeouts: Timeouts) -> Self {
         Self {
             session: Session::new(timeouts),
             state: State::Idle,
@@ -82,16 +82,16 @@ impl SendMachine {
     }
 
     /// Whether no transfer or frame stream is under way.
-    pub(crate) fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         matches!(self.state, State::Idle)
     }
 
-    pub(crate) fn has_writes_in_flight(&self) -> bool {
+    pub fn has_writes_in_flight(&self) -> bool {
         !self.writes.is_empty()
     }
 
     /// Begins a transfer. The machine must be idle.
-    pub(crate) fn offer(&mut self, len: u64, tag: u64) {
+    pub fn offer(&mut self, len: u64, tag: u64) {
         self.state = State::Transfer(VecDeque::new());
         self.granted = 0;
         self.queued = 0;
@@ -100,7 +100,7 @@ impl SendMachine {
     }
 
     /// Asks for a ring. The machine must be idle.
-    pub(crate) fn open_stream(&mut self, tag: u64) {
+    pub fn open_stream(&mut self, tag: u64) {
         self.state = State::Opening;
         self.session.send(Message::Open { tag });
     }
@@ -114,24 +114,24 @@ impl SendMachine {
     }
 
     /// Returns the length of the receiver's ring, once it has offered one.
-    pub(crate) fn ring_len(&self) -> Option<u64> {
+    pub fn ring_len(&self) -> Option<u64> {
         self.stream().map(|stream| stream.ring_len)
     }
 
     /// Whether a frame has begun, and has writes yet to be queued.
-    pub(crate) fn is_in_frame(&self) -> bool {
+    pub fn is_in_frame(&self) -> bool {
         self.stream().is_some_and(|stream| stream.frame.is_some())
     }
 
     /// Whether the receiver has published every frame that was sent.
-    pub(crate) fn has_delivered_frames(&self) -> bool {
+    pub fn has_delivered_frames(&self) -> bool {
         self.stream()
             .is_none_or(|stream| stream.delivered == stream.sent)
     }
 
     /// Begins a frame that is no longer than the ring, if there is room for all of it, and says
     /// whether it has. So a frame that has begun never waits for the consumer.
-    pub(crate) fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
+    pub fn begin_frame(&mut self, len: u64, tag: u64) -> bool {
         let State::Stream(stream) = &mut self.state else {
             return false;
         };
@@ -170,7 +170,7 @@ impl SendMachine {
 
     /// Makes the next wait for room tell the receiver again, if it has answered the last time. The
     /// NIC then finds out whether the receiver's machine is still there.
-    pub(crate) fn ask_again(&mut self) {
+    pub fn ask_again(&mut self) {
         if let State::Stream(stream) = &mut self.state {
             stream.has_asked &= stream.acknowledged == stream.credits;
         }
@@ -178,12 +178,12 @@ impl SendMachine {
 
     /// Whether it needs the next part of the payload. It does only once a grant covers that part's
     /// start, so a sender that waits for its receiver holds little.
-    pub(crate) fn wants_part(&self) -> bool {
+    pub fn wants_part(&self) -> bool {
         self.part.is_none() && self.can_write()
     }
 
     /// Takes the part that it wants, which must end within the payload.
-    pub(crate) fn supply(&mut self, part: Part) {
+    pub fn supply(&mut self, part: Part) {
         self.part = Some(part);
         self.session.restart_timer();
         self.queue_writes();

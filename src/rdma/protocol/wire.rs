@@ -25,10 +25,10 @@ pub(super) const MAX_POSITION: u64 = 1 << 61;
 /// stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Grant {
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    pub(crate) address: u64,
-    pub(crate) rkey: u32,
+    pub offset: u64,
+    pub len: u64,
+    pub address: u64,
+    pub rkey: u32,
 }
 
 impl Grant {
@@ -41,10 +41,10 @@ impl Grant {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Room {
     /// How many frames it may have sent in all.
-    pub(crate) frames: u64,
+    pub frames: u64,
     /// The position of the oldest frame that has not been released; or of the next frame, if all
     /// have.
-    pub(crate) tail: u64,
+    pub tail: u64,
 }
 
 /// Why a side ends the connection. It is a number on the wire, so no peer's text reaches a user.
@@ -60,7 +60,7 @@ pub(crate) enum ByeReason {
 
 impl ByeReason {
     /// Returns the reason to send for an error of ours, unless the peer can no longer be reached.
-    pub(crate) fn after(error: &Error) -> Option<Self> {
+    pub fn after(error: &Error) -> Option<Self> {
         Some(match *error.reason() {
             Error::Closed
             | Error::Disconnected
@@ -109,7 +109,7 @@ pub(crate) enum Message {
 }
 
 impl Message {
-    pub(crate) fn encode(self) -> [u8; LEN] {
+    pub fn encode(self) -> [u8; LEN] {
         let (kind, words): (u16, [u64; 4]) = match self {
             Self::Hello => (1, [0; 4]),
             Self::Offer { len, tag } => (2, [len, tag, 0, 0]),
@@ -149,7 +149,7 @@ impl Message {
     }
 
     /// Parses a message, and refuses any bytes that `encode` could not have produced.
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let Some((&[v0, v1, k0, k1], body)) = bytes
             .strip_prefix(&MAGIC)
             .and_then(<[u8]>::split_first_chunk)

@@ -57,7 +57,7 @@ pub(super) struct Cable {
     shared: Arc<Shared>,
     side: usize,
     /// How often it has been asked for an event.
-    pub(super) polls: Arc<AtomicU64>,
+    pub polls: Arc<AtomicU64>,
 }
 
 impl Shared {
@@ -97,7 +97,7 @@ impl Shared {
 }
 
 impl Cable {
-    pub(super) fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>) -> (Self, Self) {
+    pub fn pair(first: &Arc<FakeNic>, second: &Arc<FakeNic>) -> (Self, Self) {
         let [silent, notifiers @ ..] = [(); 3].map(|()| Notifier::new().unwrap());
         let shared = Arc::new(Shared {
             ends: Mutex::default(),
@@ -122,7 +122,7 @@ impl Cable {
         ([192, 0, 2, 1 + side as u8], 7471).into()
     }
 
-    pub(super) fn into_link(self) -> NewLink {
+    pub fn into_link(self) -> NewLink {
         let info = ConnectionInfo {
             local: Self::address(self.side),
             peer: Self::address(1 - self.side),
@@ -137,7 +137,7 @@ impl Cable {
 
     /// Returns another handle to this end. Dropping it cuts the cable, as the death of the end's
     /// process does.
-    pub(super) fn plug_to_pull(&self) -> Self {
+    pub fn plug_to_pull(&self) -> Self {
         Self {
             shared: self.shared.clone(),
             side: self.side,
@@ -146,12 +146,12 @@ impl Cable {
     }
 
     /// Keeps all that this end posts from now on in its queue.
-    pub(super) fn stall(&self) {
+    pub fn stall(&self) {
         lock(&self.shared.ends)[self.side].is_stalled = true;
     }
 
     /// Sends any bytes as a message.
-    pub(super) fn say(&mut self, bytes: &[u8]) {
+    pub fn say(&mut self, bytes: &[u8]) {
         let mut ends = lock(&self.shared.ends);
         ends[self.side]
             .posted
@@ -159,14 +159,14 @@ impl Cable {
         self.shared.advance(&mut ends, self.side, false);
     }
 
-    pub(super) fn send(&mut self, messages: &[Message]) {
+    pub fn send(&mut self, messages: &[Message]) {
         for message in messages {
             self.say(&message.encode());
         }
     }
 
     /// The messages that have come so far.
-    pub(super) fn heard(&self) -> Vec<Message> {
+    pub fn heard(&self) -> Vec<Message> {
         lock(&self.shared.ends)[self.side]
             .arrived
             .drain(..)
@@ -274,12 +274,12 @@ impl Drop for Cable {
 pub(super) struct Switch(Arc<Mutex<VecDeque<Cable>>>, Arc<Notifier>);
 
 impl Switch {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         Self(Arc::default(), Notifier::new().unwrap())
     }
 
     /// Makes a request to connect, whose receiving end this is.
-    pub(super) fn plug(&self, cable: Cable) {
+    pub fn plug(&self, cable: Cable) {
         lock(&self.0).push_back(cable);
         self.1.wake(0);
     }

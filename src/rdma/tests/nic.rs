@@ -21,19 +21,19 @@ use crate::{
 pub(super) struct State {
     regions: HashMap<u32, Range<u64>>,
     /// How many registrations there have been.
-    pub(super) last_key: u32,
+    pub last_key: u32,
     /// The keys that a running link has posted or granted and has not seen the end of, each with
     /// its end.
-    pub(super) in_use: VecDeque<(u32, u64)>,
+    pub in_use: VecDeque<(u32, u64)>,
     deregistered_in_use: u64,
     /// Like `RLIMIT_MEMLOCK`.
-    pub(super) limit: Option<u64>,
+    pub limit: Option<u64>,
     /// It has neither dma-buf nor nvidia-peermem.
-    pub(super) is_blind: bool,
+    pub is_blind: bool,
     /// After this many registrations, the rest fail.
-    pub(super) fails_after: Option<u32>,
+    pub fails_after: Option<u32>,
     /// A real GPU, to whose memory it writes through BAR1 as a NIC does.
-    pub(super) real_gpu: Option<Gpu>,
+    pub real_gpu: Option<Gpu>,
     host_keys: Vec<u32>,
 }
 
@@ -51,20 +51,20 @@ impl Drop for Region {
 }
 
 impl FakeNic {
-    pub(super) fn state(&self) -> impl std::ops::DerefMut<Target = State> {
+    pub fn state(&self) -> impl std::ops::DerefMut<Target = State> {
         lock(&self.0)
     }
 
-    pub(super) fn registered(&self) -> u64 {
+    pub fn registered(&self) -> u64 {
         self.state().regions.values().map(range::len).sum()
     }
 
-    pub(super) fn deregistered_in_use(&self) -> u64 {
+    pub fn deregistered_in_use(&self) -> u64 {
         self.state().deregistered_in_use
     }
 
     /// All that a key opens.
-    pub(super) fn reach(&self, key: u32) -> Option<Range<u64>> {
+    pub fn reach(&self, key: u32) -> Option<Range<u64>> {
         self.state().regions.get(&key).cloned()
     }
 
@@ -99,7 +99,7 @@ impl FakeNic {
             .then_some(state)
     }
 
-    pub(super) fn read(&self, key: u32, address: u64, len: usize) -> Option<Vec<u8>> {
+    pub fn read(&self, key: u32, address: u64, len: usize) -> Option<Vec<u8>> {
         let _state = self.open(key, address, len)?;
         let mut bytes = vec![0; len];
         // SAFETY: the simulator's registered addresses are mapped host memory.
@@ -109,7 +109,7 @@ impl FakeNic {
         Some(bytes)
     }
 
-    pub(super) fn write(&self, key: u32, address: u64, bytes: &[u8]) -> Option<()> {
+    pub fn write(&self, key: u32, address: u64, bytes: &[u8]) -> Option<()> {
         let state = self.open(key, address, bytes.len())?;
         match state
             .real_gpu

@@ -20,14 +20,14 @@ pub(super) use expect_event;
 pub(super) struct Network {
     switch: Switch,
     /// The protection domain of each of the server's connections.
-    pub(super) nics: Mutex<Vec<Arc<FakeNic>>>,
+    pub nics: Mutex<Vec<Arc<FakeNic>>>,
     real_gpu: Option<Gpu>,
 }
 
 impl Network {
     /// Asks to connect, and returns the sender's end, with the count of the server's polls of its
     /// own.
-    pub(super) fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
+    pub fn dial_counted(&self) -> (Cable, Arc<std::sync::atomic::AtomicU64>) {
         let nic = Arc::<FakeNic>::default();
         nic.state().real_gpu = self.real_gpu.clone();
         let (near, far) = Cable::pair(&Arc::default(), &nic);
@@ -37,21 +37,21 @@ impl Network {
         (near, polls)
     }
 
-    pub(super) fn dial(&self) -> Cable {
+    pub fn dial(&self) -> Cable {
         self.dial_counted().0
     }
 
     /// Connects a sender that has no GPU.
-    pub(super) fn sender(&self) -> Sender {
+    pub fn sender(&self) -> Sender {
         sender(self.dial(), None, &settings(Mode::Auto)).unwrap()
     }
 
-    pub(super) fn frame_sender(&self, tag: u64) -> FrameSender {
+    pub fn frame_sender(&self, tag: u64) -> FrameSender {
         self.sender().into_stream(tag).unwrap()
     }
 
     /// Returns a peer that has said these things, and then hangs.
-    pub(super) fn script(&self, messages: &[Message]) -> Cable {
+    pub fn script(&self, messages: &[Message]) -> Cable {
         let mut peer = self.dial();
         peer.send(&[Message::Hello]);
         peer.send(messages);
@@ -60,13 +60,13 @@ impl Network {
 }
 
 pub(super) struct Service {
-    pub(super) server: Server,
-    pub(super) gpu: Gpu,
-    pub(super) network: Arc<Network>,
+    pub server: Server,
+    pub gpu: Gpu,
+    pub network: Arc<Network>,
 }
 
 impl Service {
-    pub(super) fn new(budget: u64, settings: &Settings) -> Self {
+    pub fn new(budget: u64, settings: &Settings) -> Self {
         let gpu = Gpu::builder()
             .sim(&Sim::new().unwrap())
             .budget(budget)
@@ -76,25 +76,25 @@ impl Service {
     }
 
     /// A server in the default mode, with a budget of 1 MiB.
-    pub(super) fn small() -> Self {
+    pub fn small() -> Self {
         Self::small_with(|_| {})
     }
 
     /// The same with other settings.
-    pub(super) fn small_with(change: impl FnOnce(&mut Settings)) -> Self {
+    pub fn small_with(change: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = settings(Mode::Auto);
         change(&mut settings);
         Self::new(MIB, &settings)
     }
 
     /// Returns a new buffer, and a frame ring over all of it.
-    pub(super) fn ring(&self, len: u64) -> (Buffer, FrameRing) {
+    pub fn ring(&self, len: u64) -> (Buffer, FrameRing) {
         let buffer = self.gpu.alloc(len).unwrap();
         let ring = FrameRing::builder(&buffer, ..).build().unwrap();
         (buffer, ring)
     }
 
-    pub(super) fn on(gpu: Gpu, settings: &Settings) -> Self {
+    pub fn on(gpu: Gpu, settings: &Settings) -> Self {
         let real_gpu = Some(gpu.clone()).filter(|gpu| !gpu.is_simulated());
         let network = Arc::new(Network {
             switch: Switch::new(),
@@ -110,7 +110,7 @@ impl Service {
         }
     }
 
-    pub(super) fn next(&mut self) -> Event {
+    pub fn next(&mut self) -> Event {
         self.server
             .next_event(PATIENT)
             .unwrap()
@@ -119,13 +119,13 @@ impl Service {
 
     /// Works until there is nothing to do, and checks that nothing happens meanwhile.
     #[track_caller]
-    pub(super) fn expect_quiet(&mut self) {
+    pub fn expect_quiet(&mut self) {
         let event = self.server.next_event(Duration::from_millis(20)).unwrap();
         assert!(event.is_none(), "{event:?}");
     }
 
     /// Takes the next sender, and gives it `ring`.
-    pub(super) fn accept_stream(&mut self, ring: &FrameRing) -> ConnectionId {
+    pub fn accept_stream(&mut self, ring: &FrameRing) -> ConnectionId {
         expect_event!(self, Event::Connected { .. });
         expect_event!(self, Event::StreamRequested { connection, .. });
         self.server.offer_ring(connection, ring).unwrap();
@@ -133,12 +133,12 @@ impl Service {
     }
 
     /// Connects a sender from another thread, and gives it `ring`.
-    pub(super) fn open_stream(&mut self, ring: &FrameRing) -> FrameSender {
+    pub fn open_stream(&mut self, ring: &FrameRing) -> FrameSender {
         self.open_stream_on(ring, self.network.dial(), &settings(Mode::Auto))
             .0
     }
 
-    pub(super) fn open_stream_on(
+    pub fn open_stream_on(
         &mut self,
         ring: &FrameRing,
         cable: Cable,
@@ -160,7 +160,7 @@ impl Service {
     /// Checks that none of the server's connections has anything registered, or ever let go of it
     /// too soon.
     #[track_caller]
-    pub(super) fn check_released(&self) {
+    pub fn check_released(&self) {
         for nic in self.network.nics.lock().unwrap().iter() {
             assert_eq!((nic.registered(), nic.deregistered_in_use()), (0, 0));
         }

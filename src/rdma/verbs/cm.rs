@@ -68,7 +68,7 @@ impl RawId {
 
     /// Returns the local address and the peer's. One that is not known yet is the unspecified
     /// address.
-    pub(super) fn addresses(&self) -> [SocketAddr; 2] {
+    pub fn addresses(&self) -> [SocketAddr; 2] {
         // SAFETY: the identifier lives, and begins its route with two `sockaddr_storage`s.
         let both = unsafe {
             (&raw const (*self.as_ptr()).route.addr)
@@ -85,7 +85,7 @@ impl RawId {
 
     /// Turns a request away. Destroying the identifier does so too, but not on every transport at
     /// once.
-    pub(super) fn reject(self) {
+    pub fn reject(self) {
         // SAFETY: the identifier lives, and there is no private data.
         unsafe { rdma_reject(self.as_ptr(), ptr::null(), 0) };
     }
@@ -99,10 +99,10 @@ impl Drop for RawId {
 }
 
 pub(super) struct CmEvent {
-    pub(super) kind: rdma_cm_event_type::Type,
-    pub(super) status: i32,
+    pub kind: rdma_cm_event_type::Type,
+    pub status: i32,
     /// The new identifier of a request to connect.
-    pub(super) request: Option<RawId>,
+    pub request: Option<RawId>,
 }
 
 /// Fields drop in order, so the identifier goes before its channel.
@@ -118,7 +118,7 @@ unsafe impl Send for CmId {}
 unsafe impl Sync for CmId {}
 
 impl CmId {
-    pub(super) fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let channel = Channel::new().map_err(|cause| match cause.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => system("rdma_create_event_channel")(cause),
             _ => Error::NoDevice { cause },
@@ -143,7 +143,7 @@ impl CmId {
     }
 
     /// Moves a request from its listener's channel to one of its own.
-    pub(super) fn adopt(raw: RawId) -> Result<Self> {
+    pub fn adopt(raw: RawId) -> Result<Self> {
         let channel = Channel::new().map_err(system("rdma_create_event_channel"))?;
         let id = Self { raw, channel };
         // SAFETY: both live, and no event is unacknowledged.
@@ -152,12 +152,12 @@ impl CmId {
         Ok(id)
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.channel.descriptor()
     }
 
     /// Returns the oldest event, if one has come.
-    pub(super) fn next_event(&self) -> Result<Option<CmEvent>> {
+    pub fn next_event(&self) -> Result<Option<CmEvent>> {
         let mut event = ptr::null_mut();
         // SAFETY: the channel lives and does not block.
         match checked(unsafe { rdma_get_cm_event(self.channel.0.as_ptr(), &mut event) }) {
@@ -183,7 +183,7 @@ impl CmId {
 
     /// Returns the device that the identifier is bound to. It stays open for as long as the
     /// identifier lives.
-    pub(super) fn context(&self) -> Result<NonNull<ibv_context>> {
+    pub fn context(&self) -> Result<NonNull<ibv_context>> {
         // SAFETY: the identifier lives.
         let context = NonNull::new(unsafe { (*self.raw.as_ptr()).verbs });
         context.ok_or_else(|| Error::NoDevice {
@@ -191,13 +191,13 @@ impl CmId {
         })
     }
 
-    pub(super) fn is_iwarp(&self) -> Result<bool> {
+    pub fn is_iwarp(&self) -> Result<bool> {
         // SAFETY: an open context has a device.
         Ok(unsafe { (*self.context()?.as_ref().device).transport_type }
             == ibv_transport_type::IBV_TRANSPORT_IWARP)
     }
 
-    pub(super) fn info(&self) -> Result<ConnectionInfo> {
+    pub fn info(&self) -> Result<ConnectionInfo> {
         // SAFETY: an open context has a device, whose name ends with a zero.
         let nic = unsafe { CStr::from_ptr((*self.context()?.as_ref().device).name.as_ptr()) };
         let [local, peer] = self.raw.addresses();
@@ -208,7 +208,7 @@ impl CmId {
         })
     }
 
-    pub(super) fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
+    pub fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
         let Some(mut class) = class else {
             return Ok(());
         };
@@ -220,19 +220,19 @@ impl CmId {
         .map_err(failed("setting the traffic class"))
     }
 
-    pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
+    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
         // SAFETY: the identifier lives, and the call only reads the address.
         checked(unsafe {
             rdma_bind_addr(self.raw.as_ptr(), OsSocketAddr::from(address).as_mut_ptr())
         })
     }
 
-    pub(super) fn listen(&self, backlog: usize) -> io::Result<()> {
+    pub fn listen(&self, backlog: usize) -> io::Result<()> {
         // SAFETY: the identifier lives.
         checked(unsafe { rdma_listen(self.raw.as_ptr(), backlog.try_into().unwrap_or(c_int::MAX)) })
     }
 
-    pub(super) fn resolve_address(
+    pub fn resolve_address(
         &self,
         source: Option<IpAddr>,
         peer: SocketAddr,
@@ -254,14 +254,14 @@ impl CmId {
         })
     }
 
-    pub(super) fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
+    pub fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
         // SAFETY: the identifier lives.
         checked(unsafe { rdma_resolve_route(self.raw.as_ptr(), millis(timeout)) })
     }
 
     /// Returns the attributes and the mask that take a queue pair to `state`, on the path that was
     /// found.
-    pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
+    pub fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
         // SAFETY: the struct is integers.
         let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
         attributes.qp_state = state;
@@ -272,23 +272,23 @@ impl CmId {
         Ok((attributes, mask))
     }
 
-    pub(super) fn connect(&self, queue_pair: u32) -> io::Result<()> {
+    pub fn connect(&self, queue_pair: u32) -> io::Result<()> {
         // SAFETY: the identifier lives.
         checked(unsafe { rdma_connect(self.raw.as_ptr(), &mut parameters(queue_pair)) })
     }
 
-    pub(super) fn accept(&self, queue_pair: u32) -> io::Result<()> {
+    pub fn accept(&self, queue_pair: u32) -> io::Result<()> {
         // SAFETY: the identifier lives.
         checked(unsafe { rdma_accept(self.raw.as_ptr(), &mut parameters(queue_pair)) })
     }
 
-    pub(super) fn establish(&self) -> io::Result<()> {
+    pub fn establish(&self) -> io::Result<()> {
         // SAFETY: the identifier lives.
         checked(unsafe { rdma_establish(self.raw.as_ptr()) })
     }
 
     /// This fails only if there is no connection to end.
-    pub(super) fn disconnect(&self) {
+    pub fn disconnect(&self) {
         // SAFETY: the identifier lives.
         unsafe { rdma_disconnect(self.raw.as_ptr()) };
     }

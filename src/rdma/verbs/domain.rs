@@ -51,7 +51,7 @@ unsafe impl Sync for Domain {}
 
 impl Domain {
     /// A new domain on the identifier's device.
-    pub(super) fn new(id: &Arc<CmId>) -> Result<Arc<Self>> {
+    pub fn new(id: &Arc<CmId>) -> Result<Arc<Self>> {
         // SAFETY: the context is open while the identifier lives.
         let raw = made(unsafe { ibv_alloc_pd(id.context()?.as_ptr()) })
             .map_err(failed("ibv_alloc_pd"))?;
@@ -61,7 +61,7 @@ impl Domain {
         }))
     }
 
-    pub(super) fn of_caller(domain: Arc<ProtectionDomain>) -> Arc<Self> {
+    pub fn of_caller(domain: Arc<ProtectionDomain>) -> Arc<Self> {
         Arc::new(Self {
             // SAFETY: the pointer is kept beside its owner, and is not freed here.
             raw: unsafe { domain.pd() },
@@ -69,7 +69,7 @@ impl Domain {
         })
     }
 
-    pub(super) fn as_ptr(&self) -> *mut ibv_pd {
+    pub fn as_ptr(&self) -> *mut ibv_pd {
         self.raw.as_ptr()
     }
 
@@ -90,7 +90,7 @@ impl Domain {
     /// # Safety
     ///
     /// The memory must be free for a NIC to change while the region lives.
-    pub(super) unsafe fn register(
+    pub unsafe fn register(
         self: &Arc<Self>,
         address: u64,
         len: u64,
@@ -117,7 +117,7 @@ impl Domain {
     }
 
     /// Registers a range of a dma-buf, which work requests will name by `address`.
-    pub(super) fn register_dma_buf(
+    pub fn register_dma_buf(
         self: &Arc<Self>,
         (file, offset, len): DmaBufRange,
         address: u64,
@@ -139,7 +139,7 @@ impl Domain {
 
     /// `register_dma_buf` through an mlx5 NIC's data-direct port. It gives `None` if libmlx5 lacks
     /// that call.
-    pub(super) fn register_data_direct(
+    pub fn register_data_direct(
         self: &Arc<Self>,
         (file, offset, len): DmaBufRange,
         address: u64,
@@ -186,8 +186,8 @@ impl Drop for Domain {
 /// Registered memory, which is deregistered on drop.
 pub(super) struct Region {
     raw: NonNull<ibv_mr>,
-    pub(super) lkey: u32,
-    pub(super) rkey: u32,
+    pub lkey: u32,
+    pub rkey: u32,
     _domain: Arc<Domain>,
 }
 

@@ -143,7 +143,7 @@ pub(super) struct VerbsLink {
 
 impl VerbsLink {
     /// A queue pair on the identifier's device, with its receives posted.
-    pub(super) fn new(id: &Arc<CmId>, domain: &Arc<Domain>, gate: Gate) -> Result<Self> {
+    pub fn new(id: &Arc<CmId>, domain: &Arc<Domain>, gate: Gate) -> Result<Self> {
         let channel = CompletionChannel::new(id)?;
         let messages = MessageBuffers::new(domain)?;
         let mut pair = QueuePair::new(domain, &channel, BUFFERS as u32)?;
@@ -171,12 +171,12 @@ impl VerbsLink {
         self.running.as_mut().ok_or(Error::Ended)
     }
 
-    pub(super) fn number(&mut self) -> Result<u32> {
+    pub fn number(&mut self) -> Result<u32> {
         Ok(self.running()?.0.number())
     }
 
     /// Connects the queue pair. On iWARP the kernel does this.
-    pub(super) fn make_ready(&mut self) -> Result<()> {
+    pub fn make_ready(&mut self) -> Result<()> {
         let (pair, _) = self.running.as_mut().ok_or(Error::Ended)?;
         [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS]
             .into_iter()

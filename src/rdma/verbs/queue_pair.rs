@@ -42,7 +42,7 @@ pub(super) struct CompletionChannel {
 unsafe impl Send for CompletionChannel {}
 
 impl CompletionChannel {
-    pub(super) fn new(id: &Arc<CmId>) -> Result<Self> {
+    pub fn new(id: &Arc<CmId>) -> Result<Self> {
         // SAFETY: the context is open while the identifier lives.
         let raw = made(unsafe { ibv_create_comp_channel(id.context()?.as_ptr()) });
         let channel = Self {
@@ -53,13 +53,13 @@ impl CompletionChannel {
         Ok(channel)
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel lives, and its descriptor is open until it is dropped.
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 
     /// Takes the event that an armed queue has raised, and says whether there was one.
-    pub(super) fn take_event(&self) -> Result<bool> {
+    pub fn take_event(&self) -> Result<bool> {
         let mut queue = ptr::null_mut();
         let mut context = ptr::null_mut();
         // SAFETY: the channel lives and does not block.
@@ -100,10 +100,10 @@ impl Drop for CompletionQueue {
 
 /// One request for the send queue.
 pub(super) struct SendRequest {
-    pub(super) id: u64,
-    pub(super) source: ibv_sge,
+    pub id: u64,
+    pub source: ibv_sge,
     /// Where it is written. Without this it is a message.
-    pub(super) target: Option<rdma_t>,
+    pub target: Option<rdma_t>,
 }
 
 /// It must be dropped before its channel. Once it has been, the NIC touches no memory for it.
@@ -118,11 +118,7 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// A queue pair that holds `depth` requests each way.
-    pub(super) fn new(
-        domain: &Arc<Domain>,
-        channel: &CompletionChannel,
-        depth: u32,
-    ) -> Result<Self> {
+    pub fn new(domain: &Arc<Domain>, channel: &CompletionChannel, depth: u32) -> Result<Self> {
         let channel = channel.raw.as_ptr();
         // SAFETY: the channel and its context live.
         let completions = made(unsafe {
@@ -170,13 +166,13 @@ impl QueuePair {
         })
     }
 
-    pub(super) fn number(&self) -> u32 {
+    pub fn number(&self) -> u32 {
         // SAFETY: the queue pair lives.
         unsafe { self.raw.as_ref().qp_num }
     }
 
     /// Moves to the next state, with the path that the connection manager has found.
-    pub(super) fn move_to(&mut self, state: ibv_qp_state::Type, id: &CmId) -> Result<()> {
+    pub fn move_to(&mut self, state: ibv_qp_state::Type, id: &CmId) -> Result<()> {
         let (mut attributes, mask) = id.attributes(state)?;
         // Only where the transport has this timer does the mask name it.
         attributes.min_rnr_timer = RNR_TIMER;
@@ -189,7 +185,7 @@ impl QueuePair {
     ///
     /// `target` must be registered, and free for the NIC to change, until the request completes or
     /// this is dropped.
-    pub(super) unsafe fn post_receive(&mut self, id: u64, mut target: ibv_sge) -> Result<()> {
+    pub unsafe fn post_receive(&mut self, id: u64, mut target: ibv_sge) -> Result<()> {
         let mut request = ibv_recv_wr {
             wr_id: id,
             next: ptr::null_mut(),
@@ -206,7 +202,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// Each source must stay registered until its request completes or this is dropped.
-    pub(super) unsafe fn post_sends(&mut self, requests: &mut [SendRequest]) -> Result<()> {
+    pub unsafe fn post_sends(&mut self, requests: &mut [SendRequest]) -> Result<()> {
         let mut chain: Vec<ibv_send_wr> = (requests.iter_mut())
             .map(|SendRequest { id, source, target }| {
                 // SAFETY: the struct is integers and pointers.
@@ -238,7 +234,7 @@ impl QueuePair {
     }
 
     /// Empties the completion queue into `take`.
-    pub(super) fn poll(&mut self, mut take: impl FnMut(&ibv_wc)) -> Result<()> {
+    pub fn poll(&mut self, mut take: impl FnMut(&ibv_wc)) -> Result<()> {
         // SAFETY: the struct is integers.
         let mut batch: [ibv_wc; 16] = unsafe { mem::zeroed() };
         loop {
@@ -260,7 +256,7 @@ impl QueuePair {
     }
 
     /// Makes the next completion raise an event on the channel.
-    pub(super) fn arm(&mut self) -> Result<()> {
+    pub fn arm(&mut self) -> Result<()> {
         // SAFETY: the queue lives.
         checked(unsafe { ibv_req_notify_cq(self.completions.0.as_ptr(), 0) })
             .map_err(failed("ibv_req_notify_cq"))

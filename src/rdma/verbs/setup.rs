@@ -161,7 +161,7 @@ pub(crate) struct ListeningPort {
 }
 
 impl ListeningPort {
-    pub(crate) fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
+    pub fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
         let id = CmId::new()?;
         id.set_traffic_class(settings.traffic_class)?;
         id.bind(address)

@@ -40,13 +40,13 @@ pub(super) enum Need {
 
 /// How to wake a waiter that does not block a thread.
 pub(super) struct Wakeup {
-    pub(super) waker: Waker,
+    pub waker: Waker,
     /// Its request, so that its cost can follow what other leases come to hold.
-    pub(super) wanted: Wanted,
+    pub wanted: Wanted,
     /// What it would cost as one slot of its own pages.
-    pub(super) plain_cost: Amount,
+    pub plain_cost: Amount,
     /// When to wake it even if its turn has not come.
-    pub(super) at: Option<Instant>,
+    pub at: Option<Instant>,
 }
 
 struct Waiter {
@@ -98,17 +98,17 @@ pub(super) struct WaitQueue {
 }
 
 impl WaitQueue {
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.waiters.len()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// Records what a request needs. It keeps its place if it has a ticket, and joins the end if
     /// not. Returns whether it needed something else before, which may let those behind it go.
-    pub(super) fn join(
+    pub fn join(
         &mut self,
         ticket: &mut Option<Ticket>,
         need: Need,
@@ -140,7 +140,7 @@ impl WaitQueue {
     }
 
     /// Removes a waiter, and returns its wake-up for the caller to drop outside the lock.
-    pub(super) fn leave(&mut self, ticket: Ticket) -> Option<Wakeup> {
+    pub fn leave(&mut self, ticket: Ticket) -> Option<Wakeup> {
         let wakeup = self.replace_wakeup(ticket, None);
         self.waiters.remove(&ticket);
         self.contenders.remove(&ticket);
@@ -148,7 +148,7 @@ impl WaitQueue {
     }
 
     /// Whether a waiter's time is up. Then its leaving changes nothing for the others.
-    pub(super) fn has_expired(&self, ticket: Ticket, now: Instant) -> bool {
+    pub fn has_expired(&self, ticket: Ticket, now: Instant) -> bool {
         self.waiters
             .get(&ticket)
             .is_some_and(|waiter| waiter.has_expired(now))
@@ -170,11 +170,7 @@ impl WaitQueue {
     }
 
     /// Sets how a waiter is woken, and returns the wake-up that is left over.
-    pub(super) fn replace_wakeup(
-        &mut self,
-        ticket: Ticket,
-        wakeup: Option<Wakeup>,
-    ) -> Option<Wakeup> {
+    pub fn replace_wakeup(&mut self, ticket: Ticket, wakeup: Option<Wakeup>) -> Option<Wakeup> {
         let Some(waiter) = self.waiters.get_mut(&ticket) else {
             return wakeup;
         };
@@ -191,12 +187,12 @@ impl WaitQueue {
     }
 
     /// The time of the earliest wake-up that has one.
-    pub(super) fn next_timer(&self) -> Option<Instant> {
+    pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first().map(|&(at, _)| at)
     }
 
     /// Starts the grace periods anew, twice as long, once the live leases count as long-lived.
-    pub(super) fn double_grace(&mut self) {
+    pub fn double_grace(&mut self) {
         self.first_active = 0;
         for waiter in self
             .waiters
@@ -210,7 +206,7 @@ impl WaitQueue {
 
     /// Works out what the waiters ahead of a user's request leave for it. One with no ticket is
     /// behind all.
-    pub(super) fn ahead_of(
+    pub fn ahead_of(
         &mut self,
         ticket: Option<Ticket>,
         user: User,
@@ -225,7 +221,7 @@ impl WaitQueue {
 
     /// Moves the wakers of the polled requests whose turn or time has come to `due`. Returns when
     /// the next one falls due if nothing changes. `cost` tells what a request would cost now.
-    pub(super) fn take_due_wakers(
+    pub fn take_due_wakers(
         &mut self,
         budget: &Budget,
         now: Instant,
@@ -306,11 +302,11 @@ pub(super) struct Ahead {
     /// For each user, whether one of those waiters is still short of room.
     blocked: [bool; 2],
     /// When the first of them stops holding others back. It is `None` if all have stepped aside.
-    pub(super) changes_at: Option<Instant>,
+    pub changes_at: Option<Instant>,
 }
 
 impl Ahead {
-    pub(super) fn new(budget: &Budget) -> Self {
+    pub fn new(budget: &Budget) -> Self {
         Self {
             set_aside: budget.leased,
             blocked: [false; 2],
@@ -320,7 +316,7 @@ impl Ahead {
 
     /// Returns the room that is left for a later lease. With `None` it must wait even if it would
     /// cost nothing, since sharing a slot keeps that slot leased.
-    pub(super) fn room(&self, budget: &Budget, user: User) -> Option<Amount> {
+    pub fn room(&self, budget: &Budget, user: User) -> Option<Amount> {
         (!self.blocked[user as usize]).then(|| budget.lease_room(&self.set_aside, user))
     }
 

@@ -15,33 +15,33 @@ use crate::{
 /// What the window holds, and what it has asked for since the last reading.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Demand {
-    pub(super) mapped: u64,
-    pub(super) leased: u64,
+    pub mapped: u64,
+    pub leased: u64,
     /// The most that the window can ever hold.
-    pub(super) max_budget: u64,
+    pub max_budget: u64,
     /// The most that leases have held or waited for together.
-    pub(super) peak_leases: u64,
+    pub peak_leases: u64,
     /// Whether it has had to evict, or been refused.
-    pub(super) was_short: bool,
+    pub was_short: bool,
 }
 
 /// What the window may hold, from one reading of BAR1.
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     /// What it could hold if no other process's window took a share.
-    pub(super) alone: u64,
-    pub(super) now: u64,
+    pub alone: u64,
+    pub now: u64,
 }
 
 /// A slot that is about to be mapped.
 #[derive(Clone, Copy)]
 pub(super) struct Claim {
-    pub(super) bytes: u64,
-    pub(super) is_leased: bool,
+    pub bytes: u64,
+    pub is_leased: bool,
     /// What all the window's leases hold, this slot included if it is leased.
-    pub(super) leased: u64,
+    pub leased: u64,
     /// What the window holds, this slot included.
-    pub(super) mapped: u64,
+    pub mapped: u64,
 }
 
 impl Claim {
@@ -68,7 +68,7 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    pub(crate) fn new(
+    pub fn new(
         read_bar1: impl Fn() -> Option<Bar1> + Send + Sync + 'static,
         has_pin_cap: bool,
         kind: BudgetKind,

@@ -125,7 +125,7 @@ fn process_number() -> u64 {
 }
 
 impl Peers {
-    pub(crate) fn new(ledger: Ledger, process_cap: Option<u64>) -> Self {
+    pub fn new(ledger: Ledger, process_cap: Option<u64>) -> Self {
         let peers = Self {
             ledger,
             process_cap,

@@ -58,8 +58,8 @@ pub(crate) enum Seccomp {
 /// Which of the lookups with side effects the user allows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AllowedLookups {
-    pub(crate) ipc: bool,
-    pub(crate) seccomp: Seccomp,
+    pub ipc: bool,
+    pub seccomp: Seccomp,
 }
 
 impl AllowedLookups {
@@ -74,7 +74,7 @@ impl AllowedLookups {
     }
 
     /// Fails if no lookup could find `cudaMalloc` memory here. It makes no CUDA call.
-    pub(crate) fn check_any(self) -> Result<()> {
+    pub fn check_any(self) -> Result<()> {
         if self.ipc {
             return Ok(());
         }
@@ -273,7 +273,7 @@ impl Candidate {
 pub(super) struct Lookups([Candidate; 4]);
 
 impl Lookups {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         let all: [Box<dyn Lookup>; 4] = [
             Box::new(Descriptor),
             Box::<ShareRequest>::default(),
@@ -288,7 +288,7 @@ impl Lookups {
     }
 
     /// About how long `find` takes for `blocks` blocks that are like `first`.
-    pub(super) fn time(&self, first: &Block, blocks: u32) -> Duration {
+    pub fn time(&self, first: &Block, blocks: u32) -> Duration {
         let serving = self
             .0
             .iter()
@@ -298,7 +298,7 @@ impl Lookups {
 
     /// Takes a reference to each block's object, by the first lookup that can. With no `prover`, as
     /// in the back end's self-test, only the first lookup is tried.
-    pub(super) fn find(
+    pub fn find(
         &self,
         driver: &Arc<Driver>,
         blocks: &[Block],

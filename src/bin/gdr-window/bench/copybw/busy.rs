@@ -28,7 +28,7 @@ pub(super) struct BusyProcess(Child);
 
 impl BusyProcess {
     /// Returns once all of its threads have started.
-    pub(super) fn start() -> Result<Self> {
+    pub fn start() -> Result<Self> {
         let child = Command::new(env::current_exe()?)
             .arg("keep-busy")
             .stdin(Stdio::piped())
