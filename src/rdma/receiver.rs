@@ -99,8 +99,7 @@ impl<'a> Incoming<'a> {
 /// Receives from a [`Sender`](super::Sender) into ranges of device buffers. From
 /// [`Listener::accept`](super::Listener::accept). Dropping it closes the connection.
 ///
-/// It takes single transfers, and declines frame streams. Those need a
-/// [`Server`](super::Server).
+/// It takes single transfers, and declines frame streams. Those need a [`Server`](super::Server).
 #[derive(derive_more::Debug)]
 #[debug("Receiver(open: {})", self.0.inbound.connection.is_open())]
 pub struct Receiver(ProcessLocal<Blocking>);

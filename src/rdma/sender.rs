@@ -159,8 +159,7 @@ impl Sender {
     }
 }
 
-/// Fills a receiver's [`FrameRing`](super::FrameRing). From
-/// [`Sender::into_stream`].
+/// Fills a receiver's [`FrameRing`](super::FrameRing). From [`Sender::into_stream`].
 ///
 /// Up to 32 frames are in flight. Each arrives whole and in order, or not at all, and none arrives
 /// after one that was lost. Only [`flush`](Self::flush) tells that they have arrived.

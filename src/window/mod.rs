@@ -30,7 +30,7 @@ mod watch;
 
 use std::{
     ops::Range,
-    sync::{Arc, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -127,7 +127,7 @@ impl Window {
     }
 
     fn lock(&self) -> TableGuard<'_> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+        sync::lock(&self.table)
     }
 
     /// Waits for another thread's driver call or copy, which always ends.
@@ -510,18 +510,16 @@ impl Window {
         ahead: bool,
     ) -> (TableGuard<'a>, Result<(), MapError>) {
         let map = table.regions.get(&region.id).map(|state| state.map.clone());
-        let leased = table.budget.leased_bytes();
-        let is_leased = table.entries.get(&id).is_some_and(|slot| slot.leases > 0);
+        let bytes = range::len(pages);
         let claim = Claim {
-            bytes: range::len(pages),
-            leased,
-            is_leased,
+            bytes,
+            leased: table.budget.leased_bytes(),
+            is_leased: table.entries.get(&id).is_some_and(|slot| slot.leases > 0),
             mapped: table.budget.mapped,
         };
         drop(table);
         let started = Instant::now();
         let address = pages.start;
-        let bytes = range::len(pages);
         let kind = region.user;
         let mapped = match map {
             Some(map) => self.config.space.map(claim, || map(pages.clone())),

@@ -60,6 +60,11 @@ pub(super) fn sleep(_time: Duration) {
     std::thread::sleep(_time);
 }
 
+/// No user code runs under the window's locks, so poison says nothing about their data.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Waits for a signal, or until the deadline if there is one.
 pub(super) fn wait<'a, T>(
     signal: &Condvar,

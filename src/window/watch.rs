@@ -1,11 +1,11 @@
 //! A watch on memory that its owner may free, so that the window can unmap the slots over it.
 
-use std::{
-    ops::Range,
-    sync::{Arc, PoisonError},
-};
+use std::{ops::Range, sync::Arc};
 
-use super::{region::RawRegion, sync::Mutex};
+use super::{
+    region::RawRegion,
+    sync::{Mutex, lock},
+};
 
 /// Returns the parts of a region that their owner has freed.
 pub(crate) type FindFreed = Box<dyn Fn() -> Vec<Range<u64>> + Send>;
@@ -28,20 +28,13 @@ impl Watch {
     }
 
     pub fn find_freed(&self) -> Vec<Range<u64>> {
-        let find_freed = self
-            .find_freed
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        find_freed
+        lock(&self.find_freed)
             .as_ref()
             .map_or_else(Vec::new, |find_freed| find_freed())
     }
 
     /// Waits for a check that is under way, and drops all that the checks use.
     pub fn end(&self) {
-        *self
-            .find_freed
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.find_freed) = None;
     }
 }

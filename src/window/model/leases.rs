@@ -119,9 +119,8 @@ fn a_small_lease_comes_after_a_large_request(model: &Model, small: Range<u64>) {
     model.until_queued(1);
     let small = model.lease_in_turn(small, &granted, 1);
     drop(in_the_way);
-    [large, small]
-        .into_iter()
-        .for_each(|thread| thread.join().unwrap());
+    large.join().unwrap();
+    small.join().unwrap();
 }
 
 #[test]
@@ -148,9 +147,8 @@ fn waiters_are_served_in_order_of_arrival() {
         let second = model.lease_in_turn(2..3, &granted, 1);
         model.until_queued(2);
         drop(in_the_way);
-        [first, second]
-            .into_iter()
-            .for_each(|thread| thread.join().unwrap());
+        first.join().unwrap();
+        second.join().unwrap();
     });
 }
 

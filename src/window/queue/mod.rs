@@ -360,10 +360,9 @@ impl Ahead {
         self.changes_at = earlier(self.changes_at, earlier(Some(ends), waiter.expires));
         match waiter.need {
             Need::Lease(user, cost) if has_room => self.set_aside[user] += cost,
-            Need::Lease(user, mut cost) => {
+            Need::Lease(user, cost) => {
                 // The other user may go on, but only within what this waiter will leave it.
-                cost += budget.long_leased[user];
-                self.set_aside[user] = self.set_aside[user].max(cost);
+                self.set_aside[user] = self.set_aside[user].max(cost + budget.long_leased[user]);
                 self.blocked[user as usize] = true;
             }
             Need::Copy | Need::Nothing => self.blocked = [true; 2],

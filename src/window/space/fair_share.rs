@@ -43,11 +43,11 @@ pub(super) fn fair_share(usable: u64, needed: u64, peers: &[Peer]) -> u64 {
         let mut too_high = usable + 1;
         while level + 1 < too_high {
             let middle = level.midpoint(too_high);
-            *(if fits(middle) {
-                &mut level
+            if fits(middle) {
+                level = middle
             } else {
-                &mut too_high
-            }) = middle;
+                too_high = middle
+            }
         }
         fits(level).then_some(level)
     };

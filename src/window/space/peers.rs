@@ -96,6 +96,7 @@ struct State {
 }
 
 /// What the ledger says of the other windows.
+#[derive(Default)]
 struct Others {
     peers: Vec<Peer>,
     claimed: u64,
@@ -181,11 +182,7 @@ impl Peers {
         let needed = read(Column::Needed);
         let wanted = read(Column::Wanted);
         let updated = read(Column::Updated);
-        let mut others = Others {
-            peers: Vec::new(),
-            claimed: 0,
-            stuck: 0,
-        };
+        let mut others = Others::default();
         for (place, &claimed) in claimed.iter().filter(|&(&place, _)| includes(place)) {
             others.claimed += claimed;
             let [needed, wanted, updated] =

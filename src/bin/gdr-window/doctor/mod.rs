@@ -5,7 +5,7 @@ mod findings;
 mod nvml;
 mod text;
 
-use std::{fmt, io};
+use std::io;
 
 use anyhow::Result;
 use clap::Args;
@@ -29,12 +29,6 @@ struct Report {
     #[serde(flatten)]
     findings: Findings,
     advice: Vec<Advice>,
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        text::write(f, &self.findings, &self.advice)
-    }
 }
 
 /// Whatever it finds is a result. It fails only if a GPU was named that is not there.

@@ -3,8 +3,9 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::{
+    Report,
     advice::Advice,
-    findings::{Findings, GpuFindings, Verdict},
+    findings::{GpuFindings, Verdict},
     nvml::User,
 };
 use crate::report::size;
@@ -98,55 +99,58 @@ fn write_gpu(f: &mut Formatter, gpu: &GpuFindings) -> Result {
     Ok(())
 }
 
-pub fn write(f: &mut Formatter, findings: &Findings, advice: &[Advice]) -> Result {
-    if findings.simulated {
-        writeln!(
-            f,
-            "The GPU and its figures are simulated. The machine's are real.\n"
-        )?;
-    }
-    let container = if findings.container {
-        ", in a container"
-    } else {
-        ""
-    };
-    writeln!(f, "gdr-window {}{container}", findings.version)?;
-    line(f, "Linux", findings.kernel.as_deref().unwrap_or("unknown"))?;
-    let driver = findings.driver_version.as_deref();
-    line(f, "NVIDIA driver", driver.unwrap_or("none found"))?;
-    line(f, "CUDA", &findings.cuda)?;
-    if let Some(list) = &findings.cuda_visible_devices {
-        line(f, "Visible GPUs", format!("CUDA_VISIBLE_DEVICES={list}"))?;
-    }
-    line(f, "gdrcopy", &findings.gdrcopy)?;
-    line(f, "RDMA", &findings.rdma)?;
-    line(f, "The send command", &findings.send)?;
-    match &findings.mps_pipe {
-        Some(pipe) => line(f, "MPS", format!("a control pipe is at {pipe}")),
-        None => line(f, "MPS", "no"),
-    }?;
-    let limits = &findings.limits;
-    for (label, limit) in [
-        ("Address space", limits.address_space.map(size)),
-        ("Locked memory", limits.locked_memory.map(size)),
-        (
-            "Open files",
-            limits.open_files.map(|count| count.to_string()),
-        ),
-    ] {
-        line(f, label, limit.as_deref().unwrap_or("unlimited"))?;
-    }
-    for gpu in &findings.gpus {
-        write_gpu(f, gpu)?;
-    }
-
-    let none = if advice.is_empty() { ": none" } else { "" };
-    writeln!(f, "\nAdvice{none}")?;
-    for Advice { gpu, text, .. } in advice {
-        match gpu {
-            Some(index) => writeln!(f, "  - GPU {index}: {text}"),
-            None => writeln!(f, "  - {text}"),
+impl Display for Report {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let Self { findings, advice } = self;
+        if findings.simulated {
+            writeln!(
+                f,
+                "The GPU and its figures are simulated. The machine's are real.\n"
+            )?;
+        }
+        let container = if findings.container {
+            ", in a container"
+        } else {
+            ""
+        };
+        writeln!(f, "gdr-window {}{container}", findings.version)?;
+        line(f, "Linux", findings.kernel.as_deref().unwrap_or("unknown"))?;
+        let driver = findings.driver_version.as_deref();
+        line(f, "NVIDIA driver", driver.unwrap_or("none found"))?;
+        line(f, "CUDA", &findings.cuda)?;
+        if let Some(list) = &findings.cuda_visible_devices {
+            line(f, "Visible GPUs", format!("CUDA_VISIBLE_DEVICES={list}"))?;
+        }
+        line(f, "gdrcopy", &findings.gdrcopy)?;
+        line(f, "RDMA", &findings.rdma)?;
+        line(f, "The send command", &findings.send)?;
+        match &findings.mps_pipe {
+            Some(pipe) => line(f, "MPS", format!("a control pipe is at {pipe}")),
+            None => line(f, "MPS", "no"),
         }?;
+        let limits = &findings.limits;
+        for (label, limit) in [
+            ("Address space", limits.address_space.map(size)),
+            ("Locked memory", limits.locked_memory.map(size)),
+            (
+                "Open files",
+                limits.open_files.map(|count| count.to_string()),
+            ),
+        ] {
+            line(f, label, limit.as_deref().unwrap_or("unlimited"))?;
+        }
+        for gpu in &findings.gpus {
+            write_gpu(f, gpu)?;
+        }
+
+        let none = if advice.is_empty() { ": none" } else { "" };
+        writeln!(f, "\nAdvice{none}")?;
+        for Advice { gpu, text, .. } in advice {
+            match gpu {
+                Some(index) => writeln!(f, "  - GPU {index}: {text}"),
+                None => writeln!(f, "  - {text}"),
+            }?;
+        }
+        Ok(())
     }
-    Ok(())
 }
