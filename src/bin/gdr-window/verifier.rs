@@ -10,12 +10,13 @@ use gdr_window::{Buffer, Gpu, GpuBuilder, sim::Sim};
 
 use crate::{
     options::Opened,
-    pattern::{pieces, same},
+    pattern::{Pattern, pieces},
 };
 
 /// So many bytes on either side of a range are marked, to find a copy that goes past it.
 pub const MARGIN: u64 = 4096;
-const MARK: [u8; MARGIN as usize] = [0xA5; MARGIN as usize];
+/// It differs with each position, and from every pattern that a command copies.
+const MARK: Pattern = Pattern(u64::MAX);
 
 pub enum Verifier {
     Cuda(Arc<CudaContext>),
@@ -35,7 +36,7 @@ pub fn address(buffer: &Buffer, offset: u64, len: usize) -> Result<u64> {
 /// before its buffer does.
 fn margins(buffer: &Buffer, offset: u64) -> impl Iterator<Item = (u64, usize)> {
     let before = pieces(offset.saturating_sub(MARGIN)..offset, MARGIN);
-    before.chain([(buffer.len() - MARGIN, MARK.len())])
+    before.chain([(buffer.len() - MARGIN, MARGIN as usize)])
 }
 
 impl Verifier {
@@ -89,14 +90,18 @@ impl Verifier {
     }
 
     pub fn mark_margins(&self, buffer: &Buffer, offset: u64) -> Result<()> {
-        margins(buffer, offset).try_for_each(|(at, len)| self.write(buffer, at, &MARK[..len]))
+        margins(buffer, offset).try_for_each(|(at, len)| {
+            let mut bytes = vec![0; len];
+            MARK.fill(at, &mut bytes);
+            self.write(buffer, at, &bytes)
+        })
     }
 
     pub fn check_margins(&self, buffer: &Buffer, offset: u64) -> Result<()> {
         margins(buffer, offset).try_for_each(|(at, len)| {
             let mut seen = vec![0; len];
             self.read(buffer, at, &mut seen)?;
-            same(at, &seen, &MARK[..len])
+            MARK.check(at, &seen)
                 .context("a byte beside the range has changed; report this fault")
         })
     }

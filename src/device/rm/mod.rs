@@ -338,7 +338,6 @@ impl Rm {
         Self::open_card(open_control()?, card, cuda_version, Arc::default())
     }
 
-    // Where a question fails, the driver is too old for the feature, or the GPU does not have it.
     fn is_split_by_mig(&self) -> bool {
         let mut entry = abi::InfoEntry {
             index: abi::MIG_MODE,
@@ -406,6 +405,8 @@ pub(crate) fn check_gpus_map(
         |card: &abi::Card| visible.is_none_or(|all| all.iter().any(|pci| is_at(card, pci)));
     let mut outcome = Err(Unavailable::UnlistedGpu("any address".into()));
     for card in cards(&open_control()?)?.filter(is_visible) {
+        // Where a question fails, the driver is too old for the feature, or the GPU does not have
+        // it.
         match Rm::open_alone(&card, cuda_version) {
             Ok(rm) if rm.is_confidential() => {
                 return Err(Unavailable::Isolated("confidential computing is on"));

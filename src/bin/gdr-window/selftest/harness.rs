@@ -10,9 +10,11 @@ use crate::{errors::skip, model::Model, options::GpuOptions, report::size, verif
 
 pub const ROUTES: [Route; 3] = [Route::Window, Route::Engine, Route::Auto];
 
-/// Checks that a call failed, and with this kind of error.
+/// Checks that a call failed before any byte moved, and with this kind of error.
 pub fn refused<T: Debug>(what: &str, result: Result<T, Error>, kind: ErrorKind) -> Result<()> {
-    refused_as(what, result, |error| error.kind() == kind)
+    refused_as(what, result, |error| {
+        error.kind() == kind && !matches!(error, Error::Partial { .. })
+    })
 }
 
 /// Checks that a call failed, and with an error that `is_right` accepts.
