@@ -3,10 +3,11 @@
 //! | Call | Fails a capture | Holds up other threads' CUDA calls until the work has ended |
 //! |---|---|---|
 //! | `cuCtxRecordEvent`, `cuCtxSynchronize` | Yes | No |
-//! | `cuMemFree` | No | Yes, which beside a persistent kernel is for ever |
+//! | `cuMemFree`, loading a module | No | Yes, which beside a persistent kernel is for ever |
 //!
 //! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a
-//! program that never stops making graphs.
+//! program that never stops making graphs. Unloading a module also waits, and does neither harm,
+//! but each wait would first have to load one.
 
 use std::{
     sync::{Arc, Mutex},
