@@ -58,20 +58,23 @@ impl Failure {
     }
 }
 
-fn errno_of(error: &Error) -> c_int {
-    match error.kind() {
-        // Only when the system has refused a descriptor. If leases hold all the slots that the
-        // limit on open files allows, a mapping can still slide.
-        _ if matches!(
-            error.reason(),
-            Error::BarFull {
-                limit: Limit::OpenFiles,
-                ..
-            }
-        ) =>
-        {
-            libc::EMFILE
+/// Whether the system has refused a descriptor. That differs from leases holding all the slots that
+/// the limit on open files allows, in which case a mapping can still slide.
+fn is_out_of_descriptors(error: &Error) -> bool {
+    matches!(
+        error.reason(),
+        Error::BarFull {
+            limit: Limit::OpenFiles,
+            ..
         }
+    )
+}
+
+fn errno_of(error: &Error) -> c_int {
+    if is_out_of_descriptors(error) {
+        return libc::EMFILE;
+    }
+    match error.kind() {
         ErrorKind::NoRoom | ErrorKind::TooLong | ErrorKind::OutOfMemory => libc::ENOMEM,
         ErrorKind::InvalidInput
         | ErrorKind::OutOfBounds
@@ -85,8 +88,7 @@ fn errno_of(error: &Error) -> c_int {
 
 /// Whether an error means that the budget or BAR1 has no room.
 pub fn is_lack_of_room(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong)
-        && errno_of(error) != libc::EMFILE
+    matches!(error.kind(), ErrorKind::NoRoom | ErrorKind::TooLong) && !is_out_of_descriptors(error)
 }
 
 impl From<Error> for Failure {
