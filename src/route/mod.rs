@@ -162,13 +162,13 @@ pub(crate) fn copy_file(
     })
 }
 
-#[cfg(feature = "rdma")]
 /// Copies between `offset` and page-locked memory to which no reference may be made, because a
 /// peer can write to it.
 ///
 /// # Safety
 ///
 /// The host side must be valid for `len` bytes during the call.
+#[cfg(feature = "rdma")]
 #[allow(unsafe_code)]
 pub(crate) unsafe fn copy_raw(
     buffer: &BufferState,

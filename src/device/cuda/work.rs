@@ -6,8 +6,10 @@
 //! | `cuMemFree`, loading a module | No | Yes, which beside a persistent kernel is for ever |
 //!
 //! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a
-//! program that never stops making graphs. Unloading a module also waits, and does neither harm,
-//! but each wait would first have to load one.
+//! program that never stops making graphs.
+//!
+//! `cuModuleUnload` also waits for the work, and neither fails a capture nor holds up other threads.
+//! It cannot serve, because each wait would first have to load a module.
 
 use std::{
     sync::{Arc, Mutex},
