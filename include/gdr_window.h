@@ -695,7 +695,7 @@ gdrw_status gdrw_buffer_wait_for(const gdrw_buffer *buffer, void *stream);
 // Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
 // host memory stays bounded, and the file's own position is neither used nor moved. A file that is
 // too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
-// was copied.
+// was copied. Any offset and length work with `O_DIRECT` too.
 gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
                                        uint64_t offset,
                                        uint64_t len,
@@ -703,7 +703,9 @@ gdrw_status gdrw_buffer_copy_from_file(const gdrw_buffer *buffer,
                                        uint64_t file_offset);
 
 // Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
-// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
+// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused. With
+// `O_DIRECT`, a part of a block at either end goes through the page cache, and the flag is cleared
+// for just that write.
 gdrw_status gdrw_buffer_copy_to_file(const gdrw_buffer *buffer,
                                      uint64_t offset,
                                      uint64_t len,

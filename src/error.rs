@@ -509,9 +509,7 @@ fn file_remedy(cause: &io::Error) -> &'static str {
         StorageFull | QuotaExceeded | WriteZero => "make room on its disk",
         FileTooLarge => "check `ulimit -f` and the file system's limit",
         NotSeekable => "a pipe or a socket has no offsets, so copy it through host memory",
-        InvalidInput => {
-            "with O_DIRECT, the offset and the length must be multiples of the block size"
-        }
+        InvalidInput => "check that this kind of file allows such an offset and length",
         _ if cause.raw_os_error() == Some(libc::EBADF) => "open the file for that kind of access",
         _ => "check the file and its disk",
     }

@@ -178,7 +178,8 @@ impl Buffer {
     ///
     /// Several threads read, and host memory stays bounded. The file's own position is neither used
     /// nor moved. A file that is too short raises EOFError, and one that cannot be read OSError.
-    /// The exception's `done` is the number of bytes that were copied.
+    /// The exception's `done` is the number of bytes that were copied. Any offset and length work
+    /// with O_DIRECT too.
     #[pyo3(
         signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
         text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"
@@ -203,7 +204,9 @@ impl Buffer {
     /// Write the buffer to an open binary file at `file_offset`, as `copy_from_file` reads one.
     ///
     /// A full disk raises OSError, whose `done` is the number of bytes that are known to be
-    /// written. A file that is open for appending raises ValueError.
+    /// written. A file that is open for appending raises ValueError. With O_DIRECT, a part of a
+    /// block at either end goes through the page cache, and the flag is cleared for just that
+    /// write.
     #[pyo3(
         signature = (file, file_offset, *, offset=ByteCount(0), nbytes=None, wait=None),
         text_signature = "($self, file, file_offset, *, offset=0, nbytes=None, wait=None)"

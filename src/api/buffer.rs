@@ -364,8 +364,8 @@ impl Buffer {
     ///
     /// Several threads read straight into the engine's staging buffers, so host memory stays
     /// bounded and no BAR1 is used, whatever the GPU's default route. The file's own position is
-    /// neither used nor moved. With `O_DIRECT`, the file offset and the length must be multiples of
-    /// the file's block size.
+    /// neither used nor moved. Any offset and length work with `O_DIRECT` too, and bypass the page
+    /// cache.
     ///
     /// ```
     /// # let sim = gdr_window::sim::Sim::new()?;
@@ -397,6 +397,11 @@ impl Buffer {
     /// Writes a range of the buffer to `file` at `file_offset`, in the way that
     /// [`copy_from_file`](Self::copy_from_file) reads. The file grows if need be, and is neither
     /// truncated nor synced.
+    ///
+    /// With `O_DIRECT`, whole blocks are written directly. A part of a block at either end goes
+    /// through the page cache, so the rest of that block stays intact even if others are writing to
+    /// it. The flag is cleared for each of those two writes, and is set again before the call
+    /// returns.
     ///
     /// # Errors
     ///

@@ -257,7 +257,7 @@ unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
 /// Fills `len` bytes at `offset` with those of a file from `file_offset` on. Several threads read,
 /// host memory stays bounded, and the file's own position is neither used nor moved. A file that is
 /// too short or cannot be read gives `GDRW_ERROR_FILE`, and `gdrw_last_error_done` says how much
-/// was copied.
+/// was copied. Any offset and length work with `O_DIRECT` too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_copy_from_file(
     buffer: Option<&gdrw_buffer>,
@@ -277,7 +277,9 @@ pub unsafe extern "C" fn gdrw_buffer_copy_from_file(
 }
 
 /// Writes `len` bytes at `offset` to a file at `file_offset`, as `gdrw_buffer_copy_from_file`
-/// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused.
+/// reads. A full disk gives `GDRW_ERROR_FILE`. A descriptor with `O_APPEND` is refused. With
+/// `O_DIRECT`, a part of a block at either end goes through the page cache, and the flag is cleared
+/// for just that write.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_copy_to_file(
     buffer: Option<&gdrw_buffer>,

@@ -10,6 +10,7 @@ use rustix::{
 };
 
 use super::{
+    direct_io::BlockFile,
     pipeline::Stageable,
     staging::{CHUNK, STAGING_BUFFERS},
 };
@@ -30,66 +31,95 @@ pub(crate) enum Direction {
     ToFile,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct FileRange<'a> {
-    pub(crate) file: BorrowedFd<'a>,
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    pub(crate) direction: Direction,
-}
+impl Direction {
+    /// Calls `pread` or `pwrite`.
+    pub(super) fn call(self, file: BorrowedFd, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+        Ok(retry_on_intr(|| match self {
+            Self::FromFile => pread(file, &mut *bytes, offset),
+            Self::ToFile => pwrite(file, bytes, offset),
+        })?)
+    }
 
-impl FileRange<'_> {
-    fn error(&self, done: u64, cause: impl Into<io::Error>) -> Error {
-        let operation = if self.direction == Direction::ToFile {
-            "write"
-        } else {
-            "read"
+    fn error(self, offset: u64, cause: impl Into<io::Error>) -> Error {
+        let operation = match self {
+            Self::FromFile => "read",
+            Self::ToFile => "write",
         };
         Error::File {
             operation,
-            offset: self.offset + done,
+            offset,
             cause: cause.into(),
         }
     }
+}
 
-    /// Refuses a file that would get bytes in the wrong place. Returns how many threads may use it.
-    pub(crate) fn check(&self) -> Result<usize> {
-        if self
-            .offset
-            .checked_add(self.len)
+#[derive(Clone)]
+pub(crate) struct FileRange<'a> {
+    file: BorrowedFd<'a>,
+    /// It is `None` unless this is a regular file or a block device.
+    blocks: Option<BlockFile<'a>>,
+    offset: u64,
+    len: u64,
+    direction: Direction,
+    max_threads: usize,
+}
+
+impl<'a> FileRange<'a> {
+    /// Refuses a file that would get bytes in the wrong place.
+    pub(crate) fn new(
+        file: BorrowedFd<'a>,
+        offset: u64,
+        len: u64,
+        direction: Direction,
+    ) -> Result<Self> {
+        if offset
+            .checked_add(len)
             .is_none_or(|end| end > i64::MAX as u64)
         {
-            let reason = format!(
-                "{} bytes at {} end past the largest possible file",
-                self.len, self.offset
-            );
+            let reason = format!("{len} bytes at {offset} end past the largest possible file");
             return Err(Error::invalid("file offset", reason));
         }
-        let flags = fcntl_getfl(self.file).map_err(|errno| self.error(0, errno))?;
-        if self.direction == Direction::ToFile && flags.contains(OFlags::APPEND) {
+        let flags = fcntl_getfl(file).map_err(|errno| direction.error(offset, errno))?;
+        if direction == Direction::ToFile && flags.contains(OFlags::APPEND) {
             let reason =
                 "it is open for appending, so Linux would ignore the offsets; open it for writing";
             return Err(Error::invalid("file", reason));
         }
-        let mode = fstat(self.file)
-            .map_err(|errno| self.error(0, errno))?
-            .st_mode;
+        let stat = fstat(file).map_err(|errno| direction.error(offset, errno))?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let blocks = matches!(kind, FileType::RegularFile | FileType::BlockDevice)
+            .then(|| BlockFile::new(file, &stat))
+            .transpose()
+            .map_err(|cause| direction.error(offset, cause))?;
         let is_cached_write =
-            self.direction == Direction::ToFile && !flags.contains(OFlags::DIRECT);
-        Ok(match FileType::from_raw_mode(mode) {
+            direction == Direction::ToFile && !blocks.as_ref().is_some_and(BlockFile::is_direct);
+        let max_threads = match kind {
             FileType::RegularFile if is_cached_write => CACHED_WRITERS,
             FileType::RegularFile | FileType::BlockDevice => STAGING_BUFFERS,
             // A character device may ignore the offsets too, so its bytes must move in order.
             _ => 1,
+        };
+        Ok(Self {
+            file,
+            blocks,
+            offset,
+            len,
+            direction,
+            max_threads,
         })
     }
 
-    /// Makes one system call, which moves at least one byte or fails.
+    /// Returns how many threads may use the file.
+    pub(crate) fn max_threads(&self) -> usize {
+        self.max_threads
+    }
+
+    /// Moves at least one byte, or fails.
     fn move_some(&self, staged: &mut [u8], offset: u64) -> io::Result<usize> {
-        let moved = retry_on_intr(|| match self.direction {
-            Direction::FromFile => pread(self.file, &mut *staged, offset),
-            Direction::ToFile => pwrite(self.file, staged, offset),
-        });
+        let moved = match &self.blocks {
+            Some(blocks) => blocks.move_some(self.direction, staged, offset),
+            None => self.direction.call(self.file, staged, offset),
+        };
         match (moved?, self.direction) {
             (0, Direction::FromFile) => Err(io::ErrorKind::UnexpectedEof.into()),
             (0, Direction::ToFile) => Err(io::ErrorKind::WriteZero.into()),
@@ -103,11 +133,15 @@ impl HostSide for FileRange<'_> {
         self.len
     }
 
-    /// The chunk ends on a file offset that is a multiple of `size`, as `O_DIRECT` needs.
+    /// The chunk ends on a file offset that is a multiple of `size`, as `O_DIRECT` needs. With that
+    /// flag, one that starts in the middle of a block ends with the block.
     fn take_chunk(&mut self, _: u64, size: u64) -> Self {
+        let blocks = self.blocks.as_ref();
+        let edge = blocks.and_then(|blocks| blocks.rest_of_block(self.offset));
+        let room = (size - self.offset % size).min(edge.unwrap_or(size));
         let chunk = Self {
-            len: self.len.min(size - self.offset % size),
-            ..*self
+            len: self.len.min(room),
+            ..self.clone()
         };
         self.offset += chunk.len;
         self.len -= chunk.len;
@@ -128,7 +162,7 @@ impl Stageable for FileRange<'_> {
             let moved = self.move_some(&mut staged[done as usize..], self.offset + done);
             done += moved.map_err(|cause| Shortfall {
                 done,
-                error: self.error(done, cause),
+                error: self.direction.error(self.offset + done, cause),
             })? as u64;
         }
         Ok(())

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod direct_io;
 mod file;
 mod pipeline;
 mod split;

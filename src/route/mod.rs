@@ -136,17 +136,12 @@ pub(crate) fn copy_file(
     offset: u64,
 ) -> Result<()> {
     let len = range::len(span);
-    let part = FileRange {
-        file,
-        offset,
-        len,
-        direction,
-    };
-    let copied = part.check().and_then(|threads| {
+    let copied = FileRange::new(file, offset, len, direction).and_then(|part| {
         if len == 0 {
             return Ok(());
         }
         buffer.prepare(span)?;
+        let threads = part.max_threads();
         buffer
             .handle
             .engine()

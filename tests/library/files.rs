@@ -240,28 +240,6 @@ fn unsuitable_files_and_ranges_are_refused() {
 }
 
 #[test]
-#[ignore = "needs a temporary folder whose file system has O_DIRECT"]
-fn direct_io_works_at_any_offset_in_the_buffer() {
-    let bytes = pattern(6, 9 * MIB);
-    let named = tempfile::NamedTempFile::new().unwrap();
-    let direct = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .custom_flags(libc::O_DIRECT)
-        .open(&named)
-        .unwrap();
-    for settings in SETTINGS {
-        let (_, _, buffer) = open(20 * MIB, settings);
-        buffer.write_at(3, &bytes).unwrap();
-        buffer.copy_to_file(3..3 + 9 * MIB, &direct, 4096).unwrap();
-        buffer
-            .copy_from_file(11 * MIB - 1..20 * MIB - 1, &direct, 4096)
-            .unwrap();
-        assert!(read(&buffer, Route::Engine, 11 * MIB - 1, 9 * MIB) == bytes);
-    }
-}
-
-#[test]
 fn a_cursor_sees_what_a_file_brought() {
     let (_, _, buffer) = open(MIB, |gpu| gpu);
     let file = file_of(&[]);
@@ -280,4 +258,316 @@ fn files_wait_for_the_engine_and_for_swaps() {
     driver().run_cleanly(field_faults::files_are_loaded_and_saved_after_a_swap);
     let without_locking = Doubles::new(Setup::CudaOnly).knob("host_lock_limit", MIB as i64);
     without_locking.run_cleanly(field_faults::files_are_loaded_and_saved_after_a_swap);
+}
+
+/// Copies through descriptors that have `O_DIRECT`.
+mod direct_io {
+    use std::{os::fd::AsRawFd, path::Path, process::Command, sync::Barrier};
+
+    use memmap2::MmapOptions;
+    use proptest::test_runner::TestRunner;
+    use rustix::{
+        fs::{Advice, FlockOperation, OFlags, fadvise, fcntl_getfl, fcntl_lock},
+        param::page_size,
+    };
+    use tempfile::NamedTempFile;
+
+    use super::*;
+    use crate::support::{effort::scaled, kit::Forked};
+
+    /// A temporary file with these bytes, none of which is in the page cache.
+    fn uncached(bytes: &[u8]) -> NamedTempFile {
+        let named = NamedTempFile::new().unwrap();
+        overwrite(named.as_file(), bytes);
+        let unaligned = open_direct(named.path(), OFlags::WRONLY).write_at(&[0], 1);
+        assert_eq!(
+            unaligned.map_err(|error| error.kind()),
+            Err(ErrorKind::InvalidInput),
+            "set TMPDIR to a folder whose file system enforces the alignment of O_DIRECT"
+        );
+        named
+    }
+
+    /// Writes to the start of a file, and empties its page cache.
+    fn overwrite(file: &File, bytes: &[u8]) {
+        file.write_all_at(bytes, 0).unwrap();
+        file.sync_data().unwrap();
+        fadvise(file, 0, None, Advice::DontNeed).unwrap();
+    }
+
+    fn open_direct(path: &Path, access: OFlags) -> File {
+        OpenOptions::new()
+            .read(access != OFlags::WRONLY)
+            .write(access != OFlags::RDONLY)
+            .custom_flags(libc::O_DIRECT | libc::O_NOATIME)
+            .open(path)
+            .unwrap()
+    }
+
+    /// Returns how many of the file's first `len` bytes are in the page cache.
+    fn cached(file: &File, len: u64) -> u64 {
+        let len = len as usize;
+        let map = MmapOptions::new().len(len).map_raw_read_only(file).unwrap();
+        let mut pages = vec![0_u8; len.div_ceil(page_size())];
+        // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
+        let status = unsafe { libc::mincore(map.as_mut_ptr().cast(), len, pages.as_mut_ptr()) };
+        assert_eq!(status, 0);
+        (pages.iter().filter(|&&page| page & 1 == 1).count() * page_size()) as u64
+    }
+
+    /// Offsets and lengths of any size, many of them on or beside the end of a block or a chunk.
+    fn sizes() -> impl Strategy<Value = u64> {
+        let near = |unit: u64| {
+            (0..3_u64, -1..=1_i64).prop_map(move |(n, by)| (n * unit).saturating_add_signed(by))
+        };
+        prop_oneof![
+            0..9000_u64,
+            0..5 * MIB,
+            near(512),
+            near(4096),
+            near(2 * MIB)
+        ]
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn any_range_agrees_with_a_plain_model() {
+        let mut runner = TestRunner::new(Config {
+            cases: scaled(150, 3000),
+            rng_seed: RngSeed::Fixed(13),
+            failure_persistence: None,
+            ..Config::default()
+        });
+        let cases = (sizes(), sizes(), sizes(), 0..5000_u64, 0..SETTINGS.len());
+        let outcome = runner.run(&cases, |(file_len, file_offset, len, offset, settings)| {
+            let (_, _, buffer) = open(offset + len + 9, SETTINGS[settings]);
+            let range = offset..offset + len;
+            let mut in_file = pattern(1, file_len);
+            let mut in_buffer = pattern(2, buffer.len());
+            let named = uncached(&in_file);
+            let mut reader = open_direct(named.path(), OFlags::RDONLY);
+            let mut writer = open_direct(named.path(), OFlags::WRONLY);
+            let flags = fcntl_getfl(&writer).unwrap();
+            buffer.write_at(0, &in_buffer).unwrap();
+
+            let loaded = buffer.copy_from_file(range.clone(), &reader, file_offset);
+            let has = file_len.saturating_sub(file_offset).min(len);
+            if has < len {
+                let expected = (has, file_offset + has, ErrorKind::UnexpectedEof);
+                assert_eq!(stopped(loaded), expected);
+            } else {
+                loaded.unwrap();
+            }
+            let source = &in_file[file_offset.min(file_len) as usize..][..has as usize];
+            in_buffer[offset as usize..][..has as usize].copy_from_slice(source);
+            assert!(read(&buffer, Route::Engine, 0, buffer.len()) == in_buffer);
+
+            let saved = pattern(3, len);
+            buffer.write_at(offset, &saved).unwrap();
+            buffer.copy_to_file(range.clone(), &writer, file_offset)?;
+            if len > 0 {
+                in_file.resize(file_len.max(file_offset + len) as usize, 0);
+                in_file[file_offset as usize..][..len as usize].copy_from_slice(&saved);
+            }
+            // A direct read must see the edges, which may not have reached the disk yet.
+            buffer.fill(.., 0).unwrap();
+            buffer.copy_from_file(range, &reader, file_offset)?;
+            assert!(read(&buffer, Route::Engine, offset, len) == saved);
+            assert!(contents(named.as_file()) == in_file);
+
+            assert_eq!(fcntl_getfl(&writer).unwrap(), flags);
+            assert_eq!(reader.stream_position().unwrap(), 0);
+            assert_eq!(writer.stream_position().unwrap(), 0);
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+
+    /// Checks the bytes and the page cache of a file of `len` bytes, after copies of nearly all.
+    fn check_that_only_edges_are_cached(path: &Path, len: u64, block: u64) {
+        let plain = File::options().read(true).write(true).open(path).unwrap();
+        let direct = open_direct(path, OFlags::RDWR);
+        for settings in SETTINGS {
+            let mut expected = pattern(4, len);
+            overwrite(&plain, &expected);
+            let (_, _, buffer) = open(len, settings);
+            let inner = 4099..len as usize - 3;
+            buffer.copy_from_file(5..len - 4097, &direct, 4099).unwrap();
+            assert!(read(&buffer, Route::Engine, 5, len - 4102) == expected[inner.clone()]);
+            let stop = stopped(buffer.copy_from_file(.., &direct, 77));
+            assert_eq!(stop, (len - 77, len, ErrorKind::UnexpectedEof));
+            assert_eq!(cached(&plain, len), 0);
+
+            let saved = pattern(5, len - 4102);
+            buffer.write_at(5, &saved).unwrap();
+            buffer.copy_to_file(5..len - 4097, &direct, 4099).unwrap();
+            assert!(cached(&plain, len) <= 2 * block.max(page_size() as u64));
+            expected[inner].copy_from_slice(&saved);
+            let mut found = vec![0; len as usize];
+            plain.read_exact_at(&mut found, 0).unwrap();
+            assert!(found == expected);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn only_the_edges_of_a_write_are_cached() {
+        let named = uncached(&[]);
+        check_that_only_edges_are_cached(named.path(), 9 * MIB + 100, 64 << 10);
+    }
+
+    /// A block device over a temporary file.
+    struct LoopDevice(String);
+
+    impl LoopDevice {
+        fn new(len: u64, block: u64) -> Self {
+            let backing = NamedTempFile::new().unwrap();
+            backing.as_file().set_len(len).unwrap();
+            let output = Command::new("losetup")
+                .args(["--find", "--show", "--sector-size", &block.to_string()])
+                .arg(backing.path())
+                .output()
+                .unwrap();
+            assert!(output.status.success(), "{output:?}");
+            Self(String::from_utf8(output.stdout).unwrap().trim().into())
+        }
+    }
+
+    impl Drop for LoopDevice {
+        fn drop(&mut self) {
+            _ = Command::new("losetup").args(["--detach", &self.0]).status();
+        }
+    }
+
+    #[test]
+    #[ignore = "needs root, and loop devices with blocks of 32 KiB, as from Linux 6.15"]
+    fn a_loop_device_works_with_any_block_size() {
+        for block in [512, 4096, 32 << 10] {
+            let len = 9 * MIB + block;
+            let device = LoopDevice::new(len, block);
+            let path = Path::new(&device.0);
+            check_that_only_edges_are_cached(path, len, block);
+            let (_, _, buffer) = open(MIB, |gpu| gpu);
+            let direct = open_direct(path, OFlags::WRONLY);
+            let stop = stopped(buffer.copy_to_file(.., &direct, len - 70_001));
+            assert_eq!(stop, (70_001, len, ErrorKind::StorageFull));
+        }
+    }
+
+    /// Saves every `savers`th piece of `bytes`, from the `first` on, and loads each back.
+    fn save_pieces(file: &File, bytes: &[u8], piece: u64, first: usize, savers: usize) {
+        let (_, _, buffer) = open(piece, |gpu| gpu.threads(2));
+        let pieces = bytes.chunks(piece as usize).zip(0..);
+        for (bytes, index) in pieces.skip(first).step_by(savers) {
+            buffer.write_at(0, bytes).unwrap();
+            buffer.copy_to_file(.., file, index * piece).unwrap();
+            buffer.fill(.., 0).unwrap();
+            buffer.copy_from_file(.., file, index * piece).unwrap();
+            assert!(read(&buffer, Route::Engine, 0, piece) == bytes);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn threads_save_adjacent_ranges_through_one_descriptor() {
+        const SAVERS: usize = 4;
+        for (piece, count) in [(301, 800), (9001, 400), (MIB + 1, 24)] {
+            let bytes = pattern(6, piece * count);
+            let named = uncached(&[]);
+            let direct = open_direct(named.path(), OFlags::RDWR);
+            let flags = fcntl_getfl(&direct).unwrap();
+            let start = Barrier::new(SAVERS);
+            let save = |first| {
+                start.wait();
+                save_pieces(&direct, &bytes, piece, first, SAVERS);
+            };
+            thread::scope(|scope| {
+                for first in 0..SAVERS {
+                    scope.spawn(move || save(first));
+                }
+            });
+            assert_eq!(fcntl_getfl(&direct).unwrap(), flags);
+            assert!(cached(named.as_file(), piece * count) <= count * (64 << 10));
+            assert!(contents(named.as_file()) == bytes);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn processes_save_adjacent_ranges_through_one_descriptor() {
+        Doubles::none().run(|| {
+            let bytes = pattern(7, 9001 * 1500);
+            let named = uncached(&[]);
+            let direct = open_direct(named.path(), OFlags::RDWR);
+            let flags = fcntl_getfl(&direct).unwrap();
+            let savers =
+                [0, 1, 2].map(|first| Forked::run(|| save_pieces(&direct, &bytes, 9001, first, 3)));
+            assert_eq!(savers.map(Forked::succeeded), [true; 3]);
+            assert_eq!(fcntl_getfl(&direct).unwrap(), flags);
+            assert!(contents(named.as_file()) == bytes);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn the_callers_record_lock_is_kept() {
+        let (_, _, buffer) = open(MIB, |gpu| gpu);
+        let named = uncached(&[]);
+        let direct = open_direct(named.path(), OFlags::RDWR);
+        fcntl_lock(&direct, FlockOperation::LockExclusive).unwrap();
+        buffer.copy_to_file(.., &direct, 1).unwrap();
+        buffer.copy_from_file(.., &direct, 1).unwrap();
+        let mut query = libc::flock {
+            l_type: libc::F_WRLCK as i16,
+            l_whence: libc::SEEK_SET as i16,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
+        // SAFETY: the command takes a pointer to a `flock`, and changes nothing else.
+        let status = unsafe { libc::fcntl(direct.as_raw_fd(), libc::F_OFD_GETLK, &raw mut query) };
+        assert_eq!((status, query.l_type), (0, libc::F_WRLCK as i16));
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn a_failed_write_says_how_much_is_done_and_keeps_the_flags() {
+        Doubles::none().run(|| {
+            let bytes = pattern(8, 3 * MIB);
+            let buffers = SETTINGS.map(|settings| open(3 * MIB, settings).2);
+            for buffer in &buffers {
+                buffer.write_at(0, &bytes).unwrap();
+            }
+            // SAFETY: ignoring a signal runs no code.
+            unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+            // The limit falls in the last block, in a whole block, between two, and in the first.
+            for room in [3 * MIB + 2, MIB + 100, MIB, 2000] {
+                limit(Resource::Fsize, room);
+                for buffer in &buffers {
+                    let named = uncached(&[]);
+                    let direct = open_direct(named.path(), OFlags::WRONLY);
+                    let flags = fcntl_getfl(&direct).unwrap();
+                    let stop = stopped(buffer.copy_to_file(.., &direct, 7));
+                    assert_eq!(stop, (room - 7, room, ErrorKind::FileTooLarge));
+                    assert!(contents(named.as_file())[7..] == bytes[..room as usize - 7]);
+                    assert_eq!(fcntl_getfl(&direct).unwrap(), flags);
+                }
+            }
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a temporary folder whose file system has O_DIRECT"]
+    fn the_wrong_kind_of_access_is_refused_and_keeps_the_flags() {
+        let (_, _, buffer) = open(100, |gpu| gpu);
+        let named = uncached(&[1; 200]);
+        let reader = open_direct(named.path(), OFlags::RDONLY);
+        let writer = open_direct(named.path(), OFlags::WRONLY);
+        let flags = fcntl_getfl(&reader).unwrap();
+        let words = ["first 0 of 100 bytes", "that kind of access"];
+        refused(buffer.copy_to_file(.., &reader, 1), &words);
+        refused(buffer.copy_from_file(.., &writer, 1), &words);
+        assert_eq!(fcntl_getfl(&reader).unwrap(), flags);
+        assert_eq!(contents(named.as_file()), [1; 200]);
+    }
 }
