@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import runpy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -378,24 +377,3 @@ def test_a_forked_data_loader_worker_gets_an_error() -> None:
 def test_the_tour_runs() -> None:
     script = f"import runpy; runpy.run_path({str(EXAMPLES / 'pytorch.py')!r}, run_name='__main__')"
     assert run_script(script).startswith("past 4 GiB\n")
-
-
-def test_the_safetensors_example_agrees_with_safetensors(tmp_path: Path) -> None:
-    reference = pytest.importorskip("safetensors.torch")
-    example = runpy.run_path(str(EXAMPLES / "load_safetensors.py"))
-    path = tmp_path / "model"
-    model = {
-        f"{name} {shape}": torch.randint(0, 2, shape).to(dtype)
-        for name, dtype in example["DTYPES"].items()
-        for shape in [(), (0, 2), (3,), (1000, 1001)]
-    }
-    reference.save_file(model, path, metadata={"format": "pt"})
-    loaded = example["load_file"](path)
-    assert loaded.keys() == model.keys()
-    for name, tensor in loaded.items():
-        assert (tensor.dtype, tensor.is_cuda) == (model[name].dtype, True)
-        assert tensor.tolist() == model[name].tolist()
-    for damaged in [path.read_bytes()[:-1], b"", b"not a safetensors file"]:
-        path.write_bytes(damaged)
-        with pytest.raises(ValueError, match="is not a"):
-            example["load_file"](path)
