@@ -161,6 +161,8 @@ typedef struct {
     uint64_t page_lock_failures;
     // The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
     uint64_t pending_free;
+    // The part of `engine_bytes` that the library's kernel scattered or gathered.
+    uint64_t kernel_bytes;
 } gdrw_stats;
 
 // A GPU's BAR1 aperture, as the driver counts it over all processes. Sizes are in bytes.
@@ -172,6 +174,16 @@ typedef struct {
     // The part of `free` that gdrcopy or nvidia-peermem could pin for this process.
     uint64_t pinnable;
 } gdrw_bar1;
+
+// One range of a batch. Its figures are in bytes. This struct will never grow.
+typedef struct {
+    // Where it starts in the host array.
+    uint64_t host_offset;
+    // Where it starts in the buffer.
+    uint64_t buffer_offset;
+    // Its length, which may be zero.
+    uint64_t len;
+} gdrw_row;
 
 // A registered piece. The library makes this struct, and the registrar fills it.
 typedef struct {
@@ -615,11 +627,33 @@ gdrw_status gdrw_gpu_max_lease_len(const gdrw_gpu *gpu, uint64_t *out);
 // Gives every unleased slot back to the driver now.
 gdrw_status gdrw_gpu_trim(const gdrw_gpu *gpu);
 
+// Loads the kernel that speeds up batches of small rows. It waits for every kernel on the GPU, and
+// holds up other threads' CUDA calls meanwhile. The library loads it by itself where it can tell
+// that nothing is running. Call this at the start of a program that uses CUDA before it opens the
+// GPU, if it keeps the GPU busy, makes CUDA graphs or has a driver before 555.
+gdrw_status gdrw_gpu_load_kernel(const gdrw_gpu *gpu);
+
 // Takes the GPU's figures.
 gdrw_status gdrw_gpu_stats(const gdrw_gpu *gpu, gdrw_stats *out, size_t out_size);
 
 // Reads the aperture now. If the driver does not tell, this gives `GDRW_ERROR_UNSUPPORTED`.
 gdrw_status gdrw_gpu_bar1(const gdrw_gpu *gpu, gdrw_bar1 *out, size_t out_size);
+
+// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is out
+// of bounds on either side is refused, with its index, before any byte moves.
+gdrw_status gdrw_buffer_write_rows(const gdrw_buffer *buffer,
+                                   const void *bytes,
+                                   size_t len,
+                                   const gdrw_row *rows,
+                                   size_t count);
+
+// Copies `count` ranges from the GPU into the `len` bytes at `out`, which must not hold the rows.
+// Bytes that are in no row stay untouched. Otherwise it is like `gdrw_buffer_write_rows`.
+gdrw_status gdrw_buffer_read_rows(const gdrw_buffer *buffer,
+                                  void *out,
+                                  size_t len,
+                                  const gdrw_row *rows,
+                                  size_t count);
 
 // Allocates a buffer that every back end can map, with unspecified contents. A real GPU rounds the
 // memory up to 2 MiB.

@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A range does not fit what it was applied to. No byte has moved.
     #[error(
-        "cannot {operation} {len} bytes at offset {offset}: there are only {size} bytes; check the offset and length"
+        "cannot {operation} {len} bytes at offset {offset}{}: there are only {size} bytes; check the offset and length", .row.map(|row| format!(" in row {row}")).unwrap_or_default()
     )]
     #[non_exhaustive]
     OutOfBounds {
@@ -26,6 +26,8 @@ pub enum Error {
         len: u64,
         /// The length of the buffer, lease or view.
         size: u64,
+        /// Which row of a batch it was, counted from zero.
+        row: Option<usize>,
     },
 
     /// A single load or store would not be naturally aligned.
@@ -434,12 +436,29 @@ impl Error {
         }
     }
 
+    /// Says in which row of a batch a range was out of bounds.
+    pub(crate) fn in_row(mut self, index: usize) -> Self {
+        if let Self::OutOfBounds { row, .. } = &mut self {
+            *row = Some(index);
+        }
+        self
+    }
+
     /// The cause alone, of an error that may also say how far a copy came.
     pub(crate) fn without_progress(self) -> Self {
         if let Self::Partial { cause, .. } = self {
             *cause
         } else {
             self
+        }
+    }
+
+    /// Keeps how far a copy came only if that was counted in the order that the caller knows.
+    pub(crate) fn with_progress_if(self, is_in_order: bool) -> Self {
+        if is_in_order {
+            self
+        } else {
+            self.without_progress()
         }
     }
 

@@ -22,8 +22,9 @@
 //! ```
 //!
 //! Start at [`Gpu`] and [`Buffer`]. [`Lease`] gives the lowest latency, [`ContiguousLease`] one
-//! pointer, and [`LeaseRequest`] a wait that does not block. [`nic`] serves
-//! RDMA, and [`sim`] lets you test without a GPU. Sort errors by their [`kind`](Error::kind).
+//! pointer, and [`LeaseRequest`] a wait that does not block. [`Buffer::write_rows`] and [`strided`]
+//! copy scattered data. [`nic`] serves RDMA, and [`sim`] lets you test without a GPU. Sort errors
+//! by their [`kind`](Error::kind).
 //!
 //! # Ordering
 //!
@@ -94,6 +95,7 @@ pub use {bytemuck, cudarc};
 
 pub use self::{
     api::{
+        batch::Row,
         buffer::Buffer,
         builder::GpuBuilder,
         cursor::Cursor,
@@ -101,6 +103,7 @@ pub use self::{
         lease::{Awaited, ContiguousLease, Lease, LeaseRequest, Leases, View},
         nic,
         stream::{OwnedStream, Stream, StreamWork},
+        strided,
         swap::{HostBuffer, Swap},
     },
     backend::Backend,

@@ -51,6 +51,7 @@ pub(crate) fn locate(
             offset,
             len,
             size,
+            row: None,
         }),
     }
 }

@@ -43,8 +43,10 @@ pub struct Stats {
     pub allocated: u64,
     /// The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
     pub pending_free: u64,
-    /// Bytes that travelled by the copy engine.
+    /// Bytes that the GPU copied, with its copy engine or with our kernel.
     pub engine_bytes: u64,
+    /// The part of `engine_bytes` that our kernel scattered or gathered.
+    pub kernel_bytes: u64,
     /// Page-locked host memory in the engine's staging buffers.
     pub staging: u64,
     /// Times that page-locking failed, so that the engine used smaller chunks or none.

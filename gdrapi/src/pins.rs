@@ -15,7 +15,7 @@ use std::{
 };
 
 use gdr_window::{
-    Backend, Gpu, MIB,
+    Backend, Gpu, MIB, Route,
     mapping::{Caching, Mapping, Retained},
     probe,
 };
@@ -153,6 +153,7 @@ impl Pins {
         let gpu = Gpu::builder()
             .device(index)
             .backend(Backend::Driver)
+            .route(Route::Window)
             .copy_reserve(reserve)
             .open()?;
         Ok(gpus.entry(index).or_insert(gpu).clone())

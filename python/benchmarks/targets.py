@@ -17,6 +17,7 @@ from pathlib import Path
 
 import gdr_window as gw
 import numpy as np
+import numpy.typing as npt
 import safetensors.torch
 import torch
 from load_safetensors import load_file, read_header
@@ -41,6 +42,21 @@ def compare(what: str, ours: Callable[[], float], theirs: Callable[[], float]) -
 def each_of_many(statement: str, **names: object) -> Callable[[], float]:
     """Time a short statement, as the mean of many."""
     return lambda: timeit.timeit(statement, number=5000, globals=names) / 5000
+
+
+def repeated(statement: str, **names: object) -> Callable[[], float]:
+    """Time a statement of some milliseconds until the GPU has finished, as the mean of ten.
+
+    It first lets the other side's threads stop spinning, and runs once untimed.
+    """
+    timer = timeit.Timer(f"{statement}; torch.cuda.synchronize()", globals=names | {"torch": torch})
+
+    def timed() -> float:
+        time.sleep(0.05)
+        timer.timeit(1)
+        return timer.timeit(10) / 10
+
+    return timed
 
 
 def once(action: Callable[[], object]) -> Callable[[], float]:
@@ -140,6 +156,60 @@ def arrays() -> None:
         once(lambda: gw.copy(np.empty_like(array), tensor)),
         once(tensor.cpu),
     )
+
+
+def blocks() -> None:
+    """Swap 2,000 blocks of 32 KiB, out of 20,000. Our time includes making the table."""
+    block_len = 32 << 10
+    cache = torch.zeros(20_000, block_len // 8, dtype=torch.int64, device="cuda")
+    buffer = gw.adopt(cache)
+    chosen = np.random.default_rng(0).permutation(len(cache))[:2000]
+    pageable = torch.randint(1 << 60, (len(chosen), cache.shape[1]))
+    pinned = torch.empty_like(pageable).pin_memory()
+
+    def rows() -> npt.NDArray[np.int64]:
+        starts = [np.arange(len(chosen)), chosen, np.ones_like(chosen)]
+        return np.stack(starts, axis=1) * block_len
+
+    def scatter(host: torch.Tensor) -> None:
+        staged = pinned if host is pinned else pinned.copy_(host)
+        cache[torch.from_numpy(chosen).cuda()] = staged.to("cuda", non_blocking=True)
+
+    def gather(host: torch.Tensor) -> None:
+        pinned.copy_(cache.index_select(0, torch.from_numpy(chosen).cuda()))
+        if host is not pinned:
+            host.copy_(pinned)
+
+    buffer.write_batch(pageable, rows())
+    buffer.read_batch(pinned, rows())
+    assert torch.equal(cache[chosen].cpu(), pageable) and torch.equal(pinned, pageable)
+    for kind, host in [("pageable", pageable), ("page-locked", pinned)]:
+        names = {"buffer": buffer, "rows": rows, "host": host, "gather": gather, "scatter": scatter}
+        for way, ours, theirs in [
+            ("in", "buffer.write_batch(host, rows())", "scatter(host)"),
+            ("out", "buffer.read_batch(host, rows())", "gather(host)"),
+        ]:
+            compare(f"2,000 blocks {way}, {kind}", repeated(ours, **names), repeated(theirs, **names))
+
+
+def images() -> None:
+    """The GPU's tensor is channels-last, and the pageable one is contiguous."""
+    for shape, dtype in [
+        ((256, 3, 224, 224), torch.uint8),
+        ((64, 3, 224, 224), torch.float32),
+        ((64, 256, 56, 56), torch.float16),
+    ]:
+        host = torch.randint(100, shape).to(dtype)
+        x = torch.zeros_like(host, device="cuda", memory_format=torch.channels_last)
+        assert torch.equal(gw.copy(x, host).cpu(), host)
+        assert torch.equal(gw.copy(torch.zeros_like(host), x), host)
+        names = {"gw": gw, "x": x, "host": host}
+        for way, ours, theirs in [
+            ("in", "gw.copy(x, host)", "x.copy_(host)"),
+            ("out", "gw.copy(host, x)", "host.copy_(x)"),
+        ]:
+            what = f"{shape[1]} channels of {dtype} {way}"
+            compare(what, repeated(ours, **names), repeated(theirs, **names))
 
 
 class PageLockedLoader:
@@ -244,4 +314,6 @@ if __name__ == "__main__":
     words()
     decode()
     arrays()
+    blocks()
+    images()
     files()

@@ -1,4 +1,5 @@
 import io
+from collections.abc import Iterable
 from typing import IO, Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final
 
 __all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]
@@ -7,6 +8,7 @@ __all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]
 _Array: TypeAlias = object
 _Destination = TypeVar("_Destination")
 _File: TypeAlias = int | IO[bytes] | io.IOBase
+_Ranges: TypeAlias = Iterable[Iterable[SupportsIndex]]
 _Route: TypeAlias = Literal["auto", "window", "engine"]
 _Size: TypeAlias = SupportsIndex | str
 
@@ -19,7 +21,7 @@ def adopt(array: _Array, *, wait: bool | None = None) -> Buffer:
     """Return the bytes of a contiguous GPU array, after waiting for its current stream."""
 
 def copy(destination: _Destination, source: _Array, *, wait: bool | None = None) -> _Destination:
-    """Copy an array to, from or within a GPU, after waiting for its current stream."""
+    """Copy an array of any strides, or a list or dictionary of them, to, from or within a GPU."""
 
 @final
 class Gpu:
@@ -40,6 +42,8 @@ class Gpu:
         """Allocate a buffer with unspecified contents."""
     def stats(self) -> dict[str, int]:
         """Return what this process holds and has done on the GPU."""
+    def load_kernel(self) -> None:
+        """Load the kernel for batches of small ranges, which waits for every running kernel."""
     def trim(self) -> None:
         """Give back all BAR1 space that is not leased."""
 
@@ -82,6 +86,14 @@ class Buffer:
         wait: bool | None = None,
     ) -> None:
         """Fill a host array from the GPU."""
+    def write_batch(
+        self, data: _Array, ranges: _Ranges, *, route: _Route = "auto", wait: bool | None = None
+    ) -> None:
+        """Copy ranges to the GPU. Each row is a host offset, a buffer offset and a length."""
+    def read_batch(
+        self, out: _Array, ranges: _Ranges, *, route: _Route = "auto", wait: bool | None = None
+    ) -> None:
+        """Copy ranges from the GPU. Each row is a host offset, a buffer offset and a length."""
     def copy_from_file(
         self,
         file: _File,

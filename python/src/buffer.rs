@@ -21,6 +21,7 @@ use crate::{
     handle::Handle,
     lease::Lease,
     memory::{Memory, SharedMemory},
+    rows::rows,
     streams::{self, stream_handle},
 };
 
@@ -171,6 +172,54 @@ impl Buffer {
     ) -> PyResult<()> {
         let mut out = Array::on_host(out, Role::Destination)?;
         self.fill(py, offset.0, out.bytes_mut()?, route, wait)
+    }
+
+    /// Copy many ranges of a contiguous host array to the buffer, as if in order.
+    ///
+    /// `ranges` is an (n, 3) array of integers, or a list of triples. Each row is an offset in
+    /// `data`, an offset in the buffer and a length, all in bytes. A bad row raises an error that
+    /// gives its index, before any byte moves. The routes are those of `write`, and only "auto" may
+    /// launch a kernel.
+    #[pyo3(signature = (data, ranges, *, route="auto", wait=None))]
+    fn write_batch(
+        &self,
+        py: Python,
+        data: &Bound<PyAny>,
+        ranges: &Bound<PyAny>,
+        route: &str,
+        wait: Option<bool>,
+    ) -> PyResult<()> {
+        let memory = self.memory()?;
+        let route = arguments::route(route)?;
+        let rows = rows(ranges)?;
+        let data = Array::on_host(data, Role::Source)?;
+        let bytes = data.bytes();
+        let _held = memory.for_writing(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.write_rows_via(route, bytes, &rows))
+            .or_raise()
+    }
+
+    /// Copy many ranges of the buffer to a contiguous host array, as if in order.
+    ///
+    /// The rows are those of `write_batch`: an offset in `out`, an offset in the buffer and a
+    /// length. Bytes of `out` that are in no row stay untouched.
+    #[pyo3(signature = (out, ranges, *, route="auto", wait=None))]
+    fn read_batch(
+        &self,
+        py: Python,
+        out: &Bound<PyAny>,
+        ranges: &Bound<PyAny>,
+        route: &str,
+        wait: Option<bool>,
+    ) -> PyResult<()> {
+        let memory = self.memory()?;
+        let route = arguments::route(route)?;
+        let rows = rows(ranges)?;
+        let mut out = Array::on_host(out, Role::Destination)?;
+        let out = out.bytes_mut()?;
+        let _held = memory.for_reading(py, self.waits(wait))?;
+        py.detach(|| memory.buffer.read_rows_via(route, out, &rows))
+            .or_raise()
     }
 
     /// Fill the buffer with the bytes of an open binary file from `file_offset` on. `offset` and

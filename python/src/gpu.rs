@@ -125,9 +125,19 @@ impl Gpu {
         }
         let fields = fields!(
             budget limit mapped peak_mapped leased slots hits misses maps maps_ahead unmaps evictions refusals
-            allocated pending_free engine_bytes staging page_lock_failures
+            allocated pending_free engine_bytes kernel_bytes staging page_lock_failures
         );
         fields.into_py_dict(py)
+    }
+
+    /// Load the kernel that speeds up batches of small ranges. This waits for every kernel on the
+    /// GPU, and holds up other threads' CUDA calls meanwhile.
+    ///
+    /// A batch loads it by itself if it finds the GPU idle. It cannot tell that before driver 555,
+    /// or once the process has made a CUDA graph. In such a program, or one that keeps the GPU busy,
+    /// call this at the start.
+    fn load_kernel(&self, py: Python) -> PyResult<()> {
+        py.detach(|| self.gpu.load_kernel()).or_raise()
     }
 
     /// Give back all BAR1 space that is not leased.

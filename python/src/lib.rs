@@ -13,6 +13,8 @@ mod arguments;
 mod files;
 mod handle;
 mod open_gpus;
+mod pairs;
+mod rows;
 mod streams;
 
 mod arrays;

@@ -115,3 +115,13 @@ def test_an_exported_array_shares_and_keeps_its_memory(take: str) -> None:
         buffer.write(1, b"\7")
     del buffer
     assert array.tolist() == [0, 7, 0, 0]
+
+
+def test_views_with_negative_strides_are_copied_element_by_element() -> None:
+    whole = cupy.zeros((50, 60), "i2")
+    source = np.arange(25 * 20, dtype="i2").reshape(20, 25).T
+    expected = whole.get()
+    expected[::-2, ::-3] = source
+    gw.copy(whole[::-2, ::-3], source)
+    assert np.array_equal(whole.get(), expected)
+    assert np.array_equal(gw.copy(np.empty((60, 50), "i2"), whole[::-1].T), expected[::-1].T)

@@ -230,12 +230,9 @@ def test_mismatches_are_refused_with_figures(cuda: Cuda, kind: type[GpuArray]) -
     array.strides = (1, 2)
     with pytest.raises(ValueError, match=r"not contiguous: its strides are \(4, 8\) bytes"):
         gw.adopt(array)
-    host = np.ones((2, 3), "i4")
-    with pytest.raises(ValueError, match=r"bytes; use `\.contiguous"):
-        gw.copy(host, array)
-    for pair in [(array, host), (np.ones((3, 2), "i4").T, kind(cuda))]:
-        with pytest.raises(ValueError, match="bytes; copy into a new contiguous array, and then"):
-            gw.copy(*pair)
+    array.strides = (0, 1)
+    with pytest.raises(ValueError, match="its elements overlap"):
+        gw.copy(array, np.ones((2, 3), "i4"))
     array.shape = (1, 6)
     array.strides = (99, 1)
     assert gw.adopt(array).nbytes == 24

@@ -313,8 +313,6 @@ def test_tensors_whose_bytes_are_not_their_values_are_refused(device: str) -> No
     number = torch.ones(1, dtype=torch.complex64, device=device)
     buffer = gw.Gpu(0).alloc(8)
     for tensor, exception, words in [
-        (torch.ones(2, 2, dtype=torch.int16, device=device).T, ValueError, "not contiguous"),
-        (torch.ones(1, device=device).expand(2), ValueError, "not contiguous"),
         (number.conj(), ValueError, "resolve_conj"),
         (number.conj().imag, ValueError, "resolve_neg"),
         (
@@ -377,3 +375,53 @@ def test_a_forked_data_loader_worker_gets_an_error() -> None:
 def test_the_tour_runs() -> None:
     script = f"import runpy; runpy.run_path({str(EXAMPLES / 'pytorch.py')!r}, run_name='__main__')"
     assert run_script(script).startswith("past 4 GiB\n")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+def test_strided_tensors_are_copied_element_by_element(dtype: str) -> None:
+    def channels_last(x: Any) -> Any:
+        return x.view(4, 300, 100, 24).permute(0, 3, 1, 2)
+
+    views = [channels_last, lambda x: x.transpose(2, 3), lambda x: x[1:, ::2, 5:-5, ::3]]
+    for view in views:
+        whole = torch.randint(100, (4, 24, 300, 100), device="cuda").to(getattr(torch, dtype))
+        source = torch.randint(100, view(whole).shape).to(whole.dtype)
+        expected = whole.clone()
+        view(expected).copy_(source)
+        gw.copy(view(whole), source)
+        assert torch.equal(whole, expected) and whole._version == 1
+        assert torch.equal(gw.copy(torch.empty_like(source), view(whole)), source)
+        on_gpu = torch.empty(source.shape, dtype=whole.dtype, device="cuda")
+        assert torch.equal(gw.copy(on_gpu, view(whole)).cpu(), source)
+    expanded = torch.arange(3, device="cuda").expand(1000, 3)
+    assert torch.equal(gw.copy(torch.empty(1000, 3, dtype=torch.int64), expanded), expanded.cpu())
+    with pytest.raises(ValueError, match="its elements overlap"):
+        gw.copy(expanded, torch.zeros(1000, 3, dtype=torch.int64))
+
+
+def test_a_state_dict_is_copied_in_one_call() -> None:
+    def model() -> Any:
+        return torch.nn.Sequential(
+            torch.nn.Conv2d(8, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.Linear(1000, 3000)
+        )
+
+    source = model().state_dict()
+    on_gpu = model().to("cuda", memory_format=torch.channels_last).state_dict()
+    back = gw.copy(model().state_dict(), gw.copy(on_gpu, source))
+    for name, tensor in source.items():
+        assert torch.equal(on_gpu[name].cpu(), tensor) and torch.equal(back[name], tensor)
+
+
+def test_blocks_of_a_cache_follow_the_current_stream(stream: Any) -> None:
+    layers = [torch.zeros(2, 64, 1024, dtype=torch.int32, device="cuda") for _ in range(4)]
+    buffer = gw.adopt(layers[0])
+    torch.cuda._sleep(50_000_000)
+    for layer in layers:
+        layer.fill_(5)
+    blocks = torch.zeros(4, 2, 1024, dtype=torch.int32)
+    gw.copy(list(blocks), [layer[:, 9] for layer in layers])
+    assert blocks.unique().tolist() == [5]
+    torch.cuda._sleep(50_000_000)
+    layers[0].fill_(6)
+    buffer.read_batch(blocks, torch.tensor([[0, 8192, 4096], [4096, 0, 4096]]))
+    assert blocks[0].unique().tolist() == [6] and blocks[1:].unique().tolist() == [5]

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{
+    batch::{self, Row},
     cursor::Cursor,
     lease::{
         ContiguousLease, Lease, LeaseRequest, Leases,
@@ -191,26 +192,17 @@ impl Buffer {
         route::copy(self.state.get()?, route, offset, HostData::Read(out))
     }
 
-    /// Writes many ranges, each an offset and its bytes, as if in order. Those in resident slots
-    /// share one fence, and those under 1 MiB that go by the engine share one wait.
+    /// Writes many ranges, each an offset and its bytes, as if in order.
+    ///
+    /// [`Route::Auto`] takes a few small ranges through resident slots. It has worker threads pack
+    /// more of them, and the copy engine or [a kernel](crate::Gpu::load_kernel) scatter them.
     ///
     /// # Errors
     ///
-    /// Those [of a copy](Self#errors-of-a-copy). Progress counts through the ranges in order.
+    /// Those [of a copy](Self#errors-of-a-copy). A range that is out of bounds is named by its
+    /// index. Progress counts through the ranges in order.
     pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
-        let state = self.state.get()?;
-        let total = route::check_batch(
-            state,
-            "write",
-            ranges.iter().map(|(offset, bytes)| (*offset, bytes.len())),
-        )?;
-        route::copy_batch(
-            state,
-            total,
-            ranges
-                .iter()
-                .map(|(offset, bytes)| (*offset, HostData::Write(bytes))),
-        )
+        batch::write_slices(self.state.get()?, ranges)
     }
 
     /// Reads many ranges, each an offset and where its bytes go.
@@ -219,19 +211,58 @@ impl Buffer {
     ///
     /// As for [`write_batch`](Self::write_batch).
     pub fn read_batch(&self, ranges: &mut [(u64, &mut [u8])]) -> Result<()> {
-        let state = self.state.get()?;
-        let total = route::check_batch(
-            state,
-            "read",
-            ranges.iter().map(|(offset, out)| (*offset, out.len())),
-        )?;
-        route::copy_batch(
-            state,
-            total,
-            ranges
-                .iter_mut()
-                .map(|(offset, out)| (*offset, HostData::Read(out))),
-        )
+        batch::read_slices(self.state.get()?, ranges)
+    }
+
+    /// [`write_batch`](Self::write_batch) from one host array, with a row for each range of it.
+    ///
+    /// ```
+    /// # let sim = gdr_window::sim::Sim::new()?;
+    /// # let gpu = gdr_window::Gpu::builder().sim(&sim).open()?;
+    /// # let cache = gpu.alloc(1 << 20)?;
+    /// use gdr_window::Row;
+    ///
+    /// let blocks = vec![7; 3 * 4096];
+    /// let row = |(block, slot)| Row { host_offset: 4096 * block, buffer_offset: 4096 * slot, len: 4096 };
+    /// cache.write_rows(&blocks, &[(0, 90), (1, 4), (2, 17)].map(row))?;
+    /// # Ok::<(), gdr_window::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for `write_batch`. Each row must also lie within `bytes`.
+    #[doc(alias = "scatter", alias = "cudaMemcpyBatchAsync")]
+    pub fn write_rows(&self, bytes: &[u8], rows: &[Row]) -> Result<()> {
+        self.write_rows_via(self.state.handle.settings.route, bytes, rows)
+    }
+
+    /// [`read_batch`](Self::read_batch) into one host array. Where rows overlap there, the later
+    /// one wins. Bytes of `out` that are in no row stay untouched.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write_rows`](Self::write_rows).
+    #[doc(alias = "gather")]
+    pub fn read_rows(&self, out: &mut [u8], rows: &[Row]) -> Result<()> {
+        self.read_rows_via(self.state.handle.settings.route, out, rows)
+    }
+
+    /// [`write_rows`](Self::write_rows) by a given route.
+    ///
+    /// # Errors
+    ///
+    /// As for `write_rows`.
+    pub fn write_rows_via(&self, route: Route, bytes: &[u8], rows: &[Row]) -> Result<()> {
+        batch::write_rows(self.state.get()?, route, bytes, rows)
+    }
+
+    /// [`read_rows`](Self::read_rows) by a given route.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write_rows`](Self::write_rows).
+    pub fn read_rows_via(&self, route: Route, out: &mut [u8], rows: &[Row]) -> Result<()> {
+        batch::read_rows(self.state.get()?, route, out, rows)
     }
 
     /// Copies a range of `source` to `offset`, within the GPU, and waits for that.

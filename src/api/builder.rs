@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     backend::{AllowedLookups, Backend, Seccomp},
-    device::sim::Sim,
+    device::{scatter::Loading, sim::Sim},
     error::{Error, Result},
     process::ProcessLocal,
     state::{GpuHandle, GpuState, Hardware, Route, Settings, WindowSettings},
@@ -221,11 +221,15 @@ impl GpuBuilder {
         if threads != Some(0) {
             gpu.start_background_threads();
         }
+        let handle = GpuHandle {
+            gpu,
+            settings: self.settings,
+        };
+        if let Some(kernel) = handle.engine().kernel {
+            kernel.try_load(Loading::IfNew);
+        }
         Ok(Gpu {
-            handle: ProcessLocal::new(Arc::new(GpuHandle {
-                gpu,
-                settings: self.settings,
-            })),
+            handle: ProcessLocal::new(Arc::new(handle)),
         })
     }
 }

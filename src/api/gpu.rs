@@ -182,6 +182,22 @@ impl Gpu {
         Ok(OwnedStream(ProcessLocal::new(stream)))
     }
 
+    /// Loads the kernel with which [`Route::Auto`](crate::Route::Auto) scatters small ranges,
+    /// unless it is loaded already. **This waits for every kernel on the GPU,** and holds up all
+    /// threads' CUDA calls meanwhile.
+    ///
+    /// The library loads it by itself where it can tell that nothing is running: when opening the
+    /// GPU creates its context, or at a batch that finds the GPU idle. It cannot tell before driver
+    /// 555, or once the process has made a CUDA graph. In such a program, or one that keeps the GPU
+    /// busy, call this at the start. Without the kernel, batches of small ranges are slower.
+    ///
+    /// # Errors
+    ///
+    /// The driver cannot compile or load the kernel.
+    pub fn load_kernel(&self) -> Result<()> {
+        self.handle.get()?.gpu.kernel.load()
+    }
+
     /// The card's name.
     pub fn name(&self) -> &str {
         &self.handle.gpu.device.info().name

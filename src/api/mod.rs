@@ -1,5 +1,6 @@
 //! The public handles. Each checks its arguments and that it is not in a forked child.
 
+pub(crate) mod batch;
 pub(crate) mod buffer;
 pub(crate) mod builder;
 #[cfg(feature = "cudarc")]
@@ -14,4 +15,5 @@ pub(crate) mod lease;
 pub mod mapping;
 pub mod nic;
 pub(crate) mod stream;
+pub mod strided;
 pub(crate) mod swap;

@@ -199,6 +199,15 @@ pub extern "C" fn gdrw_gpu_trim(gpu: Option<&gdrw_gpu>) -> gdrw_status {
     run(|| gpu_of(gpu).map(Gpu::trim))
 }
 
+/// Loads the kernel that speeds up batches of small rows. It waits for every kernel on the GPU, and
+/// holds up other threads' CUDA calls meanwhile. The library loads it by itself where it can tell
+/// that nothing is running. Call this at the start of a program that uses CUDA before it opens the
+/// GPU, if it keeps the GPU busy, makes CUDA graphs or has a driver before 555.
+#[unsafe(no_mangle)]
+pub extern "C" fn gdrw_gpu_load_kernel(gpu: Option<&gdrw_gpu>) -> gdrw_status {
+    run(|| Ok(gpu_of(gpu)?.load_kernel()?))
+}
+
 /// What this process holds and has done on one GPU. Sizes are in bytes.
 #[repr(C)]
 pub struct gdrw_stats {
@@ -238,6 +247,8 @@ pub struct gdrw_stats {
     pub page_lock_failures: u64,
     /// The part of `allocated` that no buffer holds, and that waits for kernels before it is freed.
     pub pending_free: u64,
+    /// The part of `engine_bytes` that the library's kernel scattered or gathered.
+    pub kernel_bytes: u64,
 }
 
 // SAFETY: it is integers of one size.
@@ -264,6 +275,7 @@ impl From<Stats> for gdrw_stats {
             staging: stats.staging,
             page_lock_failures: stats.page_lock_failures,
             pending_free: stats.pending_free,
+            kernel_bytes: stats.kernel_bytes,
         }
     }
 }

@@ -287,6 +287,7 @@ pub extern "C" fn gdrw_lease_view(
             offset,
             len: 1,
             size: lease.len(),
+            row: None,
         }))
     })
 }

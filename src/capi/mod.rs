@@ -9,6 +9,7 @@ mod status;
 
 mod gpu;
 
+mod batch;
 mod buffer;
 mod lease;
 mod nic;

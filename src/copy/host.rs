@@ -3,6 +3,9 @@
 use super::{LINE, VolatileSlice, arch, full_fence, store_fence};
 use crate::device::CopyOp;
 
+/// In a shorter run, too much is in partial lines for non-temporal stores to gain.
+const NON_TEMPORAL_FROM: usize = 1024;
+
 /// Bytes on their way to or from the GPU.
 pub(crate) enum HostData<'a> {
     Write(&'a [u8]),
@@ -89,6 +92,21 @@ impl HostData<'_> {
         }
     }
 
+    /// Does the same for one of many runs. The caller must then call [`store_fence`].
+    #[inline]
+    pub(super) fn copy_staged_unfenced(self, staged: &mut [u8]) {
+        let (dst, src) = match self {
+            Self::Read(out) => (out, &*staged),
+            Self::Write(bytes) => (staged, bytes),
+            Self::Fill { byte, .. } => return staged.fill(byte),
+        };
+        if dst.len() < NON_TEMPORAL_FROM {
+            dst.copy_from_slice(src);
+        } else {
+            store_non_temporal(dst, src);
+        }
+    }
+
     /// Copies through a mapping. Fences are the caller's to make.
     #[inline]
     pub(crate) fn copy_unfenced(self, span: VolatileSlice) {
@@ -115,13 +133,17 @@ impl HostData<'_> {
 /// Copies with non-temporal stores. These bypass the cache, so the destination is not read first.
 /// The two must have the same length.
 pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
+    store_non_temporal(dst, src);
+    store_fence();
+}
+
+/// Does that copy, and leaves the fence to the caller.
+fn store_non_temporal(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
     let address = dst.as_mut_ptr().expose_provenance() as u64;
     let len = dst.len() as u64;
-    // SAFETY: `dst` is writable, and is borrowed and not otherwise used until the stores are
-    // fenced.
+    // SAFETY: `dst` is writable, and the callers do not use it again until the stores are fenced.
     unsafe { VolatileSlice::new(address, len) }.write(src);
-    store_fence();
 }
 
 /// Copies with ordinary stores, and fetches both sides ahead. On memory that is not in this core's

@@ -11,6 +11,8 @@
 mod arch;
 mod chunks;
 mod host;
+mod runs;
+mod strided;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -25,6 +27,8 @@ pub(crate) use self::{
     arch::{full_fence, store_fence},
     chunks::{Chunks, HostSide, Shortfall},
     host::{HostData, copy_cached},
+    runs::{Run, RunList, RunsChunk, Summary},
+    strided::{Axis, Strided},
     workers::{STACK, Workers},
 };
 

@@ -5,13 +5,18 @@ pub(crate) mod cuda;
 pub(crate) mod ledger;
 pub(crate) mod nics;
 pub(crate) mod rm;
+pub(crate) mod scatter;
 pub(crate) mod sim;
 mod stream;
 
 use std::{any::Any, io, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 pub(crate) use self::stream::{Event, OwnedStream};
-use self::{cuda::Identity, ledger::Ledger};
+use self::{
+    cuda::Identity,
+    ledger::Ledger,
+    scatter::{Loading, Module, Rect},
+};
 use crate::{error::Result, process::TeardownErrors, stats::Bar1};
 
 /// What does not change about a GPU.
@@ -21,6 +26,8 @@ pub(crate) struct DeviceInfo {
     /// The unit in which it spends BAR1.
     pub page: u64,
     pub aperture: Aperture,
+    /// Whether its driver takes many copies in one call.
+    pub has_batch_call: bool,
     pub simulated: bool,
 }
 
@@ -74,6 +81,7 @@ impl DeviceInfo {
             memory,
             page,
             aperture: Aperture::of(size, memory),
+            has_batch_call: identity.has_batch_call(),
             simulated: false,
         }
     }
@@ -256,7 +264,7 @@ pub(crate) trait Device: Send + Sync {
     fn context_failure(&self) -> Option<String>;
 
     fn alloc_page_locked(self: Arc<Self>, len: usize) -> Result<HostBlock>;
-    fn is_page_locked(&self, host: &[u8]) -> bool;
+    fn is_page_locked(&self, host: u64, len: u64) -> bool;
 
     fn export_dma_buf(&self, range: &Range<u64>, mapping: DmaBufMapping) -> io::Result<OwnedFd>;
     /// Makes a NIC's completed writes visible to kernels. `false` if only a read can do that.
@@ -267,12 +275,26 @@ pub(crate) trait Device: Send + Sync {
     fn create_event(&self) -> Result<RawEvent>;
     /// Returns the work that is queued now, or `None` if the GPU cannot have any.
     fn queued_work(self: Arc<Self>) -> Option<Arc<dyn QueuedWork>>;
+    /// Loads our kernel, or returns `None` if `when` does not allow that now.
+    fn load_module(self: Arc<Self>, when: Loading) -> Result<Option<Box<dyn Module>>>;
 
     /// # Safety
     ///
     /// The stream must be live. Both sides of the copy must stay valid until it has ended, and no
     /// Rust reference may conflict with the host side meanwhile.
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()>;
+    /// Queues rectangles, in no order. None is empty, and their destinations do not overlap.
+    ///
+    /// # Safety
+    ///
+    /// As for `submit`, for each of them and even if the call fails.
+    unsafe fn submit_rects(
+        &self,
+        stream: RawStream,
+        is_read: bool,
+        rects: &[Rect],
+        is_page_locked: bool,
+    ) -> Result<()>;
     /// # Safety
     ///
     /// The stream must be live.

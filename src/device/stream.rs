@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CopyOp, Device, RawEvent, RawStream};
+use super::{CopyOp, Device, RawEvent, RawStream, scatter::Rect};
 use crate::error::Result;
 
 /// A stream of our own, which never waits for the caller's kernels.
@@ -31,6 +31,22 @@ impl OwnedStream {
         unsafe { self.device.submit(self.raw, op, address, len) }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Device::submit_rects`], apart from the stream.
+    pub unsafe fn submit_rects(
+        &self,
+        is_read: bool,
+        rects: &[Rect],
+        is_page_locked: bool,
+    ) -> Result<()> {
+        // SAFETY: we own the stream, and the caller answers for the memory.
+        unsafe {
+            self.device
+                .submit_rects(self.raw, is_read, rects, is_page_locked)
+        }
+    }
+
     /// Does one copy and waits for it.
     ///
     /// # Safety
@@ -44,6 +60,11 @@ impl OwnedStream {
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: we own the stream.
         unsafe { event.record(self.raw) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: we own the stream.
+        unsafe { self.device.is_idle(self.raw) }
     }
 
     pub fn wait(&self) -> Result<()> {

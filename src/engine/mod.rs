@@ -4,16 +4,18 @@
 //! staging buffers.
 #![allow(unsafe_code)]
 
-mod batch;
 mod direct_io;
 mod file;
 mod pipeline;
+mod scatter;
 mod split;
 mod staging;
 
+use std::slice;
+
 pub(crate) use self::{
-    batch::CopyBatch,
     file::{Direction, FileRange},
+    scatter::Kernel,
     staging::Staging,
 };
 use self::{
@@ -28,7 +30,7 @@ use crate::{
 };
 
 /// From this size, pageable memory is copied in chunks even if it cannot be split.
-pub(crate) const STAGING_THRESHOLD: u64 = 6 << 20;
+const STAGING_THRESHOLD: u64 = 6 << 20;
 
 /// The least that one thread takes of a bulk copy.
 const LEAST_CHUNK: u64 = 256 << 10;
@@ -44,28 +46,57 @@ pub(crate) struct Engine<'a> {
     /// How many threads may share a copy, with the caller's.
     pub(crate) threads: usize,
     pub(crate) page_locking: bool,
+    /// It is `None` for a handle that must launch nothing.
+    pub(crate) kernel: Option<&'a Kernel>,
 }
 
 impl Engine<'_> {
     /// Whether this copy goes in chunks, through any staging buffers. Otherwise the driver gets it
     /// whole.
-    pub(crate) fn stages(&self, data: &HostData) -> bool {
+    fn stages(&self, data: &HostData) -> bool {
         (data.len() >= STAGING_THRESHOLD || self.splits(data.len()))
-            && data
-                .host()
-                .is_some_and(|host| !self.staging.device.is_page_locked(host))
+            && data.host().is_some_and(|host| {
+                !self
+                    .staging
+                    .device
+                    .is_page_locked(host.as_ptr() as u64, data.len())
+            })
     }
 
     /// Copies a checked range, and waits until it is done.
     pub(crate) fn copy(&self, at: u64, data: HostData) -> Result<()> {
         if !self.stages(&data) {
-            let mut queued = CopyBatch::new(*self);
-            queued.push(at, data).and_then(|()| queued.finish())
+            self.copy_whole(at, data)
         } else if self.splits(data.len()) {
             self.copy_staged(at, SplitData::new(data, self), 1)
         } else {
             self.copy_staged(at, data, STAGING_BUFFERS)
         }
+    }
+
+    /// Gives the driver a copy in one piece, and waits for it.
+    fn copy_whole(&self, at: u64, mut data: HostData) -> Result<()> {
+        let len = data.len();
+        // The driver is slower at a read into pageable memory than into a staging buffer.
+        let is_short_read = data.is_read() && len <= LEAST_CHUNK && self.page_locking;
+        let taken = self.staging.take(is_short_read)?;
+        self.staging.count_bytes(len);
+        let buffer = taken.buffer.as_ref();
+        let done = match (
+            buffer.filter(|buffer| len <= buffer.chunk_len() as u64),
+            &mut data,
+        ) {
+            // SAFETY: the chunk is ours alone and has room, and is read once the copy has ended.
+            (Some(buffer), HostData::Read(out)) => unsafe {
+                let staged = buffer.chunk(0);
+                let done = taken.stream.run(CopyOp::Read(staged), at, len);
+                done.map(|()| out.copy_from_slice(slice::from_raw_parts(staged, out.len())))
+            },
+            // SAFETY: the host side is borrowed for the length of the call.
+            _ => unsafe { taken.stream.run(data.op(), at, len) },
+        };
+        self.staging.give_back(taken);
+        done
     }
 
     /// Copies between two checked ranges of device memory that do not overlap.

@@ -1,6 +1,8 @@
 //! How one thread feeds the engine through its staging buffers.
 #![allow(unsafe_code)]
 
+use std::ptr;
+
 use super::staging::{CHUNK, Rotation, StagingBuffer, StagingStream};
 use crate::{
     copy::{Chunks, HostData, HostSide, Shortfall, copy_cached},
@@ -17,6 +19,27 @@ pub(crate) trait Stageable: HostSide {
     fn is_read(&self) -> bool;
     /// Fills `staged` for a write, or empties it for a read. The two have the same length.
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
+    /// Has the GPU copy the first `len` bytes of a staging chunk, to or from the device address
+    /// `at`. That is done once the stream has come this far.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use the chunk until then, even if the call fails.
+    unsafe fn submit(
+        &self,
+        stream: &OwnedStream,
+        chunk: *mut [u8],
+        at: u64,
+        len: u64,
+    ) -> Result<()> {
+        let op = if self.is_read() {
+            CopyOp::Read(chunk.cast())
+        } else {
+            CopyOp::Write(chunk.cast())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { stream.submit(op, at, len) }
+    }
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
     /// Which cold staging buffers a thread asks for in this copy. If it gets none, it takes any one
@@ -117,19 +140,21 @@ impl<'a, H: Stageable> Stage<'a, H> {
         let Some((at, mut data)) = self.next(chunks, size) else {
             return Ok(false);
         };
-        let chunk = self.buffer.chunk(self.half);
-        let (op, len) = if data.is_read() {
-            (CopyOp::Read(chunk), data.len())
+        let len = if data.is_read() {
+            data.len()
         } else {
             // SAFETY: the chunk's last copy has completed.
-            let filled = unsafe { self.copy(chunks, at, &mut data) };
-            (CopyOp::Write(chunk), filled)
+            unsafe { self.copy(chunks, at, &mut data) }
         };
         if len > 0 {
-            self.in_flight = Some((at, data));
+            let chunk = ptr::slice_from_raw_parts_mut(
+                self.buffer.chunk(self.half),
+                self.buffer.chunk_len(),
+            );
+            let (_, data) = self.in_flight.insert((at, data));
             // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it
             // idle.
-            unsafe { stream.submit(op, at, len) }?;
+            unsafe { data.submit(stream, chunk, at, len) }?;
             stream.record(&self.buffer.events[self.half])?;
         }
         Ok(true)

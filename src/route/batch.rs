@@ -1,5 +1,7 @@
-//! Many scattered ranges in one call: one fence for those in resident slots, and one wait for
-//! the small ones that go by the engine.
+//! Many scattered ranges of one buffer in one call.
+//!
+//! A short batch goes through resident slots where it finds them, with one fence for them all. The
+//! rest of it, and all of a long batch, goes to the engine.
 
 use std::ops::Range;
 
@@ -10,8 +12,7 @@ use super::{
     mapped,
 };
 use crate::{
-    copy::{HostData, full_fence, store_fence},
-    engine::{CopyBatch, STAGING_THRESHOLD},
+    copy::{HostData, RunList, full_fence, store_fence},
     error::Result,
     range,
     state::{BufferState, Route},
@@ -21,16 +22,27 @@ use crate::{
 /// Slots that a batch guards at once. Taking or dropping a guard drains the write-combining
 /// buffers, as a fence does, so guards are kept for later ranges.
 const MAX_GUARDS: usize = 32;
+/// The window route takes a longer batch in the order of its addresses, so that it maps each slot
+/// once.
+const LONGEST_UNSORTED: usize = 64;
 
-struct Batch<'t, 'd> {
-    buffer: &'t BufferState,
-    route: Route,
-    guards: [Option<SlotGuard<'t>>; MAX_GUARDS],
+/// The resident slots that a batch has copied through, and not yet fenced.
+struct Guards<'a> {
+    buffer: &'a BufferState,
+    guards: [Option<SlotGuard<'a>>; MAX_GUARDS],
     guarded: usize,
-    queued: CopyBatch<'t, 'd>,
 }
 
-impl<'d> Batch<'_, 'd> {
+impl<'a> Guards<'a> {
+    fn new(buffer: &'a BufferState) -> Self {
+        full_fence();
+        Self {
+            buffer,
+            guards: [const { None }; MAX_GUARDS],
+            guarded: 0,
+        }
+    }
+
     /// Fences what went through the window, and lets its slots go.
     fn release(&mut self) {
         if self.guarded > 0 {
@@ -42,7 +54,7 @@ impl<'d> Batch<'_, 'd> {
 
     /// Guards a resident slot with all of `span` in it, and returns its index among the guards.
     fn find(&mut self, span: &Range<u64>) -> Option<usize> {
-        let covers = |guard: &SlotGuard| range::intersect(&guard.info().range, span) == *span;
+        let covers = |guard: &SlotGuard| range::contains(&guard.info().range, span);
         let known = self.guards[..self.guarded]
             .iter()
             .rposition(|guard| guard.as_ref().is_some_and(covers));
@@ -62,102 +74,119 @@ impl<'d> Batch<'_, 'd> {
         })
     }
 
-    fn copy(&mut self, span: &Range<u64>, data: HostData<'d>) -> Result<()> {
-        let buffer = self.buffer;
-        let read = data.is_read();
-        let len = data.len();
-        let small = self.route != Route::Engine && suits_window(buffer, read, len);
-        if small
-            && self.queued.touches(span)
-            && buffer
-                .region()
-                .is_some_and(|region| region.is_resident(span.start))
-        {
-            self.release();
-            self.queued.finish()?;
-            full_fence();
-        }
-        if small
-            && !self.queued.touches(span)
+    /// Copies a run if it is small and in a resident slot, and says whether it has. If not, it
+    /// holds no guard any more.
+    #[inline]
+    fn try_copy(&mut self, span: &Range<u64>, data: HostData) -> bool {
+        if suits_window(self.buffer, data.is_read(), data.len())
             && let Some(index) = self.find(span)
             && let Some(guard) = &self.guards[index]
         {
             data.copy_unfenced(mapped::guarded(guard, span));
-            return Ok(());
+            return true;
         }
         self.release();
-        if self.route == Route::Window
-            || len >= STAGING_THRESHOLD
-            || buffer.handle.engine().stages(&data)
-        {
-            self.queued.finish()?;
-            return copy_span(buffer, self.route, span, data).map(drop);
-        }
-        // This range goes by the engine, but later ones may find the slot.
-        if let Some(region) = small.then(|| region_if_worthwhile(buffer, span)).flatten()
-            && !region.is_resident(span.start)
-        {
-            map_if_worthwhile(buffer, region, span.start, span);
-        }
-        self.queued.push(span.start, data)
+        false
     }
 }
 
-/// Checks the offsets and lengths of a batch before any byte moves, and returns their total.
-pub(crate) fn check_batch(
-    buffer: &BufferState,
-    verb: &'static str,
-    mut ranges: impl Iterator<Item = (u64, usize)>,
-) -> Result<u64> {
-    ranges.try_fold(0, |total, (offset, len)| {
-        buffer.prepare(&range::locate(verb, &buffer.range, offset, len as u64)?)?;
-        Ok(total + len as u64)
-    })
+impl Drop for Guards<'_> {
+    fn drop(&mut self) {
+        self.release();
+    }
 }
 
-/// Copies ranges that `check_batch` has passed, with the effect of doing so in order.
-pub(crate) fn copy_batch<'d>(
-    buffer: &BufferState,
-    total: u64,
-    items: impl Iterator<Item = (u64, HostData<'d>)>,
-) -> Result<()> {
-    let route = buffer.handle.settings.route;
-    let mut batch = Batch {
-        buffer,
-        route,
-        guards: [const { None }; MAX_GUARDS],
-        guarded: 0,
-        queued: CopyBatch::new(buffer.handle.engine()),
-    };
-    let mut seen = 0;
+/// Readies every run for access. In a long batch that is mostly settled for them all at once.
+fn prepare(buffer: &BufferState, runs: &RunList) -> Result<()> {
+    let hull = &runs.summary().on_device;
+    let is_long = runs.count() >= buffer.memory.segments.len();
+    if is_long && buffer.check_live(hull).is_ok() && buffer.swaps.have_ended(hull)? {
+        return Ok(());
+    }
+    runs.iter().try_for_each(|run| buffer.prepare(&run.span()))
+}
+
+fn copy_by_window(buffer: &BufferState, mut runs: RunList) -> Result<()> {
+    let total = runs.summary().bytes;
+    let is_in_order = runs.count() <= LONGEST_UNSORTED;
+    if !is_in_order {
+        let engine = buffer.handle.engine();
+        runs.make_disjoint(engine.workers, engine.threads);
+        runs.sort_by_address();
+    }
+    let mut guards = Guards::new(buffer);
     let mut done = 0;
-    let mut written = None;
-    full_fence();
-    let mut items = items.filter(|(_, data)| data.len() > 0);
-    let copied: Result<()> = items.try_for_each(|(offset, data)| {
-        let span = range::locate(data.verb(), &buffer.range, offset, data.len())?;
-        written = (!data.is_read()).then_some(span.start);
-        let in_order = batch.queued.is_empty();
-        // A failed range's partial progress counts only if every range before it is known to be
-        // done.
-        batch.copy(&span, data).map_err(|error| {
-            if in_order {
-                error
-            } else {
-                error.without_progress()
-            }
-        })?;
-        seen += range::len(&span);
-        if batch.queued.is_empty() {
-            done = seen;
+    for index in 0..runs.count() {
+        let Some((span, mut data)) = runs.data(index) else {
+            continue;
+        };
+        if !guards.try_copy(&span, data.reborrow()) {
+            copy_span(buffer, Route::Window, &span, data)
+                .map_err(|error| error.after(done, total).with_progress_if(is_in_order))?;
         }
-        Ok(())
-    });
-    batch.release();
-    let copied = copied.and_then(|()| batch.queued.finish());
-    drop(batch);
-    if let Some(at) = written {
-        record_write(at);
+        done += range::len(&span);
     }
-    copied.map_err(|error| buffer.gpu().with_stats(error.after(done, total)))
+    Ok(())
+}
+
+/// Copies the runs that are in resident slots, and gives the others to the engine.
+fn copy_by_both(buffer: &BufferState, mut runs: RunList) -> Result<()> {
+    let total = runs.summary().bytes;
+    let mut guards = Guards::new(buffer);
+    let mut copy_hit = |runs: &mut RunList, index| {
+        let run = runs.data(index);
+        run.is_none_or(|(span, data)| guards.try_copy(&span, data))
+    };
+    // Up to the first miss the runs go in order, so nobody need look for overlaps.
+    let Some(first_miss) = (0..runs.count()).find(|&index| !copy_hit(&mut runs, index)) else {
+        return Ok(());
+    };
+    runs.select(first_miss..runs.count());
+    let done = total - runs.summary().bytes;
+    let engine = buffer.handle.engine_for(Route::Auto);
+    let is_in_order = runs.make_disjoint(engine.workers, engine.threads);
+    let mut misses = Vec::new();
+    for index in 0..runs.count() {
+        if !copy_hit(&mut runs, index) {
+            misses.push(index);
+            map_for_later(buffer, runs.is_read(), &runs.get(index).span());
+        }
+    }
+    drop(guards);
+    runs.select(misses);
+    let copied = engine.copy_runs(runs);
+    copied.map_err(|error| error.with_progress_if(is_in_order).after(done, total))
+}
+
+/// Records a run that goes by the engine, and maps its slot if later ones would gain.
+fn map_for_later(buffer: &BufferState, is_read: bool, span: &Range<u64>) {
+    if suits_window(buffer, is_read, range::len(span))
+        && let Some(region) = region_if_worthwhile(buffer, span)
+        && !region.is_resident(span.start)
+    {
+        map_if_worthwhile(buffer, region, span.start, span);
+    }
+}
+
+/// Copies runs that are within the buffer, with the effect of doing so in order.
+pub(crate) fn copy_batch(buffer: &BufferState, route: Route, runs: RunList) -> Result<()> {
+    let summary = runs.summary();
+    if summary.runs == 0 {
+        return Ok(());
+    }
+    prepare(buffer, &runs)?;
+    if !runs.is_read() {
+        record_write(summary.on_device.start);
+    }
+    let gpu = buffer.gpu();
+    let engine = buffer.handle.engine_for(route);
+    let by_window = gpu
+        .costs
+        .window_batch(runs.is_read(), summary.runs, summary.bytes);
+    let copied = match route {
+        Route::Window => copy_by_window(buffer, runs),
+        Route::Auto if !engine.beats(summary, by_window) => copy_by_both(buffer, runs),
+        Route::Auto | Route::Engine => engine.copy_runs(runs),
+    };
+    copied.map_err(|error| gpu.with_stats(error))
 }

@@ -1,5 +1,6 @@
 //! Checks a copy, and sends it along its route: through the window, or by the engine.
 
+mod arrays;
 mod auto;
 mod batch;
 mod flush;
@@ -7,8 +8,9 @@ pub(crate) mod mapped;
 mod window;
 
 pub(crate) use self::{
+    arrays::{ArrayCopy, Sides, copy_arrays},
     auto::suits_scan,
-    batch::{check_batch, copy_batch},
+    batch::copy_batch,
     flush::{flush, read_back},
     window::slide,
 };
@@ -96,6 +98,22 @@ fn copy_span(
     }
 }
 
+fn check_same_gpu(destination: &BufferState, source: &BufferState) -> Result<()> {
+    if std::ptr::eq(destination.gpu(), source.gpu()) {
+        return Ok(());
+    }
+    let reason = "it is on another GPU; copy through host memory";
+    Err(Error::invalid("source", reason))
+}
+
+fn check_apart(destination: &Range<u64>, source: &Range<u64>) -> Result<()> {
+    if range::intersect(destination, source).is_empty() {
+        return Ok(());
+    }
+    let reason = "it overlaps the destination; copy through another buffer";
+    Err(Error::invalid("source", reason))
+}
+
 /// Copies from another buffer of the same GPU.
 pub(crate) fn copy_from(
     buffer: &BufferState,
@@ -104,18 +122,8 @@ pub(crate) fn copy_from(
     from: &Range<u64>,
 ) -> Result<()> {
     let to = range::locate("copy", &buffer.range, offset, range::len(from))?;
-    if !std::ptr::eq(buffer.gpu(), source.gpu()) {
-        return Err(Error::invalid(
-            "source",
-            "it is on another GPU; copy through host memory",
-        ));
-    }
-    if !range::intersect(&to, from).is_empty() {
-        return Err(Error::invalid(
-            "source",
-            "it overlaps the destination; copy through another buffer",
-        ));
-    }
+    check_same_gpu(buffer, source)?;
+    check_apart(&to, from)?;
     if to.is_empty() {
         return Ok(());
     }

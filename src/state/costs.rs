@@ -20,6 +20,10 @@ pub(crate) const READ_CROSSOVER: Range<u64> = 1 << 10..512 << 10;
 /// sequential run of them counts as repeated use.
 pub(crate) const SEQUENTIAL: u64 = 64 << 10;
 
+/// What one more run of a batch costs in a resident slot. A read waits for the bus.
+const WINDOW_WRITE_NANOS: u64 = 30;
+const WINDOW_READ_NANOS: u64 = 700;
+
 /// Engine copies up to this size show its latency, and those of sixteen times it show its rate.
 const LATENCY_BOUND: u64 = 4 << 10;
 /// Pages whose use is tracked at one time.
@@ -116,6 +120,16 @@ impl Costs {
         };
         let slower_by = rate.get().saturating_sub(self.engine_rate.get()).max(1);
         (self.engine_nanos.get() * 1000 / slower_by).clamp(bounds.start, bounds.end)
+    }
+
+    /// About how long one thread takes over a batch whose runs are all in resident slots.
+    pub fn window_batch(&self, read: bool, runs: u64, bytes: u64) -> Duration {
+        let (per_run, rate) = if read {
+            (WINDOW_READ_NANOS, &self.read_rate)
+        } else {
+            (WINDOW_WRITE_NANOS, &self.write_rate)
+        };
+        Duration::from_nanos(runs * per_run + bytes.saturating_mul(rate.get()) / 1000)
     }
 
     /// How many small engine copies take this long together.

@@ -15,8 +15,8 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::{
-    Settings, WindowSettings, context_watch::ContextWatch, costs::Costs, host_memory::HostMemory,
-    mirrors::SharedMirrors, pending_frees::PendingFrees,
+    Route, Settings, WindowSettings, context_watch::ContextWatch, costs::Costs,
+    host_memory::HostMemory, mirrors::SharedMirrors, pending_frees::PendingFrees,
 };
 use crate::{
     backend::{Attached, Backend, Backends, Cpu, CpuSource, Prover, SlotCheck, Source},
@@ -26,7 +26,7 @@ use crate::{
         cuda::{Cuda, Identity},
         sim::Simulator,
     },
-    engine::{Engine, Staging},
+    engine::{Engine, Kernel, Staging},
     error::{Error, Limit, Result},
     process::{PerProcess, lock, report, spawn_thread},
     range,
@@ -80,6 +80,7 @@ pub(super) fn cpu_layout(memory: &Memory, page: u64) -> Layout {
 pub(crate) struct GpuState {
     pub workers: Workers,
     pub context_watch: ContextWatch,
+    pub kernel: Kernel,
     pub staging: Staging,
     pub host_memory: HostMemory,
     pub pending_frees: PendingFrees,
@@ -225,6 +226,7 @@ impl GpuState {
         Ok(Self {
             workers: Workers::default(),
             context_watch: ContextWatch::new(device.clone()),
+            kernel: Kernel::new(device.clone()),
             staging: Staging::new(device.clone()),
             host_memory: HostMemory::new(device.clone()),
             pending_frees: PendingFrees::default(),
@@ -282,6 +284,7 @@ impl GpuState {
         stats.pending_free = self.pending_frees.allocated();
         stats.allocated = self.allocated.load(Relaxed) + stats.pending_free;
         self.staging.report(&mut stats);
+        stats.kernel_bytes = self.kernel.bytes();
         stats
     }
 
@@ -366,11 +369,19 @@ impl GpuHandle {
 
     /// Returns the copy engine, under this handle's settings.
     pub fn engine(&self) -> Engine<'_> {
+        self.engine_for(self.settings.route)
+    }
+
+    /// Returns it for a copy by this route. Only the auto route may use our kernel, which needs
+    /// staging buffers.
+    pub fn engine_for(&self, route: Route) -> Engine<'_> {
+        let may_launch = route == Route::Auto && self.settings.page_locking;
         Engine {
             staging: &self.gpu.staging,
             workers: &self.gpu.workers,
             threads: self.settings.threads + 1,
             page_locking: self.settings.page_locking,
+            kernel: may_launch.then_some(&self.gpu.kernel),
         }
     }
 }

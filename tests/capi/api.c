@@ -336,6 +336,27 @@ static void bad_arguments_give_codes(void) {
     OK(gdrw_gpu_close(gpu));
 }
 
+static void rows_are_copied_as_if_in_order_or_refused_by_their_index(void) {
+    gdrw_gpu *gpu = open_sim(0);
+    gdrw_buffer *buffer = alloc(gpu, 8 * GIB);
+    OK(gdrw_gpu_load_kernel(gpu));
+    gdrw_row rows[] = {{0, 5 * GIB, 4}, {4, 5 * GIB + 1, 2}, {6, 0, 2}};
+    OK(gdrw_buffer_write_rows(buffer, "abcdefgh", 8, rows, 3));
+    CHECK(holds(buffer, 5 * GIB, "aefd", 4) && holds(buffer, 0, "gh", 2));
+    char out[9] = "--------";
+    OK(gdrw_buffer_read_rows(buffer, out, 8, rows + 1, 2));
+    CHECK(strcmp(out, "----efgh") == 0 && stats_of(gpu).kernel_bytes == 0);
+
+    FAILS(gdrw_buffer_write_rows(buffer, "1234567", 7, rows, 3), OUT_OF_BOUNDS, "in row 2");
+    CHECK(holds(buffer, 5 * GIB, "aefd", 4));
+    FAILS(gdrw_buffer_read_rows(buffer, out, 8, NULL, 1), INVALID, "rows");
+    FAILS(gdrw_buffer_read_rows(buffer, out, 8, rows, SIZE_MAX), INVALID, "length");
+    FAILS(gdrw_buffer_read_rows(buffer, rows, sizeof rows, rows, 3), INVALID, "within `out`");
+    OK(gdrw_buffer_write_rows(buffer, NULL, 0, NULL, 0));
+    gdrw_buffer_drop(buffer);
+    OK(gdrw_gpu_close(gpu));
+}
+
 static void a_forked_child_cannot_harm_its_parent(void) {
     gdrw_gpu *gpu = open_sim(0);
     gdrw_buffer *buffer = alloc(gpu, MIB);
@@ -384,6 +405,7 @@ int main(int argc, char **argv) {
     memory_is_freed_at_once_only_by_its_last_handle();
     structs_can_grow();
     bad_arguments_give_codes();
+    rows_are_copied_as_if_in_order_or_refused_by_their_index();
     a_forked_child_cannot_harm_its_parent();
     return 0;
 }

@@ -223,8 +223,9 @@ fn copies_of_a_mib_are_staged_only_where_workers_can_help() {
         [4, 32],
         "more threads need no more buffers"
     );
-    assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 4]);
-    assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 4]);
+    assert_eq!(staging(|gpu| gpu, (1 << 20) - 1), [0, 0]);
+    assert_eq!(staging(|gpu| gpu, 1000), [0, 4], "short reads are staged");
+    assert_eq!(staging(|gpu| gpu.threads(0), 1 << 20), [0, 0]);
     assert_eq!(staging(|gpu| gpu.page_locking(false), 1 << 20), [0, 0]);
 }
 
@@ -304,7 +305,8 @@ fn a_batch_keeps_its_order_across_routes() {
     let (sim, gpu, buffer) = open(GIB, |gpu| gpu.map_after(u32::MAX));
     let _resident = buffer.lease(0..8).unwrap();
     let edge = 64 * KIB - 2;
-    // The second and fourth cross into a page with no slot, so they go by the engine.
+    // The second and fourth cross into a page with no slot, so what stays of them goes by the
+    // engine.
     buffer
         .write_batch(&[
             (edge - 1, b"aaa"),
@@ -315,7 +317,7 @@ fn a_batch_keeps_its_order_across_routes() {
         ])
         .unwrap();
     assert_eq!(on_device(&sim, &buffer, edge - 1, 5), b"aeddb");
-    assert_eq!(gpu.stats().engine_bytes, 6);
+    assert_eq!(gpu.stats().engine_bytes, 3);
     let mut near = [0; 2];
     let mut across = [0; 4];
     buffer

@@ -21,6 +21,7 @@ mod mapping;
 mod model;
 mod nic;
 mod pool;
+mod scatter;
 mod scenarios;
 mod sharing;
 mod window;

@@ -49,6 +49,11 @@ pub fn get(name: &str, arguments: &[u64]) -> u64 {
 
 /// Queues one thread of a kernel whose parameters each have 64 bits.
 pub fn launch(kernel: u64, stream: u64, parameters: &[u64]) {
+    launch_blocks(kernel, [1, 1], stream, parameters);
+}
+
+/// Queues so many blocks of so many threads.
+pub fn launch_blocks(kernel: u64, [blocks, threads]: [u32; 2], stream: u64, parameters: &[u64]) {
     type Launch =
         unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, *const u64, u64) -> i32;
     let pointers = Vec::from_iter(parameters.iter().map(|parameter| address(parameter)));
@@ -56,10 +61,10 @@ pub fn launch(kernel: u64, stream: u64, parameters: &[u64]) {
     let status = unsafe {
         CUDA.get::<Launch>("cuLaunchKernel").unwrap()(
             kernel,
+            blocks,
             1,
             1,
-            1,
-            1,
+            threads,
             1,
             1,
             0,

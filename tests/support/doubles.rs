@@ -302,6 +302,7 @@ pub fn left() -> Vec<(String, u64)> {
         "reservations",
         "segments",
         "streams",
+        "modules",
         "events",
         "host_locked_bytes",
         "gdr_connections",

@@ -9,7 +9,7 @@ use pyo3::{PyTraverseError, PyVisit, intern, prelude::*};
 use super::{
     dlpack::{self, Exported},
     interface,
-    layout::{Layout, Role},
+    layout::Layout,
     libraries,
     torch::{self, Tensor},
 };
@@ -51,12 +51,11 @@ pub struct Adopted {
 fn export_with_stream<'py>(
     array: &Bound<'py, PyAny>,
     index: u32,
-    role: Role,
 ) -> PyResult<(Exported<'py>, OwnedStream)> {
     let gpu = open_gpus::get(array.py(), index)?;
     let stream = array.py().detach(|| gpu.create_stream()).or_raise()?;
     let handle = stream.as_raw().expose_provenance() as isize;
-    Ok((dlpack::export(array, Some(handle), role)?, stream))
+    Ok((dlpack::export(array, Some(handle))?, stream))
 }
 
 fn cuda_interface<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -73,7 +72,7 @@ impl Adopted {
         // SAFETY: the array's protocol promises that the memory stays for as long as the owner
         // lives. PyTorch can break that promise, so each use checks the tensor, and holds its
         // storage.
-        let adopt = || unsafe { gpu.adopt_owned(layout.address, layout.nbytes, owner.clone()) };
+        let adopt = || unsafe { gpu.adopt_owned(layout.address, layout.extent, owner.clone()) };
         let buffer = py
             .detach(adopt)
             .map_err(|rejected| exception(rejected.error))?;
@@ -86,9 +85,9 @@ impl Adopted {
         })
     }
 
-    fn of_dlpack(array: &Bound<PyAny>, index: u32, role: Role) -> PyResult<Self> {
+    fn of_dlpack(array: &Bound<PyAny>, index: u32) -> PyResult<Self> {
         if !libraries::is_jax_array(array)? {
-            let exported = dlpack::export(array, Some(-1), role)?;
+            let exported = dlpack::export(array, Some(-1))?;
             return Self::new(
                 index,
                 exported.layout,
@@ -97,7 +96,7 @@ impl Adopted {
             );
         }
         // An immutable array has no value before its work has ended.
-        let (exported, stream) = export_with_stream(array, index, role)?;
+        let (exported, stream) = export_with_stream(array, index)?;
         let adopted = Self::new(index, exported.layout, &exported.capsule, Producer::Jax)?;
         streams::wait_for(
             array.py(),
@@ -110,7 +109,7 @@ impl Adopted {
 
 impl DeviceArray<'_> {
     /// Only for JAX does this wait for any work.
-    pub fn adopt(self, py: Python, role: Role) -> PyResult<Adopted> {
+    pub fn adopt(self, py: Python) -> PyResult<Adopted> {
         match self {
             Self::Torch(tensor, layout, index) => {
                 let owner = tensor.object().bind(py).clone();
@@ -118,12 +117,12 @@ impl DeviceArray<'_> {
             }
             Self::Cupy(array) => {
                 let index = array.getattr("device")?.getattr("id")?.extract()?;
-                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?, role)?;
+                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?)?;
                 Adopted::new(index, layout, &owner, Producer::Cupy)
             }
-            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, role),
+            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index),
             Self::Interface(array) => {
-                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?, role)?;
+                let (layout, owner) = interface::read(&array, &cuda_interface(&array)?)?;
                 // An empty array is on no GPU. For any other that CUDA does not know, adopting
                 // gives the cause.
                 let index = probe::device_of(layout.address).unwrap_or(0);
@@ -135,7 +134,7 @@ impl DeviceArray<'_> {
 
 /// Fails if an array's protocol now names other memory than its buffer's.
 fn check_unmoved(buffer: &Buffer, layout: &Layout) -> PyResult<()> {
-    if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.nbytes >= buffer.len())
+    if buffer.is_empty() || (layout.address == buffer.device_ptr() && layout.extent >= buffer.len())
     {
         return Ok(());
     }
@@ -161,16 +160,13 @@ impl Producer {
             Self::Cupy => libraries::cupy_stream(py, index)?.map_or(Ok(()), wait_for),
             Self::Jax => Ok(()),
             Self::Dlpack(array) => {
-                let (exported, stream) = export_with_stream(array.bind(py), index, Role::Adopted)?;
+                let (exported, stream) = export_with_stream(array.bind(py), index)?;
                 check_unmoved(buffer, &exported.layout)?;
                 wait_for(stream.as_raw().expose_provenance())
             }
             Self::Interface(array) => {
                 let interface = cuda_interface(array.bind(py))?;
-                check_unmoved(
-                    buffer,
-                    &interface::read(array.bind(py), &interface, Role::Adopted)?.0,
-                )?;
+                check_unmoved(buffer, &interface::read(array.bind(py), &interface)?.0)?;
                 interface::stream(&interface)?.map_or(Ok(()), wait_for)
             }
         }

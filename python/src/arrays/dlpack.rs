@@ -16,7 +16,7 @@ use pyo3::{
 };
 
 use super::{
-    layout::{DType, Layout, Role, Strided},
+    layout::{DType, Layout, Strided},
     libraries,
 };
 
@@ -92,7 +92,7 @@ fn element(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<(DType, u64
 
 impl<'py> Exported<'py> {
     /// Reads a capsule that nobody else has seen.
-    pub(super) fn of(capsule: Bound<'py, PyAny>, role: Role) -> PyResult<Self> {
+    pub(super) fn of(capsule: Bound<'py, PyAny>) -> PyResult<Self> {
         let versioned = Some(c"dltensor_versioned");
         let named = capsule.cast::<PyCapsule>()?;
         let (tensor, flags) = if named.is_valid_checked(versioned) {
@@ -139,7 +139,7 @@ impl<'py> Exported<'py> {
         };
         let location = Location::of(tensor.device.device_type, tensor.device.device_id)?;
         Ok(Self {
-            layout: strided.into_layout(role)?,
+            layout: strided.into_layout()?,
             location,
             capsule,
         })
@@ -150,7 +150,6 @@ impl<'py> Exported<'py> {
 pub(super) fn export<'py>(
     array: &Bound<'py, PyAny>,
     stream: Option<isize>,
-    role: Role,
 ) -> PyResult<Exported<'py>> {
     let py = array.py();
     let method = array.getattr(intern!(py, "__dlpack__"))?;
@@ -162,7 +161,7 @@ pub(super) fn export<'py>(
         Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call((), Some(&oldest)),
         capsule => capsule,
     };
-    let mut exported = Exported::of(capsule?, role)?;
+    let mut exported = Exported::of(capsule?)?;
     exported.layout.is_read_only |= libraries::is_jax_array(array)?;
     Ok(exported)
 }

@@ -3,12 +3,13 @@
 
 use std::{ffi::CStr, ptr, slice};
 
+use gdr_window::strided;
 use pyo3::{exceptions::PyValueError, ffi, intern, prelude::*, types::PyBytes};
 
 use super::{
     dlpack::Exported,
     interface,
-    layout::{DType, Layout, Role, Strided, holds_objects},
+    layout::{DType, Layout, Strided, holds_objects},
     torch::Tensor,
 };
 
@@ -42,10 +43,7 @@ pub struct HostArray<'py> {
 
 impl<'py> HostArray<'py> {
     /// Returns `None` for an object that lacks the protocol, or whose streams it would bypass.
-    pub(super) fn of_buffer_protocol(
-        object: &Bound<'py, PyAny>,
-        role: Role,
-    ) -> PyResult<Option<Self>> {
+    pub(super) fn of_buffer_protocol(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         let py = object.py();
         // SAFETY: the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
@@ -91,7 +89,7 @@ impl<'py> HostArray<'py> {
             is_read_only: raw.readonly != 0,
         };
         Ok(Some(Self {
-            layout: strided.into_layout(role)?,
+            layout: strided.into_layout()?,
             owner: Owner::View(view),
         }))
     }
@@ -113,9 +111,8 @@ impl<'py> HostArray<'py> {
     pub(super) fn of_interface(
         array: &Bound<'py, PyAny>,
         interface: &Bound<'py, PyAny>,
-        role: Role,
     ) -> PyResult<Self> {
-        let (layout, owner) = interface::read(array, interface, role)?;
+        let (layout, owner) = interface::read(array, interface)?;
         Ok(Self {
             layout,
             owner: Owner::Object(owner),
@@ -127,24 +124,78 @@ impl<'py> HostArray<'py> {
         ptr::with_exposed_provenance_mut(self.layout.address.max(1) as usize)
     }
 
+    /// Returns the length of an array that `Array::on_host` has let through.
+    fn contiguous_len(&self) -> usize {
+        assert!(self.layout.is_contiguous());
+        self.layout.nbytes as usize
+    }
+
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the array's protocol promises this many bytes there, for as long as the owner
         // lives.
-        unsafe { slice::from_raw_parts(self.start(), self.layout.nbytes as usize) }
+        unsafe { slice::from_raw_parts(self.start(), self.contiguous_len()) }
+    }
+
+    pub fn check_writable(&self) -> PyResult<()> {
+        if self.layout.is_read_only {
+            return Err(PyValueError::new_err(format!(
+                "the destination of {} bytes is read-only; pass a bytearray or a writable array",
+                self.layout.nbytes
+            )));
+        }
+        Ok(())
+    }
+
+    /// Tells the array's library that its bytes have changed.
+    pub fn record_write(&self) -> PyResult<()> {
+        match &self.owner {
+            Owner::Torch(tensor, capsule) => tensor.raise_version(capsule.py()),
+            _ => Ok(()),
+        }
     }
 
     pub fn bytes_mut(&mut self) -> PyResult<&mut [u8]> {
-        let nbytes = self.layout.nbytes;
-        if self.layout.is_read_only {
-            return Err(PyValueError::new_err(format!(
-                "the destination of {nbytes} bytes is read-only; pass a bytearray or a writable array"
-            )));
-        }
-        if let Owner::Torch(tensor, capsule) = &self.owner {
-            tensor.raise_version(capsule.py())?;
-        }
+        self.check_writable().and_then(|()| self.record_write())?;
         // SAFETY: as in `bytes`, and the protocol allows writes.
-        Ok(unsafe { slice::from_raw_parts_mut(self.start(), nbytes as usize) })
+        Ok(unsafe { slice::from_raw_parts_mut(self.start(), self.contiguous_len()) })
+    }
+
+    /// Returns it as one side of a copy, in which its bytes are laid out as `elements`. A
+    /// destination must have passed `check_writable`.
+    pub fn strided(&self, elements: strided::Layout) -> strided::Array<'_> {
+        let bytes = ptr::slice_from_raw_parts_mut(self.start(), self.layout.extent as usize);
+        // SAFETY: as in `bytes` and `bytes_mut`. The array's elements are all in one allocation.
+        unsafe { strided::Array::host_raw(bytes, elements) }
+    }
+
+    /// Returns a function from an element's indices to its value, if the elements are integers.
+    pub fn integers(&self) -> Option<impl Fn(&[u64]) -> i128> {
+        let DType::Number(kind @ ("int" | "uint"), size @ 1..=8) = self.layout.dtype else {
+            return None;
+        };
+        let elements = &self.layout.elements;
+        let unused_bits = 64 - 8 * size;
+        Some(move |indices: &[u64]| {
+            let mut offset = elements.offset as i64;
+            for ((&index, &len), stride) in
+                indices.iter().zip(&elements.shape).zip(&elements.strides)
+            {
+                assert!(index < len);
+                offset += index as i64 * stride;
+            }
+            let mut bytes = [0; 8];
+            // SAFETY: as in `bytes`, since this is one of the array's elements.
+            unsafe {
+                self.start()
+                    .add(offset as usize)
+                    .copy_to(bytes.as_mut_ptr(), size as usize)
+            };
+            let bits = u64::from_le_bytes(bytes);
+            match kind {
+                "int" => ((bits << unused_bits) as i64 >> unused_bits).into(),
+                _ => bits.into(),
+            }
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use pyo3::{IntoPyObjectExt, exceptions::PyTypeError, prelude::*};
 
-use super::layout::{DType, Layout, Role, Strided, has_a_mask, holds_objects};
+use super::layout::{DType, Layout, Strided, has_a_mask, holds_objects};
 
 /// Returns an entry that may be missing or `None`.
 fn entry<'py>(interface: &Bound<'py, PyAny>, key: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -44,7 +44,6 @@ fn element(array: &Bound<PyAny>, typestr: &str) -> PyResult<(DType, u64)> {
 pub(super) fn read<'py>(
     array: &Bound<'py, PyAny>,
     interface: &Bound<'py, PyAny>,
-    role: Role,
 ) -> PyResult<(Layout, Bound<'py, PyAny>)> {
     if entry(interface, "mask")?.is_some() {
         return Err(has_a_mask());
@@ -71,7 +70,7 @@ pub(super) fn read<'py>(
         dtype,
         is_read_only,
     }
-    .into_layout(role)?;
+    .into_layout()?;
     Ok((layout, (array, interface).into_bound_py_any(array.py())?))
 }
 

@@ -2,19 +2,71 @@
 
 use std::fmt::Display;
 
+use gdr_window::strided;
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
 };
 
-/// An array whose elements lie side by side in row-major order.
+/// Where an array's elements are.
 #[derive(Clone)]
 pub struct Layout {
+    /// The address of its lowest byte, and the length from there to the end of its highest.
     pub address: u64,
+    pub extent: u64,
+    /// The bytes of all its elements.
     pub nbytes: u64,
-    pub shape: Vec<i64>,
+    /// Its offset counts from `address`.
+    pub elements: strided::Layout,
     pub dtype: DType,
     pub is_read_only: bool,
+}
+
+impl Layout {
+    /// Describes plain bytes.
+    pub fn of_bytes(address: u64, nbytes: u64, is_read_only: bool) -> Self {
+        Self {
+            address,
+            extent: nbytes,
+            nbytes,
+            elements: strided::Layout::row_major(1, &[nbytes]),
+            dtype: DType::BYTE,
+            is_read_only,
+        }
+    }
+
+    /// Whether it is one range of bytes in row-major order.
+    pub fn is_contiguous(&self) -> bool {
+        let strided::Layout {
+            item_size,
+            shape,
+            strides,
+            ..
+        } = &self.elements;
+        // The stride of an axis of length 1 is never used, so it may be anything.
+        let next = |step: u64, (&len, &stride): (&u64, &i64)| {
+            (len == 1 || stride == step as i64).then(|| step * len)
+        };
+        self.nbytes == 0
+            || shape
+                .iter()
+                .zip(strides)
+                .rev()
+                .try_fold(*item_size, next)
+                .is_some()
+    }
+
+    pub fn check_contiguous(&self, role: Role) -> PyResult<()> {
+        if self.is_contiguous() {
+            return Ok(());
+        }
+        Err(PyValueError::new_err(format!(
+            "the array of shape {} is not contiguous: its strides are {} bytes; {}, or use `copy`, which takes any strides",
+            tuple(&self.elements.shape),
+            tuple(&self.elements.strides),
+            role.advice("`.contiguous()` or `ascontiguousarray`")
+        )))
+    }
 }
 
 /// An element type, in a form that is the same for all protocols.
@@ -109,52 +161,33 @@ pub struct Strided {
 }
 
 impl Strided {
-    /// Refuses an array that is not one range of bytes in row-major order.
-    pub fn into_layout(self, role: Role) -> PyResult<Layout> {
-        let Self {
-            address,
-            shape,
-            strides,
-            item_size,
-            dtype,
-            is_read_only,
-        } = self;
+    /// Refuses figures that no array can have.
+    pub fn into_layout(self) -> PyResult<Layout> {
         let refuse = |fault: &str| {
-            PyValueError::new_err(format!("the array of shape {} {fault}", tuple(&shape)))
+            PyValueError::new_err(format!("the array of shape {} {fault}", tuple(&self.shape)))
         };
-        let times = |bytes: i64, &len: &i64| bytes.checked_mul(len).filter(|_| len >= 0);
-        let nbytes = i64::try_from(item_size)
-            .ok()
-            .and_then(|size| shape.iter().try_fold(size, times));
-        let nbytes = nbytes.ok_or_else(|| refuse("has an impossible size"))? as u64;
-        if let Some(strides) = strides.filter(|_| nbytes > 0) {
-            // The stride of an axis of length 1 is never used, so it may be anything.
-            let next = |step, (&len, &stride): (&i64, &i64)| {
-                (len == 1 || stride == step).then(|| step * len)
-            };
-            let in_order = shape
-                .iter()
-                .zip(&strides)
-                .rev()
-                .try_fold(item_size as i64, next)
-                .is_some();
-            if !in_order || strides.len() != shape.len() {
-                return Err(refuse(&format!(
-                    "is not contiguous: its strides are {} bytes; {}",
-                    tuple(&strides),
-                    role.advice("`.contiguous()` or `ascontiguousarray`")
-                )));
-            }
-        }
-        if address == 0 && nbytes > 0 {
+        let impossible_size = || refuse("has an impossible size");
+        let shape = self.shape.iter().map(|&len| u64::try_from(len).ok());
+        let shape: Vec<_> = shape.collect::<Option<_>>().ok_or_else(impossible_size)?;
+        let mut elements = strided::Layout::row_major(self.item_size, &shape);
+        let nbytes = elements.byte_len().ok_or_else(impossible_size)?;
+        if self.address == 0 && nbytes > 0 {
             return Err(refuse("has no memory"));
         }
+        if let Some(strides) = self.strides.filter(|_| nbytes > 0) {
+            elements.strides = strides;
+        }
+        elements.offset = self.address;
+        let extent = elements.extent();
+        let extent = extent.ok_or_else(|| refuse("has impossible strides"))?;
+        elements.offset -= extent.start;
         Ok(Layout {
-            address,
+            address: extent.start,
+            extent: extent.end - extent.start,
             nbytes,
-            shape,
-            dtype,
-            is_read_only,
+            elements,
+            dtype: self.dtype,
+            is_read_only: self.is_read_only,
         })
     }
 }

@@ -34,7 +34,7 @@ impl<'py> Array<'py> {
         }
         // NumPy's buffer protocol lacks some element types, such as bfloat16, that its interface
         // has.
-        let refusal = match HostArray::of_buffer_protocol(object, role) {
+        let refusal = match HostArray::of_buffer_protocol(object) {
             Ok(Some(array)) => return Ok(Self::Host(array)),
             other => other.err(),
         };
@@ -50,13 +50,11 @@ impl<'py> Array<'py> {
             return Ok(Self::Device(DeviceArray::Cupy(object.clone())));
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
-            return HostArray::of_interface(object, &interface, role).map(Self::Host);
+            return HostArray::of_interface(object, &interface).map(Self::Host);
         }
         if object.hasattr(intern!(py, "__dlpack__"))? {
             return Ok(match dlpack::location_of(object)? {
-                Location::Host => {
-                    Self::Host(HostArray::of_dlpack(dlpack::export(object, None, role)?))
-                }
+                Location::Host => Self::Host(HostArray::of_dlpack(dlpack::export(object, None)?)),
                 Location::Gpu(index) => Self::Device(DeviceArray::Dlpack(object.clone(), index)),
             });
         }
@@ -71,10 +69,10 @@ impl<'py> Array<'py> {
         }))
     }
 
-    /// Refuses an array on a GPU.
+    /// Refuses an array that is on a GPU, or is not contiguous.
     pub fn on_host(object: &Bound<'py, PyAny>, role: Role) -> PyResult<HostArray<'py>> {
         match Self::of(object, role)? {
-            Self::Host(array) => Ok(array),
+            Self::Host(array) => array.layout.check_contiguous(role).map(|()| array),
             Self::Device(_) => Err(PyTypeError::new_err(
                 "this array is on a GPU, and one in host memory is needed; `copy` takes two GPU arrays",
             )),

@@ -68,17 +68,14 @@ impl Tensor {
         let dlpack = module
             .getattr(intern!(py, "utils"))?
             .getattr(intern!(py, "dlpack"))?;
-        let exported = Exported::of(
-            dlpack.call_method1(intern!(py, "to_dlpack"), (&alias,))?,
-            role,
-        )?;
+        let exported = Exported::of(dlpack.call_method1(intern!(py, "to_dlpack"), (&alias,))?)?;
         let layout = &exported.layout;
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
         let tensor = Self {
             tensor: tensor.clone().unbind(),
             storage_start: storage.call_method0(intern!(py, "data_ptr"))?.extract()?,
             start: layout.address,
-            end: layout.address + layout.nbytes,
+            end: layout.address + layout.extent,
             has_version: !tensor
                 .call_method0(intern!(py, "is_inference"))?
                 .is_truthy()?,

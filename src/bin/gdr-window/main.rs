@@ -11,6 +11,8 @@ mod model;
 mod options;
 mod pattern;
 mod report;
+mod rng;
+mod scattered;
 mod selftest;
 mod send_recv;
 mod soak;

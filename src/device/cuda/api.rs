@@ -22,8 +22,9 @@ pub(super) const OUT_OF_MEMORY: i32 = 2;
 const NOT_INITIALIZED: i32 = 3;
 const STUB_LIBRARY: i32 = 34;
 const NO_DEVICE: i32 = 100;
-const NOT_FOUND: i32 = 500;
+pub(super) const NOT_FOUND: i32 = 500;
 pub(super) const NOT_READY: i32 = 600;
+pub(super) const NOT_SUPPORTED: i32 = 801;
 pub(super) const CAPTURE_UNSUPPORTED: i32 = 900;
 /// The default stream was used while a stream that synchronises with it is capturing.
 pub(super) const CAPTURE_IMPLICIT: i32 = 906;
@@ -58,6 +59,37 @@ pub(super) struct Access {
     pub location: Location,
     pub flags: u32,
 }
+
+/// `CUmemcpyAttributes`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct BatchAttributes {
+    pub access_order: u32,
+    pub hints: [Location; 2],
+    pub flags: u32,
+}
+
+/// The fields of `CUDA_MEMCPY2D` that describe its source, or its destination.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Side2d {
+    pub origin: [u64; 2],
+    pub kind: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: usize,
+    pub pitch: u64,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(super) struct Copy2d {
+    pub from: Side2d,
+    pub to: Side2d,
+    pub width: u64,
+    pub height: u64,
+}
+const _: () = assert!(size_of::<Copy2d>() == 128);
 
 /// `CUipcMemHandle`. NVIDIA documents it as 64 opaque bytes; these are the fields seen on branch
 /// 580.
@@ -148,6 +180,7 @@ macro_rules! api {
 
             $(
                 #[inline]
+                #[allow(clippy::too_many_arguments)]
                 pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), CudaError> {
                     // SAFETY: the caller keeps the CUDA function's contract.
                     match self.$name.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
@@ -172,6 +205,8 @@ api! {
     cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
     cuDevicePrimaryCtxRetain(context: &mut usize, device: i32);
     cuDevicePrimaryCtxRelease_v2(device: i32);
+    #[optional]
+    cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, is_active: &mut i32);
     cuCtxGetCurrent(context: &mut usize);
     cuCtxPushCurrent_v2(context: usize);
     cuCtxPopCurrent_v2(context: &mut usize);
@@ -216,6 +251,40 @@ api! {
     cuMemcpyDtoHAsync_v2(dst: *mut u8, src: u64, len: u64, stream: usize);
     cuMemcpyDtoDAsync_v2(dst: u64, src: u64, len: u64, stream: usize);
     cuMemsetD8Async(dst: u64, byte: u8, len: u64, stream: usize);
+    #[optional]
+    cuMemcpy2DAsync_v2(copy: &Copy2d, stream: usize);
+    #[optional]
+    cuMemcpyBatchAsync(
+        dsts: *const u64, srcs: *const u64, lens: *const u64, count: usize,
+        attributes: &BatchAttributes, firsts: &usize, sets: usize, failed: &mut usize, stream: usize
+    );
+    #[optional]
+    cuMemcpyBatchAsync_v2(
+        dsts: *const u64, srcs: *const u64, lens: *const u64, count: usize,
+        attributes: &BatchAttributes, firsts: &usize, sets: usize, stream: usize
+    );
+    #[optional]
+    cuLinkCreate_v2(option_count: u32, options: usize, values: usize, linker: &mut usize);
+    #[optional]
+    cuLinkAddData_v2(
+        linker: usize, kind: u32, data: *const u8, len: usize, name: usize,
+        option_count: u32, options: usize, values: usize
+    );
+    #[optional]
+    cuLinkComplete(linker: usize, code: &mut *const c_void, len: &mut usize);
+    #[optional]
+    cuLinkDestroy(linker: usize);
+    #[optional]
+    cuModuleLoadData(module: &mut usize, code: *const c_void);
+    #[optional]
+    cuModuleGetFunction(function: &mut usize, module: usize, name: *const c_char);
+    #[optional]
+    cuModuleUnload(module: usize);
+    #[optional]
+    cuLaunchKernel(
+        function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: usize, arguments: *const *const c_void, extra: usize
+    );
     #[optional]
     cuGraphCreate(graph: &mut usize, flags: u32);
     #[optional]

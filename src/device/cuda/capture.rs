@@ -83,3 +83,9 @@ pub(super) fn may_be_capturing(cuda: &Cuda) -> bool {
     // with it.
     is_within(LONGEST_CAPTURE, graphs.gap_at) || unsafe { cuda.is_capturing(0) }.unwrap_or(false)
 }
+
+/// Whether a capture may ever have begun, and so may be under way however long it lasts.
+pub(super) fn may_have_captured(cuda: &Cuda) -> bool {
+    let had_gap = || lock(GRAPHS.get()).gap_at.is_some();
+    had_gap() || may_be_capturing(cuda)
+}

@@ -2,7 +2,10 @@
 
 use std::ffi::CStr;
 
-use super::api::{Api, CudaError};
+use super::{
+    api::{Api, CudaError},
+    rects::FIRST_WITH_BATCH_CALL,
+};
 use crate::error::{Error, Result};
 
 /// The `CUdevice_attribute` values that we ask for.
@@ -104,6 +107,10 @@ impl Identity {
                 cuda_version: cuda_version()?,
             })
         }
+    }
+
+    pub fn has_batch_call(&self) -> bool {
+        self.cuda_version >= FIRST_WITH_BATCH_CALL
     }
 
     /// An attribute's value, or zero if the driver does not know it.

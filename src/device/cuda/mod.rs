@@ -5,7 +5,9 @@ mod capture;
 pub(crate) mod export;
 mod identity;
 pub(crate) mod memory;
+mod module;
 pub(crate) mod pointer;
+mod rects;
 mod work;
 
 use std::{
@@ -25,7 +27,10 @@ pub(crate) use self::{
 };
 use super::{
     Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent,
-    RawStream, Segment, ledger::Ledger, rm::Rm,
+    RawStream, Segment,
+    ledger::Ledger,
+    rm::Rm,
+    scatter::{Loading, Module, Rect},
 };
 use crate::{
     error::{Error, Result},
@@ -47,6 +52,8 @@ pub(crate) struct Cuda {
     pub rm: Result<Arc<Rm>, Unavailable>,
     info: DeviceInfo,
     context: usize,
+    /// Whether opening the GPU created the context.
+    has_new_context: bool,
     /// A stream with no work, through which the context's state is asked for. It is created on
     /// first use.
     idle_stream: Mutex<Option<RawStream>>,
@@ -55,6 +62,13 @@ pub(crate) struct Cuda {
 
 impl Cuda {
     pub fn open(identity: Identity) -> Result<Arc<Self>> {
+        let mut is_active = 1;
+        // SAFETY: the handle is a device's, and the call only stores the two figures.
+        _ = unsafe {
+            identity
+                .api
+                .cuDevicePrimaryCtxGetState(identity.handle, &mut 0, &mut is_active)
+        };
         let mut context = 0;
         // A new context starts a thread, which inherits the mask.
         let blocked = BlockedSignals::asynchronous();
@@ -73,6 +87,7 @@ impl Cuda {
             rm,
             info,
             context,
+            has_new_context: is_active == 0,
             idle_stream: Mutex::new(None),
             teardown,
         }))
@@ -330,9 +345,8 @@ impl Device for Cuda {
         })
     }
 
-    fn is_page_locked(&self, host: &[u8]) -> bool {
-        pointer::page_locked_len(self, host.as_ptr() as u64, host.len() as u64)
-            == Some(host.len() as u64)
+    fn is_page_locked(&self, host: u64, len: u64) -> bool {
+        pointer::page_locked_len(self, host, len) == Some(len)
     }
 
     fn export_dma_buf(
@@ -373,6 +387,10 @@ impl Device for Cuda {
         Some(Arc::new(work::ContextWork::new(self)))
     }
 
+    fn load_module(self: Arc<Self>, when: Loading) -> Result<Option<Box<dyn Module>>> {
+        module::load(&self, when)
+    }
+
     unsafe fn submit(&self, stream: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
         let mut done = 0;
         loop {
@@ -393,6 +411,17 @@ impl Device for Cuda {
             submit(part)?;
             done += part;
         }
+    }
+
+    unsafe fn submit_rects(
+        &self,
+        stream: RawStream,
+        is_read: bool,
+        rects: &[Rect],
+        is_page_locked: bool,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { rects::submit(self, stream, is_read, rects, is_page_locked) }
     }
 
     unsafe fn wait_stream(&self, stream: RawStream) -> Result<()> {

@@ -28,6 +28,16 @@ use crate::{
 /// How long to wait for a time when no capture is suspected.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Returns an event that follows all of the context's work, or `None` before driver 555, which
+/// cannot record one. This fails any graph capture.
+pub(super) fn record_context(cuda: &Arc<Cuda>) -> Option<Event> {
+    let device: Arc<dyn Device> = cuda.clone();
+    let event = Event::new(&device).ok()?;
+    // SAFETY: we hold the context, and own the event.
+    let recorded = cuda.call(|api| unsafe { api.cuCtxRecordEvent(cuda.context, event.raw()) });
+    recorded.is_ok().then_some(event)
+}
+
 enum State {
     /// CUDA has not been asked yet.
     Unmarked,
@@ -53,17 +63,6 @@ impl ContextWork {
         }
     }
 
-    /// Returns `None` before driver 555, which cannot record a whole context.
-    fn record(&self) -> Option<Event> {
-        let device: Arc<dyn Device> = self.cuda.clone();
-        let event = Event::new(&device).ok()?;
-        // SAFETY: we hold the context, and own the event.
-        let recorded = self
-            .cuda
-            .call(|api| unsafe { api.cuCtxRecordEvent(self.cuda.context, event.raw()) });
-        recorded.is_ok().then_some(event)
-    }
-
     /// Waits for the work, and says whether it has ended. Any error but that of a capture means
     /// that the context runs no more work.
     fn wait(&self, may_be_capturing: bool) -> bool {
@@ -81,7 +80,7 @@ impl QueuedWork for ContextWork {
         let mut state = lock(&self.state);
         if matches!(*state, State::Unmarked) {
             let may_be_capturing = capture::may_be_capturing(&self.cuda);
-            if !may_be_capturing && let Some(event) = self.record() {
+            if !may_be_capturing && let Some(event) = record_context(&self.cuda) {
                 *state = State::Marked(event);
             } else if may_wait && (!may_be_capturing || self.since.elapsed() > PATIENCE) {
                 *state = State::Awaited;

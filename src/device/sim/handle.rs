@@ -29,6 +29,8 @@ pub enum Call {
     Copy,
     /// Page-locking host memory.
     PageLock,
+    /// One launch of the kernel that scatters and gathers.
+    Launch,
 }
 
 /// What a simulated GPU holds. Sizes are in bytes.

@@ -1,6 +1,7 @@
 //! A simulated GPU: a sparse memory file, and the accounting of a small aperture.
 
 mod handle;
+mod module;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,7 +21,9 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 pub use self::handle::{Call, Counts, Sim, SimBuilder};
 use super::{
     Aperture, Caching, CopyOp, Device, DeviceInfo, HostBlock, Memory, QueuedWork, RawEvent,
-    RawStream, Segment, ledger::Ledger,
+    RawStream, Segment,
+    ledger::Ledger,
+    scatter::{Loading, Module, Rect},
 };
 use crate::{
     error::{Error, Result},
@@ -123,6 +126,7 @@ impl Simulator {
             memory: settings.memory,
             page: settings.page,
             aperture,
+            has_batch_call: true,
             simulated: true,
         };
         Ok(Self {
@@ -309,6 +313,41 @@ impl Simulator {
             let piece = &mut piece[..(len - at).min(ENGINE_PIECE) as usize];
             source(at, piece).and_then(|()| self.write(address + at, piece))
         })
+    }
+
+    fn begin_copy(&self, len: u64) -> Result<()> {
+        self.begin_call(Call::Copy, len)
+            .map_err(|error| Error::call("the simulated copy", error))
+    }
+
+    /// # Safety
+    ///
+    /// The host side, if any, must be valid for `len` bytes.
+    unsafe fn copy(&self, op: CopyOp, address: u64, len: u64) -> Result<()> {
+        match op {
+            // SAFETY: the caller's promise.
+            CopyOp::Write(src) => unsafe { self.write_raw(address, src, len) },
+            // SAFETY: as above.
+            CopyOp::Read(dst) => unsafe { self.read_raw(address, dst, len) },
+            CopyOp::Fill(byte) => self.write_pieces(address, len, |_, piece| {
+                piece.fill(byte);
+                Ok(())
+            }),
+            CopyOp::CopyFrom(src) => {
+                self.write_pieces(address, len, |at, piece| self.read(src + at, piece))
+            }
+        }
+    }
+
+    /// Copies the rectangles from the last to the first, since no real GPU keeps their order.
+    ///
+    /// # Safety
+    ///
+    /// Their host sides must be valid.
+    unsafe fn copy_rects(&self, is_read: bool, rects: &[Rect]) -> Result<()> {
+        let mut runs = rects.iter().rev().flat_map(Rect::runs);
+        // SAFETY: the caller's promise.
+        runs.try_for_each(|run| unsafe { self.copy(run.op(is_read), run.address, run.len()) })
     }
 
     /// Returns the aperture's figures, and what all simulators on it have pinned.
@@ -532,7 +571,7 @@ impl Device for Simulator {
         })
     }
 
-    fn is_page_locked(&self, _: &[u8]) -> bool {
+    fn is_page_locked(&self, _: u64, _: u64) -> bool {
         false
     }
 
@@ -559,22 +598,26 @@ impl Device for Simulator {
         None
     }
 
+    fn load_module(self: Arc<Self>, _: Loading) -> Result<Option<Box<dyn Module>>> {
+        Ok(Some(Box::new(module::SimulatedModule(self))))
+    }
+
     unsafe fn submit(&self, _: RawStream, op: CopyOp, address: u64, len: u64) -> Result<()> {
-        self.begin_call(Call::Copy, len)
-            .map_err(|error| Error::call("the simulated copy", error))?;
-        match op {
-            // SAFETY: the caller promises that the host side is valid for `len` bytes.
-            CopyOp::Write(src) => unsafe { self.write_raw(address, src, len) },
-            // SAFETY: as above.
-            CopyOp::Read(dst) => unsafe { self.read_raw(address, dst, len) },
-            CopyOp::Fill(byte) => self.write_pieces(address, len, |_, piece| {
-                piece.fill(byte);
-                Ok(())
-            }),
-            CopyOp::CopyFrom(src) => {
-                self.write_pieces(address, len, |at, piece| self.read(src + at, piece))
-            }
-        }
+        self.begin_copy(len)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(op, address, len) }
+    }
+
+    unsafe fn submit_rects(
+        &self,
+        _: RawStream,
+        is_read: bool,
+        rects: &[Rect],
+        _: bool,
+    ) -> Result<()> {
+        self.begin_copy(rects.iter().map(Rect::len).sum())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_rects(is_read, rects) }
     }
 
     unsafe fn wait_stream(&self, _: RawStream) -> Result<()> {

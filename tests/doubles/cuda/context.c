@@ -141,11 +141,3 @@ EXPORT CUresult cuFlushGPUDirectRDMAWrites(int target, int scope) {
     REQUIRE(scope == TO_OWNER || scope == TO_ALL_DEVICES, INVALID_VALUE);
     return double_knob(KNOB_GEFORCE) ? NOT_SUPPORTED : SUCCESS;
 }
-
-/* The double runs no kernels. */
-EXPORT CUresult cuModuleLoadData(void **module, const void *image) {
-    ENTER(NEEDS_CONTEXT);
-    (void)image;
-    *module = NULL;
-    return NOT_SUPPORTED;
-}

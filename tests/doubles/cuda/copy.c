@@ -8,8 +8,6 @@
 /* How much of a copy from pageable memory can still be under way when the call returns. */
 #define STAGING_BYTES (64 * KIB)
 
-enum direction { FROM_DEVICE, TO_DEVICE };
-
 static unsigned char scratch[256 * KIB];
 
 /* Returns where a device range is mapped, if it is within one physical memory; or else null. */
@@ -25,7 +23,7 @@ static char *mapped(CUdeviceptr device, uint64_t size) {
 }
 
 /* Moves bytes between host memory and a device range, one physical memory at a time. */
-static void copy_raw(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
+void copy_raw(enum direction direction, CUdeviceptr device, void *host, uint64_t size) {
     char *bytes = host, *in_file = mapped(device, size);
     if (in_file) {
         memmove(direction == TO_DEVICE ? in_file : bytes, direction == TO_DEVICE ? bytes : in_file,
@@ -99,8 +97,8 @@ static CUresult check_host(uint64_t start, uint64_t size) {
     return allocation_at(start) ? check_device(start, size, 0) : SUCCESS;
 }
 
-static CUresult to_device(const char *function, CUdeviceptr dst, const void *host, uint64_t size,
-                          CUstream stream) {
+CUresult copy_to_device(const char *function, CUdeviceptr dst, const void *host, uint64_t size,
+                        CUstream stream) {
     struct mark end;
     TRY(stream_end(stream, &end));
     if (size == 0)
@@ -123,7 +121,7 @@ static CUresult to_device(const char *function, CUdeviceptr dst, const void *hos
     return SUCCESS;
 }
 
-static CUresult to_host(const char *function, void *host, CUdeviceptr src, uint64_t size,
+CUresult copy_to_host(const char *function, void *host, CUdeviceptr src, uint64_t size,
                         CUstream stream) {
     struct mark end;
     TRY(stream_end(stream, &end));
@@ -179,13 +177,13 @@ static CUresult finish_unless_lazy(const char *function, CUdeviceptr dst) {
 
 EXPORT CUresult cuMemcpyHtoD_v2(CUdeviceptr dst, const void *src, size_t size) {
     ENTER(NEEDS_CONTEXT);
-    TRY(to_device(__func__, dst, src, size, DEFAULT_STREAM));
+    TRY(copy_to_device(__func__, dst, src, size, DEFAULT_STREAM));
     return allocation_at((uint64_t)src) ? finish(__func__) : finish_unless_lazy(__func__, dst);
 }
 
 EXPORT CUresult cuMemcpyDtoH_v2(void *dst, CUdeviceptr src, size_t size) {
     ENTER(NEEDS_CONTEXT);
-    TRY(to_host(__func__, dst, src, size, DEFAULT_STREAM));
+    TRY(copy_to_host(__func__, dst, src, size, DEFAULT_STREAM));
     return allocation_at((uint64_t)dst) ? finish(__func__) : SUCCESS;
 }
 
@@ -204,12 +202,12 @@ EXPORT CUresult cuMemsetD8_v2(CUdeviceptr dst, unsigned char value, size_t size)
 EXPORT CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dst, const void *src, size_t size,
                                      CUstream stream) {
     ENTER(NEEDS_CONTEXT);
-    return to_device(__func__, dst, src, size, stream);
+    return copy_to_device(__func__, dst, src, size, stream);
 }
 
 EXPORT CUresult cuMemcpyDtoHAsync_v2(void *dst, CUdeviceptr src, size_t size, CUstream stream) {
     ENTER(NEEDS_CONTEXT);
-    return to_host(__func__, dst, src, size, stream);
+    return copy_to_host(__func__, dst, src, size, stream);
 }
 
 EXPORT CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dst, CUdeviceptr src, size_t size,

@@ -238,6 +238,19 @@ void wait_for_gpu(const char *function, int gpu);
 /* The present end of a stream. */
 CUresult stream_end(CUstream handle, struct mark *mark);
 CUresult query_mark(struct mark mark);
+/* Puts a stream's later work behind the spinning kernel. */
+void stream_stall(CUstream handle);
+
+/* copy.c */
+
+enum direction { FROM_DEVICE, TO_DEVICE };
+/* Moves the bytes now. */
+void copy_raw(enum direction direction, CUdeviceptr device, void *host, uint64_t size);
+/* These check and queue one copy. */
+CUresult copy_to_device(const char *function, CUdeviceptr dst, const void *host, uint64_t size,
+                        CUstream stream);
+CUresult copy_to_host(const char *function, void *host, CUdeviceptr src, uint64_t size,
+                      CUstream stream);
 
 /* event.c */
 

@@ -10,7 +10,7 @@ static bool forked_after_init;
 static CUresult context_error(const char *function) {
     static const char *const prefixes[] = {"cuMem",    "cuStream",         "cuEvent",
                                            "cuGraph",  "cuCtxSynchronize", "cuCtxRecordEvent",
-                                           "cuModule", "cuIpc"};
+                                           "cuModule", "cuIpc",            "cuLaunch"};
     CUresult error = (CUresult)double_knob(KNOB_CONTEXT_ERROR);
     for (size_t i = 0; error && i < LENGTH(prefixes); i++)
         if (strncmp(function, prefixes[i], strlen(prefixes[i])) == 0)

@@ -42,6 +42,12 @@ CUresult query_mark(struct mark mark) {
     return SUCCESS;
 }
 
+void stream_stall(CUstream handle) {
+    struct mark *stream = ranges_find(&streams, handle);
+    if (stream)
+        stream->behind_kernel = true;
+}
+
 static CUresult create(CUstream *handle, unsigned flags) {
     REQUIRE(flags <= NON_BLOCKING, INVALID_VALUE);
     struct mark *stream = double_new(sizeof *stream);
@@ -99,9 +105,8 @@ EXPORT CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags
     struct mark end, after;
     TRY(stream_end(handle, &end));
     TRY(event_mark(event, &after));
-    struct mark *stream = ranges_find(&streams, handle);
-    if (stream && after.behind_kernel)
-        stream->behind_kernel = true;
+    if (after.behind_kernel)
+        stream_stall(handle);
     if (!queue_reached(after))
         queue_submit(end, (struct work){.after = after});
     return SUCCESS;

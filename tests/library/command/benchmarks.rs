@@ -41,6 +41,38 @@ fn names(report: &Value, direction: &str) -> Vec<String> {
 }
 
 #[test]
+fn copybw_measures_blocks_beside_cuda_s_own_calls() {
+    let arguments = ["copybw", "-s", "1100000", "-o", "3", "--block", " 1 kib"];
+    let report = json(&[&arguments[..], &["-d", "sim"]].concat());
+    let ours = ["contiguous", "rows", "slices", "engine", "rows-pinned"];
+    assert_eq!([names(&report, "write"), names(&report, "read")], [ours; 2]);
+    assert_eq!(report["results"][2]["bytes"], 1074 * 1024);
+
+    for (version, words) in [
+        (13_000, "rows-pinned / batch-pinned"),
+        (12_000, "Skipped cuda-batch"),
+    ] {
+        let mut command = command(&arguments);
+        command.env_remove("CUDA_VISIBLE_DEVICES");
+        let output = driver()
+            .knob("driver_version", version)
+            .apply(&mut command)
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            text.contains("rows / cuda-loop") && text.contains(words),
+            "{output:?}"
+        );
+    }
+    for block in ["0", "2M"] {
+        let output = run(&["copybw", "-d", "sim", "-s", "1M", "--block", block]);
+        assert_eq!(output.status.code(), Some(2));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("from one byte to 1.0 MiB"));
+    }
+}
+
+#[test]
 fn copybw_slides_verifies_and_reports() {
     let report = json(&[
         "copybw",

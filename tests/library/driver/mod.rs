@@ -3,3 +3,4 @@
 mod aperture;
 mod frees;
 mod lookups;
+mod scatter;

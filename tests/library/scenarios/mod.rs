@@ -6,6 +6,7 @@ pub mod any_memory;
 pub mod field_faults;
 pub mod process;
 pub mod queued_work;
+pub mod scatter;
 
 use gdr_window::{Gpu, MIB};
 
@@ -16,7 +17,7 @@ use crate::support::{
 };
 
 /// Calls the macro `$test` with each scenario, and the functions that run it against the doubles.
-/// A scenario with none is run by a test elsewhere, which also checks the doubles' counters.
+/// A scenario with none is run by a test elsewhere, on the simulator or with the doubles' counters.
 macro_rules! each_scenario {
     ($test:ident) => {
         $test!(any_memory::every_kind_slides_from_an_interior_pointer_over_several_objects: a_sample_of_branches);
@@ -43,6 +44,13 @@ macro_rules! each_scenario {
         $test!(queued_work::a_drop_disturbs_no_capture_and_its_memory_is_freed_afterwards: newest_branch);
         #[cfg(feature = "cudarc")]
         $test!(queued_work::an_adopted_slice_outlasts_the_kernels_that_got_its_address: newest_branch);
+
+        $test!(scatter::random_tables_and_strides_match_the_model_on_every_kind_of_memory: newest_branch);
+        $test!(scatter::large_strided_arrays_match_the_model_with_the_kernel_and_without);
+        $test!(scatter::the_kernel_is_loaded_only_once_the_gpu_is_idle: newest_branch);
+        $test!(scatter::a_gpu_that_opens_first_has_its_kernel_beside_one_that_never_ends: newest_branch);
+        $test!(scatter::no_batch_disturbs_a_capture: newest_branch);
+        $test!(scatter::a_batch_finishes_on_a_full_gpu_and_its_withdrawn_launches_touch_nothing: newest_branch);
 
         $test!(process::the_threads_that_we_start_take_none_of_the_program_s_signals: newest_branch);
         $test!(process::a_host_array_may_run_in_and_out_of_registered_memory: newest_branch);

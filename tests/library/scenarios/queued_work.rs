@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-const NON_BLOCKING: u64 = 1;
+pub const NON_BLOCKING: u64 = 1;
 /// The capture modes: global, thread-local and relaxed.
 const MODES: [u64; 3] = [0, 1, 2];
 
@@ -49,7 +49,7 @@ impl Drop for LongKernel {
 }
 
 /// Runs `body` while this thread captures a new stream, and checks that the capture succeeds.
-fn while_capturing(stream_flags: u64, mode: u64, body: impl FnOnce(Stream)) {
+pub fn while_capturing(stream_flags: u64, mode: u64, body: impl FnOnce(Stream)) {
     let stream = cuda::get("cuStreamCreate", &[stream_flags]);
     cuda::call("cuStreamBeginCapture_v2", &[stream, mode]);
     // SAFETY: the stream is destroyed after its last use.

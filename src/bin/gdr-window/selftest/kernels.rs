@@ -23,6 +23,8 @@ use crate::{
     errors::skip,
     pattern::{Pattern, same},
     report::size,
+    rng::Rng,
+    scattered,
 };
 
 /// When the polling kernel ends by itself: sooner than a display's watchdog would end it.
@@ -266,6 +268,8 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
             after(&format!("reading {len} bytes by {route}"))?;
         }
     }
+    scattered::rows(&mut model, &mut Rng::new(0), 0, MIB)?;
+    after("copying scattered rows")?;
     buffer.fill(.., 7)?;
     after("filling")?;
     kept.copy_from(100, &buffer, 0..MIB)?;
@@ -309,6 +313,6 @@ pub fn beside_spinning_kernel(harness: &Harness) -> Result<String> {
     echo.round_trip()?;
     model.verify()?;
     Ok(format!(
-        "allocated, adopted, copied by every route, swapped and dropped in {took:.0?}"
+        "allocated, adopted, copied by every route, scattered, swapped and dropped in {took:.0?}"
     ))
 }

@@ -6,6 +6,7 @@ mod copies;
 mod harness;
 mod kernels;
 mod leases;
+mod scatter;
 
 use std::{
     fmt, io,
@@ -44,6 +45,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("mixed-routes", copies::mixed_routes),
     ("fill", copies::fill),
     ("batches", copies::batches),
+    ("tables", scatter::tables),
+    ("strides", scatter::strides),
     ("cursor", copies::cursor),
     ("copy-from", copies::copy_from),
     ("swaps", copies::swaps),

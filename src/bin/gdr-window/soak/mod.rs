@@ -15,12 +15,13 @@ use clap::Args;
 use gdr_window::{Buffer, ErrorKind, Gpu, KIB, MIB, instruments::BareSlot};
 use serde::Serialize;
 
-use self::worker::{BUFFERS, PARTITION, Rng, Worker};
+use self::worker::{BUFFERS, PARTITION, Worker};
 use crate::{
     cuda_memory::{CudaMemory, Kind},
     errors::{Skip, has_kind},
     options::{DEVICE_WITHOUT_FALLBACK, GpuOptions, Opened, parse_seconds},
     report::{self, size},
+    rng::Rng,
     verifier::Verifier,
 };
 

@@ -1,9 +1,6 @@
 //! One thread of the soak: its share of each buffer, what that should hold, and its operations.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    io::{Read, Seek, SeekFrom, Write},
-};
+use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result};
 use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
@@ -11,6 +8,8 @@ use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
 use crate::{
     model::Model,
     pattern::{Pattern, host_memory},
+    rng::Rng,
+    scattered,
     verifier::Verifier,
 };
 
@@ -21,40 +20,25 @@ pub const PARTITION: u64 = MIB + 100_003;
 /// Long enough that the workers feed the engine themselves, whatever their number.
 const BULK: u64 = 56 * MIB + 4099;
 
-pub struct Rng(DefaultHasher);
+fn random_route(rng: &mut Rng) -> Route {
+    rng.pick(&[Route::Window, Route::Window, Route::Auto, Route::Engine])
+}
 
-impl Rng {
-    pub fn new(seed: impl Hash) -> Self {
-        let mut hasher = DefaultHasher::new();
-        seed.hash(&mut hasher);
-        Self(hasher)
-    }
-
-    pub fn below(&mut self, bound: u64) -> u64 {
-        self.0.write_u8(0);
-        self.0.finish() % bound
-    }
-
-    fn route(&mut self) -> Route {
-        [Route::Window, Route::Window, Route::Auto, Route::Engine][self.below(4) as usize]
-    }
-
-    /// An offset in a partition, and a length: mostly short, often in the busy first pages, and now
-    /// and then in bulk.
-    fn range(&mut self) -> (u64, u64) {
-        let len = match self.below(256) {
-            0 => MIB + self.below(PARTITION - MIB),
-            1..8 => 1 + self.below(256 * KIB),
-            8..64 => 1 + self.below(16 * KIB),
-            _ => 1 + self.below(256),
-        };
-        let room = if self.below(2) == 0 {
-            PARTITION - len
-        } else {
-            (PARTITION - len).min(32 * KIB)
-        };
-        (self.below(room + 1), len)
-    }
+/// An offset in a partition, and a length: mostly short, often in the busy first pages, and now
+/// and then in bulk.
+fn random_range(rng: &mut Rng) -> (u64, u64) {
+    let len = match rng.below(256) {
+        0 => MIB + rng.below(PARTITION - MIB),
+        1..8 => 1 + rng.below(256 * KIB),
+        8..64 => 1 + rng.below(16 * KIB),
+        _ => 1 + rng.below(256),
+    };
+    let room = if rng.below(2) == 0 {
+        PARTITION - len
+    } else {
+        (PARTITION - len).min(32 * KIB)
+    };
+    (rng.below(room + 1), len)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +47,9 @@ enum Operation {
     Read(Route),
     Fill,
     Batch,
+    /// A random table of rows, and a random pair of layouts.
+    Rows,
+    Strided,
     Cursor,
     CopyFrom,
     Lease,
@@ -83,15 +70,17 @@ impl Operation {
             1..3 => Self::NewBuffer,
             3 => Self::Staged,
             4..50 => Self::Fill,
-            50..100 => Self::Batch,
+            50..70 => Self::Batch,
+            70..85 => Self::Rows,
+            85..100 => Self::Strided,
             100..150 => Self::Cursor,
             150..200 => Self::CopyFrom,
             200..270 => Self::Lease,
             270..300 => Self::ContiguousLease,
             300..350 => Self::Leases,
             350..400 => Self::Outside,
-            400..700 => Self::Write(rng.route()),
-            _ => Self::Read(rng.route()),
+            400..700 => Self::Write(random_route(rng)),
+            _ => Self::Read(random_route(rng)),
         }
     }
 }
@@ -130,7 +119,7 @@ impl<'a> Worker<'a> {
     /// are.
     pub fn step(&mut self) -> Result<()> {
         let operation = Operation::choose(&mut self.rng);
-        let (offset, len) = self.rng.range();
+        let (offset, len) = random_range(&mut self.rng);
         let at = self.start + offset;
         let which = self.rng.below(BUFFERS as u64) as usize;
         self.apply(operation, which, at, len)
@@ -165,6 +154,8 @@ impl<'a> Worker<'a> {
                 buffer.read_batch(&mut Vec::from_iter(reads))?;
                 model.expect(at, out)?;
             }
+            Operation::Rows => scattered::rows(model, rng, at, len)?,
+            Operation::Strided => scattered::strided(model, rng, at, len)?,
             Operation::Cursor => {
                 let mut cursor = buffer.cursor();
                 cursor.seek(SeekFrom::Start(at))?;

@@ -1,7 +1,9 @@
 //! `copybw`: bulk bandwidth through the sliding window, beside plain methods and the limits.
 
 mod baseline;
+mod blocks;
 mod busy;
+mod cuda_blocks;
 mod table;
 
 use std::time::Instant;
@@ -22,6 +24,7 @@ use super::{Direction, Target, spread};
 use crate::{
     cuda_memory::Adopted,
     errors::{has_kind, is_bar1_busy},
+    options::parse_size,
     pattern::{Pattern, host_memory, pieces},
     report,
 };
@@ -47,6 +50,9 @@ pub struct Options {
     /// Add the rows for read-only slots, the host's own copies, 4 threads and a busy machine
     #[arg(long)]
     all: bool,
+    /// Measure blocks of this size at shuffled offsets instead: 1 GiB or a million of them at most
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "all")]
+    block: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -68,7 +74,25 @@ struct Bench<'a> {
     progress: ProgressBar,
 }
 
-impl Bench<'_> {
+impl<'a> Bench<'a> {
+    /// `steps` is how many times `time` will be called.
+    fn new(target: &'a Target, steps: usize) -> Self {
+        let is_real = target.verifier.context().is_some();
+        let runs = if is_real { 5 } else { 3 };
+        Self {
+            target,
+            runs,
+            rows: Vec::new(),
+            pattern: Pattern::fresh(),
+            progress: report::progress((runs * steps) as u64),
+        }
+    }
+
+    /// Clears the progress bar, and returns the rows.
+    fn finish(self) -> Vec<Row> {
+        self.rows
+    }
+
     /// Times `run`, which moves `bytes`. A sliding row starts each run with nothing mapped.
     fn time(
         &mut self,
@@ -331,8 +355,10 @@ fn fastest(rows: &[Row]) -> impl Iterator<Item = Row> {
 
 pub fn run(options: &Options) -> Result<()> {
     let target = Target::new(&options.bench)?;
+    if let Some(len) = options.block {
+        return blocks::run(target, len);
+    }
     let real = target.verifier.context().is_some();
-    let runs = if real { 5 } else { 3 };
     let is_limited = getrlimit(Resource::As).current.is_some();
     // The cuda-pinned row stands for the link's limit, so a slow spell on a shared host would
     // flatter the other rows. It is therefore measured both first and last. Under `ulimit -v` it is
@@ -349,13 +375,7 @@ pub fn run(options: &Options) -> Result<()> {
         .size
         .min(if is_limited { LIMITED_HOST } else { HOST });
     let mut host = host_memory(len)?;
-    let mut bench = Bench {
-        target: &target,
-        runs,
-        rows: Vec::new(),
-        pattern: Pattern::fresh(),
-        progress: report::progress((runs * steps) as u64),
-    };
+    let mut bench = Bench::new(&target, steps);
 
     let alloc_pinned = || target.gpu.alloc_host(len.min(PINNED) as usize);
     let mut pinned_rows = Vec::new();
@@ -390,9 +410,12 @@ pub fn run(options: &Options) -> Result<()> {
         }
         bench.rows.extend(fastest(&pinned_rows));
     }
-    let Bench { rows, progress, .. } = bench;
-    drop(progress);
-    target.finish(window_stats, &rows, table::render(&rows, real))
+    let rows = bench.finish();
+    target.finish(
+        window_stats,
+        &rows,
+        table::render(&table::BULK, &rows, real),
+    )
 }
 
 #[cfg(test)]

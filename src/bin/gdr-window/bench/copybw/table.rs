@@ -6,77 +6,128 @@ use crate::{
     report::size,
 };
 
-/// Every row, in the order in which it is shown.
-const ROWS: [(&str, &str); 13] = [
-    (
-        "auto",
-        "This library's default route, from pageable host memory.",
-    ),
-    (
-        "cuda-pageable",
-        "cuMemcpy from the same memory, as a program without this library would copy.",
-    ),
-    (
-        "cuda-pinned",
-        "cuMemcpy from page-locked memory. This is normally the limit of the PCIe link.",
-    ),
-    (
-        "host-copy",
-        "The host's half of auto: the same threads and staging buffers, with no GPU.",
-    ),
-    ("auto-4", "The default route on 4 threads."),
-    (
-        "auto-busy",
-        "The default route, while 8 threads of another process keep CPUs busy.",
-    ),
-    (
-        "cuda-busy",
-        "cuMemcpy from pageable memory, beside the same busy threads.",
-    ),
-    (
-        "window",
-        "CPU loads and stores through this library's sliding window over BAR1.",
-    ),
-    (
-        "read-only",
-        "The same through read-only slots, for which even a large BAR1 is really remapped.",
-    ),
-    (
-        "naive",
-        "A plain sliding window: one thread maps a budget's worth, copies it and unmaps it.",
-    ),
-    (
-        "resident",
-        "The window's threads on memory that stays mapped. This is the limit for window.",
-    ),
-    (
-        "resident-1",
-        "One thread of this library's copy loop, on memory that stays mapped.",
-    ),
-    (
-        "plain-1",
-        "One thread of the copy loop of naive, on the same memory.",
-    ),
-];
+/// The rows of one table.
+pub(super) struct Legend {
+    /// Each row's name and meaning, in the order in which they are shown.
+    rows: &'static [(&'static str, &'static str)],
+    /// The pairs of rows whose ratios follow the table.
+    ratios: &'static [(&'static str, &'static str)],
+}
 
-const RATIOS: [(&str, &str); 6] = [
-    ("auto", "cuda-pageable"),
-    ("auto", "cuda-pinned"),
-    ("auto", "host-copy"),
-    ("auto-busy", "cuda-busy"),
-    ("window", "naive"),
-    ("window", "resident"),
-];
+pub(super) const BULK: Legend = Legend {
+    rows: &[
+        (
+            "auto",
+            "This library's default route, from pageable host memory.",
+        ),
+        (
+            "cuda-pageable",
+            "cuMemcpy from the same memory, as a program without this library would copy.",
+        ),
+        (
+            "cuda-pinned",
+            "cuMemcpy from page-locked memory. This is normally the limit of the PCIe link.",
+        ),
+        (
+            "host-copy",
+            "The host's half of auto: the same threads and staging buffers, with no GPU.",
+        ),
+        ("auto-4", "The default route on 4 threads."),
+        (
+            "auto-busy",
+            "The default route, while 8 threads of another process keep CPUs busy.",
+        ),
+        (
+            "cuda-busy",
+            "cuMemcpy from pageable memory, beside the same busy threads.",
+        ),
+        (
+            "window",
+            "CPU loads and stores through this library's sliding window over BAR1.",
+        ),
+        (
+            "read-only",
+            "The same through read-only slots, for which even a large BAR1 is really remapped.",
+        ),
+        (
+            "naive",
+            "A plain sliding window: one thread maps a budget's worth, copies it and unmaps it.",
+        ),
+        (
+            "resident",
+            "The window's threads on memory that stays mapped. This is the limit for window.",
+        ),
+        (
+            "resident-1",
+            "One thread of this library's copy loop, on memory that stays mapped.",
+        ),
+        (
+            "plain-1",
+            "One thread of the copy loop of naive, on the same memory.",
+        ),
+    ],
+    ratios: &[
+        ("auto", "cuda-pageable"),
+        ("auto", "cuda-pinned"),
+        ("auto", "host-copy"),
+        ("auto-busy", "cuda-busy"),
+        ("window", "naive"),
+        ("window", "resident"),
+    ],
+};
+
+pub(super) const BLOCKS: Legend = Legend {
+    rows: &[
+        (
+            "rows",
+            "This library's write_rows and read_rows, from pageable host memory.",
+        ),
+        (
+            "slices",
+            "Its write_batch and read_batch, which take a slice for each block.",
+        ),
+        (
+            "engine",
+            "The same rows by the engine route, which launches no kernel.",
+        ),
+        (
+            "contiguous",
+            "As many bytes in one range, by the default route. This is the limit for rows.",
+        ),
+        (
+            "cuda-loop",
+            "One cuMemcpyAsync for each block, from the same memory.",
+        ),
+        (
+            "cuda-batch",
+            "cuMemcpyBatchAsync from that memory, at its best of two batch sizes.",
+        ),
+        (
+            "rows-pinned",
+            "This library's rows, from page-locked memory.",
+        ),
+        (
+            "batch-pinned",
+            "cuMemcpyBatchAsync from page-locked memory, at its best of two batch sizes.",
+        ),
+    ],
+    ratios: &[
+        ("rows", "contiguous"),
+        ("rows", "cuda-loop"),
+        ("rows", "cuda-batch"),
+        ("rows-pinned", "batch-pinned"),
+    ],
+};
 
 /// The simulator has no bus and no BAR1, so ratios between its rows would say nothing about a GPU.
-pub(super) fn render(rows: &[Row], is_real: bool) -> String {
+pub(super) fn render(legend: &Legend, rows: &[Row], is_real: bool) -> String {
     let find = |name, direction| {
         rows.iter()
             .find(|row| row.name == name && row.direction == direction)
     };
     let mut lines = Vec::new();
     let mut meanings = String::new();
-    for (name, meaning) in ROWS {
+    for &(name, meaning) in legend.rows {
         if rows.iter().all(|row| row.name != name) {
             continue;
         }
@@ -108,7 +159,7 @@ pub(super) fn render(rows: &[Row], is_real: bool) -> String {
     text += &meanings;
     if is_real {
         text += "\n";
-        for (ours, theirs) in RATIOS {
+        for &(ours, theirs) in legend.ratios {
             let ratio = |direction| {
                 Some(find(ours, direction)?.gb_per_s / find(theirs, direction)?.gb_per_s)
             };

@@ -1,0 +1,96 @@
+//! Converts the table of a batch.
+
+use gdr_window::Row;
+use pyo3::{
+    exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+};
+
+use crate::arrays::{Array, Role, tuple};
+
+const MEANING: &str = "a host offset, a buffer offset and a length";
+
+fn row([host_offset, buffer_offset, len]: [u64; 3]) -> Row {
+    Row {
+        host_offset,
+        buffer_offset,
+        len,
+    }
+}
+
+fn out_of_range(index: usize, number: impl std::fmt::Display) -> PyErr {
+    PyValueError::new_err(format!(
+        "in row {index}, an offset or a length must be from 0 to {}, not {number}",
+        u64::MAX
+    ))
+}
+
+fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
+    let Array::Host(array) = Array::of(table, Role::Source)? else {
+        return Err(PyTypeError::new_err(
+            "the ranges are on a GPU; move them to host memory",
+        ));
+    };
+    let layout = &array.layout;
+    let count = match layout.elements.shape[..] {
+        [0] | [0, 3] => return Ok(Vec::new()),
+        [count, 3] => count,
+        ref shape => {
+            return Err(PyValueError::new_err(format!(
+                "the ranges have shape {}, and not (n, 3); each row is {MEANING}",
+                tuple(shape)
+            )));
+        }
+    };
+    let integer_at = array.integers().ok_or_else(|| {
+        let dtype = &layout.dtype;
+        PyTypeError::new_err(format!(
+            "the ranges are of {dtype}; use an integer type such as int64"
+        ))
+    })?;
+    let mut rows = Vec::new();
+    rows.try_reserve_exact(count as usize)
+        .map_err(|_| PyMemoryError::new_err(format!("there is no memory for {count} rows")))?;
+    for index in 0..count {
+        let number = |column| {
+            let number = integer_at(&[index, column]);
+            u64::try_from(number).map_err(|_| out_of_range(index as usize, number))
+        };
+        rows.push(row([number(0)?, number(1)?, number(2)?]));
+    }
+    Ok(rows)
+}
+
+fn of_triple(index: usize, triple: &Bound<PyAny>) -> PyResult<Row> {
+    let describe = |fault: &str| format!("row {index} {fault}; it must be {MEANING}");
+    let Ok(items) = triple.try_iter() else {
+        return Err(PyTypeError::new_err(describe("is not a sequence")));
+    };
+    let number = |item: PyResult<Bound<PyAny>>| {
+        let item = item?;
+        item.extract::<u64>().map_err(|error| {
+            if error.is_instance_of::<PyOverflowError>(item.py()) {
+                out_of_range(index, &item)
+            } else {
+                PyTypeError::new_err(describe(&format!("has {item:?}, which is not an integer")))
+            }
+        })
+    };
+    let numbers: Vec<_> = items.take(4).map(number).collect::<PyResult<_>>()?;
+    let numbers = numbers.try_into();
+    numbers
+        .map(row)
+        .map_err(|_| PyValueError::new_err(describe("does not have three numbers")))
+}
+
+/// Returns a copy of the rows, which no other thread can change once they have been checked.
+pub fn rows(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
+    if table.hasattr(intern!(table.py(), "shape"))? {
+        return of_array(table);
+    }
+    let triples = table.try_iter()?.enumerate();
+    triples
+        .map(|(index, triple)| of_triple(index, &triple?))
+        .collect()
+}

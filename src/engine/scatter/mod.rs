@@ -1,0 +1,220 @@
+//! Scattered copies: lists of runs, and strided arrays.
+//!
+//! Threads pack the bytes into staging buffers, as for a contiguous copy. For each chunk, either
+//! the engine or our kernel then moves its rectangles. The destinations never overlap, so nothing
+//! needs an order, and the engine can do again whatever a withdrawn launch may have done.
+
+mod kernel;
+mod launcher;
+mod strided;
+mod workload;
+
+use std::time::Duration;
+
+pub(crate) use self::kernel::Kernel;
+use self::{strided::StridedChunk, workload::Workload};
+use super::{
+    Engine,
+    pipeline::Stageable,
+    staging::{CHUNK, STAGING_BUFFERS},
+};
+use crate::{
+    copy::{HostSide, RunList, RunsChunk, Shortfall, Strided, Summary},
+    device::{
+        OwnedStream,
+        scatter::{MAX_RECTS, Rect},
+    },
+    error::{Error, Result},
+    range,
+};
+
+/// The most bytes and rectangles in a chunk. The rest of it holds the kernel's table, in which long
+/// rectangles take several entries.
+const CHUNK_BYTES: u64 = (CHUNK - MAX_RECTS * size_of::<Rect>()) as u64;
+const CHUNK_RECTS: usize = MAX_RECTS / 4 * 3;
+
+/// From this mean length, runs in page-locked memory gain nothing by being packed.
+const DIRECT_FROM: u64 = 16 << 10;
+/// The most runs and bytes in one call for those. The engine works on one call's while the driver
+/// prepares the next.
+const DIRECT_RUNS: usize = 128;
+const DIRECT_BYTES: u64 = 1 << 30;
+
+/// About how many bytes one thread packs in a nanosecond.
+const PACKED_PER_NANO: u64 = 8;
+
+/// A host side that is scattered over the GPU.
+trait Packable: HostSide {
+    fn is_read(&self) -> bool;
+    /// Returns what the GPU must copy if this is packed at the host address `staged`.
+    fn packed_rects(&self, staged: u64) -> Vec<Rect>;
+    /// Packs this into `staged` for a write, or unpacks it for a read.
+    fn stage(&mut self, staged: &mut [u8]);
+}
+
+impl Packable for RunsChunk<'_> {
+    fn is_read(&self) -> bool {
+        self.is_read()
+    }
+
+    fn packed_rects(&self, staged: u64) -> Vec<Rect> {
+        self.packed_rects(staged)
+    }
+
+    fn stage(&mut self, staged: &mut [u8]) {
+        self.stage(staged);
+    }
+}
+
+/// A scattered host side on its way through the pipeline, whose addresses count its bytes.
+struct Packed<'a, P> {
+    data: P,
+    kernel: Option<&'a Kernel>,
+}
+
+impl<P: Packable> HostSide for Packed<'_, P> {
+    fn len(&self) -> u64 {
+        self.data.len()
+    }
+
+    fn take_chunk(&mut self, at: u64, size: u64) -> Self {
+        Self {
+            data: self.data.take_chunk(at, size.min(CHUNK_BYTES)),
+            kernel: self.kernel,
+        }
+    }
+}
+
+impl<P: Packable> Stageable for Packed<'_, P> {
+    const UNSTAGED_CHUNK: u64 = CHUNK_BYTES;
+
+    fn is_read(&self) -> bool {
+        self.data.is_read()
+    }
+
+    fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall> {
+        self.data.stage(staged);
+        Ok(())
+    }
+
+    unsafe fn submit(
+        &self,
+        stream: &OwnedStream,
+        chunk: *mut [u8],
+        _: u64,
+        len: u64,
+    ) -> Result<()> {
+        let is_read = self.is_read();
+        let rects = self.data.packed_rects(chunk.expose_provenance() as u64);
+        let len = len as usize;
+        // SAFETY: the chunk is the caller's alone, and the rectangles lie in its first `len` bytes.
+        let is_done = self.kernel.is_some_and(|kernel| unsafe {
+            let room =
+                std::slice::from_raw_parts_mut(chunk.cast::<u8>().add(len), chunk.len() - len);
+            kernel.copy(is_read, &rects, room)
+        });
+        if is_done {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { stream.submit_rects(is_read, &rects, true) }
+    }
+
+    fn copy_unstaged(&mut self, stream: &OwnedStream, _: u64) -> Result<(), Shortfall> {
+        let is_read = self.is_read();
+        let mut pageable = vec![0; self.len() as usize];
+        if !is_read {
+            self.data.stage(&mut pageable);
+        }
+        let rects = self
+            .data
+            .packed_rects(pageable.as_mut_ptr().expose_provenance() as u64);
+        // SAFETY: the wait comes before the vector is used again, whatever the first call said.
+        unsafe { stream.submit_rects(is_read, &rects, false) }.and(stream.wait())?;
+        if is_read {
+            self.data.stage(&mut pageable);
+        }
+        Ok(())
+    }
+}
+
+impl Engine<'_> {
+    /// Whether the kernel is the better choice and is loaded, as it now may be.
+    fn will_use_kernel(&self, workload: &Workload) -> bool {
+        self.kernel.is_some_and(|kernel| {
+            kernel.prepare_for(workload);
+            kernel.suits(workload)
+        })
+    }
+
+    fn copy_packed(&self, data: impl Packable) -> Result<()> {
+        let kernel = self.kernel;
+        self.copy_staged(0, Packed { data, kernel }, STAGING_BUFFERS)
+    }
+
+    /// Gives the engine runs in page-locked memory as they are.
+    fn copy_direct(&self, mut rest: RunsChunk) -> Result<()> {
+        self.staging.count_bytes(rest.len());
+        let taken = self.staging.take(false)?;
+        let mut queued = Ok(());
+        while rest.len() > 0 && queued.is_ok() {
+            let rects = rest.take_chunk(0, DIRECT_BYTES).direct_rects();
+            // SAFETY: the list borrows the host bytes, and the stream is waited for below.
+            queued = unsafe { taken.stream.submit_rects(rest.is_read(), &rects, true) };
+        }
+        let done = queued.and(taken.stream.wait());
+        self.staging.give_back(taken);
+        done
+    }
+
+    /// Whether `copy_runs` would take less than `rival`. Where only the kernel would, this may
+    /// load it.
+    pub(crate) fn beats(&self, summary: &Summary, rival: Duration) -> bool {
+        let workload = Workload::of_runs(summary.spans, summary.bytes);
+        let beats_with = |on_gpu: u64| {
+            let rival = rival.as_nanos() as u64;
+            let threads = || {
+                self.threads_and_chunk_size(summary.bytes, STAGING_BUFFERS)
+                    .0
+            };
+            on_gpu < rival && on_gpu + summary.bytes / PACKED_PER_NANO / (threads() as u64) < rival
+        };
+        beats_with(workload.by_engine(self.staging.device.info().has_batch_call))
+            || (beats_with(workload.by_kernel()) && self.will_use_kernel(&workload))
+    }
+
+    /// Copies checked runs as if in order, and waits until they are done.
+    pub(crate) fn copy_runs(&self, mut runs: RunList) -> Result<()> {
+        let is_in_order = runs.make_disjoint(self.workers, self.threads);
+        let summary = runs.summary();
+        let uses_kernel = self.will_use_kernel(&Workload::of_runs(summary.spans, summary.bytes));
+        let device = &self.staging.device;
+        let copied = if summary.runs == 0 {
+            Ok(())
+        } else if summary.bytes / summary.runs >= DIRECT_FROM
+            && !uses_kernel
+            && runs.is_all_in(|host| device.is_page_locked(host.start, range::len(host)))
+        {
+            self.copy_direct(runs.as_chunk(DIRECT_RUNS))
+        } else {
+            self.copy_packed(runs.as_chunk(CHUNK_RECTS))
+        };
+        copied.map_err(|error| error.with_progress_if(is_in_order))
+    }
+
+    /// Makes checked copies to the GPU from the host, or the reverse, and waits until they are
+    /// done.
+    ///
+    /// # Safety
+    ///
+    /// The host sides must be borrowed during the call. No two runs may have destinations that
+    /// overlap.
+    pub(crate) unsafe fn copy_strided(&self, is_read: bool, copies: &[Strided]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let data = unsafe { StridedChunk::new(is_read, copies) };
+        if let Some(kernel) = self.kernel {
+            kernel.prepare_for(&data.workload());
+        }
+        self.copy_packed(data).map_err(Error::without_progress)
+    }
+}

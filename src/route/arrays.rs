@@ -1,0 +1,203 @@
+//! Copies between strided arrays, of which neighbours in a list go as one batch.
+#![allow(unsafe_code)]
+
+use std::{ops::Range, ptr};
+
+use memmap2::MmapMut;
+
+use super::{check_apart, check_same_gpu, copy, copy_from};
+use crate::{
+    copy::{Run, Strided},
+    error::{Error, Result},
+    intervals::IntervalIndex,
+    range,
+    state::{BufferState, Route},
+};
+
+/// How much of a strided copy within the GPU is in host memory at a time.
+const BOUNCED: u64 = 32 << 20;
+/// Up to this many runs, a destination is compared with others run by run, and not by its hull.
+const FEW_RUNS: u64 = 64;
+
+/// Which sides of a copy are on the GPU.
+#[derive(Clone, Copy)]
+pub(crate) enum Sides<'a> {
+    Write(&'a BufferState),
+    Read(&'a BufferState),
+    /// The destination, and then the source.
+    Within(&'a BufferState, &'a BufferState),
+}
+
+impl Sides<'_> {
+    fn can_share_a_batch(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Write(a), Self::Write(b)) | (Self::Read(a), Self::Read(b)) => {
+                let key = |buffer: &BufferState| {
+                    let settings = &buffer.handle.settings;
+                    (
+                        ptr::from_ref(buffer.gpu()),
+                        settings.route,
+                        settings.page_locking,
+                    )
+                };
+                key(a) == key(b)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// A simplified copy, whose addresses are within its buffers and whose runs have destinations that
+/// do not overlap.
+pub(crate) struct ArrayCopy<'a> {
+    pub sides: Sides<'a>,
+    pub strided: Strided,
+}
+
+impl ArrayCopy<'_> {
+    fn prepare(&self) -> Result<()> {
+        let to = self.strided.destination();
+        let from = self.strided.source();
+        match self.sides {
+            Sides::Write(buffer) => buffer.prepare(&to),
+            Sides::Read(buffer) => buffer.prepare(&from),
+            Sides::Within(destination, source) => {
+                check_same_gpu(destination, source)?;
+                if self.strided.axes.is_empty() {
+                    check_apart(&to, &from)?;
+                }
+                destination
+                    .prepare(&to)
+                    .and_then(|()| source.prepare(&from))
+            }
+        }
+    }
+
+    /// Returns ranges that hold all of its destination.
+    fn footprint(&self) -> Vec<Range<u64>> {
+        let width = self.strided.width;
+        if self.strided.len() / width > FEW_RUNS {
+            return vec![self.strided.destination()];
+        }
+        let mut runs = Vec::new();
+        self.strided.for_each_run(|to, _| runs.push(to..to + width));
+        runs
+    }
+}
+
+/// Returns how many copies at the front can go as one batch, in any order.
+fn batch_len(copies: &[ArrayCopy]) -> usize {
+    let mut written = IntervalIndex::default();
+    let joins = |(index, copy): (usize, &ArrayCopy)| {
+        let footprint = copy.footprint();
+        let overlaps = |range| written.overlapping(range).next().is_some();
+        let is_apart = !footprint.iter().any(overlaps);
+        for range in &footprint {
+            written.insert(range, index);
+        }
+        is_apart && copy.sides.can_share_a_batch(copies[0].sides)
+    };
+    let mut joined = copies.iter().enumerate().map(joins);
+    joined
+        .position(|joins| !joins)
+        .unwrap_or(copies.len())
+        .max(1)
+}
+
+/// Makes one copy between the host and a buffer.
+///
+/// # Safety
+///
+/// The host side must be borrowed during the call, and the runs' destinations must not overlap.
+unsafe fn copy_one(buffer: &BufferState, is_read: bool, strided: Strided) -> Result<()> {
+    let route = buffer.handle.settings.route;
+    if route != Route::Window && !strided.axes.is_empty() {
+        // SAFETY: the caller's promise.
+        return unsafe { buffer.handle.engine().copy_strided(is_read, &[strided]) };
+    }
+    let toward_gpu = if is_read { strided.reversed() } else { strided }.simplified();
+    toward_gpu.try_for_each_run(|address, host| {
+        let run = Run {
+            host,
+            address,
+            len: toward_gpu.width,
+        };
+        // SAFETY: the caller's promise.
+        let data = unsafe { run.data(is_read) };
+        copy(buffer, route, address - buffer.range.start, data).map(drop)
+    })
+}
+
+/// Makes a strided copy within the GPU by way of host memory. If the two sides may overlap, all of
+/// the source is read first.
+fn bounce(destination: &BufferState, source: &BufferState, whole: &Strided) -> Result<()> {
+    let may_overlap = !range::intersect(&whole.destination(), &whole.source()).is_empty();
+    let room = if may_overlap {
+        whole.len()
+    } else {
+        whole.len().min(BOUNCED)
+    };
+    let mut host = MmapMut::map_anon(room as usize).map_err(|error| Error::call("mmap", error))?;
+    let host = host.as_mut_ptr().expose_provenance() as u64;
+    let mut parts = vec![whole.clone()];
+    while let Some(mut part) = parts.pop() {
+        while part.len() > room {
+            parts.push(part.split_off());
+        }
+        let mut read = Strided {
+            to: host,
+            ..part.clone()
+        };
+        let mut write = Strided { from: host, ..part };
+        let mut step = write.width as i64;
+        for (read, write) in read.axes.iter_mut().zip(&mut write.axes).rev() {
+            read.to = step;
+            write.from = step;
+            step *= write.len as i64;
+        }
+        // SAFETY: the host side is our mapping, in which the part lies packed.
+        unsafe {
+            copy_one(source, true, read.simplified())?;
+            copy_one(destination, false, write.simplified())?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes the copies with the effect of doing so in order. It checks them all first.
+///
+/// # Safety
+///
+/// The host sides must be borrowed during the call.
+pub(crate) unsafe fn copy_arrays(mut copies: &[ArrayCopy]) -> Result<()> {
+    copies.iter().try_for_each(ArrayCopy::prepare)?;
+    while let [first, rest @ ..] = copies {
+        let strided = &first.strided;
+        let (buffer, is_read) = match first.sides {
+            Sides::Write(buffer) => (buffer, false),
+            Sides::Read(buffer) => (buffer, true),
+            Sides::Within(destination, source) => {
+                if strided.axes.is_empty() {
+                    let offset = strided.to - destination.range.start;
+                    copy_from(destination, offset, source, &strided.source())?;
+                } else {
+                    bounce(destination, source, strided)?;
+                }
+                copies = rest;
+                continue;
+            }
+        };
+        let is_alone = rest.is_empty() || buffer.handle.settings.route == Route::Window;
+        let (batch, rest) = copies.split_at(if is_alone { 1 } else { batch_len(copies) });
+        let batch = Vec::from_iter(batch.iter().map(|copy| copy.strided.clone()));
+        // SAFETY: the caller's promise, and the destinations of one batch do not overlap.
+        unsafe {
+            match <[_; 1]>::try_from(batch) {
+                Ok([strided]) => copy_one(buffer, is_read, strided)?,
+                Err(batch) => buffer.handle.engine().copy_strided(is_read, &batch)?,
+            }
+        }
+        copies = rest;
+    }
+    Ok(())
+}
