@@ -200,8 +200,8 @@ fn each_kind_of_batch_takes_the_cheapest_way() {
     assert_eq!(ways(Route::Auto, &shuffled(8, 64)), (0, 0, 0));
     assert_eq!(ways(Route::Engine, &shuffled(8, 64)), (512, 0, 1));
     assert_eq!(
-        ways(Route::Auto, &shuffled(16, 32 * KIB)),
-        (512 * KIB, 0, 2)
+        ways(Route::Auto, &shuffled(16, 32 * KIB)[1..]),
+        (480 * KIB, 0, 2)
     );
     assert_eq!(ways(Route::Auto, &shuffled(4096, 256)), (MIB, MIB, 0));
     assert_eq!(ways(Route::Engine, &shuffled(4096, 256)), (MIB, 0, 2));
