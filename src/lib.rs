@@ -66,6 +66,7 @@ mod unavailable;
 
 mod free_list;
 mod intervals;
+mod running_median;
 
 mod device;
 

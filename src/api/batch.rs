@@ -60,7 +60,7 @@ unsafe fn copy_slices(
     };
     // SAFETY: the caller's promise.
     route::copy_batch(buffer, buffer.handle.settings.route, unsafe {
-        RunList::new(is_read, count, check, &run)
+        RunList::new(buffer.handle.team(), is_read, count, check, &run)
     }?)
 }
 
@@ -120,7 +120,7 @@ unsafe fn copy_rows(
     };
     // SAFETY: a checked row lies within `host`.
     route::copy_batch(buffer, route, unsafe {
-        RunList::new(is_read, rows.len(), check, &run)
+        RunList::new(buffer.handle.team(), is_read, rows.len(), check, &run)
     }?)
 }
 

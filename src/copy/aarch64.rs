@@ -1,6 +1,6 @@
 //! 64-bit Arm: aligned pairs only, since the driver may map BAR1 as device memory.
 
-use std::arch::asm;
+use std::arch::{aarch64, asm};
 
 use super::Routine;
 
@@ -106,3 +106,21 @@ pub(crate) fn full_fence() {
 /// No distance has been measured on Arm, so its hardware prefetcher is left to work alone.
 #[inline]
 pub(super) fn prefetch_ahead(_: *const u8, _: *const u8) {}
+
+/// Returns the elements of `a` and `b` in turns. Each has `WIDTH` bytes: 1, 2, 4 or else 8.
+#[inline(always)]
+pub(super) fn interleave<const WIDTH: usize>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
+    macro_rules! by {
+        ($low:ident, $high:ident) => {{
+            let [a, b] = bytemuck::cast([a, b]);
+            // SAFETY: every 64-bit Arm CPU has these instructions.
+            bytemuck::cast(unsafe { [aarch64::$low(a, b), aarch64::$high(a, b)] })
+        }};
+    }
+    match WIDTH {
+        1 => by!(vzip1q_u8, vzip2q_u8),
+        2 => by!(vzip1q_u16, vzip2q_u16),
+        4 => by!(vzip1q_u32, vzip2q_u32),
+        _ => by!(vzip1q_u64, vzip2q_u64),
+    }
+}

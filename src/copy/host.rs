@@ -3,9 +3,6 @@
 use super::{LINE, VolatileSlice, arch, full_fence, store_fence};
 use crate::device::CopyOp;
 
-/// In a shorter run, too much is in partial lines for non-temporal stores to gain.
-const NON_TEMPORAL_FROM: usize = 1024;
-
 /// Bytes on their way to or from the GPU.
 pub(crate) enum HostData<'a> {
     Write(&'a [u8]),
@@ -92,21 +89,6 @@ impl HostData<'_> {
         }
     }
 
-    /// Does the same for one of many runs. The caller must then call [`store_fence`].
-    #[inline]
-    pub(super) fn copy_staged_unfenced(self, staged: &mut [u8]) {
-        let (dst, src) = match self {
-            Self::Read(out) => (out, &*staged),
-            Self::Write(bytes) => (staged, bytes),
-            Self::Fill { byte, .. } => return staged.fill(byte),
-        };
-        if dst.len() < NON_TEMPORAL_FROM {
-            dst.copy_from_slice(src);
-        } else {
-            store_non_temporal(dst, src);
-        }
-    }
-
     /// Copies through a mapping. Fences are the caller's to make.
     #[inline]
     pub(crate) fn copy_unfenced(self, span: VolatileSlice) {
@@ -138,7 +120,7 @@ pub(super) fn copy_non_temporal(dst: &mut [u8], src: &[u8]) {
 }
 
 /// Does that copy, and leaves the fence to the caller.
-fn store_non_temporal(dst: &mut [u8], src: &[u8]) {
+pub(super) fn store_non_temporal(dst: &mut [u8], src: &[u8]) {
     assert_eq!(dst.len(), src.len());
     let address = dst.as_mut_ptr().expose_provenance() as u64;
     let len = dst.len() as u64;

@@ -13,6 +13,7 @@ mod chunks;
 mod host;
 mod runs;
 mod strided;
+mod team;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -29,6 +30,7 @@ pub(crate) use self::{
     host::{HostData, copy_cached},
     runs::{Run, RunList, RunsChunk, Summary},
     strided::{Axis, Strided},
+    team::Team,
     workers::{STACK, Workers},
 };
 

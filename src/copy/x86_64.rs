@@ -2,7 +2,7 @@
 
 use std::arch::{
     asm,
-    x86_64::{_MM_HINT_T1, _mm_prefetch},
+    x86_64::{self, _MM_HINT_T1, _mm_prefetch},
 };
 
 use super::{LINE, PAGE, Routine};
@@ -158,5 +158,23 @@ pub(super) fn prefetch_ahead(dst: *const u8, src: *const u8) {
     unsafe {
         asm!("prefetcht1 [{src} + 8192]", "prefetchw [{dst} + 2048]",
             src = in(reg) src, dst = in(reg) dst, options(nostack, readonly, preserves_flags))
+    }
+}
+
+/// Returns the elements of `a` and `b` in turns. Each has `WIDTH` bytes: 1, 2, 4 or else 8.
+#[inline(always)]
+pub(super) fn interleave<const WIDTH: usize>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
+    macro_rules! by {
+        ($low:ident, $high:ident) => {{
+            let [a, b] = bytemuck::cast([a, b]);
+            // SAFETY: every x86-64 CPU has these instructions.
+            bytemuck::cast(unsafe { [x86_64::$low(a, b), x86_64::$high(a, b)] })
+        }};
+    }
+    match WIDTH {
+        1 => by!(_mm_unpacklo_epi8, _mm_unpackhi_epi8),
+        2 => by!(_mm_unpacklo_epi16, _mm_unpackhi_epi16),
+        4 => by!(_mm_unpacklo_epi32, _mm_unpackhi_epi32),
+        _ => by!(_mm_unpacklo_epi64, _mm_unpackhi_epi64),
     }
 }

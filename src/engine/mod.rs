@@ -24,7 +24,7 @@ use self::{
     staging::{CHUNK, STAGING_BUFFERS},
 };
 use crate::{
-    copy::{Chunks, HostData, Workers},
+    copy::{Chunks, HostData, Team},
     device::CopyOp,
     error::{Error, Result},
 };
@@ -42,9 +42,7 @@ const SMALLEST_SPLIT: u64 = 1 << 20;
 #[derive(Clone, Copy)]
 pub(crate) struct Engine<'a> {
     pub(crate) staging: &'a Staging,
-    pub(crate) workers: &'a Workers,
-    /// How many threads may share a copy, with the caller's.
-    pub(crate) threads: usize,
+    pub(crate) team: Team<'a>,
     pub(crate) page_locking: bool,
     /// It is `None` for a handle that must launch nothing.
     pub(crate) kernel: Option<&'a Kernel>,
@@ -122,7 +120,7 @@ impl Engine<'_> {
     /// Whether a copy from pageable memory is split. A longer one has two full chunks for every
     /// thread, and is faster if each feeds the engine.
     fn splits(&self, len: u64) -> bool {
-        let threads = STAGING_BUFFERS.min(self.threads);
+        let threads = STAGING_BUFFERS.min(self.team.threads);
         threads > 1
             && self.page_locking
             && (SMALLEST_SPLIT..(threads * 2 * CHUNK) as u64).contains(&len)
@@ -135,7 +133,7 @@ impl Engine<'_> {
         } else {
             1
         };
-        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.threads) as u64);
+        let threads = (len / LEAST_CHUNK).clamp(1, most.min(self.team.threads) as u64);
         let size = (len / threads / 2).next_power_of_two();
         (threads as usize, size.clamp(LEAST_CHUNK, CHUNK as u64))
     }
@@ -146,7 +144,7 @@ impl Engine<'_> {
         let staging = self.staging;
         let (threads, size) = self.threads_and_chunk_size(len, STAGING_BUFFERS);
         let chunks = Chunks::new(0, data);
-        self.workers.run(threads - 1, &|| {
+        self.team.workers.run(threads - 1, &|| {
             let taken = Vec::from_iter(staging.take(self.page_locking));
             for stage in Stage::all_of(&taken).iter().cycle() {
                 let Some((at, mut data)) = stage.next(&chunks, size) else {
@@ -211,7 +209,7 @@ impl Engine<'_> {
         // Other copies may hold all the staging buffers, so each chunk without one is followed by a
         // new try.
         loop {
-            self.workers.run(threads - 1, &copy_part);
+            self.team.workers.run(threads - 1, &copy_part);
             let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {
                 break;
             };

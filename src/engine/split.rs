@@ -12,7 +12,7 @@ use super::{
     staging::{CHUNK, Rotation},
 };
 use crate::{
-    copy::{HostData, HostSide, Shortfall, Workers},
+    copy::{HostData, HostSide, Shortfall, Team},
     device::OwnedStream,
     error::Result,
 };
@@ -29,8 +29,7 @@ const PIECE: usize = 64 << 10;
 /// Host memory whose chunks several threads move to or from the staging buffer.
 pub(super) struct SplitData<'a> {
     data: HostData<'a>,
-    workers: &'a Workers,
-    threads: usize,
+    team: Team<'a>,
 }
 
 impl<'a> SplitData<'a> {
@@ -39,8 +38,7 @@ impl<'a> SplitData<'a> {
         let most = if is_long_read { READ_THREADS } else { THREADS };
         Self {
             data,
-            workers: engine.workers,
-            threads: most.min(engine.threads),
+            team: engine.team.at_most(most),
         }
     }
 }
@@ -74,11 +72,13 @@ impl Stageable for SplitData<'_> {
                 "the queue has room for each piece"
             );
         }
-        self.workers.run(self.threads.min(pieces.len()) - 1, &|| {
-            while let Some((data, staged)) = pieces.pop() {
-                data.copy_staged(staged);
-            }
-        });
+        self.team
+            .workers
+            .run(self.team.threads.min(pieces.len()) - 1, &|| {
+                while let Some((data, staged)) = pieces.pop() {
+                    data.copy_staged(staged);
+                }
+            });
         Ok(())
     }
 
@@ -96,7 +96,7 @@ impl Stageable for SplitData<'_> {
         } else {
             0
         };
-        let buffers = self.threads.min(THREADS);
+        let buffers = self.team.threads.min(THREADS);
         Rotation {
             buffers,
             held: needed.min(buffers),

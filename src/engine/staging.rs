@@ -12,6 +12,7 @@ use std::{
     },
 };
 
+use super::scatter::Submitter;
 use crate::{
     device::{Device, Event, HostBlock, OwnedStream},
     error::Result,
@@ -72,6 +73,7 @@ struct Idle {
 
 pub(crate) struct Staging {
     pub(super) device: Arc<dyn Device>,
+    pub(super) submitter: Submitter,
     /// How many bytes the engine has been given.
     bytes: AtomicU64,
     idle: Mutex<Idle>,
@@ -80,6 +82,7 @@ pub(crate) struct Staging {
 impl Staging {
     pub(crate) fn new(device: Arc<dyn Device>) -> Self {
         Self {
+            submitter: Submitter::new(device.info().has_batch_call),
             device,
             bytes: AtomicU64::new(0),
             idle: Mutex::default(),

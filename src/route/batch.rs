@@ -110,8 +110,7 @@ fn copy_by_window(buffer: &BufferState, mut runs: RunList) -> Result<()> {
     let total = runs.summary().bytes;
     let is_in_order = runs.count() <= LONGEST_UNSORTED;
     if !is_in_order {
-        let engine = buffer.handle.engine();
-        runs.make_disjoint(engine.workers, engine.threads);
+        runs.make_disjoint();
         runs.sort_by_address();
     }
     let mut guards = Guards::new(buffer);
@@ -143,8 +142,7 @@ fn copy_by_both(buffer: &BufferState, mut runs: RunList) -> Result<()> {
     };
     runs.select(first_miss..runs.count());
     let done = total - runs.summary().bytes;
-    let engine = buffer.handle.engine_for(Route::Auto);
-    let is_in_order = runs.make_disjoint(engine.workers, engine.threads);
+    let is_in_order = runs.make_disjoint();
     let mut misses = Vec::new();
     for index in 0..runs.count() {
         if !copy_hit(&mut runs, index) {
@@ -154,7 +152,7 @@ fn copy_by_both(buffer: &BufferState, mut runs: RunList) -> Result<()> {
     }
     drop(guards);
     runs.select(misses);
-    let copied = engine.copy_runs(runs);
+    let copied = buffer.handle.engine_for(Route::Auto).copy_runs(runs);
     copied.map_err(|error| error.with_progress_if(is_in_order).after(done, total))
 }
 

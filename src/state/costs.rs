@@ -1,16 +1,9 @@
 //! What copies have cost on this GPU, and which pages they went to. The auto route decides by
 //! these.
 
-use std::{
-    ops::Range,
-    sync::{
-        Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{ops::Range, sync::Mutex, time::Duration};
 
-use crate::process::lock;
+use crate::{process::lock, running_median::RunningMedian};
 
 /// The bounds of one thread's crossovers. Up to the first, a resident slot wins on any card.
 pub(crate) const WRITE_CROSSOVER: Range<u64> = 16 << 10..512 << 10;
@@ -28,23 +21,6 @@ const WINDOW_READ_NANOS: u64 = 700;
 const LATENCY_BOUND: u64 = 4 << 10;
 /// Pages whose use is tracked at one time.
 const TRACKED: usize = 4096;
-
-/// A running median. It moves a sixteenth of itself towards each sample, so outliers count little.
-struct RunningMedian(AtomicU64);
-
-impl RunningMedian {
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    fn sample(&self, value: u64) {
-        let old = self.get();
-        self.0.store(
-            value.clamp(old - old / 16, old + old / 16 + 1).max(1),
-            Relaxed,
-        );
-    }
-}
 
 fn picos_per_byte(time: Duration, bytes: u64) -> u64 {
     time.as_nanos() as u64 * 1000 / bytes
@@ -79,16 +55,15 @@ pub(crate) struct Costs {
 impl Costs {
     /// Starts from an H100's figures.
     pub fn new() -> Self {
-        let prior = |value: u64| RunningMedian(value.into());
         let misses = RecentMisses {
             pages: vec![PageUses::default(); TRACKED],
             ..RecentMisses::default()
         };
         Self {
-            engine_nanos: prior(7000),
-            engine_rate: prior(90),
-            write_rate: prior(90),
-            read_rate: prior(1200),
+            engine_nanos: RunningMedian::new(7000),
+            engine_rate: RunningMedian::new(90),
+            write_rate: RunningMedian::new(90),
+            read_rate: RunningMedian::new(1200),
             misses: Mutex::new(misses),
         }
     }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     backend::{Attached, Backend, Backends, Cpu, CpuSource, Prover, SlotCheck, Source},
-    copy::{STACK, Workers},
+    copy::{STACK, Team, Workers},
     device::{
         Aperture, Device, Memory,
         cuda::{Cuda, Identity},
@@ -367,6 +367,14 @@ impl GpuHandle {
             .map_err(|error| gpu.with_stats(error))
     }
 
+    /// Returns the threads that may share this handle's copies.
+    pub fn team(&self) -> Team<'_> {
+        Team {
+            workers: &self.gpu.workers,
+            threads: self.settings.threads + 1,
+        }
+    }
+
     /// Returns the copy engine, under this handle's settings.
     pub fn engine(&self) -> Engine<'_> {
         self.engine_for(self.settings.route)
@@ -378,8 +386,7 @@ impl GpuHandle {
         let may_launch = route == Route::Auto && self.settings.page_locking;
         Engine {
             staging: &self.gpu.staging,
-            workers: &self.gpu.workers,
-            threads: self.settings.threads + 1,
+            team: self.team(),
             page_locking: self.settings.page_locking,
             kernel: may_launch.then_some(&self.gpu.kernel),
         }

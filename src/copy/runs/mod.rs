@@ -1,18 +1,22 @@
-//! The host side of a batch: a list of runs, and the chunks in which threads pack it.
+//! The host side of a batch, which is a list of runs.
 
+mod chunk;
 mod overlap;
+mod summary;
 
 use std::{ops::Range, ptr, slice};
 
-use super::{HostData, HostSide, Workers};
-use crate::{
-    device::scatter::Rect,
-    error::Result,
-    range::{self, hull},
-};
+pub(crate) use self::{chunk::RunsChunk, summary::Summary};
+use super::{HostData, Team};
+use crate::{error::Result, range};
+
+/// A long list has a summary for each group of this many runs.
+const GROUP: usize = 128;
+/// How many runs are worth a thread of their own.
+const RUNS_PER_THREAD: usize = 32 * GROUP;
 
 /// Bytes that lie side by side both on the host and on the GPU.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Run {
     pub host: u64,
     pub address: u64,
@@ -24,9 +28,20 @@ impl Run {
         self.address..self.address + self.len
     }
 
+    fn on_host(&self) -> Range<u64> {
+        self.host..self.host + self.len
+    }
+
     fn destination(&self, is_read: bool) -> Range<u64> {
-        let start = if is_read { self.host } else { self.address };
-        start..start + self.len
+        if is_read { self.on_host() } else { self.span() }
+    }
+
+    fn adjoins_on_device(&self, next: &Self) -> bool {
+        next.address == self.span().end
+    }
+
+    fn adjoins_on_host(&self, next: &Self) -> bool {
+        next.host == self.on_host().end
     }
 
     /// Returns its bytes at these offsets.
@@ -56,48 +71,34 @@ impl Run {
     }
 }
 
-/// What one pass over a list has found. Empty runs do not count.
-#[derive(Clone, Default)]
-pub(crate) struct Summary {
-    pub runs: u64,
-    pub bytes: u64,
-    /// How many runs do not start on the GPU where the one before ends.
-    pub spans: u64,
-    /// From the lowest to the highest byte on each side.
-    pub on_device: Range<u64>,
-    on_host: Range<u64>,
-    /// Whether some destination does not lie above the one before, so that two may overlap.
-    may_overlap: bool,
-}
-
-impl Summary {
-    #[inline]
-    fn of(is_read: bool, runs: impl Iterator<Item = Result<Run>>) -> Result<Self> {
-        let mut summary = Self::default();
-        let mut last: Option<Run> = None;
-        for run in runs {
-            let run = run?;
-            if run.len == 0 {
-                continue;
-            }
-            let on_host = run.destination(true);
-            if let Some(last) = last {
-                summary.spans += u64::from(run.address != last.span().end);
-                summary.may_overlap |=
-                    run.destination(is_read).start < last.destination(is_read).end;
-                summary.on_device = hull(&summary.on_device, &run.span());
-                summary.on_host = hull(&summary.on_host, &on_host);
-            } else {
-                summary.spans = 1;
-                summary.on_device = run.span();
-                summary.on_host = on_host;
-            }
-            summary.runs += 1;
-            summary.bytes += run.len;
-            last = Some(run);
-        }
-        Ok(summary)
+/// Returns the summary of each group of a long list, and that of all its runs. It fails with the
+/// first error of `get`.
+#[inline]
+fn summarise(
+    team: Team,
+    is_read: bool,
+    count: usize,
+    get: impl Fn(usize) -> Result<Run> + Sync,
+) -> Result<(Vec<Summary>, Summary)> {
+    let of_runs = |mut indices: Range<usize>| {
+        indices.try_fold(Summary::default(), |summary, index| {
+            Ok(summary.then(Summary::of_run(get(index)?), is_read))
+        })
+    };
+    if count < RUNS_PER_THREAD {
+        return Ok((Vec::new(), of_runs(0..count)?));
     }
+    let shares = team.map(count.div_ceil(RUNS_PER_THREAD), |share| {
+        let firsts = share * RUNS_PER_THREAD..count.min((share + 1) * RUNS_PER_THREAD);
+        let groups = firsts
+            .step_by(GROUP)
+            .map(|first| of_runs(first..count.min(first + GROUP)));
+        groups.collect::<Result<Vec<_>>>()
+    });
+    let groups = shares.into_iter().collect::<Result<Vec<_>>>()?.concat();
+    let join = |summary: Summary, group: &Summary| summary.then(group.clone(), is_read);
+    let whole = groups.iter().fold(Summary::default(), join);
+    Ok((groups, whole))
 }
 
 enum Store<'a> {
@@ -111,7 +112,9 @@ pub(crate) struct RunList<'a> {
     store: Store<'a>,
     count: usize,
     is_read: bool,
+    groups: Vec<Summary>,
     summary: Summary,
+    team: Team<'a>,
 }
 
 impl<'a> RunList<'a> {
@@ -124,17 +127,21 @@ impl<'a> RunList<'a> {
     /// be borrowed for `'a`: as by `&mut` for a read, and else as by `&`.
     #[inline]
     pub unsafe fn new(
+        team: Team<'a>,
         is_read: bool,
         count: usize,
-        check: impl Fn(usize) -> Result<()>,
+        check: impl Fn(usize) -> Result<()> + Sync,
         get: &'a (impl Fn(usize) -> Run + Sync),
     ) -> Result<Self> {
-        let runs = (0..count).map(|index| check(index).map(|()| get(index)));
+        let checked = |index| check(index).map(|()| get(index));
+        let (groups, summary) = summarise(team, is_read, count, checked)?;
         Ok(Self {
             store: Store::Borrowed(get),
             count,
             is_read,
-            summary: Summary::of(is_read, runs)?,
+            groups,
+            summary,
+            team,
         })
     }
 
@@ -175,12 +182,13 @@ impl<'a> RunList<'a> {
 
     /// Whether all of the host bytes are in ranges for which `test` holds.
     pub fn is_all_in(&self, test: impl Fn(&Range<u64>) -> bool) -> bool {
-        test(&self.summary.on_host) || self.iter().all(|run| test(&run.destination(true)))
+        test(&self.summary.on_host) || self.iter().all(|run| test(&run.on_host()))
     }
 
     /// Replaces the runs with parts of them.
     fn replace(&mut self, runs: Vec<Run>) {
-        self.summary = Summary::of(self.is_read, runs.iter().copied().map(Ok)).unwrap_or_default();
+        let summarised = summarise(self.team, self.is_read, runs.len(), |index| Ok(runs[index]));
+        (self.groups, self.summary) = summarised.unwrap_or_default();
         self.count = runs.len();
         self.store = Store::Owned(runs);
     }
@@ -192,8 +200,8 @@ impl<'a> RunList<'a> {
 
     /// Cuts out every byte that a later run overwrites, so that order no longer matters. Returns
     /// whether the runs are as they were. If not, they have lost their order.
-    pub fn make_disjoint(&mut self, workers: &Workers, threads: usize) -> bool {
-        let overlaps = self.summary.may_overlap && overlap::exists(self, workers, threads);
+    pub fn make_disjoint(&mut self) -> bool {
+        let overlaps = self.summary.may_overlap && overlap::exists(self);
         if overlaps {
             self.replace(overlap::remove(self));
         }
@@ -208,112 +216,5 @@ impl<'a> RunList<'a> {
         runs.sort_unstable_by_key(|run| run.address);
         self.replace(runs);
         self.summary.may_overlap = false;
-    }
-
-    /// Returns all of a disjoint list as one chunk. What is split off that has at most `max_runs`.
-    pub fn as_chunk(&mut self, max_runs: usize) -> RunsChunk<'_> {
-        assert!(!self.summary.may_overlap);
-        RunsChunk {
-            first: 0,
-            skipped: 0,
-            len: self.summary.bytes,
-            max_runs,
-            list: self,
-        }
-    }
-}
-
-/// Consecutive bytes of a disjoint list, which no other chunk has.
-pub(crate) struct RunsChunk<'a> {
-    list: &'a RunList<'a>,
-    /// The run in which it starts, and how much of that lies before it.
-    first: usize,
-    skipped: u64,
-    len: u64,
-    max_runs: usize,
-}
-
-impl RunsChunk<'_> {
-    pub fn is_read(&self) -> bool {
-        self.list.is_read
-    }
-
-    /// Returns its runs, with those joined for which `follows` holds.
-    fn runs(&self, follows: impl Fn(&Run, &Run) -> bool) -> impl Iterator<Item = Run> {
-        let mut left = self.len;
-        let mut skipped = self.skipped;
-        let mut runs = (self.first..self.list.count)
-            .map_while(move |index| {
-                let run = (left > 0).then(|| self.list.get(index))?;
-                let part = run.part(skipped..run.len.min(skipped + left));
-                left -= part.len;
-                skipped = 0;
-                Some(part)
-            })
-            .filter(|run| run.len > 0)
-            .peekable();
-        std::iter::from_fn(move || {
-            let mut run = runs.next()?;
-            while let Some(next) = runs.next_if(|next| follows(&run, next)) {
-                run.len += next.len;
-            }
-            Some(run)
-        })
-    }
-
-    /// Returns what the GPU must copy if the chunk is packed at the host address `staged`.
-    pub fn packed_rects(&self, mut staged: u64) -> Vec<Rect> {
-        let runs = self.runs(|run, next| next.address == run.span().end);
-        runs.map(|run| {
-            staged += run.len;
-            Rect::of_run(run.address, staged - run.len, run.len as u32)
-        })
-        .collect()
-    }
-
-    /// Returns what the GPU must copy if the chunk is not packed.
-    pub fn direct_rects(&self) -> Vec<Rect> {
-        let runs = self
-            .runs(|run, next| next.address == run.span().end && next.host == run.host + run.len);
-        runs.map(|run| Rect::of_run(run.address, run.host, run.len as u32))
-            .collect()
-    }
-
-    /// Packs the chunk into `staged` for a write, or unpacks it for a read. The two have the same
-    /// length.
-    pub fn stage(&mut self, mut staged: &mut [u8]) {
-        for run in self.runs(|run, next| next.host == run.host + run.len) {
-            let part = staged.split_off_mut(..run.len as usize).unwrap_or_default();
-            // SAFETY: the list borrows the bytes. Its destinations are disjoint, and this chunk
-            // alone has these.
-            unsafe { run.data(self.is_read()) }.copy_staged_unfenced(part);
-        }
-        super::store_fence();
-    }
-}
-
-impl HostSide for RunsChunk<'_> {
-    fn len(&self) -> u64 {
-        self.len
-    }
-
-    fn take_chunk(&mut self, _: u64, size: u64) -> Self {
-        let mut chunk = Self { len: 0, ..*self };
-        let size = size.min(self.len);
-        let mut runs = 0;
-        while chunk.len < size && runs < self.max_runs {
-            let rest = self.list.get(self.first).len - self.skipped;
-            let taken = rest.min(size - chunk.len);
-            chunk.len += taken;
-            runs += usize::from(taken > 0);
-            if taken == rest {
-                self.first += 1;
-                self.skipped = 0;
-            } else {
-                self.skipped += taken;
-            }
-        }
-        self.len -= chunk.len;
-        chunk
     }
 }

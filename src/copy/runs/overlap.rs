@@ -1,23 +1,14 @@
 //! Finding and removing the bytes that two runs of a list both write.
 
-use std::{
-    collections::BinaryHeap,
-    ops::Range,
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{collections::BinaryHeap, ops::Range};
 
-use super::{Run, RunList};
-use crate::{copy::Workers, process::lock, range};
+use super::{RUNS_PER_THREAD, Run, RunList};
+use crate::range;
 
-/// How many runs are worth a thread of their own.
-const RUNS_PER_THREAD: usize = 4096;
 /// A long list is sorted in this many buckets, each for an equal stretch of addresses.
-const BUCKETS: usize = 64;
-/// The bucket of empty runs, which nobody sorts.
-const NO_BUCKET: u8 = u8::MAX;
+const BUCKETS: usize = 128;
+/// The threads deal it into those in this many shares.
+const SHARES: usize = 32;
 
 /// Sorts ranges, and says whether any two overlap.
 fn sort_and_test(ranges: &mut [Range<u64>]) -> bool {
@@ -25,59 +16,51 @@ fn sort_and_test(ranges: &mut [Range<u64>]) -> bool {
     ranges.windows(2).any(|pair| pair[0].end > pair[1].start)
 }
 
-/// Returns the bucket in which each run's destination starts.
-fn assign_buckets(list: &RunList, workers: &Workers, threads: usize) -> Vec<u8> {
+/// Deals the destinations of some runs into the buckets in which they start.
+fn deal(list: &RunList, indices: Range<usize>) -> Vec<Vec<Range<u64>>> {
     let whole = if list.is_read {
         &list.summary.on_host
     } else {
         &list.summary.on_device
     };
-    let shift = (range::len(whole) / BUCKETS as u64 + 1)
-        .next_power_of_two()
-        .ilog2();
-    let mut buckets = vec![0; list.count];
-    let shares = Mutex::new(buckets.chunks_mut(RUNS_PER_THREAD).enumerate());
-    let next_share = || lock(&shares).next();
-    workers.run(threads - 1, &|| {
-        while let Some((share, buckets)) = next_share() {
-            for (index, bucket) in (share * RUNS_PER_THREAD..).zip(buckets) {
-                let destination = list.get(index).destination(list.is_read);
-                *bucket = if destination.is_empty() {
-                    NO_BUCKET
-                } else {
-                    ((destination.start - whole.start) >> shift) as u8
-                };
-            }
-        }
-    });
+    let stretch = (range::len(whole) / BUCKETS as u64 + 1).next_power_of_two();
+    let mut buckets = vec![Vec::new(); BUCKETS];
+    let used = &mut buckets[..range::len(whole).div_ceil(stretch) as usize];
+    let likely = indices.len() / used.len() * 5 / 4;
+    used.iter_mut().for_each(|bucket| bucket.reserve(likely));
+    for run in indices
+        .map(|index| list.get(index))
+        .filter(|run| run.len > 0)
+    {
+        let destination = run.destination(list.is_read);
+        let bucket = (destination.start - whole.start) >> stretch.ilog2();
+        buckets[bucket as usize].push(destination);
+    }
     buckets
 }
 
 /// Whether any two destinations overlap.
-pub(super) fn exists(list: &RunList, workers: &Workers, threads: usize) -> bool {
-    let destination = |run: Run| run.destination(list.is_read);
-    let threads = threads.min(list.count / RUNS_PER_THREAD);
-    if threads < 2 {
-        return sort_and_test(&mut Vec::from_iter(list.iter().map(destination)));
+pub(super) fn exists(list: &RunList) -> bool {
+    if list.count < 2 * RUNS_PER_THREAD {
+        let destinations = list.iter().map(|run| run.destination(list.is_read));
+        return sort_and_test(&mut Vec::from_iter(destinations));
     }
-    let buckets = assign_buckets(list, workers, threads);
-    let next_bucket = AtomicUsize::new(0);
-    let is_found = AtomicBool::new(false);
-    let hulls = Mutex::new(Vec::new());
-    workers.run(threads - 1, &|| {
-        let mut ranges = Vec::new();
-        while let bucket @ ..BUCKETS = next_bucket.fetch_add(1, Relaxed) {
-            let members = memchr::memchr_iter(bucket as u8, &buckets);
-            ranges.clear();
-            ranges.extend(members.map(|index| destination(list.get(index))));
-            is_found.fetch_or(sort_and_test(&mut ranges), Relaxed);
-            if let (Some(first), Some(last)) = (ranges.first(), ranges.last()) {
-                lock(&hulls).push(first.start..last.end);
-            }
-        }
+    let shares = SHARES.min(list.count / RUNS_PER_THREAD);
+    let team = list.team.at_most(shares);
+    let first_of = |share| list.count * share / shares;
+    let dealt = team.map(shares, |share| {
+        deal(list, first_of(share)..first_of(share + 1))
+    });
+    // Each bucket gives the hull of its ranges, unless two of them overlap.
+    let hulls = team.map(BUCKETS, |bucket| {
+        let mut ranges = Vec::from_iter(dealt.iter().map(|share| &share[bucket][..])).concat();
+        let overlaps = sort_and_test(&mut ranges);
+        let ends = ranges.first().zip(ranges.last());
+        (!overlaps).then(|| ends.map(|(first, last)| first.start..last.end))
     });
     // A run may reach from its own bucket into later ones.
-    is_found.into_inner() || sort_and_test(&mut lock(&hulls))
+    let hulls: Option<Vec<_>> = hulls.into_iter().collect();
+    hulls.is_none_or(|hulls| sort_and_test(&mut Vec::from_iter(hulls.into_iter().flatten())))
 }
 
 /// Returns the parts of the runs that no later run overwrites, in the order of their destinations.

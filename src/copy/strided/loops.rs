@@ -3,14 +3,19 @@
 //! Where the two sides are densest along different axes, the copy is a transposition. It then goes
 //! tile by tile, so that each cache line of both sides is fetched once.
 
-use std::{array, ptr};
+use std::ptr;
 
 use super::{Axis, Strided};
+use crate::copy::arch::interleave;
 
 /// A tile has about this many runs along each of its two axes.
 const TILE: u64 = 64;
-/// Within a tile, dense elements are transposed in squares of this side.
-const SQUARE: usize = 8;
+/// Within a tile, dense elements are transposed in squares, each line of which is one vector.
+const VECTOR: usize = 16;
+/// A shorter inner loop does not pay for starting it.
+const SHORT: u64 = 8;
+
+type Vector = [u8; VECTOR];
 
 /// Where one run is, on both sides.
 #[derive(Clone, Copy)]
@@ -51,24 +56,29 @@ unsafe fn copy_plane<const WIDTH: usize>(first: Place, outer: Axis, inner: Axis,
 }
 
 /// Transposes one square, whose destination is dense along `across` and whose source is dense along
-/// `down`. It loads and stores whole lines of the square.
+/// `down`. Each round moves one bit of an element's line number into its column number.
 ///
 /// # Safety
 ///
 /// As for [`Strided::copy_on_host`].
 #[inline(always)]
 unsafe fn copy_square<const WIDTH: usize>(first: Place, down: Axis, across: Axis) {
-    type Line<const WIDTH: usize> = [[u8; WIDTH]; SQUARE];
-    let columns: [Line<WIDTH>; SQUARE] = array::from_fn(|column| {
-        let from = first.along(across, column as u64).from;
-        // SAFETY: the caller's promise. Arrays of bytes need no alignment.
-        unsafe { from.cast::<Line<WIDTH>>().read() }
-    });
-    for line in 0..SQUARE {
-        let elements = columns.each_ref().map(|column| column[line]);
-        let to = first.along(down, line as u64).to;
+    let side = VECTOR / WIDTH.max(1);
+    let mut lines = [[0; VECTOR]; VECTOR];
+    for (column, line) in (0..).zip(&mut lines[..side]) {
+        // SAFETY: the caller's promise. An array of bytes needs no alignment.
+        *line = unsafe { first.along(across, column).from.cast::<Vector>().read() };
+    }
+    for _ in 0..side.ilog2() {
+        let old = lines;
+        for pair in 0..side / 2 {
+            [lines[2 * pair], lines[2 * pair + 1]] =
+                interleave::<WIDTH>(old[pair], old[pair + side / 2]);
+        }
+    }
+    for (number, line) in (0..).zip(&lines[..side]) {
         // SAFETY: as above.
-        unsafe { to.cast::<Line<WIDTH>>().write(elements) };
+        unsafe { first.along(down, number).to.cast::<Vector>().write(*line) };
     }
 }
 
@@ -79,15 +89,14 @@ unsafe fn copy_square<const WIDTH: usize>(first: Place, down: Axis, across: Axis
 /// As for [`Strided::copy_on_host`].
 #[inline(always)]
 unsafe fn copy_tile<const WIDTH: usize>(first: Place, down: Axis, across: Axis, width: usize) {
-    let side = SQUARE as u64;
+    let side = (VECTOR / WIDTH.max(1)) as u64;
     let is_dense = WIDTH > 0 && across.to == WIDTH as i64 && down.from == WIDTH as i64;
     let squares = |axis: Axis| if is_dense { axis.len / side } else { 0 };
     let lines = squares(down) * side;
     let columns = squares(across) * side;
     let with_len = |axis, len| Axis { len, ..axis };
     let copy_rest = |first, down: Axis, across: Axis| {
-        // The inner loop must be long enough to pay for starting it.
-        let (outer, inner) = if across.len < side && across.len < down.len {
+        let (outer, inner) = if across.len < SHORT && across.len < down.len {
             (across, down)
         } else {
             (down, across)
@@ -95,8 +104,8 @@ unsafe fn copy_tile<const WIDTH: usize>(first: Place, down: Axis, across: Axis, 
         // SAFETY: the caller's promise.
         unsafe { copy_plane::<WIDTH>(first, outer, inner, width) }
     };
-    for line in (0..lines).step_by(SQUARE) {
-        for column in (0..columns).step_by(SQUARE) {
+    for line in (0..lines).step_by(side as usize) {
+        for column in (0..columns).step_by(side as usize) {
             let corner = first.along(down, line).along(across, column);
             // SAFETY: the caller's promise.
             unsafe { copy_square::<WIDTH>(corner, down, across) };

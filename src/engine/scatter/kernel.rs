@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::{launcher::Launcher, workload::Workload};
+use super::{
+    launcher::Launcher,
+    workload::{EngineCosts, Workload},
+};
 use crate::{
     device::{
         Device,
@@ -64,9 +67,17 @@ fn write_table<'a>(rects: &[Rect], room: &'a mut [u8]) -> Option<&'a [Rect]> {
     // SAFETY: a rectangle has no padding, and any bytes are one.
     let (_, table, _) = unsafe { room.align_to_mut::<Rect>() };
     let mut count = 0;
-    for entry in rects.iter().flat_map(entries) {
+    let mut push = |entry| {
         *table.get_mut(count)? = entry;
         count += 1;
+        Some(())
+    };
+    for rect in rects {
+        if rect.len() <= ENTRY_BYTES.into() {
+            push(*rect)?;
+        } else {
+            entries(rect).try_for_each(&mut push)?;
+        }
     }
     (count <= MAX_RECTS).then(|| &table[..count])
 }
@@ -116,16 +127,15 @@ impl Kernel {
     }
 
     /// Whether the kernel is loaded, and is the better choice for this work.
-    pub(super) fn suits(&self, workload: &Workload) -> bool {
-        let has_batch_call = self.device.info().has_batch_call;
-        self.module.get().is_some() && workload.saved_by_kernel(has_batch_call).is_some()
+    pub(super) fn suits(&self, workload: &Workload, costs: EngineCosts) -> bool {
+        self.module.get().is_some() && workload.saved_by_kernel(costs).is_some()
     }
 
     /// Loads the kernel if that is worthwhile and holds nobody up. This comes before a batch has
     /// queued anything, since its own copies would make the GPU look busy.
-    pub(super) fn prepare_for(&self, workload: &Workload) {
+    pub(super) fn prepare_for(&self, workload: &Workload, costs: EngineCosts) {
         if self.module.get().is_none()
-            && let Some(saved) = workload.saved_by_kernel(self.device.info().has_batch_call)
+            && let Some(saved) = workload.saved_by_kernel(costs)
             && self.lost.fetch_add(saved, Relaxed) + saved >= WORTH_LOADING
         {
             self.lost.store(0, Relaxed);
@@ -133,15 +143,20 @@ impl Kernel {
         }
     }
 
-    /// Copies the rectangles and waits for that, if the kernel is the better choice and can start
-    /// in time. Otherwise it returns `false`, and the caller must copy them all.
+    /// Copies the rectangles and waits for that, if the kernel can start within `patience`.
+    /// Otherwise it returns `false`, and the caller must copy them all.
     ///
     /// # Safety
     ///
     /// Both sides of each rectangle must be valid during the call. Their host sides and `room`,
     /// which gets the table, must be in a staging buffer.
-    pub(super) unsafe fn copy(&self, is_read: bool, rects: &[Rect], room: &mut [u8]) -> bool {
-        let workload = Workload::of_rects(is_read, rects);
+    pub(super) unsafe fn copy(
+        &self,
+        is_read: bool,
+        rects: &[Rect],
+        room: &mut [u8],
+        patience: Duration,
+    ) -> bool {
         // The fallback's event must not run while other threads wait for the launcher.
         let _deferral = Deferral::new();
         let new_launcher = || {
@@ -149,20 +164,16 @@ impl Kernel {
                 .inspect_err(report_fallback)
                 .ok()
         };
-        if self.suits(&workload)
-            && let Some(module) = self.module.get()
+        if let Some(module) = self.module.get()
             && let Some(launcher) = self.launcher.get_or_init(new_launcher)
             && launcher.is_ready()
             && let Some(table) = write_table(rects, room)
-        {
-            let by_engine = workload.by_engine(self.device.info().has_batch_call);
-            let patience = Duration::from_nanos(by_engine);
             // SAFETY: the caller's promise.
-            if unsafe { launcher.run(&**module, is_read, table, patience) } {
-                self.bytes
-                    .fetch_add(rects.iter().map(Rect::len).sum(), Relaxed);
-                return true;
-            }
+            && unsafe { launcher.run(&**module, is_read, table, patience) }
+        {
+            self.bytes
+                .fetch_add(rects.iter().map(Rect::len).sum(), Relaxed);
+            return true;
         }
         false
     }

@@ -7,12 +7,16 @@
 mod kernel;
 mod launcher;
 mod strided;
+mod submitter;
 mod workload;
 
-use std::time::Duration;
+use std::{slice, time::Duration};
 
-pub(crate) use self::kernel::Kernel;
-use self::{strided::StridedChunk, workload::Workload};
+pub(crate) use self::{kernel::Kernel, submitter::Submitter};
+use self::{
+    strided::StridedChunk,
+    workload::{EngineCosts, Workload},
+};
 use super::{
     Engine,
     pipeline::Stageable,
@@ -37,7 +41,7 @@ const CHUNK_RECTS: usize = MAX_RECTS / 4 * 3;
 const DIRECT_FROM: u64 = 16 << 10;
 /// The most runs and bytes in one call for those. The engine works on one call's while the driver
 /// prepares the next.
-const DIRECT_RUNS: usize = 128;
+const DIRECT_RUNS: usize = 256;
 const DIRECT_BYTES: u64 = 1 << 30;
 
 /// About how many bytes one thread packs in a nanosecond.
@@ -69,7 +73,7 @@ impl Packable for RunsChunk<'_> {
 /// A scattered host side on its way through the pipeline, whose addresses count its bytes.
 struct Packed<'a, P> {
     data: P,
-    kernel: Option<&'a Kernel>,
+    engine: Engine<'a>,
 }
 
 impl<P: Packable> HostSide for Packed<'_, P> {
@@ -80,7 +84,7 @@ impl<P: Packable> HostSide for Packed<'_, P> {
     fn take_chunk(&mut self, at: u64, size: u64) -> Self {
         Self {
             data: self.data.take_chunk(at, size.min(CHUNK_BYTES)),
-            kernel: self.kernel,
+            engine: self.engine,
         }
     }
 }
@@ -108,16 +112,10 @@ impl<P: Packable> Stageable for Packed<'_, P> {
         let rects = self.data.packed_rects(chunk.expose_provenance() as u64);
         let len = len as usize;
         // SAFETY: the chunk is the caller's alone, and the rectangles lie in its first `len` bytes.
-        let is_done = self.kernel.is_some_and(|kernel| unsafe {
-            let room =
-                std::slice::from_raw_parts_mut(chunk.cast::<u8>().add(len), chunk.len() - len);
-            kernel.copy(is_read, &rects, room)
-        });
-        if is_done {
-            return Ok(());
+        unsafe {
+            let room = slice::from_raw_parts_mut(chunk.cast::<u8>().add(len), chunk.len() - len);
+            self.engine.submit_chunk(stream, is_read, &rects, room)
         }
-        // SAFETY: the caller's promise.
-        unsafe { stream.submit_rects(is_read, &rects, true) }
     }
 
     fn copy_unstaged(&mut self, stream: &OwnedStream, _: u64) -> Result<(), Shortfall> {
@@ -140,16 +138,50 @@ impl<P: Packable> Stageable for Packed<'_, P> {
 
 impl Engine<'_> {
     /// Whether the kernel is the better choice and is loaded, as it now may be.
-    fn will_use_kernel(&self, workload: &Workload) -> bool {
+    fn will_use_kernel(&self, workload: &Workload, costs: EngineCosts) -> bool {
         self.kernel.is_some_and(|kernel| {
-            kernel.prepare_for(workload);
-            kernel.suits(workload)
+            kernel.prepare_for(workload, costs);
+            kernel.suits(workload, costs)
         })
     }
 
-    fn copy_packed(&self, data: impl Packable) -> Result<()> {
-        let kernel = self.kernel;
-        self.copy_staged(0, Packed { data, kernel }, STAGING_BUFFERS)
+    /// Has the kernel copy a packed chunk, or else queues it for the engine. A launch is not
+    /// awaited for longer than the engine would take.
+    ///
+    /// # Safety
+    ///
+    /// The rectangles' host sides and `room` must be in a staging buffer that nothing else uses
+    /// until the stream has come this far, and their device sides must be checked.
+    unsafe fn submit_chunk(
+        &self,
+        stream: &OwnedStream,
+        is_read: bool,
+        rects: &[Rect],
+        room: &mut [u8],
+    ) -> Result<()> {
+        let submitter = &self.staging.submitter;
+        let workload = Workload::of_rects(is_read, rects);
+        let costs = submitter.costs();
+        let patience = Duration::from_nanos(workload.by_engine(costs));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(kernel) = self.kernel
+                && kernel.suits(&workload, costs)
+                && !submitter.wants_sample(&workload)
+                && kernel.copy(is_read, rects, room, patience)
+            {
+                return Ok(());
+            }
+            submitter.submit(stream, is_read, rects)
+        }
+    }
+
+    fn copy_packed(&self, data: impl Packable, workload: &Workload) -> Result<()> {
+        if let Some(kernel) = self.kernel {
+            kernel.prepare_for(workload, self.staging.submitter.costs());
+        }
+        let engine = *self;
+        self.copy_staged(0, Packed { data, engine }, STAGING_BUFFERS)
     }
 
     /// Gives the engine runs in page-locked memory as they are.
@@ -179,25 +211,26 @@ impl Engine<'_> {
             };
             on_gpu < rival && on_gpu + summary.bytes / PACKED_PER_NANO / (threads() as u64) < rival
         };
-        beats_with(workload.by_engine(self.staging.device.info().has_batch_call))
-            || (beats_with(workload.by_kernel()) && self.will_use_kernel(&workload))
+        let costs = self.staging.submitter.costs();
+        beats_with(workload.by_engine(costs))
+            || (beats_with(workload.by_kernel()) && self.will_use_kernel(&workload, costs))
     }
 
     /// Copies checked runs as if in order, and waits until they are done.
     pub(crate) fn copy_runs(&self, mut runs: RunList) -> Result<()> {
-        let is_in_order = runs.make_disjoint(self.workers, self.threads);
+        let is_in_order = runs.make_disjoint();
         let summary = runs.summary();
-        let uses_kernel = self.will_use_kernel(&Workload::of_runs(summary.spans, summary.bytes));
+        let workload = Workload::of_runs(summary.spans, summary.bytes);
         let device = &self.staging.device;
         let copied = if summary.runs == 0 {
             Ok(())
         } else if summary.bytes / summary.runs >= DIRECT_FROM
-            && !uses_kernel
             && runs.is_all_in(|host| device.is_page_locked(host.start, range::len(host)))
+            && !self.will_use_kernel(&workload, self.staging.submitter.typical_costs())
         {
-            self.copy_direct(runs.as_chunk(DIRECT_RUNS))
+            self.copy_direct(RunsChunk::new(&mut runs, DIRECT_RUNS))
         } else {
-            self.copy_packed(runs.as_chunk(CHUNK_RECTS))
+            self.copy_packed(RunsChunk::new(&mut runs, CHUNK_RECTS), &workload)
         };
         copied.map_err(|error| error.with_progress_if(is_in_order))
     }
@@ -212,9 +245,8 @@ impl Engine<'_> {
     pub(crate) unsafe fn copy_strided(&self, is_read: bool, copies: &[Strided]) -> Result<()> {
         // SAFETY: the caller's promise.
         let data = unsafe { StridedChunk::new(is_read, copies) };
-        if let Some(kernel) = self.kernel {
-            kernel.prepare_for(&data.workload());
-        }
-        self.copy_packed(data).map_err(Error::without_progress)
+        let workload = data.workload();
+        self.copy_packed(data, &workload)
+            .map_err(Error::without_progress)
     }
 }

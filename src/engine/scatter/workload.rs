@@ -19,6 +19,23 @@ const LINE: u64 = 64;
 const KERNEL_LATENCY: u64 = 12_000;
 const KERNEL_BYTES_PER_NANO: u64 = 42;
 
+/// What a run that stands alone costs the engine.
+#[derive(Clone, Copy)]
+pub(super) struct EngineCosts {
+    pub has_batch_call: bool,
+    pub per_run: u64,
+}
+
+impl EngineCosts {
+    /// Returns the costs when one thread makes all the calls on a fast host.
+    pub fn typical(has_batch_call: bool) -> Self {
+        Self {
+            has_batch_call,
+            per_run: if has_batch_call { RUN_IN_BATCH } else { CALL },
+        }
+    }
+}
+
 /// What the GPU is given for a scattered copy.
 #[derive(Clone, Copy, Default, Add, Sum)]
 pub(super) struct Workload {
@@ -65,13 +82,14 @@ impl Workload {
         rects.iter().map(of_rect).sum()
     }
 
-    pub fn by_engine(&self, has_batch_call: bool) -> u64 {
+    pub fn by_engine(&self, costs: EngineCosts) -> u64 {
         let moving = self.steps.max(self.bytes / ENGINE_BYTES_PER_NANO);
         // The engine pauses between copies that were queued by different calls.
-        let busy = if has_batch_call {
-            moving.max(self.runs * RUN_IN_BATCH)
+        let queueing = self.runs * costs.per_run;
+        let busy = if costs.has_batch_call {
+            moving.max(queueing)
         } else {
-            moving + self.runs * CALL
+            moving + queueing
         };
         ENGINE_LATENCY + self.calls + busy
     }
@@ -82,8 +100,8 @@ impl Workload {
 
     /// Returns the time that the kernel would save. It takes multiprocessors from the program, so
     /// this is `None` unless the engine takes over a quarter longer.
-    pub fn saved_by_kernel(&self, has_batch_call: bool) -> Option<u64> {
-        let by_engine = self.by_engine(has_batch_call);
+    pub fn saved_by_kernel(&self, costs: EngineCosts) -> Option<u64> {
+        let by_engine = self.by_engine(costs);
         let by_kernel = self.by_kernel();
         (by_engine > by_kernel + by_kernel / 4).then(|| by_engine - by_kernel)
     }
@@ -97,7 +115,9 @@ mod tests {
     fn the_kernel_is_used_only_where_the_engine_is_much_slower() {
         let uses_kernel = |has_batch_call, count: u64, len: u64| {
             let workload = Workload::of_runs(count, count * len);
-            workload.saved_by_kernel(has_batch_call).is_some()
+            workload
+                .saved_by_kernel(EngineCosts::typical(has_batch_call))
+                .is_some()
         };
         let lens = [256, 4 << 10, 32 << 10, 512 << 10];
         let chunks =
@@ -106,8 +126,19 @@ mod tests {
         assert_eq!(chunks(false), [true, true, true, false]);
         assert!(!uses_kernel(true, 8, 64));
 
+        let typical = EngineCosts::typical(true);
+        let slow_host = EngineCosts {
+            per_run: 1200,
+            ..typical
+        };
+        assert!(
+            Workload::of_runs(64, 2 << 20)
+                .saved_by_kernel(slow_host)
+                .is_some()
+        );
+
         let rect = |width| Workload::of_shape(false, 1, width, (2 << 20) / width);
-        assert!(rect(4).saved_by_kernel(true).is_some());
-        assert!(rect(256).saved_by_kernel(true).is_none());
+        assert!(rect(4).saved_by_kernel(typical).is_some());
+        assert!(rect(256).saved_by_kernel(typical).is_none());
     }
 }
