@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use super::{CopyOp, RawStream};
 use crate::error::Result;
 
-/// How many blocks of threads a launch has at most. Each takes one multiprocessor. More are slower,
-/// because the GPU makes their fences one after another.
-pub(crate) const MAX_BLOCKS: usize = 8;
+/// How many blocks of threads a launch has, unless its table needs more. Each takes one
+/// multiprocessor. More are slower, because the GPU makes their fences one after another.
+const USUAL_BLOCKS: usize = 4;
+const MAX_BLOCKS: usize = 8;
 pub(crate) const WARPS_PER_BLOCK: usize = 32;
 /// A warp fetches one rectangle for each of its threads.
-pub(crate) const MAX_RECTS: usize = MAX_BLOCKS * WARPS_PER_BLOCK * 32;
+const RECTS_PER_BLOCK: usize = WARPS_PER_BLOCK * 32;
+pub(crate) const MAX_RECTS: usize = MAX_BLOCKS * RECTS_PER_BLOCK;
 
 /// A rectangle: `height` runs of `width` bytes, which start `pitch` bytes apart on the GPU and lie
 /// side by side on the host. The kernel reads this layout.
@@ -128,7 +130,9 @@ pub(crate) struct Launch<'a> {
 
 impl Launch<'_> {
     pub fn blocks(&self) -> usize {
-        self.rects.len().div_ceil(WARPS_PER_BLOCK).min(MAX_BLOCKS)
+        let rects = self.rects.len();
+        let useful = rects.div_ceil(WARPS_PER_BLOCK).min(USUAL_BLOCKS);
+        useful.max(rects.div_ceil(RECTS_PER_BLOCK))
     }
 }
 

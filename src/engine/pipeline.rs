@@ -20,7 +20,7 @@ pub(crate) trait Stageable: HostSide {
     /// Fills `staged` for a write, or empties it for a read. The two have the same length.
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Has the GPU copy the first `len` bytes of a staging chunk, to or from the device address
-    /// `at`. That is done once the stream has come this far.
+    /// `at`. Returns whether that is done already. Otherwise it is once the stream has come this far.
     ///
     /// # Safety
     ///
@@ -31,14 +31,14 @@ pub(crate) trait Stageable: HostSide {
         chunk: *mut [u8],
         at: u64,
         len: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let op = if self.is_read() {
             CopyOp::Read(chunk.cast())
         } else {
             CopyOp::Write(chunk.cast())
         };
         // SAFETY: the caller's promise.
-        unsafe { stream.submit(op, at, len) }
+        unsafe { stream.submit(op, at, len) }.map(|()| false)
     }
     /// Copies the chunk at the device address `at` with no staging buffer, and waits for that.
     fn copy_unstaged(&mut self, stream: &OwnedStream, at: u64) -> Result<(), Shortfall>;
@@ -127,11 +127,19 @@ impl<'a, H: Stageable> Stage<'a, H> {
         if self.in_flight.is_some() {
             self.buffer.events[self.half].wait()?;
         }
+        // SAFETY: that copy has ended.
+        unsafe { self.finish(chunks) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The GPU must have finished with the chunk.
+    unsafe fn finish(&mut self, chunks: &Chunks<H>) {
         if let Some((at, mut data)) = self.in_flight.take().filter(|(_, data)| data.is_read()) {
-            // SAFETY: the engine has finished with the chunk, and `start` got the data from `next`.
+            // SAFETY: the caller's promise, and `start` got the data from `next`.
             unsafe { self.copy(chunks, at, &mut data) };
         }
-        Ok(())
     }
 
     /// Completes this chunk's last part, and starts its next. Returns whether any part was left.
@@ -154,8 +162,12 @@ impl<'a, H: Stageable> Stage<'a, H> {
             let (_, data) = self.in_flight.insert((at, data));
             // SAFETY: the chunk is not touched again before `complete`, and `copy_all` leaves it
             // idle.
-            unsafe { data.submit(stream, chunk, at, len) }?;
-            stream.record(&self.buffer.events[self.half])?;
+            if unsafe { data.submit(stream, chunk, at, len) }? {
+                // SAFETY: the copy has ended.
+                unsafe { self.finish(chunks) };
+            } else {
+                stream.record(&self.buffer.events[self.half])?;
+            }
         }
         Ok(true)
     }

@@ -5,15 +5,51 @@ use std::{collections::BinaryHeap, ops::Range};
 use super::{RUNS_PER_THREAD, Run, RunList};
 use crate::range;
 
-/// A long list is sorted in this many buckets, each for an equal stretch of addresses.
+/// A long list is tested in this many buckets, each for an equal stretch of addresses.
 const BUCKETS: usize = 128;
 /// The threads deal it into those in this many shares.
 const SHARES: usize = 32;
+/// A bitmap is faster than sorting while it has no more bits than this for each range.
+const BITS_PER_RANGE: u64 = 1024;
 
-/// Sorts ranges, and says whether any two overlap.
-fn sort_and_test(ranges: &mut [Range<u64>]) -> bool {
+/// Marks each unit of `2^shift` bytes in `hull` that the ranges cover, and says whether any is
+/// marked twice.
+fn overlap_in_bitmap(ranges: &[Range<u64>], hull: &Range<u64>, shift: u32) -> bool {
+    let mut words = vec![0_u64; (range::len(hull) >> shift).div_ceil(64) as usize];
+    for range in ranges {
+        let mut bit = (range.start - hull.start) >> shift;
+        let end = (range.end - hull.start) >> shift;
+        while bit < end {
+            let count = (end - bit).min(64 - bit % 64);
+            let mask = u64::MAX >> (64 - count) << (bit % 64);
+            let word = &mut words[bit as usize / 64];
+            if *word & mask != 0 {
+                return true;
+            }
+            *word |= mask;
+            bit += count;
+        }
+    }
+    false
+}
+
+/// Says whether any two ranges overlap, and returns their hull. None of them is empty.
+fn test(mut ranges: Vec<Range<u64>>) -> (bool, Range<u64>) {
+    let mut hull = ranges.first().cloned().unwrap_or_default();
+    let origin = hull.start;
+    let mut edges = 0;
+    for range in &ranges {
+        hull = range::hull(&hull, range);
+        edges |= range.start.wrapping_sub(origin) | range.end.wrapping_sub(origin);
+    }
+    // Blocks of one size start and end at multiples of it, and so need one bit each.
+    let shift = edges.trailing_zeros().min(63);
+    if range::len(&hull) >> shift <= BITS_PER_RANGE * ranges.len() as u64 {
+        return (overlap_in_bitmap(&ranges, &hull, shift), hull);
+    }
     ranges.sort_unstable_by_key(|range| range.start);
-    ranges.windows(2).any(|pair| pair[0].end > pair[1].start)
+    let overlaps = ranges.windows(2).any(|pair| pair[0].end > pair[1].start);
+    (overlaps, hull)
 }
 
 /// Deals the destinations of some runs into the buckets in which they start.
@@ -43,7 +79,7 @@ fn deal(list: &RunList, indices: Range<usize>) -> Vec<Vec<Range<u64>>> {
 pub(super) fn exists(list: &RunList) -> bool {
     if list.count < 2 * RUNS_PER_THREAD {
         let destinations = list.iter().map(|run| run.destination(list.is_read));
-        return sort_and_test(&mut Vec::from_iter(destinations));
+        return test(destinations.collect()).0;
     }
     let shares = SHARES.min(list.count / RUNS_PER_THREAD);
     let team = list.team.at_most(shares);
@@ -51,16 +87,13 @@ pub(super) fn exists(list: &RunList) -> bool {
     let dealt = team.map(shares, |share| {
         deal(list, first_of(share)..first_of(share + 1))
     });
-    // Each bucket gives the hull of its ranges, unless two of them overlap.
-    let hulls = team.map(BUCKETS, |bucket| {
-        let mut ranges = Vec::from_iter(dealt.iter().map(|share| &share[bucket][..])).concat();
-        let overlaps = sort_and_test(&mut ranges);
-        let ends = ranges.first().zip(ranges.last());
-        (!overlaps).then(|| ends.map(|(first, last)| first.start..last.end))
+    let tested = team.map(BUCKETS, |bucket| {
+        test(Vec::from_iter(dealt.iter().map(|share| &share[bucket][..])).concat())
     });
+    let (overlaps, mut hulls): (Vec<_>, Vec<_>) = tested.into_iter().unzip();
     // A run may reach from its own bucket into later ones.
-    let hulls: Option<Vec<_>> = hulls.into_iter().collect();
-    hulls.is_none_or(|hulls| sort_and_test(&mut Vec::from_iter(hulls.into_iter().flatten())))
+    hulls.retain(|hull| !hull.is_empty());
+    overlaps.contains(&true) || test(hulls).0
 }
 
 /// Returns the parts of the runs that no later run overwrites, in the order of their destinations.
@@ -91,5 +124,35 @@ pub(super) fn remove(list: &RunList) -> Vec<Run> {
             (None, Some(start)) => start,
             (None, None) => return parts,
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(25))]
+
+        #[test]
+        fn bitmaps_and_sorting_find_what_a_search_of_all_pairs_finds(
+            origin in 0..1000_u64,
+            unit in prop_oneof![Just(1_u64), Just(24), Just(4096)],
+            spread in prop_oneof![Just(1_u64), Just(1 << 20)],
+            places in vec((0..600_u64, prop_oneof![1..3_u64, 1..200_u64]), 0..8),
+        ) {
+            let range = |&(start, len): &(u64, u64)| {
+                let start = origin + (start / 300 * spread + start) * unit;
+                start..start + len * unit
+            };
+            let ranges = Vec::from_iter(places.iter().map(range));
+            let meets_earlier = |last: usize| {
+                let meets = |other| !range::intersect(other, &ranges[last]).is_empty();
+                ranges[..last].iter().any(meets)
+            };
+            prop_assert_eq!(test(ranges.clone()).0, (0..ranges.len()).any(meets_earlier));
+        }
     }
 }

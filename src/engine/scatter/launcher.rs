@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How many launches may run at once. One alone leaves the link idle while it starts and ends.
-const STREAMS: usize = 3;
+const STREAMS: usize = 5;
 /// A launch may take this long to start on a GPU that has room for it.
 const START_WITHIN: Duration = Duration::from_micros(300);
 

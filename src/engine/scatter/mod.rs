@@ -107,7 +107,7 @@ impl<P: Packable> Stageable for Packed<'_, P> {
         chunk: *mut [u8],
         _: u64,
         len: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let is_read = self.is_read();
         let rects = self.data.packed_rects(chunk.expose_provenance() as u64);
         let len = len as usize;
@@ -145,8 +145,8 @@ impl Engine<'_> {
         })
     }
 
-    /// Has the kernel copy a packed chunk, or else queues it for the engine. A launch is not
-    /// awaited for longer than the engine would take.
+    /// Has the kernel copy a packed chunk and returns `true`, or else queues it for the engine. A
+    /// launch is not awaited for longer than the engine would take.
     ///
     /// # Safety
     ///
@@ -158,7 +158,7 @@ impl Engine<'_> {
         is_read: bool,
         rects: &[Rect],
         room: &mut [u8],
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let submitter = &self.staging.submitter;
         let workload = Workload::of_rects(is_read, rects);
         let costs = submitter.costs();
@@ -170,9 +170,9 @@ impl Engine<'_> {
                 && !submitter.wants_sample(&workload)
                 && kernel.copy(is_read, rects, room, patience)
             {
-                return Ok(());
+                return Ok(true);
             }
-            submitter.submit(stream, is_read, rects)
+            submitter.submit(stream, is_read, rects).map(|()| false)
         }
     }
 

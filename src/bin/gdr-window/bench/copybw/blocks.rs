@@ -16,7 +16,7 @@ const MAX_BYTES: u64 = GIB;
 const MAX_BLOCKS: u64 = 1 << 20;
 /// The rows without our kernel copy no more blocks than this. From pageable memory, CUDA can take
 /// 25 µs for each.
-const MAX_SLOW_BLOCKS: usize = 32 << 10;
+const MAX_SLOW_BLOCKS: usize = 8 << 10;
 /// `cuMemcpyBatchAsync` gets all the blocks in one call, and also this many in each.
 const BLOCKS_PER_CALL: usize = 256;
 /// How many times a row is timed in one direction, on a real GPU and on the simulator.
