@@ -9,6 +9,7 @@ import os
 import queue
 import statistics
 import tempfile
+import threading
 import time
 import timeit
 from collections.abc import Callable
@@ -189,7 +190,9 @@ def blocks() -> None:
             ("in", "buffer.write_batch(host, rows())", "scatter(host)"),
             ("out", "buffer.read_batch(host, rows())", "gather(host)"),
         ]:
-            compare(f"2,000 blocks {way}, {kind}", repeated(ours, **names), repeated(theirs, **names))
+            compare(
+                f"2,000 blocks {way}, {kind}", repeated(ours, **names), repeated(theirs, **names)
+            )
 
 
 def images() -> None:
@@ -210,6 +213,47 @@ def images() -> None:
         ]:
             what = f"{shape[1]} channels of {dtype} {way}"
             compare(what, repeated(ours, **names), repeated(theirs, **names))
+
+
+def guest() -> None:
+    """Print how much of their speed matrix products keep while another thread writes batches."""
+    buffer = gw.adopt(torch.zeros(GIB, dtype=torch.uint8, device="cuda"), wait=False)
+    host = np.ones(256 * MIB, np.uint8)
+    gw.Gpu(0).load_kernel()
+
+    def products(matrix: torch.Tensor) -> float:
+        started = time.perf_counter()
+        count = 0
+        while time.perf_counter() - started < 0.4:
+            for _ in range(50):
+                torch.mm(matrix, matrix)
+            torch.cuda.current_stream().synchronize()
+            count += 1
+        return count / (time.perf_counter() - started)
+
+    def write(block_len: int, started: threading.Event, stop: threading.Event) -> None:
+        count = len(host) // block_len
+        places = np.random.default_rng(0).permutation(GIB // block_len)[:count]
+        rows = np.stack([np.arange(count), places, np.ones_like(places)], axis=1) * block_len
+        while not stop.is_set():
+            buffer.write_batch(host, rows)
+            started.set()
+
+    for side in [2048, 4096, 8192]:
+        matrix = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
+        products(matrix)
+        for block_len in [4 << 10, 32 << 10, 512 << 10]:
+            alone = products(matrix)
+            started, stop = threading.Event(), threading.Event()
+            with ThreadPoolExecutor(1) as threads:
+                writer = threads.submit(write, block_len, started, stop)
+                started.wait(10)
+                kept = products(matrix) / alone
+                stop.set()
+                writer.result()
+            print(
+                f"products of {side} by {side} keep {kept:.2f} beside {block_len >> 10} KiB blocks"
+            )
 
 
 class PageLockedLoader:
@@ -316,4 +360,5 @@ if __name__ == "__main__":
     arrays()
     blocks()
     images()
+    guest()
     files()

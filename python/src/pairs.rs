@@ -4,7 +4,7 @@ use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
     sync::PyOnceLock,
-    types::{PyList, PyMapping, PyTuple, PyType},
+    types::{PyDict, PyList, PyMapping, PyTuple, PyType},
 };
 
 /// A destination and its source.
@@ -75,7 +75,16 @@ pub fn pairs<'py>(
     {
         return by_key(destinations, sources);
     }
-    let Some((destinations, sources)) = listed(destination)?.zip(listed(source)?) else {
+    let lists = (listed(destination)?, listed(source)?);
+    let has_list = lists.0.is_some() || lists.1.is_some();
+    let (Some(destinations), Some(sources)) = lists else {
+        if has_list || destination.is_instance_of::<PyDict>() || source.is_instance_of::<PyDict>() {
+            return Err(PyTypeError::new_err(format!(
+                "cannot copy from a {} to a {}; give two arrays, two lists of arrays or two dictionaries",
+                source.get_type().name()?,
+                destination.get_type().name()?
+            )));
+        }
         return Ok(vec![Pair {
             destination: destination.clone(),
             source: source.clone(),

@@ -5,6 +5,7 @@ use pyo3::{
     exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError},
     intern,
     prelude::*,
+    types::{PyDict, PyFrozenSet, PySet},
 };
 
 use crate::arrays::{Array, Role, tuple};
@@ -46,7 +47,7 @@ fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
     let integer_at = array.integers().ok_or_else(|| {
         let dtype = &layout.dtype;
         PyTypeError::new_err(format!(
-            "the ranges are of {dtype}; use an integer type such as int64"
+            "the ranges are of {dtype}; use an integer type such as int64, in this machine's byte order"
         ))
     })?;
     let mut rows = Vec::new();
@@ -62,9 +63,16 @@ fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
     Ok(rows)
 }
 
+/// Whether iterating over an object would give something other than the sequence that was meant.
+fn is_set_or_dict(object: &Bound<PyAny>) -> bool {
+    object.is_instance_of::<PySet>()
+        || object.is_instance_of::<PyFrozenSet>()
+        || object.is_instance_of::<PyDict>()
+}
+
 fn of_triple(index: usize, triple: &Bound<PyAny>) -> PyResult<Row> {
     let describe = |fault: &str| format!("row {index} {fault}; it must be {MEANING}");
-    let Ok(items) = triple.try_iter() else {
+    let (Ok(items), false) = (triple.try_iter(), is_set_or_dict(triple)) else {
         return Err(PyTypeError::new_err(describe("is not a sequence")));
     };
     let number = |item: PyResult<Bound<PyAny>>| {
@@ -88,6 +96,11 @@ fn of_triple(index: usize, triple: &Bound<PyAny>) -> PyResult<Row> {
 pub fn rows(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
     if table.hasattr(intern!(table.py(), "shape"))? {
         return of_array(table);
+    }
+    if is_set_or_dict(table) {
+        return Err(PyTypeError::new_err(
+            "ranges in a set or a dictionary have no order as rows; give a list or an array",
+        ));
     }
     let triples = table.try_iter()?.enumerate();
     triples

@@ -75,7 +75,7 @@ def test_a_table_may_come_in_any_usual_form(make: Callable[[], Any]) -> None:
     ("rows", "exception", "words"),
     [
         ([(0, 0, 1), (0, 7, 2)], IndexError, "2 bytes at offset 7 in row 1: there are only 8"),
-        ([(0, 0, 1), (3, 0, 2)], IndexError, "host array's 2 bytes at offset 3 in row 1"),
+        ([(0, 0, 1), (3, 0, 2)], IndexError, "host array 2 bytes at offset 3 in row 1"),
         ([(0, 0, 1), (0, -1, 1)], ValueError, "in row 1, .* not -1"),
         ([(0, 0, 1), (0, 0, 1 << 64)], ValueError, "in row 1"),
         (np.array([(0, 0, 1), (0, -2, 1)], "i2"), ValueError, "in row 1, .* not -2"),
@@ -83,6 +83,10 @@ def test_a_table_may_come_in_any_usual_form(make: Callable[[], Any]) -> None:
         ([(0, 0, 1), (0, 0, 1, 1)], ValueError, "row 1 does not have three"),
         ([(0, 0, 1), (0, 0, 1.0)], TypeError, "row 1 has 1.0, which is not an integer"),
         ((0, 0, 1), TypeError, "row 0 is not a sequence"),
+        ([(0, 0, 1), {0, 2, 1}], TypeError, "row 1 is not a sequence"),
+        ([{0: 0, 2: 0, 1: 0}], TypeError, "row 0 is not a sequence"),
+        ({(0, 0, 1)}, TypeError, "have no order"),
+        (np.ones((1, 3), np.dtype("i8").newbyteorder()), TypeError, "this machine's byte order"),
         (np.ones((3, 2), int), ValueError, r"shape \(3, 2\), and not \(n, 3\)"),
         (np.ones((1, 3)), TypeError, "float64; use an integer type"),
         (np.ones((1, 3), bool), TypeError, "bool; use an integer type"),
@@ -180,12 +184,13 @@ def test_a_bad_pair_is_named_and_no_pair_is_copied() -> None:
         ([buffer, buffer], [b"abcd", b"abc"], ValueError, "in pair 1, .* the sizes differ"),
         ([buffer, b"abcd"], [b"abcd", buffer], ValueError, "in pair 1, .* read-only"),
         ([buffer, bytearray(1)], [b"abcd", b"a"], TypeError, "in pair 1, both .* host memory"),
-        ([buffer, buffer], [b"abcd", buffer], ValueError, "overlaps"),
+        ([buffer, buffer], [b"abcd", buffer], ValueError, "in pair 1, it overlaps"),
         ([buffer], [b"abcd", b"abcd"], ValueError, "1 destinations and 2 sources"),
         ({"w": buffer, "b": buffer}, {"w": b"abcd", "b": None}, TypeError, "in pair 'b'"),
         ({"w": buffer}, {"w": b"abcd", "b": b""}, ValueError, "no destination for the key 'b'"),
         ({"w": buffer, "b": buffer}, {"w": b"abcd"}, ValueError, "no source for the key 'b'"),
-        ([buffer], b"abcd", TypeError, "list is not an array"),
+        ([buffer], b"abcd", TypeError, "from a bytes to a list; give two arrays"),
+        ({"w": buffer}, [b"abcd"], TypeError, "from a list to a dict"),
     ]:
         with pytest.raises(exception, match=words):
             gw.copy(destinations, sources)

@@ -96,15 +96,14 @@ unsafe fn copy_rows(
 ) -> Result<()> {
     let start = host.expose_provenance() as u64;
     let host = start..start + host.len() as u64;
+    let host_verb = if is_read {
+        "put in the host array"
+    } else {
+        "take from the host array"
+    };
     let check = |index: usize| {
         let row = &rows[index];
-        check(
-            "use the host array's",
-            &host,
-            index,
-            row.host_offset,
-            row.len,
-        )?;
+        check(host_verb, &host, index, row.host_offset, row.len)?;
         check(
             verb(is_read),
             &buffer.range,

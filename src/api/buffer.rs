@@ -200,7 +200,8 @@ impl Buffer {
     /// # Errors
     ///
     /// Those [of a copy](Self#errors-of-a-copy). A range that is out of bounds is named by its
-    /// index. Progress counts through the ranges in order.
+    /// index. Progress counts through the ranges in order. It is not given if they were reordered,
+    /// as they may be where they overlap, or by [`Route::Window`].
     pub fn write_batch(&self, ranges: &[(u64, &[u8])]) -> Result<()> {
         batch::write_slices(self.state.get()?, ranges)
     }
@@ -223,7 +224,11 @@ impl Buffer {
     /// use gdr_window::Row;
     ///
     /// let blocks = vec![7; 3 * 4096];
-    /// let row = |(block, slot)| Row { host_offset: 4096 * block, buffer_offset: 4096 * slot, len: 4096 };
+    /// let row = |(block, slot): (u64, u64)| Row {
+    ///     host_offset: 4096 * block,
+    ///     buffer_offset: 4096 * slot,
+    ///     len: 4096,
+    /// };
     /// cache.write_rows(&blocks, &[(0, 90), (1, 4), (2, 17)].map(row))?;
     /// # Ok::<(), gdr_window::Error>(())
     /// ```

@@ -214,7 +214,7 @@ impl GpuBuilder {
                 "it must be at least a millisecond",
             ));
         }
-        let gpu = GpuState::open(&self.hardware, self.window)?;
+        let (gpu, is_first) = GpuState::open(&self.hardware, self.window)?;
         if let Some(wanted) = self.settings.backend {
             gpu.backends.require(wanted)?;
         }
@@ -225,7 +225,7 @@ impl GpuBuilder {
             gpu,
             settings: self.settings,
         };
-        if let Some(kernel) = handle.engine().kernel {
+        if is_first && let Some(kernel) = handle.engine().kernel {
             kernel.try_load(Loading::IfNew);
         }
         Ok(Gpu {

@@ -190,15 +190,18 @@ fn plan<'a>(destination: &Array<'a>, source: &Array<'a>) -> Result<Option<ArrayC
         return Ok(None);
     }
     let strided = strided.simplified();
-    let fault = match strided.overlaps_itself() {
-        Some(false) => return Ok(Some(ArrayCopy { sides, strided })),
-        Some(true) => "overlap",
-        None => "are interleaved, and too many to show that none overlap",
-    };
-    refuse(&format!(
-        "with shape {:?} and strides {:?}, its elements {fault}; copy to an array in which each has bytes of its own",
-        to.shape, to.strides
-    ))
+    match strided.overlaps_itself() {
+        Some(false) => {
+            let copy = ArrayCopy { sides, strided };
+            copy.prepare().map(|()| Some(copy))
+        }
+        Some(true) => refuse(
+            "its elements overlap, as in a broadcast array; copy to one in which each has bytes of its own",
+        ),
+        None => refuse(
+            "its strides interleave too many elements to show that none overlap; copy it in parts",
+        ),
+    }
 }
 
 /// Copies each source to its destination, element by element, as if in order. Each pair is a
@@ -206,7 +209,7 @@ fn plan<'a>(destination: &Array<'a>, source: &Array<'a>) -> Result<Option<ArrayC
 /// stay untouched. Neighbouring pairs in the same direction go as one batch.
 ///
 /// A copy within a GPU whose two layouts are not the same contiguous one passes through host
-/// memory. If its two arrays are interleaved or overlap, all of the source is read first.
+/// memory, 32 MiB at a time. If its two arrays may overlap, all of the source is read first.
 ///
 /// # Errors
 ///

@@ -257,6 +257,9 @@ pub(crate) trait Device: Send + Sync {
     fn caching(&self) -> Caching;
     /// The [`Segment::id`] of what is at an address now.
     fn allocation_id(&self, address: u64) -> Option<u64>;
+    /// Whether our kernel may read the allocation at an address, or else write it. The engine
+    /// refuses a copy that is not allowed, but a kernel's fault would end the context.
+    fn admits_kernel(&self, address: u64, is_read: bool) -> bool;
     /// Runs `work` with our context current. The caller's comes back even if `work` changes it.
     fn with_context(&self, work: &mut dyn FnMut());
     /// Returns the error that has ended all of the context's work for good, as a kernel's crash

@@ -7,10 +7,9 @@ use memmap2::MmapMut;
 
 use super::{check_apart, check_same_gpu, copy, copy_from};
 use crate::{
-    copy::{Run, Strided},
+    copy::{Run, RunList, Strided},
     error::{Error, Result},
     intervals::IntervalIndex,
-    range,
     state::{BufferState, Route},
 };
 
@@ -55,7 +54,8 @@ pub(crate) struct ArrayCopy<'a> {
 }
 
 impl ArrayCopy<'_> {
-    fn prepare(&self) -> Result<()> {
+    /// Checks its buffers, and readies them for access.
+    pub fn prepare(&self) -> Result<()> {
         let to = self.strided.destination();
         let from = self.strided.source();
         match self.sides {
@@ -70,6 +70,14 @@ impl ArrayCopy<'_> {
                     .prepare(&to)
                     .and_then(|()| source.prepare(&from))
             }
+        }
+    }
+
+    fn admits_kernel(&self) -> bool {
+        match self.sides {
+            Sides::Write(buffer) => buffer.admits_kernel(&self.strided.destination(), false),
+            Sides::Read(buffer) => buffer.admits_kernel(&self.strided.source(), true),
+            Sides::Within(..) => false,
         }
     }
 
@@ -104,17 +112,13 @@ fn batch_len(copies: &[ArrayCopy]) -> usize {
         .max(1)
 }
 
-/// Makes one copy between the host and a buffer.
+/// Makes one copy between the host and a buffer, run by run.
 ///
 /// # Safety
 ///
 /// The host side must be borrowed during the call, and the runs' destinations must not overlap.
-unsafe fn copy_one(buffer: &BufferState, is_read: bool, strided: Strided) -> Result<()> {
+unsafe fn copy_each_run(buffer: &BufferState, is_read: bool, strided: Strided) -> Result<()> {
     let route = buffer.handle.settings.route;
-    if route != Route::Window && !strided.axes.is_empty() {
-        // SAFETY: the caller's promise.
-        return unsafe { buffer.handle.engine().copy_strided(is_read, &[strided]) };
-    }
     let toward_gpu = if is_read { strided.reversed() } else { strided }.simplified();
     toward_gpu.try_for_each_run(|address, host| {
         let run = Run {
@@ -128,11 +132,47 @@ unsafe fn copy_one(buffer: &BufferState, is_read: bool, strided: Strided) -> Res
     })
 }
 
+/// Makes copies that can share a batch, of which the first is to or from `buffer`.
+///
+/// # Safety
+///
+/// The host sides must be borrowed during the call, and the runs' destinations must not overlap.
+unsafe fn copy_together(buffer: &BufferState, is_read: bool, batch: &[ArrayCopy]) -> Result<()> {
+    let handle = &buffer.handle;
+    let is_contiguous = batch.iter().all(|copy| copy.strided.axes.is_empty());
+    if let [only] = batch
+        && (is_contiguous || handle.settings.route == Route::Window)
+    {
+        // SAFETY: the caller's promise.
+        return unsafe { copy_each_run(buffer, is_read, only.strided.clone()) };
+    }
+    let is_admitted = || batch.iter().all(ArrayCopy::admits_kernel);
+    let engine = handle.engine().with_kernel_if(is_admitted);
+    if !is_contiguous {
+        let copies = batch.iter().map(|copy| &copy.strided);
+        // SAFETY: the caller's promise.
+        return unsafe { engine.copy_strided(is_read, copies) };
+    }
+    let run = |index: usize| {
+        let Strided {
+            to, from, width, ..
+        } = batch[index].strided;
+        let (host, address) = if is_read { (to, from) } else { (from, to) };
+        Run {
+            host,
+            address,
+            len: width,
+        }
+    };
+    // SAFETY: the caller's promise.
+    engine
+        .copy_runs(unsafe { RunList::new(handle.team(), is_read, batch.len(), |_| Ok(()), &run) }?)
+}
+
 /// Makes a strided copy within the GPU by way of host memory. If the two sides may overlap, all of
 /// the source is read first.
 fn bounce(destination: &BufferState, source: &BufferState, whole: &Strided) -> Result<()> {
-    let may_overlap = !range::intersect(&whole.destination(), &whole.source()).is_empty();
-    let room = if may_overlap {
+    let room = if whole.may_overwrite_source() {
         whole.len()
     } else {
         whole.len().min(BOUNCED)
@@ -155,22 +195,29 @@ fn bounce(destination: &BufferState, source: &BufferState, whole: &Strided) -> R
             write.from = step;
             step *= write.len as i64;
         }
+        let [read, write] = [
+            (Sides::Read(source), read),
+            (Sides::Write(destination), write),
+        ]
+        .map(|(sides, strided)| ArrayCopy {
+            sides,
+            strided: strided.simplified(),
+        });
         // SAFETY: the host side is our mapping, in which the part lies packed.
         unsafe {
-            copy_one(source, true, read.simplified())?;
-            copy_one(destination, false, write.simplified())?;
+            copy_together(source, true, &[read])?;
+            copy_together(destination, false, &[write])?;
         }
     }
     Ok(())
 }
 
-/// Makes the copies with the effect of doing so in order. It checks them all first.
+/// Makes prepared copies, with the effect of doing so in order.
 ///
 /// # Safety
 ///
 /// The host sides must be borrowed during the call.
 pub(crate) unsafe fn copy_arrays(mut copies: &[ArrayCopy]) -> Result<()> {
-    copies.iter().try_for_each(ArrayCopy::prepare)?;
     while let [first, rest @ ..] = copies {
         let strided = &first.strided;
         let (buffer, is_read) = match first.sides {
@@ -189,14 +236,8 @@ pub(crate) unsafe fn copy_arrays(mut copies: &[ArrayCopy]) -> Result<()> {
         };
         let is_alone = rest.is_empty() || buffer.handle.settings.route == Route::Window;
         let (batch, rest) = copies.split_at(if is_alone { 1 } else { batch_len(copies) });
-        let batch = Vec::from_iter(batch.iter().map(|copy| copy.strided.clone()));
         // SAFETY: the caller's promise, and the destinations of one batch do not overlap.
-        unsafe {
-            match <[_; 1]>::try_from(batch) {
-                Ok([strided]) => copy_one(buffer, is_read, strided)?,
-                Err(batch) => buffer.handle.engine().copy_strided(is_read, &batch)?,
-            }
-        }
+        unsafe { copy_together(buffer, is_read, batch) }?;
         copies = rest;
     }
     Ok(())

@@ -37,12 +37,12 @@ fn report_fallback(error: &Error) {
 pub(super) fn suits_window(buffer: &BufferState, read: bool, len: u64) -> bool {
     let settings = &buffer.handle.settings;
     let gpu = buffer.gpu();
-    let (set, bounds) = if read {
-        (settings.read_crossover, READ_CROSSOVER)
+    let bounds = if read {
+        READ_CROSSOVER
     } else {
-        (settings.write_crossover, WRITE_CROSSOVER)
+        WRITE_CROSSOVER
     };
-    if let Some(crossover) = set {
+    if let Some(crossover) = settings.crossover(read) {
         return len <= crossover;
     }
     len <= bounds.start

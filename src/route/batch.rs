@@ -96,14 +96,27 @@ impl Drop for Guards<'_> {
     }
 }
 
+/// Whether it is quicker to ask about each of the buffer's allocations than about each run.
+fn is_long(buffer: &BufferState, runs: &RunList) -> bool {
+    runs.count() >= buffer.memory.segments.len()
+}
+
 /// Readies every run for access. In a long batch that is mostly settled for them all at once.
 fn prepare(buffer: &BufferState, runs: &RunList) -> Result<()> {
     let hull = &runs.summary().on_device;
-    let is_long = runs.count() >= buffer.memory.segments.len();
-    if is_long && buffer.check_live(hull).is_ok() && buffer.swaps.have_ended(hull)? {
+    if is_long(buffer, runs) && buffer.check_live(hull).is_ok() && buffer.swaps.have_ended(hull)? {
         return Ok(());
     }
     runs.iter().try_for_each(|run| buffer.prepare(&run.span()))
+}
+
+fn copy_by_engine(buffer: &BufferState, route: Route, runs: RunList) -> Result<()> {
+    let admits = |span: &Range<u64>| buffer.admits_kernel(span, runs.is_read());
+    let engine = buffer.handle.engine_for(route).with_kernel_if(|| {
+        (is_long(buffer, &runs) && admits(&runs.summary().on_device))
+            || runs.iter().all(|run| admits(&run.span()))
+    });
+    engine.copy_runs(runs)
 }
 
 fn copy_by_window(buffer: &BufferState, mut runs: RunList) -> Result<()> {
@@ -142,7 +155,7 @@ fn copy_by_both(buffer: &BufferState, mut runs: RunList) -> Result<()> {
     };
     runs.select(first_miss..runs.count());
     let done = total - runs.summary().bytes;
-    let is_in_order = runs.make_disjoint();
+    let is_in_order = !runs.make_disjoint();
     let mut misses = Vec::new();
     for index in 0..runs.count() {
         if !copy_hit(&mut runs, index) {
@@ -152,7 +165,7 @@ fn copy_by_both(buffer: &BufferState, mut runs: RunList) -> Result<()> {
     }
     drop(guards);
     runs.select(misses);
-    let copied = buffer.handle.engine_for(Route::Auto).copy_runs(runs);
+    let copied = copy_by_engine(buffer, Route::Auto, runs);
     copied.map_err(|error| error.with_progress_if(is_in_order).after(done, total))
 }
 
@@ -166,6 +179,19 @@ fn map_for_later(buffer: &BufferState, is_read: bool, span: &Range<u64>) {
     }
 }
 
+/// Whether resident slots would be the faster way. A crossover that the user has set decides that by
+/// the runs' mean length.
+fn suits_slots(buffer: &BufferState, runs: &RunList) -> bool {
+    let summary = runs.summary();
+    if let Some(crossover) = buffer.handle.settings.crossover(runs.is_read()) {
+        return summary.bytes / summary.runs <= crossover;
+    }
+    let costs = &buffer.gpu().costs;
+    let by_window = costs.window_batch(runs.is_read(), summary.runs, summary.bytes);
+    let engine = buffer.handle.engine_for(Route::Auto);
+    !engine.beats(summary, by_window)
+}
+
 /// Copies runs that are within the buffer, with the effect of doing so in order.
 pub(crate) fn copy_batch(buffer: &BufferState, route: Route, runs: RunList) -> Result<()> {
     let summary = runs.summary();
@@ -176,15 +202,10 @@ pub(crate) fn copy_batch(buffer: &BufferState, route: Route, runs: RunList) -> R
     if !runs.is_read() {
         record_write(summary.on_device.start);
     }
-    let gpu = buffer.gpu();
-    let engine = buffer.handle.engine_for(route);
-    let by_window = gpu
-        .costs
-        .window_batch(runs.is_read(), summary.runs, summary.bytes);
     let copied = match route {
         Route::Window => copy_by_window(buffer, runs),
-        Route::Auto if !engine.beats(summary, by_window) => copy_by_both(buffer, runs),
-        Route::Auto | Route::Engine => engine.copy_runs(runs),
+        Route::Auto if suits_slots(buffer, &runs) => copy_by_both(buffer, runs),
+        Route::Auto | Route::Engine => copy_by_engine(buffer, route, runs),
     };
-    copied.map_err(|error| gpu.with_stats(error))
+    copied.map_err(|error| buffer.gpu().with_stats(error))
 }

@@ -137,6 +137,16 @@ impl BufferState {
             .inspect_err(|_| _ = self.gpu().window.release_freed())
     }
 
+    /// Whether our kernel may read all of `span`, or else write it.
+    pub fn admits_kernel(&self, span: &Range<u64>, is_read: bool) -> bool {
+        let segments = &self.memory.segments;
+        let device = &self.gpu().device;
+        self.origin == Origin::Allocated
+            || segments[Segment::touched(segments, span)]
+                .iter()
+                .all(|segment| device.admits_kernel(segment.range.start, is_read))
+    }
+
     /// Readies a checked range for access: it is live, and earlier swaps on it have ended.
     #[inline]
     pub fn prepare(&self, span: &Range<u64>) -> Result<()> {

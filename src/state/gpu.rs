@@ -105,7 +105,8 @@ static OPEN: PerProcess<Mutex<OpenGpus>> = PerProcess::new();
 
 impl GpuState {
     /// Opens a GPU, or returns it if it is open already, so that the process has one budget there.
-    pub fn open(hardware: &Hardware, settings: WindowSettings) -> Result<Arc<Self>> {
+    /// The flag says whether this call opened it.
+    pub fn open(hardware: &Hardware, settings: WindowSettings) -> Result<(Arc<Self>, bool)> {
         let key = match hardware {
             Hardware::Real(index) => (false, *index as usize),
             Hardware::Simulated(sim) => (true, Arc::as_ptr(sim).addr()),
@@ -118,11 +119,11 @@ impl GpuState {
             .find_map(|(_, gpu)| gpu.upgrade())
         {
             drop(open);
-            return gpu.check_agrees(settings).map(|()| gpu);
+            return gpu.check_agrees(settings).map(|()| (gpu, false));
         }
         let gpu = Arc::new(Self::new(hardware, settings)?);
         open.push((key, Arc::downgrade(&gpu)));
-        Ok(gpu)
+        Ok((gpu, true))
     }
 
     /// Lowers the budget to `bytes` in whole pages, unless it is lower already.

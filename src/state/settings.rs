@@ -52,6 +52,18 @@ pub(crate) struct Settings {
     pub map_after: Option<u32>,
 }
 
+impl Settings {
+    /// Returns the crossover for one direction, if the user has set it.
+    #[inline]
+    pub fn crossover(&self, is_read: bool) -> Option<u64> {
+        if is_read {
+            self.read_crossover
+        } else {
+            self.write_crossover
+        }
+    }
+}
+
 /// The settings that belong to the window, and so to the first handle that opens a GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WindowSettings {

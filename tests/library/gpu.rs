@@ -53,6 +53,25 @@ fn a_graph_s_allocation_has_no_window() {
     });
 }
 
+/// The doubles have only primary contexts.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_kernel_leaves_another_context_s_memory_alone() {
+    const LEN: u64 = 2 << 20;
+    Doubles::none().time_limit(60).run(|| {
+        on_gpu(|gpu| {
+            gpu.load_kernel().unwrap();
+            let other = cuda::get("cuCtxCreate_v2", &[0, 0]);
+            let pointer = cuda::get("cuMemAlloc_v2", &[LEN]);
+            cuda::get("cuCtxPopCurrent_v2", &[]);
+            let buffer = cuda::adopt(gpu, pointer, LEN).unwrap();
+            assert!(!scenarios::scatter::uses_kernel(gpu, &buffer));
+            drop(buffer);
+            cuda::call("cuCtxDestroy_v2", &[other]);
+        });
+    });
+}
+
 #[test]
 #[cfg(feature = "cli")]
 #[ignore = "needs an NVIDIA GPU"]

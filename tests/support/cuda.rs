@@ -167,12 +167,17 @@ impl Segments {
     }
 
     fn map(&self, index: u64) {
-        // Device 0 may read and write.
         let at = self.start + index * self.each;
-        let access = [1_u32, 0, 3];
         let handle = get("cuMemCreate", &[self.each, address(&self.properties)]);
         call("cuMemMap", &[at, self.each, 0, handle]);
         call("cuMemRelease", &[handle]);
+        self.set_writable(index, true);
+    }
+
+    /// Lets device 0 read one segment, and perhaps write it.
+    pub fn set_writable(&self, index: u64, is_writable: bool) {
+        let at = self.start + index * self.each;
+        let access = [1_u32, 0, if is_writable { 3 } else { 1 }];
         call("cuMemSetAccess", &[at, self.each, address(&access), 1]);
     }
 

@@ -25,7 +25,7 @@ pub(crate) struct RunsChunk<'a> {
 }
 
 impl<'a> RunsChunk<'a> {
-    /// Returns all of a disjoint list. What is split off that has at most `max_runs`.
+    /// Returns all of a disjoint list. Each chunk that is taken from it has at most `max_runs`.
     pub fn new(list: &'a mut RunList, max_runs: usize) -> Self {
         assert!(!list.summary.may_overlap);
         Self {

@@ -199,14 +199,14 @@ impl<'a> RunList<'a> {
     }
 
     /// Cuts out every byte that a later run overwrites, so that order no longer matters. Returns
-    /// whether the runs are as they were. If not, they have lost their order.
+    /// whether there was one, in which case the runs have lost their order.
     pub fn make_disjoint(&mut self) -> bool {
         let overlaps = self.summary.may_overlap && overlap::exists(self);
         if overlaps {
             self.replace(overlap::remove(self));
         }
         self.summary.may_overlap = false;
-        !overlaps
+        overlaps
     }
 
     /// Puts disjoint runs in the order of their device addresses.

@@ -116,6 +116,25 @@ impl Strided {
         Some(starts.windows(2).any(|pair| pair[0] + self.width > pair[1]))
     }
 
+    /// Whether a simplified copy within one memory may write to its own source. Two sides with the
+    /// same strides are compared as one array that has a further axis.
+    pub fn may_overwrite_source(&self) -> bool {
+        if range::intersect(&self.destination(), &self.source()).is_empty() {
+            return false;
+        }
+        if self.axes.iter().any(|axis| axis.to != axis.from) {
+            return true;
+        }
+        let mut both = self.clone();
+        let to = self.from.wrapping_sub(self.to) as i64;
+        both.axes.push(Axis {
+            len: 2,
+            to,
+            from: to,
+        });
+        both.simplified().overlaps_itself() != Some(false)
+    }
+
     /// Moves the first run along an axis.
     fn advance(&mut self, axis: &Axis, steps: u64) {
         self.to = self.to.wrapping_add_signed(steps as i64 * axis.to);
@@ -141,7 +160,13 @@ impl Strided {
     /// reaches farthest, so that both halves keep long runs on both sides. The copy must have at
     /// least two bytes.
     pub fn split_off(&mut self) -> Self {
-        let reach = |axis: &Axis| axis.len * axis.to.unsigned_abs().min(axis.from.unsigned_abs());
+        let reach = |axis: &Axis| {
+            // Along an axis on which one side is broadcast, only the other has runs to keep.
+            let strides = [axis.to, axis.from]
+                .into_iter()
+                .filter(|&stride| stride != 0);
+            axis.len * strides.map(i64::unsigned_abs).min().unwrap_or(0)
+        };
         let farthest = (0..self.axes.len()).max_by_key(|&index| reach(&self.axes[index]));
         let mut rest = self.clone();
         let Some(index) = farthest else {
@@ -195,4 +220,47 @@ fn try_for_each_place<E>(
         let to = to.wrapping_add_signed(step * axis.to);
         try_for_each_place(to, from.wrapping_add_signed(step * axis.from), inner, visit)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns a copy of a hundred runs of 8 bytes.
+    fn runs(to: u64, from: u64, to_stride: i64, from_stride: i64) -> Strided {
+        let axis = Axis {
+            len: 100,
+            to: to_stride,
+            from: from_stride,
+        };
+        Strided {
+            to,
+            from,
+            width: 8,
+            axes: vec![axis],
+        }
+    }
+
+    #[test]
+    fn two_columns_of_one_table_are_apart() {
+        let overwrites = |to, from| runs(to, from, 24, 24).may_overwrite_source();
+        assert_eq!([8, 16, 40, 2400].map(|to| overwrites(to, 0)), [false; 4]);
+        assert_eq!([0, 7, 17, 24].map(|to| overwrites(to, 0)), [true; 4]);
+        assert_eq!([8, 7].map(|from| overwrites(0, from)), [false, true]);
+        assert!(runs(8, 0, 24, 16).may_overwrite_source());
+    }
+
+    #[test]
+    fn a_broadcast_array_is_cut_between_its_copies() {
+        let mut copy = runs(0, 0, 8, 16);
+        copy.axes.insert(
+            0,
+            Axis {
+                len: 4,
+                to: 800,
+                from: 0,
+            },
+        );
+        assert_eq!(copy.split_off().destination(), 1600..3200);
+    }
 }

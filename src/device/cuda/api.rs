@@ -369,6 +369,7 @@ pub(super) enum Pointer {
     RangeSize = 12,
     HandleTypes = 14,
     IsRdmaCapable = 15,
+    AccessFlags = 16,
     Pool = 17,
     BlockSize = 18,
     BlockStart = 19,

@@ -294,6 +294,10 @@ impl Device for Cuda {
         self.pointer(Pointer::BufferId, address)
     }
 
+    fn admits_kernel(&self, address: u64, is_read: bool) -> bool {
+        pointer::admits_kernel(self, address, is_read)
+    }
+
     fn with_context(&self, work: &mut dyn FnMut()) {
         if self
             .pushed(|| self.with_relaxed_capture_mode(&mut *work))

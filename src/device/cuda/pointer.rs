@@ -15,6 +15,8 @@ use crate::{
 
 const HOST_MEMORY: u64 = 1;
 const DEVICE_MEMORY: u64 = 2;
+const MAY_READ: u64 = 1;
+const MAY_WRITE: u64 = 2;
 const UNKNOWN: &str = "CUDA does not know it, so it is a host pointer or has been freed";
 
 /// The device addresses that one of the kernel driver's memory objects backs. Small allocations
@@ -201,6 +203,20 @@ pub(super) fn sync_memops(cuda: &Cuda, address: u64) {
 pub(crate) fn belongs_to_a_context(cuda: &Cuda, address: u64) -> bool {
     cuda.pointer(Pointer::Context, address)
         .is_some_and(|context| context != 0)
+}
+
+/// Whether the memory is of our context or of none, and our GPU has the access that a copy needs.
+pub(super) fn admits_kernel(cuda: &Cuda, address: u64, is_read: bool) -> bool {
+    let mut access = None;
+    // The flags are those of the current context's GPU.
+    _ = cuda.call(|api| {
+        access = api.pointer(Pointer::AccessFlags, address);
+        Ok(())
+    });
+    let needed = if is_read { MAY_READ } else { MAY_WRITE };
+    let is_ours = |context| context == 0 || context == cuda.context as u64;
+    access.is_some_and(|access| access & needed != 0)
+        && cuda.pointer(Pointer::Context, address).is_none_or(is_ours)
 }
 
 /// Whether the memory at an address is from `cuMemCreate`.

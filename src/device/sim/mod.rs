@@ -545,6 +545,10 @@ impl Device for Simulator {
             .map(|segment| segment.id)
     }
 
+    fn admits_kernel(&self, _: u64, _: bool) -> bool {
+        true
+    }
+
     fn with_context(&self, work: &mut dyn FnMut()) {
         work();
     }

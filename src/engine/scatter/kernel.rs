@@ -126,9 +126,13 @@ impl Kernel {
         }
     }
 
-    /// Whether the kernel is loaded, and is the better choice for this work.
+    /// Whether the kernel is the better choice for this work, and is likely to start.
     pub(super) fn suits(&self, workload: &Workload, costs: EngineCosts) -> bool {
-        self.module.get().is_some() && workload.saved_by_kernel(costs).is_some()
+        let is_ready =
+            |launcher: &Option<Launcher>| launcher.as_ref().is_some_and(Launcher::is_ready);
+        self.module.get().is_some()
+            && workload.saved_by_kernel(costs).is_some()
+            && self.launcher.get().is_none_or(is_ready)
     }
 
     /// Loads the kernel if that is worthwhile and holds nobody up. This comes before a batch has
@@ -166,7 +170,6 @@ impl Kernel {
         };
         if let Some(module) = self.module.get()
             && let Some(launcher) = self.launcher.get_or_init(new_launcher)
-            && launcher.is_ready()
             && let Some(table) = write_table(rects, room)
             // SAFETY: the caller's promise.
             && unsafe { launcher.run(&**module, is_read, table, patience) }

@@ -1,7 +1,7 @@
 //! Launching the kernel, and withdrawing a launch that does not start.
 //!
-//! A stream gets no launch until its last one has left. One that is queued behind a launch that
-//! cannot start would block a hardware queue, which the program's streams share.
+//! A stream gets no launch until every block of its last one has run. A launch that is queued
+//! behind one that cannot start would block a hardware queue, which the program's streams share.
 
 use std::{
     sync::{

@@ -137,6 +137,14 @@ impl<P: Packable> Stageable for Packed<'_, P> {
 }
 
 impl Engine<'_> {
+    /// Returns the engine for memory that the kernel may touch only if `is_admitted` says so.
+    pub(crate) fn with_kernel_if(self, is_admitted: impl FnOnce() -> bool) -> Self {
+        Self {
+            kernel: self.kernel.filter(|_| is_admitted()),
+            ..self
+        }
+    }
+
     /// Whether the kernel is the better choice and is loaded, as it now may be.
     fn will_use_kernel(&self, workload: &Workload, costs: EngineCosts) -> bool {
         self.kernel.is_some_and(|kernel| {
@@ -218,7 +226,7 @@ impl Engine<'_> {
 
     /// Copies checked runs as if in order, and waits until they are done.
     pub(crate) fn copy_runs(&self, mut runs: RunList) -> Result<()> {
-        let is_in_order = runs.make_disjoint();
+        let is_in_order = !runs.make_disjoint();
         let summary = runs.summary();
         let workload = Workload::of_runs(summary.spans, summary.bytes);
         let device = &self.staging.device;
@@ -242,7 +250,11 @@ impl Engine<'_> {
     ///
     /// The host sides must be borrowed during the call. No two runs may have destinations that
     /// overlap.
-    pub(crate) unsafe fn copy_strided(&self, is_read: bool, copies: &[Strided]) -> Result<()> {
+    pub(crate) unsafe fn copy_strided<'a>(
+        &self,
+        is_read: bool,
+        copies: impl DoubleEndedIterator<Item = &'a Strided>,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         let data = unsafe { StridedChunk::new(is_read, copies) };
         let workload = data.workload();

@@ -89,14 +89,18 @@ impl StridedChunk {
     ///
     /// The host sides must be borrowed until this and all that is split off it have gone. No two
     /// runs may have destinations that overlap.
-    pub unsafe fn new(is_read: bool, copies: &[Strided]) -> Self {
+    pub unsafe fn new<'a>(
+        is_read: bool,
+        copies: impl DoubleEndedIterator<Item = &'a Strided>,
+    ) -> Self {
         let toward_gpu = |copy: &Strided| {
             let copy = copy.clone();
             if is_read { copy.reversed() } else { copy }.simplified()
         };
+        let parts = Vec::from_iter(copies.rev().map(toward_gpu));
         Self {
-            parts: copies.iter().rev().map(toward_gpu).collect(),
-            len: copies.iter().map(Strided::len).sum(),
+            len: parts.iter().map(Strided::len).sum(),
+            parts,
             is_read,
         }
     }

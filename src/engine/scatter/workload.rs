@@ -6,18 +6,22 @@ use derive_more::{Add, Sum};
 
 use crate::device::scatter::Rect;
 
-const ENGINE_LATENCY: u64 = 7000;
+/// The wait for any copy, however short.
+const LATENCY: u64 = 7000;
 const ENGINE_BYTES_PER_NANO: u64 = 50;
 /// One call that queues a copy, and one more run in a batch call.
 const CALL: u64 = 2400;
 const RUN_IN_BATCH: u64 = 650;
+/// The engine's pause between copies that different calls have queued.
+const PAUSE: u64 = 2000;
 /// One run of a rectangle. The engine takes longer to write a run that is narrower than a line.
 const RUN_IN_RECT: u64 = 2;
 const NARROW_WRITE: u64 = 10;
 const LINE: u64 = 64;
 
-const KERNEL_LATENCY: u64 = 12_000;
-const KERNEL_BYTES_PER_NANO: u64 = 42;
+/// What a launch takes beyond that wait. In a long copy, it overlaps other launches' work.
+const LAUNCH: u64 = 5000;
+const KERNEL_BYTES_PER_NANO: u64 = 46;
 
 /// What a run that stands alone costs the engine.
 #[derive(Clone, Copy)]
@@ -84,26 +88,24 @@ impl Workload {
 
     pub fn by_engine(&self, costs: EngineCosts) -> u64 {
         let moving = self.steps.max(self.bytes / ENGINE_BYTES_PER_NANO);
-        // The engine pauses between copies that were queued by different calls.
-        let queueing = self.runs * costs.per_run;
-        let busy = if costs.has_batch_call {
-            moving.max(queueing)
+        let pauses = if costs.has_batch_call {
+            0
         } else {
-            moving + queueing
+            self.runs * PAUSE
         };
-        ENGINE_LATENCY + self.calls + busy
+        LATENCY + self.calls + (moving + pauses).max(self.runs * costs.per_run)
     }
 
     pub fn by_kernel(&self) -> u64 {
-        KERNEL_LATENCY + self.bytes / KERNEL_BYTES_PER_NANO
+        LATENCY + LAUNCH.max(self.bytes / KERNEL_BYTES_PER_NANO)
     }
 
     /// Returns the time that the kernel would save. It takes multiprocessors from the program, so
-    /// this is `None` unless the engine takes over a quarter longer.
+    /// this is `None` unless the engine takes over a tenth longer.
     pub fn saved_by_kernel(&self, costs: EngineCosts) -> Option<u64> {
         let by_engine = self.by_engine(costs);
         let by_kernel = self.by_kernel();
-        (by_engine > by_kernel + by_kernel / 4).then(|| by_engine - by_kernel)
+        (by_engine > by_kernel + by_kernel / 10).then(|| by_engine - by_kernel)
     }
 }
 
@@ -128,7 +130,7 @@ mod tests {
 
         let typical = EngineCosts::typical(true);
         let slow_host = EngineCosts {
-            per_run: 1200,
+            per_run: 900,
             ..typical
         };
         assert!(

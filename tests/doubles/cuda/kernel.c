@@ -116,9 +116,15 @@ static void copy_share(const struct block *block) {
         if (!reaches((uint64_t)rect, sizeof *rect) ||
             !reaches(rect->host, (uint64_t)rect->width * rect->height))
             return;
-        for (uint64_t run = 0; run < rect->height; run++)
-            copy_raw(block->is_read ? FROM_DEVICE : TO_DEVICE, rect->address + run * rect->pitch,
-                     (void *)(rect->host + run * rect->width), rect->width);
+        for (uint64_t run = 0; run < rect->height; run++) {
+            uint64_t address = rect->address + run * rect->pitch;
+            int access = block->is_read ? ACCESS_READ : ACCESS_READ_WRITE;
+            if (allocations_cover(address, rect->width, access))
+                copy_raw(block->is_read ? FROM_DEVICE : TO_DEVICE, address,
+                         (void *)(rect->host + run * rect->width), rect->width);
+            else
+                double_violation("the kernel touches GPU memory to which it has no such access");
+        }
     }
 }
 

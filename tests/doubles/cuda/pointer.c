@@ -18,6 +18,7 @@ enum attribute {
     MAPPED = 13,
     ALLOWED_HANDLE_TYPES = 14,
     IS_GPU_DIRECT_RDMA_CAPABLE = 15,
+    ACCESS_FLAGS = 16,
     MEMPOOL_HANDLE = 17,
     MAPPING_SIZE = 18,
     MAPPING_BASE_ADDR = 19,
@@ -36,6 +37,7 @@ static size_t width(int attribute) {
     case IS_LEGACY_IPC_CAPABLE:
     case MAPPED:
     case IS_GPU_DIRECT_RDMA_CAPABLE:
+    case ACCESS_FLAGS:
         return sizeof(uint32_t);
     case CONTEXT:
     case DEVICE_POINTER:
@@ -92,6 +94,8 @@ static uint64_t value_of(int attribute, CUdeviceptr pointer) {
         return allocation->memory && allocation->memory->exportable;
     case IS_GPU_DIRECT_RDMA_CAPABLE:
         return allocation_is_rdma_capable(allocation);
+    case ACCESS_FLAGS:
+        return (uint64_t)allocation->access;
     case MEMPOOL_HANDLE:
         return pooled ? FIRST_POOL + (uint64_t)allocation->gpu : 0;
     case MAPPING_SIZE:

@@ -1,6 +1,9 @@
 //! Scattered copies where only the doubles can show it: old drivers, failures and counted calls.
 
-use gdr_window::{Gpu, KIB, MIB, Route};
+use gdr_window::{
+    Gpu, KIB, MIB, Route,
+    strided::{self, Array, Layout},
+};
 
 use crate::{
     scatter::{
@@ -95,6 +98,20 @@ fn long_rows_in_page_locked_memory_are_not_staged() {
             assert_eq!(
                 (gpu.stats().staging, count("calls.cuMemcpyBatchAsync_v2")),
                 (0, 1)
+            );
+
+            let pair = |(block, bytes): (u64, _)| {
+                let layout = Layout::row_major(1, &[32 * KIB]);
+                let to = Layout {
+                    offset: block * 64 * KIB,
+                    ..layout.clone()
+                };
+                (Array::device(&buffer, to), Array::host(bytes, layout))
+            };
+            strided::copy((0..).zip(host.chunks(32 << 10)).map(pair)).unwrap();
+            assert_eq!(
+                (gpu.stats().staging, count("calls.cuMemcpyBatchAsync_v2")),
+                (0, 2)
             );
         });
     });

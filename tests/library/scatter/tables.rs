@@ -161,7 +161,7 @@ fn a_bad_row_is_refused_by_its_index_before_any_byte_moves() {
         ),
         (
             row(41, 0, 10),
-            "host array's 10 bytes at offset 41 in row 2: there are only 50",
+            "host array 10 bytes at offset 41 in row 2: there are only 50",
         ),
         (row(0, 101, 0), "offset 101 in row 2"),
         (row(1, 1, u64::MAX), "in row 2"),
@@ -211,6 +211,19 @@ fn each_kind_of_batch_takes_the_cheapest_way() {
         .into_iter()
         .map(|it| row(it.buffer_offset / 2, MIB + it.host_offset, 256));
     assert_eq!(ways(Route::Auto, &Vec::from_iter(neighbours)), (MIB, 0, 2));
+}
+
+#[test]
+fn a_crossover_that_is_set_holds_for_a_batch_too() {
+    for (crossover, by_engine) in [(256, 0), (255, MIB)] {
+        let (_, gpu) = open(|gpu| gpu.budget(4 * MIB).write_crossover(crossover));
+        let buffer = gpu.alloc(2 * MIB).unwrap();
+        let _resident = buffer.lease(..).unwrap();
+        buffer
+            .write_rows(&vec![1; 1 << 20], &shuffled(4096, 256))
+            .unwrap();
+        assert_eq!(gpu.stats().engine_bytes, by_engine);
+    }
 }
 
 #[test]

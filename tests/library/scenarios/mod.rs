@@ -49,6 +49,8 @@ macro_rules! each_scenario {
         $test!(scatter::large_strided_arrays_match_the_model_with_the_kernel_and_without);
         $test!(scatter::the_kernel_is_loaded_only_once_the_gpu_is_idle: newest_branch);
         $test!(scatter::a_gpu_that_opens_first_has_its_kernel_beside_one_that_never_ends: newest_branch);
+        $test!(scatter::a_later_open_loads_nothing: with_the_oldest_driver);
+        $test!(scatter::a_write_to_read_only_memory_is_refused_and_the_context_goes_on: newest_branch);
         $test!(scatter::no_batch_disturbs_a_capture: newest_branch);
         $test!(scatter::a_batch_finishes_on_a_full_gpu_and_its_withdrawn_launches_touch_nothing: newest_branch);
 
@@ -106,6 +108,10 @@ fn a_sample_of_branches(body: fn()) {
 
 fn newest_branch(body: fn()) {
     driver().run_cleanly(body);
+}
+
+fn with_the_oldest_driver(body: fn()) {
+    driver().knob("driver_version", 12_000).run_cleanly(body);
 }
 
 /// A failed context frees nothing, so the doubles cannot be left clean.

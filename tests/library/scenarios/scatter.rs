@@ -1,6 +1,9 @@
 //! Scattered copies through CUDA, and beside a program's own kernels.
 
-use gdr_window::{Buffer, Gpu, KIB, MIB, Route};
+use gdr_window::{
+    Buffer, Gpu, KIB, MIB, Route,
+    strided::{self, Array, Layout},
+};
 
 use super::queued_work::{LongKernel, NON_BLOCKING, while_capturing};
 use crate::{
@@ -10,9 +13,9 @@ use crate::{
     },
     scenarios::on_gpu,
     support::{
-        cuda::{self, Kind, Plain, address},
+        cuda::{self, Kind, Plain, Segments, address},
         doubles,
-        kit::{eventually, pattern, read},
+        kit::{eventually, pattern, read, refused},
     },
 };
 
@@ -43,8 +46,8 @@ pub fn random_tables_and_strides_match_the_model_on_every_kind_of_memory() {
                 // Some of these rows lie in two allocations of the GPU's memory.
                 round_trip(&buffer, &mut locked, &shuffled(32, 47 * KIB));
             }
+            assert!(uses_kernel(gpu, &memory.adopt(gpu)), "{kind:?}");
         }
-        assert!(gpu.stats().kernel_bytes > 0);
     });
 }
 
@@ -56,6 +59,34 @@ pub fn large_strided_arrays_match_the_model_with_the_kernel_and_without() {
         assert_eq!(gpu.stats().kernel_bytes, 0);
         strides::check_large(&memory.adopt(gpu));
         assert!(gpu.stats().kernel_bytes > 0);
+    });
+}
+
+/// The kernel's fault would end the context.
+pub fn a_write_to_read_only_memory_is_refused_and_the_context_goes_on() {
+    on_gpu(|gpu| {
+        gpu.load_kernel().unwrap();
+        let segments = Segments::new(2);
+        let buffer = cuda::adopt(gpu, segments.start, 4 * MIB).unwrap();
+        segments.set_writable(1, false);
+        let rows = shuffled(8192, 256);
+        let mut host = vec![0; 2 << 20];
+        refused(buffer.write_rows(&host, &rows), &["INVALID_VALUE"]);
+        let dense = Layout::row_major(4, &[MIB / 2]);
+        let sparse = Layout {
+            strides: vec![8],
+            ..dense.clone()
+        };
+        let pair = (Array::device(&buffer, sparse), Array::host(&host, dense));
+        refused(strided::copy([pair]), &["INVALID_VALUE"]);
+
+        let before = gpu.stats().kernel_bytes;
+        buffer.read_rows(&mut host, &rows).unwrap();
+        assert!(gpu.stats().kernel_bytes > before);
+        assert!(uses_kernel(
+            gpu,
+            &cuda::adopt(gpu, segments.start, 2 * MIB).unwrap()
+        ));
     });
 }
 
@@ -78,6 +109,16 @@ pub fn a_gpu_that_opens_first_has_its_kernel_beside_one_that_never_ends() {
     let kernel = BusyGpu::launch(1);
     assert!(uses_kernel(&gpu, &buffer));
     drop(kernel);
+}
+
+/// Only the open that creates the context knows that nothing runs there.
+pub fn a_later_open_loads_nothing() {
+    let first = Gpu::builder().route(Route::Engine).open().unwrap();
+    let _context = cuda::Context::of(0);
+    let kernel = BusyGpu::launch(1);
+    let gpu = Gpu::builder().open().unwrap();
+    assert!(!uses_kernel(&gpu, &gpu.alloc(2 * MIB).unwrap()));
+    drop((kernel, gpu, first));
 }
 
 pub fn no_batch_disturbs_a_capture() {
@@ -172,6 +213,12 @@ pub fn withdraw_launches<T>(is_read: bool, fill: impl FnOnce() -> T) {
         }
         round_trip(&buffer, &mut host, &rows);
         assert_eq!(gpu.stats().kernel_bytes, by_kernel);
+        // With no kernel to be had, resident slots are the fastest way for these.
+        let resident = buffer.lease(..MIB).unwrap();
+        let by_engine = gpu.stats().engine_bytes;
+        buffer.write_rows(&host, &shuffled(2048, 256)).unwrap();
+        assert_eq!(gpu.stats().engine_bytes, by_engine);
+        drop(resident);
         // A late read would fault on the freed memory. A late write would undo these bytes, or
         // follow a table that they have overwritten in the staging buffers.
         drop(freed);
