@@ -13,6 +13,8 @@ pub(crate) const WARPS_PER_BLOCK: usize = 32;
 /// A warp fetches one rectangle for each of its threads.
 const RECTS_PER_BLOCK: usize = WARPS_PER_BLOCK * 32;
 pub(crate) const MAX_RECTS: usize = MAX_BLOCKS * RECTS_PER_BLOCK;
+/// The driver reads a shorter write with the CPU, and copies it into its own commands.
+pub(crate) const INLINED_BELOW: usize = 32 << 10;
 
 /// A rectangle: `height` runs of `width` bytes, which start `pitch` bytes apart on the GPU and lie
 /// side by side on the host. The kernel reads this layout.
@@ -39,6 +41,12 @@ impl Rect {
 
     pub fn len(&self) -> u64 {
         u64::from(self.width) * u64::from(self.height)
+    }
+
+    /// How many bytes each of the kernel's threads moves at a time.
+    pub fn unit(&self) -> u64 {
+        let bits = self.address | self.host | self.pitch | u64::from(self.width);
+        1 << (bits | 16).trailing_zeros()
     }
 
     /// Returns up to `height` of its runs, from the one numbered `first`.

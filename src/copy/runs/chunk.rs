@@ -3,7 +3,8 @@
 use super::{GROUP, Run, RunList};
 use crate::{
     copy::{HostData, HostSide, copy_cached, host::store_non_temporal, store_fence},
-    device::scatter::Rect,
+    device::scatter::{INLINED_BELOW, Rect},
+    range,
 };
 
 /// In a shorter run, too much is in partial lines for non-temporal stores to gain.
@@ -11,6 +12,10 @@ const NON_TEMPORAL_FROM: usize = 1024;
 /// A chunk of this size does not stay in a core's own cache, from which the GPU reads slowly. So it
 /// is packed with ordinary stores, which leave it in the shared cache.
 const CACHED_FROM: usize = 1536 << 10;
+/// A batch of up to this size stays in the cache wherever the CPU is the next to read it.
+const SHORT_BATCH: u64 = 512 << 10;
+/// A run is cut at a multiple of this. So a run of an odd length misaligns no later chunk.
+const CUT_UNIT: u64 = 64;
 
 /// Consecutive bytes of a disjoint list, which no other chunk has.
 pub(crate) struct RunsChunk<'a> {
@@ -89,7 +94,13 @@ impl<'a> RunsChunk<'a> {
     /// Packs the chunk into `staged` for a write, or unpacks it for a read. The two have the same
     /// length.
     pub fn stage(&mut self, mut staged: &mut [u8]) {
-        let is_cached = !self.is_read() && staged.len() >= CACHED_FROM;
+        let is_short = self.list.summary.bytes <= SHORT_BATCH;
+        let cached_below = match (self.is_read(), is_short) {
+            (true, true) => usize::MAX,
+            (false, true) => INLINED_BELOW,
+            (false, false) if staged.len() >= CACHED_FROM => usize::MAX,
+            (_, false) => 0,
+        };
         self.for_each_run(Run::adjoins_on_host, |run| {
             let part = staged.split_off_mut(..run.len as usize).unwrap_or_default();
             // SAFETY: the list borrows the bytes. Its destinations are disjoint, and this chunk
@@ -101,7 +112,7 @@ impl<'a> RunsChunk<'a> {
             };
             if dst.len() < NON_TEMPORAL_FROM {
                 dst.copy_from_slice(src);
-            } else if is_cached {
+            } else if dst.len() < cached_below {
                 copy_cached(dst, src);
             } else {
                 store_non_temporal(dst, src);
@@ -138,14 +149,16 @@ impl HostSide for RunsChunk<'_> {
                 continue;
             }
             let rest = self.list.get(self.first).len - self.skipped;
-            chunk.len += rest.min(room);
             chunk.runs += usize::from(rest > 0);
-            if rest <= room {
-                self.first += 1;
-                self.skipped = 0;
-            } else {
-                self.skipped += room;
+            if rest > room {
+                let part = range::floor(room, CUT_UNIT);
+                chunk.len += part;
+                self.skipped += part;
+                break;
             }
+            chunk.len += rest;
+            self.first += 1;
+            self.skipped = 0;
         }
         self.len -= chunk.len;
         chunk

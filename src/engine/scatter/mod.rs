@@ -26,7 +26,7 @@ use crate::{
     copy::{HostSide, RunList, RunsChunk, Shortfall, Strided, Summary},
     device::{
         OwnedStream,
-        scatter::{MAX_RECTS, Rect},
+        scatter::{INLINED_BELOW, MAX_RECTS, Rect},
     },
     error::{Error, Result},
     range,
@@ -46,6 +46,15 @@ const DIRECT_BYTES: u64 = 1 << 30;
 
 /// About how many bytes one thread packs in a nanosecond.
 const PACKED_PER_NANO: u64 = 8;
+
+/// Whether a write is too short to gain by packing. The driver copies a short run into its own
+/// commands, from any memory.
+fn is_faster_unpacked(runs: u64, mean_len: u64) -> bool {
+    match mean_len {
+        ..=4096 => runs < 4,
+        _ => runs <= 8 && mean_len < INLINED_BELOW as u64,
+    }
+}
 
 /// A host side that is scattered over the GPU.
 trait Packable: HostSide {
@@ -192,17 +201,22 @@ impl Engine<'_> {
         self.copy_staged(0, Packed { data, engine }, STAGING_BUFFERS)
     }
 
-    /// Gives the engine runs in page-locked memory as they are.
-    fn copy_direct(&self, mut rest: RunsChunk) -> Result<()> {
+    /// Gives the driver the runs as they are.
+    fn copy_direct(&self, runs: &mut RunList, is_page_locked: bool) -> Result<()> {
+        let mut rest = RunsChunk::new(runs, DIRECT_RUNS);
         self.staging.count_bytes(rest.len());
         let taken = self.staging.take(false)?;
-        let mut queued = Ok(());
-        while rest.len() > 0 && queued.is_ok() {
-            let rects = rest.take_chunk(0, DIRECT_BYTES).direct_rects();
-            // SAFETY: the list borrows the host bytes, and the stream is waited for below.
-            queued = unsafe { taken.stream.submit_rects(rest.is_read(), &rects, true) };
-        }
-        let done = queued.and(taken.stream.wait());
+        let stream = &taken.stream;
+        let mut done = Ok(());
+        self.staging.device.with_context(&mut || {
+            let mut queued = Ok(());
+            while rest.len() > 0 && queued.is_ok() {
+                let rects = rest.take_chunk(0, DIRECT_BYTES).direct_rects();
+                // SAFETY: the list borrows the host bytes, and the stream is waited for below.
+                queued = unsafe { stream.submit_rects(rest.is_read(), &rects, is_page_locked) };
+            }
+            done = queued.and(stream.wait());
+        });
         self.staging.give_back(taken);
         done
     }
@@ -230,13 +244,16 @@ impl Engine<'_> {
         let summary = runs.summary();
         let workload = Workload::of_runs(summary.spans, summary.bytes);
         let device = &self.staging.device;
-        let copied = if summary.runs == 0 {
-            Ok(())
-        } else if summary.bytes / summary.runs >= DIRECT_FROM
+        let Some(mean_len) = summary.bytes.checked_div(summary.runs) else {
+            return Ok(());
+        };
+        let copied = if !runs.is_read() && is_faster_unpacked(summary.runs, mean_len) {
+            self.copy_direct(&mut runs, false)
+        } else if mean_len >= DIRECT_FROM
             && runs.is_all_in(|host| device.is_page_locked(host.start, range::len(host)))
             && !self.will_use_kernel(&workload, self.staging.submitter.typical_costs())
         {
-            self.copy_direct(RunsChunk::new(&mut runs, DIRECT_RUNS))
+            self.copy_direct(&mut runs, true)
         } else {
             self.copy_packed(RunsChunk::new(&mut runs, CHUNK_RECTS), &workload)
         };

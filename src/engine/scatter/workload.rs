@@ -22,6 +22,8 @@ const LINE: u64 = 64;
 /// What a launch takes beyond that wait. In a long copy, it overlaps other launches' work.
 const LAUNCH: u64 = 5000;
 const KERNEL_BYTES_PER_NANO: u64 = 46;
+/// With a smaller unit than this, the kernel has too few bytes in flight to fill the link.
+const FULL_SPEED_UNIT: u64 = 4;
 
 /// What a run that stands alone costs the engine.
 #[derive(Clone, Copy)]
@@ -49,6 +51,8 @@ pub(super) struct Workload {
     /// What the taller rectangles cost the engine: in calls, and in stepping from run to run.
     calls: u64,
     steps: u64,
+    /// What poor alignment costs the kernel, as the bytes that it could have moved meanwhile.
+    lost_bytes: u64,
 }
 
 impl Workload {
@@ -74,15 +78,17 @@ impl Workload {
         };
         Self {
             bytes,
-            runs: 0,
             calls: count * CALL,
             steps: count * height * step,
+            ..Self::default()
         }
     }
 
     pub fn of_rects(is_read: bool, rects: &[Rect]) -> Self {
-        let of_rect =
-            |rect: &Rect| Self::of_shape(is_read, 1, rect.width.into(), rect.height.into());
+        let of_rect = |rect: &Rect| Self {
+            lost_bytes: rect.len() * ((FULL_SPEED_UNIT >> rect.unit().ilog2()).max(1) - 1),
+            ..Self::of_shape(is_read, 1, rect.width.into(), rect.height.into())
+        };
         rects.iter().map(of_rect).sum()
     }
 
@@ -97,7 +103,7 @@ impl Workload {
     }
 
     pub fn by_kernel(&self) -> u64 {
-        LATENCY + LAUNCH.max(self.bytes / KERNEL_BYTES_PER_NANO)
+        LATENCY + LAUNCH.max((self.bytes + self.lost_bytes) / KERNEL_BYTES_PER_NANO)
     }
 
     /// Returns the time that the kernel would save. It takes multiprocessors from the program, so
@@ -138,6 +144,11 @@ mod tests {
                 .saved_by_kernel(slow_host)
                 .is_some()
         );
+
+        let blocks = |address| Workload::of_rects(false, &[Rect::of_run(address, 0, 32 << 10); 56]);
+        let saved =
+            [0, 4, 2, 1].map(|address| blocks(address).saved_by_kernel(slow_host).is_some());
+        assert_eq!(saved, [true, true, false, false]);
 
         let rect = |width| Workload::of_shape(false, 1, width, (2 << 20) / width);
         assert!(rect(4).saved_by_kernel(typical).is_some());

@@ -213,6 +213,16 @@ fn each_kind_of_batch_takes_the_cheapest_way() {
     assert_eq!(ways(Route::Auto, &Vec::from_iter(neighbours)), (MIB, 0, 2));
 }
 
+/// The engine would get any chunk of these blocks that was packed at an odd address.
+#[test]
+fn one_odd_row_misaligns_only_its_own_chunk() {
+    let (_, gpu) = open(|gpu| gpu.threads(0));
+    let buffer = gpu.alloc(16 * MIB).unwrap();
+    let rows = [&[row(0, 16 * KIB, 3)], &shuffled(512, 16 * KIB)[..]].concat();
+    buffer.write_rows(&vec![1; 8 << 20], &rows).unwrap();
+    assert!((6 * MIB..7 * MIB).contains(&gpu.stats().kernel_bytes));
+}
+
 #[test]
 fn a_crossover_that_is_set_holds_for_a_batch_too() {
     for (crossover, by_engine) in [(256, 0), (255, MIB)] {
