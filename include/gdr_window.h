@@ -639,8 +639,8 @@ gdrw_status gdrw_gpu_stats(const gdrw_gpu *gpu, gdrw_stats *out, size_t out_size
 // Reads the aperture now. If the driver does not tell, this gives `GDRW_ERROR_UNSUPPORTED`.
 gdrw_status gdrw_gpu_bar1(const gdrw_gpu *gpu, gdrw_bar1 *out, size_t out_size);
 
-// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is out
-// of bounds on either side is refused, with its index, before any byte moves.
+// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is
+// out of bounds on either side is refused, with its index, before any byte moves.
 gdrw_status gdrw_buffer_write_rows(const gdrw_buffer *buffer,
                                    const void *bytes,
                                    size_t len,

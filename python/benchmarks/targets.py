@@ -159,6 +159,13 @@ def arrays() -> None:
     )
 
 
+def table_of_blocks(places: npt.NDArray[np.int64], block_len: int) -> npt.NDArray[np.int64]:
+    """Return the rows for blocks that lie side by side on the host, and at these places."""
+    rows = np.stack([np.arange(len(places)), places, np.ones_like(places)], axis=1)
+    rows *= block_len
+    return rows
+
+
 def blocks() -> None:
     """Swap 2,000 blocks of 32 KiB, out of 20,000. Our time includes making the table."""
     block_len = 32 << 10
@@ -169,8 +176,7 @@ def blocks() -> None:
     pinned = torch.empty_like(pageable).pin_memory()
 
     def rows() -> npt.NDArray[np.int64]:
-        starts = [np.arange(len(chosen)), chosen, np.ones_like(chosen)]
-        return np.stack(starts, axis=1) * block_len
+        return table_of_blocks(chosen, block_len)
 
     def scatter(host: torch.Tensor) -> None:
         staged = pinned if host is pinned else pinned.copy_(host)
@@ -232,9 +238,8 @@ def guest() -> None:
         return count / (time.perf_counter() - started)
 
     def write(block_len: int, started: threading.Event, stop: threading.Event) -> None:
-        count = len(host) // block_len
-        places = np.random.default_rng(0).permutation(GIB // block_len)[:count]
-        rows = np.stack([np.arange(count), places, np.ones_like(places)], axis=1) * block_len
+        places = np.random.default_rng(0).permutation(GIB // block_len)
+        rows = table_of_blocks(places[: len(host) // block_len], block_len)
         while not stop.is_set():
             buffer.write_batch(host, rows)
             started.set()

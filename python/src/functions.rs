@@ -213,10 +213,10 @@ pub fn adopt(array: &Bound<PyAny>, wait: Option<bool>) -> PyResult<Buffer> {
 /// Copy `source` to `destination`, and return `destination`. One or both must be on a GPU.
 ///
 /// Both must have the same shape and element type, and may have any strides. Bytes between the
-/// elements stay untouched. If one is plain bytes, such as `bytes` or a Buffer, it holds the other's
-/// elements in row-major order, and only the sizes must agree. The copy has ended when the call
-/// returns. A strided copy within a GPU passes through host memory, so there your library's own copy
-/// is much faster.
+/// elements stay untouched. If one is plain bytes, such as `bytes` or a Buffer, it holds the
+/// other's elements in row-major order, and only the sizes must agree. The copy has ended when the
+/// call returns. A strided copy within a GPU passes through host memory, so there your library's
+/// own copy is much faster.
 ///
 /// Two lists of arrays, or two dictionaries with the same keys, are copied pair by pair as if in
 /// order, but as one batch. Every pair is checked before any byte moves.

@@ -134,8 +134,8 @@ impl Gpu {
     /// GPU, and holds up other threads' CUDA calls meanwhile.
     ///
     /// A batch loads it by itself if it finds the GPU idle. It cannot tell that before driver 555,
-    /// or once the process has made a CUDA graph. In such a program, or one that keeps the GPU busy,
-    /// call this at the start.
+    /// or once the process has made a CUDA graph. In such a program, or one that keeps the GPU
+    /// busy, call this at the start.
     fn load_kernel(&self, py: Python) -> PyResult<()> {
         py.detach(|| self.gpu.load_kernel()).or_raise()
     }

@@ -36,8 +36,8 @@ unsafe fn table<'a>(rows: *const gdrw_row, count: usize) -> Result<&'a [Row]> {
         .map_err(|_| Failure::invalid("rows", "their address is not a multiple of 8"))
 }
 
-/// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is out
-/// of bounds on either side is refused, with its index, before any byte moves.
+/// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is
+/// out of bounds on either side is refused, with its index, before any byte moves.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdrw_buffer_write_rows(
     buffer: Option<&gdrw_buffer>,

@@ -60,8 +60,8 @@ impl<'a> BlockFile<'a> {
         self.direct_block.is_some()
     }
 
-    /// Returns how many bytes from `offset` on are left in its block, if it is in the middle of one.
-    /// They need a chunk of their own, so that the next block starts in aligned memory.
+    /// Returns how many bytes from `offset` on are left in its block, if it is in the middle of
+    /// one. They need a chunk of their own, so that the next block starts in aligned memory.
     pub(super) fn rest_of_block(&self, offset: u64) -> Option<u64> {
         let block = self.direct_block?;
         (!offset.is_multiple_of(block)).then(|| block - offset % block)

@@ -20,7 +20,8 @@ pub(crate) trait Stageable: HostSide {
     /// Fills `staged` for a write, or empties it for a read. The two have the same length.
     fn stage(&mut self, staged: &mut [u8]) -> Result<(), Shortfall>;
     /// Has the GPU copy the first `len` bytes of a staging chunk, to or from the device address
-    /// `at`. Returns whether that is done already. Otherwise it is once the stream has come this far.
+    /// `at`. Returns whether that is done already. Otherwise it is once the stream has come this
+    /// far.
     ///
     /// # Safety
     ///

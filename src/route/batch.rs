@@ -179,8 +179,8 @@ fn map_for_later(buffer: &BufferState, is_read: bool, span: &Range<u64>) {
     }
 }
 
-/// Whether resident slots would be the faster way. A crossover that the user has set decides that by
-/// the runs' mean length.
+/// Whether resident slots would be the faster way. A crossover that the user has set decides that
+/// by the runs' mean length.
 fn suits_slots(buffer: &BufferState, runs: &RunList) -> bool {
     let summary = runs.summary();
     if let Some(crossover) = buffer.handle.settings.crossover(runs.is_read()) {

@@ -17,8 +17,8 @@ pub(crate) const BUDGET_VARIABLE: &str = "GDR_WINDOW_BUDGET";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Route {
-    /// Whichever is faster for this size, direction and place. Works on any device memory. Only this
-    /// route launches [our kernel](crate::Gpu::load_kernel).
+    /// Whichever is faster for this size, direction and place. Works on any device memory. Only
+    /// this route launches [our kernel](crate::Gpu::load_kernel).
     #[default]
     Auto,
     /// CPU loads and stores through BAR1. It never falls back to the engine.

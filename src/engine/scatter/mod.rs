@@ -51,7 +51,7 @@ const PACKED_PER_NANO: u64 = 8;
 /// commands, from any memory.
 fn is_faster_unpacked(runs: u64, mean_len: u64) -> bool {
     match mean_len {
-        ..=4096 => runs < 4,
+        ..=2048 => runs < 4,
         _ => runs <= 8 && mean_len < INLINED_BELOW as u64,
     }
 }

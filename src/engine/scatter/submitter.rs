@@ -22,8 +22,8 @@ const SAMPLED_FROM: usize = 16;
 /// The engine gets one in this many close calls, so that one slow spell does not decide for ever.
 const RETRIED_EVERY: u64 = 32;
 
-/// The driver spends about a microsecond on each run, under a lock of its own. Threads that slept on
-/// that lock would leave the engine idle while they woke, so they take turns here, awake. The
+/// The driver spends about a microsecond on each run, under a lock of its own. Threads that slept
+/// on that lock would leave the engine idle while they woke, so they take turns here, awake. The
 /// program's calls then also have only one of ours to wait for.
 pub(crate) struct Submitter {
     turn: Mutex<()>,
@@ -67,11 +67,6 @@ impl Submitter {
     ///
     /// As for [`OwnedStream::submit_rects`]. The host sides must be in a staging buffer.
     pub unsafe fn submit(&self, stream: &OwnedStream, is_read: bool, rects: &[Rect]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let submit = || unsafe { stream.submit_rects(is_read, rects, true) };
-        if rects.len() < SAMPLED_FROM {
-            return submit();
-        }
         let _deferral = Deferral::new();
         let _turn = loop {
             match self.turn.try_lock() {
@@ -80,8 +75,9 @@ impl Submitter {
             }
         };
         let started = Instant::now();
-        submit()?;
-        if rects.iter().all(|rect| rect.height == 1) {
+        // SAFETY: the caller's promise.
+        unsafe { stream.submit_rects(is_read, rects, true) }?;
+        if rects.len() >= SAMPLED_FROM && rects.iter().all(|rect| rect.height == 1) {
             self.per_run
                 .sample(started.elapsed().as_nanos() as u64 / rects.len() as u64);
         }

@@ -107,11 +107,11 @@ impl Workload {
     }
 
     /// Returns the time that the kernel would save. It takes multiprocessors from the program, so
-    /// this is `None` unless the engine takes over a tenth longer.
+    /// this is `None` unless the engine takes over a sixth longer.
     pub fn saved_by_kernel(&self, costs: EngineCosts) -> Option<u64> {
         let by_engine = self.by_engine(costs);
         let by_kernel = self.by_kernel();
-        (by_engine > by_kernel + by_kernel / 10).then(|| by_engine - by_kernel)
+        (by_engine > by_kernel + by_kernel / 6).then(|| by_engine - by_kernel)
     }
 }
 

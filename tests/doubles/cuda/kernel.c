@@ -20,8 +20,7 @@ struct rect {
 
 struct gate {
     atomic_uint is_open;
-    uint32_t rest_of_line[15];
-    atomic_uint states[];
+    _Alignas(64) atomic_uint states[];
 };
 
 struct block {
@@ -37,7 +36,8 @@ static CUresult check_handle(const struct ranges *live, uint64_t handle, const c
     return INVALID_HANDLE;
 }
 
-EXPORT CUresult cuLinkCreate_v2(unsigned count, void *options, void *values, uint64_t *linker) {
+EXPORT CUresult cuLinkCreate_v2(unsigned count, const void *options, const void *values,
+                                uint64_t *linker) {
     ENTER(NEEDS_CONTEXT);
     REQUIRE(count == 0 && !options && !values, INVALID_VALUE);
     *linker = handle_insert(&linkers, &linkers);

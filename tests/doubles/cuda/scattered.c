@@ -6,12 +6,14 @@
 enum { ON_HOST = 1, ON_DEVICE = 2, IN_STREAM_ORDER = 1 };
 
 struct attributes {
+    // cppcheck-suppress unusedStructMember
     unsigned access_order, hints[4], flags;
 };
 
 struct side {
     uint64_t x, y;
     unsigned kind;
+    // cppcheck-suppress unusedStructMember
     uint64_t host, device, array, pitch;
 };
 
