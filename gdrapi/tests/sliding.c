@@ -159,31 +159,12 @@ static void store_interleaved(size_t index, void *shared) {
 static atomic_bool sampling = true;
 static atomic_size_t peak_resident;
 
-// Reading /proc/self/maps is not atomic, so one reading can show both an evicted slot and the one
-// that replaced it. What two readings have in common was all there between them.
-static size_t sample_resident(void) {
-    static struct resident first, second;
-    find_resident(mapping.bytes, mapping.size, &first);
-    find_resident(mapping.bytes, mapping.size, &second);
-    size_t total = 0;
-    for (size_t i = 0, j = 0; i < first.count && j < second.count;) {
-        uintptr_t a = first.parts[i].start, b = second.parts[j].start, start = a > b ? a : b;
-        uintptr_t end = smaller(first.parts[i].end, second.parts[j].end);
-        total += end > start ? end - start : 0;
-        if (first.parts[i].end == end)
-            i++;
-        else
-            j++;
-    }
-    return total;
-}
-
 // A slot that goes and comes back between the readings still counts, so a figure must be reached in
 // three samples running.
 static void *watch_budget(void *unused) {
     size_t recent[3] = {0};
     for (size_t i = 0; sampling; i++) {
-        recent[i % 3] = sample_resident();
+        recent[i % 3] = resident_bytes(mapping.bytes, mapping.size);
         size_t sustained = smaller(recent[0], smaller(recent[1], recent[2]));
         if (sustained > peak_resident)
             peak_resident = sustained;

@@ -206,7 +206,14 @@ void store_fence(void) {
 #endif
 }
 
-void find_resident(const void *start, size_t size, struct resident *resident) {
+struct resident {
+    size_t count;
+    struct {
+        uintptr_t start, end;
+    } parts[4096];
+};
+
+static void find_resident(const void *start, size_t size, struct resident *resident) {
     const char *file = on_doubles() ? " /memfd:" : " /dev/nvidia";
     const uintptr_t first = (uintptr_t)start, last = first + size;
     FILE *maps = fopen("/proc/self/maps", "re");
@@ -225,12 +232,19 @@ void find_resident(const void *start, size_t size, struct resident *resident) {
     fclose(maps);
 }
 
+// Reading /proc/self/maps is not atomic, so one reading can show both an evicted slot and the one
+// that replaced it. What two readings have in common was all there between them.
 size_t resident_bytes(const void *start, size_t size) {
-    struct resident resident;
-    find_resident(start, size, &resident);
+    struct resident first, second;
+    find_resident(start, size, &first);
+    find_resident(start, size, &second);
     size_t total = 0;
-    for (size_t i = 0; i < resident.count; i++)
-        total += resident.parts[i].end - resident.parts[i].start;
+    for (size_t i = 0, j = 0; i < first.count && j < second.count;) {
+        uintptr_t a = first.parts[i].start, b = second.parts[j].start, from = a > b ? a : b;
+        uintptr_t to = first.parts[i].end <= second.parts[j].end ? first.parts[i++].end
+                                                                 : second.parts[j++].end;
+        total += to > from ? to - from : 0;
+    }
     return total;
 }
 

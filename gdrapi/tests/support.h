@@ -66,14 +66,7 @@ bool has_fault_handler(void);
 // Drains this CPU's write-combining buffers.
 void store_fence(void);
 
-// The parts of an address range that have GPU memory behind them, from /proc/self/maps.
-struct resident {
-    size_t count;
-    struct {
-        uintptr_t start, end;
-    } parts[4096];
-};
-void find_resident(const void *start, size_t size, struct resident *resident);
+// How much of an address range has GPU memory behind it, by /proc/self/maps.
 size_t resident_bytes(const void *start, size_t size);
 
 // The doubles
