@@ -22,11 +22,16 @@ impl Team<'_> {
         }
     }
 
+    /// Runs `work` on the caller's thread, and on workers up to `most` threads in all.
+    pub fn run(self, most: usize, work: &(dyn Fn() + Sync)) {
+        self.workers.run(self.at_most(most).threads - 1, work);
+    }
+
     /// Returns the result of `task` for each number below `count`, in order.
     pub fn map<T: Send + Sync>(self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results = Vec::from_iter((0..count).map(|_| OnceLock::new()));
         let next = AtomicUsize::new(0);
-        self.workers.run(self.at_most(count).threads - 1, &|| {
+        self.run(count, &|| {
             while let number = next.fetch_add(1, Relaxed)
                 && let Some(result) = results.get(number)
             {

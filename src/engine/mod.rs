@@ -144,7 +144,7 @@ impl Engine<'_> {
         let staging = self.staging;
         let (threads, size) = self.threads_and_chunk_size(len, STAGING_BUFFERS);
         let chunks = Chunks::new(0, data);
-        self.team.workers.run(threads - 1, &|| {
+        self.team.run(threads, &|| {
             let taken = Vec::from_iter(staging.take(self.page_locking));
             for stage in Stage::all_of(&taken).iter().cycle() {
                 let Some((at, mut data)) = stage.next(&chunks, size) else {
@@ -209,7 +209,7 @@ impl Engine<'_> {
         // Other copies may hold all the staging buffers, so each chunk without one is followed by a
         // new try.
         loop {
-            self.team.workers.run(threads - 1, &copy_part);
+            self.team.run(threads, &copy_part);
             let Some((at, mut chunk)) = chunks.next(H::UNSTAGED_CHUNK) else {
                 break;
             };

@@ -72,13 +72,11 @@ impl Stageable for SplitData<'_> {
                 "the queue has room for each piece"
             );
         }
-        self.team
-            .workers
-            .run(self.team.threads.min(pieces.len()) - 1, &|| {
-                while let Some((data, staged)) = pieces.pop() {
-                    data.copy_staged(staged);
-                }
-            });
+        self.team.run(pieces.len(), &|| {
+            while let Some((data, staged)) = pieces.pop() {
+                data.copy_staged(staged);
+            }
+        });
         Ok(())
     }
 

@@ -117,9 +117,9 @@ fn batch_len(copies: &[ArrayCopy]) -> usize {
 /// # Safety
 ///
 /// The host side must be borrowed during the call, and the runs' destinations must not overlap.
-unsafe fn copy_each_run(buffer: &BufferState, is_read: bool, strided: Strided) -> Result<()> {
+unsafe fn copy_each_run(buffer: &BufferState, is_read: bool, strided: &Strided) -> Result<()> {
     let route = buffer.handle.settings.route;
-    let toward_gpu = if is_read { strided.reversed() } else { strided }.simplified();
+    let toward_gpu = strided.toward_gpu(is_read);
     toward_gpu.try_for_each_run(|address, host| {
         let run = Run {
             host,
@@ -144,7 +144,7 @@ unsafe fn copy_together(buffer: &BufferState, is_read: bool, batch: &[ArrayCopy]
         && (is_contiguous || handle.settings.route == Route::Window)
     {
         // SAFETY: the caller's promise.
-        return unsafe { copy_each_run(buffer, is_read, only.strided.clone()) };
+        return unsafe { copy_each_run(buffer, is_read, &only.strided) };
     }
     let is_admitted = || batch.iter().all(ArrayCopy::admits_kernel);
     let engine = handle.engine().with_kernel_if(is_admitted);

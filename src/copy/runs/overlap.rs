@@ -5,7 +5,7 @@ use std::{collections::BinaryHeap, ops::Range};
 use super::{RUNS_PER_THREAD, Run, RunList};
 use crate::range;
 
-/// A long list is tested in this many buckets, each for an equal stretch of addresses.
+/// A long list is searched in this many buckets, each for an equal stretch of addresses.
 const BUCKETS: usize = 128;
 /// The threads deal it into those in this many shares.
 const SHARES: usize = 32;
@@ -34,7 +34,7 @@ fn overlap_in_bitmap(ranges: &[Range<u64>], hull: &Range<u64>, shift: u32) -> bo
 }
 
 /// Says whether any two ranges overlap, and returns their hull. None of them is empty.
-fn test(mut ranges: Vec<Range<u64>>) -> (bool, Range<u64>) {
+fn overlap_and_hull(mut ranges: Vec<Range<u64>>) -> (bool, Range<u64>) {
     let mut hull = ranges.first().cloned().unwrap_or_default();
     let origin = hull.start;
     let mut edges = 0;
@@ -79,7 +79,7 @@ fn deal(list: &RunList, indices: Range<usize>) -> Vec<Vec<Range<u64>>> {
 pub(super) fn exists(list: &RunList) -> bool {
     if list.count < 2 * RUNS_PER_THREAD {
         let destinations = list.iter().map(|run| run.destination(list.is_read));
-        return test(destinations.collect()).0;
+        return overlap_and_hull(destinations.collect()).0;
     }
     let shares = SHARES.min(list.count / RUNS_PER_THREAD);
     let team = list.team.at_most(shares);
@@ -87,13 +87,13 @@ pub(super) fn exists(list: &RunList) -> bool {
     let dealt = team.map(shares, |share| {
         deal(list, first_of(share)..first_of(share + 1))
     });
-    let tested = team.map(BUCKETS, |bucket| {
-        test(Vec::from_iter(dealt.iter().map(|share| &share[bucket][..])).concat())
+    let searched = team.map(BUCKETS, |bucket| {
+        overlap_and_hull(Vec::from_iter(dealt.iter().map(|share| &share[bucket][..])).concat())
     });
-    let (overlaps, mut hulls): (Vec<_>, Vec<_>) = tested.into_iter().unzip();
+    let (overlaps, mut hulls): (Vec<_>, Vec<_>) = searched.into_iter().unzip();
     // A run may reach from its own bucket into later ones.
     hulls.retain(|hull| !hull.is_empty());
-    overlaps.contains(&true) || test(hulls).0
+    overlaps.contains(&true) || overlap_and_hull(hulls).0
 }
 
 /// Returns the parts of the runs that no later run overwrites, in the order of their destinations.
@@ -152,7 +152,7 @@ mod tests {
                 let meets = |other| !range::intersect(other, &ranges[last]).is_empty();
                 ranges[..last].iter().any(meets)
             };
-            prop_assert_eq!(test(ranges.clone()).0, (0..ranges.len()).any(meets_earlier));
+            prop_assert_eq!(overlap_and_hull(ranges.clone()).0, (0..ranges.len()).any(meets_earlier));
         }
     }
 }

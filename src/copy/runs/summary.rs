@@ -45,7 +45,7 @@ impl Summary {
         if self.runs == 0 {
             return next;
         }
-        let adjoins = next.first.address == self.last.span().end;
+        let adjoins = self.last.adjoins_on_device(&next.first);
         let descends = next.first.destination(is_read).start < self.last.destination(is_read).end;
         Self {
             runs: self.runs + next.runs,

@@ -65,6 +65,13 @@ impl Strided {
         self
     }
 
+    /// Returns a copy between the host and the GPU as a simplified one whose destination is the
+    /// GPU.
+    pub fn toward_gpu(&self, is_read: bool) -> Self {
+        let copy = self.clone();
+        if is_read { copy.reversed() } else { copy }.simplified()
+    }
+
     pub fn len(&self) -> u64 {
         self.width * self.axes.iter().map(|axis| axis.len).product::<u64>()
     }

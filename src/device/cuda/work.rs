@@ -8,8 +8,8 @@
 //! So the first kind is used, once no capture is suspected. `cuMemFree` is the last resort, for a
 //! program that never stops making graphs.
 //!
-//! `cuModuleUnload` also waits for the work, and neither fails a capture nor holds up other threads.
-//! It cannot serve, because each wait would first have to load a module.
+//! `cuModuleUnload` also waits for the work, and neither fails a capture nor holds up other
+//! threads. It cannot serve, because each wait would first have to load a module.
 
 use std::{
     sync::{Arc, Mutex},

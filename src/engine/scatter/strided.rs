@@ -93,11 +93,7 @@ impl StridedChunk {
         is_read: bool,
         copies: impl DoubleEndedIterator<Item = &'a Strided>,
     ) -> Self {
-        let toward_gpu = |copy: &Strided| {
-            let copy = copy.clone();
-            if is_read { copy.reversed() } else { copy }.simplified()
-        };
-        let parts = Vec::from_iter(copies.rev().map(toward_gpu));
+        let parts = Vec::from_iter(copies.rev().map(|copy| copy.toward_gpu(is_read)));
         Self {
             len: parts.iter().map(Strided::len).sum(),
             parts,
