@@ -1,7 +1,7 @@
 //! Reads and writes of any range through a descriptor that has `O_DIRECT`.
 //!
 //! Direct I/O moves only whole blocks. So part of a block is read by reading all of it, and is
-//! written through the page cache, with the flag cleared for that one system call. The kernel then
+//! written through the page cache, with the flag cleared for that one system call. Linux then
 //! keeps the rest of the block and the file's length right, whoever else writes to it.
 //!
 //! Rewriting the whole block instead would need read access, and could undo a neighbour's write.
