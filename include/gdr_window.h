@@ -969,8 +969,8 @@ gdrw_status gdrw_buffer_register(const gdrw_buffer *buffer,
 void gdrw_nic_range_drop(gdrw_nic_range *range);
 
 // Makes a NIC's completed writes visible to kernels. A completion alone does not. After
-// `gdrw_nic_piece_dma_buf_over_pcie`, it is sure to do so only with gdrcopy 2.5 or later. Without
-// that, have the NIC read a byte of the range too.
+// `gdrw_nic_piece_dma_buf_over_pcie`, it fails without gdrcopy 2.5 or later. In that case, have
+// the NIC read a byte of the range instead.
 gdrw_status gdrw_nic_range_flush(const gdrw_nic_range *range);
 
 // Keeps bytes registered as one piece. If other leases leave no room, it waits its turn for up to

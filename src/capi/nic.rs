@@ -271,8 +271,8 @@ pub extern "C" fn gdrw_nic_range_drop(range: Option<Box<gdrw_nic_range>>) {
 }
 
 /// Makes a NIC's completed writes visible to kernels. A completion alone does not. After
-/// `gdrw_nic_piece_dma_buf_over_pcie`, it is sure to do so only with gdrcopy 2.5 or later. Without
-/// that, have the NIC read a byte of the range too.
+/// `gdrw_nic_piece_dma_buf_over_pcie`, it fails without gdrcopy 2.5 or later. In that case, have
+/// the NIC read a byte of the range instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_nic_range_flush(range: Option<&gdrw_nic_range>) -> gdrw_status {
     run(|| Ok(required("range", range)?.0.flush()?))

@@ -50,17 +50,15 @@ pub(crate) fn read_back(buffer: &BufferState, live: &Range<u64>) -> Result<()> {
 }
 
 /// Pushes a NIC's completed writes through the PCIe mapping to the GPU, with one read by the same
-/// path. It returns `false` if this machine cannot make that read.
-pub(crate) fn read_over_pcie(buffer: &BufferState) -> Result<bool> {
+/// path. It fails if this machine cannot make that read.
+pub(crate) fn read_over_pcie(buffer: &BufferState) -> Result<()> {
     let gpu = buffer.gpu();
     let page = gpu.pcie_page.acquire(gpu, buffer.handle.settings.timeout);
-    let Some((guard, byte)) = page.map_err(|error| gpu.with_stats(error))? else {
-        return Ok(false);
-    };
+    let (guard, byte) = page.map_err(|error| gpu.with_stats(error))?;
     // The read must not start before the load that saw the completion.
     full_fence();
     mapped::guarded(&guard, &byte).read_back();
-    Ok(true)
+    Ok(())
 }
 
 /// Reads from `part` of one of this buffer's slots.

@@ -5,6 +5,7 @@
 //! cannot pass the writes, so it does flush them. The page is an ordinary slot of the window.
 
 use std::{
+    io,
     ops::Range,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -14,8 +15,7 @@ use super::{GpuState, gpu::cpu_layout};
 use crate::{
     backend::{Backend, Cpu},
     device::Memory,
-    error::{ErrorKind, Result},
-    process::report,
+    error::{Error, ErrorKind, Result},
     window::{Region, SlotGuard, Window},
 };
 
@@ -63,35 +63,31 @@ impl Drop for Scratch {
     }
 }
 
-/// A GPU's page, which is allocated on first use.
+/// A GPU's page, which is allocated on first use; or the reason that this machine can have none.
 #[derive(Default)]
-pub(crate) struct PciePage(OnceLock<Option<Scratch>>);
+pub(crate) struct PciePage(OnceLock<Result<Scratch, String>>);
 
 impl PciePage {
-    /// Guards the page's slot, and returns the device addresses of a byte in it. It returns `None`
-    /// if this machine has no way to map it.
+    /// Guards the page's slot, and returns the device addresses of a byte in it.
     pub fn acquire(
         &self,
         gpu: &GpuState,
         timeout: Duration,
-    ) -> Result<Option<(SlotGuard<'_>, Range<u64>)>> {
-        if self.0.get().is_none() {
+    ) -> Result<(SlotGuard<'_>, Range<u64>)> {
+        let scratch = match self.0.get() {
+            Some(scratch) => scratch,
             // Mapping can evict a slot and so run a registrar's code, which rules out a lock here.
             // Threads that race each make a page, and the first one stays.
-            let made = Scratch::new(gpu, timeout)?;
-            let reason = made.as_ref().err().cloned();
-            if self.0.set(made.ok()).is_ok()
-                && let Some(reason) = reason
-            {
-                report(move || {
-                    tracing::warn!(
-                        reason,
-                        "fallback: no read over PCIe to flush a NIC's writes"
-                    )
-                });
+            None => {
+                let made = Scratch::new(gpu, timeout)?;
+                self.0.get_or_init(|| made)
             }
-        }
-        let scratch = self.0.get().and_then(Option::as_ref);
-        scratch.map(|scratch| scratch.acquire(timeout)).transpose()
+        };
+        let scratch = scratch.as_ref().map_err(|reason| Error::Call {
+            call: "flushing a NIC's writes through the PCIe mapping",
+            cause: io::Error::other(reason.clone()),
+            remedy: "install gdrcopy 2.5 or later, or do without that mapping",
+        })?;
+        scratch.acquire(timeout)
     }
 }

@@ -252,13 +252,12 @@ impl NicRange {
     ///
     /// CUDA's own flush does not cover the [PCIe mapping](Piece::dma_buf_over_pcie). So once a
     /// piece of this range has been exported that way, this also reads a scratch page over PCIe,
-    /// which needs gdrcopy 2.5 or later. Without that, it logs one warning and reads through the
-    /// copy engine, which NVIDIA does not promise to order after such writes. To be sure there,
-    /// have the NIC read a byte of the range, and wait for that completion too.
+    /// which needs gdrcopy 2.5 or later. Without that it fails, and the only way to flush is to
+    /// have the NIC read a byte of the range, and to wait for that completion too.
     ///
     /// # Errors
     ///
-    /// CUDA fails; adopted memory has been freed; or there is no room for the scratch page.
+    /// CUDA fails; adopted memory has been freed; or the scratch page cannot be mapped.
     #[doc(alias = "cuFlushGPUDirectRDMAWrites")]
     pub fn flush(&self) -> Result<()> {
         let RangeState {
@@ -268,11 +267,12 @@ impl NicRange {
             ..
         } = &**self.state.get()?;
         buffer.check_live(span)?;
-        let is_pcie_flushed = !source.uses_pcie_mapping() || route::read_over_pcie(buffer)?;
-        let is_flushed = buffer.gpu().device.flush_peer_writes()? && is_pcie_flushed;
-        if !is_flushed && !span.is_empty() {
+        if source.uses_pcie_mapping() {
+            route::read_over_pcie(buffer)?;
+        }
+        if !buffer.gpu().device.flush_peer_writes()? && !span.is_empty() {
             // CUDA orders peer writes by the default path before any work that is submitted after
-            // them. For the PCIe mapping, this round trip is only the best that is left.
+            // them.
             route::copy(
                 buffer,
                 Route::Engine,

@@ -79,12 +79,16 @@ fn a_range_with_the_default_mapping_pays_for_no_flush() {
     });
 }
 
+fn assert_refused(range: &NicRange) {
+    let error = range.flush().unwrap_err().to_string();
+    assert!(error.contains("install gdrcopy 2.5"), "{error}");
+}
+
 #[test]
-fn without_pin_flags_each_flush_reads_through_the_engine() {
+fn without_pin_flags_the_flush_is_refused() {
     for setup in [Setup::CudaOnly, Setup::Gdrapi23, Setup::Driver(580)] {
         on_grace(setup, |gpu, buffer| {
-            let range = written_over_pcie(gpu, buffer);
-            assert_eq!([flush(&range), flush(&range)], [(0, 1); 2]);
+            assert_refused(&written_over_pcie(gpu, buffer));
         });
     }
 }
@@ -94,6 +98,9 @@ fn a_gdrdrv_that_rejects_the_flag_is_asked_once() {
     on_grace(Setup::Gdrapi26, |gpu, buffer| {
         let range = written_over_pcie(gpu, buffer);
         doubles::fail("gdr_pin_buffer_v2", 1, libc::EINVAL.into());
-        assert_eq!([flush(&range), flush(&range)], [(1, 1), (0, 1)]);
+        assert_refused(&range);
+        let pins = count(PCIE_PINS);
+        assert_refused(&range);
+        assert_eq!(count(PCIE_PINS), pins);
     });
 }

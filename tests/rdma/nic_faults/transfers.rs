@@ -182,7 +182,8 @@ fn when_every_registration_path_fails_each_gives_its_own_cause() {
 #[test]
 #[ignore = "needs the headers of libibverbs: run .ci/rdma"]
 fn a_coherent_platform_is_direct_only_with_the_pcie_mapping() {
-    machine().knob("needs_pcie_mapping", 1).run_cleanly(|| {
+    let grace = doubles::gdrcopy().with_nic().knob("needs_pcie_mapping", 1);
+    grace.run_cleanly(|| {
         assert_eq!(Pair::alike(verbs()).transfer(), [Path::HostRing; 2]);
         assert_eq!(
             Pair::alike(mode(Mode::Direct).pcie_mapping(true)).transfer(),
