@@ -19,6 +19,7 @@ fn frame_len(tag: u64) -> u64 {
     random % [3 * MIB, 1, 20 * KIB][(tag % 50).min(2) as usize]
 }
 
+/// It takes about 25 s, since the stand-in for a NIC adopts its target anew for each write.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_persistent_kernel_consumes_frames() {
