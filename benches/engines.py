@@ -1,9 +1,9 @@
-"""Other engines, moving 1 GiB from GPU to GPU between two processes over loopback TCP.
+"""Our endpoint and other engines, from GPU to GPU between two processes over loopback TCP.
 
-Run it beside `cargo bench --bench tcp`, on the same machine. It needs PyTorch, and skips NIXL and
-Mooncake unless they are installed. Each engine is tried with several settings. None may use CUDA
-IPC or shared memory, since the run stands in for two machines. Some engines listen on every
-address, so give it a network of its own:
+Each moves 1 GiB, then 2,000 scattered blocks of 32 KiB, then 4 KiB. Name engines as arguments to
+run only those. It needs PyTorch, and skips an engine that is not installed. Each is tried with
+several settings. None may use CUDA IPC or shared memory, since the run stands in for two machines.
+Some engines listen on every address, so give it a network of its own:
 
     unshare --net sh -c 'ip link set lo up && python benches/engines.py'
 """
@@ -16,89 +16,184 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+import numpy as np
 import torch
 import torch.distributed
 
 LEN = 1 << 30
-ROUNDS = 5
-TIME_LIMIT = 60
-
-# It gets its tensor, whether it sends, and a pipe to its peer. It returns one round's work.
-Engine = Callable[[torch.Tensor, bool, Connection], Callable[[], None]]
+TIME_LIMIT = 90
 
 
-def broadcast(
-    backend: str, tensor: torch.Tensor, sends: bool, peer: Connection
-) -> Callable[[], None]:
-    if sends:
-        peer.send(store := os.path.join(tempfile.mkdtemp(), "store"))
-    else:
-        store = peer.recv()
+@dataclass
+class Work:
+    """Blocks of one size, by their numbers in the source and in the destination."""
+
+    block: int
+    sources: list[int]
+    destinations: list[int]
+    rounds: int
+    # How many requests one round makes, one after another.
+    requests: int = 1
+
+    def offsets(self, sends: bool) -> list[int]:
+        return [self.block * number for number in (self.sources if sends else self.destinations)]
+
+
+def works() -> list[Work]:
+    pieces = list(range(int(os.environ.get("PIECES", "1"))))
+    random = np.random.default_rng(0)
+    sources, destinations = (random.permutation(LEN >> 15)[:2000].tolist() for _ in range(2))
+    return [
+        Work(LEN // len(pieces), pieces, pieces, rounds=5),
+        Work(32 << 10, sources, destinations, rounds=15),
+        Work(4096, [0], [0], rounds=5, requests=200),
+    ]
+
+
+@dataclass
+class End:
+    """One of the two processes."""
+
+    tensor: torch.Tensor
+    sends: bool
+    peer: Connection
+
+    @property
+    def calls(self) -> bool:
+        """Whether this end makes the requests of a one-sided engine."""
+        return self.sends != ("READ" in os.environ)
+
+    def swap(self, ours: object) -> object:
+        self.peer.send(ours)
+        return self.peer.recv()
+
+
+# It returns what makes one request and waits for it. At the passive end of a one-sided engine,
+# that does only what the engine needs to make progress.
+Engine = Callable[[End], Callable[[Work], Callable[[], object]]]
+
+
+def wait_passively(end: End) -> Callable[[], object]:
+    return lambda: end.peer.poll(None)
+
+
+def ours(end: End) -> Callable[[Work], Callable[[], object]]:
+    gw = importlib.import_module("gdr_window")
+    endpoint = gw.Endpoint("127.0.0.1:0", plaintext="PLAINTEXT" in os.environ)
+    buffer = gw.adopt(end.tensor)
+    endpoint.expose("a", buffer, writable=True)
+    peer = endpoint.connect(end.swap(endpoint.ticket))
+    move = peer.write if end.sends else peer.read
+
+    def prepare(work: Work) -> Callable[[], object]:
+        columns = work.offsets(end.sends), work.offsets(not end.sends)
+        rows = np.array([(*offsets, work.block) for offsets in zip(*columns, strict=True)])
+        return (lambda: move("a", buffer, rows).wait()) if end.calls else wait_passively(end)
+
+    return prepare
+
+
+def broadcast(backend: str, end: End) -> Callable[[Work], Callable[[], object]]:
+    store = os.path.join(tempfile.mkdtemp(), "store")
+    theirs = end.swap(store)
     torch.distributed.init_process_group(
-        backend, init_method=f"file://{store}", rank=int(not sends), world_size=2
+        backend,
+        init_method=f"file://{store if end.sends else theirs}",
+        rank=int(not end.sends),
+        world_size=2,
     )
 
-    def move() -> None:
-        pieces = tensor.chunk(int(os.environ["PIECES"]))
+    def send(pieces: list[torch.Tensor]) -> None:
         for work in [torch.distributed.broadcast(piece, 0, async_op=True) for piece in pieces]:
             work.wait()
 
-    return move
+    def prepare(work: Work) -> Callable[[], object]:
+        blocks = end.tensor.view(-1, work.block)
+        numbers = work.sources if end.sends else work.destinations
+        index = torch.tensor(numbers, device="cuda")
+        packed = blocks[index] if len(numbers) > 100 else None
+        words = blocks.view(torch.int64)
+
+        def move() -> None:
+            if packed is None:
+                send([blocks[number] for number in numbers])
+            else:
+                if end.sends:
+                    torch.index_select(words, 0, index, out=packed.view(torch.int64))
+                send(list(packed.chunk(int(os.environ.get("PIECES", "1")))))
+                if not end.sends:
+                    words.index_copy_(0, index, packed.view(torch.int64))
+            torch.cuda.synchronize()
+
+        return move
+
+    return prepare
 
 
-def gloo(tensor: torch.Tensor, sends: bool, peer: Connection) -> Callable[[], None]:
-    return broadcast("gloo", tensor, sends, peer)
+def gloo(end: End) -> Callable[[Work], Callable[[], object]]:
+    return broadcast("gloo", end)
 
 
-def nccl(tensor: torch.Tensor, sends: bool, peer: Connection) -> Callable[[], None]:
+def nccl(end: End) -> Callable[[Work], Callable[[], object]]:
     # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
-    os.environ["NCCL_HOSTID"] = f"host{int(sends)}"
-    return broadcast("nccl", tensor, sends, peer)
+    os.environ["NCCL_HOSTID"] = f"host{int(end.sends)}"
+    return broadcast("nccl", end)
 
 
-def nixl(tensor: torch.Tensor, sends: bool, peer: Connection) -> Callable[[], None]:
+def nixl(end: End) -> Callable[[Work], Callable[[], object]]:
     api = importlib.import_module("nixl_cu13._api")
-    agent = api.nixl_agent(f"agent{int(sends)}", api.nixl_agent_config(backends=["UCX"]))
-    agent.register_memory(tensor)
-    ours = agent.get_xfer_descs(list(tensor.chunk(int(os.environ["PIECES"]))))
-    peer.send((agent.get_agent_metadata(), agent.get_serialized_descs(ours)))
-    metadata, theirs = peer.recv()
-    name = agent.add_remote_agent(metadata)
+    agent = api.nixl_agent(f"agent{int(end.sends)}", api.nixl_agent_config(backends=["UCX"]))
+    agent.register_memory(end.tensor)
+    name = agent.add_remote_agent(end.swap(agent.get_agent_metadata()))
+    theirs = end.swap(end.tensor.data_ptr())
+    assert isinstance(theirs, int)
 
-    def move() -> None:
-        if sends:
-            handle = agent.initialize_xfer("WRITE", ours, agent.deserialize_descs(theirs), name)
-            state = agent.transfer(handle, b"done")
+    def make_progress() -> None:
+        for _ in range(500):
+            agent.get_new_notifs()
+
+    def prepare(work: Work) -> Callable[[], object]:
+        if not end.calls:
+            return make_progress
+        local, remote = (
+            agent.get_xfer_descs([(base + at, work.block, 0) for at in work.offsets(sends)], "VRAM")
+            for base, sends in [(end.tensor.data_ptr(), end.sends), (theirs, not end.sends)]
+        )
+        handle = agent.initialize_xfer("WRITE" if end.sends else "READ", local, remote, name)
+
+        def move() -> None:
+            state = agent.transfer(handle)
             while state == "PROC":
                 state = agent.check_xfer_state(handle)
             assert state == "DONE", state
-        else:
-            while not agent.get_new_notifs():
-                pass
 
-    return move
+        return move
+
+    return prepare
 
 
-def mooncake(tensor: torch.Tensor, sends: bool, peer: Connection) -> Callable[[], None]:
+def mooncake(end: End) -> Callable[[Work], Callable[[], object]]:
     engine = importlib.import_module("mooncake.engine").TransferEngine()
     assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
-    assert engine.register_memory(tensor.data_ptr(), LEN) == 0
-    pieces = tensor.chunk(int(os.environ["PIECES"]))
-    ours = [piece.data_ptr() for piece in pieces]
-    peer.send((f"127.0.0.1:{engine.get_rpc_port()}", ours))
-    name, theirs = peer.recv()
+    assert engine.register_memory(end.tensor.data_ptr(), LEN) == 0
+    name = end.swap(f"127.0.0.1:{engine.get_rpc_port()}")
+    theirs = end.swap(end.tensor.data_ptr())
+    assert isinstance(theirs, int)
 
-    def move() -> None:
-        if sends:
-            lens = [len(piece) for piece in pieces]
-            assert engine.batch_transfer_sync_write(name, ours, theirs, lens) == 0
-            peer.send(None)
-        else:
-            peer.recv()
+    def prepare(work: Work) -> Callable[[], object]:
+        local = [end.tensor.data_ptr() + at for at in work.offsets(True)]
+        remote = [theirs + at for at in work.offsets(False)]
+        lens = [work.block] * len(local)
 
-    return move
+        def move() -> None:
+            assert engine.batch_transfer_sync_write(name, local, remote, lens) == 0
+
+        return move if end.calls else wait_passively(end)
+
+    return prepare
 
 
 UCX = "UCX_TLS=tcp,cuda_copy UCX_NET_DEVICES=lo"
@@ -110,46 +205,73 @@ NCCL = "NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo"
 MOONCAKE = "MC_FORCE_TCP=1 MC_TCP_ENABLE_CONNECTION_POOL=1 MC_TCP_SLICE_SIZE=2097152"
 # Each is an engine, the package that it needs, and its environment.
 RUNS: list[tuple[Engine, str, str]] = [
-    (gloo, "torch", "PIECES=1 GLOO_SOCKET_IFNAME=lo"),
+    (ours, "gdr_window", ""),
+    (ours, "gdr_window", "READ=1"),
+    (ours, "gdr_window", "PLAINTEXT=1"),
+    (gloo, "torch", "GLOO_SOCKET_IFNAME=lo"),
     (gloo, "torch", "PIECES=32 GLOO_SOCKET_IFNAME=lo"),
     (gloo, "torch", "PIECES=32 GLOO_SOCKET_IFNAME=lo,lo,lo,lo,lo,lo,lo,lo"),
-    (nccl, "torch", f"PIECES=1 {NCCL}"),
-    (nccl, "torch", f"PIECES=1 {NCCL} NCCL_SOCKET_NTHREADS=4 NCCL_NSOCKS_PERTHREAD=2"),
-    (nixl, "nixl_cu13", f"PIECES=1 {UCX_TUNED}"),
-    (nixl, "nixl_cu13", f"PIECES=1 {UCX} UCX_RMA_PPLN_ENABLE=y"),
-    (mooncake, "mooncake", f"PIECES=1 {MOONCAKE}"),
-    (mooncake, "mooncake", f"PIECES=32 {MOONCAKE} MC_TCP_LANES_PER_PEER=8"),
+    (nccl, "torch", NCCL),
+    (nccl, "torch", f"{NCCL} NCCL_SOCKET_NTHREADS=4 NCCL_NSOCKS_PERTHREAD=2"),
+    (nixl, "nixl_cu13", UCX),
+    (nixl, "nixl_cu13", UCX_TUNED),
+    (nixl, "nixl_cu13", f"READ=1 {UCX_TUNED}"),
+    (mooncake, "mooncake", MOONCAKE),
 ]
 
 
+def time_round(end: End, move: Callable[[], object], requests: int, is_one_sided: bool) -> float:
+    """Returns the time for each request, at the slower of the ends that take part."""
+    end.swap(None)
+    if is_one_sided and not end.calls:
+        while not end.peer.poll():
+            move()
+        seconds = 0.0
+    else:
+        started = time.perf_counter()
+        for _ in range(requests):
+            move()
+        seconds = (time.perf_counter() - started) / requests
+    theirs = end.swap(seconds)
+    assert isinstance(theirs, float)
+    return max(seconds, theirs)
+
+
 def play(engine: Engine, settings: str, sends: bool, peer: Connection) -> None:
-    """Plays one end. The first round is checked, and not timed."""
+    """Plays one end. The first round of each work is checked, and not timed."""
     os.environ.update(dict(setting.split("=") for setting in settings.split()))
     torch.manual_seed(0)
     pattern = torch.randint(256, (LEN,), dtype=torch.uint8, device="cuda")
-    tensor = pattern.clone() if sends else torch.zeros_like(pattern)
+    end = End(pattern.clone(), sends, peer)
     torch.cuda.synchronize()
-    move = engine(tensor, sends, peer)
-    rates = []
-    for index in range(ROUNDS + 1):
-        peer.send(None)
-        peer.recv()
-        started = time.perf_counter()
-        move()
+    prepare = engine(end)
+    figures = []
+    for work in works():
+        if not sends:
+            end.tensor.zero_()
+        move = prepare(work)
         torch.cuda.synchronize()
-        rates.append(LEN / 1e9 / (time.perf_counter() - started))
-        assert index > 0 or torch.equal(tensor, pattern), "the bytes differ"
+        is_one_sided = engine not in (gloo, nccl)
+        time_round(end, move, work.requests, is_one_sided)
+        found = end.tensor.view(-1, work.block)[work.destinations]
+        assert sends or torch.equal(found, pattern.view(-1, work.block)[work.sources])
+        torch.cuda.synchronize()
+        rounds = (time_round(end, move, work.requests, is_one_sided) for _ in range(work.rounds))
+        seconds = statistics.median(rounds)
+        rate = work.block * len(work.sources) / 1e9 / seconds
+        figures.append(f"{rate:5.1f} GB/s" if work.requests == 1 else f"{seconds * 1e6:5.0f} µs")
     if not sends:
-        print(f"{engine.__name__:8} {statistics.median(rates[1:]):5.1f} GB/s  {settings}")
-    sys.stdout.flush()
-    peer.send(None)
-    peer.recv()
+        print(f"{engine.__name__:8}", *figures, settings, sep="  ", flush=True)
+    end.swap(None)
     os._exit(0)
 
 
 def main() -> None:
     context = multiprocessing.get_context("fork")
+    print(f"{'':8}  {'1 GiB':>10}  {'blocks':>10}  {'4 KiB':>8}", flush=True)
     for engine, package, settings in RUNS:
+        if sys.argv[1:] and engine.__name__ not in sys.argv[1:]:
+            continue
         if importlib.util.find_spec(package) is None:
             print(f"{engine.__name__:8} skipped: {package} is not installed", flush=True)
             continue

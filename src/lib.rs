@@ -103,7 +103,7 @@ pub use self::{
         gpu::Gpu,
         lease::{Awaited, ContiguousLease, Lease, LeaseRequest, Leases, View},
         nic,
-        stream::{OwnedStream, Stream, StreamWork},
+        stream::{OwnedStream, Stream, StreamMark, StreamWork},
         strided,
         swap::{HostBuffer, Swap},
     },

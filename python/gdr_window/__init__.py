@@ -8,8 +8,10 @@
 
 `adopt`, `copy` and a buffer's copies first wait for the array's current stream, unless you pass
 `wait=False`. A lease never waits for a kernel. `Gpu("sim")` works without a GPU.
+
+An `Endpoint` reads and writes the arrays of other processes and machines by name.
 """
 
-from ._native import Buffer, Error, Gpu, Lease, __version__, adopt, copy
+from ._native import Buffer, Endpoint, Error, Gpu, Lease, Notification, Peer, Request, __version__, adopt, copy
 
-__all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]
+__all__ = ["Buffer", "Endpoint", "Error", "Gpu", "Lease", "Notification", "Peer", "Request", "__version__", "adopt", "copy"]

@@ -1,21 +1,24 @@
 import io
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import IO, Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final
 
-__all__ = ["Buffer", "Error", "Gpu", "Lease", "__version__", "adopt", "copy"]
+__all__ = ["Buffer", "Doorbell", "Endpoint", "Error", "Gpu", "Lease", "Notification", "Peer", "Request", "__version__", "adopt", "copy"]
 
 # Arrays are told by any of four protocols, and not all libraries declare theirs.
 _Array: TypeAlias = object
 _Destination = TypeVar("_Destination")
 _File: TypeAlias = int | IO[bytes] | io.IOBase
 _Ranges: TypeAlias = Iterable[Iterable[SupportsIndex]]
+_Message: TypeAlias = bytes | bytearray | memoryview
+_Part: TypeAlias = tuple[str, _Array] | tuple[str, _Array, _Ranges | None]
+_Parts: TypeAlias = Mapping[str, _Array] | Iterable[_Part]
 _Route: TypeAlias = Literal["auto", "window", "engine"]
 _Size: TypeAlias = SupportsIndex | str
 
 __version__: str
 
 class Error(RuntimeError):
-    """The GPU or its driver failed or ran short, or the call was made in a forked child."""
+    """The GPU failed or ran short, a request was cancelled or not served, or this is a fork."""
 
 def adopt(array: _Array, *, wait: bool | None = None) -> Buffer:
     """Return the bytes of a contiguous GPU array, after waiting for its current stream."""
@@ -186,3 +189,119 @@ class Lease:
     def __len__(self) -> int: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Endpoint:
+    """Exposes arrays to peers by name, and reads and writes theirs."""
+
+    def __new__(
+        cls,
+        address: str | None = None,
+        *,
+        advertise: str | None = None,
+        key: str | None = None,
+        transport: Literal["auto", "verbs", "tcp"] = "auto",
+        plaintext: bool = False,
+        timeout: float | None = 30.0,
+        wait_for_listener: bool = False,
+        sockets: SupportsIndex | None = None,
+        max_connections: SupportsIndex | None = None,
+        mode: Literal["auto", "direct", "staged", "host"] = "auto",
+        traffic_class: SupportsIndex | None = None,
+        pcie_mapping: bool = False,
+    ) -> Self: ...
+    @property
+    def address(self) -> str | None: ...
+    @property
+    def ticket(self) -> str: ...
+    def connect(self, target: str) -> Peer:
+        """Connect to the endpoint that has this ticket or this address."""
+    def expose(
+        self, name: str, array: _Array, *, writable: bool = False, wait: bool | None = None
+    ) -> None:
+        """Let every peer read a contiguous array, and with `writable` write to it too."""
+    def withdraw(self, name: str) -> None:
+        """Take a name back, and return once the network touches its array no more."""
+    def next_notification(self, timeout: float | None = None) -> Notification | None:
+        """Return the oldest notification, or None if there is none in time."""
+    def counters(self) -> dict[str, int]:
+        """Return what its connections have done so far."""
+    def close(self) -> None:
+        """End every connection, and withdraw every name."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Notification:
+    """A message from a peer."""
+
+    @property
+    def message(self) -> bytes: ...
+    @property
+    def peer(self) -> Peer: ...
+
+@final
+class Peer:
+    """Another endpoint that is connected to ours."""
+
+    @property
+    def address(self) -> str: ...
+    @property
+    def transport(self) -> Literal["verbs", "tcp"]: ...
+    @property
+    def encrypted(self) -> bool: ...
+    @property
+    def connected(self) -> bool: ...
+    def read(
+        self,
+        name: str | _Parts,
+        local: _Array | None = None,
+        ranges: _Ranges | None = None,
+        *,
+        notify: _Message | None = None,
+        wait: bool | None = None,
+    ) -> Request:
+        """Begin to copy from the peer's arrays to local ones."""
+    def write(
+        self,
+        name: str | _Parts,
+        local: _Array | None = None,
+        ranges: _Ranges | None = None,
+        *,
+        notify: _Message | None = None,
+        wait: bool | None = None,
+    ) -> Request:
+        """Begin to copy from local arrays to the peer's."""
+    def notify(self, message: _Message, *, wait: bool = True) -> Request:
+        """Begin to send a notification by itself."""
+    def names(self) -> dict[str, int]:
+        """Return the names that the peer has exposed, with their sizes in bytes."""
+    def counters(self) -> dict[str, int]:
+        """Return what this connection has done so far."""
+    def close(self) -> None:
+        """End the connection."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Request:
+    """A read, a write or a notification that is under way."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until it has ended, and raise its failure or TimeoutError."""
+    def done(self) -> bool:
+        """Say whether it has ended, with success or not."""
+    def cancel(self) -> bool:
+        """End it, and say whether that has made it fail."""
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+@final
+class Doorbell:
+    """Tells an event loop which requests have ended. It is not part of the package's interface."""
+
+    def __new__(cls) -> Self: ...
+    def fileno(self) -> int: ...
+    def watch(self, request: Request, token: int) -> None: ...
+    def take(self) -> list[int]: ...

@@ -70,15 +70,28 @@ pub fn range_within(size: u64, offset: u64, len: u64) -> PyResult<Range<u64>> {
     }
 }
 
+/// Returns the one of `choices` that `name` names, in any letter case.
+pub fn choice<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    let found = choices
+        .iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+    found.map(|&(_, chosen)| chosen).ok_or_else(|| {
+        let mut known = Vec::from_iter(choices.iter().map(|(known, _)| format!("{known:?}")));
+        let last = known.pop().unwrap_or_default();
+        PyValueError::new_err(format!(
+            "the {what} must be {} or {last}, not {name:?}",
+            known.join(", ")
+        ))
+    })
+}
+
 pub fn route(name: &str) -> PyResult<Route> {
-    match name.trim() {
-        name if name.eq_ignore_ascii_case("auto") => Ok(Route::Auto),
-        name if name.eq_ignore_ascii_case("window") => Ok(Route::Window),
-        name if name.eq_ignore_ascii_case("engine") => Ok(Route::Engine),
-        _ => Err(PyValueError::new_err(format!(
-            r#"the route must be "auto", "window" or "engine", not {name:?}"#
-        ))),
-    }
+    let routes = [
+        ("auto", Route::Auto),
+        ("window", Route::Window),
+        ("engine", Route::Engine),
+    ];
+    choice("route", name, &routes)
 }
 
 /// Converts seconds. `None` and infinity mean no limit.

@@ -2,11 +2,11 @@
 
 use std::io;
 
-use gdr_window::{Error as Cause, ErrorKind};
+use gdr_window::{Error as Cause, ErrorKind, rdma};
 use pyo3::{
     exceptions::{
-        PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError,
-        PyValueError,
+        PyConnectionError, PyEOFError, PyIndexError, PyKeyError, PyMemoryError, PyOSError,
+        PyPermissionError, PyRuntimeError, PyTimeoutError, PyValueError,
     },
     prelude::*,
 };
@@ -15,7 +15,7 @@ pyo3::create_exception!(
     gdr_window,
     Error,
     PyRuntimeError,
-    "The GPU or its driver failed or ran short, or the call was made in a forked child."
+    "The GPU or its driver failed or ran short, a request was cancelled or could not be served, or the call was made in a forked child."
 );
 
 fn of_kind(cause: &Cause, text: String) -> PyErr {
@@ -56,6 +56,31 @@ impl<T> OrRaise<T> for gdr_window::Result<T> {
     #[inline]
     fn or_raise(self) -> PyResult<T> {
         self.map_err(exception)
+    }
+}
+
+#[cold]
+fn network_exception(error: rdma::Error) -> PyErr {
+    use rdma::Error::*;
+    let text = error.to_string();
+    match error.reason() {
+        Gpu(cause) => of_kind(cause, text),
+        NotExposed { .. } => PyKeyError::new_err(text),
+        RowOutOfBounds { .. } => PyIndexError::new_err(text),
+        LengthsDiffer { .. } | EndpointClosed => PyValueError::new_err(text),
+        ReadOnly { .. } | WrongKey { .. } => PyPermissionError::new_err(text),
+        TimedOut { .. } | Unresponsive { .. } => PyTimeoutError::new_err(text),
+        Listen { cause, .. } => PyOSError::new_err((cause.raw_os_error(), text)),
+        KeyFile { .. } | NoDevice { .. } | Call { .. } => PyOSError::new_err(text),
+        Cancelled | Replaced | Unserved { .. } => Error::new_err(text),
+        _ => PyConnectionError::new_err(text),
+    }
+}
+
+impl<T> OrRaise<T> for rdma::Result<T> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(network_exception)
     }
 }
 

@@ -28,6 +28,7 @@ mod buffer;
 
 mod functions;
 mod gpu;
+mod network;
 
 /// The compiled part of `gdr_window`. Import its names from there.
 #[pyo3::pymodule]
@@ -39,6 +40,7 @@ mod _native {
         functions::{adopt, copy},
         gpu::Gpu,
         lease::Lease,
+        network::{Doorbell, Endpoint, Notification, Peer, Request},
     };
 
     #[pymodule_export]

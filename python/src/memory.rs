@@ -9,8 +9,9 @@ use gdr_window::Buffer;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyValueError, prelude::*};
 
 use crate::{
-    arrays::{Adopted, Producer, Tensor, wait_for_consumers},
+    arrays::{Adopted, Producer, Tensor, Watch, follow_consumers},
     errors::OrRaise,
+    streams,
 };
 
 /// Keeps a tensor's storage during a call, even if another thread gives the tensor a new one.
@@ -71,6 +72,13 @@ impl Memory {
             .map(Held)
     }
 
+    /// Does that check, and returns what repeats it on any thread, if the memory is a tensor's.
+    pub fn watch(&self, py: Python) -> PyResult<Option<Watch>> {
+        self.tensor()
+            .map(|tensor| Watch::new(py, tensor))
+            .transpose()
+    }
+
     #[inline]
     pub fn check_writable(&self) -> PyResult<()> {
         if self.is_read_only {
@@ -93,14 +101,24 @@ impl Memory {
     /// Waits for the current stream of each library that may have queued work on the memory.
     #[inline]
     pub fn wait(&self, py: Python) -> PyResult<()> {
+        self.follow(py, |_, stream| streams::wait_for(py, &self.buffer, stream))
+    }
+
+    /// Gives `follow` each of those streams, after its GPU's number.
+    #[inline]
+    pub fn follow(
+        &self,
+        py: Python,
+        mut follow: impl FnMut(u32, usize) -> PyResult<()>,
+    ) -> PyResult<()> {
         let Some(index) = self.index else {
             return Ok(());
         };
         if let Some(producer) = &self.producer {
-            producer.wait(py, &self.buffer, index)?;
+            producer.follow(py, &self.buffer, index, |stream| follow(index, stream))?;
         }
         if self.is_given_out.load(Relaxed) {
-            wait_for_consumers(py, &self.buffer, index)
+            follow_consumers(py, index, |stream| follow(index, stream))
         } else {
             Ok(())
         }

@@ -49,3 +49,8 @@ pub fn get(py: Python, index: u32) -> PyResult<Gpu> {
     let newest = handles(py).get(&index).cloned();
     newest.map_or_else(|| open(py, index, Gpu::builder(), None), Ok)
 }
+
+/// Returns each GPU that is open, with its CUDA number.
+pub fn all(py: Python) -> BTreeMap<u32, Gpu> {
+    handles(py).clone()
+}

@@ -1,6 +1,6 @@
-//! Converts the table of a batch.
+//! Converts the table of a batch or a request.
 
-use gdr_window::Row;
+use gdr_window::rdma;
 use pyo3::{
     exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError},
     intern,
@@ -10,13 +10,30 @@ use pyo3::{
 
 use crate::arrays::{Array, Role, tuple};
 
-const MEANING: &str = "a host offset, a buffer offset and a length";
+/// A row of three numbers.
+pub trait Row {
+    const MEANING: &str;
 
-fn row([host_offset, buffer_offset, len]: [u64; 3]) -> Row {
-    Row {
-        host_offset,
-        buffer_offset,
-        len,
+    fn new(numbers: [u64; 3]) -> Self;
+}
+
+impl Row for gdr_window::Row {
+    const MEANING: &str = "a host offset, a buffer offset and a length";
+
+    fn new([host_offset, buffer_offset, len]: [u64; 3]) -> Self {
+        Self {
+            host_offset,
+            buffer_offset,
+            len,
+        }
+    }
+}
+
+impl Row for rdma::Row {
+    const MEANING: &str = "a local offset, a remote offset and a length";
+
+    fn new(numbers: [u64; 3]) -> Self {
+        numbers.into()
     }
 }
 
@@ -27,7 +44,7 @@ fn out_of_range(index: usize, number: impl std::fmt::Display) -> PyErr {
     ))
 }
 
-fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
+fn of_array<R: Row>(table: &Bound<PyAny>) -> PyResult<Vec<R>> {
     let Array::Host(array) = Array::of(table, Role::Source)? else {
         return Err(PyTypeError::new_err(
             "the ranges are on a GPU; move them to host memory",
@@ -39,8 +56,9 @@ fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
         [count, 3] => count,
         ref shape => {
             return Err(PyValueError::new_err(format!(
-                "the ranges have shape {}, and not (n, 3); each row is {MEANING}",
-                tuple(shape)
+                "the ranges have shape {}, and not (n, 3); each row is {}",
+                tuple(shape),
+                R::MEANING
             )));
         }
     };
@@ -58,7 +76,7 @@ fn of_array(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
             let number = integer_at(&[index, column]);
             u64::try_from(number).map_err(|_| out_of_range(index as usize, number))
         };
-        rows.push(row([number(0)?, number(1)?, number(2)?]));
+        rows.push(R::new([number(0)?, number(1)?, number(2)?]));
     }
     Ok(rows)
 }
@@ -70,8 +88,8 @@ fn is_set_or_dict(object: &Bound<PyAny>) -> bool {
         || object.is_instance_of::<PyDict>()
 }
 
-fn of_triple(index: usize, triple: &Bound<PyAny>) -> PyResult<Row> {
-    let describe = |fault: &str| format!("row {index} {fault}; it must be {MEANING}");
+fn of_triple<R: Row>(index: usize, triple: &Bound<PyAny>) -> PyResult<R> {
+    let describe = |fault: &str| format!("row {index} {fault}; it must be {}", R::MEANING);
     let (Ok(items), false) = (triple.try_iter(), is_set_or_dict(triple)) else {
         return Err(PyTypeError::new_err(describe("is not a sequence")));
     };
@@ -88,12 +106,12 @@ fn of_triple(index: usize, triple: &Bound<PyAny>) -> PyResult<Row> {
     let numbers: Vec<_> = items.take(4).map(number).collect::<PyResult<_>>()?;
     let numbers = numbers.try_into();
     numbers
-        .map(row)
+        .map(R::new)
         .map_err(|_| PyValueError::new_err(describe("does not have three numbers")))
 }
 
 /// Returns a copy of the rows, which no other thread can change once they have been checked.
-pub fn rows(table: &Bound<PyAny>) -> PyResult<Vec<Row>> {
+pub fn rows<R: Row>(table: &Bound<PyAny>) -> PyResult<Vec<R>> {
     if table.hasattr(intern!(table.py(), "shape"))? {
         return of_array(table);
     }

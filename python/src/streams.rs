@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use gdr_window::{Buffer, Stream};
+use gdr_window::{Buffer, Gpu, Stream, StreamMark};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     intern,
@@ -16,12 +16,20 @@ use crate::{arguments::unsigned, errors::OrRaise};
 /// How often a long wait looks for Ctrl-C.
 pub const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 
+fn borrow<'a>(handle: usize) -> Stream<'a> {
+    // SAFETY: whoever names a stream keeps it alive during the call, as with every CUDA binding.
+    unsafe { Stream::from_raw(std::ptr::with_exposed_provenance_mut(handle)) }
+}
+
+/// Marks the end of the work that a `CUstream` has now.
+pub fn mark(gpu: &Gpu, handle: usize) -> PyResult<StreamMark> {
+    gpu.mark(borrow(handle)).or_raise()
+}
+
 /// Waits for the work that a `CUstream` has now. It releases the GIL unless the stream is idle.
 #[inline]
 pub fn wait_for(py: Python, buffer: &Buffer, handle: usize) -> PyResult<()> {
-    // SAFETY: whoever names a stream keeps it alive during the call, as with every CUDA binding.
-    let stream = unsafe { Stream::from_raw(std::ptr::with_exposed_provenance_mut(handle)) };
-    let Some(mut work) = buffer.work_on(stream).or_raise()? else {
+    let Some(mut work) = buffer.work_on(borrow(handle)).or_raise()? else {
         return Ok(());
     };
     while !py.detach(|| work.wait(SIGNAL_PERIOD)).or_raise()? {

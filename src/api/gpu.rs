@@ -2,7 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{buffer::Buffer, builder::GpuBuilder, stream::OwnedStream, swap::HostBuffer};
+use super::{
+    buffer::Buffer,
+    builder::GpuBuilder,
+    stream::{OwnedStream, Stream, StreamMark},
+    swap::HostBuffer,
+};
 use crate::{
     device::{self, Memory},
     error::{Error, Rejected, Result},
@@ -180,6 +185,17 @@ impl Gpu {
     pub fn create_stream(&self) -> Result<OwnedStream> {
         let stream = device::OwnedStream::new(&self.handle.get()?.gpu.device)?;
         Ok(OwnedStream(ProcessLocal::new(stream)))
+    }
+
+    /// Marks the end of the work that is queued on `stream`, so that an endpoint can follow it. It
+    /// never blocks.
+    ///
+    /// # Errors
+    ///
+    /// The stream's work failed, or the stream is capturing a graph.
+    #[doc(alias = "cuEventRecord")]
+    pub fn mark<'a>(&self, stream: impl Into<Stream<'a>>) -> Result<StreamMark> {
+        stream.into().mark(&self.handle.get()?.gpu.device)
     }
 
     /// Loads the kernel with which [`Route::Auto`](crate::Route::Auto) scatters small ranges,

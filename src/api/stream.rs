@@ -5,7 +5,10 @@ use std::{
     ffi::c_void,
     io,
     marker::PhantomData,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -81,6 +84,47 @@ impl<'a> Stream<'a> {
             end: ProcessLocal::new(None),
             device: ProcessLocal::new(device.clone()),
         }))
+    }
+
+    /// Marks the end of the work that the stream has now.
+    pub(super) fn mark(self, device: &Arc<dyn Device>) -> Result<StreamMark> {
+        if self.work(device)?.is_none() {
+            return Ok(StreamMark(None));
+        }
+        let end = Event::new(device)?;
+        // SAFETY: a `Stream` is live for its lifetime.
+        unsafe { end.record(self.raw) }?;
+        Ok(StreamMark(Some(ProcessLocal::new(Arc::new((
+            end,
+            false.into(),
+        ))))))
+    }
+}
+
+/// The end of the work that a stream had at one moment. From [`Gpu::mark`](crate::Gpu::mark). It
+/// may outlive the stream, and clones are handles to the same mark.
+#[derive(Clone, derive_more::Debug)]
+#[debug("StreamMark")]
+pub struct StreamMark(
+    /// The event, and whether it has been seen to be done. An idle stream needs none.
+    Option<ProcessLocal<Arc<(Event, AtomicBool)>>>,
+);
+
+impl StreamMark {
+    /// Says whether that work has ended. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// The work failed.
+    pub fn is_reached(&self) -> Result<bool> {
+        let Some(marked) = &self.0 else {
+            return Ok(true);
+        };
+        let (end, is_done) = &**marked.get()?;
+        if !is_done.load(Relaxed) && end.is_done()? {
+            is_done.store(true, Relaxed);
+        }
+        Ok(is_done.load(Relaxed))
     }
 }
 

@@ -81,11 +81,11 @@ pub const GDRW_ERROR_SIZE_MISMATCH: gdrw_status = 31;
 pub const GDRW_ERROR_PROTOCOL: gdrw_status = 32;
 /// The NIC completed a work request in error.
 pub const GDRW_ERROR_COMPLETION: gdrw_status = 33;
-/// An earlier failure has ended this connection.
+/// An earlier failure has ended this connection, or the endpoint is closed.
 pub const GDRW_ERROR_ENDED: gdrw_status = 34;
 /// A file is too short, or could not be read or written.
 pub const GDRW_ERROR_FILE: gdrw_status = 35;
-/// A canceller ended the wait.
+/// A canceller ended the wait; or a request was cancelled, or its connection closed from this side.
 pub const GDRW_ERROR_CANCELLED: gdrw_status = 36;
 /// The receiver does not want this transfer or frame stream, or the transfer has failed its check.
 /// The text has the receiver's reason, if it gave one.
@@ -106,6 +106,12 @@ pub const GDRW_ERROR_UNRESPONSIVE: gdrw_status = 43;
 pub const GDRW_ERROR_RESOLVE: gdrw_status = 44;
 /// One end insists on a transport that the other cannot or will not use.
 pub const GDRW_ERROR_NO_TRANSPORT: gdrw_status = 45;
+/// Nothing is exposed under this name, or it was withdrawn while the request was under way.
+pub const GDRW_ERROR_NOT_EXPOSED: gdrw_status = 46;
+/// A request would write to an array that peers may only read.
+pub const GDRW_ERROR_READ_ONLY: gdrw_status = 47;
+/// An endpoint cannot serve a request. The text has its reason, such as memory that was freed.
+pub const GDRW_ERROR_UNSERVED: gdrw_status = 48;
 
 /// An error as C sees it.
 #[derive(Default)]
@@ -197,10 +203,10 @@ impl From<crate::rdma::Error> for Failure {
             Disconnected => GDRW_ERROR_DISCONNECTED,
             PeerFailed { .. } => GDRW_ERROR_PEER_FAILED,
             Version { .. } => GDRW_ERROR_VERSION,
-            SizeMismatch { .. } => GDRW_ERROR_SIZE_MISMATCH,
+            SizeMismatch { .. } | LengthsDiffer { .. } => GDRW_ERROR_SIZE_MISMATCH,
             Protocol { .. } => GDRW_ERROR_PROTOCOL,
             Completion { .. } => GDRW_ERROR_COMPLETION,
-            Ended => GDRW_ERROR_ENDED,
+            Ended | EndpointClosed => GDRW_ERROR_ENDED,
             Cancelled => GDRW_ERROR_CANCELLED,
             Declined | Refused { .. } => GDRW_ERROR_DECLINED,
             WrongKey { .. } => GDRW_ERROR_WRONG_KEY,
@@ -210,7 +216,12 @@ impl From<crate::rdma::Error> for Failure {
             Resolve { .. } => GDRW_ERROR_RESOLVE,
             NoTransport { .. } => GDRW_ERROR_NO_TRANSPORT,
             TooManyConnections { .. } => GDRW_ERROR_TOO_MANY_CONNECTIONS,
-            Call { .. } | Callback { .. } | Transfer { .. } => GDRW_ERROR_CALL,
+            NotExposed { .. } => GDRW_ERROR_NOT_EXPOSED,
+            ReadOnly { .. } => GDRW_ERROR_READ_ONLY,
+            RowOutOfBounds { .. } => GDRW_ERROR_OUT_OF_BOUNDS,
+            Unserved { .. } => GDRW_ERROR_UNSERVED,
+            Replaced => GDRW_ERROR_FREED,
+            Call { .. } | Callback { .. } | Transfer { .. } | Request { .. } => GDRW_ERROR_CALL,
             Gpu(cause) => code(cause),
         };
         let done = if let Transfer { delivered, .. } = error {

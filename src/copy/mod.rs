@@ -24,6 +24,8 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering::Relaxed},
 };
 
+#[cfg(feature = "rdma")]
+pub(crate) use self::runs::{any_overlap, survivors};
 pub(crate) use self::{
     arch::{full_fence, store_fence},
     chunks::{Chunks, HostSide, Shortfall},

@@ -16,8 +16,8 @@ use crate::{
 
 /// With shorter chunks, the threads spend much of their time waiting for the engine.
 const CHUNK: usize = 1 << 20;
-/// Each buffer has two chunks, which makes 64 MiB in all.
-const BUFFERS: usize = 32;
+/// Each buffer has two chunks, which makes 48 MiB in all.
+const BUFFERS: usize = 24;
 
 pub(crate) struct Relay(Staging);
 
@@ -135,7 +135,19 @@ impl Relay {
         self.with_buffer(span, |buffer| buffer.read(span, sink))
     }
 
-    /// Has `source` fill a checked range in the same way.
+    /// Lends `work` one chunk, whose length is a multiple of 128 KiB. `None` means that no staging
+    /// buffer is free.
+    pub fn with_chunk<T>(&self, work: impl FnOnce(&mut [u8]) -> T) -> Option<T> {
+        let taken = self.0.take(true).ok()?;
+        let done = taken.buffer.as_ref().map(|buffer| {
+            // SAFETY: the buffer was idle, and is ours alone until it is given back.
+            work(unsafe { slice::from_raw_parts_mut(buffer.chunk(0), buffer.chunk_len()) })
+        });
+        self.0.give_back(taken);
+        done
+    }
+
+    /// Has `source` fill a checked range as `read` empties one.
     pub fn write<E: From<Error>>(
         &self,
         span: &Range<u64>,

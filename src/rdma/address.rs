@@ -22,6 +22,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub(super) fn port(&self) -> u16 {
+        self.port
+    }
+
     /// Looks the host up, and returns at least one address.
     pub(super) fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let found = (self.host.as_str(), self.port).to_socket_addrs();
@@ -36,12 +40,9 @@ impl Address {
         }
         Ok(addresses)
     }
-}
 
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
+    /// Reads an address, whose port is `default_port` unless it names one.
+    pub(super) fn parse(text: &str, default_port: u16) -> Result<Self> {
         let text = text.trim();
         let (host, port) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             Some((host, "")) => (host, None),
@@ -56,7 +57,7 @@ impl FromStr for Address {
         let is_stray = |character: char| {
             character.is_whitespace() || character.is_control() || "/[]".contains(character)
         };
-        match port.map_or(Ok(DEFAULT_PORT), |port| port.trim().parse()) {
+        match port.map_or(Ok(default_port), |port| port.trim().parse()) {
             Ok(port) if !host.is_empty() && !host.contains(is_stray) => Ok(Self {
                 host: host.into(),
                 port,
@@ -68,6 +69,14 @@ impl FromStr for Address {
                 ),
             )),
         }
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text, DEFAULT_PORT)
     }
 }
 

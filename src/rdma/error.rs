@@ -1,6 +1,6 @@
 //! What can go wrong on a connection.
 
-use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 /// The result of a call on a connection.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -193,6 +193,10 @@ pub enum Error {
         cause: io::Error,
     },
 
+    /// This side has closed the endpoint.
+    #[error("the endpoint is closed")]
+    EndpointClosed,
+
     /// An earlier failure has ended this connection.
     #[error("this connection has ended after an earlier failure; connect anew")]
     Ended,
@@ -214,8 +218,9 @@ pub enum Error {
         cause: Box<Error>,
     },
 
-    /// A [`Canceller`](super::Canceller) ended the wait.
-    #[error("the wait was cancelled")]
+    /// A [`Canceller`](super::Canceller) ended the wait; or a request was cancelled, or its
+    /// connection closed from this side.
+    #[error("the wait or the request was cancelled")]
     Cancelled,
 
     /// The receiver does not want this transfer or frame stream, and gives no reason.
@@ -239,6 +244,75 @@ pub enum Error {
     TooManyConnections {
         /// The [limit](super::Options::max_connections).
         limit: usize,
+    },
+
+    /// Nothing is exposed under this name, or it was withdrawn while the request was under way.
+    #[error("the name {name:?} is not exposed, or has been withdrawn; list the names that are")]
+    #[non_exhaustive]
+    NotExposed {
+        /// The name.
+        name: String,
+    },
+
+    /// A request would write to an array that peers may only read.
+    #[error("the peer has exposed {name:?} as read-only; it must expose it as writable")]
+    #[non_exhaustive]
+    ReadOnly {
+        /// The name.
+        name: String,
+    },
+
+    /// A row of a request does not fit one of its arrays. No byte has moved.
+    #[error(
+        "row {row} for {name:?} ends at byte {end}, but the {} array has only {len} bytes",
+        if *is_remote { "peer's" } else { "local" }
+    )]
+    #[non_exhaustive]
+    RowOutOfBounds {
+        /// The name in the row's part.
+        name: String,
+        /// The row's index in that part.
+        row: usize,
+        /// Where the row ends.
+        end: u64,
+        /// The array's length.
+        len: u64,
+        /// Whether that array is the peer's.
+        is_remote: bool,
+    },
+
+    /// A request has no rows for an array whose length is not that of the peer's.
+    #[error(
+        "the local array has {local} bytes, but the peer's {name:?} has {remote}; give both one size, or give rows"
+    )]
+    #[non_exhaustive]
+    LengthsDiffer {
+        /// The name.
+        name: String,
+        /// The length of the local array.
+        local: u64,
+        /// The length of the peer's.
+        remote: u64,
+    },
+
+    /// An endpoint says why it cannot serve a request, such as that its array has been freed.
+    #[error("the peer cannot serve the request: {}", escaped(reason))]
+    #[non_exhaustive]
+    Unserved {
+        /// The peer's own text. Escape it before you show it, as this error's `Display` does.
+        reason: String,
+    },
+
+    /// An array has failed [its check](super::Array::checked_by).
+    #[error("the array's memory has been freed, resized or replaced; pass or expose it again")]
+    Replaced,
+
+    /// An endpoint's request has failed. Its [`reason`](Self::reason) says why.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Request {
+        /// What stopped it, and perhaps other requests too.
+        cause: Arc<Error>,
     },
 }
 
@@ -264,12 +338,13 @@ pub(super) fn system<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -
 }
 
 impl Error {
-    /// What stopped a [`Transfer`](Self::Transfer); or any other error itself.
+    /// What stopped a [`Transfer`](Self::Transfer) or a [`Request`](Self::Request); or any other
+    /// error itself.
     pub fn reason(&self) -> &Self {
-        if let Self::Transfer { cause, .. } = self {
-            cause
-        } else {
-            self
+        match self {
+            Self::Transfer { cause, .. } => cause,
+            Self::Request { cause } => cause,
+            _ => self,
         }
     }
 

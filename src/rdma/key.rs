@@ -35,6 +35,7 @@ enum Origin {
     Program,
     Variable,
     File(PathBuf),
+    Ticket,
 }
 
 /// The secret that both ends of a connection prove to each other. Its `Debug` does not show it.
@@ -70,6 +71,11 @@ impl Key {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Self::read(path, File::open(path).map_err(unusable(path))?)
+    }
+
+    /// The key that a ticket's secret stands for.
+    pub(super) fn of_ticket(secret: &[u8; 32]) -> Result<Self> {
+        Self::of_bytes(secret, Origin::Ticket).map_err(|reason| Error::invalid("ticket", reason))
     }
 
     /// The errors of this and of `of_text` never quote the key.
@@ -163,6 +169,10 @@ impl Key {
             Origin::Variable => (
                 VARIABLE.into(),
                 "give that variable the same value at the peer".into(),
+            ),
+            Origin::Ticket => (
+                "a ticket".into(),
+                "get a new one, since a ticket is good only for the endpoint that made it".into(),
             ),
             Origin::File(path) => (
                 format!("{path:?}"),

@@ -1,6 +1,8 @@
 //! Sends device buffers of any size between machines, over RDMA or TCP.
 //!
-//! A [`Receiver`] grants parts of its buffer, and a [`Sender`] writes into them. One connection
+//! An [`Endpoint`] exposes arrays by name, and its peers read and write any rows of them.
+//!
+//! For one range at a time, a [`Receiver`] grants parts of its buffer, and a [`Sender`] writes into them. One connection
 //! carries any number of transfers, one after another. It uses RDMA where both ends can, and then
 //! each side slides a few registered slots within its own budget. Otherwise it uses TCP.
 //!
@@ -46,6 +48,7 @@ mod error;
 mod address;
 mod counters;
 mod key;
+pub mod limits;
 mod poll;
 
 mod settings;
@@ -55,6 +58,8 @@ mod protocol;
 mod transport;
 
 mod memory;
+
+mod connections;
 
 mod endpoint;
 
@@ -66,16 +71,17 @@ mod tests;
 pub use self::protocol::model::fuzz;
 pub use self::{
     address::Address,
-    counters::Counters,
-    endpoint::{
+    connections::{
         ConnectionId, Event, FrameSender, Incoming, Listener, Options, Outgoing, Receiver, Report,
         Sender, Server,
     },
+    counters::Counters,
+    endpoint::{Endpoint, Exposure, Notification, Peer, Plan, Request, Row},
     error::{Error, Result},
     key::Key,
-    memory::{Frame, FrameRing, FrameRingBuilder, Ring},
+    memory::{Array, Frame, FrameRing, FrameRingBuilder, HostArray, Ring},
     poll::Canceller,
-    protocol::Offer,
+    protocol::{Offer, wire::Listing},
     settings::{Mode, Transport},
     transport::{
         ConnectionInfo, Path,

@@ -66,6 +66,8 @@ pub(super) struct Settings {
     pub pcie_mapping: bool,
     pub ack_timeout: Option<u8>,
     pub retry_count: Option<u8>,
+    /// An endpoint sets this for itself.
+    pub is_endpoint: bool,
 }
 
 impl Default for Settings {
@@ -89,6 +91,7 @@ impl Default for Settings {
             pcie_mapping: false,
             ack_timeout: None,
             retry_count: None,
+            is_endpoint: false,
         }
     }
 }

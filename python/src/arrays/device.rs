@@ -85,7 +85,11 @@ impl Adopted {
         })
     }
 
-    fn of_dlpack(array: &Bound<PyAny>, index: u32) -> PyResult<Self> {
+    fn of_dlpack(
+        array: &Bound<PyAny>,
+        index: u32,
+        follow: impl FnOnce(&Self, usize) -> PyResult<()>,
+    ) -> PyResult<Self> {
         if !libraries::is_jax_array(array)? {
             let exported = dlpack::export(array, Some(-1))?;
             return Self::new(
@@ -98,11 +102,7 @@ impl Adopted {
         // An immutable array has no value before its work has ended.
         let (exported, stream) = export_with_stream(array, index)?;
         let adopted = Self::new(index, exported.layout, &exported.capsule, Producer::Jax)?;
-        streams::wait_for(
-            array.py(),
-            &adopted.buffer,
-            stream.as_raw().expose_provenance(),
-        )?;
+        follow(&adopted, stream.as_raw().expose_provenance())?;
         Ok(adopted)
     }
 }
@@ -110,6 +110,17 @@ impl Adopted {
 impl DeviceArray<'_> {
     /// Only for JAX does this wait for any work.
     pub fn adopt(self, py: Python) -> PyResult<Adopted> {
+        self.adopt_with(py, |adopted, stream| {
+            streams::wait_for(py, &adopted.buffer, stream)
+        })
+    }
+
+    /// Does that without waiting. `follow` gets the stream that is computing a JAX array's value.
+    pub fn adopt_with(
+        self,
+        py: Python,
+        follow: impl FnOnce(&Adopted, usize) -> PyResult<()>,
+    ) -> PyResult<Adopted> {
         match self {
             Self::Torch(tensor, layout, index) => {
                 let owner = tensor.object().bind(py).clone();
@@ -120,7 +131,7 @@ impl DeviceArray<'_> {
                 let (layout, owner) = interface::read(&array, &cuda_interface(&array)?)?;
                 Adopted::new(index, layout, &owner, Producer::Cupy)
             }
-            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index),
+            Self::Dlpack(array, index) => Adopted::of_dlpack(&array, index, follow),
             Self::Interface(array) => {
                 let (layout, owner) = interface::read(&array, &cuda_interface(&array)?)?;
                 // An empty array is on no GPU. For any other that CUDA does not know, adopting
@@ -151,38 +162,47 @@ impl Producer {
         }
     }
 
-    /// Waits for the work on the array's current stream. `index` is the GPU's number.
+    /// Gives `follow` the array's current stream. `index` is the GPU's number.
     #[inline]
-    pub fn wait(&self, py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
-        let wait_for = |handle| streams::wait_for(py, buffer, handle);
+    pub fn follow(
+        &self,
+        py: Python,
+        buffer: &Buffer,
+        index: u32,
+        mut follow: impl FnMut(usize) -> PyResult<()>,
+    ) -> PyResult<()> {
         match self {
-            Self::Torch(_) => wait_for(torch::current_stream(py, index)?),
-            Self::Cupy => libraries::cupy_stream(py, index)?.map_or(Ok(()), wait_for),
+            Self::Torch(_) => follow(torch::current_stream(py, index)?),
+            Self::Cupy => libraries::cupy_stream(py, index)?.map_or(Ok(()), follow),
             Self::Jax => Ok(()),
             Self::Dlpack(array) => {
                 let (exported, stream) = export_with_stream(array.bind(py), index)?;
                 check_unmoved(buffer, &exported.layout)?;
-                wait_for(stream.as_raw().expose_provenance())
+                follow(stream.as_raw().expose_provenance())
             }
             Self::Interface(array) => {
                 let interface = cuda_interface(array.bind(py))?;
                 check_unmoved(buffer, &interface::read(array.bind(py), &interface)?.0)?;
-                interface::stream(&interface)?.map_or(Ok(()), wait_for)
+                interface::stream(&interface)?.map_or(Ok(()), follow)
             }
         }
     }
 }
 
-/// Waits for the streams on which a library that was given a buffer's address would queue work from
-/// this thread. No protocol tells who has taken it, so these are the current streams of PyTorch and
-/// CuPy, or else the default.
-pub fn wait_for_consumers(py: Python, buffer: &Buffer, index: u32) -> PyResult<()> {
+/// Gives `follow` the streams on which a library that was given a buffer's address would queue work
+/// from this thread. No protocol tells who has taken it, so these are the current streams of
+/// PyTorch and CuPy, or else the default.
+pub fn follow_consumers(
+    py: Python,
+    index: u32,
+    mut follow: impl FnMut(usize) -> PyResult<()>,
+) -> PyResult<()> {
     let torch = torch::uses_cuda(py)?
         .then(|| torch::current_stream(py, index))
         .transpose()?;
     let cupy = libraries::cupy_stream(py, index)?;
     let first = torch.or(cupy).unwrap_or(0);
-    streams::wait_for(py, buffer, first)?;
+    follow(first)?;
     cupy.filter(|&stream| stream != first)
-        .map_or(Ok(()), |stream| streams::wait_for(py, buffer, stream))
+        .map_or(Ok(()), follow)
 }

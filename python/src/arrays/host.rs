@@ -1,9 +1,13 @@
 //! Arrays in host memory, and Python's buffer protocol, through which most of them come.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, ptr, slice};
+use std::{
+    ffi::CStr,
+    ptr::{self, NonNull},
+    slice,
+};
 
-use gdr_window::strided;
+use gdr_window::{rdma, strided};
 use pyo3::{exceptions::PyValueError, ffi, intern, prelude::*, types::PyBytes};
 
 use super::{
@@ -11,24 +15,31 @@ use super::{
     interface,
     layout::{DType, Layout, Strided, holds_objects},
     torch::Tensor,
+    watch::Watch,
 };
 
 /// An export by the buffer protocol. It is boxed since it may point into itself. PyO3's own type
 /// for it refuses scalars and ctypes arrays.
-struct View<'py>(Box<ffi::Py_buffer>, Python<'py>);
+///
+/// Its drop needs the GIL. So it is kept only beside the GIL's token, or as a Python object.
+#[pyclass(frozen, module = "gdr_window")]
+struct View(Box<ffi::Py_buffer>);
 
-impl Drop for View<'_> {
+// SAFETY: the export never changes, and may be released by any thread that holds the GIL.
+unsafe impl Send for View {}
+// SAFETY: as above.
+unsafe impl Sync for View {}
+
+impl Drop for View {
     fn drop(&mut self) {
-        // SAFETY: the export succeeded, this is its one release, and the token shows that we hold
-        // the GIL.
+        // SAFETY: the export succeeded, this is its one release, and we hold the GIL.
         unsafe { ffi::PyBuffer_Release(&mut *self.0) }
     }
 }
 
 /// What keeps an array's memory in place.
-#[allow(dead_code, reason = "most of it is only held")]
 enum Owner<'py> {
-    View(View<'py>),
+    View(View, Python<'py>),
     Object(Bound<'py, PyAny>),
     /// A tensor, and the capsule that keeps its storage.
     Torch(Tensor, Bound<'py, PyAny>),
@@ -63,7 +74,7 @@ impl<'py> HostArray<'py> {
         {
             return Err(PyErr::fetch(py));
         }
-        let view = View(raw, py);
+        let view = View(raw);
         let raw = &*view.0;
         let axes = |numbers: *mut isize| {
             if numbers.is_null() {
@@ -90,7 +101,7 @@ impl<'py> HostArray<'py> {
         };
         Ok(Some(Self {
             layout: strided.into_layout()?,
-            owner: Owner::View(view),
+            owner: Owner::View(view, py),
         }))
     }
 
@@ -166,6 +177,28 @@ impl<'py> HostArray<'py> {
         let bytes = ptr::slice_from_raw_parts_mut(self.start(), self.layout.extent as usize);
         // SAFETY: as in `bytes` and `bytes_mut`. The array's elements are all in one allocation.
         unsafe { strided::Array::host_raw(bytes, elements) }
+    }
+
+    /// Returns a contiguous array as one that an endpoint's threads may keep. A destination must
+    /// have passed `check_writable`.
+    pub fn into_shared(self) -> PyResult<rdma::Array> {
+        let start = NonNull::new(self.start()).unwrap_or(NonNull::dangling());
+        let bytes = NonNull::slice_from_raw_parts(start, self.contiguous_len());
+        let (owner, watch) = match self.owner {
+            Owner::View(view, py) => (Py::new(py, view)?.into_any(), None),
+            Owner::Object(object) => (object.unbind(), None),
+            Owner::Torch(tensor, capsule) => {
+                let watch = Watch::new(capsule.py(), &tensor)?;
+                (capsule.unbind(), Some(watch))
+            }
+        };
+        // SAFETY: as in `bytes` and `bytes_mut`. If another thread drops the owner, PyO3 puts that
+        // off until it has the GIL.
+        let array = rdma::Array::from(&unsafe { rdma::HostArray::from_raw(bytes, owner) });
+        Ok(match watch {
+            Some(watch) => array.checked_by(move || watch.is_unchanged()),
+            None => array,
+        })
     }
 
     /// Returns a function from an element's indices to its value, if the elements are integers.

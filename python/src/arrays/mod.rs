@@ -7,15 +7,17 @@ mod interface;
 mod layout;
 mod libraries;
 mod torch;
+mod watch;
 
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
 use self::dlpack::Location;
 pub use self::{
-    device::{Adopted, DeviceArray, Producer, wait_for_consumers},
+    device::{Adopted, DeviceArray, Producer, follow_consumers},
     host::{HostArray, new_bytes},
     layout::{DType, Layout, Role, tuple},
     torch::Tensor,
+    watch::Watch,
 };
 use crate::exit;
 

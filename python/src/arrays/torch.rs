@@ -93,6 +93,15 @@ impl Tensor {
         &self.tensor
     }
 
+    /// Returns how many bytes its storage must have.
+    pub(super) fn storage_len(&self) -> u64 {
+        if self.start == self.end {
+            0
+        } else {
+            self.end - self.storage_start
+        }
+    }
+
     /// Whether the tensor still starts where it did, and `storage` still holds its bytes there.
     #[inline]
     fn is_in(&self, storage: &Bound<PyAny>) -> PyResult<bool> {

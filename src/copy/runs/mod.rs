@@ -6,6 +6,8 @@ mod summary;
 
 use std::{ops::Range, ptr, slice};
 
+#[cfg(feature = "rdma")]
+pub(crate) use self::overlap::{any_overlap, survivors};
 pub(crate) use self::{chunk::RunsChunk, summary::Summary};
 use super::{HostData, Team};
 use crate::{error::Result, range};

@@ -96,10 +96,27 @@ pub(super) fn exists(list: &RunList) -> bool {
     overlaps.contains(&true) || overlap_and_hull(hulls).0
 }
 
+/// Whether any two of these ranges overlap. None of them is empty.
+#[cfg(feature = "rdma")]
+pub(crate) fn any_overlap(ranges: Vec<Range<u64>>) -> bool {
+    overlap_and_hull(ranges).0
+}
+
 /// Returns the parts of the runs that no later run overwrites, in the order of their destinations.
 pub(super) fn remove(list: &RunList) -> Vec<Run> {
     let destination = |index| list.get(index).destination(list.is_read);
-    let mut starts = Vec::from_iter((0..list.count).map(|index| (destination(index).start, index)));
+    survivors(list.count, destination, |index, offsets| {
+        list.get(index).part(offsets)
+    })
+}
+
+/// Does that for any `count` writes. `part` gets the number of one, and offsets within it.
+pub(crate) fn survivors<T>(
+    count: usize,
+    destination: impl Fn(usize) -> Range<u64>,
+    part: impl Fn(usize, Range<u64>) -> T,
+) -> Vec<T> {
+    let mut starts = Vec::from_iter((0..count).map(|index| (destination(index).start, index)));
     starts.sort_unstable();
     let mut starts = starts.into_iter().peekable();
     // The sweep has come to `at`. Of the runs that start at or before it, the latest is on top.
@@ -118,7 +135,7 @@ pub(super) fn remove(list: &RunList) -> Vec<Run> {
             (Some(&latest), _) => {
                 let Range { start, end } = destination(latest);
                 let end = end.min(next_start.unwrap_or(end));
-                parts.push(list.get(latest).part(at - start..end - start));
+                parts.push(part(latest, at - start..end - start));
                 end
             }
             (None, Some(start)) => start,

@@ -1,10 +1,14 @@
-//! The memory at this end of a transfer or a frame stream, and how a link gets to reach it.
+//! The memory at this end of a transfer, a frame stream or a request, and how a link reaches it.
 //!
 //! The state machine knows only positions, and asks for the memory behind them one *part* at a
 //! time. For a NIC a part is registered, and for TCP it is lent.
 
+mod array;
 mod frames;
+mod host_array;
+mod lender;
 mod lent;
+mod packed;
 mod registered;
 mod ring;
 mod storage;
@@ -16,10 +20,19 @@ use std::{
     task::{Poll, Waker},
 };
 
-pub(super) use self::{frames::Producer, ring::MIN_LEN as MIN_RING_LEN, storage::Borrowed};
 pub use self::{
+    array::Array,
     frames::{Frame, FrameRing, FrameRingBuilder},
+    host_array::HostArray,
     ring::Ring,
+};
+pub(super) use self::{
+    frames::Producer,
+    lender::{Cursor, Lender, Loan},
+    packed::Packed,
+    registered::RingAllowance,
+    ring::MIN_LEN as MIN_RING_LEN,
+    storage::Borrowed,
 };
 use self::{lent::LentParts, registered::RegisteredParts};
 use super::{

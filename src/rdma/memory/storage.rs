@@ -19,6 +19,14 @@ use crate::{
     },
 };
 
+/// A small copy may use the window where that is faster, but none depends on it.
+pub(super) fn route_for(buffer: &Buffer) -> Route {
+    match buffer.state.handle.settings.route {
+        Route::Engine => Route::Engine,
+        _ => Route::Auto,
+    }
+}
+
 /// A range of a buffer.
 pub(super) struct GpuRange {
     buffer: Buffer,
@@ -33,14 +41,6 @@ impl GpuRange {
             buffer,
             start,
             needs_flush: false.into(),
-        }
-    }
-
-    /// A small copy may use the window where that is faster, but none depends on it.
-    fn route(&self) -> Route {
-        match self.buffer.state.handle.settings.route {
-            Route::Engine => Route::Engine,
-            _ => Route::Auto,
         }
     }
 
@@ -61,14 +61,14 @@ impl GpuRange {
 impl Storage for GpuRange {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.buffer
-            .read_via(self.route(), self.start + offset, out)?;
+            .read_via(route_for(&self.buffer), self.start + offset, out)?;
         Ok(())
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         if self
             .buffer
-            .write_via(self.route(), self.start + offset, bytes)?
+            .write_via(route_for(&self.buffer), self.start + offset, bytes)?
             == Route::Window
         {
             self.needs_flush.store(true, Relaxed);

@@ -14,12 +14,18 @@ pub(crate) struct Agreement {
     /// Whether TCP may take over if verbs fail.
     pub may_fall_back: bool,
     pub is_plaintext: bool,
+    /// Whether letters may go over the control socket.
+    pub has_mail: bool,
     pub sockets: usize,
     pub mtu: Option<u32>,
 }
 
 impl Agreement {
     pub fn new(sender: &Terms, receiver: &Terms) -> Result<Self> {
+        if sender.is_endpoint != receiver.is_endpoint {
+            let reason = "only one of the two ends is an endpoint; connect an endpoint to an endpoint, and a sender to a listener or a server";
+            return Err(Error::invalid("peer", reason));
+        }
         let insists = |who, transport| (transport, format!("the {who} insists on {transport}"));
         let lacks_rdma = "the receiver cannot use RDMA at this address";
         let (transport, reason) = match (sender.transport, receiver.transport) {
@@ -42,6 +48,7 @@ impl Agreement {
             reason,
             may_fall_back: sender.transport.or(receiver.transport).is_none(),
             is_plaintext: sender.is_plaintext && receiver.is_plaintext,
+            has_mail: sender.is_endpoint,
             sockets: sender.sockets.min(receiver.sockets).into(),
             mtu: [sender.mtu, receiver.mtu]
                 .into_iter()
@@ -62,6 +69,7 @@ mod tests {
             handshake_millis: 0,
             transport,
             is_plaintext: false,
+            is_endpoint: false,
             sockets: 1,
             mtu: 0,
             rdma_port,

@@ -20,6 +20,11 @@ pub(crate) enum MachineEvent {
     Greeted,
     Sending(SendEvent),
     Receiving(ReceiveEvent),
+    /// The peer has finished with the oldest grant of a request. If it `is_void`, it may not have
+    /// written all of it.
+    Filled {
+        is_void: bool,
+    },
 }
 
 /// Any error from it ends the connection.
@@ -63,7 +68,7 @@ impl Machine {
         &mut self.outbox
     }
 
-    fn send(&mut self, message: Message) {
+    pub fn send(&mut self, message: Message) {
         self.outbox().push_back(Transmit::Message(message));
     }
 
@@ -101,6 +106,7 @@ impl Machine {
                 self.timer.restart();
                 return Ok(Some(MachineEvent::Greeted));
             }
+            Message::Filled { is_void } => return Ok(Some(MachineEvent::Filled { is_void })),
             Message::Ping => self.send(Message::Pong),
             Message::Pong if self.is_pinging => self.is_pinging = false,
             Message::Text(bytes) if self.text.len() < MAX_TEXT => self.text.extend(bytes),

@@ -8,6 +8,7 @@
 
 mod agreement;
 mod machine;
+mod mail;
 #[cfg(any(test, fuzzing))]
 pub mod model;
 pub(super) mod noise;
@@ -23,6 +24,7 @@ use self::wire::{FRAME_ALIGNMENT, Message, Room};
 pub(super) use self::{
     agreement::Agreement,
     machine::{Machine, MachineEvent},
+    mail::Mail,
     receive::{ArrivedFrame, ReceiveEvent, RingState},
     send::SendEvent,
     timer::Timeouts,

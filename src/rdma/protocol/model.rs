@@ -11,7 +11,7 @@ use std::{
 use super::{
     Machine, MachineEvent, Offer, Part, ReceiveEvent, RingState, SendEvent, Timeouts, Transmit,
     Write,
-    wire::{self, MAX_TEXT, Message, Packet, Segment, Setup},
+    wire::{self, Body, Letter, MAX_TEXT, Message, Packet, Segment, Setup},
 };
 use crate::{
     range,
@@ -29,7 +29,7 @@ pub(super) const SENDERS_TIMEOUTS: Timeouts = Timeouts {
     ..TIMEOUTS
 };
 /// How many kinds of message there are.
-pub(super) const KINDS: u16 = 18;
+pub(super) const KINDS: u16 = 19;
 /// How many receives a link keeps posted.
 const RECEIVES: usize = 128;
 
@@ -419,7 +419,8 @@ impl World {
     }
 }
 
-/// Decodes `bytes` as each kind of packet, and then reads them as a world and what happens in it.
+/// Decodes `bytes` as each kind of packet and as a letter, and then reads them as a world and what
+/// happens in it.
 pub fn fuzz(bytes: &[u8]) {
     fn check_decoding<P: Packet>(bytes: &[u8]) {
         assert!(
@@ -432,6 +433,12 @@ pub fn fuzz(bytes: &[u8]) {
         check_decoding::<Message>(packet);
         check_decoding::<Setup>(packet);
         check_decoding::<Segment>(packet);
+    }
+    if let Ok(letter) = Letter::decode(bytes) {
+        assert_eq!(letter.encode(), bytes);
+        if let Body::Request(order) = letter.body {
+            assert!(order.check().ok() <= Some(wire::MAX_POSITION));
+        }
     }
     let mut bytes = bytes.iter().map(|&byte| u64::from(byte));
     let mut next = || bytes.next();

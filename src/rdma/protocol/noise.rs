@@ -58,6 +58,19 @@ impl Handshake {
         })
     }
 
+    /// Begins a listener's handshake with the one of `keys` that the peer's greeting was made with.
+    pub fn answer(keys: &[Key], greeting: &[u8]) -> Result<Self> {
+        let mut failure = None;
+        for key in keys {
+            let mut handshake = Self::new(key, false)?;
+            match handshake.read_greeting(greeting) {
+                Ok(()) => return Ok(handshake),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        Err(failure.unwrap_or(Error::Ended))
+    }
+
     pub fn write_greeting(&mut self) -> Result<[u8; GREETING_LEN]> {
         let mut bytes = with_header(GREETING);
         self.state

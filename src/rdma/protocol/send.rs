@@ -110,6 +110,12 @@ impl SendHalf {
         self.send(Message::Offer { len, tag });
     }
 
+    /// Queues a write that is a whole part, and belongs to no transfer or frame.
+    pub fn write(&mut self, write: Write) {
+        self.outbox.push_back(Transmit::Write(write));
+        self.writes.push_back(true);
+    }
+
     /// Asks for a ring. The half must be idle.
     pub fn open_stream(&mut self, tag: u64) {
         self.state = State::Opening;

@@ -20,8 +20,8 @@ use self::{
     nic::FakeNic,
 };
 use super::{
+    connections::EventLoop,
     counters::Meter,
-    endpoint::EventLoop,
     poll::Sleeper,
     protocol::wire::{Message, Packet},
     settings::Settings,

@@ -170,7 +170,7 @@ impl Dialler<'_> {
     /// Waits for the peer's greeting, which proves its key.
     fn seal(&self, (mut socket, mut handshake): (Socket, Handshake)) -> Result<SealedSocket> {
         self.wait(socket.peer, &mut socket, Socket::interest, |socket| {
-            Ok(socket.take_greeting(&mut handshake)?.then_some(()))
+            socket.take_greeting(|greeting| handshake.read_greeting(greeting))
         })?;
         SealedSocket::new(socket, handshake)
     }
@@ -182,6 +182,7 @@ impl Dialler<'_> {
         let ours = Terms {
             transport: self.settings.transport(),
             is_plaintext: self.settings.plaintext,
+            is_endpoint: self.settings.is_endpoint,
             sockets: quota.len(),
             mtu: control.socket.mtu(),
             rdma_port: 0,
@@ -245,7 +246,7 @@ impl Dialler<'_> {
                     negotiated
                         .control
                         .send(Setup::Choice(Some(Transport::Verbs)))?;
-                    return Ok(link.beside(negotiated.control.socket, negotiated.agreement.reason));
+                    return Ok(link.beside(negotiated.control, negotiated.agreement));
                 }
                 Err(error)
                     if negotiated.agreement.may_fall_back && !matches!(error, Error::Cancelled) =>

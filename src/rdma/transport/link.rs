@@ -8,7 +8,10 @@ use super::{rdma::Nic, tcp::Regions};
 use crate::rdma::{
     error::Result,
     poll::Interest,
-    protocol::{Transmit, wire::MAX_LEN},
+    protocol::{
+        Transmit,
+        wire::{Fragment, MAX_LEN},
+    },
     settings::Transport,
 };
 
@@ -68,6 +71,8 @@ pub(crate) enum LinkEvent {
     Written,
     /// Some bytes of a write have left or arrived. A NIC does not tell this.
     Moved,
+    /// A fragment of a letter has come. It may have passed writes and messages.
+    Mail(Fragment, Vec<u8>),
 }
 
 /// A reliable connection, on which a message arrives only after all that was posted before it.
@@ -84,6 +89,12 @@ pub(crate) trait Link: Send {
     /// It returns no error. `next` gives that after the events that came before, since one of those
     /// may be the peer's account of what went wrong.
     fn post(&mut self, outbox: &mut VecDeque<Transmit>);
+
+    /// Queues a fragment of a letter for the next `post`, and says whether there was room for it.
+    /// Letters go over the control socket, so a bare queue pair never has room.
+    fn queue_mail(&mut self, _fragment: Fragment, _bytes: &[u8]) -> bool {
+        false
+    }
 
     /// Returns the next event, if it knows of one.
     fn next(&mut self) -> Result<Option<LinkEvent>>;

@@ -3,7 +3,9 @@
 //! Every connection begins on a TCP socket, where both ends prove the key and agree on a transport.
 //! `dial` and `port` do that for the two ends, and give a [`Link`] of the chosen transport.
 
+mod kept_alive;
 mod link;
+mod payload;
 mod rdma;
 mod socket;
 

@@ -1,19 +1,20 @@
-//! What setting a connection up needs of an RDMA stack, and how its link joins the first socket.
+//! What setting a connection up needs of an RDMA stack.
 
-use std::{collections::VecDeque, fmt::Debug, io, net::SocketAddr, os::fd::BorrowedFd};
+use std::{fmt::Debug, io, net::SocketAddr, os::fd::BorrowedFd};
 
 use subtle::ConstantTimeEq;
 
 use super::{
-    link::{ConnectionInfo, Link, LinkEvent, NewLink, Path, Reach},
-    socket::Socket,
+    kept_alive::KeptAlive,
+    link::{ConnectionInfo, Link, NewLink, Path, Reach},
+    socket::SealedSocket,
 };
 use crate::{
     nic::Registrar,
     rdma::{
-        error::{Error, Result},
-        poll::{Interest, Sleeper},
-        protocol::{Transmit, wire::Token},
+        error::Result,
+        poll::Sleeper,
+        protocol::{Agreement, wire::Token},
         settings::{Settings, Transport},
     },
 };
@@ -95,88 +96,21 @@ pub(crate) struct RdmaLink {
 
 impl RdmaLink {
     /// Joins it to the socket on which it was agreed.
-    pub(super) fn beside(self, socket: Socket, reason: String) -> NewLink {
+    pub(super) fn beside(self, control: SealedSocket, agreement: Agreement) -> NewLink {
         let info = ConnectionInfo {
-            local: socket.local,
-            peer: socket.peer,
+            local: control.socket.local,
+            peer: control.socket.peer,
             nic: self.nic,
             transport: Transport::Verbs,
-            reason,
+            reason: agreement.reason,
             is_encrypted: false,
             sockets: 0,
         };
-        let link = KeptAlive {
-            link: self.link,
-            socket,
-            failure: None,
-        };
+        let link = KeptAlive::new(self.link, control, agreement.has_mail);
         NewLink {
             link: Box::new(link),
             reach: self.reach,
             info,
         }
-    }
-}
-
-/// RDMA has no keep-alive. So the socket stays open and silent, and its keep-alives find a peer
-/// that has lost its power or its link, whatever either program is doing.
-struct KeptAlive {
-    link: Box<dyn Link>,
-    socket: Socket,
-    /// How the socket has ended. It is reported after all that the queue pair has to tell.
-    failure: Option<Error>,
-}
-
-impl Link for KeptAlive {
-    fn max_write_len(&self) -> u32 {
-        self.link.max_write_len()
-    }
-
-    fn post(&mut self, outbox: &mut VecDeque<Transmit>) {
-        self.link.post(outbox);
-    }
-
-    fn next(&mut self) -> Result<Option<LinkEvent>> {
-        match self.link.next()? {
-            None => self.failure.take().map_or(Ok(None), Err),
-            event => Ok(event),
-        }
-    }
-
-    fn prepare_to_sleep(&mut self) -> bool {
-        // Reading the socket costs a system call, so it waits until there is nothing else to do.
-        if !self.link.prepare_to_sleep() {
-            return false;
-        }
-        if self.failure.is_none() {
-            self.failure = match self.socket.take(1) {
-                Ok(byte) => byte.map(|_| Error::protocol("it uses its socket beside RDMA")),
-                Err(error) => Some(error),
-            };
-        }
-        self.failure.is_none()
-    }
-
-    fn interests(&self) -> Vec<Interest<'_>> {
-        let mut interests = self.link.interests();
-        interests.push(self.socket.interest());
-        interests
-    }
-
-    fn is_drained(&self) -> bool {
-        self.link.is_drained()
-    }
-
-    fn can_stop(&self) -> bool {
-        self.link.can_stop()
-    }
-
-    fn has_lost_nic(&mut self) -> bool {
-        self.link.has_lost_nic()
-    }
-
-    fn stop(&mut self) {
-        self.link.stop();
-        self.socket.shut_down();
     }
 }

@@ -9,18 +9,23 @@ use std::{
 
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
+use super::payload;
 use crate::rdma::{
     error::{Error, Result, system},
     poll::Interest,
     protocol::{
         noise::{GREETING_LEN, Handshake, Opener, Sealer, TAG_LEN},
-        wire::{self, HEADER_LEN, LEN, Packet},
+        wire::{self, Fragment, HEADER_LEN, LEN, Packet, Segment},
     },
     settings::Settings,
 };
 
 /// The length of a packet on a socket.
 pub(super) const SEALED_LEN: usize = LEN + TAG_LEN;
+/// Nothing more is queued while this much waits for room in the kernel.
+const MAX_BACKLOG: usize = 128 << 10;
+/// How much more than is asked for a link's control socket reads.
+pub(super) const READ_AHEAD: usize = 8 << 10;
 /// The kernel's timers count in seconds, and a lost packet must not end a connection.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(7200)];
 
@@ -167,16 +172,14 @@ impl Socket {
         ))
     }
 
-    /// Gives the peer's greeting to the handshake, and says whether it has come. A peer of another
-    /// version or protocol is found out by its first bytes, whatever its greeting's length.
-    pub fn take_greeting(&mut self, handshake: &mut Handshake) -> Result<bool> {
-        let greeting = self
-            .take(GREETING_LEN)
-            .map(|bytes| bytes.map(|bytes| handshake.read_greeting(bytes)));
+    /// Gives the peer's greeting to `read`, once it has come. A peer of another version or protocol
+    /// is found out by its first bytes, whatever its greeting's length.
+    pub fn take_greeting<T>(&mut self, read: impl FnOnce(&[u8]) -> Result<T>) -> Result<Option<T>> {
+        let greeting = self.take(GREETING_LEN).map(|bytes| bytes.map(read));
         if self.unread.len() >= HEADER_LEN {
             wire::split_header(&self.inbox[self.unread.clone()])?;
         }
-        Ok(greeting?.transpose()?.is_some())
+        greeting?.transpose()
     }
 
     /// Adds `len` bytes to what `flush` will send, and returns them to be filled.
@@ -206,12 +209,21 @@ impl Socket {
         }
     }
 
-    pub fn backlog_len(&self) -> usize {
-        self.backlog.len()
+    /// Whether more may be queued. It sends what it can to make room.
+    pub fn make_room(&mut self) -> bool {
+        if self.backlog.len() >= MAX_BACKLOG {
+            self.flush();
+        }
+        self.backlog.len() < MAX_BACKLOG
     }
 
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    /// Whether the peer's machine has all that was queued.
+    pub fn is_delivered(&self) -> bool {
+        !self.has_backlog() && self.stream.is_acknowledged()
     }
 
     pub fn shut_down(&self) {
@@ -245,6 +257,30 @@ impl SealedSocket {
 
     pub fn send(&mut self, packet: impl Packet) -> Result<()> {
         self.queue(packet).map(|()| self.socket.flush())
+    }
+
+    /// Adds bytes, sealed in records, to what the socket's `flush` will send.
+    pub fn queue_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        let sealed = self.socket.reserve(payload::sealed_len(bytes.len()));
+        payload::seal(&mut self.sealer, bytes, sealed)
+    }
+
+    /// Does that for a fragment of a letter, behind its announcement.
+    pub fn queue_mail(&mut self, fragment: Fragment, bytes: &[u8]) -> Result<()> {
+        let len = bytes.len();
+        self.queue(Segment::Mail { fragment, len })?;
+        self.queue_bytes(bytes)
+    }
+
+    /// Returns the next `len` sealed bytes, once all of them have come.
+    pub fn take_bytes(&mut self, len: usize) -> Result<Option<Vec<u8>>> {
+        let Some(sealed) = self.socket.take(payload::sealed_len(len))? else {
+            return Ok(None);
+        };
+        let mut plain = vec![0; len + TAG_LEN];
+        payload::open(&mut self.opener, sealed, &mut plain)?;
+        plain.truncate(len);
+        Ok(Some(plain))
     }
 
     /// Returns the bytes of the next packet, once it has come.

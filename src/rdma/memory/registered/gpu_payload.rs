@@ -350,7 +350,7 @@ impl GpuPayload {
 }
 
 /// Whether this failure to register a slot leaves the copy engine able to reach the buffer.
-fn can_be_staged_after(error: &crate::Error) -> bool {
+pub(super) fn can_be_staged_after(error: &crate::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::NoRoom | ErrorKind::NoWindow | ErrorKind::Call

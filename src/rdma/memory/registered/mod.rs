@@ -2,12 +2,15 @@
 //!
 //! This module keeps the parts that the NIC may be using. `gpu_payload` chooses the kind of each
 //! part of a buffer, by the `costs` and by what can be had. Host bytes are always staged.
+//! `lender` does the same job for an endpoint's requests.
 
+mod allowance;
 mod costs;
 mod direct;
 mod gpu_payload;
 mod gpu_staging;
 mod host_staging;
+mod lender;
 mod retry;
 mod space;
 
@@ -19,6 +22,8 @@ use std::{
     task::{Poll, Waker},
 };
 
+pub(crate) use self::allowance::RingAllowance;
+pub(super) use self::lender::{NicLender, NicLoan, Slider};
 use self::{
     gpu_payload::{GpuPart, GpuPaths, GpuPayload},
     host_staging::HostStaging,

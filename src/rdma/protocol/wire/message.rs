@@ -97,6 +97,7 @@ pub(crate) enum Message {
     Approve,
     Ping,
     Pong,
+    Filled { is_void: bool },
 }
 
 impl Packet for Message {
@@ -131,6 +132,7 @@ impl Packet for Message {
             Self::Approve => (16, [0; 4]),
             Self::Ping => (17, [0; 4]),
             Self::Pong => (18, [0; 4]),
+            Self::Filled { is_void } => (19, [is_void.into(), 0, 0, 0]),
         }
     }
 
@@ -177,6 +179,9 @@ impl Packet for Message {
             (16, _) => Self::Approve,
             (17, _) => Self::Ping,
             (18, _) => Self::Pong,
+            (19, [is_void, ..]) => Self::Filled {
+                is_void: is_void == 1,
+            },
             _ => return None,
         })
     }

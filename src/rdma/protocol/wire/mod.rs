@@ -1,12 +1,18 @@
 //! What goes over the wire, as bytes. `docs/wire-protocol.md` is the specification.
 
+mod letter;
 mod message;
 mod segment;
 mod setup;
 
+pub use self::letter::Listing;
 pub(crate) use self::{
+    letter::{
+        Body, Letter, MAX_LETTER, MAX_OPEN, MAX_OPEN_BYTES, MAX_OPEN_GRANTS, MAX_SMALL, Order,
+        Refusal, RemotePart,
+    },
     message::{ByeReason, Grant, Message, Room},
-    segment::Segment,
+    segment::{Fragment, MAX_FRAGMENT, Segment},
     setup::{Setup, Terms, Token},
 };
 use crate::rdma::error::{Error, Result};
@@ -32,7 +38,7 @@ pub(super) const MAX_TEXT: usize = 512;
 pub(crate) const FRAME_ALIGNMENT: u64 = 256;
 /// No position in a frame stream is past this, so sums of a few positions and lengths cannot
 /// overflow.
-pub(super) const MAX_POSITION: u64 = 1 << 61;
+pub(crate) const MAX_POSITION: u64 = 1 << 61;
 
 pub(super) fn header(kind: u16) -> [u8; HEADER_LEN] {
     let mut bytes = [0; HEADER_LEN];
@@ -152,7 +158,7 @@ mod tests {
         ) {
             prop_assert!(check_kinds::<Message>(words) >= 17);
             prop_assert!(check_kinds::<Setup>(words) >= 4);
-            prop_assert!(check_kinds::<Segment>(words) == 3);
+            prop_assert!(check_kinds::<Segment>(words) >= 3);
         }
     }
 

@@ -1,6 +1,19 @@
-//! What the TCP transport says besides messages, to do the work of a NIC's writes.
+//! What announces the bytes on a socket: those of a write, or of a letter.
 
 use super::Packet;
+
+/// The longest fragment of a letter.
+pub(crate) const MAX_FRAGMENT: usize = 128 << 10;
+
+/// Which piece of its letter a fragment is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fragment {
+    /// All of a short letter.
+    Whole,
+    /// A piece of a long letter, of which more follows.
+    More,
+    Last,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Segment {
@@ -15,6 +28,8 @@ pub(crate) enum Segment {
     },
     /// On a data socket: the bytes of the piece with this number follow.
     Piece { number: u64 },
+    /// A fragment whose bytes follow on the control socket, on either transport.
+    Mail { fragment: Fragment, len: usize },
 }
 
 impl Segment {
@@ -35,6 +50,7 @@ impl Packet for Segment {
                 piece_len,
             } => (129, [rkey.into(), address, len, piece_len]),
             Self::Piece { number } => (130, [number, 0, 0, 0]),
+            Self::Mail { fragment, len } => (131, [fragment as u64, len as u64, 0, 0]),
         }
     }
 
@@ -52,6 +68,11 @@ impl Packet for Segment {
                 piece_len,
             },
             (130, [number, ..]) => Self::Piece { number },
+            (131, [fragment, len, ..]) if len <= MAX_FRAGMENT as u64 => Self::Mail {
+                fragment: *[Fragment::Whole, Fragment::More, Fragment::Last]
+                    .get(fragment as usize)?,
+                len: len as usize,
+            },
             _ => return None,
         })
     }

@@ -12,6 +12,8 @@ pub(crate) struct Terms {
     /// The transport that it insists on.
     pub transport: Option<Transport>,
     pub is_plaintext: bool,
+    /// Whether it is an endpoint, and not a sender or a receiver.
+    pub is_endpoint: bool,
     /// The most data sockets that it will use.
     pub sockets: u8,
     /// The MTU that it knows for the path to the other end, or 0.
@@ -54,6 +56,7 @@ impl Packet for Setup {
             Self::Terms(terms) => {
                 let wishes = code(terms.transport)
                     | u64::from(terms.is_plaintext) << 8
+                    | u64::from(terms.is_endpoint) << 9
                     | u64::from(terms.handshake_millis) << 32;
                 (
                     66,
@@ -79,7 +82,8 @@ impl Packet for Setup {
         Some(match (kind, words) {
             (66, [wishes, sockets @ 1..=255, mtu, rdma_port]) => Self::Terms(Terms {
                 transport: transport()?,
-                is_plaintext: wishes as u32 >> 8 == 1,
+                is_plaintext: wishes >> 8 & 1 == 1,
+                is_endpoint: wishes >> 9 & 1 == 1,
                 handshake_millis: (wishes >> 32) as u32,
                 sockets: sockets as u8,
                 mtu: mtu as u32,

@@ -2,6 +2,7 @@
 //! Soft-RoCE.
 
 mod damage;
+mod endpoints;
 mod fallback;
 mod grants;
 mod proxy;

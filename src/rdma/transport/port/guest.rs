@@ -45,6 +45,7 @@ impl Guest {
         let ours = Terms {
             transport: settings.transport(),
             is_plaintext: settings.plaintext,
+            is_endpoint: settings.is_endpoint,
             sockets: quota.len(),
             mtu: control.socket.mtu(),
             rdma_port: entrance.rdma_port(),
@@ -158,6 +159,6 @@ impl Guest {
         let link = self
             .queue_pair
             .ok_or_else(|| Error::protocol("it chooses verbs, and has no queue pair"))??;
-        Ok(link.beside(self.control.socket, self.agreement.reason))
+        Ok(link.beside(self.control, self.agreement))
     }
 }

@@ -46,7 +46,8 @@ pub(crate) struct ListeningPort {
     next_token: u64,
     outcomes: VecDeque<(SocketAddr, Result<NewLink>)>,
     reactor: Reactor,
-    key: Key,
+    /// A peer must prove any one of these.
+    keys: Vec<Key>,
     settings: Settings,
 }
 
@@ -54,7 +55,7 @@ impl ListeningPort {
     /// Listens on each of a host's addresses that this machine has, all with one port.
     pub fn bind(
         addresses: &[SocketAddr],
-        key: Key,
+        keys: Vec<Key>,
         rdma: &dyn Rdma,
         settings: &Settings,
     ) -> Result<Self> {
@@ -90,7 +91,7 @@ impl ListeningPort {
             guests: BTreeMap::new(),
             outcomes: VecDeque::new(),
             reactor,
-            key,
+            keys,
             settings: settings.clone(),
         })
     }
@@ -124,7 +125,7 @@ impl ListeningPort {
             }
             match self.entrances[index].accept() {
                 Ok(Some((stream, peer))) => {
-                    match Stranger::new(stream, peer, index, &self.key, self.deadline()) {
+                    match Stranger::new(stream, peer, index, self.deadline()) {
                         Ok(stranger) => self.admit(stranger, open),
                         Err(error) => self.outcomes.push_back((peer, Err(error))),
                     }
@@ -183,7 +184,7 @@ impl ListeningPort {
         let Some(stranger) = self.strangers.get_mut(&token) else {
             return;
         };
-        let request = match stranger.advance() {
+        let request = match stranger.advance(&self.keys) {
             Ok(Some(request)) => Ok(request),
             Ok(None) if has_passed(stranger.deadline) => {
                 Err(self.late("the peer to prove the key"))

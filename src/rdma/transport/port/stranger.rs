@@ -21,8 +21,7 @@ pub(super) struct Stranger {
     pub entrance: usize,
     pub arrived: Instant,
     pub deadline: Option<Instant>,
-    /// The handshake until both greetings have passed, and then the keys.
-    handshake: Option<Handshake>,
+    /// The socket's own keys, once both greetings have passed.
     keys: Option<(Sealer, Opener)>,
 }
 
@@ -31,7 +30,6 @@ impl Stranger {
         stream: TcpStream,
         peer: SocketAddr,
         entrance: usize,
-        key: &Key,
         deadline: Option<Instant>,
     ) -> Result<Self> {
         Ok(Self {
@@ -39,7 +37,6 @@ impl Stranger {
             entrance,
             arrived: Instant::now(),
             deadline,
-            handshake: Some(Handshake::new(key, false)?),
             keys: None,
         })
     }
@@ -48,15 +45,19 @@ impl Stranger {
         self.keys.is_some()
     }
 
-    /// Returns the peer's first packet, once that has come. Only this proves the key.
-    pub fn advance(&mut self) -> Result<Option<Setup>> {
-        if let Some(handshake) = &mut self.handshake {
-            let greeted = self.socket.take_greeting(handshake);
-            if !greeted.inspect_err(|_| self.socket.send(&noise::rebuff()))? {
+    /// Returns the peer's first packet, once that has come. Only this proves one of `keys`.
+    pub fn advance(&mut self, keys: &[Key]) -> Result<Option<Setup>> {
+        if !self.has_greeted() {
+            let greeted = self
+                .socket
+                .take_greeting(|greeting| Handshake::answer(keys, greeting));
+            let Some(mut handshake) =
+                greeted.inspect_err(|_| self.socket.send(&noise::rebuff()))?
+            else {
                 return Ok(None);
-            }
+            };
             self.socket.send(&handshake.write_greeting()?);
-            self.keys = self.handshake.take().map(Handshake::finish).transpose()?;
+            self.keys = Some(handshake.finish()?);
         }
         let (Some(sealed), Some((_, opener))) = (self.socket.take(SEALED_LEN)?, &mut self.keys)
         else {

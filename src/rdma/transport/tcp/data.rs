@@ -16,7 +16,6 @@ use std::{
 
 use super::{
     blocking::BlockingSocket,
-    payload::{self, RECORD_LEN},
     pieces::{Piece, Pieces},
     quota::SocketQuota,
 };
@@ -30,7 +29,10 @@ use crate::{
             out_of_turn,
             wire::{Packet, Segment},
         },
-        transport::socket::{SEALED_LEN, SealedSocket, open_packet},
+        transport::{
+            payload::{self, RECORD_LEN},
+            socket::{SEALED_LEN, SealedSocket, open_packet},
+        },
     },
 };
 

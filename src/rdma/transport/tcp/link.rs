@@ -8,7 +8,6 @@ use std::{
 
 use super::{
     data::{DataSockets, room},
-    payload::{self, RECORD_LEN},
     pieces::Piece,
     regions::Regions,
 };
@@ -21,11 +20,12 @@ use crate::{
             Transmit, Write,
             noise::TAG_LEN,
             out_of_turn,
-            wire::{self, ByeReason, LEN, MAX_LEN, Packet, Segment},
+            wire::{self, ByeReason, Fragment, LEN, MAX_LEN, Packet, Segment},
         },
         transport::{
             link::{Link, LinkEvent},
-            socket::SealedSocket,
+            payload::{self, RECORD_LEN},
+            socket::{READ_AHEAD, SealedSocket},
         },
     },
 };
@@ -34,8 +34,6 @@ use crate::{
 const MAX_INLINE: u64 = 64 * KIB;
 /// A write is cut into one piece for each data socket, within these lengths.
 const PIECE_LENS: [u64; 2] = [256 * KIB, 4 * MIB];
-/// No more is posted while this much waits for room in the control socket.
-const MAX_BACKLOG: usize = 2 * MAX_INLINE as usize;
 /// A peer that keeps to the protocol cannot make more messages or pieces wait.
 const MAX_HELD: usize = 256;
 const MAX_PIECES: u64 = 4096;
@@ -56,6 +54,9 @@ pub(super) struct TcpLink {
     held: VecDeque<(u64, [u8; LEN])>,
     /// The target of the inline write whose bytes come next.
     inline: Option<(u32, u64, u64)>,
+    /// The fragment whose bytes come next, and the one that has come.
+    announced: Option<(Fragment, usize)>,
+    mail: Option<LinkEvent>,
     scratch: Vec<u8>,
     /// Why the control socket has ended. What came before is still delivered.
     ending: Option<Error>,
@@ -74,7 +75,7 @@ impl TcpLink {
         regions: Regions,
         is_encrypted: bool,
     ) -> Self {
-        control.socket.read_ahead = 8 * KIB as usize;
+        control.socket.read_ahead = READ_AHEAD;
         Self {
             control,
             data,
@@ -85,6 +86,8 @@ impl TcpLink {
             pieces_in: 0,
             held: VecDeque::new(),
             inline: None,
+            announced: None,
+            mail: None,
             scratch: Vec::new(),
             ending: None,
             failure: None,
@@ -119,11 +122,7 @@ impl TcpLink {
             source.storage.read(from, bytes)?;
             self.control.queue(Segment::Inline { rkey, address, len })?;
             if self.is_encrypted {
-                let sealed = self
-                    .control
-                    .socket
-                    .reserve(payload::sealed_len(bytes.len()));
-                payload::seal(&mut self.control.sealer, bytes, sealed)?;
+                self.control.queue_bytes(bytes)?;
             } else {
                 self.control
                     .socket
@@ -164,6 +163,11 @@ impl TcpLink {
             self.inline.take_if(|_| has_landed);
             return Ok(has_landed);
         }
+        if let Some((fragment, len)) = self.announced {
+            let bytes = self.control.take_bytes(len)?;
+            self.mail = bytes.map(|bytes| LinkEvent::Mail(fragment, bytes));
+            return Ok(self.announced.take_if(|_| self.mail.is_some()).is_some());
+        }
         let Some(bytes) = self.control.take_packet()? else {
             return Ok(false);
         };
@@ -199,6 +203,7 @@ impl TcpLink {
                 self.pieces_in = self.data.receive(target, piece_len)?;
                 self.data.has_moved.store(true, Relaxed);
             }
+            Segment::Mail { fragment, len } => self.announced = Some((fragment, len)),
             other => return Err(out_of_turn(other)),
         }
         Ok(true)
@@ -246,11 +251,8 @@ impl Link for TcpLink {
         while !self.is_stopped
             && let Some(&transmit) = outbox.front()
         {
-            if self.control.socket.backlog_len() >= MAX_BACKLOG {
-                self.control.socket.flush();
-                if self.control.socket.backlog_len() >= MAX_BACKLOG {
-                    return;
-                }
+            if !self.control.socket.make_room() {
+                return;
             }
             outbox.pop_front();
             let posted = match transmit {
@@ -268,6 +270,14 @@ impl Link for TcpLink {
         self.control.socket.flush();
     }
 
+    fn queue_mail(&mut self, fragment: Fragment, bytes: &[u8]) -> bool {
+        let has_room = self.control.socket.make_room();
+        if has_room && let Err(error) = self.control.queue_mail(fragment, bytes) {
+            self.failure.get_or_insert(error);
+        }
+        has_room
+    }
+
     fn next(&mut self) -> Result<Option<LinkEvent>> {
         if self.is_stopped {
             return Err(Error::Ended);
@@ -279,8 +289,12 @@ impl Link for TcpLink {
             return Ok(Some(LinkEvent::Written));
         }
         for round in 0.. {
-            if let Some(message) = self.take_message(progress.landed) {
-                return Ok(Some(message));
+            if let Some(event) = self
+                .mail
+                .take()
+                .or_else(|| self.take_message(progress.landed))
+            {
+                return Ok(Some(event));
             }
             if self.ending.is_some() {
                 break;
@@ -346,9 +360,7 @@ impl Link for TcpLink {
 
     /// A socket that is closed drops what it has not sent, once anything more comes in.
     fn can_stop(&self) -> bool {
-        self.is_drained()
-            && self.control.socket.stream.is_acknowledged()
-            && self.data.is_acknowledged()
+        self.is_drained() && self.control.socket.is_delivered() && self.data.is_acknowledged()
     }
 
     fn stop(&mut self) {

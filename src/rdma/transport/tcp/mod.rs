@@ -1,8 +1,9 @@
 //! The TCP transport, which does in software what a NIC does.
 //!
-//! One *control socket* carries the messages, the small writes, and the announcement of each large
-//! write. A large write is cut into *pieces*, and each goes over whichever *data socket* is free.
-//! A message is held back until the pieces that were announced before it have landed.
+//! One *control socket* carries the messages, the letters, the small writes, and the announcement
+//! of each large write. A large write is cut into *pieces*, and each goes over whichever *data
+//! socket* is free. A message is held back until the pieces that were announced before it have
+//! landed, and a letter is not.
 //!
 //! The connection's own thread serves the control socket, so a small write wakes no other thread.
 //! Each data socket has threads of its own while it is in use.
@@ -10,7 +11,6 @@
 mod blocking;
 mod data;
 mod link;
-mod payload;
 mod pieces;
 mod quota;
 mod regions;

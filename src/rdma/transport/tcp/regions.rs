@@ -6,13 +6,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{data::DataSockets, payload::RECORD_LEN, pieces::Piece};
+use super::{data::DataSockets, pieces::Piece};
 use crate::{
     process::lock,
     range,
     rdma::{
         error::{Error, Result},
         protocol::Part,
+        transport::payload::RECORD_LEN,
     },
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, time::Duration};
 
 use super::{
-    channel::{Channel, LINGER, Next, Report},
+    channel::{Channel, LINGER, Next, Received, Report},
     inbound::{Inbound, InboundEvent},
     outbound::{Outbound, OutboundEvent},
 };
@@ -179,12 +179,19 @@ impl Connection {
     /// were any.
     fn read(&mut self) -> Result<bool> {
         for count in 0..MAX_BATCH {
-            let Some(event) = self.channel.receive()? else {
-                return Ok(count > 0);
+            let event = match self.channel.receive()? {
+                None => return Ok(count > 0),
+                Some(Received::Mail(..) | Received::Handled(Some(MachineEvent::Filled { .. }))) => {
+                    return Err(Error::protocol(
+                        "it speaks of requests, as only endpoints do",
+                    ));
+                }
+                Some(Received::Handled(event)) => event,
             };
             self.events.extend(event.and_then(|event| {
                 match event {
                     MachineEvent::Greeted => Some(ConnectionEvent::Greeted),
+                    MachineEvent::Filled { .. } => None,
                     MachineEvent::Receiving(event) => self
                         .inbound
                         .handle(&self.channel, event)

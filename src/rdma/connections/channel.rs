@@ -11,15 +11,15 @@ use crate::rdma::{
     error::{Error, Result},
     poll::{Interest, earlier, has_passed},
     protocol::{
-        Machine, MachineEvent, Timeouts,
-        wire::{ByeReason, Message, Packet},
+        Machine, MachineEvent, Mail, Timeouts,
+        wire::{ByeReason, Fragment, Message, Packet},
     },
     settings::Transport,
     transport::{ConnectionInfo, Link, LinkEvent, Path},
 };
 
 /// How long a side that is leaving waits for its last message to arrive.
-pub(super) const LINGER: Duration = Duration::from_secs(1);
+pub(crate) const LINGER: Duration = Duration::from_secs(1);
 /// How often it looks whether that has happened.
 const CLOSING_PAUSE: Duration = Duration::from_millis(2);
 
@@ -38,13 +38,20 @@ pub struct Report {
 }
 
 /// What a driver should do next.
-pub(super) enum Next {
+pub(crate) enum Next {
     /// Look again at once.
     Again,
     /// Sleep on the link's descriptors, but not past this time.
     Sleep(Option<Instant>),
     /// Nothing: the link has been stopped.
     Stopped,
+}
+
+/// What an event of the link has come to.
+pub(crate) enum Received {
+    /// The machine has taken it, and may have something to tell.
+    Handled(Option<MachineEvent>),
+    Mail(Fragment, Vec<u8>),
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +64,7 @@ enum Phase {
 
 /// The link must be stopped before any memory that it was given is let go. So whoever holds such
 /// memory declares it after the channel, and lets go of it only after `Next::Stopped`.
-pub(super) struct Channel {
+pub(in crate::rdma) struct Channel {
     link: Box<dyn Link>,
     pub machine: Machine,
     pub info: ConnectionInfo,
@@ -117,19 +124,41 @@ impl Channel {
         }
     }
 
-    /// Gives the machine the link's next event. The outer `None` means that there was none.
-    pub fn receive(&mut self) -> Result<Option<Option<MachineEvent>>> {
-        Ok(match self.link.next()? {
-            Some(LinkEvent::Message { bytes, len }) => {
-                Some(self.machine.handle_message(&bytes[..len])?)
+    /// Takes the link's next event, if there is one.
+    pub fn receive(&mut self) -> Result<Option<Received>> {
+        let Some(event) = self.link.next()? else {
+            return Ok(None);
+        };
+        Ok(Some(match event {
+            LinkEvent::Message { bytes, len } => {
+                Received::Handled(self.machine.handle_message(&bytes[..len])?)
             }
-            Some(LinkEvent::Written) => Some(self.machine.handle_written()),
-            Some(LinkEvent::Moved) => {
+            LinkEvent::Written => Received::Handled(self.machine.handle_written()),
+            LinkEvent::Moved => {
                 self.machine.handle_moved();
-                Some(None)
+                Received::Handled(None)
             }
-            None => None,
-        })
+            LinkEvent::Mail(fragment, bytes) => {
+                self.machine.handle_moved();
+                Received::Mail(fragment, bytes)
+            }
+        }))
+    }
+
+    /// Posts letters as well as what the machine has queued, and says whether to call it again at
+    /// once.
+    pub fn transmit_with(&mut self, mail: &mut Mail) -> bool {
+        // Letters come second, so that they cannot take all the room.
+        if !self.machine.outbox().is_empty() {
+            self.transmit();
+        }
+        let has_posted = mail.post(|fragment, bytes| self.link.queue_mail(fragment, bytes));
+        self.transmit();
+        has_posted || !mail.is_empty() && !self.link.has_backlog()
+    }
+
+    pub fn max_write_len(&self) -> u32 {
+        self.link.max_write_len()
     }
 
     /// Posts what the machine has queued, as far as the link has room.

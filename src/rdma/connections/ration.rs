@@ -14,7 +14,7 @@ const PERIOD: Duration = Duration::from_secs(60);
 /// Each kind of error has a ration of its own, so that a flood of one kind does not hide the
 /// others.
 #[derive(Default)]
-pub(super) struct Ration(HashMap<Discriminant<Error>, (Instant, usize)>);
+pub(crate) struct Ration(HashMap<Discriminant<Error>, (Instant, usize)>);
 
 impl Ration {
     /// Counts a failure, and says whether it may be reported.

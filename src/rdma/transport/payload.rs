@@ -1,12 +1,11 @@
-//! The bytes of a write on a socket: as they are, or sealed in records.
+//! The bytes of a write or a letter on a socket: as they are, or sealed in records.
 
 use crate::rdma::{
     error::Result,
     protocol::noise::{Opener, Sealer, TAG_LEN},
 };
 
-/// Each record but a write's or a piece's last holds this much. So no length is sent, and none can
-/// be forged.
+/// Each record but the last holds this much. So no length is sent, and none can be forged.
 pub(super) const RECORD_LEN: usize = 32 << 10;
 
 pub(super) fn sealed_len(len: usize) -> usize {

@@ -16,7 +16,7 @@ use crate::{
         memory::MIN_RING_LEN,
         poll::{Canceller, Sleeper},
         settings::{Mode, Settings, Transport},
-        transport::{Dialler, ListeningPort, Rdma, verbs::Ibverbs},
+        transport::{Dialler, ListeningPort, NewLink, Rdma, verbs::Ibverbs},
     },
     stats::size,
 };
@@ -184,10 +184,31 @@ impl Options {
         self
     }
 
-    /// Checks the settings, and returns the key.
+    pub(in crate::rdma) fn settings(&self) -> &Settings {
+        &self.0
+    }
+
+    /// Returns these options as an endpoint uses them, once they have been checked.
+    pub(in crate::rdma) fn for_endpoint(&self) -> Result<Self> {
+        let mut options = self.clone();
+        options.0.is_endpoint = true;
+        options.check_settings().map(|()| options)
+    }
+
+    /// Returns the key that was given, or else the user's.
+    pub(in crate::rdma) fn shared_key(&self) -> Result<Key> {
+        self.0.key.clone().map_or_else(Key::of_user, Ok)
+    }
+
+    /// Checks the GPU and the settings, and returns the key.
     fn check(&self, gpu: Option<&Gpu>) -> Result<Key> {
-        let settings = &self.0;
         gpu.map(|gpu| gpu.handle.get()).transpose()?;
+        self.check_settings()?;
+        self.shared_key()
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        let settings = &self.0;
         for (what, timeout) in [
             ("timeout", Some(settings.timeout)),
             ("handshake timeout", settings.handshake_timeout),
@@ -230,7 +251,7 @@ impl Options {
                 "the direct mode needs verbs, and cannot use TCP",
             ));
         }
-        settings.key.clone().map_or_else(Key::of_user, Ok)
+        Ok(())
     }
 
     /// Connects to a [`Listener`] or a [`Server`], to send from buffers of `gpu` or from host
@@ -263,7 +284,18 @@ impl Options {
     ///
     /// As for `connect`, or the name has no address.
     pub fn connect_to(&self, gpu: Option<&Gpu>, address: &Address) -> Result<Sender> {
-        let key = self.check(gpu)?;
+        let meter = Meter::default();
+        let (link, sleeper) = self.dial(address, &self.check(gpu)?, &meter)?;
+        Sender::greet(link, gpu, &self.0, sleeper, meter)
+    }
+
+    /// Returns a link to `address`, and what this thread has slept on meanwhile.
+    pub(in crate::rdma) fn dial(
+        &self,
+        address: &Address,
+        key: &Key,
+        meter: &Meter,
+    ) -> Result<(NewLink, Sleeper)> {
         let mut addresses = address.resolve()?;
         if addresses.iter().any(|found| found.port() == 0) {
             return Err(Error::invalid(
@@ -279,15 +311,14 @@ impl Options {
             }
         }
         let sleeper = Sleeper::new(self.0.canceller.clone())?;
-        let meter = Meter::default();
         let dialler = Dialler {
             settings: &self.0,
-            key: &key,
+            key,
             rdma: self.1,
             sleeper: &sleeper,
-            meter: &meter,
+            meter,
         };
-        Sender::greet(dialler.dial(&addresses)?, gpu, &self.0, sleeper, meter)
+        Ok((dialler.dial(&addresses)?, sleeper))
     }
 
     /// Listens on `address` alone, to receive into buffers of `gpu` or into host memory. Senders
@@ -330,9 +361,13 @@ impl Options {
         self.event_loop(gpu, address).map(Server::new)
     }
 
+    /// Listens for peers that prove any one of `keys`.
+    pub(in crate::rdma) fn bind(&self, address: &Address, keys: Vec<Key>) -> Result<ListeningPort> {
+        ListeningPort::bind(&address.resolve()?, keys, self.1, &self.0)
+    }
+
     fn event_loop(&self, gpu: Option<&Gpu>, address: &Address) -> Result<EventLoop> {
-        let key = self.check(gpu)?;
-        let port = ListeningPort::bind(&address.resolve()?, key, self.1, &self.0)?;
+        let port = self.bind(address, vec![self.check(gpu)?])?;
         let address = port.address();
         EventLoop::new(Box::new(port), address, gpu, &self.0)
     }
