@@ -1,6 +1,7 @@
 """Fixtures. A test that needs CUDA runs on a real GPU or on the doubles, and else is skipped."""
 
 import os
+import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from cuda_driver import Cuda
 
 # JAX would otherwise take three quarters of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# No test may use or make the user's own key file.
+os.environ["GDR_WINDOW_KEY"] = secrets.token_hex(32)
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,15 @@ def gpu(request: pytest.FixtureRequest) -> gw.Gpu:
     if request.param == "cuda":
         request.getfixturevalue("cuda")
     return gw.Gpu(0 if request.param == "cuda" else "sim", budget="32M", threads=3)
+
+
+@pytest.fixture
+def server() -> Iterator[gw.Endpoint]:
+    with gw.Endpoint("127.0.0.1:0", transport="tcp") as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def peer(server: gw.Endpoint) -> Iterator[gw.Peer]:
+    with gw.Endpoint() as endpoint:
+        yield endpoint.connect(server.ticket)
