@@ -8,6 +8,8 @@ mod cuda_memory;
 mod doctor;
 mod errors;
 mod model;
+mod netbw;
+mod network;
 mod options;
 mod pattern;
 mod report;
@@ -37,6 +39,8 @@ enum Command {
     Copylat(bench::BenchOptions),
     /// Measure the cost of mapping, first writing and unmapping a slot, by its size
     Apiperf(bench::BenchOptions),
+    /// Measure bulk, scattered and small requests between two processes, and check every byte
+    Netbw(netbw::Options),
     /// Say what works on this machine, why the rest does not, and what to do about it
     Doctor(doctor::Options),
     /// Run the conformance suite on a GPU, for each back end that opens
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
         Command::Copybw(options) => copybw::run(&options),
         Command::Copylat(options) => copylat::run(&options),
         Command::Apiperf(options) => apiperf::run(&options),
+        Command::Netbw(options) => netbw::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Selftest(options) => selftest::run(&options),
         Command::Soak(options) => soak::run(&options),

@@ -41,7 +41,7 @@ pub fn recv(options: &RecvOptions) -> Result<()> {
     })?;
     options.output.as_deref().map(Output::check).transpose()?;
     let folder = options.output_dir.as_deref().map(Folder::new).transpose()?;
-    let settings = options.side.connection()?;
+    let settings = options.side.network.connection()?;
     let opened = options.side.open()?;
     let known = options
         .size

@@ -25,7 +25,7 @@ pub fn send(options: &SendOptions) -> Result<()> {
     let (file, len) = input.unzip();
     let file = file.as_ref();
     let len = len.unwrap_or(options.size);
-    let mut settings = side.connection()?.wait_for_listener(true);
+    let mut settings = side.network.connection()?.wait_for_listener(true);
     if let Some(source) = options.source {
         settings = settings.source(source);
     }
