@@ -22,11 +22,17 @@
 // This many bytes hold any address and port that the library gives, with its zero byte.
 #define GDRW_ADDRESS_SIZE 64
 
+// This many bytes hold a ticket for any host's name, with its zero byte.
+#define GDRW_TICKET_SIZE 384
+
 // GPU memory of any size and alignment.
 typedef struct gdrw_buffer gdrw_buffer;
 
 // Ends waits from another thread, or from a signal handler.
 typedef struct gdrw_canceller gdrw_canceller;
+
+// Exposes arrays to peers by name, and reads and writes theirs. Its own threads serve the peers.
+typedef struct gdrw_endpoint gdrw_endpoint;
 
 // A range of a buffer, or of host memory, that one sender at a time fills with frames, lap after
 // lap. It outlives its connections: a sender that reconnects goes on behind the frames that are
@@ -73,14 +79,28 @@ typedef struct gdrw_nic_piece gdrw_nic_piece;
 // A range of a buffer that is open to one registrar. Offsets count from the range's start.
 typedef struct gdrw_nic_range gdrw_nic_range;
 
+// A message from a peer.
+typedef struct gdrw_notification gdrw_notification;
+
+// Another endpoint that is connected to ours. Either end may make requests.
+typedef struct gdrw_peer gdrw_peer;
+
 // A small buffer from a pool.
 typedef struct gdrw_piece gdrw_piece;
+
+// What a request is to do. It has any number of parts, each between a local array and one of the
+// peer's names. Its rows take effect as if in order. Change it from one thread at a time.
+typedef struct gdrw_plan gdrw_plan;
 
 // Packs flags, doorbells and descriptors into a few shared buffers.
 typedef struct gdrw_pool gdrw_pool;
 
 // The receiving end of a connection. For one thread at a time.
 typedef struct gdrw_receiver gdrw_receiver;
+
+// A request that is under way. Once it has ended in any way, the network touches its arrays no
+// more. After a failure, some of its bytes may have moved.
+typedef struct gdrw_request gdrw_request;
 
 // A staging area that is registered once, so that its address and keys stay valid. It starts
 // zeroed. Flow control is between you and your peer. For one thread at a time.
@@ -93,6 +113,9 @@ typedef struct gdrw_sender gdrw_sender;
 // that come over TCP, so call `gdrw_server_next_event` often. For one thread at a time. Until a
 // connection's `GDRW_EVENT_CLOSED` has been taken, calls that name it succeed.
 typedef struct gdrw_server gdrw_server;
+
+// The end of the work that a stream had at one moment. It may outlive the stream.
+typedef struct gdrw_stream_mark gdrw_stream_mark;
 
 // `GDRW_OK` or a `GDRW_ERROR_` code. Codes keep their values, and more may be added.
 typedef int32_t gdrw_status;
@@ -252,106 +275,12 @@ typedef struct {
     uint64_t overruns;
 } gdrw_usage;
 
-// The settings of a frame ring. In every field, zero is the default.
-typedef struct {
-    // How many frames may hold space at once, up to 65,536. The default is 256.
-    uint64_t max_frames;
-    // The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame
-    // ring leases those bytes and zeroes both counts, so launch the kernel afterwards.
-    const gdrw_buffer *doorbell;
-    // Where the doorbell starts in that buffer: a multiple of 8.
-    uint64_t doorbell_offset;
-} gdrw_frame_ring_options;
-
-// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that
-// you lack.
-typedef uint32_t gdrw_event_kind;
-
-// How the bytes travelled between the network and a buffer: a `GDRW_PATH_` value.
-typedef uint32_t gdrw_path;
-
-// An event. The numbers that do not apply are zero, and such strings are empty. The strings last
-// until the server's next `gdrw_server_next_event`.
-typedef struct {
-    // What has happened.
-    gdrw_event_kind kind;
-    // What ended the connection or the handshake: `GDRW_OK` if one side closed it in good order.
-    gdrw_status status;
-    // The connection's number, which the server never uses twice.
-    uint64_t connection;
-    // The length of the transfer or the frame. If a connection ended during a transfer, how many
-    // bytes from its start are known to have arrived.
-    uint64_t len;
-    // The number that the sender gave the transfer, the frame stream or the frame.
-    uint64_t tag;
-    // How many frames the frame ring had published before this one. Give it to
-    // `gdrw_frame_ring_release`.
-    uint64_t number;
-    // Where the frame starts in the frame ring's buffer.
-    uint64_t offset;
-    // How the transfer or the frame travelled on this side.
-    gdrw_path path;
-    // Zero.
-    uint32_t reserved;
-    // The address of a peer that has connected, or has failed to.
-    const char *peer;
-    // The text that goes with `status`.
-    const char *error;
-} gdrw_event;
-
-// What carries a connection's bytes: a `GDRW_TRANSPORT_` value.
-typedef uint32_t gdrw_transport;
-
-// The two ends of a connection, and what carries it. Each string ends with a zero byte.
-typedef struct {
-    // This side's address and port.
-    char local[64];
-    // The peer's.
-    char peer[64];
-    // The name of this side's RDMA device, such as "mlx5_0". It is empty over TCP.
-    char nic[64];
-    // The transport that runs.
-    gdrw_transport transport;
-    // 1 if the bytes of transfers and frames are encrypted. Over verbs they never are.
-    uint32_t is_encrypted;
-    // How many TCP sockets carry them.
-    uint32_t sockets;
-    // Why that transport was chosen. A longer text is cut short.
-    char reason[512];
-} gdrw_connection_info;
-
-// Counts that only grow, for a metrics page. Those of a server or a listener include all of its
-// connections, past and present.
-typedef struct {
-    // The bytes of transfers that the receiver has confirmed, and of frames that have been sent.
-    uint64_t bytes_sent;
-    // The bytes of transfers and frames that have arrived.
-    uint64_t bytes_received;
-    // How many transfers have been offered, and how many frames have been sent or received.
-    uint64_t requests;
-    // How often something was tried again: connecting, TCP after RDMA had failed, or staging after
-    // a registration had failed.
-    uint64_t retries;
-    // How many requests were declined or refused, how many connections have ended with an error,
-    // and how many handshakes have failed.
-    uint64_t failures;
-} gdrw_counters;
-
-// What work requests need to know of a staging ring.
-typedef struct {
-    // The address to use in `ibv_sge.addr`, or as a peer's remote address.
-    uint64_t address;
-    // The staging ring's length in bytes.
-    uint64_t len;
-    // The key for local work requests.
-    uint32_t lkey;
-    // The key for a peer. It opens the staging ring and nothing else.
-    uint32_t rkey;
-} gdrw_ring_keys;
-
 // How one side lets its RDMA NIC reach its buffers: a `GDRW_MODE_` value. The sides need not
 // agree.
 typedef uint32_t gdrw_mode;
+
+// What carries a connection's bytes: a `GDRW_TRANSPORT_` value.
+typedef uint32_t gdrw_transport;
 
 // The settings of one side of a connection. In every field, zero is the default.
 typedef struct {
@@ -403,6 +332,120 @@ typedef struct {
     // How often it sends again before it gives up, up to 7, which is the default. -1 is never.
     int32_t retry_count;
 } gdrw_rdma_options;
+
+// The memory at one end of a request: a buffer, or else host bytes. This struct will never grow.
+typedef struct {
+    // A buffer, which the endpoint then keeps alive; or null.
+    const gdrw_buffer *buffer;
+    // Host bytes. Keep them until their request has ended, or their name has been withdrawn.
+    void *host;
+    // How many host bytes there are.
+    size_t host_len;
+} gdrw_array;
+
+// Counts that only grow, for a metrics page. Those of a server or a listener include all of its
+// connections, past and present.
+typedef struct {
+    // The bytes of transfers that the receiver has confirmed, and of frames that have been sent.
+    uint64_t bytes_sent;
+    // The bytes of transfers and frames that have arrived.
+    uint64_t bytes_received;
+    // How many transfers have been offered, and how many frames have been sent or received.
+    uint64_t requests;
+    // How often something was tried again: connecting, TCP after RDMA had failed, or staging after
+    // a registration had failed.
+    uint64_t retries;
+    // How many requests were declined or refused, how many connections have ended with an error,
+    // and how many handshakes have failed.
+    uint64_t failures;
+} gdrw_counters;
+
+// The two ends of a connection, and what carries it. Each string ends with a zero byte.
+typedef struct {
+    // This side's address and port.
+    char local[64];
+    // The peer's.
+    char peer[64];
+    // The name of this side's RDMA device, such as "mlx5_0". It is empty over TCP.
+    char nic[64];
+    // The transport that runs.
+    gdrw_transport transport;
+    // 1 if the bytes of transfers and frames are encrypted. Over verbs they never are.
+    uint32_t is_encrypted;
+    // How many TCP sockets carry them.
+    uint32_t sockets;
+    // Why that transport was chosen. A longer text is cut short.
+    char reason[512];
+} gdrw_connection_info;
+
+// One range of a request. Its figures are in bytes. This struct will never grow.
+typedef struct {
+    // Where it starts in the local array.
+    uint64_t local_offset;
+    // Where it starts in the peer's array.
+    uint64_t remote_offset;
+    // Its length, which may be zero.
+    uint64_t len;
+} gdrw_request_row;
+
+// The settings of a frame ring. In every field, zero is the default.
+typedef struct {
+    // How many frames may hold space at once, up to 65,536. The default is 256.
+    uint64_t max_frames;
+    // The buffer that holds a `gdrw_doorbell` and its entries, outside every frame ring. The frame
+    // ring leases those bytes and zeroes both counts, so launch the kernel afterwards.
+    const gdrw_buffer *doorbell;
+    // Where the doorbell starts in that buffer: a multiple of 8.
+    uint64_t doorbell_offset;
+} gdrw_frame_ring_options;
+
+// What has happened on a server: a `GDRW_EVENT_` value. More may be added, so ignore those that
+// you lack.
+typedef uint32_t gdrw_event_kind;
+
+// How the bytes travelled between the network and a buffer: a `GDRW_PATH_` value.
+typedef uint32_t gdrw_path;
+
+// An event. The numbers that do not apply are zero, and such strings are empty. The strings last
+// until the server's next `gdrw_server_next_event`.
+typedef struct {
+    // What has happened.
+    gdrw_event_kind kind;
+    // What ended the connection or the handshake: `GDRW_OK` if one side closed it in good order.
+    gdrw_status status;
+    // The connection's number, which the server never uses twice.
+    uint64_t connection;
+    // The length of the transfer or the frame. If a connection ended during a transfer, how many
+    // bytes from its start are known to have arrived.
+    uint64_t len;
+    // The number that the sender gave the transfer, the frame stream or the frame.
+    uint64_t tag;
+    // How many frames the frame ring had published before this one. Give it to
+    // `gdrw_frame_ring_release`.
+    uint64_t number;
+    // Where the frame starts in the frame ring's buffer.
+    uint64_t offset;
+    // How the transfer or the frame travelled on this side.
+    gdrw_path path;
+    // Zero.
+    uint32_t reserved;
+    // The address of a peer that has connected, or has failed to.
+    const char *peer;
+    // The text that goes with `status`.
+    const char *error;
+} gdrw_event;
+
+// What work requests need to know of a staging ring.
+typedef struct {
+    // The address to use in `ibv_sge.addr`, or as a peer's remote address.
+    uint64_t address;
+    // The staging ring's length in bytes.
+    uint64_t len;
+    // The key for local work requests.
+    uint32_t lkey;
+    // The key for a peer. It opens the staging ring and nothing else.
+    uint32_t rkey;
+} gdrw_ring_keys;
 
 // A finished transfer.
 typedef struct {
@@ -568,13 +611,13 @@ typedef struct {
 // The NIC completed a work request in error.
 #define GDRW_ERROR_COMPLETION 33
 
-// An earlier failure has ended this connection.
+// An earlier failure has ended this connection, or the endpoint is closed.
 #define GDRW_ERROR_ENDED 34
 
 // A file is too short, or could not be read or written.
 #define GDRW_ERROR_FILE 35
 
-// A canceller ended the wait.
+// A canceller ended the wait; or a request was cancelled, or its connection closed from this side.
 #define GDRW_ERROR_CANCELLED 36
 
 // The receiver does not want this transfer or frame stream, or the transfer has failed its check.
@@ -604,6 +647,15 @@ typedef struct {
 
 // One end insists on a transport that the other cannot or will not use.
 #define GDRW_ERROR_NO_TRANSPORT 45
+
+// Nothing is exposed under this name, or it was withdrawn while the request was under way.
+#define GDRW_ERROR_NOT_EXPOSED 46
+
+// A request would write to an array that peers may only read.
+#define GDRW_ERROR_READ_ONLY 47
+
+// An endpoint cannot serve a request. The text has its reason, such as memory that was freed.
+#define GDRW_ERROR_UNSERVED 48
 
 // Whichever is faster for this size, direction and offset. Works on any device memory.
 #define GDRW_ROUTE_AUTO 0
@@ -1084,6 +1136,155 @@ gdrw_status gdrw_canceller_cancel(const gdrw_canceller *canceller);
 
 // Ends the handle. It does not cancel.
 void gdrw_canceller_drop(gdrw_canceller *canceller);
+
+// Makes an endpoint. With an `address` such as "127.0.0.1:0", it listens there for peers that have
+// its ticket or the shared key. With null, it only connects. `options` may be null.
+gdrw_status gdrw_endpoint_new(const char *address,
+                              const gdrw_rdma_options *options,
+                              size_t options_size,
+                              gdrw_endpoint **out);
+
+// Stores the address that it listens on, in `GDRW_ADDRESS_SIZE` bytes.
+gdrw_status gdrw_endpoint_address(const gdrw_endpoint *endpoint, char *out, size_t out_size);
+
+// Stores a string with its address and a secret, for a peer's `gdrw_endpoint_connect`. A ticket is
+// a password: whoever has it can use all that this endpoint exposes. `advertise` is the host that
+// the ticket names, with or without a port. It may be null unless the endpoint listens on every
+// address.
+gdrw_status gdrw_endpoint_ticket(const gdrw_endpoint *endpoint,
+                                 const char *advertise,
+                                 char *out,
+                                 size_t out_size);
+
+// Connects to another endpoint. `target` is its ticket, or its address if both have the shared
+// key.
+gdrw_status gdrw_endpoint_connect(const gdrw_endpoint *endpoint, const char *target, gdrw_peer **out);
+
+// Lets every peer read an array under `name`, and if `writable` is 1 write to it too. This pins
+// nothing. Unless `after` is null, their requests wait until the marked work has ended.
+gdrw_status gdrw_endpoint_expose(const gdrw_endpoint *endpoint,
+                                 const char *name,
+                                 const gdrw_array *array,
+                                 uint32_t writable,
+                                 const gdrw_stream_mark *after);
+
+// Takes a name back, and returns once the network touches its array no more. Requests that are
+// using it fail. A peer that has stalled in one loses its connection.
+gdrw_status gdrw_endpoint_withdraw(const gdrw_endpoint *endpoint, const char *name);
+
+// Waits up to `timeout_ms` for the oldest notification. If there is none, it gives `GDRW_OK` and
+// null.
+gdrw_status gdrw_endpoint_next_notification(const gdrw_endpoint *endpoint,
+                                            uint32_t timeout_ms,
+                                            gdrw_notification **out);
+
+// Gives the peer's own bytes, which last as long as the notification.
+gdrw_status gdrw_notification_message(const gdrw_notification *notification,
+                                      const void **out,
+                                      size_t *out_len);
+
+// Gives a new handle to the peer that has sent it.
+gdrw_status gdrw_notification_peer(const gdrw_notification *notification, gdrw_peer **out);
+
+// Ends the handle.
+void gdrw_notification_drop(gdrw_notification *notification);
+
+// Gives one descriptor for an event loop. It is readable at first, and again once a request has
+// ended or a notification has come. Each time, call `gdrw_endpoint_reset_fd`, then take
+// notifications until there is none, and ask your requests whether they are done. The descriptor
+// belongs to the endpoint: do not read or close it.
+gdrw_status gdrw_endpoint_fd(const gdrw_endpoint *endpoint, int *out);
+
+// Makes that descriptor unreadable until there is more news.
+gdrw_status gdrw_endpoint_reset_fd(const gdrw_endpoint *endpoint);
+
+// Gives what its handshakes and all of its connections have done so far.
+gdrw_status gdrw_endpoint_counters(const gdrw_endpoint *endpoint, gdrw_counters *out, size_t out_size);
+
+// Stops listening, ends every connection and withdraws every name. It returns once the network
+// touches none of their memory. The handle stays.
+gdrw_status gdrw_endpoint_stop(const gdrw_endpoint *endpoint);
+
+// Ends the handle. The endpoint serves on while it has a peer's, a notification's or a request's
+// handle, or a request that is under way. So stop it first, before you free host memory.
+void gdrw_endpoint_drop(gdrw_endpoint *endpoint);
+
+// Begins a request, and waits for nothing. The plan can be submitted again. Requests have no order
+// among themselves. An unknown name, a row out of the peer's range or a forbidden write fails the
+// request before any byte moves, and leaves the connection usable.
+gdrw_status gdrw_peer_submit(const gdrw_peer *peer, const gdrw_plan *plan, gdrw_request **out);
+
+// Waits for up to `timeout_ms`, and gives the request's outcome. After success, kernels at the
+// receiving end see the bytes. If it is still under way, this gives `GDRW_ERROR_TIMED_OUT`.
+gdrw_status gdrw_request_wait(const gdrw_request *request, uint32_t timeout_ms);
+
+// Gives 1 if it has ended, with success or not, and else 0.
+gdrw_status gdrw_request_is_done(const gdrw_request *request, int *out);
+
+// Ends it, unless it has ended. `gdrw_request_wait` then says how. This waits for the parts that
+// are on the wire. If the peer meanwhile stays silent for a tenth of `timeout_ms`, and at least a
+// second, the connection ends.
+gdrw_status gdrw_request_cancel(const gdrw_request *request);
+
+// Ends the handle. The request runs on.
+void gdrw_request_drop(gdrw_request *request);
+
+// Asks the peer what it has exposed, and calls `each` for every name, in order. A name is the
+// peer's own `name_len` bytes of UTF-8, which a zero byte follows. It lasts during that call.
+gdrw_status gdrw_peer_names(const gdrw_peer *peer, void (*each)(void *context,
+                                                                const char *name,
+                                                                size_t name_len,
+                                                                uint64_t len,
+                                                                int is_writable), void *context);
+
+// Gives the connection's addresses and its transport.
+gdrw_status gdrw_peer_info(const gdrw_peer *peer, gdrw_connection_info *out, size_t out_size);
+
+// Gives what the connection has done so far. A request counts once it has ended.
+gdrw_status gdrw_peer_counters(const gdrw_peer *peer, gdrw_counters *out, size_t out_size);
+
+// Gives 0 once the connection has been found to have ended, and else 1.
+gdrw_status gdrw_peer_is_connected(const gdrw_peer *peer, int *out);
+
+// Ends the connection, and returns once the network touches none of its requests' memory. Those
+// that are under way fail, but notifications get a second to arrive. The handle stays.
+gdrw_status gdrw_peer_disconnect(const gdrw_peer *peer);
+
+// Ends the handle, and not the connection, since the peer may go on using that.
+void gdrw_peer_drop(gdrw_peer *peer);
+
+// Marks the end of the work that is queued on a `CUstream` or `cudaStream_t`, so that an endpoint
+// can follow it. Null is the default stream. It never blocks.
+gdrw_status gdrw_gpu_mark(const gdrw_gpu *gpu, void *stream, gdrw_stream_mark **out);
+
+// Ends the handle. What follows the mark goes on following it.
+void gdrw_stream_mark_drop(gdrw_stream_mark *mark);
+
+// Makes an empty plan that copies from the peer's arrays to local ones.
+gdrw_status gdrw_plan_read(gdrw_plan **out);
+
+// Makes an empty plan that copies from local arrays to the peer's.
+gdrw_status gdrw_plan_write(gdrw_plan **out);
+
+// Adds a part that moves all of `local`. The peer's array must have the same length.
+gdrw_status gdrw_plan_whole(gdrw_plan *plan, const char *name, const gdrw_array *local);
+
+// Adds a part that moves `count` rows. They are copied.
+gdrw_status gdrw_plan_rows(gdrw_plan *plan,
+                           const char *name,
+                           const gdrw_array *local,
+                           const gdrw_request_row *rows,
+                           size_t count);
+
+// Gives the peer a copy of this message once the request has succeeded, and never otherwise. With
+// no parts, the request is only a notification, and those arrive in the order of their calls.
+gdrw_status gdrw_plan_notify(gdrw_plan *plan, const void *message, size_t len);
+
+// Makes the request begin only once the marked work has ended. Nobody blocks for that.
+gdrw_status gdrw_plan_after(gdrw_plan *plan, const gdrw_stream_mark *mark);
+
+// Ends the handle. The requests that were made from it run on.
+void gdrw_plan_drop(gdrw_plan *plan);
 
 // Makes a frame ring over a range, for `gdrw_server_offer_ring`. The range's device address and
 // its length must be multiples of 256. Null `options` are all zero.

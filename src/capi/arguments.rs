@@ -73,7 +73,7 @@ pub(super) fn span(offset: u64, len: u64) -> Result<Range<u64>> {
 
 /// The start of `len` bytes of host memory, which may be null if there are none.
 #[inline]
-fn host(start: *mut c_void, len: usize) -> Result<*mut u8> {
+pub(super) fn host(start: *mut c_void, len: usize) -> Result<*mut u8> {
     if len == 0 {
         return Ok(NonNull::dangling().as_ptr());
     }
@@ -110,6 +110,22 @@ pub(super) unsafe fn destination<'a>(start: *mut c_void, len: usize) -> Result<&
 pub(super) unsafe fn string<'a>(start: *const c_char) -> Option<&'a CStr> {
     // SAFETY: it is not null, and the caller vouches for the rest.
     (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) })
+}
+
+/// # Safety
+///
+/// `rows` must be null, or point to `count` rows that do not change during `'a`.
+pub(super) unsafe fn table<'a, R: bytemuck::Pod>(rows: *const R, count: usize) -> Result<&'a [R]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if rows.is_null() {
+        return Err(Failure::invalid("rows", "it is a null pointer"));
+    }
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { source(rows.cast(), count.saturating_mul(size_of::<R>())) }?;
+    bytemuck::try_cast_slice(bytes)
+        .map_err(|_| Failure::invalid("rows", "their address is not a multiple of 8"))
 }
 
 /// Checks the bytes of a struct to which only a later version gives a meaning.

@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 
 use super::{
-    arguments::{destination, source},
+    arguments::{destination, source, table},
     buffer::{buffer_of, gdrw_buffer},
-    status::{Failure, Result, gdrw_status, run},
+    status::{Failure, gdrw_status, run},
 };
 use crate::Row;
 
@@ -20,22 +20,6 @@ pub struct gdrw_row {
     pub len: u64,
 }
 
-/// # Safety
-///
-/// `rows` must be null, or point to `count` rows that do not change during `'a`.
-unsafe fn table<'a>(rows: *const gdrw_row, count: usize) -> Result<&'a [Row]> {
-    if count == 0 {
-        return Ok(&[]);
-    }
-    if rows.is_null() {
-        return Err(Failure::invalid("rows", "it is a null pointer"));
-    }
-    // SAFETY: the caller's promise.
-    let bytes = unsafe { source(rows.cast(), count.saturating_mul(size_of::<gdrw_row>())) }?;
-    bytemuck::try_cast_slice(bytes)
-        .map_err(|_| Failure::invalid("rows", "their address is not a multiple of 8"))
-}
-
 /// Copies `count` ranges of the `len` bytes at `bytes` to the GPU, as if in order. A row that is
 /// out of bounds on either side is refused, with its index, before any byte moves.
 #[unsafe(no_mangle)]
@@ -47,7 +31,12 @@ pub unsafe extern "C" fn gdrw_buffer_write_rows(
     count: usize,
 ) -> gdrw_status {
     // SAFETY: the caller passes the length of its memory, and the number of its rows.
-    run(|| unsafe { Ok(buffer_of(buffer)?.write_rows(source(bytes, len)?, table(rows, count)?)?) })
+    run(|| unsafe {
+        Ok(
+            buffer_of(buffer)?
+                .write_rows(source(bytes, len)?, table(rows.cast::<Row>(), count)?)?,
+        )
+    })
 }
 
 /// Copies `count` ranges from the GPU into the `len` bytes at `out`, which must not hold the rows.
@@ -63,7 +52,7 @@ pub unsafe extern "C" fn gdrw_buffer_read_rows(
     run(|| {
         let buffer = buffer_of(buffer)?;
         // SAFETY: the caller passes the number of its rows.
-        let rows = unsafe { table(rows, count) }?;
+        let rows = unsafe { table(rows.cast::<Row>(), count) }?;
         let table = rows.as_ptr_range();
         if table.start.addr() < out.addr().saturating_add(len) && out.addr() < table.end.addr() {
             return Err(Failure::invalid(

@@ -7,6 +7,8 @@
 mod arguments;
 mod status;
 
+mod event_fd;
+
 mod gpu;
 
 mod batch;

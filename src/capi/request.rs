@@ -3,37 +3,24 @@
 use std::{
     ffi::c_int,
     mem::MaybeUninit,
-    os::fd::{AsRawFd, OwnedFd},
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, Wake, Waker},
+    task::{Context, Poll},
 };
-
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
     arguments::{create, create_some, release, required, span},
     buffer::{buffer_of, gdrw_buffer},
+    event_fd::EventFd,
     lease::gdrw_lease,
     nic::{gdrw_nic_lease, gdrw_nic_range},
     status::{Result, gdrw_status},
 };
-use crate::{Error, Lease, nic::NicLease, process::ProcessLocal};
-
-/// A descriptor that is readable while its request should be polled.
-struct EventFd(OwnedFd);
-
-impl Wake for EventFd {
-    fn wake(self: Arc<Self>) {
-        // The write fails only if the counter is full, and then the descriptor is readable already.
-        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-}
+use crate::{Lease, nic::NicLease};
 
 struct Request<L> {
     future: Pin<Box<dyn Future<Output = crate::Result<L>> + Send>>,
-    /// A forked child shares the descriptor's counter, and must leave it alone.
-    event: ProcessLocal<Arc<EventFd>>,
+    /// It is readable while the request should be polled.
+    event: EventFd,
 }
 
 impl<L> Request<L> {
@@ -41,25 +28,17 @@ impl<L> Request<L> {
         future: impl Future<Output = crate::Result<L>> + Send + 'static,
         out_fd: Option<&mut MaybeUninit<c_int>>,
     ) -> Result<Self> {
-        let fd = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|cause| {
-            Error::Call {
-                call: "eventfd",
-                cause: cause.into(),
-                remedy: "close some files, or raise `ulimit -n`",
-            }
-        })?;
-        required("out_fd", out_fd)?.write(fd.as_raw_fd());
+        let event = EventFd::new()?;
+        required("out_fd", out_fd)?.write(event.raw());
         Ok(Self {
             future: Box::pin(future),
-            event: ProcessLocal::new(Arc::new(EventFd(fd))),
+            event,
         })
     }
 
     fn poll(&mut self) -> Result<Option<L>> {
-        let event = self.event.get()?;
-        // The read resets the counter, and fails only if it is zero already.
-        _ = rustix::io::read(&event.0, &mut [0; 8]);
-        let waker = Waker::from(event.clone());
+        self.event.reset()?;
+        let waker = self.event.waker()?;
         match self.future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(lease) => Ok(Some(lease?)),
             Poll::Pending => Ok(None),

@@ -3,6 +3,7 @@
 mod options;
 mod reports;
 
+mod endpoint;
 mod frames;
 mod ring;
 mod server;

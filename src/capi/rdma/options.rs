@@ -169,6 +169,14 @@ pub(super) unsafe fn settings(
     // SAFETY: the caller vouches for the string.
     let address = required("address", unsafe { string(address) })?;
     let address = address.to_string_lossy().parse()?;
+    // SAFETY: the caller vouches for the struct.
+    Ok((address, unsafe { options_of(options, size) }?))
+}
+
+/// # Safety
+///
+/// As for [`settings`].
+pub(super) unsafe fn options_of(options: *const gdrw_rdma_options, size: usize) -> Result<Options> {
     // SAFETY: the caller vouches for the bytes.
     let given = unsafe { Growable::import(options, size) }?;
     let mut options = Options::new()
@@ -220,7 +228,7 @@ pub(super) unsafe fn settings(
     if let Some(canceller) = unsafe { given.canceller.as_ref() } {
         options = options.canceller(&canceller.0);
     }
-    Ok((address, options))
+    Ok(options)
 }
 
 /// Returns the GPU of a connection, which need not have one.

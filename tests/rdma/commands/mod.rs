@@ -1,7 +1,8 @@
-//! `gdr-window send` and `gdr-window recv`, as a user runs them.
+//! `gdr-window send`, `recv` and `netbw`, as a user runs them.
 
 mod access;
 mod addresses;
+mod netbw;
 mod shell;
 mod transfers;
 mod usage;

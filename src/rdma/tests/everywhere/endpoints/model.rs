@@ -26,23 +26,29 @@ fn random_requests_match_the_model(fabric: Fabric) {
 fn a_soak_on_a_gpu_finds_no_wrong_byte_and_leaks_nothing() {
     let seconds = std::env::var("GDR_SOAK_SECONDS").map_or(10, |text| text.parse().unwrap());
     let gpu = Gpu::builder().budget(32 * MIB).open().unwrap();
-    let open_files = || fs::read_dir("/proc/self/fd").unwrap().count();
+    // The driver keeps a descriptor for each staging buffer and slot, whose numbers are bounded.
+    let open_files = || {
+        let targets = fs::read_dir("/proc/self/fd")
+            .unwrap()
+            .flat_map(|entry| fs::read_link(entry?.path()));
+        targets.filter(|target| !target.starts_with("/dev")).count()
+    };
     let started = Instant::now();
     let mut tally = Tally::default();
     let mut files = None;
     for seed in (0..).take_while(|_| started.elapsed().as_secs() < seconds) {
         let (len, rounds) = [(24 * MIB, 8), (MIB, 150)][seed % 2];
         tally += play(Fabric::Tcp, &gpu, len, seed as u8, rounds);
-        // The first two have made what the library keeps for later.
-        if seed > 0 {
-            assert!(open_files() <= *files.get_or_insert_with(open_files));
-        }
+        // The proxies close their sockets on threads of their own.
+        thread::sleep(Duration::from_millis(100));
+        assert!(open_files() <= *files.get_or_insert_with(open_files));
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let is_shown = |line: &&str| line.starts_with("Threads") || line.starts_with("RssAnon");
+        eprintln!(
+            "{tally:?} {}",
+            String::from_iter(status.lines().filter(is_shown))
+        );
     }
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let figures = status
-        .lines()
-        .filter(|line| line.starts_with("Threads") || line.starts_with("VmRSS"));
-    eprintln!("{tally:?}, {:?}, {}", Vec::from_iter(figures), gpu.stats());
     assert!(gpu.stats().staging <= 128 * MIB);
     gpu.close().unwrap();
 }
