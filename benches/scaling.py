@@ -17,7 +17,9 @@ CASES = [
 def measure(flags: str) -> dict[str, float]:
     command = [*sys.argv[1:], "--only", "scattered", "--json", *flags.split()]
     summary = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    figures = {f"{verb}, ms": 1e3 * summary["works"][0][f"{verb}_seconds"] for verb in ["write", "read"]}
+    figures = {
+        f"{verb}, ms": 1e3 * summary["works"][0][f"{verb}_seconds"] for verb in ["write", "read"]
+    }
     for end in ["caller", "owner"]:
         for kind in ["host_memory", "page_locked"]:
             figures[f"{end}'s {kind}, MiB"] = summary[end][kind] / (1 << 20)

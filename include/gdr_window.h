@@ -1222,8 +1222,8 @@ gdrw_status gdrw_request_wait(const gdrw_request *request, uint32_t timeout_ms);
 gdrw_status gdrw_request_is_done(const gdrw_request *request, int *out);
 
 // Ends it, unless it has ended. `gdrw_request_wait` then says how. This waits for the parts that
-// are on the wire. If the peer meanwhile stays silent for a tenth of `timeout_ms`, and at least a
-// second, the connection ends.
+// are on the wire. If the peer meanwhile stays silent for a tenth of `timeout_ms`, within 1 to 5
+// seconds, the connection ends.
 gdrw_status gdrw_request_cancel(const gdrw_request *request);
 
 // Ends the handle. The request runs on.

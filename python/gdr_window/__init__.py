@@ -12,6 +12,30 @@
 An `Endpoint` reads and writes the arrays of other processes and machines by name.
 """
 
-from ._native import Buffer, Endpoint, Error, Gpu, Lease, Notification, Peer, Request, __version__, adopt, copy
+from ._native import (
+    Buffer,
+    Endpoint,
+    Error,
+    Gpu,
+    Lease,
+    Notification,
+    Peer,
+    Request,
+    __version__,
+    adopt,
+    copy,
+)
 
-__all__ = ["Buffer", "Endpoint", "Error", "Gpu", "Lease", "Notification", "Peer", "Request", "__version__", "adopt", "copy"]
+__all__ = [
+    "Buffer",
+    "Endpoint",
+    "Error",
+    "Gpu",
+    "Lease",
+    "Notification",
+    "Peer",
+    "Request",
+    "__version__",
+    "adopt",
+    "copy",
+]

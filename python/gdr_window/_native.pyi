@@ -2,7 +2,20 @@ import io
 from collections.abc import Generator, Iterable, Mapping
 from typing import IO, Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final
 
-__all__ = ["Buffer", "Doorbell", "Endpoint", "Error", "Gpu", "Lease", "Notification", "Peer", "Request", "__version__", "adopt", "copy"]
+__all__ = [
+    "Buffer",
+    "Doorbell",
+    "Endpoint",
+    "Error",
+    "Gpu",
+    "Lease",
+    "Notification",
+    "Peer",
+    "Request",
+    "__version__",
+    "adopt",
+    "copy",
+]
 
 # Arrays are told by any of four protocols, and not all libraries declare theirs.
 _Array: TypeAlias = object

@@ -309,8 +309,8 @@ impl Buffer {
 
     /// Let go of the memory. Later calls raise ValueError.
     ///
-    /// Leases and exported arrays keep the memory for as long as they live. So does this object,
-    /// once its CUDA array interface has been read.
+    /// Leases, exported arrays, requests and exposed names keep the memory for as long as they
+    /// live. So does this object, once its CUDA array interface has been read.
     fn close(&self) {
         self.handle.close();
     }

@@ -59,6 +59,14 @@ impl<T> OrRaise<T> for gdr_window::Result<T> {
     }
 }
 
+/// A peer that has timed out has lost its connection, so its exception is of both kinds.
+fn peer_timeout(py: Python, text: String) -> PyResult<PyErr> {
+    let class = py
+        .import("gdr_window._errors")?
+        .getattr("PeerTimeoutError")?;
+    class.call1((text,)).map(PyErr::from_value)
+}
+
 #[cold]
 fn network_exception(error: rdma::Error) -> PyErr {
     use rdma::Error::*;
@@ -69,7 +77,9 @@ fn network_exception(error: rdma::Error) -> PyErr {
         RowOutOfBounds { .. } => PyIndexError::new_err(text),
         LengthsDiffer { .. } | EndpointClosed => PyValueError::new_err(text),
         ReadOnly { .. } | WrongKey { .. } => PyPermissionError::new_err(text),
-        TimedOut { .. } | Unresponsive { .. } => PyTimeoutError::new_err(text),
+        TimedOut { .. } | Unresponsive { .. } => {
+            Python::attach(|py| peer_timeout(py, text).unwrap_or_else(|error| error))
+        }
         Listen { cause, .. } => PyOSError::new_err((cause.raw_os_error(), text)),
         KeyFile { .. } | NoDevice { .. } | Call { .. } => PyOSError::new_err(text),
         Cancelled | Replaced | Unserved { .. } => Error::new_err(text),

@@ -75,11 +75,32 @@ def test_a_stopped_peer_times_out_and_connecting_again_works(owner: Owner) -> No
     peer = endpoint.connect(owner.ticket)
     owner.stop()
     request = peer.write("a", bytes(64 * MIB))
-    with pytest.raises(TimeoutError, match="has not answered"):
+    with pytest.raises(TimeoutError, match="has not answered") as raised:
         request.wait(60)
+    assert isinstance(raised.value, ConnectionError)
     assert request.done() and not peer.connected
     owner.process.send_signal(signal.SIGCONT)
     assert endpoint.connect(owner.ticket).names() == {"a": 64 * MIB}
+
+
+def test_a_write_is_cancelled_only_by_the_peers_word_or_the_end_of_the_connection(
+    owner: Owner,
+) -> None:
+    peer = gw.Endpoint(timeout=10).connect(owner.ticket)
+    owner.stop()
+    request = peer.write("a", b"late", [(0, 0, 4)])
+    with pytest.raises(TimeoutError):
+        request.wait(0.2)
+    assert request.cancel() and not peer.connected
+
+
+def test_a_daemon_thread_that_waits_at_exit_prints_nothing() -> None:
+    script = """
+    import atexit, threading, time
+    atexit.register(time.sleep, 0.2)
+    threading.Thread(target=gw.Endpoint().next_notification, daemon=True).start()
+    """
+    assert run_script(script) == ""
 
 
 def test_a_killed_peer_fails_every_request(owner: Owner) -> None:

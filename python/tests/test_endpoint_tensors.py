@@ -39,11 +39,21 @@ def test_a_tensor_that_has_lost_its_memory_is_never_served(
     server.expose("a", tensor, writable=True)
     peer.read("a", out := bytearray(length)).wait(60)
     assert out == b"\1" * length
-    replace(tensor)
+    try:
+        replace(tensor)
+    except RuntimeError as error:
+        assert device == "cpu" and "not resizable" in str(error)
+        return
     for move in [peer.read, peer.write]:
         with pytest.raises(gw.Error, match="resized or replaced"):
             move("a", out).wait(60)
     assert peer.connected
+
+
+def test_a_cpu_tensor_cannot_be_freed_under_a_copy(server: gw.Endpoint) -> None:
+    server.expose("a", tensor := torch.ones(8, dtype=torch.bfloat16, requires_grad=True))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
 
 
 def test_a_tensor_that_is_swapped_is_never_served(
@@ -75,7 +85,7 @@ def test_nobody_blocks_for_a_stream_and_nobody_gets_half_computed_bytes(
     server: gw.Endpoint, peer: gw.Peer, length: int
 ) -> None:
     remote, local = (torch.zeros(length, dtype=torch.uint8, device="cuda") for _ in range(2))
-    out = bytearray(length)
+    out, pinned = bytearray(length), torch.zeros(length, dtype=torch.uint8).pin_memory()
     server.expose("other", bytearray(1), writable=True)
     # Loading a kernel would wait for the GPU.
     torch.cuda._sleep(1)
@@ -83,7 +93,7 @@ def test_nobody_blocks_for_a_stream_and_nobody_gets_half_computed_bytes(
     torch.cuda.synchronize()
 
     def fill_slowly(tensor: Any, byte: int) -> None:
-        torch.cuda._sleep(int(1e9))
+        torch.cuda._sleep(int(6e8))
         tensor.fill_(byte)
 
     for stream in [torch.cuda.Stream(), torch.cuda.default_stream()]:
@@ -101,6 +111,12 @@ def test_nobody_blocks_for_a_stream_and_nobody_gets_half_computed_bytes(
             assert not stream.query()
             request.wait(60)
             assert bool((remote == 2).all())
+
+            fill_slowly(local, 4)
+            request = peer.write("a", pinned.copy_(local, non_blocking=True))
+            assert not stream.query()
+            request.wait(60)
+            assert bool((remote == 4).all())
 
             fill_slowly(remote, 3)
             peer.notify(b"first")

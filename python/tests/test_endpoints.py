@@ -71,6 +71,11 @@ def test_every_form_of_parts_and_rows(server: gw.Endpoint, peer: gw.Peer) -> Non
         (lambda peer: peer.read("a", bytearray(1), [(0, 1)]), ValueError, "a remote offset"),
         (lambda peer: peer.read("a", b"1234"), ValueError, "read-only"),
         (lambda peer: peer.read("a", np.zeros(8, np.uint8)[::2]), ValueError, "not contiguous"),
+        (
+            lambda peer: peer.write([("a", b"")] * 400, ranges=np.zeros((100_000, 3), int)),
+            ValueError,
+            "over 2097152 rows",
+        ),
         (lambda peer: peer.read("a"), TypeError, "local array is missing"),
         (lambda peer: peer.read(b"a", bytearray(4)), TypeError, "a name cannot be this bytes"),
         (lambda peer: peer.read(["a", bytearray(4)]), TypeError, "a part cannot be this str"),
@@ -111,13 +116,14 @@ def test_tickets_addresses_and_settings(server: gw.Endpoint) -> None:
 def test_a_notification_carries_its_peer(server: gw.Endpoint) -> None:
     client = gw.Endpoint()
     client.expose("reply", reply := bytearray(2), writable=True)
+    peer = client.connect(server.ticket)
     for _ in range(2):
-        client.connect(server.ticket).notify(b"hello")
+        peer.notify(b"hello")
     first, second = (server.next_notification(60) for _ in range(2))
     assert first and second and len({first.peer, second.peer}) == 1
-    first.peer.write("reply", b"hi", notify=b"answered")
+    first.peer.write("reply", b"hi", notify=b"answered").wait(60)
     assert (message(client), reply) == (b"answered", b"hi")
-    assert server.counters()["bytes_sent"] == first.peer.counters()["bytes_sent"]
+    assert server.counters()["bytes_sent"] == first.peer.counters()["bytes_sent"] == 2
 
 
 def test_arrays_are_kept_exactly_as_long_as_the_network_needs_them(

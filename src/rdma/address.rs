@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
     str::FromStr,
 };
 
@@ -22,8 +22,13 @@ pub struct Address {
 }
 
 impl Address {
-    pub(super) fn port(&self) -> u16 {
-        self.port
+    /// Whether it stands for any port or for every address, as only a listener's can.
+    pub(super) fn is_wildcard(&self) -> bool {
+        self.port == 0
+            || self
+                .host
+                .parse()
+                .is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
 
     /// Looks the host up, and returns at least one address.

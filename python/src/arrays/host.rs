@@ -179,6 +179,14 @@ impl<'py> HostArray<'py> {
         unsafe { strided::Array::host_raw(bytes, elements) }
     }
 
+    /// Returns the GPU's number and the stream of any work that may be queued on it.
+    pub fn stream(&self) -> PyResult<Option<(u32, usize)>> {
+        match &self.owner {
+            Owner::Torch(tensor, capsule) => tensor.stream_if_pinned(capsule.py()),
+            _ => Ok(None),
+        }
+    }
+
     /// Returns a contiguous array as one that an endpoint's threads may keep. A destination must
     /// have passed `check_writable`.
     pub fn into_shared(self) -> PyResult<rdma::Array> {
@@ -188,6 +196,7 @@ impl<'py> HostArray<'py> {
             Owner::View(view, py) => (Py::new(py, view)?.into_any(), None),
             Owner::Object(object) => (object.unbind(), None),
             Owner::Torch(tensor, capsule) => {
+                tensor.forbid_resizing(capsule.py())?;
                 let watch = Watch::new(capsule.py(), &tensor)?;
                 (capsule.unbind(), Some(watch))
             }

@@ -2,7 +2,13 @@
 //! and ignores a pending negation. No protocol tells of a tensor's version, or that its memory has
 //! been replaced.
 
-use pyo3::{exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock, types::PyTuple};
+use pyo3::{
+    exceptions::PyValueError,
+    intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{IntoPyDict, PyTuple},
+};
 
 use super::{
     dlpack::Exported,
@@ -28,6 +34,16 @@ pub(super) fn uses_cuda(py: Python) -> PyResult<bool> {
     };
     cuda.getattr_opt(intern!(py, "is_initialized"))?
         .map_or(Ok(false), |test| test.call0()?.is_truthy())
+}
+
+/// Returns a new CPU tensor of `len` bytes.
+pub(super) fn new_host_bytes(py: Python<'_>, len: usize) -> PyResult<Bound<'_, PyAny>> {
+    let torch = py.import("torch")?;
+    let kind = [
+        ("dtype", torch.getattr("uint8")?),
+        ("device", intern!(py, "cpu").clone().into_any()),
+    ];
+    torch.call_method("empty", (len,), Some(&kind.into_py_dict(py)?))
 }
 
 /// A tensor, and where its bytes were when it was exported. It does not keep the tensor's storage,
@@ -91,6 +107,39 @@ impl Tensor {
 
     pub(super) fn object(&self) -> &Py<PyAny> {
         &self.tensor
+    }
+
+    /// Makes PyTorch refuse to resize a CPU tensor's storage from now on, as it does for any that
+    /// NumPy has seen. Freeing that during a copy would crash the process.
+    pub(super) fn forbid_resizing(&self, py: Python) -> PyResult<()> {
+        let storage = self.storage(py)?;
+        if storage
+            .call_method0(intern!(py, "resizable"))?
+            .is_truthy()?
+        {
+            new_host_bytes(py, 0)?
+                .call_method1("set_", (storage,))?
+                .call_method0("numpy")?;
+        }
+        Ok(())
+    }
+
+    /// For a page-locked CPU tensor, returns the current GPU's number and its current stream, on
+    /// which a copy with `non_blocking` may be queued.
+    pub(super) fn stream_if_pinned(&self, py: Python) -> PyResult<Option<(u32, usize)>> {
+        if !uses_cuda(py)?
+            || !self
+                .tensor
+                .call_method0(py, intern!(py, "is_pinned"))?
+                .is_truthy(py)?
+        {
+            return Ok(None);
+        }
+        let index = py
+            .import("torch.cuda")?
+            .call_method0("current_device")?
+            .extract()?;
+        Ok(Some((index, current_stream(py, index)?)))
     }
 
     /// Returns how many bytes its storage must have.

@@ -8,14 +8,9 @@
 
 use std::ptr;
 
-use pyo3::{
-    intern,
-    prelude::*,
-    sync::PyOnceLock,
-    types::{IntoPyDict, PySlice},
-};
+use pyo3::{intern, prelude::*, sync::PyOnceLock, types::PySlice};
 
-use super::torch::Tensor;
+use super::torch::{Tensor, new_host_bytes};
 use crate::errors::Error;
 
 /// How many words PyTorch's `TensorImpl` and `StorageImpl` have at least.
@@ -69,12 +64,7 @@ impl Places {
     fn learn(py: Python) -> PyResult<Self> {
         const LEN: usize = 4099;
         const OFFSET: usize = 1237;
-        let torch = py.import("torch")?;
-        let kind = [
-            ("dtype", torch.getattr("uint8")?),
-            ("device", "cpu".into_pyobject(py)?.into_any()),
-        ];
-        let whole = torch.call_method("empty", (LEN,), Some(&kind.into_py_dict(py)?))?;
+        let whole = new_host_bytes(py, LEN)?;
         let scratch = whole.get_item(PySlice::new(py, OFFSET as isize, LEN as isize, 1))?;
         let storage = scratch.call_method0("untyped_storage")?;
         let data = storage.call_method0("data_ptr")?.extract()?;

@@ -1,6 +1,10 @@
 //! The classes `Endpoint` and `Notification`.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use gdr_window::rdma::{self, Exposure, Mode, Options, Transport};
 use pyo3::{
@@ -47,8 +51,11 @@ fn live_endpoints(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     Ok(live.bind(py))
 }
 
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
 #[pyfunction]
 fn close_all(py: Python) -> PyResult<()> {
+    IS_EXITING.store(true, Relaxed);
     for endpoint in live_endpoints(py)?.call_method0("copy")?.try_iter()? {
         endpoint?.cast::<Endpoint>()?.get().close(py);
     }
@@ -89,8 +96,22 @@ impl Notification {
 /// its peers have been dropped and their requests have ended.
 #[pyclass(frozen, weakref, module = "gdr_window")]
 pub struct Endpoint {
-    endpoint: rdma::Endpoint,
+    endpoint: Option<rdma::Endpoint>,
     advertised_ticket: Option<String>,
+}
+
+impl Drop for Endpoint {
+    /// The last handle's drop may wait for peers, so it must not hold the GIL.
+    fn drop(&mut self) {
+        let endpoint = self.endpoint.take();
+        Python::attach(|py| py.detach(|| drop(endpoint)));
+    }
+}
+
+impl Endpoint {
+    fn endpoint(&self) -> &rdma::Endpoint {
+        self.endpoint.as_ref().expect("only the drop takes it")
+    }
 }
 
 #[pymethods]
@@ -155,7 +176,7 @@ impl Endpoint {
         let advertised_ticket = advertise.map(|host| endpoint.ticket_advertising(host));
         let this = Self {
             advertised_ticket: advertised_ticket.transpose().or_raise()?,
-            endpoint,
+            endpoint: Some(endpoint),
         };
         let this = Bound::new(py, this)?;
         live_endpoints(py)?.call_method1("add", (&this,))?;
@@ -165,7 +186,7 @@ impl Endpoint {
     /// The address that it listens on, with the port that it got; or None.
     #[getter]
     fn address(&self) -> Option<String> {
-        self.endpoint.address().map(|address| address.to_string())
+        self.endpoint().address().map(|address| address.to_string())
     }
 
     /// A string with its address and a secret, for a peer's `connect`.
@@ -175,14 +196,14 @@ impl Endpoint {
     fn ticket(&self) -> PyResult<String> {
         self.advertised_ticket
             .clone()
-            .map_or_else(|| self.endpoint.ticket().or_raise(), Ok)
+            .map_or_else(|| self.endpoint().ticket().or_raise(), Ok)
     }
 
     /// Connect to another endpoint, and return the Peer. `target` is its ticket, or "host:port" if
     /// both have the shared key.
     fn connect(this: Bound<Self>, target: String) -> PyResult<Peer> {
         exit::protect_this_thread();
-        let endpoint = this.get().endpoint.clone();
+        let endpoint = this.get().endpoint().clone();
         Ok(Peer {
             peer: waits::aside(this.py(), move || endpoint.connect(&target))?.or_raise()?,
             endpoint: this.into_any().unbind(),
@@ -193,7 +214,8 @@ impl Endpoint {
     /// may be on a GPU or in host memory. This pins nothing, and keeps the array alive.
     ///
     /// Their requests wait for the work that is on the array's current stream now, unless `wait` is
-    /// False. Once a tensor has been resized or given other memory, they fail.
+    /// False. Once a tensor has lost those bytes, as to `resize_` or a new `data`, they fail. A CPU
+    /// tensor can no longer be resized, as after its `numpy()`.
     #[pyo3(signature = (name, array, *, writable=false, wait=None))]
     fn expose(
         &self,
@@ -205,13 +227,13 @@ impl Endpoint {
         let mut marks = Marks::default();
         let exposure = Exposure::new(marks.operand(array, writable, wait)?).writable(writable);
         let exposure = marks.0.into_iter().fold(exposure, Exposure::after);
-        self.endpoint.expose(name, exposure).or_raise()
+        self.endpoint().expose(name, exposure).or_raise()
     }
 
     /// Take a name back, and return once the network touches its array no more. Requests that are
     /// using it fail. A peer that has stalled in one loses its connection.
     fn withdraw(&self, py: Python, name: &str) -> PyResult<()> {
-        py.detach(|| self.endpoint.withdraw(name)).or_raise()
+        py.detach(|| self.endpoint().withdraw(name)).or_raise()
     }
 
     /// Return the oldest Notification, or None if there is none within `timeout` seconds.
@@ -222,8 +244,15 @@ impl Endpoint {
     ) -> PyResult<Option<Notification>> {
         exit::protect_this_thread();
         let py = this.py();
-        let endpoint = &this.get().endpoint;
-        let next = |slice| endpoint.next_notification(slice).transpose();
+        let endpoint = this.get().endpoint();
+        let next = |slice| match endpoint.next_notification(slice) {
+            // A daemon thread that is waiting here should not print an error at exit.
+            Err(_) if IS_EXITING.load(Relaxed) => {
+                thread::sleep(slice);
+                None
+            }
+            next => next.transpose(),
+        };
         let Some(next) = waits::in_slices(py, arguments::timeout(timeout)?, next)?
             .transpose()
             .or_raise()?
@@ -243,13 +272,13 @@ impl Endpoint {
     /// Return what its connections have done so far. The keys are "bytes_sent", "bytes_received",
     /// "requests", "retries" and "failures".
     fn counters(&self) -> BTreeMap<&'static str, u64> {
-        counters(self.endpoint.counters())
+        counters(self.endpoint().counters())
     }
 
     /// Stop listening, end every connection and withdraw every name. On return, the network touches
     /// none of their arrays.
     fn close(&self, py: Python) {
-        py.detach(|| self.endpoint.close());
+        py.detach(|| self.endpoint().close());
     }
 
     fn __enter__(this: Bound<Self>) -> Bound<Self> {

@@ -53,6 +53,11 @@ impl Marks {
                     if is_written {
                         array.check_writable().and_then(|()| array.record_write())?;
                     }
+                    if wait != Some(false)
+                        && let Some((index, stream)) = array.stream()?
+                    {
+                        self.add(py, index, stream)?;
+                    }
                     return array.into_shared();
                 }
                 Array::Device(array) => {

@@ -1,5 +1,7 @@
 //! The arguments of a request: its parts, and its message.
 
+use std::rc::Rc;
+
 use gdr_window::rdma::Row;
 use pyo3::{
     exceptions::PyTypeError,
@@ -16,7 +18,7 @@ pub struct Part<'py> {
     pub name: String,
     pub local: Bound<'py, PyAny>,
     /// With none, the whole array moves.
-    pub rows: Option<Vec<Row>>,
+    pub rows: Option<Rc<Vec<Row>>>,
 }
 
 const FORMS: &str = "give a name and an array, a dictionary from names to arrays, or a list of (name, array) or (name, array, ranges)";
@@ -30,7 +32,7 @@ fn misshapen(what: &str, object: &Bound<PyAny>) -> PyErr {
 }
 
 /// Reads one item of a list or a dictionary. One that has no ranges of its own gets `shared`.
-fn listed<'py>(item: Bound<'py, PyAny>, shared: &Option<Vec<Row>>) -> PyResult<Part<'py>> {
+fn listed<'py>(item: Bound<'py, PyAny>, shared: &Option<Rc<Vec<Row>>>) -> PyResult<Part<'py>> {
     let is_sequence = item.is_instance_of::<PyTuple>() || item.is_instance_of::<PyList>();
     if !is_sequence || !(2..=3).contains(&item.len()?) {
         return Err(misshapen("a part", &item));
@@ -44,7 +46,7 @@ fn listed<'py>(item: Bound<'py, PyAny>, shared: &Option<Vec<Row>>) -> PyResult<P
         name: name.extract()?,
         local: item.get_item(1)?,
         rows: own
-            .map(|ranges| rows(&ranges))
+            .map(|ranges| rows(&ranges).map(Rc::new))
             .transpose()?
             .or_else(|| shared.clone()),
     })
@@ -55,7 +57,7 @@ pub fn parts<'py>(
     local: Option<&Bound<'py, PyAny>>,
     ranges: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Vec<Part<'py>>> {
-    let rows = ranges.map(rows).transpose()?;
+    let rows = ranges.map(rows).transpose()?.map(Rc::new);
     match (first.is_instance_of::<PyString>(), local) {
         (true, Some(local)) => Ok(vec![Part {
             name: first.extract()?,

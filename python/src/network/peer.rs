@@ -3,10 +3,11 @@
 use std::{
     collections::BTreeMap,
     hash::{Hash, Hasher},
+    rc::Rc,
 };
 
-use gdr_window::rdma::{self, Counters, Plan};
-use pyo3::{prelude::*, types::PyTuple};
+use gdr_window::rdma::{self, Counters, Plan, limits};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use super::{
     operands::Marks,
@@ -82,9 +83,16 @@ impl Peer {
         let mut count = 0;
         for Part { name, local, rows } in parts {
             let local = marks.operand(&local, is_read, wait)?;
-            count += rows.as_ref().map_or(1, Vec::len);
+            count += rows.as_ref().map_or(1, |rows| rows.len());
+            if count > limits::ROWS {
+                // Rows that many parts share are not copied for the rest of them.
+                return Err(PyValueError::new_err(format!(
+                    "invalid request: it has over {} rows, which is the limit",
+                    limits::ROWS
+                )));
+            }
             plan = match rows {
-                Some(rows) => plan.rows(name, local, rows),
+                Some(rows) => plan.rows(name, local, Rc::unwrap_or_clone(rows)),
                 None => plan.whole(name, local),
             };
         }

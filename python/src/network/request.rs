@@ -22,7 +22,8 @@ impl Request {
     /// Wait until it has ended, and raise its failure if it has one. After success, kernels at the
     /// receiving end see the bytes.
     ///
-    /// After `timeout` seconds this raises TimeoutError, and the request runs on.
+    /// After `timeout` seconds this raises TimeoutError, and the request runs on. A peer that is
+    /// lost gives ConnectionError, which is a TimeoutError too if the peer has gone silent.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
         exit::protect_this_thread();
@@ -48,7 +49,8 @@ impl Request {
     /// on its way.
     ///
     /// This waits for the bytes that are on the wire. If the peer meanwhile stays silent for a
-    /// tenth of the endpoint's timeout, and at least a second, the connection ends.
+    /// tenth of the endpoint's timeout, within 1 to 5 seconds, the connection ends. A write's bytes
+    /// that such a peer already holds may still land.
     fn cancel(&self, py: Python) -> bool {
         py.detach(|| self.request.cancel())
     }

@@ -5,11 +5,11 @@ use std::{
     mem,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     task::{Poll, Waker},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
-    completion::{Wakers, spin},
+    completion::{SPIN, Wakers, spin},
     contact::Contact,
 };
 use crate::rdma::{
@@ -27,6 +27,7 @@ struct State {
     count: usize,
     bytes: usize,
     wakers: Wakers,
+    last_delivery: Option<Instant>,
     is_closed: bool,
 }
 
@@ -85,7 +86,10 @@ impl Inbox {
 
     /// Returns `None` if `timeout` has passed first.
     pub fn next(&self, timeout: Duration) -> Result<Option<Delivery>> {
-        spin(timeout, || self.state().has_news());
+        let last_delivery = self.state().last_delivery;
+        if last_delivery.is_some_and(|at| at.elapsed() < 10 * SPIN) {
+            spin(timeout, || self.state().has_news());
+        }
         let waited = self
             .has_news
             .wait_timeout_while(self.state(), timeout, |state| !state.has_news());
@@ -121,6 +125,7 @@ impl Reservation {
         state
             .queue
             .extend(self.message.take().map(|message| (from.clone(), message)));
+        state.last_delivery = Some(Instant::now());
         self.inbox.announce(state);
     }
 }

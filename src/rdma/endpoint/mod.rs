@@ -63,8 +63,6 @@ struct Dialled {
     /// The address and the secret that it was made with.
     target: (Address, [u8; 32]),
     contact: Arc<Contact>,
-    /// Each `Peer` from `connect` has a clone.
-    claim: Arc<()>,
 }
 
 /// Exposes arrays to peers by name, and reads and writes theirs. Its own threads serve the peers,
@@ -194,17 +192,16 @@ impl Endpoint {
     pub fn ticket_advertising(&self, host: &str) -> Result<String> {
         let (address, secret) = self.listening()?;
         let advertised = Address::parse(host, address.port())?;
-        if advertised.port() == 0 {
-            return Err(Error::invalid(
-                "advertised address",
-                "no peer can connect to port 0",
-            ));
+        if advertised.is_wildcard() {
+            let reason = format!("no peer can connect to {advertised}; name this machine");
+            return Err(Error::invalid("advertised address", reason));
         }
         Ok(ticket::write(secret, &advertised))
     }
 
     /// Connects to another endpoint. `target` is its ticket, or its address if both have the shared
-    /// key. An earlier connection to that target is used again if all its `Peer`s have been dropped.
+    /// key. An earlier connection to that target is used again if it has no `Peer`, request or
+    /// notification left.
     ///
     /// # Errors
     ///
@@ -216,13 +213,14 @@ impl Endpoint {
         let target = (address, *key.secret());
         let peer = |dialled: &Dialled| Peer {
             contact: dialled.contact.clone(),
-            _claim: Some(dialled.claim.clone()),
             handle: self.handle.clone(),
         };
         let mut dialled = lock(&self.dialled);
         dialled.retain(|dialled| dialled.contact.is_connected());
-        let is_spare =
-            |dialled: &&Dialled| dialled.target == target && Arc::strong_count(&dialled.claim) == 1;
+        // This list and the session hold each contact, and so does all else that uses it.
+        let is_spare = |dialled: &&Dialled| {
+            dialled.target == target && Arc::strong_count(&dialled.contact) == 2
+        };
         if let Some(spare) = dialled.iter().find(is_spare) {
             return Ok(peer(spare));
         }
@@ -236,7 +234,6 @@ impl Endpoint {
         let dialled = Dialled {
             target,
             contact: contact.ok_or(Error::EndpointClosed)?.clone(),
-            claim: Arc::default(),
         };
         let peer = peer(&dialled);
         lock(&self.dialled).push(dialled);
@@ -273,7 +270,6 @@ impl Endpoint {
     fn notification(&self, (contact, message): Delivery) -> Notification {
         let peer = Peer {
             contact,
-            _claim: None,
             handle: self.handle.clone(),
         };
         Notification { peer, message }

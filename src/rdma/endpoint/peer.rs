@@ -26,8 +26,6 @@ use crate::{
 #[debug("Peer({})", contact.info.peer)]
 pub struct Peer {
     pub(super) contact: Arc<Contact>,
-    /// It keeps `connect` from giving this connection to another caller.
-    pub(super) _claim: Option<Arc<()>>,
     pub(super) handle: ProcessLocal<Arc<Handle>>,
 }
 
@@ -42,16 +40,19 @@ impl Peer {
     pub fn submit(&self, plan: Plan) -> Result<Request> {
         self.handle.get()?;
         let prepared = plan.prepare()?;
-        self.begin(|promise| Call::new(prepared, promise))
+        self.begin(|contact, promise| Call::new(prepared, contact, promise))
     }
 
-    fn begin(&self, call: impl FnOnce(Promise<Vec<Listing>>) -> Call) -> Result<Request> {
+    fn begin(
+        &self,
+        call: impl FnOnce(Arc<Contact>, Promise<Vec<Listing>>) -> Call,
+    ) -> Result<Request> {
         let handle = self.handle.get()?;
         let id = handle.next_id();
         let (promise, completion) = Promise::new();
         handle
             .commands
-            .push(Command::Submit(self.contact.clone(), id, call(promise)))?;
+            .push(Command::Submit(id, call(self.contact.clone(), promise)))?;
         Ok(Request {
             id,
             completion: ProcessLocal::new(completion),
@@ -78,8 +79,7 @@ impl Peer {
         self.submit(Plan::write().whole(name, local))
     }
 
-    /// Begins to send a notification by itself. If the connection is lost before the request has
-    /// ended, the notification may or may not have arrived.
+    /// Begins to send a notification by itself.
     ///
     /// # Errors
     ///

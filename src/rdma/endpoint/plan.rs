@@ -104,6 +104,9 @@ impl Plan {
 
     /// Gives the peer this notification once the request has succeeded, and never otherwise. With
     /// no parts, the request is only a notification, and those arrive in the order of their calls.
+    ///
+    /// If the connection is lost between the last byte and the peer's confirmation, the request
+    /// succeeds, and its notification may be lost with the connection.
     pub fn notify(mut self, message: impl Into<Vec<u8>>) -> Self {
         self.message = Some(message.into());
         self

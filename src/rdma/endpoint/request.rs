@@ -58,8 +58,8 @@ impl Request {
     /// was on its way.
     ///
     /// This waits for the parts that are on the wire. If the peer meanwhile stays silent for a
-    /// tenth of the [timeout](crate::rdma::Options::timeout), and at least a second, the connection
-    /// ends.
+    /// tenth of the [timeout](crate::rdma::Options::timeout), within 1 to 5 seconds, the
+    /// connection ends. A write's bytes that such a peer already holds may still land.
     pub fn cancel(&self) -> bool {
         let (Ok(handle), false) = (self.handle.get(), self.is_done()) else {
             return false;

@@ -38,7 +38,7 @@ pub(super) fn read(text: &str) -> Result<(Address, Option<Key>)> {
         hex::decode_to_slice(digits, &mut secret).ok()?;
         let address = Address::parse(address, 0)
             .ok()
-            .filter(|address| address.port() != 0)?;
+            .filter(|address| !address.is_wildcard())?;
         Some((address, secret))
     };
     let (address, secret) = parse().ok_or_else(|| {

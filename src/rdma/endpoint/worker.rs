@@ -35,7 +35,7 @@ const MAX_ARRIVALS: usize = 8;
 pub(super) enum Command {
     /// Takes over a link that has been dialled.
     Add(NewLink, Meter, Promise<Arc<Contact>>),
-    Submit(Arc<Contact>, u64, Call),
+    Submit(u64, Call),
     Cancel(Arc<Contact>, u64),
     Withdraw(Arc<Exposed>),
     Disconnect(Arc<Contact>),
@@ -189,9 +189,12 @@ impl Worker {
                     added.keep(Ok(self.add(link, meter)))
                 }
                 Command::Add(..) => {}
-                Command::Submit(contact, id, call) => match self.session(&contact) {
+                Command::Submit(id, call) => match self.session(&call.contact) {
                     Some(session) => session.submit(id, call),
-                    None => call.abandon(contact.cause()),
+                    None => {
+                        let cause = call.contact.cause().clone();
+                        call.abandon(&cause)
+                    }
                 },
                 Command::Cancel(contact, id) => {
                     _ = self.session(&contact).map(|session| session.cancel(id))

@@ -101,7 +101,7 @@ pub unsafe extern "C" fn gdrw_endpoint_ticket(
         }? + "\0";
         if out_size < ticket.len() {
             let reason = format!(
-                "{out_size} bytes cannot hold the ticket's {}; give GDRW_TICKET_SIZE",
+                "{out_size} bytes cannot hold the ticket's {}; give GDRW_TICKET_SIZE ({GDRW_TICKET_SIZE})",
                 ticket.len()
             );
             return Err(Failure::invalid("out_size", reason));

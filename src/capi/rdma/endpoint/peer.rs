@@ -72,8 +72,8 @@ pub extern "C" fn gdrw_request_is_done(
 }
 
 /// Ends it, unless it has ended. `gdrw_request_wait` then says how. This waits for the parts that
-/// are on the wire. If the peer meanwhile stays silent for a tenth of `timeout_ms`, and at least a
-/// second, the connection ends.
+/// are on the wire. If the peer meanwhile stays silent for a tenth of `timeout_ms`, within 1 to 5
+/// seconds, the connection ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrw_request_cancel(request: Option<&gdrw_request>) -> gdrw_status {
     run(|| required("request", request).map(|request| _ = request.0.cancel()))

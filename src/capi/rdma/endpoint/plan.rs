@@ -74,11 +74,10 @@ pub unsafe extern "C" fn gdrw_gpu_mark(
     stream: *mut c_void,
     out: Option<&mut MaybeUninit<*mut gdrw_stream_mark>>,
 ) -> gdrw_status {
-    // SAFETY: the caller's stream lives during the call.
     create(out, || {
-        Ok(gdrw_stream_mark(
-            gpu_of(gpu)?.mark(unsafe { Stream::from_raw(stream) })?,
-        ))
+        // SAFETY: the caller's stream lives during the call.
+        let stream = unsafe { Stream::from_raw(stream) };
+        Ok(gdrw_stream_mark(gpu_of(gpu)?.mark(stream)?))
     })
 }
 

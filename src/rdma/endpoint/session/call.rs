@@ -2,17 +2,18 @@
 
 use std::{mem, sync::Arc};
 
-use super::{flows::FlowId, traffic::Traffic};
+use super::{traffic::Traffic, turns::FlowId};
 use crate::{
     StreamMark,
     rdma::{
         endpoint::{
             completion::Promise,
+            contact::Contact,
             plan::{Label, Prepared, explain},
         },
         error::{Error, Result},
         memory::Packed,
-        protocol::wire::{Body, Listing, MAX_FRAGMENT, MAX_SMALL, Order},
+        protocol::wire::{Body, Listing, MAX_FRAGMENT, MAX_SMALL},
         transport::tcp::Storage,
     },
 };
@@ -21,7 +22,6 @@ use crate::{
 enum Kind {
     Read,
     Write,
-    Notification,
     List,
 }
 
@@ -51,17 +51,21 @@ pub(in crate::rdma::endpoint) struct Call {
     pub(super) len: u64,
     pub(super) letter_len: usize,
     has_message: bool,
+    /// Whether it has a message and no parts.
+    pub(super) is_notification: bool,
     labels: Vec<Label>,
     is_flowing: bool,
     /// Whether this end has finished with all of the bytes.
     has_moved: bool,
     failure: Option<Error>,
     names: Vec<Listing>,
+    /// Its hold on this shows that the connection is in use.
+    pub contact: Arc<Contact>,
     promise: Option<Promise<Vec<Listing>>>,
 }
 
 impl Call {
-    pub fn listing(promise: Promise<Vec<Listing>>) -> Self {
+    pub fn listing(contact: Arc<Contact>, promise: Promise<Vec<Listing>>) -> Self {
         Self {
             packed: None,
             marks: Vec::new(),
@@ -71,47 +75,40 @@ impl Call {
             len: 0,
             letter_len: 0,
             has_message: false,
+            is_notification: false,
             labels: Vec::new(),
             is_flowing: false,
             has_moved: true,
             failure: None,
             names: Vec::new(),
+            contact,
             promise: Some(promise),
         }
     }
 
-    pub fn new(prepared: Prepared, promise: Promise<Vec<Listing>>) -> Self {
+    pub fn new(prepared: Prepared, contact: Arc<Contact>, promise: Promise<Vec<Listing>>) -> Self {
         let Prepared {
             order,
             packed,
             labels,
             marks,
         } = prepared;
-        let has_message = order.message.is_some();
-        let (kind, first) = match order {
-            Order {
-                message: Some(message),
-                parts,
-                ..
-            } if parts.is_empty() => (Kind::Notification, Body::Notify { message }),
-            Order { is_read: true, .. } => (Kind::Read, Body::Request(order)),
-            _ => (Kind::Write, Body::Request(order)),
-        };
         Self {
             len: packed.len(),
             packed: Some(Arc::new(packed)),
             marks,
-            first: Some(first),
-            kind,
-            has_message,
+            kind: if order.is_read {
+                Kind::Read
+            } else {
+                Kind::Write
+            },
+            has_message: order.message.is_some(),
+            is_notification: order.message.is_some() && order.parts.is_empty(),
+            first: Some(Body::Request(order)),
             labels,
-            has_moved: kind == Kind::Notification,
-            ..Self::listing(promise)
+            has_moved: false,
+            ..Self::listing(contact, promise)
         }
-    }
-
-    pub(super) fn is_notification(&self) -> bool {
-        self.kind == Kind::Notification
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -123,9 +120,9 @@ impl Call {
         matches!(self.stage, Stage::Unsent | Stage::Ended)
     }
 
-    /// Whether a notification is on its way that nothing can call back.
+    /// Whether all that is left of it is a notification.
     pub(super) fn is_notifying(&self) -> bool {
-        self.stage == Stage::Committed || self.is_notification() && self.stage == Stage::Sent
+        !self.is_finished() && (self.is_notification || self.stage == Stage::Committed)
     }
 
     fn is_small(&self) -> bool {
@@ -157,7 +154,7 @@ impl Call {
 
     /// Makes it fail, unless that is too late, and tells the peer.
     pub(super) fn fail(&mut self, id: u64, error: Error, traffic: &mut Traffic) {
-        if self.failure.is_some() || self.is_finished() || self.is_notifying() {
+        if self.failure.is_some() || self.is_finished() || self.stage == Stage::Committed {
             return;
         }
         self.failure = Some(error);
@@ -209,7 +206,7 @@ impl Call {
             (Body::Ended { refusal: None }, Stage::Moved, _) if !self.has_message => {
                 self.stage = Stage::Ended
             }
-            (Body::Ended { refusal: None }, ..) if self.is_notifying() => self.stage = Stage::Ended,
+            (Body::Ended { refusal: None }, Stage::Committed, _) => self.stage = Stage::Ended,
             (
                 Body::Ended {
                     refusal: Some(refusal),
@@ -246,10 +243,8 @@ impl Call {
         if self.is_flowing || self.is_finished() {
             return;
         }
-        // Such a write's bytes could otherwise land after those of a later request.
-        let may_land_late =
-            self.kind == Kind::Write && (!self.is_small() || self.letter_len > MAX_FRAGMENT);
-        if self.stage == Stage::Sent && may_land_late {
+        // Until the peer has answered a write, its bytes may still land.
+        if self.stage == Stage::Sent && self.kind == Kind::Write && !self.is_notification {
             return;
         }
         let outcome = match (self.stage, self.failure.take()) {
@@ -279,9 +274,12 @@ impl Call {
     }
 
     /// Ends it, once its connection has stopped for this `cause`.
+    ///
+    /// A peer that closes in good order has confirmed each notification that it has given. Otherwise
+    /// one that was committed may have arrived, so its request must not fail.
     pub fn abandon(mut self, cause: &Arc<Error>) {
         let outcome = match self.failure.take() {
-            None if self.stage == Stage::Committed => Ok(()),
+            None if self.stage == Stage::Committed && !matches!(**cause, Error::Closed) => Ok(()),
             failure => Err(failure.map_or_else(|| cause.clone(), Arc::new)),
         };
         self.finish(outcome);

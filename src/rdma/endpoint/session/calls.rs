@@ -36,10 +36,8 @@ impl Calls {
         self.calls.values().any(|call| !call.is_finished())
     }
 
-    /// Whether a notification that needs nothing more of this end has yet to arrive.
     pub fn is_notifying(&self) -> bool {
-        let is_due = |id| self.calls.get(id).is_some_and(Call::is_notification);
-        self.calls.values().any(Call::is_notifying) || self.due[0].iter().any(is_due)
+        self.calls.values().any(Call::is_notifying)
     }
 
     pub fn next_look(&self) -> Option<Instant> {
@@ -47,10 +45,10 @@ impl Calls {
     }
 
     pub fn add(&mut self, id: u64, call: Call) {
-        let is_behind = call.is_notification() && self.held_notifications > 0;
+        let is_behind = call.is_notification && self.held_notifications > 0;
         if is_behind || !matches!(are_reached(&call.marks), Ok(true)) {
             self.held.push(id);
-            self.held_notifications += usize::from(call.is_notification());
+            self.held_notifications += usize::from(call.is_notification);
         } else {
             self.due[class_of(call.len)].push_back(id);
         }
@@ -101,16 +99,16 @@ impl Calls {
     }
 
     /// Lets the requests go on whose marks have been reached, or have failed.
-    fn release(&mut self) {
+    pub fn release(&mut self) {
         let mut held_notifications = None;
         let free = self.held.take_free(|id| {
             let held = held_notifications.get_or_insert(0);
             let Some(call) = self.calls.get(&id) else {
                 return true;
             };
-            let is_held = call.is_notification() && *held > 0
-                || matches!(are_reached(&call.marks), Ok(false));
-            *held += usize::from(is_held && call.is_notification());
+            let is_held =
+                call.is_notification && *held > 0 || matches!(are_reached(&call.marks), Ok(false));
+            *held += usize::from(is_held && call.is_notification);
             !is_held
         });
         self.held_notifications = held_notifications.unwrap_or(self.held_notifications);
@@ -123,8 +121,8 @@ impl Calls {
 
     /// Sends the requests for which there is room.
     pub fn send(&mut self, traffic: &mut Traffic) {
-        self.release();
         for class in [0, 1] {
+            traffic.mail.begin_turn();
             while self.open[class].count < MAX_OPEN
                 && self.open[class].bytes < MAX_OPEN_BYTES
                 && traffic.mail.has_room()

@@ -1,7 +1,7 @@
 //! Moves the bytes of large requests, many at once.
 //!
-//! A *flow* is one request's bytes, in one direction. The receiving end grants its parts, and its
-//! flows take turns. The sending end answers each grant in order, with writes and then a FILLED.
+//! A *flow* is one request's bytes, in one direction. The receiving end grants its parts. The
+//! sending end answers each grant in order, with writes and then a FILLED.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,6 +10,7 @@ use std::{
     time::Instant,
 };
 
+use super::turns::{FlowId, Turns};
 use crate::{
     MIB,
     rdma::{
@@ -24,17 +25,10 @@ use crate::{
 
 /// The most that one turn grants. Over TCP it gives every socket two chunks to send.
 const MAX_GRANT: u64 = 16 * MIB;
-/// No more is granted while this much is open. A new request waits behind at most this.
+/// No more is granted while this much is open. It keeps the wait of a short flow short.
 const WINDOW: u64 = 4 * MAX_GRANT;
 /// How many writes may be under way, and how much may wait to be posted.
 const MAX_WRITES: usize = 64;
-
-/// Names a request by the end that has made it, and that end's number for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum FlowId {
-    Ours(u64),
-    Theirs(u64),
-}
 
 /// A flow whose memory the link no longer uses, and whether all of its bytes have moved.
 pub(super) type Ended = (FlowId, bool);
@@ -130,8 +124,7 @@ pub(super) struct Flows {
     /// The peer's grants that have no FILLED yet.
     grants: VecDeque<Grant>,
     inbound: Direction,
-    /// The inbound flows that may have more to grant, in the order of their turns.
-    turns: VecDeque<FlowId>,
+    turns: Turns,
 }
 
 impl Flows {
@@ -140,7 +133,7 @@ impl Flows {
             outbound: Direction::new(sending),
             grants: VecDeque::new(),
             inbound: Direction::new(receiving),
-            turns: VecDeque::new(),
+            turns: Turns::default(),
         }
     }
 
@@ -149,8 +142,8 @@ impl Flows {
     }
 
     pub fn receive(&mut self, id: FlowId, packed: Arc<Packed>) {
+        self.turns.add(id, packed.len());
         self.inbound.begin(id, packed);
-        self.turns.push_back(id);
     }
 
     /// Lends no more of a flow. It ends once its parts that are under way have come back.
@@ -168,11 +161,7 @@ impl Flows {
 
     /// Grants as much as the window has room for.
     pub fn grant(&mut self, mail: &mut Mail, waker: &Waker) -> Result<()> {
-        while let Some(&id) = self.turns.front() {
-            if self.inbound.left(id) == 0 {
-                self.turns.pop_front();
-                continue;
-            }
+        while let Some(id) = self.turns.next(|id| self.inbound.left(id) > 0) {
             let open = &self.inbound.loans;
             if open.len() == MAX_OPEN_GRANTS
                 || open.iter().map(|(_, loan)| loan.part.len).sum::<u64>() >= WINDOW
@@ -190,7 +179,7 @@ impl Flows {
                 rkey: part.rkey,
             };
             mail.send(number, grant);
-            self.turns.rotate_left(1);
+            self.turns.take(part.len);
         }
         Ok(())
     }

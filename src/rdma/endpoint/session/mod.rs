@@ -3,6 +3,8 @@
 //! `calls` has our requests and `services` the peer's. They speak in letters, and `flows` moves the
 //! bytes of the large ones.
 
+mod turns;
+
 mod flows;
 mod traffic;
 
@@ -17,12 +19,7 @@ use std::{
 };
 
 pub(super) use self::call::Call;
-use self::{
-    calls::Calls,
-    flows::{FlowId, Flows},
-    services::Services,
-    traffic::Traffic,
-};
+use self::{calls::Calls, flows::Flows, services::Services, traffic::Traffic, turns::FlowId};
 use super::{
     completion::Promise,
     contact::Contact,
@@ -119,7 +116,10 @@ impl Session {
     }
 
     pub fn submit(&mut self, id: u64, call: Call) {
-        self.calls.add(id, call);
+        match self.leaves_by {
+            Some(_) => call.abandon(&Error::Cancelled.into()),
+            None => self.calls.add(id, call),
+        }
     }
 
     pub fn cancel(&mut self, id: u64) {
@@ -182,10 +182,19 @@ impl Session {
     }
 
     fn step_open(&mut self) -> Result<Next> {
+        if let Some(by) = self.leaves_by
+            && (!self.calls.is_notifying() || has_passed(Some(by)))
+        {
+            return self.leave(by + LINGER);
+        }
         let has_read = self.read()?;
         self.settle_flows();
-        self.services.serve(&mut self.traffic);
-        self.calls.send(&mut self.traffic);
+        self.services.release();
+        self.calls.release();
+        if self.traffic.mail.takes_turns() {
+            self.services.serve(&mut self.traffic);
+            self.calls.send(&mut self.traffic);
+        }
         let Traffic { mail, flows, .. } = &mut self.traffic;
         let max_write_len = self.channel.max_write_len();
         flows.grant(mail, &self.channel.waker)?;
@@ -201,10 +210,6 @@ impl Session {
         let now = Instant::now();
         if has_read {
             self.last_heard = now;
-        }
-        if self.leaves_by.is_some() && (!self.calls.is_notifying() || has_passed(self.leaves_by)) {
-            self.channel.leave(LINGER);
-            return Ok(Next::Again);
         }
         let deadlines = [
             self.check_recalls(now)?,
@@ -223,6 +228,24 @@ impl Session {
             }
             next => next,
         })
+    }
+
+    /// Takes no more of the peer's letters, and says goodbye behind our last answers. So the peer
+    /// knows exactly which of its notifications have been given.
+    fn leave(&mut self, deadline: Instant) -> Result<Next> {
+        self.channel.transmit_with(&mut self.traffic.mail);
+        if !self.traffic.mail.has_short_letter() {
+            self.channel.leave(LINGER);
+            return Ok(Next::Again);
+        }
+        // What the peer sends meanwhile would keep its descriptor ready.
+        while self.channel.receive()?.is_some() && !has_passed(Some(deadline)) {}
+        if has_passed(Some(deadline)) {
+            return Err(Error::Cancelled);
+        }
+        Ok(Next::Sleep(Some(
+            deadline.min(Instant::now() + LINGER / 100),
+        )))
     }
 
     /// Takes the link's events, and says whether there were any.
@@ -259,7 +282,6 @@ impl Session {
         let traffic = &mut self.traffic;
         match body {
             Body::Request(order) => self.services.handle_request(id, order, len, traffic)?,
-            Body::Notify { message } => self.services.handle_notify(id, message, traffic)?,
             Body::List => self.services.handle_list(id)?,
             Body::Commit => self.services.handle_commit(id, traffic)?,
             Body::Cancel => self.services.stop(id, Refusal::Cancelled, traffic),
@@ -297,7 +319,7 @@ impl Session {
         let Some(&since) = self.traffic.recalls.values().min() else {
             return Ok(None);
         };
-        let patience = (self.timeout / 10).max(LINGER);
+        let patience = (self.timeout / 10).clamp(LINGER, 5 * LINGER);
         let deadlines = [
             since.max(self.last_heard).checked_add(patience),
             since.checked_add(self.timeout),

@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    flows::FlowId,
     traffic::{Open, Traffic, class_of},
+    turns::FlowId,
 };
 use crate::rdma::{
     endpoint::{
@@ -18,7 +18,6 @@ use crate::rdma::{
         marks::{Held, are_reached},
     },
     error::{Error, Result},
-    limits,
     memory::Packed,
     protocol::wire::{Body, MAX_LETTER, MAX_OPEN, MAX_OPEN_BYTES, MAX_SMALL, Order, Refusal},
     transport::tcp::Storage,
@@ -121,12 +120,6 @@ impl Services {
         self.held.next_look()
     }
 
-    fn reserve(&self, message: Vec<u8>) -> Result<Reservation, Refusal> {
-        self.inbox
-            .reserve(message)
-            .ok_or(Refusal::TooManyNotifications)
-    }
-
     pub fn handle_request(
         &mut self,
         id: u64,
@@ -149,7 +142,11 @@ impl Services {
             .exposures
             .admit(&order.parts, order.is_read)
             .and_then(|exposures| {
-                let notification = order.message.take().map(|message| self.reserve(message));
+                let notification = order.message.take().map(|message| {
+                    self.inbox
+                        .reserve(message)
+                        .ok_or(Refusal::TooManyNotifications)
+                });
                 Ok((exposures, notification.transpose()?))
             });
         let (exposures, notification) = match admitted {
@@ -181,23 +178,6 @@ impl Services {
         }
         self.open[class_of(len)].add(letter_len);
         self.services.insert(id, service);
-        Ok(())
-    }
-
-    pub fn handle_notify(
-        &mut self,
-        id: u64,
-        message: Vec<u8>,
-        traffic: &mut Traffic,
-    ) -> Result<()> {
-        if message.len() > limits::MESSAGE_LEN {
-            return Err(Error::protocol("a notification is past the limit"));
-        }
-        let delivered = self
-            .reserve(message)
-            .map(|reservation| reservation.deliver(&traffic.contact));
-        traffic.count(delivered.is_ok().then_some(0), true);
-        answer(id, delivered.err(), traffic);
         Ok(())
     }
 
@@ -294,8 +274,8 @@ impl Services {
         answer(id, refusal, traffic);
     }
 
-    /// Begins the requests whose turn it is, as far as there is room for their answers.
-    pub fn serve(&mut self, traffic: &mut Traffic) {
+    /// Lets the requests go on whose marks have been reached, or have failed.
+    pub fn release(&mut self) {
         let is_free = |id| {
             !matches!(
                 self.services.get(&id).map(Service::is_ready),
@@ -307,6 +287,11 @@ impl Services {
         if self.due.len() > 4 * MAX_OPEN {
             self.due.retain(|id| self.services.contains_key(id));
         }
+    }
+
+    /// Begins the requests whose turn it is, as far as there is room for their answers.
+    pub fn serve(&mut self, traffic: &mut Traffic) {
+        traffic.mail.begin_turn();
         while traffic.mail.has_room()
             && let Some(id) = self.due.pop_front()
         {
@@ -320,6 +305,7 @@ impl Services {
                 Some(Ok(None)) | None => {}
             }
         }
+        traffic.mail.begin_turn();
         while traffic.mail.has_room()
             && !traffic.mail.has_long_letter()
             && let Some(id) = self.lists.pop_front()

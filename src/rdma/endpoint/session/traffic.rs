@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use super::flows::{FlowId, Flows};
+use super::{flows::Flows, turns::FlowId};
 use crate::rdma::{
     endpoint::contact::Contact,
     protocol::{Mail, wire::MAX_SMALL},

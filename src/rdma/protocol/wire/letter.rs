@@ -107,9 +107,6 @@ impl Order {
 pub(crate) enum Body {
     // From the caller.
     Request(Order),
-    Notify {
-        message: Vec<u8>,
-    },
     List,
     Commit,
     Cancel,

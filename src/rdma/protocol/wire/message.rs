@@ -39,6 +39,7 @@ pub(crate) enum ByeReason {
     Cancelled,
     Failed,
     Tampered,
+    Freed,
 }
 
 impl ByeReason {
@@ -56,6 +57,7 @@ impl ByeReason {
             Error::TimedOut { .. } => Self::TimedOut,
             Error::Callback { .. } | Error::Cancelled => Self::Cancelled,
             Error::Tampered => Self::Tampered,
+            Error::Replaced | Error::Gpu(crate::Error::Freed { .. }) => Self::Freed,
             _ => Self::Failed,
         })
     }
@@ -72,6 +74,7 @@ impl ByeReason {
             Self::Cancelled => "its caller stopped the transfer",
             Self::Failed => "its GPU or NIC failed, or had no room",
             Self::Tampered => "our traffic reached it altered, and failed its integrity check",
+            Self::Freed => "its memory was freed, resized or replaced while bytes were moving",
         };
         Error::PeerFailed { reason }
     }
@@ -120,6 +123,7 @@ impl Packet for Message {
             Self::Bye(ByeReason::Cancelled) => (6, [4, 0, 0, 0]),
             Self::Bye(ByeReason::Failed) => (6, [5, 0, 0, 0]),
             Self::Bye(ByeReason::Tampered) => (6, [6, 0, 0, 0]),
+            Self::Bye(ByeReason::Freed) => (6, [7, 0, 0, 0]),
             Self::Decline => (7, [0; 4]),
             Self::Open { tag } => (8, [tag, 0, 0, 0]),
             Self::Ring { len, start, room } => (9, [len, start, room.frames, room.tail]),
@@ -160,6 +164,7 @@ impl Packet for Message {
             (6, [4, ..]) => Self::Bye(ByeReason::Cancelled),
             (6, [5, ..]) => Self::Bye(ByeReason::Failed),
             (6, [6, ..]) => Self::Bye(ByeReason::Tampered),
+            (6, [7, ..]) => Self::Bye(ByeReason::Freed),
             (7, _) => Self::Decline,
             (8, [tag, ..]) => Self::Open { tag },
             (9, [len, start, frames, tail]) => Self::Ring {

@@ -83,6 +83,10 @@ fn a_peer_needs_this_endpoints_ticket_or_the_shared_key() {
 
     let secret = &pair.owner.ticket().unwrap()[6..70];
     assert!(!format!("{:?} {peer:?}", pair.owner).contains(secret));
+    check_error(
+        pair.owner.ticket_advertising("0.0.0.0"),
+        "name this machine",
+    );
     check_error(pair.caller.ticket(), "it does not listen");
 }
 

@@ -1,6 +1,6 @@
 //! Drops, cancelling, withdrawing and closing, and peers that stall or die.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::*;
 
@@ -10,6 +10,7 @@ on_every_fabric!(
     a_stalled_peer_delays_no_other_and_cannot_keep_our_memory,
     a_dead_peer_fails_its_requests_and_connecting_again_works,
     an_array_that_fails_its_check_is_never_served,
+    an_owner_that_closes_has_been_notified_of_exactly_the_successes,
 );
 
 fn a_request_runs_on_when_every_handle_has_been_dropped(fabric: Fabric) {
@@ -144,7 +145,7 @@ fn an_array_that_fails_its_check_is_never_served(fabric: Fabric) {
 }
 
 #[test]
-fn connecting_uses_a_connection_again_only_once_its_peer_has_been_dropped() {
+fn connecting_uses_a_connection_again_only_once_nothing_else_does() {
     let Pair {
         owner,
         caller,
@@ -153,7 +154,13 @@ fn connecting_uses_a_connection_again_only_once_its_peer_has_been_dropped() {
     } = Pair::new(Fabric::Tcp);
     let ticket = owner.ticket().unwrap();
     let first = peer.info().local;
-    assert_ne!(caller.connect(&ticket).unwrap().info().local, first);
+    let second = caller.connect(&ticket).unwrap();
+    assert_ne!(second.info().local, first);
+    let request = second.notify("").unwrap();
+    drop(second);
+    assert!(
+        caller.connect(&ticket).unwrap().counters().requests == 0 && request.wait(PATIENT).is_ok()
+    );
     drop(peer);
     assert_eq!(caller.connect(&ticket).unwrap().info().local, first);
 }
@@ -186,4 +193,50 @@ fn closing_delivers_the_last_notifications_and_ends_every_wait() {
         || canceller.cancel(),
     );
     check_error(waited, "the endpoint is closed");
+}
+
+fn an_owner_that_closes_has_been_notified_of_exactly_the_successes(fabric: Fabric) {
+    let pair = Pair::new(fabric);
+    pair.expose("a", 4 * KIB);
+    let local = HostArray::from(pattern(4 * KIB));
+    let write = |number: u64| {
+        pair.peer
+            .submit(Plan::write().whole("a", &local).notify(number.to_string()))
+    };
+    let (requests, first) = together(
+        || Vec::from_iter((0..3000).flat_map(write)),
+        || {
+            let first = pair.owner.next_notification(PATIENT).unwrap().unwrap();
+            first.peer.close();
+            first.message
+        },
+    );
+    let succeeded = (0..)
+        .zip(requests)
+        .filter(|(_, request)| request.wait(PATIENT).is_ok());
+    let succeeded = Vec::from_iter(succeeded.map(|(number, _)| format!("{number}").into_bytes()));
+    let told = [first]
+        .into_iter()
+        .chain(std::iter::from_fn(|| pair.next_message()));
+    assert_eq!(Vec::from_iter(told), succeeded);
+}
+
+#[test]
+fn memory_that_is_replaced_while_its_bytes_move_ends_the_connection_with_that_cause() {
+    let pair = Pair::new(Fabric::Tcp);
+    let checks = AtomicU64::new(0);
+    let array = Array::from(&HostArray::from(pattern(8 * MIB)))
+        .checked_by(move || checks.fetch_add(1, Relaxed) < 6);
+    pair.owner.expose("a", array).unwrap();
+    let local = pair.marked(8 * MIB);
+    check_error(
+        pair.run(Plan::read().whole("a", &local)),
+        "replaced while bytes were moving",
+    );
+    assert!(
+        contents(&local)
+            .into_iter()
+            .zip(pattern(8 * MIB))
+            .all(|(found, sent)| found == sent || found == MARK)
+    );
 }

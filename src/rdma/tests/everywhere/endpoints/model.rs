@@ -23,6 +23,7 @@ fn random_requests_match_the_model(fabric: Fabric) {
 /// `GDR_SOAK_SECONDS` says for how long. Run it alone, since it counts the process's resources.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+#[allow(unsafe_code)]
 fn a_soak_on_a_gpu_finds_no_wrong_byte_and_leaks_nothing() {
     let seconds = std::env::var("GDR_SOAK_SECONDS").map_or(10, |text| text.parse().unwrap());
     let gpu = Gpu::builder().budget(32 * MIB).open().unwrap();
@@ -36,18 +37,19 @@ fn a_soak_on_a_gpu_finds_no_wrong_byte_and_leaks_nothing() {
     let started = Instant::now();
     let mut tally = Tally::default();
     let mut files = None;
+    let mut heap = None;
     for seed in (0..).take_while(|_| started.elapsed().as_secs() < seconds) {
         let (len, rounds) = [(24 * MIB, 8), (MIB, 150)][seed % 2];
         tally += play(Fabric::Tcp, &gpu, len, seed as u8, rounds);
         // The proxies close their sockets on threads of their own.
         thread::sleep(Duration::from_millis(100));
         assert!(open_files() <= *files.get_or_insert_with(open_files));
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let is_shown = |line: &&str| line.starts_with("Threads") || line.starts_with("RssAnon");
-        eprintln!(
-            "{tally:?} {}",
-            String::from_iter(status.lines().filter(is_shown))
-        );
+        // SAFETY: it only reads the allocator's figures.
+        let figures = unsafe { libc::mallinfo2() };
+        let in_use = (figures.uordblks + figures.hblkhd) as u64;
+        eprintln!("{tally:?}, with {in_use} bytes of the heap in use");
+        // CUDA takes some for each stream that the first seeds make.
+        assert!(seed < 4 || in_use <= *heap.get_or_insert(in_use) + 8 * MIB);
     }
     assert!(gpu.stats().staging <= 128 * MIB);
     gpu.close().unwrap();

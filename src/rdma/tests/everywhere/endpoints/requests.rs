@@ -14,6 +14,7 @@ on_every_fabric!(
     a_region_of_many_times_the_budget_moves_within_it,
     thousands_of_requests_from_several_threads_each_notify_once,
     a_small_request_passes_large_ones,
+    a_large_request_passes_a_flood_of_small_ones,
     the_owner_makes_requests_of_whoever_has_notified_it,
 );
 
@@ -169,6 +170,18 @@ fn a_small_request_passes_large_ones(fabric: Fabric) {
     assert_eq!(read(&local, 0, 100), pattern(100));
     pair.peer.close();
     assert!(large.iter().all(Request::is_done));
+}
+
+fn a_large_request_passes_a_flood_of_small_ones(fabric: Fabric) {
+    let pair = Pair::new(fabric);
+    pair.expose("a", 64 * KIB);
+    pair.expose("b", 64 * KIB + 1);
+    let source = HostArray::from(vec![0; 64 * KIB as usize]);
+    let small = Vec::from_iter((0..100_000).map(|_| pair.peer.write("a", &source).unwrap()));
+    pair.run(Plan::read().whole("b", &pair.marked(64 * KIB + 1)))
+        .unwrap();
+    assert!(!small[small.len() - 1].is_done());
+    pair.peer.close();
 }
 
 fn the_owner_makes_requests_of_whoever_has_notified_it(fabric: Fabric) {

@@ -109,7 +109,6 @@ fn any_body() -> impl Strategy<Value = Body> {
             Body::Commit,
             Body::Cancel,
             Body::Ready,
-            Body::Notify { message: Vec::new() },
             Body::Moved { bytes: vec![1] },
             Body::Ended { refusal: Some(Refusal::ReadOnly { part: 9 }) },
         ]),
