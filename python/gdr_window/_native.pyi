@@ -308,7 +308,7 @@ class Request:
         """Say whether it has ended, with success or not."""
     def cancel(self) -> bool:
         """End it, and say whether that has made it fail."""
-    def __await__(self) -> Generator[Any, None, None]: ...
+    def __await__(self) -> Generator[Any]: ...
 
 @final
 class Doorbell:

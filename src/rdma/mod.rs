@@ -2,9 +2,10 @@
 //!
 //! An [`Endpoint`] exposes arrays by name, and its peers read and write any rows of them.
 //!
-//! For one range at a time, a [`Receiver`] grants parts of its buffer, and a [`Sender`] writes into them. One connection
-//! carries any number of transfers, one after another. It uses RDMA where both ends can, and then
-//! each side slides a few registered slots within its own budget. Otherwise it uses TCP.
+//! For one range at a time, a [`Receiver`] grants parts of its buffer, and a [`Sender`] writes into
+//! them. One connection carries any number of transfers, one after another. It uses RDMA where both
+//! ends can, and then each side slides a few registered slots within its own budget. Otherwise it
+//! uses TCP.
 //!
 //! ```no_run
 //! use std::time::Duration;

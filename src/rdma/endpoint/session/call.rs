@@ -275,8 +275,8 @@ impl Call {
 
     /// Ends it, once its connection has stopped for this `cause`.
     ///
-    /// A peer that closes in good order has confirmed each notification that it has given. Otherwise
-    /// one that was committed may have arrived, so its request must not fail.
+    /// A peer that closes in good order has confirmed each notification that it has given.
+    /// Otherwise one that was committed may have arrived, so its request must not fail.
     pub fn abandon(mut self, cause: &Arc<Error>) {
         let outcome = match self.failure.take() {
             None if self.stage == Stage::Committed && !matches!(**cause, Error::Closed) => Ok(()),
