@@ -7,10 +7,10 @@ import json
 import subprocess
 import sys
 
-# Each is what grows, and the flags before and after. Every peer moves 200 blocks.
+# Each is what grows, and the flags before and after. Every peer moves 50 blocks.
 CASES = [
     ("rows", "--block 256 --blocks 100000", "--block 256 --blocks 1000000"),
-    ("peers", "--peers 16 --blocks 3200", "--peers 160 --blocks 32000"),
+    ("peers", "--peers 16 --blocks 800", "--peers 160 --blocks 8000"),
 ]
 
 

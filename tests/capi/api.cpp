@@ -72,9 +72,11 @@ bool is_refusal(gdrw_status status) {
 
 template <class... Args> void refuses_null(gdrw_status (*call)(Args...)) {
     CHECK(is_refusal(call(Args{}...)));
-    // These take no handle and no string, and the first would open a real GPU.
+    // These need no handle and no string, and the first would open a real GPU.
     if constexpr (!std::is_same_v<decltype(call), decltype(&gdrw_gpu_open)> &&
                   !std::is_same_v<decltype(call), decltype(&gdrw_canceller_new)> &&
+                  !std::is_same_v<decltype(call), decltype(&gdrw_endpoint_new)> &&
+                  !std::is_same_v<decltype(call), decltype(&gdrw_plan_read)> &&
                   !std::is_same_v<decltype(call), decltype(&gdrw_frame_ring_in_host)>)
         CHECK(is_refusal(call(only_results<Args>()...)));
 }

@@ -16,6 +16,7 @@ use std::{
 
 use super::{
     blocking::BlockingSocket,
+    crowd::Sending,
     pieces::{Piece, Pieces},
     quota::SocketQuota,
 };
@@ -46,6 +47,8 @@ const STACK_SIZE: usize = 2 << 20;
 #[derive(Default)]
 struct State {
     outgoing: Pieces,
+    /// It is held while any outgoing piece is not done.
+    sending: Option<Sending>,
     incoming: Pieces,
     /// The directions of sockets that have no thread, each with its socket's index.
     resting_writers: Vec<(usize, Sealer)>,
@@ -166,6 +169,7 @@ impl DataSockets {
     pub fn stop(&self) {
         let mut state = self.state();
         state.is_stopped = true;
+        state.sending = None;
         let threads = mem::take(&mut state.threads);
         let _outgoing = mem::take(&mut state.outgoing.waiting);
         let _incoming = mem::take(&mut state.incoming.waiting);
@@ -200,6 +204,7 @@ impl DataSockets {
             return Err(Error::Ended);
         }
         state.outgoing.announce(write, piece_len);
+        state.sending.get_or_insert_with(Sending::begin);
         let unfinished = (state.outgoing.announced - state.outgoing.done) as usize;
         while self.len() - state.resting_writers.len() < unfinished
             && let Some((index, sealer)) = state.resting_writers.pop()
@@ -253,6 +258,9 @@ impl DataSockets {
             drop(storage);
             let mut state = self.state();
             state.outgoing.finish(number);
+            if state.outgoing.done == state.outgoing.announced {
+                state.sending = None;
+            }
             state.wake();
         }
     }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{
+    crowd,
     data::{DataSockets, room},
     pieces::Piece,
     regions::Regions,
@@ -32,7 +33,7 @@ use crate::{
 
 /// A write of up to this length goes over the control socket, and wakes no thread.
 const MAX_INLINE: u64 = 64 * KIB;
-/// A write is cut into one piece for each data socket, within these lengths.
+/// A write is cut into one piece for each data socket that it may use, within these lengths.
 const PIECE_LENS: [u64; 2] = [256 * KIB, 4 * MIB];
 /// A peer that keeps to the protocol cannot make more messages or pieces wait.
 const MAX_HELD: usize = 256;
@@ -107,7 +108,7 @@ impl TcpLink {
         let len = u64::from(write.len);
         let source = self.regions.claim(lkey, from, len, false)?;
         if len > MAX_INLINE {
-            let piece_len = (len / self.data.len() as u64)
+            let piece_len = (len / crowd::spread(self.data.len() as u64))
                 .next_multiple_of(RECORD_LEN as u64)
                 .clamp(PIECE_LENS[0], PIECE_LENS[1]);
             self.control.send(Segment::Striped {

@@ -9,6 +9,7 @@
 //! Each data socket has threads of its own while it is in use.
 
 mod blocking;
+mod crowd;
 mod data;
 mod link;
 mod pieces;
