@@ -156,9 +156,10 @@ mod tests {
         fn no_flipped_bit_or_wrong_length_passes_for_the_same_packet(
             words in prop::array::uniform4(prop_oneof![3 => 0..8u64, 1 => any::<u64>()]),
         ) {
-            prop_assert!(check_kinds::<Message>(words) >= 17);
+            prop_assert!(check_kinds::<Message>(words) >= 18);
             prop_assert!(check_kinds::<Setup>(words) >= 4);
-            prop_assert!(check_kinds::<Segment>(words) >= 3);
+            let is_mail = words[0] < 3 && words[1] <= MAX_FRAGMENT as u64;
+            prop_assert!(check_kinds::<Segment>(words) == 3 + usize::from(is_mail));
         }
     }
 
