@@ -20,6 +20,9 @@ use crate::rdma::{
 
 /// How long a side that is leaving waits for its last message to arrive.
 pub(crate) const LINGER: Duration = Duration::from_secs(1);
+/// How many of the link's events one step takes at most, so that a busy peer cannot keep the others
+/// waiting.
+pub(crate) const MAX_BATCH: usize = 64;
 /// How often it looks whether that has happened.
 const CLOSING_PAUSE: Duration = Duration::from_millis(2);
 

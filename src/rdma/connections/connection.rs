@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, time::Duration};
 
 use super::{
-    channel::{Channel, LINGER, Next, Received, Report},
+    channel::{Channel, LINGER, MAX_BATCH, Next, Received, Report},
     inbound::{Inbound, InboundEvent},
     outbound::{Outbound, OutboundEvent},
 };
@@ -19,10 +19,6 @@ use crate::{
         transport::NewLink,
     },
 };
-
-/// How many of the link's events one step takes at most, so that a busy peer cannot keep the others
-/// waiting.
-const MAX_BATCH: usize = 64;
 
 pub(super) enum ConnectionEvent {
     Greeted,

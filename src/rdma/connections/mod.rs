@@ -39,6 +39,6 @@ pub use self::{
     server::Server,
 };
 pub(super) use self::{
-    channel::{Channel, LINGER, Next, Received},
+    channel::{Channel, LINGER, MAX_BATCH, Next, Received},
     ration::Ration,
 };

@@ -7,7 +7,7 @@ use crate::{
     Buffer, Row, range,
     rdma::{
         error::Result,
-        transport::tcp::{Sink, Source, Storage, in_chunks},
+        transport::tcp::{Sink, Source, Storage, in_chunks, through_chunk},
     },
 };
 
@@ -126,15 +126,7 @@ impl Packed {
         positions: Range<u64>,
         mut copy: impl FnMut(u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let with_chunk = |chunk: &mut [u8]| {
-            positions
-                .clone()
-                .step_by(chunk.len())
-                .try_for_each(|position| {
-                    let len = chunk.len().min((positions.end - position) as usize);
-                    copy(position, &mut chunk[..len])
-                })
-        };
+        let with_chunk = |chunk: &mut [u8]| through_chunk(chunk, positions.clone(), &mut copy);
         self.long_run(&positions, 0)
             .filter(|(_, buffer, _)| buffer.state.handle.settings.page_locking)
             .and_then(|(_, buffer, _)| buffer.state.gpu().relay.with_chunk(with_chunk))

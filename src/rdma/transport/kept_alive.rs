@@ -71,7 +71,6 @@ impl KeptAlive {
 
     /// Returns the queue pair's next event, and keeps one that ends the connection for later.
     fn next_of_queue_pair(&mut self) -> Option<LinkEvent> {
-        let is_bye = |event: &LinkEvent| matches!(event, LinkEvent::Message { bytes, len } if matches!(Message::decode(&bytes[..*len]), Ok(Message::Bye(_))));
         if self.last_words.is_none() {
             match self.link.next().transpose()? {
                 Ok(event) if !is_bye(&event) => return Some(event),
@@ -80,6 +79,13 @@ impl KeptAlive {
         }
         None
     }
+}
+
+fn is_bye(event: &LinkEvent) -> bool {
+    let LinkEvent::Message { bytes, len } = event else {
+        return false;
+    };
+    matches!(Message::decode(&bytes[..*len]), Ok(Message::Bye(_)))
 }
 
 impl Link for KeptAlive {
@@ -97,11 +103,7 @@ impl Link for KeptAlive {
     }
 
     fn queue_mail(&mut self, fragment: Fragment, bytes: &[u8]) -> bool {
-        let has_room = self.control.socket.make_room();
-        if has_room && let Err(error) = self.control.queue_mail(fragment, bytes) {
-            self.failure.get_or_insert(error);
-        }
-        has_room
+        self.control.queue_mail(fragment, bytes, &mut self.failure)
     }
 
     fn next(&mut self) -> Result<Option<LinkEvent>> {

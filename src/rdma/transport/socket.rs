@@ -265,11 +265,23 @@ impl SealedSocket {
         payload::seal(&mut self.sealer, bytes, sealed)
     }
 
-    /// Does that for a fragment of a letter, behind its announcement.
-    pub fn queue_mail(&mut self, fragment: Fragment, bytes: &[u8]) -> Result<()> {
+    /// Does that for a fragment of a letter, behind its announcement, and says whether there was
+    /// room for it. An error goes into `failure`, unless that has one already.
+    pub fn queue_mail(
+        &mut self,
+        fragment: Fragment,
+        bytes: &[u8],
+        failure: &mut Option<Error>,
+    ) -> bool {
+        if !self.socket.make_room() {
+            return false;
+        }
         let len = bytes.len();
-        self.queue(Segment::Mail { fragment, len })?;
-        self.queue_bytes(bytes)
+        let announced = self.queue(Segment::Mail { fragment, len });
+        if let Err(error) = announced.and_then(|()| self.queue_bytes(bytes)) {
+            failure.get_or_insert(error);
+        }
+        true
     }
 
     /// Returns the next `len` sealed bytes, once all of them have come.

@@ -34,7 +34,7 @@ enum Stage {
     Ready,
     /// It has finished with the bytes.
     Moved,
-    /// We have told it to give the notification, so the request can no longer fail.
+    /// We have told it to give the notification, so it is too late to cancel the request.
     Committed,
     /// It has said its last word.
     Ended,

@@ -27,7 +27,7 @@ use super::{
     inbox::Inbox,
 };
 use crate::rdma::{
-    connections::{Channel, LINGER, Next, Received},
+    connections::{Channel, LINGER, MAX_BATCH, Next, Received},
     counters::Meter,
     error::{Error, Result},
     memory::{Lender, RingAllowance},
@@ -39,10 +39,6 @@ use crate::rdma::{
     settings::Settings,
     transport::NewLink,
 };
-
-/// How many of the link's events one step takes at most, so that a busy peer cannot keep the others
-/// waiting.
-const MAX_BATCH: usize = 64;
 
 /// What all of an endpoint's connections use.
 pub(super) struct Common {

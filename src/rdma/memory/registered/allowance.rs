@@ -33,7 +33,8 @@ impl RingAllowance {
         }
     }
 
-    /// Returns an equal share for each holder of a clone, of which a ring's `Share` is one.
+    /// Returns how long each ring could be if all shared the total equally. It estimates their
+    /// number from this allowance's clones: a lender holds one, and its ring's `Share` another.
     pub(super) fn fair_len(&self) -> u64 {
         (TOTAL / (Arc::strong_count(&self.0) as u64 / 2).max(1)).max(MIN_RING_LEN)
     }

@@ -68,11 +68,7 @@ impl GpuPaths {
 
     /// Leaves the direct mode alone for a while, after a failure that staging gets round.
     fn postpone_direct(&mut self, error: crate::Error) {
-        // Room comes and goes with other peers, so its lack never lengthens the pause.
-        if error.kind() == ErrorKind::NoRoom {
-            self.direct_retry = Retry::default();
-        }
-        self.direct_retry.postpone();
+        self.direct_retry.postpone_after(&error);
         self.meter.count(|counters| counters.retries += 1);
         report(move || tracing::info!(%error, "fallback: the bytes are staged"));
     }

@@ -17,7 +17,7 @@ use super::{
     retry::Retry,
 };
 use crate::{
-    Buffer, ErrorKind, Gpu, KIB, MIB,
+    Buffer, Gpu, KIB, MIB,
     nic::{NicLease, NicRange},
     process::report,
     range,
@@ -193,11 +193,7 @@ impl NicLender {
         if !can_be_staged_after(&error) {
             return Err(error.into());
         }
-        // Room comes and goes with other peers, so its lack never lengthens the pause.
-        if error.kind() == ErrorKind::NoRoom {
-            self.direct_retry = Retry::default();
-        }
-        self.direct_retry.postpone();
+        self.direct_retry.postpone_after(&error);
         self.meter.count(|counters| counters.retries += 1);
         report(move || tracing::info!(%error, "fallback: the bytes are packed"));
         Ok(())

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::{Error, ErrorKind};
+
 /// The pause doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 
@@ -18,5 +20,14 @@ impl Retry {
     pub fn postpone(&mut self) {
         let pause = self.0.map_or(PAUSES[0], |(_, pause)| 2 * pause);
         self.0 = Some((Instant::now(), pause.min(PAUSES[1])));
+    }
+
+    /// Does that after a failure to register. Room comes and goes with other peers, so its lack
+    /// never lengthens the pause.
+    pub fn postpone_after(&mut self, error: &Error) {
+        if error.kind() == ErrorKind::NoRoom {
+            *self = Self::default();
+        }
+        self.postpone();
     }
 }

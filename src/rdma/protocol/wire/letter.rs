@@ -64,6 +64,7 @@ pub(crate) enum Refusal {
     Failed { reason: String },
 }
 
+/// A request as its caller sends it to the owner.
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Order {
     pub is_read: bool,

@@ -272,11 +272,7 @@ impl Link for TcpLink {
     }
 
     fn queue_mail(&mut self, fragment: Fragment, bytes: &[u8]) -> bool {
-        let has_room = self.control.socket.make_room();
-        if has_room && let Err(error) = self.control.queue_mail(fragment, bytes) {
-            self.failure.get_or_insert(error);
-        }
-        has_room
+        self.control.queue_mail(fragment, bytes, &mut self.failure)
     }
 
     fn next(&mut self) -> Result<Option<LinkEvent>> {

@@ -19,7 +19,7 @@ mod regions;
 use std::sync::Arc;
 
 pub(super) use self::quota::SocketQuota;
-pub(crate) use self::regions::{Region, Regions, Sink, Source, Storage, in_chunks};
+pub(crate) use self::regions::{Region, Regions, Sink, Source, Storage, in_chunks, through_chunk};
 use self::{data::DataSockets, link::TcpLink};
 use super::{
     link::{ConnectionInfo, NewLink, Reach},

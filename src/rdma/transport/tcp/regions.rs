@@ -50,14 +50,21 @@ pub(crate) trait Storage: Send + Sync {
 /// Goes through a range with one chunk of pageable memory.
 pub(crate) fn in_chunks(
     offsets: Range<u64>,
+    copy: impl FnMut(u64, &mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let mut chunk = vec![0; range::len(&offsets).clamp(1, CHUNK) as usize];
+    through_chunk(&mut chunk, offsets, copy)
+}
+
+/// Does that with the caller's own chunk, which must not be empty.
+pub(crate) fn through_chunk(
+    chunk: &mut [u8],
+    offsets: Range<u64>,
     mut copy: impl FnMut(u64, &mut [u8]) -> Result<()>,
 ) -> Result<()> {
-    let mut chunk = vec![0; range::len(&offsets).min(CHUNK) as usize];
-    for offset in offsets.clone().step_by(CHUNK as usize) {
-        copy(
-            offset,
-            &mut chunk[..(offsets.end - offset).min(CHUNK) as usize],
-        )?;
+    for offset in offsets.clone().step_by(chunk.len()) {
+        let len = (offsets.end - offset).min(chunk.len() as u64);
+        copy(offset, &mut chunk[..len as usize])?;
     }
     Ok(())
 }
