@@ -2,6 +2,18 @@
 //!
 //! The engine reaches only page-locked host memory, so pageable memory and files pass through
 //! staging buffers.
+//!
+//! - A copy of page-locked memory, or of under 1 MiB, goes straight to the driver.
+//! - From 1 MiB, until there is 4 MiB for every thread, the caller alone calls the driver, and the
+//!   threads `split` each chunk's host copy.
+//! - In a longer copy, or a file's, up to 14 threads each feed the engine through a staging buffer
+//!   of their own, so that none waits for another.
+//!
+//! The engine runs at about half its speed on memory that a core holds in its own cache. So split
+//! writes use non-temporal stores, and split reads take turns among several staging buffers.
+//! Pushing the lines out with `cldemote` or `clflushopt` instead costs each thread up to half its
+//! speed. Chunks of 4 MiB are slightly faster than those of 2 MiB, but need twice the page-locked
+//! memory, and more streams gain nothing.
 #![allow(unsafe_code)]
 
 mod direct_io;
