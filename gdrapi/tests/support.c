@@ -213,9 +213,12 @@ struct resident {
     } parts[4096];
 };
 
+// Neighbouring slots merge into one line. If they do so during a reading, the kernel lists the
+// older ones a second time, so each line counts only from where the last one ended.
 static void find_resident(const void *start, size_t size, struct resident *resident) {
     const char *file = on_doubles() ? " /memfd:" : " /dev/nvidia";
-    const uintptr_t first = (uintptr_t)start, last = first + size;
+    const uintptr_t last = (uintptr_t)start + size;
+    uintptr_t first = (uintptr_t)start;
     FILE *maps = fopen("/proc/self/maps", "re");
     CHECK(maps);
     resident->count = 0;
@@ -223,11 +226,14 @@ static void find_resident(const void *start, size_t size, struct resident *resid
     while (fgets(line, sizeof line, maps)) {
         uintptr_t from, to;
         EQUAL(sscanf(line, "%" SCNxPTR "-%" SCNxPTR, &from, &to), 2);
-        if (to <= first || from >= last || !strstr(line, file))
+        from = from > first ? from : first;
+        to = to < last ? to : last;
+        if (from >= to || !strstr(line, file))
             continue;
         CHECK(resident->count < LENGTH(resident->parts));
-        resident->parts[resident->count].start = from > first ? from : first;
-        resident->parts[resident->count++].end = to < last ? to : last;
+        resident->parts[resident->count].start = from;
+        resident->parts[resident->count++].end = to;
+        first = to;
     }
     fclose(maps);
 }
