@@ -98,8 +98,8 @@ typedef struct gdr_info_v2 {
 /* Opens a connection. It does not initialise CUDA and leaves no thread, so a fork may follow.
  *
  * Returns null where pins could not work: without NVIDIA's kernel driver, or if a GPU that the
- * process may use is under MIG or confidential computing. A bad GDR_WINDOW_* value also gives null,
- * and is always printed. */
+ * process may use is under MIG or confidential computing, or where the library needs its seccomp
+ * filter and cannot use it. A bad GDR_WINDOW_* value also gives null, and is always printed. */
 gdr_t gdr_open(void);
 
 /* Unmaps and unpins whatever the connection still has, and closes it. */
@@ -109,7 +109,8 @@ int gdr_close(gdr_t g);
  * cuMemCreate, on any of the process's GPUs. `p2p_token` and `va_space` are ignored.
  *
  * EINVAL: the range is empty, or is not all device memory. Managed memory cannot be pinned.
- * ENOMEM: it does not fit the budget, and sliding is off. The call does not wait for room. */
+ * ENOMEM: it does not fit the budget, and sliding is off. The call waits only for other processes
+ * to give up space, and for two seconds at most. */
 int gdr_pin_buffer(gdr_t g, unsigned long addr, size_t size, uint64_t p2p_token, uint32_t va_space,
                    gdr_mh_t *handle);
 
