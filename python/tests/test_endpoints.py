@@ -80,7 +80,7 @@ def test_every_form_of_parts_and_rows(server: gw.Endpoint, peer: gw.Peer) -> Non
         (lambda peer: peer.read(b"a", bytearray(4)), TypeError, "a name cannot be this bytes"),
         (lambda peer: peer.read(["a", bytearray(4)]), TypeError, "a part cannot be this str"),
         (lambda peer: peer.notify("text"), TypeError, "must be bytes"),
-        (lambda peer: peer.notify(bytes(65537)), ValueError, "the limit is 65536"),
+        (lambda peer: peer.notify(bytes(4 * MIB + 1)), ValueError, "the limit is 4194304"),
     ],
 )
 def test_a_bad_request_names_its_cause_and_leaves_the_connection_usable(

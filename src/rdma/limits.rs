@@ -9,7 +9,7 @@ pub const NAMES: usize = 1 << 17;
 /// The bytes of a name, in UTF-8.
 pub const NAME_LEN: usize = 512;
 /// The bytes of a notification's message.
-pub const MESSAGE_LEN: usize = 64 << 10;
+pub const MESSAGE_LEN: usize = 4 << 20;
 /// The notifications that are queued at one endpoint, or belong to requests that are under way.
 pub const NOTIFICATIONS: usize = 1 << 18;
 /// The bytes of all of their messages.

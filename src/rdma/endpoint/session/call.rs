@@ -50,7 +50,7 @@ pub(in crate::rdma::endpoint) struct Call {
     stage: Stage,
     pub(super) len: u64,
     pub(super) letter_len: usize,
-    has_message: bool,
+    message_len: Option<usize>,
     /// Whether it has a message and no parts.
     pub(super) is_notification: bool,
     labels: Vec<Label>,
@@ -74,7 +74,7 @@ impl Call {
             stage: Stage::Unsent,
             len: 0,
             letter_len: 0,
-            has_message: false,
+            message_len: None,
             is_notification: false,
             labels: Vec::new(),
             is_flowing: false,
@@ -102,7 +102,7 @@ impl Call {
             } else {
                 Kind::Write
             },
-            has_message: order.message.is_some(),
+            message_len: order.message.as_ref().map(Vec::len),
             is_notification: order.message.is_some() && order.parts.is_empty(),
             first: Some(Body::Request(order)),
             labels,
@@ -123,6 +123,15 @@ impl Call {
     /// Whether all that is left of it is a notification.
     pub(super) fn is_notifying(&self) -> bool {
         !self.is_finished() && (self.is_notification || self.stage == Stage::Committed)
+    }
+
+    pub(super) fn is_unanswered(&self) -> bool {
+        self.stage == Stage::Sent
+    }
+
+    /// Whether its message may be cut into fragments. Long and short letters pass each other.
+    pub(super) fn has_long_message(&self) -> bool {
+        self.message_len.is_some_and(|len| len as u64 > MAX_SMALL)
     }
 
     fn is_small(&self) -> bool {
@@ -203,7 +212,7 @@ impl Call {
                 self.stage = Stage::Ended;
                 self.names = names;
             }
-            (Body::Ended { refusal: None }, Stage::Moved, _) if !self.has_message => {
+            (Body::Ended { refusal: None }, Stage::Moved, _) if self.message_len.is_none() => {
                 self.stage = Stage::Ended
             }
             (Body::Ended { refusal: None }, Stage::Committed, _) => self.stage = Stage::Ended,
@@ -249,7 +258,7 @@ impl Call {
         }
         let outcome = match (self.stage, self.failure.take()) {
             (_, Some(error)) => Err(Arc::new(error)),
-            (Stage::Moved, None) if self.has_moved && self.has_message => {
+            (Stage::Moved, None) if self.has_moved && self.message_len.is_some() => {
                 self.packed = None;
                 self.stage = Stage::Committed;
                 traffic.mail.send(id, Body::Commit);

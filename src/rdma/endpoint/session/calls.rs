@@ -25,6 +25,8 @@ pub(super) struct Calls {
     /// For each class, the requests that are waiting for room on the wire.
     due: [VecDeque<u64>; 2],
     open: [Open; 2],
+    /// The notification that was sent last.
+    last_notification: Option<u64>,
 }
 
 impl Calls {
@@ -119,6 +121,16 @@ impl Calls {
         }
     }
 
+    /// Whether a request is a notification that could pass the last one on the wire.
+    fn could_overtake(&self, id: u64) -> bool {
+        let last = self.last_notification.and_then(|id| self.calls.get(&id));
+        self.calls.get(&id).zip(last).is_some_and(|(call, last)| {
+            call.is_notification
+                && last.is_unanswered()
+                && (call.has_long_message() || last.has_long_message())
+        })
+    }
+
     /// Sends the requests for which there is room.
     pub fn send(&mut self, traffic: &mut Traffic) {
         for class in [0, 1] {
@@ -126,15 +138,21 @@ impl Calls {
             while self.open[class].count < MAX_OPEN
                 && self.open[class].bytes < MAX_OPEN_BYTES
                 && traffic.mail.has_room()
-                && let Some(id) = self.due[class].pop_front()
+                && let Some(&id) = self.due[class].front()
+                && !self.could_overtake(id)
             {
-                self.update(id, traffic, |call, traffic| {
+                self.due[class].pop_front();
+                let is_notification = self.update(id, traffic, |call, traffic| {
                     if let Err(error) =
                         are_reached(&call.marks).and_then(|_| call.send(id, traffic))
                     {
                         call.fail(id, error, traffic);
                     }
+                    call.is_notification && call.is_unanswered()
                 });
+                if is_notification == Some(true) {
+                    self.last_notification = Some(id);
+                }
             }
         }
     }

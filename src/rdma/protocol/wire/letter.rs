@@ -19,7 +19,7 @@ pub(crate) const MAX_SMALL: u64 = 64 * KIB;
 pub(crate) const MAX_LETTER: usize = 160 * MIB as usize;
 const _: () = {
     let parts = limits::PARTS * (limits::NAME_LEN + 17);
-    assert!(parts + 2 * limits::ROWS * 16 + MIB as usize <= MAX_LETTER);
+    assert!(parts + 2 * limits::ROWS * 16 + limits::MESSAGE_LEN + MIB as usize <= MAX_LETTER);
     assert!(limits::NAMES * (limits::NAME_LEN + 13) < MAX_LETTER);
 };
 /// A caller sends a request only while fewer than this many of its class are open, and their

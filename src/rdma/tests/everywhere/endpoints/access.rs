@@ -121,7 +121,7 @@ fn what_is_past_a_limit_is_refused() {
     check_error(pair.owner.withdraw("b"), "is not exposed");
     check_error(
         pair.peer.notify(vec![0; limits::MESSAGE_LEN + 1]),
-        "the limit is 65536",
+        "the limit is 4194304",
     );
     let table = |count| Plan::read().rows(&longest, &local, vec![Row::default(); count]);
     check_error(pair.run(table(limits::ROWS + 1)), "it has 2097153 rows");

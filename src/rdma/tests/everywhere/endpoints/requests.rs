@@ -13,6 +13,7 @@ on_every_fabric!(
     a_table_longer_than_a_fragment_moves_as_if_in_order,
     a_region_of_many_times_the_budget_moves_within_it,
     thousands_of_requests_from_several_threads_each_notify_once,
+    long_and_short_notifications_keep_their_order,
     a_small_request_passes_large_ones,
     a_large_request_passes_a_flood_of_small_ones,
     the_owner_makes_requests_of_whoever_has_notified_it,
@@ -154,6 +155,17 @@ fn thousands_of_requests_from_several_threads_each_notify_once(fabric: Fabric) {
         }
     });
     assert_eq!(pair.next_message(), None);
+}
+
+fn long_and_short_notifications_keep_their_order(fabric: Fabric) {
+    let pair = Pair::new(fabric);
+    let lens = [4 * MIB, 1, 64 << 10, 64 << 10, 200_000, 200_001, 0, MIB, 2];
+    let messages = lens.map(|len| frame_bytes(len, len));
+    let notify = |message: &Vec<u8>| pair.peer.notify(message.clone()).unwrap();
+    for request in messages.each_ref().map(notify) {
+        request.wait(PATIENT).unwrap();
+    }
+    assert!(messages == lens.map(|_| pair.next_message().unwrap()));
 }
 
 fn a_small_request_passes_large_ones(fabric: Fabric) {
