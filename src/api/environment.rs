@@ -48,12 +48,16 @@ pub(super) fn threads() -> Result<Option<usize>> {
     )
 }
 
-pub(super) fn lookups() -> Result<AllowedLookups> {
-    let switch = |text: &str| match text {
+/// Reads a word in lower case that turns something on or off.
+pub(crate) fn switch(word: &str) -> Option<bool> {
+    match word {
         "on" | "1" | "true" | "yes" => Some(true),
         "off" | "0" | "false" | "no" => Some(false),
         _ => None,
-    };
+    }
+}
+
+pub(super) fn lookups() -> Result<AllowedLookups> {
     let seccomp = variable(
         "GDR_WINDOW_SECCOMP",
         "on, off or force",

@@ -1,6 +1,10 @@
-//! What sysfs says of the RDMA devices: which of them cannot carry a connection, and why.
+//! What sysfs says of the RDMA devices: their network interfaces, and which of them cannot carry a
+//! connection.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 /// Why a device that works for other programs cannot carry our connections.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,13 +27,13 @@ impl Unfit {
     }
 }
 
+/// A folder that cannot be read counts as empty.
+fn entries(folder: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
 fn unfit(device: &Path) -> Option<Unfit> {
-    let entries = |folder: &str| {
-        fs::read_dir(device.join(folder))
-            .into_iter()
-            .flatten()
-            .flatten()
-    };
+    let entries = |folder: &str| entries(device.join(folder));
     let is_infiniband = |port: fs::DirEntry| {
         fs::read_to_string(port.path().join("link_layer"))
             .is_ok_and(|layer| layer.trim() == "InfiniBand")
@@ -43,11 +47,7 @@ fn unfit(device: &Path) -> Option<Unfit> {
 
 /// Lists by name the RDMA devices of the machine whose file system starts at `root`.
 pub(crate) fn list(root: &Path) -> Vec<(String, Option<Unfit>)> {
-    let entries = fs::read_dir(root.join("sys/class/infiniband"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let mut devices: Vec<(String, _)> = entries
+    let mut devices: Vec<(String, _)> = entries(root.join("sys/class/infiniband"))
         .map(|entry| {
             (
                 entry.file_name().to_string_lossy().into(),
@@ -59,12 +59,31 @@ pub(crate) fn list(root: &Path) -> Vec<(String, Option<Unfit>)> {
     devices
 }
 
+/// Returns the names of the network interfaces whose addresses lead to a device that can carry
+/// connections. IPoIB's belong to the device itself. RoCE's, such as VLANs, are in its GID table.
+#[cfg(feature = "rdma")]
+pub(crate) fn interfaces(root: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for device in entries(root.join("sys/class/infiniband")).map(|entry| entry.path()) {
+        if unfit(&device).is_some() {
+            continue;
+        }
+        let own = entries(device.join("device/net"));
+        names.extend(own.map(|entry| entry.file_name().to_string_lossy().into()));
+        let gids = entries(device.join("ports"))
+            .flat_map(|port| entries(port.path().join("gid_attrs/ndevs")))
+            .filter_map(|gid| fs::read_to_string(gid.path()).ok());
+        names.extend(gids.map(|name| name.trim().into()));
+    }
+    names
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn infiniband_without_ipoib_and_efa_are_unfit() {
+    fn infiniband_without_ipoib_and_efa_are_unfit_and_the_rest_have_interfaces() {
         let root = tempfile::tempdir().unwrap();
         let add = |name: &str, layer: &str, driver: &str, interface: &str| {
             let device = root.path().join("sys/class/infiniband").join(name);
@@ -86,5 +105,17 @@ mod tests {
             .map(|(_, unfit)| unfit)
             .collect();
         assert_eq!(found, [None, Some(Unfit::NoIpoib), None, Some(Unfit::Efa)]);
+
+        #[cfg(feature = "rdma")]
+        {
+            let gids = root
+                .path()
+                .join("sys/class/infiniband/mlx5_2/ports/1/gid_attrs/ndevs");
+            fs::create_dir_all(&gids).unwrap();
+            fs::write(gids.join("3"), "eth2.100\n").unwrap();
+            let mut names = interfaces(root.path());
+            names.sort();
+            assert_eq!(names, ["eth2", "eth2.100", "ib0"]);
+        }
     }
 }

@@ -46,6 +46,16 @@ impl Address {
         Ok(addresses)
     }
 
+    /// Reads the address at which peers are to reach a listener that has this port.
+    pub(super) fn advertised(host: &str, port: u16) -> Result<Self> {
+        let advertised = Self::parse(host, port)?;
+        if advertised.is_wildcard() {
+            let reason = format!("no peer can connect to {advertised}; name this machine");
+            return Err(Error::invalid("advertised address", reason));
+        }
+        Ok(advertised)
+    }
+
     /// Reads an address, whose port is `default_port` unless it names one.
     pub(super) fn parse(text: &str, default_port: u16) -> Result<Self> {
         let text = text.trim();

@@ -64,6 +64,10 @@ mod connections;
 
 mod endpoint;
 
+// What only our NIXL plug-in needs. It may change in any release.
+#[doc(hidden)]
+pub mod agent;
+
 #[cfg(test)]
 mod tests;
 

@@ -68,6 +68,8 @@ pub(super) struct Settings {
     pub retry_count: Option<u8>,
     /// An endpoint sets this for itself.
     pub is_endpoint: bool,
+    /// How long the first socket may take to connect, where there is another address to try.
+    pub reach_timeout: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -92,6 +94,7 @@ impl Default for Settings {
             ack_timeout: None,
             retry_count: None,
             is_endpoint: false,
+            reach_timeout: None,
         }
     }
 }

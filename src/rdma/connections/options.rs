@@ -195,6 +195,12 @@ impl Options {
         options.check_settings().map(|()| options)
     }
 
+    /// Makes connecting give up early on an address from which nothing comes back.
+    pub(in crate::rdma) fn reach_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.0.reach_timeout = timeout;
+        self
+    }
+
     /// Returns the key that was given, or else the user's.
     pub(in crate::rdma) fn shared_key(&self) -> Result<Key> {
         self.0.key.clone().map_or_else(Key::of_user, Ok)

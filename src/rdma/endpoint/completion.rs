@@ -42,7 +42,7 @@ impl Wakers {
     }
 }
 
-pub(super) struct Completion<T> {
+pub(in crate::rdma) struct Completion<T> {
     outcome: OnceLock<Result<T, Arc<Error>>>,
     wakers: Mutex<Wakers>,
     is_set: Condvar,
@@ -91,7 +91,7 @@ impl<T> Completion<T> {
 }
 
 /// The duty to set a completion. If it is dropped unkept, the endpoint's thread has ended.
-pub(super) struct Promise<T>(Arc<Completion<T>>);
+pub(in crate::rdma) struct Promise<T>(Arc<Completion<T>>);
 
 impl<T> Promise<T> {
     pub fn new() -> (Self, Arc<Completion<T>>) {

@@ -30,9 +30,11 @@ use std::{
     time::Duration,
 };
 
-use self::{
-    completion::Promise, contact::Contact, handle::Handle, inbox::Delivery, worker::Command,
+pub(super) use self::{
+    completion::{Completion, Promise},
+    plan::check_name,
 };
+use self::{contact::Contact, handle::Handle, inbox::Delivery, worker::Command};
 pub use self::{
     exposures::Exposure,
     peer::Peer,
@@ -164,6 +166,10 @@ impl Endpoint {
             .ok_or_else(|| Error::invalid("endpoint", reason))
     }
 
+    pub(super) fn bound_address(&self) -> Result<SocketAddr> {
+        Ok(self.listening()?.0)
+    }
+
     /// Returns a string with its address and a secret, for a peer's [`connect`](Self::connect).
     /// **A ticket is a password:** whoever has it can use all that this endpoint exposes, for as
     /// long as it lives.
@@ -191,12 +197,10 @@ impl Endpoint {
     /// It does not listen, or `host` is no name or address.
     pub fn ticket_advertising(&self, host: &str) -> Result<String> {
         let (address, secret) = self.listening()?;
-        let advertised = Address::parse(host, address.port())?;
-        if advertised.is_wildcard() {
-            let reason = format!("no peer can connect to {advertised}; name this machine");
-            return Err(Error::invalid("advertised address", reason));
-        }
-        Ok(ticket::write(secret, &advertised))
+        Ok(ticket::write(
+            secret,
+            &Address::advertised(host, address.port())?,
+        ))
     }
 
     /// Connects to another endpoint. `target` is its ticket, or its address if both have the shared
@@ -207,14 +211,10 @@ impl Endpoint {
     ///
     /// As for [`Options::connect_to`], or the ticket is damaged.
     pub fn connect(&self, target: &str) -> Result<Peer> {
-        let handle = self.handle.get()?;
+        self.handle.get()?;
         let (address, key) = ticket::read(target)?;
         let key = key.map_or_else(|| self.options.shared_key(), Ok)?;
         let target = (address, *key.secret());
-        let peer = |dialled: &Dialled| Peer {
-            contact: dialled.contact.clone(),
-            handle: self.handle.clone(),
-        };
         let mut dialled = lock(&self.dialled);
         dialled.retain(|dialled| dialled.contact.is_connected());
         // This list and the session hold each contact, and so does all else that uses it.
@@ -222,22 +222,34 @@ impl Endpoint {
             dialled.target == target && Arc::strong_count(&dialled.contact) == 2
         };
         if let Some(spare) = dialled.iter().find(is_spare) {
-            return Ok(peer(spare));
+            return Ok(self.peer(spare.contact.clone()));
         }
         drop(dialled);
 
+        let peer = self.dial(&self.options, &target.0, &key)?;
+        let contact = peer.contact.clone();
+        lock(&self.dialled).push(Dialled { target, contact });
+        Ok(peer)
+    }
+
+    /// Makes a new connection. `options` are this endpoint's, perhaps with other timeouts.
+    pub(super) fn dial(&self, options: &Options, address: &Address, key: &Key) -> Result<Peer> {
+        let handle = self.handle.get()?;
         let meter = handle.meter.child();
-        let (link, _) = self.options.dial(&target.0, &key, &meter)?;
+        let (link, _) = options.dial(address, key, &meter)?;
         let (promise, added) = Promise::new();
         handle.commands.push(Command::Add(link, meter, promise))?;
         let contact = added.wait(Duration::MAX).and_then(Result::ok);
-        let dialled = Dialled {
-            target,
-            contact: contact.ok_or(Error::EndpointClosed)?.clone(),
-        };
-        let peer = peer(&dialled);
-        lock(&self.dialled).push(dialled);
-        Ok(peer)
+        Ok(self.peer(contact.ok_or(Error::EndpointClosed)?.clone()))
+    }
+
+    pub(super) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    fn peer(&self, contact: Arc<Contact>) -> Peer {
+        let handle = self.handle.clone();
+        Peer { contact, handle }
     }
 
     /// Lets every peer read an array under `name`, and with [`Exposure::writable`] write to it too.
@@ -268,10 +280,7 @@ impl Endpoint {
     }
 
     fn notification(&self, (contact, message): Delivery) -> Notification {
-        let peer = Peer {
-            contact,
-            handle: self.handle.clone(),
-        };
+        let peer = self.peer(contact);
         Notification { peer, message }
     }
 

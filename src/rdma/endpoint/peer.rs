@@ -13,7 +13,10 @@ use super::{
 use crate::{
     process::ProcessLocal,
     rdma::{
-        counters::Counters, error::Result, memory::Array, protocol::wire::Listing,
+        counters::Counters,
+        error::{Error, Result},
+        memory::Array,
+        protocol::wire::Listing,
         transport::ConnectionInfo,
     },
 };
@@ -113,6 +116,12 @@ impl Peer {
     /// Whether the connection has not been found to have ended. After that, connect again.
     pub fn is_connected(&self) -> bool {
         self.handle.get().is_ok() && self.contact.is_connected()
+    }
+
+    /// Returns why the connection has ended, which it must have.
+    pub(in crate::rdma) fn cause(&self) -> Error {
+        let cause = self.contact.cause().clone();
+        Error::Request { cause }
     }
 
     /// Ends the connection, and returns once the network touches none of its requests' memory.

@@ -231,7 +231,7 @@ impl Plan {
 }
 
 /// Refuses a name that is past the limit.
-pub(super) fn check_name(name: &str) -> Result<()> {
+pub(in crate::rdma) fn check_name(name: &str) -> Result<()> {
     if name.len() > limits::NAME_LEN {
         let reason = format!(
             "it has {} bytes, and the limit is {}",

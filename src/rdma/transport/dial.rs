@@ -54,6 +54,14 @@ fn absent(address: SocketAddr, reason: impl ToString) -> Error {
     }
 }
 
+fn silent(address: SocketAddr, timeout: Duration) -> Error {
+    absent(address, format!("no answer came in {timeout:.1?}"))
+}
+
+fn writable(socket: &socket2::Socket) -> Interest<'_> {
+    Interest::new(socket.as_fd(), false, true)
+}
+
 impl Dialler<'_> {
     /// Connects to the first of a host's addresses that answers. There must be at least one.
     pub fn dial(&self, addresses: &[SocketAddr]) -> Result<NewLink> {
@@ -94,9 +102,7 @@ impl Dialler<'_> {
             self.sleeper.check_cancelled()?;
             match attempt(subject) {
                 Ok(Some(outcome)) => return Ok(outcome),
-                Ok(None) if has_passed(deadline) => {
-                    return Err(absent(address, format!("no answer came in {timeout:.1?}")));
-                }
+                Ok(None) if has_passed(deadline) => return Err(silent(address, timeout)),
                 Ok(None) => self.sleeper.sleep(&[interest(subject)], deadline),
                 Err(Error::Disconnected) => {
                     return Err(absent(
@@ -148,8 +154,6 @@ impl Dialler<'_> {
         address: SocketAddr,
         mut connecting: socket2::Socket,
     ) -> Result<(Socket, Handshake)> {
-        let writable: fn(&socket2::Socket) -> Interest =
-            |socket| Interest::new(socket.as_fd(), false, true);
         self.wait(address, &mut connecting, writable, |socket| {
             Ok(poll::sleep([writable(socket)], Some(Instant::now())).then_some(()))
         })?;
@@ -176,7 +180,13 @@ impl Dialler<'_> {
     }
 
     fn negotiate(&self, address: SocketAddr) -> Result<Negotiated> {
-        let mut control = self.seal(self.greet(address, self.begin_connecting(address)?)?)?;
+        let connecting = self.begin_connecting(address)?;
+        if let Some(timeout) = self.settings.reach_timeout
+            && !poll::sleep([writable(&connecting)], Instant::now().checked_add(timeout))
+        {
+            return Err(silent(address, timeout));
+        }
+        let mut control = self.seal(self.greet(address, connecting)?)?;
         control.socket.keep_alive(self.settings.timeout)?;
         let quota = SocketQuota::take(self.settings.sockets());
         let ours = Terms {

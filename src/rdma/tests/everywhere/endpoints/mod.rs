@@ -1,6 +1,7 @@
 //! Endpoints, their requests and their notifications.
 
 mod access;
+mod agents;
 mod lifetimes;
 mod model;
 mod requests;

@@ -1,0 +1,292 @@
+//! An endpoint as NIXL uses one. The plug-in in `nixl/` only converts its calls to these.
+//!
+//! An *agent* has a name, and finds its peers through their *metadata*, which the program carries
+//! between them. It exposes each *region* that is registered under a name that it makes up, and
+//! turns lists of addresses into rows. It is its own peer for transfers within one agent.
+
+// From the bottom layer up.
+mod error;
+
+mod memory;
+mod metadata;
+mod parameters;
+
+mod addresses;
+mod regions;
+
+mod posting;
+
+mod remote;
+mod transfer;
+
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use self::{
+    addresses::Interfaces,
+    metadata::Metadata,
+    posting::Posting,
+    regions::{Region, Regions},
+    remote::Remote,
+};
+pub use self::{
+    error::{Error, Result},
+    memory::Memory,
+    parameters::{PARAMETERS, Parameters},
+    regions::RegionId,
+    transfer::{Descriptor, Transfer},
+};
+use super::{Endpoint, Exposure, HostArray, Key, endpoint::check_name};
+use crate::process::{PerProcess, ProcessLocal, lock, report};
+
+#[derive(Default)]
+struct State {
+    regions: Regions,
+    remotes: HashMap<String, Arc<Remote>>,
+    /// The transfers that may be under way.
+    postings: Vec<Weak<Posting>>,
+}
+
+impl State {
+    fn remote(&self, name: &str) -> Result<Arc<Remote>> {
+        let found = self.remotes.get(name).cloned();
+        found.ok_or_else(|| Error::UnknownAgent(name.into()))
+    }
+}
+
+struct Shared {
+    name: String,
+    metadata: Metadata,
+    endpoint: Endpoint,
+    state: Mutex<State>,
+    key: Key,
+}
+
+impl Shared {
+    fn close(&self) {
+        self.endpoint.close();
+        let remotes = mem::take(&mut lock(&self.state).remotes);
+        remotes.values().for_each(|remote| remote.close());
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+static AGENTS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new();
+
+/// Closes every agent, for a process that is about to exit without dropping them. Their last
+/// notifications get time to arrive, and their threads stop.
+pub fn close_all() {
+    let agents = mem::take(&mut *lock(AGENTS.get()));
+    agents
+        .iter()
+        .filter_map(Weak::upgrade)
+        .for_each(|agent| agent.close());
+}
+
+/// Lets each peer that has the shared [`Key`] read and write the memory that is registered, and
+/// reaches theirs. Any thread may call it.
+pub struct Agent(ProcessLocal<Arc<Shared>>);
+
+impl Agent {
+    /// Starts to listen.
+    ///
+    /// # Errors
+    ///
+    /// The name is too long; there is no key; or as for [`Endpoint::listen`].
+    pub fn new(name: &str, parameters: &Parameters) -> Result<Self> {
+        check_name(name)?;
+        let key = parameters.options.shared_key()?;
+        let interfaces = Interfaces::of_this_machine()?;
+        let address = interfaces.choose(parameters.address.as_deref())?;
+        let endpoint = Endpoint::listen(&parameters.options.clone().key(&key), &address)?;
+        let bound = endpoint.bound_address()?;
+        let metadata =
+            Metadata::new(interfaces.advertised(bound, parameters.advertise.as_deref())?)?;
+        endpoint.expose(&metadata.identity, &HostArray::from(Vec::new()))?;
+
+        // What it advertises may work only from outside.
+        let from_here = Metadata {
+            addresses: interfaces.advertised(bound, None)?,
+            ..metadata.clone()
+        };
+        let mut state = State::default();
+        state
+            .remotes
+            .insert(name.into(), Remote::new(name, from_here, &endpoint, &key));
+        let shared = Arc::new(Shared {
+            name: name.into(),
+            metadata,
+            endpoint,
+            state: Mutex::new(state),
+            key,
+        });
+        let mut agents = lock(AGENTS.get());
+        agents.retain(|agent| agent.strong_count() > 0);
+        agents.push(Arc::downgrade(&shared));
+        Ok(Self(ProcessLocal::new(shared)))
+    }
+
+    /// Returns what a peer's [`add_remote`](Self::add_remote) needs. It holds no secret.
+    pub fn metadata(&self) -> String {
+        self.0.metadata.to_string()
+    }
+
+    /// Lets peers and this agent's transfers reach memory.
+    pub fn register(&self, memory: Memory) -> Result<RegionId> {
+        let shared = self.0.get()?;
+        let regions = &mut lock(&shared.state).regions;
+        if let Some(id) = regions.register_again(&memory) {
+            return Ok(id);
+        }
+        let id = regions.next_id();
+        let name = format!("{}/{}", shared.metadata.identity, id.0);
+        let exposure = Exposure::new(&memory.array).writable(memory.is_writable);
+        shared.endpoint.expose(&name, exposure)?;
+        regions.register(id, name, memory);
+        Ok(id)
+    }
+
+    /// Undoes one registration. After the last, the network touches the memory no more, and the
+    /// transfers that were using it have failed.
+    pub fn deregister(&self, id: RegionId) -> Result<()> {
+        let shared = self.0.get()?;
+        let mut state = lock(&shared.state);
+        let Some(registration) = state.regions.deregister(id)? else {
+            return Ok(());
+        };
+        let postings = Vec::from_iter(state.postings.iter().filter_map(Weak::upgrade));
+        drop(state);
+        let users = postings
+            .iter()
+            .filter(|posting| posting.regions.contains(&id));
+        users.for_each(|posting| posting.cancel());
+        match shared.endpoint.withdraw(&registration.region.name) {
+            Ok(()) | Err(super::Error::EndpointClosed) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns what a peer's [`load_region`](Self::load_region) needs. It holds no secret.
+    pub fn region_name(&self, id: RegionId) -> Result<String> {
+        let state = lock(&self.0.get()?.state);
+        Ok(state.regions.local(id)?.region.name.clone())
+    }
+
+    /// Learns of a peer's region, which starts at `address` there.
+    pub fn load_region(&self, name: &str, address: u64) -> Result<RegionId> {
+        check_name(name)?;
+        let name = name.into();
+        Ok(lock(&self.0.get()?.state)
+            .regions
+            .load(Region { name, address }))
+    }
+
+    /// Forgets a peer's region. One of this agent's own stays.
+    pub fn unload_region(&self, id: RegionId) -> Result<()> {
+        lock(&self.0.get()?.state).regions.unload(id);
+        Ok(())
+    }
+
+    /// Learns of another agent, in place of any that had its name, and begins to connect to it.
+    pub fn add_remote(&self, name: &str, metadata: &[u8]) -> Result<()> {
+        let shared = self.0.get()?;
+        let remote = Remote::new(
+            name,
+            Metadata::parse(metadata)?,
+            &shared.endpoint,
+            &shared.key,
+        );
+        let older = lock(&shared.state)
+            .remotes
+            .insert(name.into(), remote.clone());
+        older.inspect(|older| older.close());
+        // A failure is for the first use to tell, which dials again.
+        _ = remote.connect(Duration::ZERO);
+        Ok(())
+    }
+
+    /// Forgets another agent. Our transfers with it fail, and touch their memory no more.
+    pub fn remove_remote(&self, name: &str) -> Result<()> {
+        let shared = self.0.get()?;
+        if name != shared.name {
+            let removed = lock(&shared.state).remotes.remove(name);
+            removed.inspect(|remote| remote.close());
+        }
+        Ok(())
+    }
+
+    /// Waits until another agent is connected. This agent connects to itself only once it needs to.
+    pub fn connect(&self, name: &str) -> Result<()> {
+        let shared = self.0.get()?;
+        if name == shared.name {
+            return Ok(());
+        }
+        let remote = lock(&shared.state).remote(name)?;
+        remote.connect(Duration::MAX)
+    }
+
+    /// Prepares to move bytes between each local descriptor and the remote one at its index.
+    pub fn prepare(
+        &self,
+        agent: &str,
+        is_read: bool,
+        local: &[Descriptor],
+        remote: &[Descriptor],
+    ) -> Result<Transfer> {
+        let state = lock(&self.0.get()?.state);
+        Transfer::new(&state.regions, agent, is_read, local, remote)
+    }
+
+    /// Begins a transfer, without waiting for its peer. That gets `message` once it has succeeded.
+    pub fn post(&self, transfer: &mut Transfer, message: Option<&[u8]>) -> Result<()> {
+        let shared = self.0.get()?;
+        transfer.cancel();
+        let message = message
+            .map(|message| metadata::sign(&shared.name, message))
+            .transpose()?;
+        let mut state = lock(&shared.state);
+        let remote = state.remote(&transfer.agent)?;
+        let posting = transfer.plan(&state.regions, message)?;
+        if state.postings.len() == state.postings.capacity() {
+            state.postings.retain(|posting| posting.strong_count() > 0);
+            let live = state.postings.len();
+            state.postings.reserve(live);
+        }
+        state.postings.push(Arc::downgrade(&posting));
+        drop(state);
+        remote.submit(&posting)?;
+        transfer.posting = Some(ProcessLocal::new(posting));
+        Ok(())
+    }
+
+    /// Sends a notification by itself.
+    pub fn notify(&self, agent: &str, message: &[u8]) -> Result<()> {
+        let shared = self.0.get()?;
+        let remote = lock(&shared.state).remote(agent)?;
+        remote.notify(metadata::sign(&shared.name, message)?)
+    }
+
+    /// Returns the sender and the message of the oldest notification, if there is one.
+    pub fn next_notification(&self) -> Result<Option<(String, Vec<u8>)>> {
+        let endpoint = &self.0.get()?.endpoint;
+        while let Some(notification) = endpoint.next_notification(Duration::ZERO)? {
+            if let Some(signed) = metadata::read_signed(&notification.message) {
+                return Ok(Some(signed));
+            }
+            let peer = notification.peer.info().peer;
+            report(
+                move || tracing::warn!(%peer, "a notification that is from no agent was dropped"),
+            );
+        }
+        Ok(None)
+    }
+}
