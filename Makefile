@@ -1,4 +1,5 @@
-# Builds and installs the C library and the drop-in libgdrapi. Rust users need only cargo.
+# Builds and installs the C library, the drop-in libgdrapi and the NIXL plug-in. Without a C++
+# compiler, that last one is left out. Rust users need only cargo.
 #
 #     make install [PREFIX=/usr/local] [LIBDIR=PREFIX/lib] [DESTDIR=]
 
@@ -17,12 +18,20 @@ include_from_lib := $(shell realpath -ms --relative-to="$(LIBDIR)" "$(PREFIX)/in
 fill_in := sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(version)|' \
 	-e 's|@SONAME@|$(soname)|' -e 's|@INCLUDE_FROM_LIB@|$(include_from_lib)|'
 
+plugin := $(built)/libgdr_window_nixl.so
+
 .PHONY: all install
 
 all:
 	$(CARGO) rustc --package gdr-window --lib --crate-type cdylib,staticlib --profile $(PROFILE) \
 		--no-default-features --features "capi $(FEATURES)" --target-dir "$(CARGO_TARGET_DIR)"
 	$(CARGO) build --package gdr-window-gdrapi --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
+ifneq ($(shell command -v $(firstword $(CXX))),)
+	$(CARGO) build --package gdr-window-nixl --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
+else
+	@rm -f "$(plugin)"
+	@echo "The NIXL plug-in is left out, since the C++ compiler $(CXX) is not installed."
+endif
 
 # Under sudo there is often no cargo, and then this installs what `make` built.
 # The drop-in has folders of its own, so that it never hides NVIDIA's libgdrapi by accident.
@@ -40,3 +49,4 @@ install: $(if $(shell command -v $(CARGO)),all)
 	install -D -m 755 "$(built)/libgdrapi.so" "$(lib)/gdr-window/libgdrapi.so.2"
 	ln -sf libgdrapi.so.2 "$(lib)/gdr-window/libgdrapi.so"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include/gdr-window" gdrapi/include/gdrapi.h
+	test ! -e "$(plugin)" || install -D -m 755 "$(plugin)" "$(lib)/gdr-window/nixl/libplugin_GDRW.so"

@@ -25,6 +25,7 @@ from ._native import (
     adopt,
     copy,
 )
+from ._nixl import nixl_plugin_dir
 
 __all__ = [
     "Buffer",
@@ -38,4 +39,5 @@ __all__ = [
     "__version__",
     "adopt",
     "copy",
+    "nixl_plugin_dir",
 ]
