@@ -1,8 +1,9 @@
 """Our endpoint and other engines, from GPU to GPU between two processes over loopback TCP.
 
 Each moves 1 GiB, then 2,000 scattered blocks of 32 KiB, then 4 KiB. Name engines as arguments to
-run only those. It needs PyTorch, and skips an engine that is not installed. Each is tried with
-several settings. None may use CUDA IPC or shared memory, since the run stands in for two machines.
+run only those: `gdrw` and `ucx` are NIXL with our back end and with its own. It needs PyTorch, and
+skips an engine that is not installed. Each is tried with several settings. With IDLE, NIXL's passive
+end does not poll. None may use CUDA IPC or shared memory, since the run stands in for two machines.
 Some engines listen on every address, so give it a network of its own:
 
     unshare --net sh -c 'ip link set lo up && python benches/engines.py'
@@ -11,6 +12,7 @@ Some engines listen on every address, so give it a network of its own:
 import importlib.util
 import multiprocessing
 import os
+import secrets
 import statistics
 import sys
 import tempfile
@@ -143,9 +145,9 @@ def nccl(end: End) -> Callable[[Work], Callable[[], object]]:
     return broadcast("nccl", end)
 
 
-def nixl(end: End) -> Callable[[Work], Callable[[], object]]:
+def through_nixl(backend: str, end: End) -> Callable[[Work], Callable[[], object]]:
     api = importlib.import_module("nixl_cu13._api")
-    agent = api.nixl_agent(f"agent{int(end.sends)}", api.nixl_agent_config(backends=["UCX"]))
+    agent = api.nixl_agent(f"agent{int(end.sends)}", api.nixl_agent_config(backends=[backend]))
     agent.register_memory(end.tensor)
     name = agent.add_remote_agent(end.swap(agent.get_agent_metadata()))
     theirs = end.swap(end.tensor.data_ptr())
@@ -157,7 +159,7 @@ def nixl(end: End) -> Callable[[Work], Callable[[], object]]:
 
     def prepare(work: Work) -> Callable[[], object]:
         if not end.calls:
-            return make_progress
+            return wait_passively(end) if "IDLE" in os.environ else make_progress
         local, remote = (
             agent.get_xfer_descs([(base + at, work.block, 0) for at in work.offsets(sends)], "VRAM")
             for base, sends in [(end.tensor.data_ptr(), end.sends), (theirs, not end.sends)]
@@ -173,6 +175,18 @@ def nixl(end: End) -> Callable[[Work], Callable[[], object]]:
         return move
 
     return prepare
+
+
+def ucx(end: End) -> Callable[[Work], Callable[[], object]]:
+    return through_nixl("UCX", end)
+
+
+def gdrw(end: End) -> Callable[[Work], Callable[[], object]]:
+    os.environ.setdefault(
+        "NIXL_PLUGIN_DIR", importlib.import_module("gdr_window").nixl_plugin_dir()
+    )
+    os.environ["GDR_WINDOW_NIXL_ADDRESS"] = "127.0.0.1"
+    return through_nixl("GDRW", end)
 
 
 def mooncake(end: End) -> Callable[[Work], Callable[[], object]]:
@@ -213,9 +227,13 @@ RUNS: list[tuple[Engine, str, str]] = [
     (gloo, "torch", "PIECES=32 GLOO_SOCKET_IFNAME=lo,lo,lo,lo,lo,lo,lo,lo"),
     (nccl, "torch", NCCL),
     (nccl, "torch", f"{NCCL} NCCL_SOCKET_NTHREADS=4 NCCL_NSOCKS_PERTHREAD=2"),
-    (nixl, "nixl_cu13", UCX),
-    (nixl, "nixl_cu13", UCX_TUNED),
-    (nixl, "nixl_cu13", f"READ=1 {UCX_TUNED}"),
+    (gdrw, "nixl_cu13", ""),
+    (gdrw, "nixl_cu13", "READ=1"),
+    (gdrw, "nixl_cu13", "IDLE=1"),
+    (ucx, "nixl_cu13", UCX),
+    (ucx, "nixl_cu13", UCX_TUNED),
+    (ucx, "nixl_cu13", f"READ=1 {UCX_TUNED}"),
+    (ucx, "nixl_cu13", f"IDLE=1 {UCX_TUNED}"),
     (mooncake, "mooncake", MOONCAKE),
 ]
 
@@ -268,6 +286,7 @@ def play(engine: Engine, settings: str, sends: bool, peer: Connection) -> None:
 
 def main() -> None:
     context = multiprocessing.get_context("fork")
+    os.environ["GDR_WINDOW_KEY"] = secrets.token_hex(32)
     print(f"{'':8}  {'1 GiB':>10}  {'blocks':>10}  {'4 KiB':>8}", flush=True)
     for engine, package, settings in RUNS:
         if sys.argv[1:] and engine.__name__ not in sys.argv[1:]:
