@@ -25,11 +25,11 @@ Status gdrw_nixl_list_parameters(Sink, void *context);
 Status gdrw_nixl_new(Bytes name, const Bytes *parameters, size_t count, Agent **);
 Status gdrw_nixl_free(Agent *);
 Status gdrw_nixl_metadata(const Agent *, Sink, void *context);
-Status gdrw_nixl_register(const Agent *, MemoryKind, uint64_t address, uint64_t len,
-                          uint64_t device, RegionId *);
+Status gdrw_nixl_register(const Agent *, MemoryKind, uint64_t address, uint64_t len, RegionId *);
 Status gdrw_nixl_deregister(const Agent *, RegionId);
 Status gdrw_nixl_region_name(const Agent *, RegionId, Sink, void *context);
 Status gdrw_nixl_load_region(const Agent *, Bytes name, uint64_t address, RegionId *);
+Status gdrw_nixl_load_own_region(const Agent *, RegionId, RegionId *);
 Status gdrw_nixl_unload_region(const Agent *, RegionId);
 Status gdrw_nixl_add_remote(const Agent *, Bytes name, Bytes metadata);
 Status gdrw_nixl_remove_remote(const Agent *, Bytes name);

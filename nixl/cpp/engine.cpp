@@ -57,8 +57,7 @@ class Engine {
     virtual std::vector<MemoryKind> kinds_of_memory() const { return memory_kinds(); }
 
     virtual Status register_region(const Region &region, const MemoryKind &kind, RegionId &out) {
-        const Range &range = region.range;
-        return gdrw_nixl_register(agent, kind, range.address, range.len, range.device, &out);
+        return gdrw_nixl_register(agent, kind, region.range.address, region.range.len, &out);
     }
     virtual Status deregister_region(RegionId id) { return gdrw_nixl_deregister(agent, id); }
 
@@ -105,8 +104,7 @@ class Engine {
         return gdrw_nixl_load_region(agent, lend(region.description), region.range.address, &out);
     }
     virtual Status load_own_region(RegionId id, RegionId &out) {
-        out = id;
-        return Status::success;
+        return gdrw_nixl_load_own_region(agent, id, &out);
     }
 
     virtual Status take_notifications(Notifications &out) {

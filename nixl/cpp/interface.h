@@ -12,7 +12,7 @@
 #include <vector>
 
 #if !defined(__GLIBCXX__) || !_GLIBCXX_USE_CXX11_ABI || defined(_GLIBCXX_DEBUG)
-#error "NIXL passes the containers of libstdc++, with the ABI of C++11 and without its debug mode"
+#error "The NIXL plug-in needs libstdc++ with the C++11 ABI. To leave it out, set CXX=none."
 #endif
 
 namespace gdrw {

@@ -125,7 +125,6 @@ unsafe extern "C" fn gdrw_nixl_register(
     kind: c_int,
     address: u64,
     len: u64,
-    device: u64,
     out: &mut MaybeUninit<RegionId>,
 ) -> Status {
     if ![DRAM, VRAM].contains(&kind) {
@@ -135,7 +134,7 @@ unsafe extern "C" fn gdrw_nixl_register(
         // SAFETY: the caller answers for the memory, and for what else uses it during a transfer.
         let memory = unsafe {
             match kind {
-                VRAM => Memory::on_gpu(device, address, len),
+                VRAM => Memory::on_gpu(address, len),
                 _ => Memory::on_host(address, len),
             }
         };
@@ -170,6 +169,15 @@ extern "C" fn gdrw_nixl_load_region(
     produce("load metadata", out, || {
         agent.load_region(&name.text(), address)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gdrw_nixl_load_own_region(
+    agent: &Agent,
+    region: RegionId,
+    out: &mut MaybeUninit<RegionId>,
+) -> Status {
+    produce("register memory", out, || agent.load_own_region(region))
 }
 
 #[unsafe(no_mangle)]

@@ -12,6 +12,10 @@ unsafe extern "C" {
     safe fn gdrw_nixl_plugin() -> *const c_void;
 }
 
+extern "C" fn close_agents() {
+    _ = catch_unwind(agent::close_all);
+}
+
 /// Returns null for a NIXL that we cannot serve, which then says that it has no such back end.
 #[unsafe(no_mangle)]
 extern "C" fn nixl_plugin_init() -> *const c_void {
@@ -22,15 +26,14 @@ extern "C" fn nixl_plugin_init() -> *const c_void {
             .inspect_err(|reason| tracing::error!("GDRW cannot be loaded: {reason}"))
             .is_ok()
     });
-    if is_usable.unwrap_or(false) {
-        gdrw_nixl_plugin()
-    } else {
-        ptr::null()
+    if !is_usable.unwrap_or(false) {
+        return ptr::null();
     }
+    // SAFETY: this library is never unloaded, and the function may run any number of times.
+    unsafe { libc::atexit(close_agents) };
+    gdrw_nixl_plugin()
 }
 
-/// NIXL calls this as the process exits, or earlier if it has made no engine.
+/// NIXL may call this while another thread makes an engine, so it must leave the agents alone.
 #[unsafe(no_mangle)]
-extern "C" fn nixl_plugin_fini() {
-    _ = catch_unwind(agent::close_all);
-}
+extern "C" fn nixl_plugin_fini() {}

@@ -26,11 +26,12 @@ impl From<&Error> for Status {
     fn from(error: &Error) -> Self {
         let cause = match error {
             Error::Unreachable { .. } => return Self::RemoteDisconnected,
-            Error::UnknownAgent(_) | Error::UnknownRegion => return Self::NotFound,
+            Error::UnknownAgent(_) | Error::UnknownRegion | Error::Deregistered(_) => {
+                return Self::NotFound;
+            }
             Error::Endpoint(cause) => cause.reason(),
         };
         match cause {
-            rdma::Error::NotExposed { .. } => Self::NotFound,
             rdma::Error::ReadOnly { .. } => Self::NotAllowed,
             rdma::Error::Cancelled => Self::Cancelled,
             rdma::Error::RowOutOfBounds { .. } => Self::InvalidParameter,

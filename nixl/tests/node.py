@@ -76,6 +76,10 @@ class Node:
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self.agent, method)(*arguments)
 
+    def leak(self) -> None:
+        """Keep Python from ever destroying the agent."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
     def metadata(self) -> bytes:
         return self.agent.get_agent_metadata()
 

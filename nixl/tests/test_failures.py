@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,6 @@ def test_a_silent_peer_times_out_and_holds_up_no_other(spawn: Callable[..., Any]
     ours = near.holding("DRAM", bytes(8))
     regions = [far.holding("DRAM", noise(8)) for far in (silent, healthy)]
     metadata = silent.metadata()
-    healthy.metadata()
     silent.stop()
     near.agent.add_remote_agent(metadata)
     handle = near.prepare("READ", ours, regions[0], "silent")
@@ -138,6 +138,28 @@ def test_removing_a_peer_ends_its_transfers(near: Node, far: Any) -> None:
     assert near.contents(ours) == left
 
 
+def test_a_paused_peer_gets_its_notification_after_its_removal(near: Node, far: Any) -> None:
+    near.agent.make_connection(near.meet(far))
+    far.stop()
+    near.agent.send_notif("far", b"patient")
+    near.agent.remove_remote_agent("far")
+    # This is longer than a connection that is closing waits.
+    time.sleep(1.2)
+    far.resume()
+    assert far.notifications(1) == [("near", b"patient")]
+
+
+def test_a_full_inbox_gives_an_error_and_loses_nothing(near: Node, far: Any) -> None:
+    near.agent.make_connection(near.meet(far))
+    for _ in range(21):
+        near.agent.send_notif("far", bytes(3 * MIB))
+    with pytest.raises(nixl.nixlBackendError):
+        near.agent.send_notif("far", bytes(3 * MIB))
+    assert len(far.notifications(21)) == 21
+    near.agent.send_notif("far", b"there is room again")
+    assert far.notifications(1) == [("near", b"there is room again")]
+
+
 def test_a_message_past_the_limit_is_refused(near: Node, capfd: Any) -> None:
     with pytest.raises(nixl.nixlInvalidParamError):
         near.agent.send_notif("near", bytes(4 * MIB))
@@ -154,6 +176,7 @@ def test_what_the_back_end_lacks_is_refused(near: Node) -> None:
         near.agent.register_memory([(0, 8, 0, "")], "FILE", ["GDRW"])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_leaves_its_parents_agent_alone(near: Node, far: Any) -> None:
     ours, theirs = near.holding("DRAM", bytes(8)), far.holding("DRAM", noise(8))
     handle = near.prepare("READ", ours, theirs, near.meet(far))

@@ -36,14 +36,33 @@ def test_memory_may_come_and_go_after_the_peers_have_met(near: Node, far: Any, k
     far.deregister(first)
     with pytest.raises(nixl.nixlNotFoundError):
         near.run("READ", ours, first, "far", b"never")
-    # What is registered at the same address is other memory, until the metadata says so.
-    far.register(first)
-    with pytest.raises(nixl.nixlNotFoundError):
-        near.run("WRITE", ours, first, "far", b"never")
     assert (near.contents(ours), far.notifications(0)) == (noise(MIB, 2), [])
-    near.agent.remove_remote_agent("far")
+    # An allocator gives the same range again, and the peer loads the metadata without a removal.
+    far.register(first)
     near.run("READ", ours, first, near.meet(far))
     assert near.contents(ours) == noise(MIB, 1)
+
+
+def test_an_agent_reaches_a_range_of_its_own_that_it_has_registered_again(near: Node) -> None:
+    source, destination = near.holding("DRAM", noise(8)), near.holding("DRAM", bytes(8))
+    near.deregister(source)
+    near.run("READ", destination, near.register(source), "near")
+    assert near.contents(destination) == noise(8)
+
+
+def test_an_empty_region_may_be_in_a_list(near: Node, kind: str) -> None:
+    source, destination = near.holding(kind, noise(8)), near.holding(kind, bytes(8))
+    empty = near.register(Region(kind, 4096, 0))
+    near.run("READ", [empty, destination], [empty, source], "near")
+    assert near.contents(destination) == noise(8)
+
+
+def test_the_address_says_which_gpu_has_the_memory(near: Node, cuda: Cuda) -> None:
+    source = near.allocate("VRAM", noise(8))
+    by_rank = near.register(Region("VRAM", source.address, 8, device=7))
+    destination = near.holding("DRAM", bytes(8))
+    near.run("READ", destination, by_rank, "near")
+    assert near.contents(destination) == noise(8)
 
 
 def test_memory_that_is_registered_twice_stays_until_both_are_undone(near: Node, far: Any) -> None:
@@ -95,11 +114,18 @@ def test_deregistering_takes_memory_back_from_a_transfer(near: Node, far: Any, k
 
 def test_freed_gpu_memory_is_never_served(near: Node, far: Any, cuda: Cuda, capfd: Any) -> None:
     ours, theirs = near.holding("DRAM", bytes(4 * MIB)), far.holding("VRAM", noise(4 * MIB))
+    near.meet(far)
     far.free(theirs)
-    far.allocate("VRAM", noise(4 * MIB, 1))
+    other = far.allocate("VRAM", noise(4 * MIB, 1))
     with pytest.raises(nixl.nixlBackendError):
-        near.run("READ", ours, theirs, near.meet(far))
+        near.run("READ", ours, theirs, "far")
     assert "freed" in capfd.readouterr().err
+    # As a rule the new memory has the same address, and the old metadata must not reach it.
+    far.deregister(theirs)
+    far.register(other)
+    with pytest.raises(nixl.nixlNotFoundError):
+        near.run("READ", ours, theirs, "far")
+    assert "has deregistered or replaced that memory" in capfd.readouterr().err
     assert near.contents(ours) == bytes(4 * MIB)
 
 
@@ -125,8 +151,8 @@ def test_what_is_not_such_memory_is_refused_with_its_cause(
         (Region("DRAM", 0, 8), "cannot read the 8 bytes at 0x0"),
         (Region("DRAM", on_host.address, 2**64 - 1), "cannot read the"),
         (Region("DRAM", on_gpu.address, 8), "register a GPU's memory as VRAM"),
-        (Region("VRAM", on_host.address, 8), "cannot adopt 8 bytes"),
-        (Region("VRAM", on_gpu.address, 8, device=99), "99"),
+        (Region("VRAM", on_host.address, 8), "pass device memory"),
+        (Region("VRAM", on_gpu.address, 1 << 40), "pass device memory"),
     ]:
         with pytest.raises(nixl.nixlBackendError):
             near.register(region)

@@ -30,6 +30,15 @@ def prepare_blocks(node: Node, peer: str, layers: list[Region]) -> Any:
     return node.agent.prep_xfer_dlist(peer, node.descriptors(blocks))
 
 
+def prepare_strided(node: Node, peer: str, layers: list[Region]) -> Any:
+    """Newer releases take a row for each layer, with the stride and the count of its blocks."""
+    rows = [(layer.address, BLOCK, layer.device, BLOCK, BLOCKS) for layer in layers]
+    try:
+        return node.agent.prep_xfer_dlist(peer, np.array(rows, np.uint64), layers[0].kind)
+    except TypeError:
+        return prepare_blocks(node, peer, layers)
+
+
 def indices(blocks: list[int]) -> np.ndarray:
     return (BLOCKS * np.arange(LAYERS)[:, None] + blocks).ravel().astype(np.int32)
 
@@ -97,7 +106,7 @@ def test_sglang_writes_blocks_and_then_host_data(spawn: Callable[..., Any], kind
     peer = prefill.meet(decode)
 
     def write_prepared(sources: list[int], destinations: list[int]) -> None:
-        local, remote = prepare_blocks(prefill, "", ours), prepare_blocks(prefill, peer, theirs)
+        local, remote = prepare_strided(prefill, "", ours), prepare_strided(prefill, peer, theirs)
         sides = local, indices(sources), remote, indices(destinations)
         handle = prefill.agent.make_prepped_xfer("WRITE", *sides)
         prefill.agent.transfer(handle)

@@ -64,7 +64,10 @@ def test_notifications_keep_their_sender_their_bytes_and_their_order(far: Any) -
     assert far.notifications(4) == [(near.name, message) for message in messages]
 
 
-def test_a_notification_outlives_its_process(near: Node, far: Any) -> None:
+@pytest.mark.parametrize("is_leaked", [False, True])
+def test_a_notification_outlives_its_process(near: Node, far: Any, is_leaked: bool) -> None:
+    if is_leaked:
+        far.leak()
     far.call("add_remote_agent", near.metadata())
     far.call("send_notif", "near", b"goodbye")
     far.end()

@@ -29,6 +29,12 @@ pub enum Error {
     )]
     UnknownRegion,
 
+    /// A transfer names a region that its peer no longer has.
+    #[error(
+        "the agent {0:?} has deregistered or replaced that memory; remove the agent, and load its new metadata"
+    )]
+    Deregistered(String),
+
     /// Any other failure. A connection that was in use stays usable.
     #[error(transparent)]
     Endpoint(Arc<rdma::Error>),

@@ -7,11 +7,14 @@
 // From the bottom layer up.
 mod error;
 
-mod memory;
+mod mappings;
 mod metadata;
+mod pacer;
 mod parameters;
 
 mod addresses;
+mod memory;
+
 mod regions;
 
 mod posting;
@@ -23,14 +26,11 @@ use std::{
     collections::HashMap,
     mem,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use self::{
-    addresses::Interfaces,
-    metadata::Metadata,
-    posting::Posting,
-    regions::{Region, Regions},
+    addresses::Interfaces, metadata::Metadata, pacer::Pacer, posting::Posting, regions::Regions,
     remote::Remote,
 };
 pub use self::{
@@ -43,10 +43,15 @@ pub use self::{
 use super::{Endpoint, Exposure, HostArray, Key, endpoint::check_name};
 use crate::process::{PerProcess, ProcessLocal, lock, report};
 
+/// How long an agent that is closing waits for peers to take its last notifications.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 struct State {
     regions: Regions,
     remotes: HashMap<String, Arc<Remote>>,
+    /// The remotes that have been removed, and may still have notifications on their way.
+    removed: Vec<Weak<Remote>>,
     /// The transfers that may be under way.
     postings: Vec<Weak<Posting>>,
 }
@@ -56,6 +61,14 @@ impl State {
         let found = self.remotes.get(name).cloned();
         found.ok_or_else(|| Error::UnknownAgent(name.into()))
     }
+
+    fn add_posting(&mut self, posting: &Arc<Posting>) {
+        if self.postings.len() == self.postings.capacity() {
+            self.postings.retain(|posting| posting.strong_count() > 0);
+            self.postings.reserve(self.postings.len());
+        }
+        self.postings.push(Arc::downgrade(posting));
+    }
 }
 
 struct Shared {
@@ -64,13 +77,28 @@ struct Shared {
     endpoint: Endpoint,
     state: Mutex<State>,
     key: Key,
+    inbox_pacer: Pacer,
 }
 
 impl Shared {
+    /// Ends the transfers that `is_meant` picks, and returns once their memory is free.
+    fn cancel(&self, is_meant: impl Fn(&Posting) -> bool) {
+        let postings = Vec::from_iter(lock(&self.state).postings.iter().filter_map(Weak::upgrade));
+        postings
+            .iter()
+            .filter(|posting| is_meant(posting))
+            .for_each(|posting| posting.cancel());
+    }
+
     fn close(&self) {
+        let mut state = lock(&self.state);
+        let mut remotes = Vec::from_iter(state.removed.iter().filter_map(Weak::upgrade));
+        remotes.extend(mem::take(&mut state.remotes).into_values());
+        drop(state);
+        let deadline = Some(Instant::now() + CLOSE_PATIENCE);
+        remotes.iter().for_each(|remote| remote.flush(deadline));
         self.endpoint.close();
-        let remotes = mem::take(&mut lock(&self.state).remotes);
-        remotes.values().for_each(|remote| remote.close());
+        remotes.iter().for_each(|remote| remote.close());
     }
 }
 
@@ -128,6 +156,7 @@ impl Agent {
             endpoint,
             state: Mutex::new(state),
             key,
+            inbox_pacer: Pacer::default(),
         });
         let mut agents = lock(AGENTS.get());
         agents.retain(|agent| agent.strong_count() > 0);
@@ -143,33 +172,25 @@ impl Agent {
     /// Lets peers and this agent's transfers reach memory.
     pub fn register(&self, memory: Memory) -> Result<RegionId> {
         let shared = self.0.get()?;
+        let name = format!("{}/{}", shared.metadata.identity, memory.name());
         let regions = &mut lock(&shared.state).regions;
-        if let Some(id) = regions.register_again(&memory) {
+        if let Some(id) = regions.register_again(&name) {
             return Ok(id);
         }
-        let id = regions.next_id();
-        let name = format!("{}/{}", shared.metadata.identity, id.0);
         let exposure = Exposure::new(&memory.array).writable(memory.is_writable);
         shared.endpoint.expose(&name, exposure)?;
-        regions.register(id, name, memory);
-        Ok(id)
+        Ok(regions.register(name, memory))
     }
 
     /// Undoes one registration. After the last, the network touches the memory no more, and the
     /// transfers that were using it have failed.
     pub fn deregister(&self, id: RegionId) -> Result<()> {
         let shared = self.0.get()?;
-        let mut state = lock(&shared.state);
-        let Some(registration) = state.regions.deregister(id)? else {
+        let Some(region) = lock(&shared.state).regions.deregister(id)? else {
             return Ok(());
         };
-        let postings = Vec::from_iter(state.postings.iter().filter_map(Weak::upgrade));
-        drop(state);
-        let users = postings
-            .iter()
-            .filter(|posting| posting.regions.contains(&id));
-        users.for_each(|posting| posting.cancel());
-        match shared.endpoint.withdraw(&registration.region.name) {
+        shared.cancel(|posting| posting.regions.contains(&id));
+        match shared.endpoint.withdraw(&region.name) {
             Ok(()) | Err(super::Error::EndpointClosed) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -178,25 +199,31 @@ impl Agent {
     /// Returns what a peer's [`load_region`](Self::load_region) needs. It holds no secret.
     pub fn region_name(&self, id: RegionId) -> Result<String> {
         let state = lock(&self.0.get()?.state);
-        Ok(state.regions.local(id)?.region.name.clone())
+        Ok(state.regions.local(id)?.name.clone())
     }
 
     /// Learns of a peer's region, which starts at `address` there.
     pub fn load_region(&self, name: &str, address: u64) -> Result<RegionId> {
         check_name(name)?;
-        let name = name.into();
         Ok(lock(&self.0.get()?.state)
             .regions
-            .load(Region { name, address }))
+            .load(name.into(), address))
     }
 
-    /// Forgets a peer's region. One of this agent's own stays.
+    /// Learns of one of its own regions as a peer would, for transfers within this agent.
+    pub fn load_own_region(&self, id: RegionId) -> Result<RegionId> {
+        let regions = &mut lock(&self.0.get()?.state).regions;
+        let region = regions.local(id)?;
+        Ok(regions.load(region.name.clone(), region.memory.address()))
+    }
+
+    /// Forgets a region that was loaded.
     pub fn unload_region(&self, id: RegionId) -> Result<()> {
         lock(&self.0.get()?.state).regions.unload(id);
         Ok(())
     }
 
-    /// Learns of another agent, in place of any that had its name, and begins to connect to it.
+    /// Learns of another agent, in place of any that had its name. Its first use connects to it.
     pub fn add_remote(&self, name: &str, metadata: &[u8]) -> Result<()> {
         let shared = self.0.get()?;
         let remote = Remote::new(
@@ -205,21 +232,32 @@ impl Agent {
             &shared.endpoint,
             &shared.key,
         );
-        let older = lock(&shared.state)
+        self.remove_remote(name)?;
+        lock(&shared.state)
             .remotes
-            .insert(name.into(), remote.clone());
-        older.inspect(|older| older.close());
-        // A failure is for the first use to tell, which dials again.
-        _ = remote.connect(Duration::ZERO);
+            .entry(name.into())
+            .or_insert(remote);
         Ok(())
     }
 
-    /// Forgets another agent. Our transfers with it fail, and touch their memory no more.
+    /// Forgets another agent. Our transfers with it fail, and touch their memory no more. Our
+    /// notifications still reach it.
     pub fn remove_remote(&self, name: &str) -> Result<()> {
         let shared = self.0.get()?;
-        if name != shared.name {
-            let removed = lock(&shared.state).remotes.remove(name);
-            removed.inspect(|remote| remote.close());
+        if name == shared.name {
+            return Ok(());
+        }
+        let Some(remote) = lock(&shared.state).remotes.remove(name) else {
+            return Ok(());
+        };
+        if remote.check_notifications() {
+            shared.cancel(|posting| posting.agent == name);
+            remote.close_when_flushed();
+            let removed = &mut lock(&shared.state).removed;
+            removed.retain(|remote| remote.strong_count() > 0);
+            removed.push(Arc::downgrade(&remote));
+        } else {
+            remote.close();
         }
         Ok(())
     }
@@ -256,12 +294,7 @@ impl Agent {
         let mut state = lock(&shared.state);
         let remote = state.remote(&transfer.agent)?;
         let posting = transfer.plan(&state.regions, message)?;
-        if state.postings.len() == state.postings.capacity() {
-            state.postings.retain(|posting| posting.strong_count() > 0);
-            let live = state.postings.len();
-            state.postings.reserve(live);
-        }
-        state.postings.push(Arc::downgrade(&posting));
+        state.add_posting(&posting);
         drop(state);
         remote.submit(&posting)?;
         transfer.posting = Some(ProcessLocal::new(posting));
@@ -277,8 +310,8 @@ impl Agent {
 
     /// Returns the sender and the message of the oldest notification, if there is one.
     pub fn next_notification(&self) -> Result<Option<(String, Vec<u8>)>> {
-        let endpoint = &self.0.get()?.endpoint;
-        while let Some(notification) = endpoint.next_notification(Duration::ZERO)? {
+        let shared = self.0.get()?;
+        while let Some(notification) = shared.endpoint.next_notification(Duration::ZERO)? {
             if let Some(signed) = metadata::read_signed(&notification.message) {
                 return Ok(Some(signed));
             }
@@ -287,6 +320,7 @@ impl Agent {
                 move || tracing::warn!(%peer, "a notification that is from no agent was dropped"),
             );
         }
+        shared.inbox_pacer.found_nothing();
         Ok(None)
     }
 }

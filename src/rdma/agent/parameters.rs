@@ -20,7 +20,7 @@ pub const PARAMETERS: [&str; 10] = [
 ];
 
 /// How to set an [`Agent`](super::Agent) up.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Parameters {
     /// The settings of its endpoint.
     pub options: Options,
@@ -28,6 +28,17 @@ pub struct Parameters {
     pub address: Option<String>,
     /// The host that its metadata names. The default is each address on which it listens.
     pub advertise: Option<String>,
+}
+
+impl Default for Parameters {
+    fn default() -> Self {
+        Self {
+            // Each GPU of a cluster has an agent, and any of them may call on this one.
+            options: Options::new().max_connections(4096),
+            address: None,
+            advertise: None,
+        }
+    }
 }
 
 impl Parameters {

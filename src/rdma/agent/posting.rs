@@ -23,7 +23,7 @@ enum Stage {
 
 pub(super) struct Posting {
     /// The agent that it is for.
-    agent: String,
+    pub agent: String,
     /// The local regions that it uses.
     pub regions: Vec<RegionId>,
     stage: Mutex<Stage>,
@@ -70,12 +70,30 @@ impl Posting {
     }
 
     fn explain(&self, cause: rdma::Error, peer: &Peer) -> Error {
-        if peer.is_connected() || matches!(cause.reason(), rdma::Error::Cancelled) {
-            return cause.into();
+        let agent = self.agent.clone();
+        match cause.reason() {
+            rdma::Error::NotExposed { .. } => Error::Deregistered(agent),
+            rdma::Error::Cancelled => cause.into(),
+            _ if peer.is_cause(&cause) => Error::Unreachable {
+                agent,
+                cause: cause.into(),
+            },
+            _ => cause.into(),
         }
-        Error::Unreachable {
-            agent: self.agent.clone(),
-            cause: cause.into(),
+    }
+
+    /// Waits until it has ended, for at most `timeout`, unless it is waiting for its connection.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        if let Some(request) = self.request() {
+            _ = request.wait(timeout);
+        }
+        self.is_done()
+    }
+
+    fn request(&self) -> Option<Request> {
+        match &*lock(&self.stage) {
+            Stage::Submitted(request, _) => Some(request.clone()),
+            Stage::Queued(_) | Stage::Failed(_) => None,
         }
     }
 

@@ -13,95 +13,81 @@ use super::{
 #[repr(transparent)]
 pub struct RegionId(pub u64);
 
-/// A region as any agent addresses it.
-pub(super) struct Region {
-    /// The name under which its owner has exposed it.
+pub(super) struct LocalRegion {
+    /// The name under which it is exposed.
+    pub name: String,
+    pub memory: Memory,
+    /// How many times it has been registered, and not deregistered.
+    registrations: usize,
+}
+
+/// A region as a peer has described it. An agent may be its own peer.
+pub(super) struct RemoteRegion {
     pub name: String,
     pub address: u64,
 }
 
-pub(super) struct Registration {
-    pub region: Region,
-    pub memory: Memory,
-    /// How many times it has been registered, and not deregistered.
-    count: usize,
-}
-
-/// The GPU or the host, the address and the length.
-type Place = ((usize, u64), u64);
-
-fn place_of(memory: &Memory) -> Place {
-    (memory.array.location(), memory.array.len())
-}
-
 #[derive(Default)]
 pub(super) struct Regions {
-    ours: HashMap<RegionId, Registration>,
-    newest_at: HashMap<Place, RegionId>,
-    theirs: HashMap<RegionId, Region>,
+    local: HashMap<RegionId, LocalRegion>,
+    local_by_name: HashMap<String, RegionId>,
+    remote: HashMap<RegionId, RemoteRegion>,
     last_id: u64,
 }
 
 impl Regions {
-    pub fn next_id(&mut self) -> RegionId {
+    fn next_id(&mut self) -> RegionId {
         self.last_id += 1;
         RegionId(self.last_id)
     }
 
-    /// Counts one more registration of memory that is registered already. NIXL refuses metadata
-    /// that gives one range two names.
-    pub fn register_again(&mut self, memory: &Memory) -> Option<RegionId> {
-        let id = *self.newest_at.get(&place_of(memory))?;
-        let older = self.ours.get_mut(&id)?;
-        if older.memory.is_writable != memory.is_writable || older.memory.array.check().is_err() {
-            return None;
-        }
-        older.count += 1;
+    /// Counts one more registration, if there is a region of this name.
+    pub fn register_again(&mut self, name: &str) -> Option<RegionId> {
+        let id = *self.local_by_name.get(name)?;
+        self.local.get_mut(&id)?.registrations += 1;
         Some(id)
     }
 
-    pub fn register(&mut self, id: RegionId, name: String, memory: Memory) {
-        self.newest_at.insert(place_of(&memory), id);
-        let address = memory.address();
-        let registration = Registration {
-            region: Region { name, address },
-            memory,
-            count: 1,
-        };
-        self.ours.insert(id, registration);
+    pub fn register(&mut self, name: String, memory: Memory) -> RegionId {
+        let id = self.next_id();
+        self.local_by_name.insert(name.clone(), id);
+        self.local.insert(
+            id,
+            LocalRegion {
+                name,
+                memory,
+                registrations: 1,
+            },
+        );
+        id
     }
 
-    /// Counts one registration less, and returns the last one.
-    pub fn deregister(&mut self, id: RegionId) -> Result<Option<Registration>> {
-        let registration = self.ours.get_mut(&id).ok_or(Error::UnknownRegion)?;
-        registration.count -= 1;
-        if registration.count > 0 {
+    /// Counts one registration less. After the last, it removes the region and returns it.
+    pub fn deregister(&mut self, id: RegionId) -> Result<Option<LocalRegion>> {
+        let region = self.local.get_mut(&id).ok_or(Error::UnknownRegion)?;
+        region.registrations -= 1;
+        if region.registrations > 0 {
             return Ok(None);
         }
-        let place = place_of(&registration.memory);
-        if self.newest_at.get(&place) == Some(&id) {
-            self.newest_at.remove(&place);
-        }
-        Ok(self.ours.remove(&id))
+        self.local_by_name.remove(&region.name);
+        Ok(self.local.remove(&id))
     }
 
-    pub fn load(&mut self, region: Region) -> RegionId {
+    pub fn load(&mut self, name: String, address: u64) -> RegionId {
         let id = self.next_id();
-        self.theirs.insert(id, region);
+        self.remote.insert(id, RemoteRegion { name, address });
         id
     }
 
     pub fn unload(&mut self, id: RegionId) {
-        self.theirs.remove(&id);
+        self.remote.remove(&id);
     }
 
-    pub fn local(&self, id: RegionId) -> Result<&Registration> {
-        self.ours.get(&id).ok_or(Error::UnknownRegion)
+    pub fn local(&self, id: RegionId) -> Result<&LocalRegion> {
+        self.local.get(&id).ok_or(Error::UnknownRegion)
     }
 
-    /// An agent may be its own peer, so this finds its own regions too.
-    pub fn remote(&self, id: RegionId) -> Result<&Region> {
-        let own = || Ok(&self.local(id)?.region);
-        self.theirs.get(&id).map_or_else(own, Ok)
+    pub fn remote(&self, id: RegionId) -> Result<&RemoteRegion> {
+        self.remote.get(&id).ok_or(Error::UnknownRegion)
     }
 }

@@ -1,12 +1,14 @@
 //! Another agent, and our connection to it.
 //!
 //! NIXL holds its agent's lock during each call, so one that waited for a silent peer would hold up
-//! every other. A thread of its own therefore makes each connection, and requests queue meanwhile.
+//! every other. So the first use starts a thread that makes the connection, and requests queue
+//! meanwhile.
 
 use std::{
     collections::VecDeque,
     mem,
     sync::{Arc, Mutex},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -21,14 +23,16 @@ use crate::{
         self, Address, Endpoint, HostArray, Key, Peer, Plan,
         endpoint::{Completion, Promise},
         error::system,
+        poll::has_passed,
+        protocol::wire::MAX_SMALL,
     },
 };
 
 /// How long an address may be silent before the next is tried. One lost packet takes a second.
 const REACH_TIMEOUT: Duration = Duration::from_millis(1500);
-/// For how long after dialling has begun a notification waits for the outcome.
+/// How long the call that sends a notification may wait, in order to tell of a failure.
 const NOTIFY_PATIENCE: Duration = Duration::from_secs(1);
-/// The resolver and a `tracing` subscriber run on the thread that dials.
+/// The resolver and a `tracing` subscriber run on our threads.
 const STACK_SIZE: usize = 2 << 20;
 
 enum Connection {
@@ -50,6 +54,8 @@ struct State {
     failure: Option<Error>,
     /// The notifications that are not known to have arrived, oldest first.
     notifications: VecDeque<Arc<Posting>>,
+    /// Whether the last notification that ended has failed.
+    is_losing_notifications: bool,
 }
 
 pub(super) struct Remote {
@@ -71,6 +77,7 @@ impl Remote {
                 connection: Connection::Absent,
                 failure: None,
                 notifications: VecDeque::new(),
+                is_losing_notifications: false,
             }),
         })
     }
@@ -190,29 +197,58 @@ impl Remote {
         Ok(())
     }
 
-    /// Nobody asks what has become of a notification, so this waits a little for the connection, to
-    /// tell of a dead peer or a wrong key. A later failure can only be logged.
+    /// Nobody asks what has become of a notification, so a later failure can only be logged. This
+    /// therefore waits a little where one is likely: for a new connection, for a long message, which
+    /// may not fit the peer's inbox, and after a loss.
     pub fn notify(self: &Arc<Self>, message: Vec<u8>) -> Result<()> {
+        self.check_notifications();
         self.connect(NOTIFY_PATIENCE)?;
+        let may_fail =
+            message.len() as u64 > MAX_SMALL || lock(&self.state).is_losing_notifications;
         let posting = Posting::new(&self.name, Plan::write().notify(message), Vec::new());
         self.submit(&posting)?;
+        if may_fail {
+            posting.wait(NOTIFY_PATIENCE)?;
+        }
         lock(&self.state).notifications.push_back(posting);
-        self.report_lost_notifications();
         Ok(())
     }
 
-    fn report_lost_notifications(&self) {
-        let notifications = &mut lock(&self.state).notifications;
-        while let Some(outcome) = notifications.front().map(|posting| posting.is_done())
+    /// Logs the notifications that have failed, and says whether any are still on their way.
+    pub fn check_notifications(&self) -> bool {
+        let mut state = lock(&self.state);
+        while let Some(outcome) = state.notifications.front().map(|posting| posting.is_done())
             && !matches!(outcome, Ok(false))
         {
-            notifications.pop_front();
+            state.notifications.pop_front();
+            state.is_losing_notifications = outcome.is_err();
             if let Err(error) = outcome {
                 let agent = self.name.clone();
                 report(move || {
                     tracing::warn!(?agent, "a notification may have been lost: {error}")
                 });
             }
+        }
+        !state.notifications.is_empty()
+    }
+
+    /// Waits until its notifications have ended, which the connection's timeouts ensure, or until
+    /// `deadline`.
+    pub fn flush(&self, deadline: Option<Instant>) {
+        while self.check_notifications() && !has_passed(deadline) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Has a thread of its own flush it and close it.
+    pub fn close_when_flushed(self: &Arc<Self>) {
+        let remote = self.clone();
+        let finish = move || {
+            remote.flush(None);
+            remote.close();
+        };
+        if spawn_thread("gdr-flush", STACK_SIZE, finish).is_err() {
+            self.close();
         }
     }
 
@@ -224,6 +260,6 @@ impl Remote {
             Connection::Open(peer) => peer.close(),
             Connection::Absent | Connection::Closed => {}
         }
-        self.report_lost_notifications();
+        self.check_notifications();
     }
 }

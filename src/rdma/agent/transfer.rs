@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     error::{Error, Result},
+    pacer::Pacer,
     posting::Posting,
     regions::{RegionId, Regions},
 };
@@ -20,7 +21,7 @@ pub struct Descriptor {
     pub address: u64,
     /// Its length in bytes.
     pub len: u64,
-    /// The number of its GPU. The region says so too, so this is not read.
+    /// The program's number for its GPU. The region has the GPU itself, so this is not read.
     pub device: u64,
     /// The region that holds it.
     pub region: RegionId,
@@ -38,6 +39,7 @@ pub struct Transfer {
     pub(super) agent: String,
     is_read: bool,
     parts: Vec<Part>,
+    pacer: Pacer,
     pub(super) posting: Option<ProcessLocal<Arc<Posting>>>,
 }
 
@@ -69,7 +71,7 @@ impl Transfer {
                     "it reads into memory that is read-only",
                 ));
             }
-            let starts = [ours.region.address, regions.remote(remote)?.address];
+            let starts = [ours.memory.address(), regions.remote(remote)?.address];
             // An address before its region gives an offset past any array's end.
             let row = |(ours, theirs): &(&Descriptor, &Descriptor)| Row {
                 local_offset: ours.address.wrapping_sub(starts[0]),
@@ -84,12 +86,15 @@ impl Transfer {
                 });
                 parts.len() - 1
             });
-            parts[index].rows.extend(pairs.iter().map(row));
+            parts[index]
+                .rows
+                .extend(pairs.iter().map(row).filter(|row| row.len > 0));
         }
         Ok(Self {
             agent: agent.into(),
             is_read,
             parts,
+            pacer: Pacer::default(),
             posting: None,
         })
     }
@@ -124,7 +129,16 @@ impl Transfer {
     /// It has failed, or has not been posted. The network then touches its memory no more.
     pub fn is_done(&self) -> Result<bool> {
         let unposted = || Error::invalid("transfer", "it has not been posted");
-        self.posting.as_ref().ok_or_else(unposted)?.get()?.is_done()
+        let is_done = self
+            .posting
+            .as_ref()
+            .ok_or_else(unposted)?
+            .get()?
+            .is_done()?;
+        if !is_done {
+            self.pacer.found_nothing();
+        }
+        Ok(is_done)
     }
 
     /// Ends it, and returns once the network touches its memory no more.

@@ -2,6 +2,7 @@
 
 use std::{
     hash::{Hash, Hasher},
+    ptr,
     sync::Arc,
     time::Duration,
 };
@@ -122,6 +123,12 @@ impl Peer {
     pub(in crate::rdma) fn cause(&self) -> Error {
         let cause = self.contact.cause().clone();
         Error::Request { cause }
+    }
+
+    /// Whether a request has failed because the connection has ended.
+    pub(in crate::rdma) fn is_cause(&self, error: &Error) -> bool {
+        let cause = self.contact.cause.get();
+        cause.is_some_and(|cause| ptr::eq(&**cause, error.reason()))
     }
 
     /// Ends the connection, and returns once the network touches none of its requests' memory.

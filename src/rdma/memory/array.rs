@@ -74,7 +74,7 @@ impl Array {
         self.len() == 0
     }
 
-    pub(super) fn buffer(&self) -> Option<&Buffer> {
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
         match &self.memory {
             Memory::Gpu(buffer) => Some(buffer),
             Memory::Host(_) => None,

@@ -11,13 +11,9 @@ on_every_fabric!(
 );
 
 fn start(fabric: Fabric, name: &str) -> Agent {
-    start_at(fabric, name, fabric.any_port())
-}
-
-fn start_at(fabric: Fabric, name: &str, address: SocketAddr) -> Agent {
     let parameters = Parameters {
         options: fabric.options(),
-        address: Some(address.to_string()),
+        address: Some(fabric.any_port().to_string()),
         advertise: None,
     };
     Agent::new(name, &parameters).unwrap()
@@ -108,6 +104,10 @@ fn an_agent_reaches_its_own_memory(fabric: Fabric) {
     let source = HostArray::from(pattern(MIB));
     let destination = holding(&simulated_gpu(), &vec![MARK; MIB as usize]);
     let [from, to] = [register(&agent, &source), register(&agent, &destination)];
+    let to = Descriptor {
+        region: agent.load_own_region(to.region).unwrap(),
+        ..to
+    };
     let mut transfer = agent.prepare("alone", false, &[from], &[to]).unwrap();
     agent.post(&mut transfer, Some(b"")).unwrap();
     wait(&transfer).unwrap();
@@ -133,6 +133,8 @@ fn the_first_address_that_has_the_right_agent_is_used() {
     for message in ["first", "second"] {
         caller.notify("owner", message.as_bytes()).unwrap();
     }
+    // They are still waiting for their connection.
+    caller.remove_remote("owner").unwrap();
     for message in ["first", "second"] {
         assert_eq!(next_notification(&owner).1, message.as_bytes());
     }

@@ -1,0 +1,3 @@
+"""With no CUDA version, NIXL uses whichever of its wheels is installed."""
+
+cuda = None
