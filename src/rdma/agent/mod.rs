@@ -313,6 +313,7 @@ impl Agent {
         let shared = self.0.get()?;
         while let Some(notification) = shared.endpoint.next_notification(Duration::ZERO)? {
             if let Some(signed) = metadata::read_signed(&notification.message) {
+                shared.inbox_pacer.found_something();
                 return Ok(Some(signed));
             }
             let peer = notification.peer.info().peer;

@@ -135,7 +135,9 @@ impl Transfer {
             .ok_or_else(unposted)?
             .get()?
             .is_done()?;
-        if !is_done {
+        if is_done {
+            self.pacer.found_something();
+        } else {
             self.pacer.found_nothing();
         }
         Ok(is_done)
