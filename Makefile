@@ -7,6 +7,9 @@ PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+ifeq ($(origin CXX),default)
+CXX = c++
+endif
 PROFILE = release
 FEATURES =
 

@@ -65,47 +65,10 @@ def test_plaintext_needs_both_ends(
 
 
 def test_the_defaults_work_between_two_hosts() -> None:
-    """Each host is a network namespace. Both have a bridge with the same address, as Docker's is."""
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if not shutil.which("ip") or subprocess.run([*isolated, "true"], check=False).returncode:
         pytest.skip("needs iproute2 and network namespaces")
-    done = run_python(
-        """
-        import ctypes, os, subprocess
-        from node import Node, noise
-
-        def ip(*commands):
-            subprocess.run(["ip", "-batch", "-"], input="\\n".join(commands), text=True, check=True)
-
-        def set_up_host():
-            ip("link set lo up", "link add docker0 type veth peer name container")
-            ip("addr add 198.51.100.1/24 dev docker0", "link set docker0 up", "link set container up")
-
-        libc, first_host = ctypes.CDLL(None), os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        NETWORK = 0x40000000
-        set_up_host()
-        assert libc.unshare(NETWORK) == 0
-        second_host = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        set_up_host()
-        ip(f"link add eth2 type veth peer name eth1 netns /proc/{os.getpid()}/fd/{first_host}")
-        nodes = []
-        for step in ("cable", "agent"):
-            for number, host in enumerate([first_host, second_host], 1):
-                # An agent's threads stay in the namespace of the thread that starts them.
-                assert libc.setns(host, NETWORK) == 0
-                if step == "cable":
-                    ip(f"addr add 192.0.2.{number}/24 dev eth{number}", f"link set eth{number} up")
-                else:
-                    nodes.append(Node(f"host{number}", {"backends": ["GDRW"]}))
-        first, second = nodes
-        source, destination = first.holding("DRAM", noise(1 << 20)), second.holding("DRAM", bytes(1 << 20))
-        assert b"198.51.100.1:" in first.metadata() and b"127.0.0.1" not in first.metadata()
-        second.run("READ", destination, source, second.meet(first))
-        assert second.contents(destination) == noise(1 << 20)
-        """,
-        *isolated,
-        GDR_WINDOW_NIXL_ADDRESS="",
-    )
+    done = run_python("import two_hosts; two_hosts.main()", *isolated, GDR_WINDOW_NIXL_ADDRESS="")
     assert done.returncode == 0, done.stderr
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytest
 from cuda_driver import Cuda
-from node import MIB, Node, gpu, locking, noise
+from node import MIB, Node, eventually, gpu, locking, noise
 
 
 def test_every_pairing_of_memory_moves_both_ways(near: Node, far: Any, kind: str) -> None:
@@ -118,16 +118,19 @@ def test_threads_share_an_agent(far: Any) -> None:
 def test_agents_and_connections_leave_nothing_behind(far: Any) -> None:
     theirs = far.holding("DRAM", noise(MIB))
 
-    def holdings_after(rounds: int) -> list[int]:
-        for _ in range(rounds):
-            near = Node("near")
-            ours = near.holding("DRAM", bytes(MIB))
-            for _ in range(2):
-                near.run("READ", ours, theirs, near.meet(far))
-                near.agent.remove_remote_agent("far")
-            near.run("READ", ours.part(0, 8), ours.part(8, 8), "near")
-            del near
-        return [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
+    def come_and_go() -> None:
+        near = Node("near")
+        ours = near.holding("DRAM", bytes(MIB))
+        for _ in range(2):
+            near.run("READ", ours, theirs, near.meet(far))
+            near.agent.remove_remote_agent("far")
+        near.run("READ", ours.part(0, 8), ours.part(8, 8), "near")
 
-    before = holdings_after(1)
-    assert all(now <= then + 1 for now, then in zip(holdings_after(10), before, strict=True))
+    def holdings() -> np.ndarray:
+        return np.array([len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")])
+
+    come_and_go()
+    before = holdings()
+    for _ in range(10):
+        come_and_go()
+    eventually(lambda: (holdings() <= before).all())
