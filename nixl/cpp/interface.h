@@ -68,7 +68,7 @@ struct EngineSettings {
 struct EngineFields {
     std::string backend_name;
     Parameters parameters;
-    // NIXL takes this list's events, under that lock. It stays empty, so their type does not matter.
+    // NIXL takes this list's events under that lock. It stays empty, so any type will do.
     std::vector<char> telemetry;
     std::mutex telemetry_lock;
     bool has_failed_to_start;

@@ -75,7 +75,7 @@ impl Memory {
         let bytes =
             NonNull::slice_from_raw_parts(start.unwrap_or(NonNull::dangling()), len as usize);
         Ok(Self {
-            // SAFETY: the caller answers for the memory. It is a destination only if it is writable.
+            // SAFETY: the caller answers for the memory. Only writable memory is a destination.
             array: (&unsafe { HostArray::from_raw(bytes, ()) }).into(),
             is_writable: rights == Rights::ReadWrite,
         })

@@ -114,16 +114,20 @@ impl Remote {
         Ok(())
     }
 
-    /// Tries each address in turn. If none works, the error is the first that came from a listener,
-    /// or else the first of all.
+    /// Tries each address in turn, until the timeout has passed: a peer that has stalled is silent
+    /// at all of them. The error is the first that came from a listener, or else the first of all.
     fn dial(&self) -> rdma::Result<Peer> {
         let addresses = &self.metadata.addresses;
+        let deadline = Instant::now().checked_add(self.endpoint.options().settings().timeout);
         let mut failures = Vec::new();
         for (index, address) in addresses.iter().enumerate() {
             let has_next = index + 1 < addresses.len();
             match self.dial_at(address, has_next.then_some(REACH_TIMEOUT)) {
                 Ok(peer) => return Ok(peer),
                 Err(error) => failures.push(error),
+            }
+            if has_passed(deadline) {
+                break;
             }
         }
         let is_absent = |error: &rdma::Error| matches!(error, rdma::Error::Connect { .. });
@@ -198,8 +202,8 @@ impl Remote {
     }
 
     /// Nobody asks what has become of a notification, so a later failure can only be logged. This
-    /// therefore waits a little where one is likely: for a new connection, for a long message, which
-    /// may not fit the peer's inbox, and after a loss.
+    /// therefore waits a little where one is likely: for a new connection, for a long message,
+    /// which may not fit the peer's inbox, and after a loss.
     pub fn notify(self: &Arc<Self>, message: Vec<u8>) -> Result<()> {
         self.check_notifications();
         self.connect(NOTIFY_PATIENCE)?;

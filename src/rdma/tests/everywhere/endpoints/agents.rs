@@ -142,6 +142,23 @@ fn the_first_address_that_has_the_right_agent_is_used() {
 }
 
 #[test]
+fn a_stalled_agent_costs_one_timeout_however_many_addresses_it_has() {
+    let parameters = Parameters {
+        options: Fabric::Tcp.options().timeout(Duration::from_millis(100)),
+        address: Some(Fabric::Tcp.any_port().to_string()),
+        advertise: None,
+    };
+    let caller = Agent::new("caller", &parameters).unwrap();
+    let stalled = [(); 2].map(|()| TcpListener::bind(Fabric::Tcp.any_port()).unwrap());
+    let [first, second] = stalled.each_ref().map(|each| each.local_addr().unwrap());
+    let metadata = format!("{} {first} {second}", split_address(&caller).0);
+    caller.add_remote("owner", metadata.as_bytes()).unwrap();
+    check_error(caller.connect("owner"), "no answer came");
+    stalled[1].set_nonblocking(true).unwrap();
+    assert!(stalled[1].accept().is_err());
+}
+
+#[test]
 fn a_cut_connection_is_made_again() {
     let [owner, caller] = ["owner", "caller"].map(|name| start(Fabric::Tcp, name));
     let (start, address) = split_address(&owner);
