@@ -40,7 +40,7 @@ pub use self::{
     regions::RegionId,
     transfer::{Descriptor, Transfer},
 };
-use super::{Endpoint, Exposure, HostArray, Key, endpoint::check_name};
+use super::{Endpoint, Exposure, HostArray, endpoint::check_name};
 use crate::process::{PerProcess, ProcessLocal, lock, report};
 
 /// How long an agent that is closing waits for peers to take its last notifications.
@@ -76,7 +76,6 @@ struct Shared {
     metadata: Metadata,
     endpoint: Endpoint,
     state: Mutex<State>,
-    key: Key,
     inbox_pacer: Pacer,
 }
 
@@ -96,7 +95,9 @@ impl Shared {
         remotes.extend(mem::take(&mut state.remotes).into_values());
         drop(state);
         let deadline = Some(Instant::now() + CLOSE_PATIENCE);
-        remotes.iter().for_each(|remote| remote.flush(deadline));
+        remotes
+            .iter()
+            .for_each(|remote| remote.wait_for_notifications(deadline));
         self.endpoint.close();
         remotes.iter().for_each(|remote| remote.close());
     }
@@ -120,7 +121,7 @@ pub fn close_all() {
         .for_each(|agent| agent.close());
 }
 
-/// Lets each peer that has the shared [`Key`] read and write the memory that is registered, and
+/// Lets each peer that has the shared [`Key`](super::Key) read and write the memory that is registered, and
 /// reaches theirs. Any thread may call it.
 pub struct Agent(ProcessLocal<Arc<Shared>>);
 
@@ -136,7 +137,7 @@ impl Agent {
         let interfaces = Interfaces::of_this_machine()?;
         let address = interfaces.choose(parameters.address.as_deref())?;
         let endpoint = Endpoint::listen(&parameters.options.clone().key(&key), &address)?;
-        let bound = endpoint.bound_address()?;
+        let bound = endpoint.address().ok_or(super::Error::EndpointClosed)?;
         let metadata =
             Metadata::new(interfaces.advertised(bound, parameters.advertise.as_deref())?)?;
         endpoint.expose(&metadata.identity, &HostArray::from(Vec::new()))?;
@@ -149,13 +150,12 @@ impl Agent {
         let mut state = State::default();
         state
             .remotes
-            .insert(name.into(), Remote::new(name, from_here, &endpoint, &key));
+            .insert(name.into(), Remote::new(name, from_here, &endpoint));
         let shared = Arc::new(Shared {
             name: name.into(),
             metadata,
             endpoint,
             state: Mutex::new(state),
-            key,
             inbox_pacer: Pacer::default(),
         });
         let mut agents = lock(AGENTS.get());
@@ -226,12 +226,7 @@ impl Agent {
     /// Learns of another agent, in place of any that had its name. Its first use connects to it.
     pub fn add_remote(&self, name: &str, metadata: &[u8]) -> Result<()> {
         let shared = self.0.get()?;
-        let remote = Remote::new(
-            name,
-            Metadata::parse(metadata)?,
-            &shared.endpoint,
-            &shared.key,
-        );
+        let remote = Remote::new(name, Metadata::parse(metadata)?, &shared.endpoint);
         self.remove_remote(name)?;
         lock(&shared.state)
             .remotes
@@ -252,7 +247,7 @@ impl Agent {
         };
         if remote.check_notifications() {
             shared.cancel(|posting| posting.agent == name);
-            remote.close_when_flushed();
+            remote.close_after_notifications();
             let removed = &mut lock(&shared.state).removed;
             removed.retain(|remote| remote.strong_count() > 0);
             removed.push(Arc::downgrade(&remote));
@@ -293,7 +288,7 @@ impl Agent {
             .transpose()?;
         let mut state = lock(&shared.state);
         let remote = state.remote(&transfer.agent)?;
-        let posting = transfer.plan(&state.regions, message)?;
+        let posting = transfer.new_posting(&state.regions, message)?;
         state.add_posting(&posting);
         drop(state);
         remote.submit(&posting)?;

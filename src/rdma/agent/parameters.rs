@@ -57,7 +57,7 @@ impl Parameters {
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
         let is_set = |value: &str| !value.trim().is_empty();
-        // Each value has the name that the user gave it.
+        // Each value is kept with its name as the user wrote that, for the error.
         let mut values = BTreeMap::new();
         for name in PARAMETERS {
             let source = format!("GDR_WINDOW_NIXL_{}", name.to_ascii_uppercase());
@@ -67,8 +67,8 @@ impl Parameters {
         }
         for &(name, value) in given.iter().filter(|(_, value)| is_set(value)) {
             let known = name.trim().to_ascii_lowercase().replace('-', "_");
-            // The value may be a secret that was put in the wrong place.
             if !PARAMETERS.contains(&&*known) {
+                // The error leaves the value out, since that may be a key.
                 let reason = format!("{name:?} is not one of {}", PARAMETERS.join(", "));
                 return Err(Error::invalid("parameter", reason));
             }
@@ -86,7 +86,7 @@ impl Parameters {
         Ok(parameters)
     }
 
-    /// Its error says what is valid.
+    /// Sets one of the [`PARAMETERS`]. Its error says which values are valid.
     fn set(mut self, name: &str, value: &str) -> Result<Self, &'static str> {
         let word = &*value.to_ascii_lowercase();
         let options = self.options.clone();
@@ -106,6 +106,7 @@ impl Parameters {
             ("timeout", _) => self.options = options.timeout(seconds(word)?),
             ("sockets", _) => self.options = options.sockets(whole_number(word)?),
             ("max_connections", _) => self.options = options.max_connections(whole_number(word)?),
+            // Only `traffic_class` is left.
             _ => self.options = options.traffic_class(word.parse().or(Err("from 0 to 255"))?),
         }
         Ok(self)

@@ -74,7 +74,7 @@ impl Posting {
         match cause.reason() {
             rdma::Error::NotExposed { .. } => Error::Deregistered(agent),
             rdma::Error::Cancelled => cause.into(),
-            _ if peer.is_cause(&cause) => Error::Unreachable {
+            _ if peer.has_ended_with(&cause) => Error::Unreachable {
                 agent,
                 cause: cause.into(),
             },

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     process::{lock, report, spawn_thread},
     rdma::{
-        self, Address, Endpoint, HostArray, Key, Peer, Plan,
+        self, Address, Endpoint, HostArray, Peer, Plan,
         endpoint::{Completion, Promise},
         error::system,
         poll::has_passed,
@@ -62,17 +62,15 @@ pub(super) struct Remote {
     name: String,
     metadata: Metadata,
     endpoint: Endpoint,
-    key: Key,
     state: Mutex<State>,
 }
 
 impl Remote {
-    pub fn new(name: &str, metadata: Metadata, endpoint: &Endpoint, key: &Key) -> Arc<Self> {
+    pub fn new(name: &str, metadata: Metadata, endpoint: &Endpoint) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
             metadata,
             endpoint: endpoint.clone(),
-            key: key.clone(),
             state: Mutex::new(State {
                 connection: Connection::Absent,
                 failure: None,
@@ -139,7 +137,9 @@ impl Remote {
 
     fn dial_at(&self, address: &Address, reach_timeout: Option<Duration>) -> rdma::Result<Peer> {
         let options = self.endpoint.options().clone().reach_timeout(reach_timeout);
-        let peer = self.endpoint.dial(&options, address, &self.key)?;
+        let peer = self
+            .endpoint
+            .dial(&options, address, &options.shared_key()?)?;
         let nothing = HostArray::from(Vec::new());
         let asked = peer.submit(Plan::read().whole(&self.metadata.identity, &nothing));
         let Err(error) = asked.and_then(|request| request.wait(Duration::MAX)) else {
@@ -238,20 +238,20 @@ impl Remote {
 
     /// Waits until its notifications have ended, which the connection's timeouts ensure, or until
     /// `deadline`.
-    pub fn flush(&self, deadline: Option<Instant>) {
+    pub fn wait_for_notifications(&self, deadline: Option<Instant>) {
         while self.check_notifications() && !has_passed(deadline) {
             thread::sleep(Duration::from_millis(1));
         }
     }
 
-    /// Has a thread of its own flush it and close it.
-    pub fn close_when_flushed(self: &Arc<Self>) {
+    /// Has a thread of its own close it, once its notifications have ended.
+    pub fn close_after_notifications(self: &Arc<Self>) {
         let remote = self.clone();
         let finish = move || {
-            remote.flush(None);
+            remote.wait_for_notifications(None);
             remote.close();
         };
-        if spawn_thread("gdr-flush", STACK_SIZE, finish).is_err() {
+        if spawn_thread("gdr-close", STACK_SIZE, finish).is_err() {
             self.close();
         }
     }

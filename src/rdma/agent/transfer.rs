@@ -100,7 +100,11 @@ impl Transfer {
     }
 
     /// Returns a new request for it, if all of its regions are still there.
-    pub(super) fn plan(&self, regions: &Regions, message: Option<Vec<u8>>) -> Result<Arc<Posting>> {
+    pub(super) fn new_posting(
+        &self,
+        regions: &Regions,
+        message: Option<Vec<u8>>,
+    ) -> Result<Arc<Posting>> {
         let mut plan = if self.is_read {
             Plan::read()
         } else {

@@ -166,10 +166,6 @@ impl Endpoint {
             .ok_or_else(|| Error::invalid("endpoint", reason))
     }
 
-    pub(super) fn bound_address(&self) -> Result<SocketAddr> {
-        Ok(self.listening()?.0)
-    }
-
     /// Returns a string with its address and a secret, for a peer's [`connect`](Self::connect).
     /// **A ticket is a password:** whoever has it can use all that this endpoint exposes, for as
     /// long as it lives.

@@ -126,7 +126,7 @@ impl Peer {
     }
 
     /// Whether a request has failed because the connection has ended.
-    pub(in crate::rdma) fn is_cause(&self, error: &Error) -> bool {
+    pub(in crate::rdma) fn has_ended_with(&self, error: &Error) -> bool {
         let cause = self.contact.cause.get();
         cause.is_some_and(|cause| ptr::eq(&**cause, error.reason()))
     }
