@@ -147,7 +147,9 @@ def nccl(end: End) -> Callable[[Work], Callable[[], object]]:
 
 def through_nixl(backend: str, end: End) -> Callable[[Work], Callable[[], object]]:
     api = importlib.import_module("nixl_cu13._api")
-    agent = api.nixl_agent(f"agent{int(end.sends)}", api.nixl_agent_config(backends=[backend]))
+    threads = int(os.environ.get("THREADS", "0"))
+    config = api.nixl_agent_config(backends=[backend], num_threads=threads)
+    agent = api.nixl_agent(f"agent{int(end.sends)}", config)
     agent.register_memory(end.tensor)
     name = agent.add_remote_agent(end.swap(agent.get_agent_metadata()))
     theirs = end.swap(end.tensor.data_ptr())
@@ -234,6 +236,7 @@ RUNS: list[tuple[Engine, str, str]] = [
     (ucx, "nixl_cu13", UCX_TUNED),
     (ucx, "nixl_cu13", f"READ=1 {UCX_TUNED}"),
     (ucx, "nixl_cu13", f"IDLE=1 {UCX_TUNED}"),
+    (ucx, "nixl_cu13", f"THREADS=8 {UCX_TUNED}"),
     (mooncake, "mooncake", MOONCAKE),
 ]
 
